@@ -1,0 +1,1 @@
+"""The tracker. Its public names are those of the `rollbook` package; everything here is private."""

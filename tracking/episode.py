@@ -1,0 +1,155 @@
+"""The one record of an episode. Its fields are also the keys of our JSON Lines format."""
+
+import hashlib
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from tracking.values import plain, total
+
+MAX_INTEGER = 2**63 - 1
+
+
+def _name(value: Any) -> Any:
+    value = plain(value)
+    return str(value) if type(value) is int else value
+
+
+_Plain = BeforeValidator(plain)
+Json = Annotated[Any, _Plain]
+JsonObject = Annotated[dict[str, Any], _Plain]
+Name = Annotated[str | None, BeforeValidator(_name)]
+Flag = Annotated[bool | None, _Plain]
+Number = Annotated[float | None, _Plain]
+Integer = Annotated[Annotated[int, Field(ge=-MAX_INTEGER, le=MAX_INTEGER)] | None, _Plain]
+Terms = Annotated[dict[str, float | None], _Plain]
+Message = dict[str, Any]
+
+
+class Record(BaseModel):
+    # A misspelt key would otherwise be dropped in silence.
+    model_config = ConfigDict(extra="forbid")
+
+
+class Turn(Record):
+    """One call of the model."""
+
+    messages: Annotated[list[Message], _Plain] = Field(default_factory=list)
+    """The conversation that the model was given, each message with `role` and `content`."""
+    prompt: str | None = None
+    """The same as one string: by the model's chat template where we know it."""
+    completion: str | None = None
+    """What the model answered; missing if the call failed."""
+    reasoning: str | None = None
+    """Thinking that the model returned apart from its answer."""
+    finish_reason: str | None = None
+    """Why the model stopped, such as `stop` or `length`."""
+    parsed_ok: Flag = None
+    """Whether the environment could read an action or a plan in the completion."""
+    latency_s: Number = None
+    """Seconds that the call took."""
+    input_tokens: Integer = None
+    output_tokens: Integer = None
+
+
+class Step(Record):
+    """One transition of the environment."""
+
+    turn: Integer = None
+    """The turn whose completion chose this action, from 0."""
+    action: Json = None
+    action_label: str | None = None
+    """The action in a few words."""
+    reward: Number = None
+    """What the step paid: the sum of its terms unless given."""
+    terms: Terms = Field(default_factory=dict)
+    """The reward by cause. A term that is absent paid nothing; one that is None is unknown."""
+    done: Flag = None
+    """Whether the episode ended here by the environment's own rules."""
+    observation: Json = None
+    """What the policy saw before it acted."""
+    info: JsonObject = Field(default_factory=dict)
+    """Whatever else the environment reported. Its `note` is printed beside the step."""
+
+    @model_validator(mode="after")
+    def _fill_reward(self) -> Self:
+        if "reward" not in self.model_fields_set:
+            self.reward = total(self.terms.values())
+        return self
+
+
+class Episode(Record):
+    """One attempt at one task. Nearly every field is optional, and missing is never zero."""
+
+    task: Name = None
+    """The problem faced, on which runs are paired. Unless given, it is named after the scenario,
+    difficulty and seed, or else after the first prompt."""
+    seed: Integer = None
+    sample: Integer = 0
+    """Counts repeats of a seed, from 0."""
+    scenario: Name = None
+    difficulty: Name = None
+    train_step: Integer = None
+    """The training update that this rollout belongs to."""
+    group: Name = None
+    """Names the rollouts that a trainer compared with one another."""
+    split: Name = None
+    """Such as `train` or `eval`."""
+    truth: Json = None
+    """What the environment hid from the policy."""
+    metadata: JsonObject = Field(default_factory=dict)
+
+    status: Literal["ok", "truncated", "error"] = "ok"
+    """`truncated` was cut off by a step limit; `error` is left out of every mean."""
+    error: str | None = None
+
+    total_reward: Number = None
+    """What was paid: unless given, the sum over the steps, or with no steps over `terms`."""
+    env_reward: Number = None
+    """The environment's own total, which can differ."""
+    terminal_reward: Number = None
+    """The part of the reward that graded the ending."""
+    terms: Terms = Field(default_factory=dict)
+    """Reward terms that belong to no step."""
+
+    success: Flag = None
+    """Whether the task was achieved."""
+    score: Number = None
+    """How well it was achieved; higher is better."""
+    outcomes: Annotated[dict[str, bool | float | None], _Plain] = Field(default_factory=dict)
+    """More flags and numbers that say what was achieved."""
+
+    turns: list[Turn] = Field(default_factory=list)
+    steps: list[Step] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _fill_defaults(self) -> Self:
+        if self.task is None:
+            self.task = self._default_task()
+        if self.error is not None and "status" not in self.model_fields_set:
+            self.status = "error"
+        if self.total_reward is None:
+            self.total_reward = total(
+                [step.reward for step in self.steps] if self.steps else self.terms.values()
+            )
+        return self
+
+    def _default_task(self) -> str:
+        if self.seed is not None:
+            return "/".join(filter(None, [self.scenario, self.difficulty, f"seed-{self.seed}"]))
+        first_prompt = self.turns and (self.turns[0].messages or self.turns[0].prompt)
+        if not first_prompt:
+            raise ValueError("an episode needs a task, a seed or a prompt to name its problem")
+        digest = hashlib.sha256(json.dumps(first_prompt, sort_keys=True).encode())
+        return f"prompt-{digest.hexdigest()[:16]}"
+
+
+def describe_invalid(error: ValidationError) -> str:
+    """The first thing that is wrong with a record, in one line that names the field."""
+    problem = error.errors(include_url=False)[0]
+    field = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        return f"{error.title} has no field '{field}': check the spelling, or put it in metadata"
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{error.title}.{field} is {problem['input']!r:.60}: {message}" if field else message

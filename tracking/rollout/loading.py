@@ -1,0 +1,136 @@
+"""Finding the environment and the policy that a name stands for."""
+
+import importlib
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from tracking.errors import InputError, RollbookError, first_line
+from tracking.rollout.environment import Environment
+from tracking.rollout.policies.base import Policy
+from tracking.rollout.policies.function import FunctionPolicy
+
+ENTRY_POINT_GROUP = "rollbook.environments"
+_OUR_PACKAGES = ("tracking", "rollbook")
+
+EnvLike = str | Environment | Callable[[], Environment]
+PolicyLike = str | Callable[..., str]
+
+
+@dataclass(frozen=True)
+class EnvSource:
+    """A name for the record, and a way to make instances."""
+
+    name: str
+    factory: Callable[[], Any]
+    is_single: bool = False
+    """The user gave one instance: only one worker can use it, and it is theirs to close."""
+
+    def limit_workers(self, workers: int | None) -> int | None:
+        if self.is_single and workers not in (None, 1):
+            raise InputError("one environment cannot serve several workers: pass its class")
+        return 1 if self.is_single else workers
+
+    @contextmanager
+    def open(self) -> Iterator[Environment]:
+        env = self._make()
+        try:
+            yield env
+        finally:
+            if not self.is_single:
+                with suppress(Exception):  # its episodes are played, and must not be lost to this
+                    env.close()
+
+    def _make(self) -> Environment:
+        try:
+            env = self.factory()
+        except RollbookError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"--env {self.name} could not be made ({_summary(error)}): "
+                "it must be a class or function that needs no arguments"
+            ) from error
+        if not isinstance(env, Environment):
+            raise InputError(
+                f"--env {self.name} gave a {type(env).__name__}: subclass rollbook.Environment"
+            )
+        return env
+
+
+def load_env(env: EnvLike) -> EnvSource:
+    if isinstance(env, Environment):
+        return EnvSource(_registered_name(type(env)), lambda: env, is_single=True)
+    if not isinstance(env, str):
+        return EnvSource(_registered_name(env), env)
+    if ":" in env:
+        return EnvSource(env, import_object(env, "--env"))
+    installed = entry_points(group=ENTRY_POINT_GROUP)
+    if env not in installed.names:
+        raise InputError(
+            f"there is no environment {env!r}: --env takes {', '.join(sorted(installed.names))} "
+            "or module:factory"
+        )
+    return EnvSource(env, installed[env].load())
+
+
+def load_policy(policy: PolicyLike, env: Environment) -> Policy:
+    if not isinstance(policy, str):
+        return FunctionPolicy(policy, _qualified_name(policy))
+    if policy in env.policies:
+        return FunctionPolicy(env.policies[policy], policy)
+    if ":" in policy:
+        return FunctionPolicy(import_object(policy, "--policy"), policy)
+    choices = ", ".join([*env.policies, "module:function"])
+    raise InputError(
+        f"there is no policy {policy!r} for this environment: --policy takes {choices}"
+    )
+
+
+def import_object(reference: str, option: str) -> Callable[..., Any]:
+    """The class or function that `module:name` refers to."""
+    module, _, name = reference.partition(":")
+    module = module.removesuffix(".py").removeprefix("./").replace("/", ".")
+    here = Path.cwd()
+    if str(here) not in sys.path:
+        sys.path.append(str(here))  # last, so that a stray file cannot stand in for a library
+    top = module.partition(".")[0]
+    try:
+        found = operator.attrgetter(name)(importlib.import_module(module))
+    except RollbookError:
+        raise
+    except (Exception, SystemExit) as error:
+        if top in _OUR_PACKAGES and ((here / top).is_dir() or (here / f"{top}.py").exists()):
+            raise InputError(
+                f"{option} {reference}: your module '{top}' has the name of one of Rollbook's "
+                "own, and only one can be loaded: rename yours"
+            ) from error
+        raise InputError(
+            f"{option} {reference} could not be loaded ({_summary(error)}): give module:name, "
+            "with the module installed or in the working directory"
+        ) from error
+    if not callable(found):
+        raise InputError(f"{option} {reference} cannot be called: name a class or a function")
+    return found  # type: ignore[no-any-return]
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
+def _qualified_name(target: object) -> str:
+    named: Any = target if hasattr(target, "__qualname__") else type(target)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def _registered_name(factory: object) -> str:
+    """A class and its entry point must give runs the same `env`."""
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        if entry.module in sys.modules and entry.load() is factory:
+            return entry.name
+    return _qualified_name(factory)

@@ -1,0 +1,161 @@
+"""The one rollout loop: prompt, complete, parse, step."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from tracking.episode import Episode, Message, Step, Turn, describe_invalid
+from tracking.errors import InputError, RollbookError
+from tracking.redaction import redact
+from tracking.rollout.environment import Environment, Mode
+from tracking.rollout.policies.base import Policy, Request
+from tracking.values import plain
+
+
+@dataclass(frozen=True)
+class EpisodeSpec:
+    """Which episode to play."""
+
+    seed: int
+    mode: Mode
+    sample: int = 0
+    scenario: str | None = None
+    difficulty: str | None = None
+    max_steps: int | None = None
+
+
+def opening_messages(env: Environment, observation: Any, mode: Mode) -> list[Message]:
+    instructions = env.instructions(mode)
+    system = [{"role": "system", "content": instructions}] if instructions else []
+    return [*system, {"role": "user", "content": env.describe(observation)}]
+
+
+def play_episode(env: Environment, policy: Policy, spec: EpisodeSpec) -> Episode:
+    """Play to the end. Whatever goes wrong, bar bad input, gives an `error` episode."""
+    play = _Play(env, policy, spec)
+    try:
+        play.run()
+        play.note_result()
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        with suppress(Exception):  # the first failure is the one worth reporting
+            play.note_result()
+        play.note(status="error", error=redact(_describe(error)))
+    return play.episode()
+
+
+class _Play:
+    """An episode under way. Each part is checked as it is noted, so that what came before a
+    failure always makes a valid record."""
+
+    def __init__(self, env: Environment, policy: Policy, spec: EpisodeSpec) -> None:
+        self._env, self._policy, self._spec = env, policy, spec
+        self._fields: dict[str, Any] = {
+            "seed": spec.seed,
+            "sample": spec.sample,
+            "scenario": spec.scenario,
+            "difficulty": spec.difficulty,
+        }
+        self._turns: list[Turn] = []
+        self._steps: list[Step] = []
+        self._observation: Any = None
+        self._started = False
+
+    def run(self) -> None:
+        env, spec = self._env, self._spec
+        start = env.reset(spec.seed, spec.scenario, spec.difficulty)
+        self.note(
+            task=start.task,
+            truth=plain(start.truth),
+            scenario=start.scenario or spec.scenario,
+            difficulty=start.difficulty or spec.difficulty,
+        )
+        self._observation, self._started = start.observation, True
+        messages = opening_messages(env, start.observation, spec.mode)
+        while True:
+            completion = self._ask(messages)
+            for action in self._parse(completion):
+                if not self._act(action):
+                    return
+            if spec.mode == "plan":
+                return
+            messages = [
+                *messages,
+                {"role": "assistant", "content": completion},
+                {"role": "user", "content": env.describe(self._observation)},
+            ]
+
+    def _ask(self, messages: list[Message]) -> str:
+        spec = self._spec
+        prompt = self._policy.format_prompt(messages)
+        request = Request(messages, prompt, spec.seed, spec.sample, len(self._turns), spec.mode)
+        self._turns.append(Turn(prompt=prompt))
+        self._turns[-1].messages = messages  # shared between turns; validating would copy them
+        began = time.perf_counter()
+        reply = self._policy.complete(request)
+        self._turns[-1] = Turn(prompt=prompt, latency_s=time.perf_counter() - began, **vars(reply))
+        self._turns[-1].messages = messages
+        return reply.completion
+
+    def _parse(self, completion: str) -> Sequence[Any]:
+        if self._spec.mode == "plan":
+            actions = self._env.parse_plan(completion).actions
+            self._turns[-1].parsed_ok = len(actions) > 0
+            self._env.prepare(actions[: self._spec.max_steps])
+            return actions
+        action = self._env.parse(completion)
+        self._turns[-1].parsed_ok = action is not None
+        return [self._env.default_action if action is None else action]
+
+    def _act(self, action: Any) -> bool:
+        """Take one step, and say whether the episode goes on."""
+        # Copied first: many environments change their observation, or the action, in place.
+        seen, taken, label = plain(self._observation), plain(action), self._env.label(action)
+        transition = self._env.step(action)
+        step = Step(
+            turn=len(self._turns) - 1,
+            action=taken,
+            action_label=label,
+            reward=transition.reward,
+            terms=dict(transition.terms),
+            done=transition.done,
+            observation=seen,
+            info=dict(transition.info),
+        )
+        self._steps.append(step)
+        self._observation = transition.observation
+        if step.done:
+            return False
+        if transition.truncated or len(self._steps) >= (
+            self._spec.max_steps or self._env.max_steps
+        ):
+            self.note(status="truncated")
+            return False
+        return True
+
+    def note(self, **fields: Any) -> None:
+        Episode(**self._fields | fields)
+        self._fields |= fields
+
+    def note_result(self) -> None:
+        if self._started:
+            self.note(**vars(self._env.result()))
+
+    def episode(self) -> Episode:
+        episode = Episode(**self._fields, turns=self._turns, steps=self._steps)
+        if not self._steps and episode.status != "error":
+            episode.total_reward = 0.0  # an empty plan is paid nothing, which is known
+        return episode
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, RollbookError):
+        return str(error)
+    if isinstance(error, ValidationError):
+        return describe_invalid(error)
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,61 @@
+"""What the loop asks of a policy."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tracking.episode import Message
+from tracking.errors import RollbookError
+from tracking.rollout.environment import Mode
+
+
+class PolicyError(RollbookError):
+    """One call failed. That episode is an error, and the run goes on."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One turn's question."""
+
+    messages: Sequence[Message]
+    prompt: str
+    """The messages as one string."""
+    seed: int
+    sample: int
+    turn: int
+    mode: Mode
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One turn's answer. The fields are `Turn`'s."""
+
+    completion: str
+    reasoning: str | None = None
+    finish_reason: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class Policy(ABC):
+    """Answers prompts. One instance serves every worker thread at once."""
+
+    name: str
+    """How the run's record names it."""
+
+    def format_prompt(self, messages: Sequence[Message]) -> str:
+        """The conversation as the one string that this policy's model reads."""
+        return flat_prompt(messages)
+
+    @abstractmethod
+    def complete(self, request: Request) -> Reply:
+        """Raise `PolicyError` to fail the episode, or `InputError` to stop the run."""
+
+    def close(self) -> None:  # noqa: B027
+        """End any call that is still under way, and release what the policy holds."""
+
+
+def flat_prompt(messages: Sequence[Message]) -> str:
+    """A conversation as plain text, in `System:`, `User:` and `Assistant:` parts."""
+    parts = [f"{message['role'].capitalize()}:\n{message['content']}" for message in messages]
+    return "\n\n".join([*parts, "Assistant:"])

@@ -1,0 +1,50 @@
+"""A Python function as a policy."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from tracking.errors import InputError
+from tracking.rollout.policies.base import Policy, PolicyError, Reply, Request
+
+_OFFERED = ("messages", "prompt", "seed", "sample", "turn", "mode")
+
+
+class FunctionPolicy(Policy):
+    """Calls a function with the arguments that it names; a first one of any other name gets
+    the messages."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.name = name
+        self._function = function
+        self._first, self._keywords = _wanted_arguments(function, name)
+
+    def complete(self, request: Request) -> Reply:
+        # Copies, so that a function that edits its messages cannot rewrite the record.
+        offered = {**vars(request), "messages": [dict(message) for message in request.messages]}
+        completion = self._function(
+            *(offered[name] for name in self._first),
+            **{name: offered[name] for name in self._keywords},
+        )
+        if not isinstance(completion, str):
+            raise PolicyError(
+                f"{self.name} returned {type(completion).__name__}, not the completion's text"
+            )
+        return Reply(completion)
+
+
+def _wanted_arguments(function: Callable[..., Any], name: str) -> tuple[list[str], list[str]]:
+    """What to pass first by position, and what by keyword."""
+    first: list[str] = []
+    keywords: list[str] = []
+    for index, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if index == 0 and parameter.kind < parameter.KEYWORD_ONLY:
+            first.append(parameter.name if parameter.name in _OFFERED else "messages")
+        elif parameter.name in _OFFERED:
+            keywords.append(parameter.name)
+        elif parameter.default is parameter.empty and "*" not in str(parameter):
+            raise InputError(
+                f"the policy {name} needs an argument '{parameter.name}' that Rollbook cannot "
+                f"give: give it a default, or take only {', '.join(_OFFERED)}"
+            )
+    return first, keywords

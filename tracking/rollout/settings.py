@@ -1,0 +1,68 @@
+"""What to play, checked before anything is recorded."""
+
+import os
+from collections.abc import Iterator
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from tracking.errors import InputError
+from tracking.rollout.environment import Environment, Mode
+from tracking.rollout.loop import EpisodeSpec
+from tracking.rollout.seeds import format_seeds, number_samples, parse_seeds
+
+_MIN_WORKERS, _MAX_WORKERS = 4, 32
+
+
+class RolloutSettings(BaseModel):
+    """The options of the same names on the command line."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    seeds: list[int]
+    mode: Mode
+    samples: int = Field(default=1, ge=1)
+    scenario: str | None = None
+    difficulty: str | None = None
+    max_steps: int | None = Field(default=None, ge=1)
+    workers: int | None = Field(default=None, ge=1, le=1024)
+    timeout: float = Field(default=600, gt=0, le=1e6)
+
+    @classmethod
+    def check(cls, env: Environment, seeds: Any, **options: Any) -> Self:
+        """Settings that this environment can play. An option that is None takes its default."""
+        given = {name: value for name, value in options.items() if value is not None}
+        offered = {"mode": env.modes, "scenario": env.scenarios, "difficulty": env.difficulties}
+        for name, choices in offered.items():
+            if name in given and given[name] not in choices:
+                cure = f"use {' or '.join(choices)}" if choices else "leave it out"
+                raise InputError(f"--{name}: this environment has no {given[name]!r}; {cure}")
+        try:
+            return cls(seeds=parse_seeds(seeds), **{"mode": env.modes[0], **given})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            option = str(problem["loc"][0]).replace("_", "-")
+            advice = problem["msg"].replace("Input", "it")
+            raise InputError(f"--{option} is {problem['input']!r}: {advice}") from None
+
+    @property
+    def episode_count(self) -> int:
+        return len(self.seeds) * self.samples
+
+    @property
+    def worker_count(self) -> int:
+        """By default more than a small machine's cores, since a policy mostly waits."""
+        usual = min(max(os.cpu_count() or 1, _MIN_WORKERS), _MAX_WORKERS)
+        return min(self.workers or usual, self.episode_count)
+
+    def specs(self) -> Iterator[EpisodeSpec]:
+        for seed, sample in number_samples(self.seeds, self.samples):
+            yield EpisodeSpec(
+                seed, self.mode, sample, self.scenario, self.difficulty, self.max_steps
+            )
+
+    def as_params(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True) | {
+            "seeds": format_seeds(self.seeds),
+            "workers": self.worker_count,
+        }

@@ -1,0 +1,104 @@
+"""Playing many episodes side by side, and handing each over as soon as it is finished."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from tracking.episode import Episode
+from tracking.rollout.loading import EnvSource
+from tracking.rollout.loop import EpisodeSpec, play_episode
+from tracking.rollout.policies.base import Policy
+
+Finished = tuple[int, Episode]
+"""An episode, after its position among the specs."""
+
+_BACKLOG = 256
+
+
+def play_all(
+    source: EnvSource,
+    policy: Policy,
+    specs: Iterable[EpisodeSpec],
+    workers: int,
+    keep: Callable[[list[Finished]], None],
+) -> None:
+    """Play every spec, calling `keep` from one thread with whatever has finished meanwhile.
+
+    On Ctrl-C or a fatal error, finished episodes are still kept and those under way are dropped.
+    """
+    _Pool(source, policy, specs, keep).run(workers)
+
+
+class _Pool:
+    def __init__(
+        self,
+        source: EnvSource,
+        policy: Policy,
+        specs: Iterable[EpisodeSpec],
+        keep: Callable[[list[Finished]], None],
+    ) -> None:
+        self._source, self._policy, self._keep = source, policy, keep
+        self._specs = enumerate(specs)
+        self._specs_lock = threading.Lock()
+        self._finished: queue.Queue[Finished | None] = queue.Queue(_BACKLOG)
+        self._endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._stopped = False
+        self._keep_failure: BaseException | None = None
+
+    def run(self, workers: int) -> None:
+        # Ctrl-C lands in this thread, so it only waits: a write is never torn. The players are
+        # daemons because a call into a user's model cannot be cancelled.
+        keeper = threading.Thread(target=self._keep_finished)
+        keeper.start()
+        try:
+            for _ in range(workers):
+                threading.Thread(target=self._work, daemon=True).start()
+            for _ in range(workers):
+                if failure := self._endings.get():
+                    raise failure
+        finally:
+            self._stopped = True
+            self._finished.put(None)
+            keeper.join()
+        if self._keep_failure:
+            raise self._keep_failure
+
+    def _work(self) -> None:
+        try:
+            while (job := self._next_job()) is not None:
+                self._play_from(job)
+        except BaseException as error:
+            self._endings.put(error)
+        else:
+            self._endings.put(None)
+
+    def _play_from(self, job: tuple[int, EpisodeSpec] | None) -> None:
+        """Play on one instance until an episode fails, which may have left it broken."""
+        with self._source.open() as env:
+            while job is not None:
+                position, spec = job
+                episode = play_episode(env, self._policy, spec)
+                if not self._stopped:
+                    self._finished.put((position, episode))
+                job = None if episode.status == "error" else self._next_job()
+
+    def _next_job(self) -> tuple[int, EpisodeSpec] | None:
+        with self._specs_lock:
+            return None if self._stopped else next(self._specs, None)
+
+    def _keep_finished(self) -> None:
+        while True:
+            waiting = [self._finished.get()]
+            with suppress(queue.Empty):
+                while len(waiting) < _BACKLOG:
+                    waiting.append(self._finished.get_nowait())
+            batch = [item for item in waiting if item is not None]
+            if batch and not self._keep_failure:
+                try:
+                    self._keep(batch)
+                except BaseException as error:
+                    self._keep_failure = error
+                    self._endings.put(error)
+            if len(batch) < len(waiting):
+                return

@@ -1,0 +1,69 @@
+"""The record of a run: a set of episodes, and what made them."""
+
+import secrets
+from datetime import UTC, datetime
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, Field
+
+RunStatus = Literal["running", "finished", "failed", "interrupted"]
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class EnvTraits(BaseModel):
+    """What an environment declared, kept so that analysis never has to load its code."""
+
+    outcomes: dict[str, Literal["flag", "number"]] = Field(default_factory=dict)
+    """Outcomes that belong in the summary even if no episode has them."""
+    lower_is_better: list[str] = Field(default_factory=list)
+    closed_tasks: list[str] | None = None
+    """Every task there is, where they are a closed set."""
+
+
+class Run(BaseModel):
+    """One evaluation, replay or training."""
+
+    run_id: str = Field(default_factory=lambda: secrets.token_hex(6))
+    label: str
+    kind: str
+    """The command or function that made it, such as `evaluate`."""
+    env: str | None = None
+    env_version: str | None = None
+    env_traits: EnvTraits = Field(default_factory=EnvTraits)
+    policy: str | None = None
+    status: RunStatus = "running"
+    error: str | None = None
+    """Why a failed run stopped."""
+    parent_run_id: str | None = None
+    """The training, or row of checkpoints, that this evaluation belongs to."""
+    checkpoint_step: int | None = None
+    checkpoint_path: str | None = None
+    """Where the weights that were evaluated are saved."""
+    mlflow_run_id: str | None = None
+    created_at: datetime = Field(default_factory=now)
+    finished_at: datetime | None = None
+    params: dict[str, Any] = Field(default_factory=dict)
+    """The settings, with secrets masked."""
+    provenance: dict[str, Any] = Field(default_factory=dict)
+    """Package versions, and the git commit of the working directory."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """The keys that `--json` prints."""
+        return self.model_dump(exclude={"env_traits"})
+
+    @property
+    def name(self) -> str:
+        """What to call it on a command line."""
+        step = self.checkpoint_step
+        return self.label if step is None else f"{self.label}@{step}"
+
+
+class Metric(NamedTuple):
+    """One figure of a run: at a training step, or with no step if it sums up the whole run."""
+
+    name: str
+    value: float | None
+    step: int | None = None

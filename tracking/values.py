@@ -1,0 +1,92 @@
+"""Turning whatever an environment hands over into plain JSON values."""
+
+import dataclasses
+import datetime
+import enum
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+from pydantic import BaseModel
+
+MAX_DEPTH = 64
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+
+
+def plain(value: Any, unknown: Callable[[Any], Any] = repr) -> Any:
+    """A deep copy made of JSON's types only, with NaN and infinities kept.
+
+    What has no such form, or contains itself, is replaced by `unknown(value)`: an odd object in
+    an observation must not cost the episode.
+    """
+    return value if type(value) in _SCALARS else _convert(value, unknown, ())
+
+
+def _convert(value: Any, unknown: Callable[[Any], Any], parents: tuple[int, ...]) -> Any:
+    if type(value) in _SCALARS:
+        return value
+    if id(value) in parents or len(parents) > MAX_DEPTH:
+        return unknown(value)
+    parents = (*parents, id(value))
+    if isinstance(value, Mapping):
+        converted: dict[str, Any] = {}
+        for key, item in value.items():
+            name = key if type(key) is str else _free_name(key, value, converted)
+            converted[name] = _convert(item, unknown, parents)
+        return converted
+    if isinstance(value, list | tuple):
+        return [_convert(item, unknown, parents) for item in value]
+    simpler = _simplify(value)
+    return unknown(value) if simpler is value else _convert(simpler, unknown, parents)
+
+
+def _free_name(key: Any, *taken: Mapping[Any, Any]) -> str:
+    """The keys 1 and "1" must stay two keys."""
+    name = str(plain(key))
+    while name != key and any(name in names for names in taken):
+        name += "_"
+    return name
+
+
+def _simplify(value: Any) -> Any:
+    if isinstance(value, type):
+        return value
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, BaseModel):
+        return value.model_dump()
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if hasattr(value, "tolist"):  # NumPy and PyTorch, without importing either
+        return value.tolist()
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if isinstance(value, str | PurePath):
+        return "".join(str(value))
+    return value
+
+
+def total(values: Iterable[float | None]) -> float | None:
+    """The sum of the values that are known, or None if none is."""
+    known = [value for value in values if value is not None]
+    if not known:
+        return None
+    rough = sum(known)
+    return math.fsum(known) if math.isfinite(rough) else rough
+
+
+def replace_leaves(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """A copy of a plain value with `replace` applied to every key and scalar."""
+    if isinstance(value, dict):
+        return {replace(key): replace_leaves(item, replace) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [replace_leaves(item, replace) for item in value]
+    return replace(value)
