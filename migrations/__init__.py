@@ -1,0 +1,1 @@
+"""Alembic revisions of the store. A released revision is never edited."""

@@ -1,0 +1,1 @@
+"""The SQL episode store, from which everything else is derived."""

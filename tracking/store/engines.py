@@ -1,0 +1,91 @@
+"""Connecting to SQLite and PostgreSQL so that both behave alike."""
+
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError
+
+from tracking.errors import InputError, require_extra
+from tracking.settings import Home
+
+_BUSY_TIMEOUT_S = 60
+_URL_CURE = "give postgresql://USER@HOST/DATABASE or sqlite:///PATH, or unset it"
+
+
+def store_url(home: Home) -> URL:
+    if home.database_url is None:
+        return URL.create("sqlite", database=str(home.store_file))
+    try:
+        url = make_url(home.database_url)
+    except (ArgumentError, ValueError):
+        raise InputError(f"ROLLBOOK_DATABASE_URL is not a URL: {_URL_CURE}") from None
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        require_extra("psycopg", "postgres", "a PostgreSQL store")
+        return url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
+        return URL.create("sqlite", database=str(Path(str(url.database)).resolve()))
+    raise InputError(f"ROLLBOOK_DATABASE_URL names no store that Rollbook can use: {_URL_CURE}")
+
+
+def sqlite_file(url: URL) -> Path | None:
+    return Path(str(url.database)) if url.get_backend_name() == "sqlite" else None
+
+
+def connect(url: URL, *, write: bool) -> Engine:
+    """An engine that honours the execution option `write` on each transaction."""
+    path = sqlite_file(url)
+    if path is None:
+        engine = create_engine(
+            url,
+            pool_pre_ping=True,
+            hide_parameters=True,
+            connect_args={"connect_timeout": 10, "client_encoding": "utf8"},
+        )
+        event.listen(engine, "begin", _begin_postgresql)
+    else:
+        engine = create_engine(url, creator=lambda: _open_sqlite(path, write), hide_parameters=True)
+        event.listen(engine, "begin", _begin_sqlite)
+    return engine
+
+
+def create_sqlite(path: Path) -> None:
+    """Make an empty database with a write-ahead log, so that readers never block a run."""
+    from filelock import FileLock
+
+    # Two processes that switch the journal at once fail at once, without waiting their turn.
+    with FileLock(f"{path}.lock"), closing(sqlite3.connect(path, _BUSY_TIMEOUT_S)) as connection:
+        connection.execute("PRAGMA journal_mode = WAL")
+
+
+def _open_sqlite(path: Path, write: bool) -> sqlite3.Connection:
+    # Readers use mode=rw with query_only, because mode=ro leaves the log's files behind. Where
+    # those cannot be made at all, as in an archived home, nobody is writing either.
+    is_archived = not (write or os.access(path.parent, os.W_OK) or Path(f"{path}-wal").exists())
+    connection = sqlite3.connect(
+        f"{path.as_uri()}?{'immutable=1' if is_archived else 'mode=rw'}",
+        uri=True,
+        timeout=_BUSY_TIMEOUT_S,
+        isolation_level=None,
+        check_same_thread=False,
+    )
+    connection.execute("PRAGMA foreign_keys = ON")
+    connection.execute("PRAGMA synchronous = FULL" if write else "PRAGMA query_only = ON")
+    return connection
+
+
+def _is_write(connection: Connection) -> bool:
+    return bool(connection.get_execution_options().get("write"))
+
+
+def _begin_sqlite(connection: Connection) -> None:
+    # A transaction that reads before it writes cannot wait for the lock, so writers take it first.
+    connection.exec_driver_sql("BEGIN IMMEDIATE" if _is_write(connection) else "BEGIN")
+
+
+def _begin_postgresql(connection: Connection) -> None:
+    if not _is_write(connection):
+        # One snapshot for all the queries of a read, as in SQLite.
+        connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")

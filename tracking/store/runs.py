@@ -1,0 +1,108 @@
+"""Runs and their metrics."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from sqlalchemy import ColumnElement, delete, exists, func, select, update
+
+from tracking.episode import MAX_INTEGER
+from tracking.errors import InputError
+from tracking.run import Metric, Run, now
+from tracking.store.database import Store
+from tracking.store.encoding import number_columns, read_number
+from tracking.store.tables import episodes, metrics, runs
+
+LATEST = "latest"
+
+
+def add_run(store: Store, run: Run) -> None:
+    with store.writing() as connection:
+        connection.execute(runs.insert(), run.model_dump())
+
+
+def update_run(store: Store, run: Run, **changes: object) -> Run:
+    with store.writing() as connection:
+        connection.execute(update(runs).where(runs.c.run_id == run.run_id).values(**changes))
+    return run.model_copy(update=changes)
+
+
+def discard_if_empty(store: Store, run: Run) -> bool:
+    """Remove a run that never got an episode, and say whether it was one."""
+    is_empty = ~exists().where(episodes.c.run_id == run.run_id)
+    with store.writing() as connection:
+        removed = connection.execute(delete(runs).where(runs.c.run_id == run.run_id, is_empty))
+        return removed.rowcount > 0
+
+
+def list_runs(
+    store: Store, *conditions: ColumnElement[bool], limit: int | None = None
+) -> list[Run]:
+    """Newest first."""
+    query = select(runs).where(*conditions).order_by(runs.c.created_at.desc()).limit(limit)
+    with store.reading() as connection:
+        return [Run(**row) for row in connection.execute(query).mappings()]
+
+
+def find_run(store: Store, reference: str) -> Run:
+    """The run meant by `latest`, an id, a label (its newest run), `label@step` or an id's start."""
+    readings: list[Sequence[ColumnElement[bool]]] = [
+        [runs.c.run_id == reference] if reference.isalnum() else [],
+        [runs.c.label == reference],
+    ]
+    if (match := re.fullmatch(r"(.+)@([0-9]{1,19})", reference)) and int(match[2]) <= MAX_INTEGER:
+        readings.append([runs.c.label == match[1], runs.c.checkpoint_step == int(match[2])])
+    for conditions in [[]] if reference == LATEST else filter(None, readings):
+        if found := list_runs(store, *conditions, limit=1):
+            return found[0]
+    is_hex = re.fullmatch(r"[0-9a-f]+", reference)
+    found = list_runs(store, runs.c.run_id.startswith(reference), limit=3) if is_hex else []
+    if len(found) > 1:
+        ids = ", ".join(run.run_id for run in found)
+        raise InputError(f"{reference!r} begins several run ids ({ids}): give more of it")
+    if not found:
+        raise InputError(f"there is no run {reference!r}: 'rollbook runs' lists the labels and ids")
+    return found[0]
+
+
+def count_episodes(store: Store, run_ids: Collection[str]) -> dict[str, int]:
+    query = (
+        select(episodes.c.run_id, func.count())
+        .where(episodes.c.run_id.in_(run_ids), ~episodes.c.superseded)
+        .group_by(episodes.c.run_id)
+    )
+    with store.reading() as connection:
+        return dict.fromkeys(run_ids, 0) | {row[0]: row[1] for row in connection.execute(query)}
+
+
+def log_metrics(store: Store, run_id: str, values: Sequence[Metric]) -> None:
+    """Store metrics. One that has the name and step of an earlier one supersedes it."""
+    stamp = {"run_id": run_id, "superseded": False, "logged_at": now()}
+    latest = {(metric.name, metric.step): metric.value for metric in values}
+    rows = [
+        stamp | {"name": name, "step": step} | number_columns("value", value)
+        for (name, step), value in latest.items()
+    ]
+    with store.writing() as connection:
+        for step in {step for _, step in latest}:
+            names = [name for name, at in latest if at == step]
+            earlier = (
+                metrics.c.run_id == run_id,
+                metrics.c.step == step,
+                metrics.c.name.in_(names),
+            )
+            connection.execute(update(metrics).where(*earlier).values(superseded=True))
+        if rows:
+            connection.execute(metrics.insert(), rows)
+
+
+def read_metrics(store: Store, run_id: str) -> list[Metric]:
+    query = (
+        select(metrics.c.name, metrics.c.value, metrics.c.value_kind, metrics.c.step)
+        .where(metrics.c.run_id == run_id, ~metrics.c.superseded)
+        .order_by(metrics.c.metric_id)
+    )
+    with store.reading() as connection:
+        return [
+            Metric(name, read_number(value, kind), step)
+            for name, value, kind, step in connection.execute(query)
+        ]
