@@ -1,0 +1,1 @@
+"""Solving a design with VMEC++: once, in a worker process, behind a shared cache."""
