@@ -1,0 +1,44 @@
+"""How every command ends: one line on stderr and an exit code, never a traceback for bad input."""
+
+import logging
+import signal
+import sys
+from typing import Any, NoReturn
+
+import click
+
+from tracking.errors import RollbookError
+from tracking.reports.text import one_line
+
+INTERRUPTED = 130
+
+
+class RollbookGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        logging.getLogger("rollbook").handlers = [_WarningPrinter()]
+        logging.getLogger("rollbook").propagate = False
+        for stop in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(stop) is signal.SIG_DFL:  # and not ignored, as under nohup
+                signal.signal(stop, signal.default_int_handler)
+        try:
+            return super().invoke(ctx)
+        except RollbookError as error:
+            _fail(f"Error: {error}", error.exit_code)
+        except click.UsageError as error:
+            command = error.ctx.command_path if error.ctx else "rollbook"
+            _fail(f"Error: {error.format_message()} See '{command} --help'.", error.exit_code)
+        except KeyboardInterrupt:
+            _fail("Interrupted.", INTERRUPTED)
+
+
+class _WarningPrinter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(f"Warning: {one_line(record.getMessage())}", err=True)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    click.echo(one_line(message), err=True)
+    sys.exit(code)

@@ -1,0 +1,52 @@
+"""Options that several commands share, and the two ways to print."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def combine(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+def _own_or_inherited(context: click.Context, _: click.Parameter, value: str | None) -> str | None:
+    """`--home` may stand before the command's name or after it."""
+    return value or (context.parent.params["home"] if context.parent else None)
+
+
+home_option = click.option(
+    "--home",
+    metavar="DIR",
+    callback=_own_or_inherited,
+    help="Where runs are kept.  [default: $ROLLBOOK_HOME, or .rollbook]",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+mlflow_option = click.option(
+    "--no-mlflow",
+    "mlflow",
+    is_flag=True,
+    flag_value=False,
+    default=True,
+    help="Leave publishing to 'rollbook sync'.",
+)
+
+
+def echo_json(value: Any) -> None:
+    from tracking.reports.strict_json import strict_json
+
+    click.echo(strict_json(value, indent=2))
+
+
+def tell(message: str) -> None:
+    """A word to the person, which a pipe does not get."""
+    click.echo(message, err=True)

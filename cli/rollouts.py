@@ -1,0 +1,143 @@
+"""Commands that play episodes."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from .options import PATH, combine, echo_json, home_option, json_option, mlflow_option, tell
+
+if TYPE_CHECKING:
+    from tracking.api.results import RunResult
+
+_MAX_EPISODES_WITH_STEPS = 10
+
+seed_option = click.option("--seed", type=int, default=0, show_default=True, help="The seed.")
+seeds_option = click.option(
+    "--seeds",
+    default="0,1,2",
+    show_default=True,
+    help="Seeds and ranges, as in 0-99,200. A repeat is a further sample.",
+)
+mode_option = click.option(
+    "--mode",
+    type=click.Choice(["plan", "turns"]),
+    help="One completion for the whole episode, or one a step.  [default: the environment's]",
+)
+workers_option = click.option(
+    "--workers", type=int, help="Episodes played at once.  [default: the cores, from 4 to 32]"
+)
+environment_options = combine(
+    click.option(
+        "--env",
+        default="stellarator",
+        show_default=True,
+        help="An installed environment's name, or module:factory.",
+    ),
+    click.option("--scenario", help="One of the environment's scenarios."),
+    click.option("--difficulty", help="One of the environment's difficulties."),
+)
+plan_options = combine(
+    click.option("--action-plan-file", type=PATH, help="A JSON list of actions."),
+    click.option(
+        "--completion-file", type=PATH, help="A model's answer, used if there is no plan file."
+    ),
+    click.option("--label", help="The run's name.  [default: the command's]"),
+)
+output_options = combine(
+    click.option(
+        "--output-dir", type=PATH, help="Where the JSON file goes.  [default: in the home]"
+    ),
+    click.option("--verbose", is_flag=True, help="Print the steps even of many episodes."),
+    json_option,
+    mlflow_option,
+    home_option,
+)
+
+
+@click.command()
+@click.option(
+    "--completion-command",
+    metavar="COMMAND",
+    help="A shell command that reads the prompt on stdin and prints the completion.",
+)
+@click.option("--policy", help="One of the environment's policies, or module:function.")
+@environment_options
+@seeds_option
+@click.option("--samples", type=int, default=1, show_default=True, help="Episodes for each seed.")
+@mode_option
+@click.option("--max-steps", type=int, help="Cut an episode off after this many steps.")
+@workers_option
+@click.option("--timeout", type=float, help="Seconds allowed for a completion.  [default: 600]")
+@click.option("--label", default="model", show_default=True, help="The run's name.")
+@click.option("--checkpoint-step", type=int, help="The training step of the model under test.")
+@output_options
+def evaluate(verbose: bool, as_json: bool, **options: Any) -> None:
+    """Evaluate a model, and record the run."""
+    from tracking.api.evaluate import evaluate
+
+    _report(evaluate(**options), verbose, as_json)
+
+
+@click.command()
+@seed_option
+@environment_options
+@mode_option
+@click.option("--output-file", type=PATH, help="Write the JSON here, and not to stdout.")
+def prompt(output_file: Path | None, **options: Any) -> None:
+    """Print what a model is shown at the start of an episode."""
+    from tracking.api.collect import first_prompt
+    from tracking.files import replacing
+    from tracking.reports.strict_json import strict_json
+
+    text = strict_json(first_prompt(**options), indent=2, sort_keys=True)
+    if output_file:
+        with replacing(output_file, "--output-file") as file:
+            file.write(f"{text}\n".encode())
+    click.echo(output_file or text)
+
+
+@click.command()
+@plan_options
+@seed_option
+@environment_options
+@output_options
+def replay(seed: int, verbose: bool, as_json: bool, **options: Any) -> None:
+    """Play the plan in a file on one seed."""
+    from tracking.api.evaluate import replay_plan
+
+    _report(replay_plan("replay", seeds=seed, **options), verbose, as_json)
+
+
+@click.command()
+@plan_options
+@seeds_option
+@environment_options
+@workers_option
+@output_options
+def monitor(verbose: bool, as_json: bool, **options: Any) -> None:
+    """Play the plan in a file on several seeds."""
+    from tracking.api.evaluate import replay_plan
+
+    _report(replay_plan("monitor", **options), verbose, as_json)
+
+
+def _report(result: "RunResult", verbose: bool, as_json: bool) -> None:
+    from tracking.reports import terminal, transcript
+    from tracking.reports.text import one_line
+
+    count, errors = map(result.summary.count, ("episode_count", "error_episode_count"))
+    if as_json:
+        echo_json(result.as_dict())
+    else:
+        click.echo(f"{result.file}\n{result!r}\n")
+        if verbose or count <= _MAX_EPISODES_WITH_STEPS:
+            for numbered in result.numbered_episodes():
+                click.echo(transcript.episode_steps(*numbered))
+        else:
+            click.echo(terminal.episodes_table(result.numbered_episodes()))
+    if errors:
+        reason = next(episode.error for episode in result.episodes() if episode.error)
+        tell(f"Error: {errors} of {count} episodes errored. The first: {one_line(reason, 300)}")
+        sys.exit(1)

@@ -1,0 +1,39 @@
+"""Reading the store. Nothing here writes, creates a home or loads MLflow."""
+
+from tracking.api.results import RunResult, summarize_run
+from tracking.episode import Episode
+from tracking.run import Run
+from tracking.settings import Home, StrPath
+from tracking.store import runs
+from tracking.store.database import NoStoreError, Store
+from tracking.store.episodes import find_episode
+
+
+def list_runs(
+    home: StrPath | None = None, limit: int | None = None
+) -> list[tuple[Run, dict[str, float | None]]]:
+    """The newest runs with their summaries' figures."""
+    try:
+        store = Store(Home.locate(home))
+    except NoStoreError:
+        return []
+    with store:
+        return [(run, _figures(store, run)) for run in runs.list_runs(store, limit=limit)]
+
+
+def show_run(reference: str, home: StrPath | None = None) -> RunResult:
+    with Store(Home.locate(home)) as store:
+        run = runs.find_run(store, reference)
+        return RunResult(run, summarize_run(store, run), store.home)
+
+
+def show_episode(reference: str, episode_id: int, home: StrPath | None = None) -> Episode:
+    with Store(Home.locate(home)) as store:
+        return find_episode(store, runs.find_run(store, reference).run_id, episode_id)
+
+
+def _figures(store: Store, run: Run) -> dict[str, float | None]:
+    if run.status == "running":  # its summary is not stored yet
+        return summarize_run(store, run).metrics
+    stored = runs.read_metrics(store, run.run_id)
+    return {name: value for name, value, step in stored if step is None}

@@ -1,0 +1,112 @@
+"""The life of a run: begun, filled with episodes, summarised, published."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from tracking.analysis.summary import Summary
+from tracking.api.results import RunResult, summarize_run
+from tracking.episode import Episode
+from tracking.errors import InputError, RollbookError, first_line
+from tracking.provenance import collect_provenance
+from tracking.publish.publisher import Publisher, PublishError
+from tracking.publish.runs import publish_run
+from tracking.redaction import redact, redact_settings
+from tracking.reports.rollout_files import STEMS, write_rollout_file
+from tracking.run import Metric, Run, RunStatus, now
+from tracking.settings import Home
+from tracking.store import runs
+from tracking.store.database import Store
+from tracking.store.episodes import add_episodes
+from tracking.values import plain
+
+log = logging.getLogger("rollbook")
+
+
+class Recording:
+    """A run being written. However the `with` block ends, what was added is kept."""
+
+    result: RunResult
+    """Set when the block ends."""
+
+    def __init__(
+        self, run: Run, home: Home, publisher: Publisher | None, output_dir: Path | None = None
+    ) -> None:
+        if not run.label.strip() or run.label == runs.LATEST:
+            raise InputError(f"a run cannot be called {run.label!r}: choose another --label")
+        self.run = run.model_copy(
+            update={
+                "env": run.env and redact(run.env),
+                "policy": run.policy and redact(run.policy),
+                "params": redact_settings(plain(run.params)),
+                "provenance": collect_provenance(),
+            }
+        )
+        self._home, self._publisher = home, publisher
+        self._output_dir = output_dir
+
+    def __enter__(self) -> Self:
+        if self._publisher:
+            self._publisher.connect()
+        self._store = Store(self._home, write=True)
+        runs.add_run(self._store, self.run)
+        return self
+
+    def add(self, episodes: Sequence[tuple[int | None, Episode]]) -> list[int]:
+        return add_episodes(self._store, self.run.run_id, episodes)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        with self._store as store:
+            if error is not None and runs.discard_if_empty(store, self.run):
+                return
+            self.result = self._finish(error)
+            if isinstance(error, KeyboardInterrupt):
+                log.warning(
+                    "run %s keeps the episodes that were finished; 'rollbook sync' publishes it",
+                    self.run.run_id,
+                )
+            elif self._publisher:
+                self._publish(self._publisher)
+
+    def _finish(self, error: BaseException | None) -> RunResult:
+        store, summary = self._store, summarize_run(self._store, self.run)
+        count = summary.count("episode_count")
+        status: RunStatus = "finished"
+        reason = None
+        if isinstance(error, KeyboardInterrupt):
+            status = "interrupted"
+        elif error is not None:
+            status, reason = "failed", redact(first_line(error))
+        elif count and count == summary.count("error_episode_count"):
+            status, reason = "failed", "every episode errored"
+        runs.log_metrics(
+            store, self.run.run_id, [Metric(*item) for item in summary.metrics.items()]
+        )
+        self.run = runs.update_run(store, self.run, status=status, error=reason, finished_at=now())
+        file = self._write_file(summary) if self.run.kind in STEMS and error is None else None
+        return RunResult(self.run, summary, self._home, file)
+
+    def _write_file(self, summary: Summary) -> Path:
+        folder = self._output_dir or self._home.run_folder(self.run.run_id)
+        try:
+            return write_rollout_file(self._store, self.run, summary, folder)
+        except OSError as error:
+            raise RollbookError(
+                f"cannot write to {folder} ({error.strerror}). Run {self.run.run_id} is stored: "
+                "'rollbook sync' puts its file among the MLflow artifacts"
+            ) from error
+
+    def _publish(self, publisher: Publisher) -> None:
+        try:
+            self.run = publish_run(self._store, self.run, self.result.summary, publisher)
+            self.result = replace(self.result, run=self.run)
+        except (PublishError, OSError) as error:
+            log.warning("%s. The run is stored: 'rollbook sync' publishes it later", error)

@@ -1,0 +1,60 @@
+"""What the functions hand back about a run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tracking.analysis.summary import Summary, summarize
+from tracking.episode import Episode
+from tracking.reports.terminal import run_heading, summary_text
+from tracking.run import Run
+from tracking.settings import Home
+from tracking.store.columns import read_columns
+from tracking.store.database import Store
+from tracking.store.episodes import iter_episodes
+
+
+def summarize_run(store: Store, run: Run) -> Summary:
+    return summarize(read_columns(store, run.run_id), run.env_traits)
+
+
+@dataclass(frozen=True, repr=False)
+class RunResult:
+    """A stored run with its summary."""
+
+    run: Run
+    summary: Summary
+    home: Home
+    file: Path | None = None
+    """The command's JSON file."""
+
+    @property
+    def run_id(self) -> str:
+        return self.run.run_id
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """The summary's figures, by their names in MLflow and in the `metrics` view."""
+        return self.summary.metrics
+
+    def episodes(self) -> Iterator[Episode]:
+        """Read the episodes back from the store, in the order of their seeds."""
+        return (episode for _, episode in self.numbered_episodes())
+
+    def numbered_episodes(self) -> Iterator[tuple[int, Episode]]:
+        """The same, each after its `episode_id`."""
+        with Store(self.home) as store:
+            yield from iter_episodes(store, self.run_id)
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return self.run.as_dict() | {
+            "summary": self.metrics,
+            "intervals": self.summary.intervals,
+            "unknown": self.summary.unknown,
+            **({"file": str(self.file)} if self.file else {}),
+        }
+
+    def __repr__(self) -> str:
+        return f"{run_heading(self.run)}\n{summary_text(self.summary)}"

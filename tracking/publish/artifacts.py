@@ -1,0 +1,87 @@
+"""The files of an MLflow run, made from the store."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from tracking.analysis.summary import Summary
+from tracking.episode import Episode
+from tracking.errors import first_line
+from tracking.reports.rollout_files import STEMS, write_rollout_file
+from tracking.reports.strict_json import strict_json
+from tracking.reports.text import printable
+from tracking.run import Run
+from tracking.store.columns import read_step_rewards, read_step_terms
+from tracking.store.database import Store
+from tracking.store.episodes import iter_episodes
+
+EPISODE_TABLE = "episodes.json"
+FIGURE = "reward_by_step.png"
+# Beyond these MLflow's artifact browser stalls; traces/episodes.jsonl always has every episode.
+MAX_SINGLE_TRACES = 100
+MAX_TABLE_ROWS = 10_000
+_MAX_CELL = 1000
+
+log = logging.getLogger("rollbook")
+
+
+def write_artifacts(store: Store, run: Run, summary: Summary, folder: Path) -> None:
+    record = run.model_dump(exclude={"mlflow_run_id"})
+    whole = record | {"metrics": summary.metrics, "intervals": summary.intervals}
+    (folder / "run.json").write_text(strict_json(whole, indent=2))
+    if not summary.count("episode_count"):
+        return
+    _write_episodes(store, run, folder)
+    if run.kind in STEMS:
+        write_rollout_file(store, run, summary, folder)
+    try:
+        _write_figure(store, run, summary, folder / FIGURE)
+    except Exception as error:  # a picture is not worth the rest of the run
+        log.warning("%s could not be drawn (%s)", FIGURE, first_line(error))
+
+
+def _write_episodes(store: Store, run: Run, folder: Path) -> None:
+    traces = folder / "traces"
+    traces.mkdir()
+    rows: list[dict[str, Any]] = []
+    with (traces / "episodes.jsonl").open("w") as lines:
+        for index, (episode_id, episode) in enumerate(iter_episodes(store, run.run_id)):
+            record = episode.model_dump()
+            lines.write(json.dumps(record) + "\n")
+            if index < MAX_SINGLE_TRACES:
+                single = traces / f"episode-{episode_id}.json"
+                single.write_text(strict_json(record, indent=2))
+            if index < MAX_TABLE_ROWS:
+                rows.append(_table_row(episode_id, episode))
+    # The layout of MLflow's log_table, which itself would append each time that it is called.
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    data = [[row.get(name) for name in columns] for row in rows]
+    (folder / EPISODE_TABLE).write_text(strict_json({"columns": columns, "data": data}))
+
+
+def _table_row(episode_id: int, episode: Episode) -> dict[str, Any]:
+    row = {"episode_id": episode_id} | {
+        name: getattr(episode, name) for name in ("task", "seed", "sample", "status")
+    }
+    figures = {name: getattr(episode, name) for name in ("total_reward", "success", "score")}
+    figures |= {f"outcome/{printable(name)}": value for name, value in episode.outcomes.items()}
+    texts = {
+        "actions": "; ".join(step.action_label or "" for step in episode.steps),
+        "last_completion": episode.turns[-1].completion if episode.turns else None,
+        "error": episode.error,
+    }
+    row |= dict.fromkeys(figures) if episode.status == "error" else figures
+    row |= {"step_count": len(episode.steps), **texts}
+    return {
+        name: printable(value[:_MAX_CELL]) if isinstance(value, str) else value
+        for name, value in row.items()
+    }
+
+
+def _write_figure(store: Store, run: Run, summary: Summary, path: Path) -> None:
+    from tracking.reports.figures.reward_by_step import reward_by_step  # Matplotlib loads slowly
+
+    counted = summary.count("episode_count") - summary.count("error_episode_count")
+    rewards, terms = read_step_rewards(store, run.run_id), read_step_terms(store, run.run_id)
+    reward_by_step(run.name, counted, rewards, terms).savefig(path)

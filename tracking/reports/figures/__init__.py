@@ -1,0 +1,1 @@
+"""Matplotlib figures, drawn without pyplot so that no global state is touched."""

@@ -1,0 +1,36 @@
+"""The look that all figures share."""
+
+import functools
+
+from matplotlib import font_manager
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
+
+from tracking.reports.text import one_line
+
+# From Okabe and Ito's palette, whose colours the colour-blind can tell apart.
+BLUE = "#0072B2"
+VERMILLION = "#D55E00"
+GREY = "#666666"
+LOSS_TO_GAIN = LinearSegmentedColormap.from_list("loss_to_gain", [VERMILLION, "#FFFFFF", BLUE])
+DPI = 130
+
+
+def label(text: str, limit: int = 40) -> str:
+    """A user's text, safe to draw: not read as mathematics, and with no glyph missing."""
+    drawable = (
+        char if char.isascii() or ord(char) in _glyphs() else ascii(char)[1:-1]
+        for char in one_line(text, limit)
+    )
+    return one_line("".join(drawable), limit).replace("$", r"\$")
+
+
+def tidy(axes: Axes) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_axisbelow(True)
+
+
+@functools.cache
+def _glyphs() -> frozenset[int]:
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    return frozenset(font.get_charmap())

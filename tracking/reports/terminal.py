@@ -1,0 +1,119 @@
+"""Summaries, and lists of runs and episodes, as they are printed."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from tracking.analysis.summary import TERM_PREFIX, Summary
+from tracking.episode import Episode
+from tracking.reports.text import MISSING, interval, number, one_line, plural, table
+from tracking.run import Run
+
+_ALWAYS_SHOWN = ("mean_total_reward", "success_rate")
+
+
+def run_heading(run: Run) -> str:
+    lines = [f"Run {run.run_id}: {one_line(run.name)} ({run.kind}, {run.status})"]
+    version = f", version {run.env_version}" if run.env_version else ""
+    facts = {"Environment": run.env and run.env + version, "Policy": run.policy, "Error": run.error}
+    return "\n".join(lines + [f"{name}: {one_line(v, 200)}" for name, v in facts.items() if v])
+
+
+def episode_counts(summary: Summary) -> str:
+    truncated = summary.count("truncated_episode_count")
+    return (
+        f"{plural(summary.count('episode_count'), 'episode')} of "
+        f"{plural(summary.count('task_count'), 'task')}, "
+        f"{summary.count('error_episode_count')} errored"
+        + (f", {truncated} truncated" if truncated else "")
+    )
+
+
+def headline_metrics(summary: Summary) -> list[str]:
+    """The means and rates worth a line, in reading order."""
+    names = [
+        *("mean_total_reward", "median_total_reward", "success_rate", "success_rate_with_errors"),
+        *summary.correlations,
+        *("parsed_rate", "mean_n_steps"),
+    ]
+    return [
+        name
+        for name in dict.fromkeys(names)
+        if summary.metrics[name] is not None or name in _ALWAYS_SHOWN
+    ]
+
+
+def summary_text(summary: Summary) -> str:
+    rows = [
+        (
+            name,
+            number(summary.metrics[name]),
+            interval(summary.intervals.get(name)),
+            number(summary.metrics[summary.correlations[name]])
+            if name in summary.correlations
+            else "",
+        )
+        for name in headline_metrics(summary)
+    ]
+    header = ("metric", "value", "95% interval", "correlation with reward")
+    parts = [episode_counts(summary), table(header, rows, right={1, 2, 3})]
+    if summary.terms:
+        by_size = sorted(summary.terms.items(), key=lambda item: -abs(item[1] or 0))
+        terms = [
+            (
+                one_line(name, 60),
+                number(paid, signed=True),
+                interval(summary.intervals.get(TERM_PREFIX + name), signed=True),
+            )
+            for name, paid in by_size
+        ]
+        parts.append(table(("reward term", "per episode", "95% interval"), terms, right={1, 2}))
+    if notes := list(summary_notes(summary)):
+        parts.append("\n".join(notes))
+    return "\n\n".join(parts)
+
+
+def summary_notes(summary: Summary) -> Iterator[str]:
+    """What a reader must know before trusting the figures."""
+    if summary.count("task_count") == 1:
+        yield "One task gives no interval for a mean."
+    for name, count in summary.unknown.items():
+        if summary.metrics[name] is not None and name != "success_rate_with_errors":
+            yield f"{one_line(name, 60)} leaves out {plural(count, 'episode')} with no value."
+    if count := summary.count("non_finite_count"):
+        yield f"NaN or infinite, and left out of the means: {plural(count, 'value')}."
+
+
+def runs_table(runs: Sequence[tuple[Run, Mapping[str, float | None]]]) -> str:
+    header = ("run", "label", "kind", "env", "status", "episodes", "errors", "reward", "success")
+    rows = [
+        (
+            *(run.run_id, one_line(run.name, 40), run.kind, one_line(run.env or MISSING, 30)),
+            run.status,
+            *(_whole(figures.get(name)) for name in ("episode_count", "error_episode_count")),
+            *(number(figures.get(name)) for name in ("mean_total_reward", "success_rate")),
+            f"{run.created_at:%Y-%m-%d %H:%M}",
+        )
+        for run, figures in runs
+    ]
+    return table((*header, "created (UTC)"), rows, right={5, 6, 7, 8})
+
+
+def episodes_table(episodes: Iterable[tuple[int, Episode]]) -> str:
+    header = ("episode", "task", "seed", "sample", "status", "steps", "reward", "success", "score")
+    rows = []
+    for episode_id, episode in episodes:
+        figures = (episode.total_reward, episode.success, episode.score)
+        rows.append(
+            (
+                *(str(episode_id), one_line(str(episode.task), 40)),
+                *(number(episode.seed), number(episode.sample)),
+                *(episode.status, str(len(episode.steps))),
+                *(MISSING if episode.status == "error" else number(value) for value in figures),
+                one_line(episode.error or "", 100),
+            )
+        )
+    last = "error" if any(row[-1] for row in rows) else ""
+    return table((*header, last), rows, right={0, 2, 3, 5, 6, 8})
+
+
+def _whole(value: float | None) -> str:
+    return number(None if value is None else int(value))
