@@ -6,12 +6,12 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import optimize, special
 
 from fusion_lab.models import Design
 from fusion_lab.solver.settings import FIELD_PERIODS
 
 Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
 Angles = Floats | float
 
 
@@ -75,56 +75,65 @@ def vacuum_well(jacobian: Floats) -> float:
 
 
 def max_elongation(boundary: Boundary, raxis: Floats, zaxis: Floats) -> float:
-    """The largest elongation of a cut through the boundary, normal to the magnetic axis."""
-    elongations = []
-    for phi in np.linspace(0, 2 * np.pi / FIELD_PERIODS, 10):
-        centre, normal = _axis_at(raxis, zaxis, phi)
-        polygon = _cut(boundary, centre, normal, phi)
-        perimeter = np.linalg.norm(np.diff(polygon, axis=0), axis=1).sum()
-        area = abs(np.cross(polygon[:-1], polygon[1:]).sum(axis=0) @ normal) / 2
-        elongations.append(ellipse_axis_ratio(area, perimeter))
-    return max(elongations)
+    """The largest elongation of ten cuts through the boundary, normal to the magnetic axis."""
+    phi = np.linspace(0, 2 * np.pi / FIELD_PERIODS, 10)
+    centres, normals = _axis_at(raxis, zaxis, phi)
+    polygons = _cuts(boundary, centres, normals, phi)
+    perimeters = np.linalg.norm(np.diff(polygons, axis=0), axis=-1).sum(axis=0)
+    areas = np.abs(np.vecdot(np.cross(polygons[:-1], polygons[1:]).sum(axis=0), normals)) / 2
+    return float(ellipse_axis_ratio(areas, perimeters).max())
 
 
-def ellipse_axis_ratio(area: float, perimeter: float) -> float:
-    def excess(ratio: float) -> float:
-        major = np.sqrt(area * ratio / np.pi)
-        return float(4 * major * special.ellipe(1 - ratio**-2) - perimeter)
+def ellipse_axis_ratio(area: Floats, perimeter: Floats) -> Floats:
+    """Of the ellipses that have these areas and perimeters."""
+    # On a periodic curve the midpoint rule is exact to rounding, and spares each solver process
+    # the half second that importing SciPy takes.
+    angle = (np.arange(512)[:, None] + 0.5) * np.pi / 1024
 
-    return float(optimize.brentq(excess, 1, 1e6))
+    def is_too_long(log_ratio: Floats) -> Flags:
+        speed = np.hypot(np.exp(log_ratio) * np.sin(angle), np.cos(angle))
+        minor = np.sqrt(area / np.pi / np.exp(log_ratio))
+        return np.asarray(2 * np.pi * minor * speed.mean(axis=0) > perimeter)
+
+    return np.exp(_bisect(is_too_long, np.zeros_like(area), np.full_like(area, 10)))
 
 
-def _axis_at(raxis: Floats, zaxis: Floats, phi: float) -> tuple[Floats, Floats]:
-    """The magnetic axis's position and direction."""
+def _axis_at(raxis: Floats, zaxis: Floats, phi: Floats) -> tuple[Floats, Floats]:
+    """The magnetic axis's positions and directions."""
     modes = FIELD_PERIODS * np.arange(len(raxis))
-    cos, sin = np.cos(modes * phi), np.sin(modes * phi)
-    outward, along, up = (
-        np.array([np.cos(phi), np.sin(phi), 0]),
-        np.array([-np.sin(phi), np.cos(phi), 0]),
-        np.array([0, 0, 1]),
-    )
-    position = (raxis @ cos) * outward - (zaxis @ sin) * up
-    tangent = (raxis @ cos) * along - (modes * raxis @ sin) * outward - (modes * zaxis @ cos) * up
-    return position, tangent / np.linalg.norm(tangent)
+    cos, sin = np.cos(np.outer(phi, modes)), np.sin(np.outer(phi, modes))
+
+    def cartesian(outward: Floats, along: Angles, up: Floats) -> Floats:
+        x = outward * np.cos(phi) - along * np.sin(phi)
+        y = outward * np.sin(phi) + along * np.cos(phi)
+        return np.stack([x, y, up], axis=-1)
+
+    tangents = cartesian(-sin @ (modes * raxis), cos @ raxis, -cos @ (modes * zaxis))
+    positions = cartesian(cos @ raxis, 0.0, -sin @ zaxis)
+    return positions, tangents / np.linalg.norm(tangents, axis=-1, keepdims=True)
 
 
-def _cut(boundary: Boundary, centre: Floats, normal: Floats, phi: float) -> Floats:
-    """Where 14 lines of constant theta cross the plane, each at its crossing nearest to `phi`."""
-    theta = np.linspace(0, 2 * np.pi, 14)
+def _cuts(boundary: Boundary, centres: Floats, normals: Floats, phi: Floats) -> Floats:
+    """Where 14 lines of constant theta cross each plane, at the crossing nearest to its `phi`."""
+    theta = np.linspace(0, 2 * np.pi, 14)[:, None]
 
-    def is_ahead(line: Angles, angle: Angles) -> NDArray[np.bool_]:
-        return np.asarray((boundary.points(line, angle) - centre) @ normal > 0)
+    def is_ahead(offset: Floats) -> Flags:
+        return np.asarray(np.vecdot(boundary.points(theta, phi + offset) - centres, normals) > 0)
 
-    grid = phi + np.linspace(-np.pi, np.pi, 721)
-    side = is_ahead(theta[:, None], grid[None, :])
-    distance = np.where(side[:, :-1] != side[:, 1:], np.abs(grid[:-1] + grid[1:] - 2 * phi), np.inf)
-    if np.isinf(distance.min(axis=1)).any():
+    grid = np.linspace(-np.pi, np.pi, 181)
+    side = is_ahead(grid[:, None, None])
+    distance = np.where(side[:-1] != side[1:], np.abs(grid[:-1] + grid[1:])[:, None, None], np.inf)
+    if np.isinf(distance.min(axis=0)).any():
         raise ValueError("the plane normal to the magnetic axis does not cut the boundary")
-    nearest = distance.argmin(axis=1)
-    low, high = grid[nearest], grid[nearest + 1]
-    low_side = is_ahead(theta, low)
-    for _ in range(40):  # bisection of all 14 at once, to 1e-14
+    nearest = distance.argmin(axis=0)
+    return boundary.points(theta, phi + _bisect(is_ahead, grid[nearest], grid[nearest + 1]))
+
+
+def _bisect(test: Callable[[Floats], Flags], low: Floats, high: Floats) -> Floats:
+    """Where a test changes its answer, for a whole array of brackets at once."""
+    at_low = test(low)
+    for _ in range(50):
         middle = (low + high) / 2
-        stays = is_ahead(theta, middle) == low_side
-        low, high = np.where(stays, middle, low), np.where(stays, high, middle)
-    return boundary.points(theta, (low + high) / 2)
+        is_same = test(middle) == at_low
+        low, high = np.where(is_same, middle, low), np.where(is_same, high, middle)
+    return (low + high) / 2

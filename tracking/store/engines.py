@@ -12,6 +12,7 @@ from tracking.errors import InputError, require_extra
 from tracking.settings import Home
 
 _BUSY_TIMEOUT_S = 60
+_ADVISORY_LOCK = int.from_bytes(b"rollbook")
 _URL_CURE = "give postgresql://USER@HOST/DATABASE or sqlite:///PATH, or unset it"
 
 
@@ -58,6 +59,12 @@ def create_sqlite(path: Path) -> None:
     # Two processes that switch the journal at once fail at once, without waiting their turn.
     with FileLock(f"{path}.lock"), closing(sqlite3.connect(path, _BUSY_TIMEOUT_S)) as connection:
         connection.execute("PRAGMA journal_mode = WAL")
+
+
+def lock_out_others(connection: Connection) -> None:
+    """Make a write transaction that looks before it writes run alone, as all do in SQLite."""
+    if connection.dialect.name == "postgresql":
+        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})")
 
 
 def _open_sqlite(path: Path, write: bool) -> sqlite3.Connection:

@@ -5,11 +5,11 @@ from importlib import resources
 from sqlalchemy import Connection, inspect, text
 
 from tracking.errors import RollbookError
+from tracking.store.engines import lock_out_others
 
 REVISION = "0001"
 """The newest migration. Stated here so that opening a store need not import Alembic."""
 VERSION_TABLE = "rb_version"
-_ADVISORY_LOCK = int.from_bytes(b"rollbook")
 
 
 def stored_revision(connection: Connection) -> str | None:
@@ -27,8 +27,7 @@ def stored_revision(connection: Connection) -> str | None:
 
 def upgrade(connection: Connection) -> None:
     """Migrate within the caller's write transaction, so that it happens whole or not at all."""
-    if connection.dialect.name == "postgresql":
-        connection.execute(text(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})"))
+    lock_out_others(connection)
     if stored_revision(connection) == REVISION:
         return
 

@@ -1,0 +1,102 @@
+"""Every test gets an empty working directory and home, and none of the developer's settings."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import programs
+from tests.postgres import running_postgres
+from tracking.publish.local import mlflow_environment
+from tracking.settings import Home
+from tracking.store.database import Store
+
+ROOT = Path(__file__).parent.parent
+ROLLBOOK = str(Path(sys.executable).with_name("rollbook"))
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure():
+    for name in list(os.environ):
+        if name.startswith(("ROLLBOOK_", "MLFLOW_", "OPENAI_")):
+            del os.environ[name]
+    os.environ.update(mlflow_environment(), SHELL="/bin/sh")
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if missing := sorted({report.longrepr[2].removeprefix("Skipped: ") for report in skipped}):
+        terminalreporter.write_line(f"Left out, for want of: {', '.join(missing)}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def solver_cache(tmp_path_factory):
+    """Empty at the start of a test run, and shared by all its processes."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "solver-cache"
+    os.environ["ROLLBOOK_CACHE_DIR"] = str(folder)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _own_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def plan(tmp_path):
+    """plan.json, the first plan of the reference episodes."""
+    return Path(shutil.copy(ROOT / "examples" / "plan.json", tmp_path))
+
+
+def run_cli(*arguments, code=0, cwd=None, **variables):
+    """Run the installed command, and check its exit code. It can import `tests`."""
+    done = subprocess.run(
+        [ROLLBOOK, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | variables,
+        timeout=600,
+    )
+    assert done.returncode == code, done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+@pytest.fixture
+def cli():
+    return run_cli
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with running_postgres(programs.postgres_folder()) as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def home(request, monkeypatch):
+    """The default home, with its store in each of the two databases in turn."""
+    if request.param == "postgresql":
+        url = request.getfixturevalue("postgres").new_database()
+        monkeypatch.setenv("ROLLBOOK_DATABASE_URL", url)
+    return Home.locate()
+
+
+@pytest.fixture
+def store(home):
+    with Store(home, write=True) as opened:
+        yield opened
