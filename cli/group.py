@@ -3,6 +3,8 @@
 import logging
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import click
@@ -17,21 +19,33 @@ class RollbookGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _short_errors():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         logging.getLogger("rollbook").handlers = [_WarningPrinter()]
         logging.getLogger("rollbook").propagate = False
         for stop in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(stop) is signal.SIG_DFL:  # and not ignored, as under nohup
                 signal.signal(stop, signal.default_int_handler)
-        try:
+        with _short_errors():
             return super().invoke(ctx)
-        except RollbookError as error:
-            _fail(f"Error: {error}", error.exit_code)
-        except click.UsageError as error:
-            command = error.ctx.command_path if error.ctx else "rollbook"
-            _fail(f"Error: {error.format_message()} See '{command} --help'.", error.exit_code)
-        except KeyboardInterrupt:
-            _fail("Interrupted.", INTERRUPTED)
+
+
+@contextmanager
+def _short_errors() -> Iterator[None]:
+    try:
+        yield
+    except click.exceptions.NoArgsIsHelpError:
+        raise
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "rollbook"
+        _fail(f"Error: {error.format_message()} See '{command} --help'.", error.exit_code)
+    except RollbookError as error:
+        _fail(f"Error: {error}", error.exit_code)
+    except KeyboardInterrupt:
+        _fail("Interrupted.", INTERRUPTED)
 
 
 class _WarningPrinter(logging.Handler):

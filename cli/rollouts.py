@@ -1,6 +1,9 @@
 """Commands that play episodes."""
 
 import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +36,7 @@ environment_options = combine(
         "--env",
         default="stellarator",
         show_default=True,
-        help="An installed environment's name, or module:factory.",
+        help="An installed environment's name, module:factory, gym:ID or openenv:URL.",
     ),
     click.option("--scenario", help="One of the environment's scenarios."),
     click.option("--difficulty", help="One of the environment's difficulties."),
@@ -62,7 +65,7 @@ output_options = combine(
     metavar="COMMAND",
     help="A shell command that reads the prompt on stdin and prints the completion.",
 )
-@click.option("--policy", help="One of the environment's policies, or module:function.")
+@click.option("--policy", help="A built-in name, module:function, openai:MODEL or hf:NAME_OR_PATH.")
 @environment_options
 @seeds_option
 @click.option("--samples", type=int, default=1, show_default=True, help="Episodes for each seed.")
@@ -70,6 +73,9 @@ output_options = combine(
 @click.option("--max-steps", type=int, help="Cut an episode off after this many steps.")
 @workers_option
 @click.option("--timeout", type=float, help="Seconds allowed for a completion.  [default: 600]")
+@click.option("--temperature", type=float, help="For sampling; 0 is greedy.")
+@click.option("--top-p", type=float, help="For nucleus sampling.")
+@click.option("--max-tokens", type=int, help="The longest completion allowed.")
 @click.option("--label", default="model", show_default=True, help="The run's name.")
 @click.option("--checkpoint-step", type=int, help="The training step of the model under test.")
 @output_options
@@ -77,7 +83,7 @@ def evaluate(verbose: bool, as_json: bool, **options: Any) -> None:
     """Evaluate a model, and record the run."""
     from tracking.api.evaluate import evaluate
 
-    _report(evaluate(**options), verbose, as_json)
+    _play_and_report(partial(evaluate, **options), verbose, as_json)
 
 
 @click.command()
@@ -91,7 +97,8 @@ def prompt(output_file: Path | None, **options: Any) -> None:
     from tracking.files import replacing
     from tracking.reports.strict_json import strict_json
 
-    text = strict_json(first_prompt(**options), indent=2, sort_keys=True)
+    with redirect_stdout(sys.stderr):
+        text = strict_json(first_prompt(**options), indent=2, sort_keys=True)
     if output_file:
         with replacing(output_file, "--output-file") as file:
             file.write(f"{text}\n".encode())
@@ -107,7 +114,7 @@ def replay(seed: int, verbose: bool, as_json: bool, **options: Any) -> None:
     """Play the plan in a file on one seed."""
     from tracking.api.evaluate import replay_plan
 
-    _report(replay_plan("replay", seeds=seed, **options), verbose, as_json)
+    _play_and_report(partial(replay_plan, "replay", seeds=seed, **options), verbose, as_json)
 
 
 @click.command()
@@ -120,10 +127,13 @@ def monitor(verbose: bool, as_json: bool, **options: Any) -> None:
     """Play the plan in a file on several seeds."""
     from tracking.api.evaluate import replay_plan
 
-    _report(replay_plan("monitor", **options), verbose, as_json)
+    _play_and_report(partial(replay_plan, "monitor", **options), verbose, as_json)
 
 
-def _report(result: "RunResult", verbose: bool, as_json: bool) -> None:
+def _play_and_report(play: Callable[[], "RunResult"], verbose: bool, as_json: bool) -> None:
+    with redirect_stdout(sys.stderr):  # a user's own code may print, and stdout is for results
+        result = play()
+
     from tracking.reports import terminal, transcript
     from tracking.reports.text import one_line
 

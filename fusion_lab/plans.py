@@ -16,7 +16,7 @@ def read_plan(completion: str) -> Plan:
     """The valid actions of the first JSON list, up to the first submit and within the budget."""
     items = find_json(completion, list)
     if not items:
-        return Plan([], ["there is no JSON list" if items is None else "the list is empty"])
+        return Plan([], [_why_no_list(completion) if items is None else "the list is empty"])
     actions: list[Action] = []
     problems: list[str] = []
     for number, item in enumerate(items, start=1):
@@ -35,6 +35,17 @@ def read_action(completion: str) -> Action | None:
         return _read_item(find_json(completion, dict))
     except ValueError:
         return None
+
+
+def _why_no_list(completion: str) -> str:
+    try:
+        if "[" in completion:
+            json.JSONDecoder().raw_decode(completion, completion.index("["))
+    except json.JSONDecodeError as error:
+        return f"the list is not valid JSON at line {error.lineno} ({error.msg})"
+    except (RecursionError, ValueError):
+        pass
+    return "there is no JSON list of actions"
 
 
 def _read_item(item: Any) -> Action:

@@ -4,13 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tracking.api.compare import compare as compare
+
+    from tracking.api.audit import audit as audit
     from tracking.api.collect import collect_episode as collect_episode
     from tracking.api.evaluate import evaluate as evaluate
+    from tracking.api.own_loop import start_run as start_run
     from tracking.api.query import query as query
     from tracking.episode import Episode as Episode
     from tracking.errors import InputError as InputError
     from tracking.errors import RollbookError as RollbookError
     from tracking.errors import require_extra as require_extra
+    from tracking.reports.collector_file import load_episodes_jsonl as load_episodes_jsonl
+    from tracking.reports.collector_file import save_episodes_jsonl as save_episodes_jsonl
+    from tracking.rollout.checker import check_env as check_env
     from tracking.rollout.environment import Environment as Environment
     from tracking.rollout.environment import Plan as Plan
     from tracking.rollout.environment import Result as Result
@@ -29,12 +36,18 @@ _MODULES = {
     "RollbookError": "tracking.errors",
     "Start": "tracking.rollout.environment",
     "Transition": "tracking.rollout.environment",
+    "audit": "tracking.api.audit",
+    "check_env": "tracking.rollout.checker",
     "collect_episode": "tracking.api.collect",
+    "compare": "tracking.api.compare",
     "evaluate": "tracking.api.evaluate",
     "find_json": "tracking.rollout.json_search",
     "flat_prompt": "tracking.rollout.policies.base",
+    "load_episodes_jsonl": "tracking.reports.collector_file",
     "query": "tracking.api.query",
     "require_extra": "tracking.errors",
+    "save_episodes_jsonl": "tracking.reports.collector_file",
+    "start_run": "tracking.api.own_loop",
 }
 
 if not TYPE_CHECKING:

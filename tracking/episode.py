@@ -9,6 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from tracking.values import plain, total
 
 MAX_INTEGER = 2**63 - 1
+TERM_TOLERANCE = 1e-4
+"""How closely a step's terms must add up to its reward."""
 
 
 def _name(value: Any) -> Any:
@@ -134,6 +136,12 @@ class Episode(Record):
                 [step.reward for step in self.steps] if self.steps else self.terms.values()
             )
         return self
+
+    def turn_index(self, step: int) -> int | None:
+        """The turn that chose a step. A step that names none goes with the turn of its number."""
+        named = self.steps[step].turn
+        index = step if named is None else named
+        return index if 0 <= index < len(self.turns) else None
 
     def _default_task(self) -> str:
         if self.seed is not None:

@@ -1,9 +1,11 @@
 """Users' files: read as editors and shells really save them, and replaced whole or not at all."""
 
 import codecs
+import gzip
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import IO
 
 from tracking.errors import InputError, writing_to
 
+_GZIP_HEADER = b"\x1f\x8b"
 _SQLITE_HEADER = b"SQLite format 3\0"
 
 
@@ -27,8 +30,11 @@ def read_text(path: Path, option: str) -> str:
     """A file's text with plain newlines. `option` is how the user named the file."""
     try:
         data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path} ({error.strerror}): check {option}") from error
+        if data.startswith(_GZIP_HEADER):
+            data = gzip.decompress(data)
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read {path} ({reason}): check {option}") from error
     try:
         text = decode(data)
     except UnicodeError:

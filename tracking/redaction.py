@@ -8,7 +8,8 @@ from typing import Any
 MASK = "***"
 # Shorter values are ordinary words too often to hide wherever they stand.
 _MIN_SECRET_LENGTH = 8
-_SECRET_WORD = r"(?:api[_-]?key|access[_-]?key|[_-]key|token|secret|password|passwd|credentials?)"
+_TOKEN = r"(?<!eos.)(?<!bos.)(?<!pad.)(?<!unk.)(?<!stop.)token"  # a tokenizer's are no secret
+_SECRET_WORD = rf"(?:(?:api|access|[_-])key|{_TOKEN}|secret|password|passwd|credentials?)"
 _VALUE = r"""(?P<secret>"[^"\n]*"|'[^'\n]*'|[^\s"'&;,]+)"""
 _SECRET_NAME = re.compile(rf"{_SECRET_WORD}$", re.IGNORECASE)
 _PATTERNS = [

@@ -1,12 +1,19 @@
 """The record of a run: a set of episodes, and what made them."""
 
+import numbers
 import secrets
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
+from tracking.errors import InputError
+
 RunStatus = Literal["running", "finished", "failed", "interrupted"]
+LATEST = "latest"
+"""Names the newest run, and so cannot be a label."""
+CHECKPOINTS = "checkpoints"
+"""The kind of a run that has no episodes, and only holds the evaluations of one label."""
 
 
 def now() -> datetime:
@@ -59,6 +66,16 @@ class Run(BaseModel):
         """What to call it on a command line."""
         step = self.checkpoint_step
         return self.label if step is None else f"{self.label}@{step}"
+
+
+def new_run(label: str, kind: str, checkpoint_step: int | None = None) -> Run:
+    """A run under the name that a user gave it, if a command line could find it by that."""
+    if not isinstance(label, str) or not label.strip() or label == LATEST:
+        raise InputError(f"a run cannot be called {label!r}: choose another --label")
+    step = checkpoint_step
+    if step is not None and not (isinstance(step, numbers.Integral) and 0 <= step < 10**18):
+        raise InputError(f"--checkpoint-step is {step!r}: give a training step, from 0")
+    return Run(label=label, kind=kind, checkpoint_step=step and int(step))
 
 
 class Metric(NamedTuple):

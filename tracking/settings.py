@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from tracking.errors import writing_to
+from tracking.errors import InputError, writing_to
 
 StrPath = str | os.PathLike[str]
+MAX_TRACES = 500
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Home:
     database_url: str | None = field(default=None, repr=False)
     tracking_uri: str | None = field(default=None, repr=False)
     experiment: str = "rollbook"
+    trace_count: int = 20
+    """How many episodes of a run become MLflow traces."""
 
     @classmethod
     def locate(cls, path: StrPath | None = None) -> Self:
@@ -29,6 +32,7 @@ class Home:
             database_url=os.environ.get("ROLLBOOK_DATABASE_URL") or None,
             tracking_uri=os.environ.get("MLFLOW_TRACKING_URI") or None,
             experiment=os.environ.get("MLFLOW_EXPERIMENT_NAME") or cls.experiment,
+            trace_count=_trace_count(os.environ.get("ROLLBOOK_TRACES") or str(cls.trace_count)),
         )
 
     @property
@@ -44,3 +48,9 @@ class Home:
             # A folder that already holds files may be the user's own, and must stay in git.
             if not any(self.path.iterdir()):
                 (self.path / ".gitignore").write_text("*\n")
+
+
+def _trace_count(text: str) -> int:
+    if not (text.isdecimal() and int(text) <= MAX_TRACES):
+        raise InputError(f"ROLLBOOK_TRACES is {text!r}: give a number from 0 to {MAX_TRACES}")
+    return int(text)

@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracking.episode import Episode, Message
+from tracking.errors import RollbookError
+from tracking.redaction import redact
 from tracking.rollout.environment import Mode
 from tracking.rollout.loading import EnvLike, load_env
-from tracking.rollout.loop import opening_messages, play_episode
+from tracking.rollout.loop import describe_failure, opening_messages, play_episode
 from tracking.rollout.policies.base import flat_prompt
 from tracking.rollout.policies.function import FunctionPolicy
 from tracking.rollout.settings import RolloutSettings
@@ -54,8 +56,14 @@ def first_prompt(env: EnvLike, seed: int, **options: Any) -> dict[str, Any]:
     """What the model would be shown at the start of an episode: the file of `rollbook prompt`."""
     with load_env(env).open() as instance:
         settings = RolloutSettings.check(instance, seed, **options)
-        observation = instance.reset(seed, settings.scenario, settings.difficulty).observation
-        messages = opening_messages(instance, observation, settings.mode)
+        try:
+            observation = instance.reset(seed, settings.scenario, settings.difficulty).observation
+            messages = opening_messages(instance, observation, settings.mode)
+        except RollbookError:
+            raise
+        except Exception as error:
+            reason = redact(describe_failure(error))
+            raise RollbookError(f"the environment could not begin ({reason})") from error
         state = observation if isinstance(observation, dict) else {}
         return {
             "created_at_utc": now().isoformat(timespec="seconds"),

@@ -8,18 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from tracking.episode import MAX_INTEGER
 from tracking.errors import InputError, writing_to
 from tracking.files import read_text
 from tracking.publish.publisher import Publisher
-from tracking.rollout.environment import Environment, Mode
+from tracking.rollout.environment import Mode
 from tracking.rollout.loading import EnvLike, EnvSource, PolicyLike, load_env, load_policy
 from tracking.rollout.policies.base import Policy
 from tracking.rollout.policies.command import CommandPolicy
 from tracking.rollout.policies.function import FunctionPolicy
 from tracking.rollout.settings import RolloutSettings
 from tracking.rollout.workers import Finished, play_all
-from tracking.run import EnvTraits, Run
+from tracking.run import Run, new_run
 from tracking.settings import Home, StrPath
 
 if TYPE_CHECKING:
@@ -43,6 +42,9 @@ def evaluate(
     max_steps: int | None = None,
     workers: int | None = None,
     timeout: float | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    max_tokens: int | None = None,
     label: str = "model",
     checkpoint_step: int | None = None,
     output_dir: StrPath | None = None,
@@ -57,8 +59,7 @@ def evaluate(
     """
     if (policy is None) == (completion_command is None):
         raise InputError("say who plays: give either --completion-command or --policy")
-    if checkpoint_step is not None and not 0 <= checkpoint_step <= MAX_INTEGER:
-        raise InputError(f"--checkpoint-step is {checkpoint_step}: give a training step, from 0")
+    run = new_run(label, "evaluate", checkpoint_step)
     source = load_env(env)
     with source.open() as instance:
         settings = RolloutSettings.check(
@@ -71,15 +72,16 @@ def evaluate(
             max_steps=max_steps,
             workers=source.limit_workers(workers),
             timeout=timeout,
+            temperature=temperature,
+            top_p=top_p,
+            max_tokens=max_tokens,
         )
-        run = _describe_run("evaluate", label, source, instance, settings)
-        player: Policy
-        if policy is None:
-            player = CommandPolicy(str(completion_command), settings.timeout)
-            run.params["completion_command"] = completion_command
-        else:
-            player = load_policy(policy, instance)
-    run.policy, run.checkpoint_step = player.name, checkpoint_step
+        player = (
+            CommandPolicy(str(completion_command), settings.sampling, settings.timeout)
+            if policy is None
+            else load_policy(policy, instance, settings)
+        )
+        run = run.model_copy(update=source.describe(instance, scenario))
     return _Job(run, source, player, settings).record(Home.locate(home), output_dir, mlflow)
 
 
@@ -105,7 +107,7 @@ def replay_plan(
         if "plan" not in instance.modes:
             raise InputError(f"--env {env} takes no plans: use 'rollbook evaluate'")
         settings = RolloutSettings.check(instance, mode="plan", **options)
-        run = _describe_run(kind, kind if label is None else label, source, instance, settings)
+        facts = source.describe(instance, settings.scenario)
         plan = instance.parse_plan(text)
     problems = "; ".join(plan.problems[:_MAX_PROBLEMS_SHOWN])
     if len(plan.problems) > _MAX_PROBLEMS_SHOWN:
@@ -114,29 +116,10 @@ def replay_plan(
         raise InputError(f"{path} has no usable action: {problems}")
     if problems:
         log.warning("left out of the plan in %s: %s", path, problems)
-    run.policy = f"file:{path}"
-    run.params |= {"source": str(path), "actions": list(plan.actions)}
-    player = FunctionPolicy(lambda: text, run.policy)
+    run = new_run(kind if label is None else label, kind).model_copy(update=facts)
+    run.params = {"source": str(path), "actions": list(plan.actions)}
+    player = FunctionPolicy(lambda: text, f"file:{path}")
     return _Job(run, source, player, settings).record(Home.locate(home), output_dir, mlflow)
-
-
-def _describe_run(
-    kind: str, label: str, source: EnvSource, env: Environment, settings: RolloutSettings
-) -> Run:
-    closed_tasks = env.closed_tasks(settings.scenario)
-    traits = EnvTraits(
-        outcomes={name: "flag" if of is bool else "number" for name, of in env.outcomes.items()},
-        lower_is_better=sorted(env.lower_is_better),
-        closed_tasks=None if closed_tasks is None else list(closed_tasks),
-    )
-    return Run(
-        label=label,
-        kind=kind,
-        env=source.name,
-        env_version=str(env.version),
-        env_traits=traits,
-        params=settings.as_params(),
-    )
 
 
 @dataclass(frozen=True)
@@ -147,6 +130,8 @@ class _Job:
     settings: RolloutSettings
 
     def record(self, home: Home, output_dir: StrPath | None, mlflow: bool) -> "RunResult":
+        self.run.policy = self.policy.name
+        self.run.params |= self.settings.as_params(self.policy)
         with ExitStack() as stack:
             stack.enter_context(closing(self.policy))
             folder = None if output_dir is None else _writable_folder(Path(output_dir))
@@ -168,7 +153,8 @@ class _Job:
                 add(batch)
                 bar.update(len(batch))
 
-            play_all(self.source, self.policy, settings.specs(), settings.worker_count, keep)
+            workers = settings.worker_count(self.policy)
+            play_all(self.source, self.policy, settings.specs(), workers, keep)
 
 
 def _writable_folder(folder: Path) -> Path:

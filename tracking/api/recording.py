@@ -10,7 +10,7 @@ from typing import Self
 from tracking.analysis.summary import Summary
 from tracking.api.results import RunResult, summarize_run
 from tracking.episode import Episode
-from tracking.errors import InputError, RollbookError, first_line
+from tracking.errors import RollbookError, first_line
 from tracking.provenance import collect_provenance
 from tracking.publish.publisher import Publisher, PublishError
 from tracking.publish.runs import publish_run
@@ -35,8 +35,6 @@ class Recording:
     def __init__(
         self, run: Run, home: Home, publisher: Publisher | None, output_dir: Path | None = None
     ) -> None:
-        if not run.label.strip() or run.label == runs.LATEST:
-            raise InputError(f"a run cannot be called {run.label!r}: choose another --label")
         self.run = run.model_copy(
             update={
                 "env": run.env and redact(run.env),
@@ -52,7 +50,7 @@ class Recording:
         if self._publisher:
             self._publisher.connect()
         self._store = Store(self._home, write=True)
-        runs.add_run(self._store, self.run)
+        self.run = runs.add_run(self._store, self.run)
         return self
 
     def add(self, episodes: Sequence[tuple[int | None, Episode]]) -> list[int]:

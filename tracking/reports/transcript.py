@@ -24,9 +24,9 @@ def transcript(episode_id: int, episode: Episode) -> str:
     lines = [_episode_heading(episode_id, episode)]
     steps_by_turn: dict[int | None, list[str]] = {}
     for index, (step, so_far) in enumerate(_with_totals(episode)):
-        turn_index = step.turn if step.turn is not None else index
-        owner = turn_index if 0 <= turn_index < len(episode.turns) else None
-        steps_by_turn.setdefault(owner, []).extend(_step_lines(index, step, so_far))
+        steps_by_turn.setdefault(episode.turn_index(index), []).extend(
+            _step_lines(index, step, so_far)
+        )
     for index, turn in enumerate(episode.turns):
         lines += ["", _turn_heading(index, turn)]
         lines += _turn_lines(turn, episode.turns[index - 1] if index else None)

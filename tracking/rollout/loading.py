@@ -10,10 +10,12 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from tracking.errors import InputError, RollbookError, first_line
+from tracking.errors import InputError, RollbookError, first_line, require_extra
 from tracking.rollout.environment import Environment
 from tracking.rollout.policies.base import Policy
 from tracking.rollout.policies.function import FunctionPolicy
+from tracking.rollout.settings import RolloutSettings
+from tracking.run import EnvTraits
 
 ENTRY_POINT_GROUP = "rollbook.environments"
 _OUR_PACKAGES = ("tracking", "rollbook")
@@ -30,6 +32,18 @@ class EnvSource:
     factory: Callable[[], Any]
     is_single: bool = False
     """The user gave one instance: only one worker can use it, and it is theirs to close."""
+
+    def describe(self, env: Environment, scenario: str | None) -> dict[str, Any]:
+        """The fields of a run's record that come from its environment."""
+        closed_tasks = env.closed_tasks(scenario)
+        traits = EnvTraits(
+            outcomes={
+                name: "flag" if of is bool else "number" for name, of in env.outcomes.items()
+            },
+            lower_is_better=sorted(env.lower_is_better),
+            closed_tasks=None if closed_tasks is None else list(closed_tasks),
+        )
+        return {"env": self.name, "env_version": str(env.version), "env_traits": traits}
 
     def limit_workers(self, workers: int | None) -> int | None:
         if self.is_single and workers not in (None, 1):
@@ -68,28 +82,48 @@ def load_env(env: EnvLike) -> EnvSource:
         return EnvSource(_registered_name(type(env)), lambda: env, is_single=True)
     if not isinstance(env, str):
         return EnvSource(_registered_name(env), env)
+    scheme, _, target = env.partition(":")
+    if scheme == "gym":
+        from tracking.rollout.adapters.gym import GymEnvironment
+
+        return EnvSource(env, lambda: GymEnvironment(target))
+    if scheme == "openenv":
+        require_extra("openenv", "openenv", "--env openenv:URL")
+        from tracking.rollout.adapters.openenv import OpenEnvEnvironment
+
+        return EnvSource(env, lambda: OpenEnvEnvironment(target))
     if ":" in env:
         return EnvSource(env, import_object(env, "--env"))
     installed = entry_points(group=ENTRY_POINT_GROUP)
     if env not in installed.names:
         raise InputError(
-            f"there is no environment {env!r}: --env takes {', '.join(sorted(installed.names))} "
-            "or module:factory"
+            f"there is no environment {env!r}: --env takes {', '.join(sorted(installed.names))}, "
+            "module:factory, gym:ID or openenv:URL"
         )
     return EnvSource(env, installed[env].load())
 
 
-def load_policy(policy: PolicyLike, env: Environment) -> Policy:
+def load_policy(policy: PolicyLike, env: Environment, settings: RolloutSettings) -> Policy:
+    sampling = settings.sampling
     if not isinstance(policy, str):
-        return FunctionPolicy(policy, _qualified_name(policy))
+        return FunctionPolicy(policy, _qualified_name(policy), sampling)
     if policy in env.policies:
-        return FunctionPolicy(env.policies[policy], policy)
+        return FunctionPolicy(env.policies[policy], policy, sampling)
+    scheme, _, target = policy.partition(":")
+    if scheme == "openai":
+        from tracking.rollout.policies.openai import OpenAIPolicy
+
+        return OpenAIPolicy(target, sampling, settings.timeout)
+    if scheme == "hf":
+        for module in ("torch", "transformers"):
+            require_extra(module, "train", "--policy hf:NAME_OR_PATH")
+        from tracking.rollout.policies.hf import HfPolicy
+
+        return HfPolicy(target, sampling)
     if ":" in policy:
-        return FunctionPolicy(import_object(policy, "--policy"), policy)
-    choices = ", ".join([*env.policies, "module:function"])
-    raise InputError(
-        f"there is no policy {policy!r} for this environment: --policy takes {choices}"
-    )
+        return FunctionPolicy(import_object(policy, "--policy"), policy, sampling)
+    choices = ", ".join([*env.policies, "module:function", "openai:MODEL"])
+    raise InputError(f"there is no policy {policy!r}: --policy takes {choices} or hf:NAME_OR_PATH")
 
 
 def import_object(reference: str, option: str) -> Callable[..., Any]:

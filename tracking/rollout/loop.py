@@ -4,16 +4,18 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from tracking.episode import Episode, Message, Step, Turn, describe_invalid
 from tracking.errors import InputError, RollbookError
 from tracking.redaction import redact
-from tracking.rollout.environment import Environment, Mode
+from tracking.rollout.environment import Environment, Mode, Result, Start, Transition
 from tracking.rollout.policies.base import Policy, Request
 from tracking.values import plain
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def play_episode(env: Environment, policy: Policy, spec: EpisodeSpec) -> Episode
     except (Exception, SystemExit) as error:
         with suppress(Exception):  # the first failure is the one worth reporting
             play.note_result()
-        play.note(status="error", error=redact(_describe(error)))
+        play.note(status="error", error=redact(describe_failure(error)))
     return play.episode()
 
 
@@ -68,7 +70,7 @@ class _Play:
 
     def run(self) -> None:
         env, spec = self._env, self._spec
-        start = env.reset(spec.seed, spec.scenario, spec.difficulty)
+        start = _expect(Start, env.reset(spec.seed, spec.scenario, spec.difficulty), "reset")
         self.note(
             task=start.task,
             truth=plain(start.truth),
@@ -116,7 +118,7 @@ class _Play:
         """Take one step, and say whether the episode goes on."""
         # Copied first: many environments change their observation, or the action, in place.
         seen, taken, label = plain(self._observation), plain(action), self._env.label(action)
-        transition = self._env.step(action)
+        transition = _expect(Transition, self._env.step(action), "step")
         step = Step(
             turn=len(self._turns) - 1,
             action=taken,
@@ -144,7 +146,7 @@ class _Play:
 
     def note_result(self) -> None:
         if self._started:
-            self.note(**vars(self._env.result()))
+            self.note(**vars(_expect(Result, self._env.result(), "result")))
 
     def episode(self) -> Episode:
         episode = Episode(**self._fields, turns=self._turns, steps=self._steps)
@@ -153,7 +155,16 @@ class _Play:
         return episode
 
 
-def _describe(error: BaseException) -> str:
+def _expect(kind: type[T], returned: object, method: str) -> T:
+    if not isinstance(returned, kind):
+        raise RollbookError(
+            f"the environment's {method} returned {type(returned).__name__}: "
+            f"return a rollbook.{kind.__name__}"
+        )
+    return returned
+
+
+def describe_failure(error: BaseException) -> str:
     if isinstance(error, RollbookError):
         return str(error)
     if isinstance(error, ValidationError):

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from tracking.errors import InputError
 from tracking.rollout.environment import Environment, Mode
 from tracking.rollout.loop import EpisodeSpec
+from tracking.rollout.policies.base import Policy, Sampling
 from tracking.rollout.seeds import format_seeds, number_samples, parse_seeds
 
 _MIN_WORKERS, _MAX_WORKERS = 4, 32
@@ -27,6 +28,9 @@ class RolloutSettings(BaseModel):
     max_steps: int | None = Field(default=None, ge=1)
     workers: int | None = Field(default=None, ge=1, le=1024)
     timeout: float = Field(default=600, gt=0, le=1e6)
+    temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    max_tokens: int | None = Field(default=None, ge=1)
 
     @classmethod
     def check(cls, env: Environment, seeds: Any, **options: Any) -> Self:
@@ -50,9 +54,12 @@ class RolloutSettings(BaseModel):
         return len(self.seeds) * self.samples
 
     @property
-    def worker_count(self) -> int:
+    def sampling(self) -> Sampling:
+        return Sampling(self.temperature, self.top_p, self.max_tokens)
+
+    def worker_count(self, policy: Policy) -> int:
         """By default more than a small machine's cores, since a policy mostly waits."""
-        usual = min(max(os.cpu_count() or 1, _MIN_WORKERS), _MAX_WORKERS)
+        usual = policy.usual_workers or min(max(os.cpu_count() or 1, _MIN_WORKERS), _MAX_WORKERS)
         return min(self.workers or usual, self.episode_count)
 
     def specs(self) -> Iterator[EpisodeSpec]:
@@ -61,8 +68,9 @@ class RolloutSettings(BaseModel):
                 seed, self.mode, sample, self.scenario, self.difficulty, self.max_steps
             )
 
-    def as_params(self) -> dict[str, Any]:
+    def as_params(self, policy: Policy) -> dict[str, Any]:
         return self.model_dump(exclude_none=True) | {
+            **policy.params(),
             "seeds": format_seeds(self.seeds),
-            "workers": self.worker_count,
+            "workers": self.worker_count(policy),
         }

@@ -3,21 +3,42 @@
 import re
 from collections.abc import Collection, Sequence
 
-from sqlalchemy import ColumnElement, delete, exists, func, select, update
+from sqlalchemy import ColumnElement, Connection, delete, exists, func, select, update
 
-from tracking.episode import MAX_INTEGER
 from tracking.errors import InputError
-from tracking.run import Metric, Run, now
+from tracking.run import CHECKPOINTS, LATEST, Metric, Run, now
 from tracking.store.database import Store
 from tracking.store.encoding import number_columns, read_number
+from tracking.store.engines import lock_out_others
 from tracking.store.tables import episodes, metrics, runs
 
-LATEST = "latest"
 
-
-def add_run(store: Store, run: Run) -> None:
+def add_run(store: Store, run: Run) -> Run:
+    """Store a new run. A checkpoint with no parent joins the row of its label and environment."""
     with store.writing() as connection:
+        if run.checkpoint_step is not None and run.parent_run_id is None:
+            run = run.model_copy(update={"parent_run_id": _row_of_checkpoints(connection, run)})
         connection.execute(runs.insert(), run.model_dump())
+    return run
+
+
+def _row_of_checkpoints(connection: Connection, run: Run) -> str:
+    lock_out_others(connection)
+    same = (runs.c.kind == CHECKPOINTS, runs.c.label == run.label, runs.c.env == run.env)
+    if existing := connection.scalar(select(runs.c.run_id).where(*same)):
+        return str(existing)
+    shared = run.model_dump(include={"label", "env", "env_traits", "created_at"})
+    row = Run(kind=CHECKPOINTS, status="finished", finished_at=run.created_at, **shared)
+    connection.execute(runs.insert(), row.model_dump())
+    return row.run_id
+
+
+def list_checkpoints(store: Store, parent: Run) -> list[Run]:
+    """The evaluations under a parent by rising step: for each step, the newest that finished."""
+    children = list_runs(store, runs.c.parent_run_id == parent.run_id)
+    by_preference = sorted(children, key=lambda run: (run.status == "finished", run.created_at))
+    chosen = {run.checkpoint_step or 0: run for run in by_preference}
+    return [chosen[step] for step in sorted(chosen)]
 
 
 def update_run(store: Store, run: Run, **changes: object) -> Run:
@@ -31,6 +52,12 @@ def discard_if_empty(store: Store, run: Run) -> bool:
     is_empty = ~exists().where(episodes.c.run_id == run.run_id)
     with store.writing() as connection:
         removed = connection.execute(delete(runs).where(runs.c.run_id == run.run_id, is_empty))
+        if removed.rowcount and run.parent_run_id:
+            lock_out_others(connection)
+            siblings = runs.alias()
+            is_childless = ~exists().where(siblings.c.parent_run_id == run.parent_run_id)
+            is_its_row = (runs.c.run_id == run.parent_run_id, runs.c.kind == CHECKPOINTS)
+            connection.execute(delete(runs).where(*is_its_row, is_childless))
         return removed.rowcount > 0
 
 
@@ -44,16 +71,24 @@ def list_runs(
 
 
 def find_run(store: Store, reference: str) -> Run:
-    """The run meant by `latest`, an id, a label (its newest run), `label@step` or an id's start."""
-    readings: list[Sequence[ColumnElement[bool]]] = [
-        [runs.c.run_id == reference] if reference.isalnum() else [],
-        [runs.c.label == reference],
-    ]
-    if (match := re.fullmatch(r"(.+)@([0-9]{1,19})", reference)) and int(match[2]) <= MAX_INTEGER:
-        readings.append([runs.c.label == match[1], runs.c.checkpoint_step == int(match[2])])
-    for conditions in [[]] if reference == LATEST else filter(None, readings):
-        if found := list_runs(store, *conditions, limit=1):
-            return found[0]
+    """The run meant by `latest`, an id, a label, `label@step` or the beginning of an id.
+
+    A label means its newest run or, if that is one of a parent's checkpoints, the parent.
+    """
+
+    def newest(*conditions: ColumnElement[bool]) -> Run | None:
+        return next(iter(list_runs(store, *conditions, limit=1)), None)
+
+    if reference == LATEST and (run := newest(runs.c.kind != CHECKPOINTS)):
+        return run
+    if reference.isalnum() and (run := newest(runs.c.run_id == reference)):
+        return run
+    if run := newest(runs.c.label == reference):
+        return newest(runs.c.run_id == run.parent_run_id, runs.c.label == reference) or run
+    if match := re.fullmatch(r"(.+)@([0-9]{1,18})", reference):
+        step = runs.c.checkpoint_step == int(match[2])
+        if run := newest(runs.c.label == match[1], step):
+            return run
     is_hex = re.fullmatch(r"[0-9a-f]+", reference)
     found = list_runs(store, runs.c.run_id.startswith(reference), limit=3) if is_hex else []
     if len(found) > 1:

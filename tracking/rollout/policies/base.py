@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tracking.episode import Message
 from tracking.errors import RollbookError
@@ -11,6 +12,18 @@ from tracking.rollout.environment import Mode
 
 class PolicyError(RollbookError):
     """One call failed. That episode is an error, and the run goes on."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a model is to sample. None leaves the choice to the model or its server."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    max_tokens: int | None = None
+
+    def given(self) -> dict[str, float]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,12 @@ class Policy(ABC):
 
     name: str
     """How the run's record names it."""
+    usual_workers: int | None = None
+    """How many episodes to play at once if the user does not say."""
+
+    def params(self) -> dict[str, Any]:
+        """Settings for the run's record, beyond those that the user gave."""
+        return {}
 
     def format_prompt(self, messages: Sequence[Message]) -> str:
         """The conversation as the one string that this policy's model reads."""

@@ -7,14 +7,14 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
-from typing import IO, cast
+from typing import IO, Any, cast
 
 import psutil
 
 from tracking.errors import InputError
 from tracking.files import decode
 from tracking.redaction import hide, secrets_in, secrets_in_environment
-from tracking.rollout.policies.base import Policy, PolicyError, Reply, Request
+from tracking.rollout.policies.base import Policy, PolicyError, Reply, Request, Sampling
 
 _MIB = 2**20
 MAX_STDOUT_MIB = 8
@@ -26,15 +26,19 @@ Process = subprocess.Popen[bytes]
 
 
 class CommandPolicy(Policy):
-    def __init__(self, command: str, timeout: float) -> None:
+    def __init__(self, command: str, sampling: Sampling, timeout: float) -> None:
         if not command.strip():
             raise InputError("--completion-command is empty: give a command that prints a reply")
         self.name = command
         self._timeout = timeout
+        self._sampling = {f"ROLLBOOK_{k.upper()}": str(v) for k, v in sampling.given().items()}
         self._secrets = secrets_in(command) + secrets_in_environment()
         self._lock = threading.Lock()
         self._running: set[Process] = set()
         self._closed = False
+
+    def params(self) -> dict[str, Any]:
+        return {"completion_command": self.name}
 
     def complete(self, request: Request) -> Reply:
         with self._start(request) as process:
@@ -78,7 +82,7 @@ class CommandPolicy(Policy):
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
-                    env=os.environ | variables,
+                    env=os.environ | self._sampling | variables,
                     start_new_session=True,
                 )
             except (FileNotFoundError, PermissionError) as error:

@@ -1,11 +1,12 @@
 """A Python function as a policy."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from tracking.errors import InputError
-from tracking.rollout.policies.base import Policy, PolicyError, Reply, Request
+from tracking.rollout.policies.base import Policy, PolicyError, Reply, Request, Sampling
 
 _OFFERED = ("messages", "prompt", "seed", "sample", "turn", "mode")
 
@@ -14,8 +15,13 @@ class FunctionPolicy(Policy):
     """Calls a function with the arguments that it names; a first one of any other name gets
     the messages."""
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
+    def __init__(
+        self, function: Callable[..., Any], name: str, sampling: Sampling | None = None
+    ) -> None:
         self.name = name
+        if given := sampling and sampling.given():
+            _check_takes(function, name, given)
+            function = functools.partial(function, **given)
         self._function = function
         self._first, self._keywords = _wanted_arguments(function, name)
 
@@ -31,6 +37,18 @@ class FunctionPolicy(Policy):
                 f"{self.name} returned {type(completion).__name__}, not the completion's text"
             )
         return Reply(completion)
+
+
+def _check_takes(function: Callable[..., Any], name: str, sampling: dict[str, float]) -> None:
+    """A setting that the function never sees must not be recorded as if it had been used."""
+    for setting, value in sampling.items():
+        try:
+            inspect.signature(function).bind_partial(**{setting: value})
+        except TypeError:
+            option = setting.replace("_", "-")
+            raise InputError(
+                f"the policy {name} has no argument '{setting}': leave --{option} out"
+            ) from None
 
 
 def _wanted_arguments(function: Callable[..., Any], name: str) -> tuple[list[str], list[str]]:

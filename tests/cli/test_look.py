@@ -1,0 +1,153 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+
+from rollbook import evaluate
+from tests.toys import Counter, add_one, record
+
+HOSTILE = "=1+1\x1b]0;owned\x07\x9b2J\r\0\ud800"
+
+
+@pytest.fixture
+def run():
+    return evaluate(Counter, add_one, label="first", workers=1, mlflow=False)
+
+
+def snapshot():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def test_runs_lists_the_newest_first(cli, run):
+    record([{"task": "a", "total_reward": 2}], "second")
+    _, _, newer, older = cli("runs").stdout.splitlines()
+    assert "second" in newer
+    assert older.split()[:9] == [
+        *(run.run_id, "first", "evaluate", "tests.toys:Counter", "finished"),
+        *("3", "0", "1.2500", "1.0000"),
+    ]
+    listed = json.loads(cli("runs", "--json").stdout)
+    assert [entry["summary"]["mean_total_reward"] for entry in listed] == [2, 1.25]
+
+
+def test_show_gives_the_summary_and_the_episodes(cli, run):
+    shown = cli("show", "first").stdout
+    assert "3 episodes of 3 tasks, 0 errored" in shown
+    assert "1.2500   0.6290 to 1.8710" in shown
+    assert "seed-2" in shown
+    assert json.loads(cli("show", "latest", "--json").stdout)["summary"] == run.metrics
+
+
+def test_an_episode_reads_like_a_transcript(cli, run):
+    lines = cli("show", "first", "--episode", 1).stdout.splitlines()
+    assert [line.partition(" (0.")[0] for line in lines] == [
+        "Episode 1 (task seed-0, seed 0, sample 0): ok, reward 1.5000, success yes",
+        "",
+        "Turn 0",
+        "  system:",
+        '    | Reach the target. Answer {"add": N}.',
+        "  user:",
+        '    | {"count": 0, "target": 2}',
+        "  completion:",
+        '    | {"add": 1}',
+        '  step 0: {"add": 1}: reward -0.2500, total -0.2500',
+        "      cost -0.2500",
+        "",
+        "Turn 1",
+        "  user:",
+        '    | {"count": 1, "target": 2}',
+        "  completion:",
+        '    | {"add": 1}',
+        '  step 1: {"add": 1}: reward +1.7500, total +1.5000',
+        "      cost -0.2500, reached +2.0000",
+        "",
+        "Outcomes: gap 0.0000",
+    ]
+
+
+def test_sql_in_each_format(cli, run):
+    sql = "SELECT task, total_reward, score FROM episodes WHERE seed < 2 ORDER BY seed"
+    rows = [
+        {"task": "seed-0", "total_reward": 1.5, "score": None},
+        {"task": "seed-1", "total_reward": 1.25, "score": None},
+    ]
+    assert cli("sql", sql).stdout == (
+        "task    total_reward  score\n"
+        "------  ------------  -----\n"
+        "seed-0           1.5   NULL\n"
+        "seed-1          1.25   NULL\n"
+    )
+    assert cli("sql", sql, "--format", "csv").stdout.split()[1:] == ["seed-0,1.5,", "seed-1,1.25,"]
+    assert json.loads(cli("sql", sql, "--format", "json").stdout) == rows
+    assert json.loads(cli("sql", "SELECT 1 WHERE 0", "--json").stdout) == []
+    cli("sql", sql, "--output", "rows.parquet")
+    assert pyarrow.parquet.read_table("rows.parquet").to_pylist() == rows
+
+
+def test_a_models_text_stays_text(cli):
+    turn, step = {"completion": HOSTILE}, {"action_label": HOSTILE, "terms": {HOSTILE: 1}}
+    record([{"task": HOSTILE, "turns": [turn], "steps": [step]}], label=HOSTILE)
+    sql = ("sql", "SELECT completion, -1.5 FROM turns")
+    for command in (["runs"], ["show", "latest"], ["show", "latest", "--episode", 1], sql):
+        printed = cli(*command).stdout
+        assert r"\x1b]0;owned\x07" in printed
+        assert printed.replace("\n", "").isprintable()
+    cli(*sql, "--output", "rows.csv")
+    _, (text, number) = csv.reader(io.StringIO(Path("rows.csv").read_bytes().decode(), newline=""))
+    assert (text[:5], number) == ("'=1+1", "-1.5")
+    assert json.loads(cli(*sql, "--json").stdout)[0]["completion"] == HOSTILE
+    cli(*sql, "--output", "rows.parquet")
+    assert pyarrow.parquet.read_table("rows.parquet").num_rows == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["show", "nobody"], "there is no run 'nobody'"),
+        (["show", "first", "--episode", "99"], "there is no episode 99"),
+        (["sql", "SELEC 1"], "syntax error"),
+        (["sql", "DELETE FROM rb_runs", "--output", "kept.csv"], "only reads"),
+        (["sql", "SELECT 1", "--format", "parquet"], "--output"),
+        (["sql", "SELECT 1", "--output", ".rollbook/rollbook.db"], "database"),
+    ],
+)
+def test_bad_input_is_one_line_and_changes_nothing(cli, run, arguments, words):
+    Path("kept.csv").write_text("mine")
+    before = snapshot()
+    done = cli(*arguments, code=2)
+    assert words in done.stderr
+    assert (done.stdout, done.stderr.count("\n")) == ("", 1)
+    assert snapshot() == before
+
+
+def test_reading_writes_nothing_and_never_loads_mlflow(cli, run):
+    before = snapshot()
+    for command in (
+        ["runs"],
+        ["show", "first"],
+        ["sql", "SELECT 1"],
+        ["compare", "first", "first"],
+        ["audit", "first"],
+    ):
+        imported = cli(*command, PYTHONPROFILEIMPORTTIME="1").stderr
+        assert "sqlalchemy" in imported
+        assert " mlflow" not in imported
+    assert snapshot() == before
+
+
+def test_reading_creates_no_home(cli):
+    assert cli("runs", "--json").stdout == "[]\n"
+    assert "no runs" in cli("show", "latest", code=2).stderr
+    assert "no runs" in cli("sql", "SELECT 1", code=2).stderr
+    assert "Published 0 runs" in cli("sync").stdout
+    assert list(Path().iterdir()) == []
+
+
+def test_the_home_can_be_named_in_three_ways(cli):
+    record([{"task": "a"}], "elsewhere", home="there")
+    assert "elsewhere" in cli("--home", "there", "runs").stdout
+    assert "elsewhere" in cli("runs", "--home", "there").stdout
+    assert "elsewhere" in cli("runs", ROLLBOOK_HOME="there").stdout

@@ -1,0 +1,99 @@
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.toys import record
+from tests.tracking import strategies
+from tracking.reports.transcript import transcript
+from tracking.run import EnvTraits
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+def episode(task, reward, **fields):
+    return {"task": task, "total_reward": reward, **fields}
+
+
+def test_the_figures_follow_the_naming_rule(home):
+    metrics = record(
+        episode(task, reward, success=reward > 2, outcomes={"fast": reward > 1, "cost": -reward})
+        for task, reward in zip("abcd", [1, 2, 4, 9], strict=True)
+    ).metrics
+    assert (metrics["episode_count"], metrics["task_count"]) == (4, 4)
+    assert (metrics["mean_total_reward"], metrics["median_total_reward"]) == (4, 3)
+    assert (metrics["success_rate"], metrics["fast_rate"]) == (0.5, 0.75)
+    assert (metrics["fast_episode_count"], metrics["mean_cost"]) == (3, -4)
+    assert metrics["reward_cost_correlation"] == pytest.approx(-1)
+    assert metrics["reward_fast_correlation"] == pytest.approx(3 / math.sqrt(38 * 0.75))
+
+
+def test_errors_and_unknowns_are_left_out_and_counted():
+    summary = record(
+        [
+            episode("a", 2, success=True),
+            episode("b", 4),
+            episode("c", math.nan, success=False),
+            episode("d", 100, success=True, error="boom"),
+        ]
+    ).summary
+    metrics = summary.metrics
+    assert (metrics["error_episode_count"], metrics["non_finite_count"]) == (1, 1)
+    assert (metrics["mean_total_reward"], metrics["success_rate"]) == (3, 0.5)
+    assert metrics["success_rate_with_errors"] == pytest.approx(1 / 3)
+    assert (summary.unknown["success_rate"], summary.unknown["mean_total_reward"]) == (1, 1)
+
+
+def test_nothing_to_average_gives_no_value_rather_than_zero():
+    traits = EnvTraits(outcomes={"solved": "flag", "cost": "number"})
+    metrics = record([episode("a", 1, error="boom")], env_traits=traits).metrics
+    for name in ("mean_total_reward", "success_rate", "solved_rate", "mean_cost", "parsed_rate"):
+        assert metrics[name] is None
+    assert (
+        record([episode("a", 1), {"task": "b", "error": "x"}]).metrics["success_rate_with_errors"]
+        is None
+    )
+
+
+def test_a_correlation_needs_variance_beyond_rounding():
+    metrics = record([episode("a", 0.1 + 0.2, score=1), episode("b", 0.3, score=2)]).metrics
+    assert metrics["reward_score_correlation"] is None
+
+
+def test_more_samples_of_the_same_tasks_are_not_more_evidence():
+    tasks = [episode("a", 1), episode("b", 2), episode("c", 6)]
+    few, many = (record(tasks * n).summary.intervals["mean_total_reward"] for n in (1, 100))
+    assert many == pytest.approx(few)
+    assert few == pytest.approx((3 - 6.5724, 3 + 6.5724), abs=1e-4)
+    assert "mean_total_reward" not in record(tasks[:1] * 9).summary.intervals
+
+
+def test_an_absent_term_paid_nothing_but_an_unknown_one_is_left_out(home):
+    summary = record(
+        [
+            {"task": "a", "steps": [{"terms": {"cost": -1}}, {"terms": {"cost": -1, "win": 6}}]},
+            {"task": "b", "steps": [{"terms": {"cost": -1}}], "terms": {"judge": 3}},
+            {"task": "c", "terms": {"judge": None}},
+            episode("no terms at all", 5),
+        ]
+    ).summary
+    assert summary.terms == {"cost": -1, "judge": 1.5, "win": 2}
+
+
+def test_an_outcome_never_takes_another_metrics_name():
+    outcomes = {"error": True, "total_reward": 7.0, "success": False, "term/x": True}
+    metrics = record([episode("a", 1, success=True, outcomes=outcomes)]).metrics
+    assert (metrics["error_episode_count"], metrics["outcome/error_episode_count"]) == (0, 1)
+    assert (metrics["mean_total_reward"], metrics["outcome/mean_total_reward"]) == (1, 7)
+    assert (metrics["success_rate"], metrics["outcome/success_rate"]) == (1, 0)
+    assert metrics["outcome/term/x_rate"] == 1
+
+
+@settings(max_examples=40)
+@given(episodes=st.lists(strategies.episodes, max_size=4))
+def test_any_run_has_a_finite_summary_that_is_safe_to_print(home, episodes):
+    result = record(episodes)
+    assert all(value is None or math.isfinite(value) for value in result.metrics.values())
+    printed = repr(result) + "".join(transcript(*pair) for pair in result.numbered_episodes())
+    assert b"\0" not in printed.encode()

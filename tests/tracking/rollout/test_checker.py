@@ -1,0 +1,67 @@
+import random
+import threading
+
+import pytest
+
+from rollbook import InputError, Start, Transition, check_env
+from tests.toys import Counter, add_one
+
+
+class Unseeded(Counter):
+    def reset(self, seed, scenario=None, difficulty=None):
+        return Start(super().reset(seed).observation | {"noise": random.random()})
+
+
+class Leaky(Counter):
+    episodes = 0
+
+    def reset(self, seed, scenario=None, difficulty=None):
+        self.episodes += 1
+        return Start(super().reset(seed).observation, truth=self.episodes)
+
+
+class Unweighted(Counter):
+    def step(self, action):
+        step = super().step(action)
+        return Transition(step.observation, step.reward + 0.001, step.terms, step.done)
+
+
+class Unstorable(Counter):
+    def step(self, action):
+        step = super().step(action)
+        return Transition({"lock": threading.Lock()}, step.reward, step.terms, step.done)
+
+
+class NoDefault(Counter):
+    def __init__(self):
+        pass
+
+
+class LikeGym(Counter):
+    def reset(self, seed, scenario=None, difficulty=None):
+        return {}, {}
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        (Unseeded, r"not repeatable.*steps\[0\]\.observation\.noise"),
+        (Leaky, r"not repeatable.*episode\.truth"),
+        (Unweighted, r"terms of step \d+ add up to .*, but its reward is"),
+        (Unstorable, "the observation holds a lock, which cannot be stored"),
+        (NoDefault, "set default_action"),
+        (LikeGym, "reset returned tuple: return a rollbook.Start"),
+    ],
+)
+def test_each_fault_is_named(env, words):
+    with pytest.raises(InputError, match=words):
+        check_env(env, add_one)
+
+
+def test_a_policy_that_samples_is_not_the_environments_fault():
+    assert check_env(Counter, lambda: f'{{"add": {random.randint(0, 2)}}}') is None
+
+
+def test_the_built_in_environments_pass():
+    assert check_env("collider", seeds=[0, 1]) is None
+    assert check_env("stellarator", lambda: '[{"intent": "submit"}]', seeds=[0]) is None

@@ -1,0 +1,88 @@
+"""Tracking for those who keep their own rollout loop."""
+
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from tracking.api.recording import Recording
+from tracking.api.results import RunResult
+from tracking.episode import Episode, describe_invalid
+from tracking.errors import InputError
+from tracking.publish.publisher import Publisher
+from tracking.redaction import redact
+from tracking.run import EnvTraits, Run, new_run
+from tracking.settings import Home, StrPath
+
+
+def start_run(
+    label: str = "model",
+    *,
+    env: str | None = None,
+    env_version: str | None = None,
+    policy: str | None = None,
+    params: Mapping[str, Any] | None = None,
+    checkpoint_step: int | None = None,
+    lower_is_better: Collection[str] = (),
+    home: StrPath | None = None,
+    mlflow: bool = True,
+) -> "ActiveRun":
+    """Begin a run to log episodes into. Use it in a `with` block, or call its `finish`.
+
+    `env`, `env_version` and `policy` are names for the record, and `params` any settings.
+    `lower_is_better` lists the outcomes of which less is better.
+    """
+    names = {"env": env, "env_version": env_version, "policy": policy}
+    facts = {name: str(value) for name, value in names.items() if value is not None}
+    traits = EnvTraits(lower_is_better=sorted(lower_is_better))
+    run = new_run(label, "log", checkpoint_step).model_copy(
+        update={**facts, "env_traits": traits, "params": dict(params or {})}
+    )
+    return ActiveRun(run, Home.locate(home), mlflow)
+
+
+class ActiveRun:
+    """A run that takes episodes, from any thread, until it is finished."""
+
+    def __init__(self, run: Run, home: Home, mlflow: bool) -> None:
+        self.run_id = run.run_id
+        self._is_open = True
+        with ExitStack() as stack:
+            publisher = stack.enter_context(Publisher(home)) if mlflow else None
+            self._recording = stack.enter_context(Recording(run, home, publisher))
+            self._ending = stack.pop_all()
+
+    def log_episode(self, episode: Episode | Mapping[str, Any]) -> int:
+        """Store an `Episode`, or a dictionary of its fields, and return its `episode_id`.
+
+        The episode is safe on disk when this returns.
+        """
+        if not self._is_open:
+            raise InputError(f"run {self.run_id} is finished: call start_run for another")
+        # A record may have been changed since it was checked.
+        fields = episode.model_dump(warnings=False) if isinstance(episode, Episode) else episode
+        try:
+            checked = Episode.model_validate(fields)
+        except ValidationError as error:
+            raise InputError(describe_invalid(error)) from None
+        checked.error = checked.error and redact(checked.error)
+        return self._recording.add([(None, checked)])[0]
+
+    def finish(self) -> RunResult:
+        """Summarise and publish the run. Calling it again only returns the same result."""
+        self.__exit__(None, None, None)
+        return self._recording.result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._is_open = False
+        self._ending.__exit__(kind, error, traceback)
