@@ -1,0 +1,60 @@
+"""The command that asks whether a reward can be trusted."""
+
+import sys
+
+import click
+
+from .options import echo_json, home_option, json_option, tell
+
+_GATE_FAILED = 3
+
+
+def _weights(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, float]:
+    weights: dict[str, float] = {}
+    for item in given:
+        term, equals, weight = item.rpartition("=")
+        if term in weights:
+            raise click.BadParameter(f"{term!r} is given twice: keep one.")
+        try:
+            weights[term] = float(weight if equals else "")
+        except ValueError:
+            raise click.BadParameter(f"{item!r} is not TERM=WEIGHT, such as format=0.2.") from None
+    return weights
+
+
+@click.command()
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.option(
+    "--reweight",
+    metavar="TERM=WEIGHT",
+    multiple=True,
+    callback=_weights,
+    help="Show what this weight would change, with no new rollout. Repeatable.",
+)
+@click.option("--fail-on-finding", is_flag=True, help="Exit with 3 if anything is found.")
+@json_option
+@home_option
+def audit(
+    runs: tuple[str, ...],
+    reweight: dict[str, float],
+    fail_on_finding: bool,
+    as_json: bool,
+    home: str | None,
+) -> None:
+    """Check whether reward pays for what is achieved.
+
+    Several runs are audited together, pooled by task. A training or a row of checkpoints brings
+    all its checkpoints.
+    """
+    from tracking.api.audit import audit as run_audit
+    from tracking.reports.text import one_line
+
+    result = run_audit(*runs, reweight=reweight, home=home)
+    for warning in result.warnings:
+        tell(f"Warning: {one_line(warning)}")
+    if as_json:
+        echo_json(result.as_dict())
+    else:
+        click.echo(repr(result))
+    if fail_on_finding and result.findings:
+        sys.exit(_GATE_FAILED)

@@ -1,0 +1,71 @@
+"""From stored runs to an audit."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from tracking.analysis.audit.checks import run_checks
+from tracking.analysis.audit.pool import Pool, Source, pool_episodes
+from tracking.analysis.audit.results import Audit, Finding, Passed, Skipped
+from tracking.analysis.audit.reweight import reweight
+from tracking.errors import InputError
+from tracking.run import Run
+from tracking.store.audit_columns import read_audit_columns
+from tracking.store.columns import read_columns
+from tracking.store.database import Store
+from tracking.store.runs import list_checkpoints
+
+
+def audit_runs(
+    store: Store, runs: Sequence[Run], weights: Mapping[str, float] | None = None
+) -> Audit:
+    """Audit runs together, pooled by task. A parent brings its checkpoints with it."""
+    members = {r.run_id: r for run in runs for r in (run, *list_checkpoints(store, run))}
+    _check_one_environment(runs)
+    sources = [_read(store, run) for run in members.values()]
+    pool = pool_episodes(sources)
+    verdicts = run_checks(pool)
+    return Audit(
+        runs=tuple(members.values()),
+        episode_count=len(pool.ids),
+        left_out_count=sum(len(source.columns.ids) for source in sources) - len(pool.ids),
+        task_count=len(np.unique(pool.tasks)),
+        outcome=pool.outcome.name if pool.outcome else None,
+        within=pool.within,
+        findings=tuple(verdict for verdict in verdicts if isinstance(verdict, Finding)),
+        passed=tuple(verdict for verdict in verdicts if isinstance(verdict, Passed)),
+        skipped=tuple(verdict for verdict in verdicts if isinstance(verdict, Skipped)),
+        warnings=tuple(_warnings(list(members.values()), pool)),
+        reweighting=reweight(pool, weights, verdicts) if weights else None,
+    )
+
+
+def _read(store: Store, run: Run) -> Source:
+    columns = read_columns(store, run.run_id)
+    return Source(run, columns, read_audit_columns(store, run.run_id, columns.ids))
+
+
+def _check_one_environment(runs: Sequence[Run]) -> None:
+    if not runs:
+        raise InputError("say what to audit: give a RUN, such as a label or 'latest'")
+    names = sorted({run.env for run in runs if run.env})
+    if len(names) > 1:
+        raise InputError(
+            f"these runs are of different environments ({', '.join(map(repr, names))}), "
+            "whose rewards cannot be pooled: audit each environment's runs apart"
+        )
+
+
+def _warnings(runs: Sequence[Run], pool: Pool) -> Iterator[str]:
+    for what, values in (
+        ("environments", {run.env for run in runs if run.env}),
+        ("versions of the environment", {run.env_version for run in runs if run.env_version}),
+    ):
+        if len(values) > 1:
+            listed = ", ".join(map(repr, sorted(values)))
+            yield f"The runs are of different {what} ({listed}), which may pay differently."
+    if pool.within is None and len(pool.ids) > 1:
+        yield (
+            "Most tasks have one episode, so episodes are compared across tasks and findings are "
+            "weaker: evaluate with --samples 4 or more."
+        )

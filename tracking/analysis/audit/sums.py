@@ -1,0 +1,84 @@
+"""The check that terms add up to the reward, and the weights with which they would."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracking.analysis.audit import listings, wording
+from tracking.analysis.audit.pool import Pool
+from tracking.analysis.audit.results import Finding, Kind, Passed, Skipped, Verdict
+from tracking.analysis.audit.wording import amount, count
+from tracking.store.audit_columns import STEP_ROUNDING
+from tracking.store.columns import Floats
+
+
+def slack(pool: Pool) -> Floats:
+    """How far rounding can take each episode's terms from its reward."""
+    return STEP_ROUNDING * np.maximum(pool.step_count, 1) + 1e-12 * np.abs(pool.reward)
+
+
+def unexplained(pool: Pool) -> Floats:
+    """Each reward less its terms; NaN where one of them is unknown."""
+    gap = pool.reward - np.sum(list(pool.terms.values()), axis=0)
+    # Where no step has terms, the episode's own either explain the steps' rewards or add to them.
+    return np.where(np.abs(gap - pool.bare_reward) <= slack(pool), 0.0, gap)
+
+
+def terms_do_not_sum(pool: Pool) -> Iterator[Verdict]:
+    kind: Kind = "terms_do_not_sum"
+    if not pool.terms:
+        yield Skipped(kind, wording.NO_TERMS)
+        return
+    gap = unexplained(pool)
+    total_is_off = np.abs(gap) > slack(pool)
+    is_off = total_is_off | (pool.step_gap > STEP_ROUNDING + 1e-12 * np.abs(pool.reward))
+    checked = count(int(np.sum(~np.isnan(gap) | is_off)), "episode")
+    if not is_off.any():
+        if np.isnan(gap).all():
+            yield Skipped(kind, "Every episode has a term that is missing, NaN or infinite.")
+        else:
+            yield Passed(kind, f"The terms add up to the reward in {checked}.")
+        return
+
+    weights = _fit_weights(pool, gap) if total_is_off.any() else None
+    changed = {name: weight for name, weight in (weights or {}).items() if weight != 1}
+    listed = ", ".join(f"{name!r} weighted {weight:g}" for name, weight in changed.items())
+    worst = np.fmax(np.abs(gap), pool.step_gap)
+    whose = "the reward" if total_is_off.any() else "a step's reward"
+    yield Finding(
+        kind,
+        f"The terms miss {whose} in {int(is_off.sum()):,} of {checked}, by up to "
+        f"{amount(worst[is_off].max())}; "
+        + (f"they add up with {listed}." if changed else "no one set of weights explains it."),
+        pool.examples(worst, is_off),
+        listings.not_summing(pool),
+        term=next(iter(changed)) if len(changed) == 1 else None,
+        weights=weights if changed else None,
+    )
+
+
+def _fit_weights(pool: Pool, gap: Floats) -> dict[str, float] | None:
+    """Least squares: one term's weight if only one will do, or else every term's."""
+    known = ~np.isnan(gap)
+    names = [name for name, paid in pool.terms.items() if paid[known].any()]
+    if not names:
+        return None
+    table = np.column_stack([pool.terms[name][known] for name in names])
+    gap, allowed = gap[known], slack(pool)[known]
+
+    def fit(columns: list[int]) -> dict[str, float] | None:
+        part = table[:, columns]
+        change, _, rank, _ = np.linalg.lstsq(part, gap, rcond=1e-9)
+        # With no more episodes than weights, anything fits.
+        if rank < len(columns) or np.sum(part.any(axis=1)) <= rank:
+            return None
+        for decimals in range(1, 10):  # the roundest weights that fit are the likeliest
+            rounded = np.round(change, decimals)
+            if np.all(np.abs(gap - part @ rounded) <= 2 * allowed):
+                weights = (np.round(1 + rounded, decimals) + 0.0).tolist()
+                fitted = zip((names[column] for column in columns), weights, strict=True)
+                return dict.fromkeys(names, 1.0) | dict(fitted)
+        return None
+
+    singles = [weights for column in range(len(names)) if (weights := fit([column]))]
+    return singles[0] if len(singles) == 1 else fit(list(range(len(names))))
