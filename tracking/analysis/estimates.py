@@ -71,11 +71,15 @@ def rate_estimate(flags: Floats, tasks: NDArray[Any]) -> Estimate:
     rate = mean(flags)
     if rate is None:
         return Estimate(None)
-    size = effective_size(flags, tasks)
+    return Estimate(rate, *clopper_pearson(rate, effective_size(flags, tasks)))
+
+
+def clopper_pearson(rate: float, size: float) -> tuple[float, float]:
+    """The Clopper-Pearson interval of a rate among `size` flags, which need not be whole."""
     hits, misses = rate * size, (1 - rate) * size
     low = special.betaincinv(hits, misses + 1, TAIL) if rate > 0 else 0.0
     high = special.betaincinv(hits + 1, misses, 1 - TAIL) if rate < 1 else 1.0
-    return Estimate(rate, float(low), float(high))
+    return float(low), float(high)
 
 
 def effective_size(flags: Floats, tasks: NDArray[Any]) -> float:

@@ -1,0 +1,58 @@
+"""The command that says whether a run is better."""
+
+import sys
+
+import click
+
+from .options import echo_json, home_option, json_option, tell
+
+_GATE_FAILED = 3
+
+
+@click.command()
+@click.argument("baseline")
+@click.argument("candidates", nargs=-1, metavar="[CANDIDATE]...")
+@click.option(
+    "--metric",
+    default="total_reward",
+    show_default=True,
+    metavar="NAME",
+    help="What decides the verdict: total_reward, success, score or an outcome.",
+)
+@click.option("--lower-is-better", is_flag=True, help="Less of --metric is better.")
+@click.option(
+    "--fail-if-worse", is_flag=True, help="Exit 3 if a candidate is worse, or has no value."
+)
+@json_option
+@home_option
+def compare(
+    baseline: str,
+    candidates: tuple[str, ...],
+    metric: str,
+    lower_is_better: bool,
+    fail_if_worse: bool,
+    as_json: bool,
+    home: str | None,
+) -> None:
+    """Say whether runs are better than a baseline, task by task.
+
+    The label of a training or of a row of checkpoints means its last checkpoint. Given alone, it
+    compares each later checkpoint with its first.
+    """
+    from tracking.api.compare import compare as compare_runs
+    from tracking.reports.comparison_text import comparison_text
+    from tracking.reports.text import one_line
+
+    result = compare_runs(
+        baseline, *candidates, metric=metric, lower_is_better=lower_is_better, home=home
+    )
+    if as_json:
+        echo_json(result.as_dict())
+    else:
+        click.echo(comparison_text(result.baseline, result.candidates))
+    for warning in result.warnings:
+        tell(f"Warning: {one_line(warning)}")
+    if fail_if_worse and result.gate_failures:
+        for failure in result.gate_failures:
+            tell(f"--fail-if-worse: {one_line(failure)}")
+        sys.exit(_GATE_FAILED)

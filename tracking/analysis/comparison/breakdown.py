@@ -1,0 +1,102 @@
+"""Where a difference comes from: which reward terms, and which tasks."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from tracking.analysis.comparison.pairing import line_up
+from tracking.analysis.comparison.sides import Measure, Side
+from tracking.analysis.comparison.tasks import average, differences
+from tracking.analysis.estimates import finite
+from tracking.store.columns import Floats
+
+
+class TermDifference(NamedTuple):
+    """What a reward term paid per episode, on the same tasks as the difference in reward."""
+
+    term: str
+    baseline_mean: float | None
+    candidate_mean: float | None
+    difference: float | None
+    low: float | None
+    """With `high`, the 95% interval, not adjusted for the number of terms."""
+    high: float | None
+
+
+class TaskDifference(NamedTuple):
+    """One task that both runs have a value for."""
+
+    task: str
+    baseline_mean: float | None
+    candidate_mean: float | None
+    difference: float | None
+    """Candidate minus baseline."""
+    baseline_episodes: tuple[int, ...]
+    """The ids of the episodes behind the mean."""
+    candidate_episodes: tuple[int, ...]
+
+
+def term_differences(baseline: Side, candidate: Side) -> list[TermDifference]:
+    """Largest first. Empty unless both runs say what their rewards were for."""
+    if not (_explains_reward(baseline) and _explains_reward(candidate)):
+        return []
+    found = []
+    for term in sorted({*baseline.columns.terms, *candidate.columns.terms}):
+        pairing = line_up(baseline, candidate, _paid(baseline, term), _paid(candidate, term))
+        means = (finite(average(side.means)) for side in (pairing.baseline, pairing.candidate))
+        found.append(TermDifference(term, *means, *pairing.weigh(is_flag=False).estimate))
+    return sorted(found, key=lambda term: -abs(term.difference or 0))
+
+
+def unexplained(difference: float | None, terms: list[TermDifference]) -> float | None:
+    """What is left of the difference in reward after the terms' differences."""
+    if difference is None or not terms:
+        return None
+    parts = np.array([difference, *(-(term.difference or 0) for term in terms)])
+    return finite(average(parts) * parts.size)
+
+
+def task_differences(baseline: Side, candidate: Side, measure: Measure) -> list[TaskDifference]:
+    """Every paired task, from the candidate's greatest gain to its greatest loss."""
+    values = baseline.values(measure.name), candidate.values(measure.name)
+    pairing = line_up(baseline, candidate, *values)
+    if not pairing.tasks:
+        return []
+    before, after = pairing.baseline.means, pairing.candidate.means
+    gaps = differences(before, after)
+    ours, theirs = _episodes(baseline, values[0]), _episodes(candidate, values[1])
+    order = np.argsort(gaps if measure.lower_is_better else -gaps, kind="stable")
+    return [
+        TaskDifference(
+            task,
+            finite(before[index]),
+            finite(after[index]),
+            finite(gaps[index]),
+            tuple(ours[task]),
+            tuple(theirs[task]),
+        )
+        for index, task in zip(order, pairing.baseline.names[order], strict=True)
+    ]
+
+
+def _explains_reward(side: Side) -> bool:
+    known = side.columns.reward[~np.isnan(side.columns.reward)]
+    return bool(known.size and (side.columns.terms or not known.any()))
+
+
+def _paid(side: Side, term: str) -> Floats:
+    """For just the episodes with a reward, so that the terms add up to its difference.
+
+    A term that is not known is credited with nothing, which leaves its pay unexplained.
+    """
+    paid = np.nan_to_num(side.columns.terms.get(term, 0.0))
+    return np.where(np.isnan(side.columns.reward), np.nan, paid)
+
+
+def _episodes(side: Side, values: Floats) -> dict[str, list[int]]:
+    known = ~np.isnan(values)
+    ids = defaultdict(list)
+    for task, episode_id in zip(side.columns.tasks[known], side.columns.ids[known], strict=True):
+        ids[task].append(int(episode_id))
+    return ids

@@ -1,0 +1,89 @@
+"""The runs of a comparison, and the metrics that they can be compared on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tracking.analysis import estimates
+from tracking.analysis.comparison.tasks import TaskMeans, task_means
+from tracking.analysis.estimates import Estimate
+from tracking.errors import InputError
+from tracking.run import Run
+from tracking.store.columns import EpisodeColumns, Floats
+
+REWARD, SUCCESS, SCORE = USUAL_METRICS = ("total_reward", "success", "score")
+
+
+class Measure(NamedTuple):
+    """A metric, and how to read it."""
+
+    name: str
+    is_flag: bool
+    lower_is_better: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """A run with its episodes' figures."""
+
+    run: Run
+    name: str
+    """What the comparison calls it: its label, with its id if another run has the same."""
+    columns: EpisodeColumns
+
+    def values(self, metric: str) -> Floats:
+        columns = self.columns
+        usual = {REWARD: columns.reward, SUCCESS: columns.success, SCORE: columns.score}
+        return (columns.outcomes | usual).get(metric, np.full(len(columns.ids), np.nan))
+
+    def has(self, metric: str) -> bool:
+        return not np.isnan(self.values(metric)).all()
+
+    def by_task(self, values: Floats) -> TaskMeans:
+        names, codes = self._tasks
+        means = task_means(values, codes)
+        return means._replace(names=names[means.names])
+
+    def estimate(self, measure: Measure) -> Estimate:
+        """The figure of the run's own summary: over all its episodes, paired or not."""
+        estimate = estimates.rate_estimate if measure.is_flag else estimates.mean_estimate
+        return estimate(self.values(measure.name), self._tasks[1])
+
+    @cached_property
+    def _tasks(self) -> tuple[np.ndarray, np.ndarray]:
+        """Numbered once, since sorting names is most of the work on a large run."""
+        return np.unique(self.columns.tasks, return_inverse=True)
+
+
+def name_sides(runs: Sequence[tuple[Run, EpisodeColumns]]) -> list[Side]:
+    def name(run: Run) -> str:
+        is_shared = any(o.name == run.name and o.run_id != run.run_id for o, _ in runs)
+        return f"{run.name} ({run.run_id})" if is_shared else run.name
+
+    return [Side(run, name(run), columns) for run, columns in runs]
+
+
+def choose_measures(sides: Sequence[Side], metric: str, lower_is_better: bool) -> list[Measure]:
+    """The metric that decides, then the usual ones that any of the runs has."""
+    outcomes = {
+        name for side in sides for name in (*side.columns.outcomes, *side.run.env_traits.outcomes)
+    }
+    if metric not in (choices := dict.fromkeys([*USUAL_METRICS, *sorted(outcomes)])):
+        raise InputError(f"--metric: these runs have no {metric!r}; use {', '.join(choices)}")
+
+    def measure(name: str) -> Measure:
+        is_turned = lower_is_better and name == metric
+        if name in USUAL_METRICS:
+            return Measure(name, name == SUCCESS, is_turned)
+        return Measure(
+            name,
+            is_flag=all(name in side.columns.flags for side in sides if side.has(name)),
+            lower_is_better=is_turned
+            or any(name in side.run.env_traits.lower_is_better for side in sides),
+        )
+
+    known = [name for name in USUAL_METRICS if any(side.has(name) for side in sides)]
+    return [measure(name) for name in dict.fromkeys([metric, *known])]

@@ -1,0 +1,145 @@
+"""`compare`: whether runs are better than a baseline. It only reads, and never loads MLflow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tracking.analysis.comparison.candidates import Candidate, ComparedRun, compare_sides
+from tracking.analysis.comparison.sides import REWARD, choose_measures, name_sides
+from tracking.api.results import RunResult
+from tracking.errors import InputError
+from tracking.reports import comparison_text as words
+from tracking.reports.text import one_line
+from tracking.run import Run
+from tracking.settings import Home, StrPath
+from tracking.store import runs
+from tracking.store.columns import EpisodeColumns, read_columns
+from tracking.store.database import Store
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """Candidates against a baseline."""
+
+    baseline: ComparedRun
+    candidates: tuple[Candidate, ...]
+    metric: str
+    """The metric that decides the headlines and the gate."""
+    warnings: tuple[str, ...]
+    """What a reader must know before trusting the verdicts."""
+    home: Home
+    """Where the runs are stored."""
+
+    @property
+    def headlines(self) -> tuple[str, ...]:
+        """For each candidate, its verdict in one sentence. Labels in it are not escaped."""
+        return tuple(words.headline(self.baseline, candidate) for candidate in self.candidates)
+
+    @property
+    def gate_failures(self) -> tuple[str, ...]:
+        """The headlines of the candidates that are worse, or could not be compared at all."""
+        return tuple(
+            headline
+            for candidate, headline in zip(self.candidates, self.headlines, strict=True)
+            if candidate.deciding.verdict == "worse" or candidate.deciding.difference is None
+        )
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {
+            "baseline": _identity(self.baseline.run),
+            "metric": self.metric,
+            "warnings": list(self.warnings),
+            "comparisons": [
+                {"candidate": _identity(candidate.run)}
+                | {key: _named(value) for key, value in vars(result).items()}
+                for candidate in self.candidates
+                for result in candidate.metrics.values()
+            ],
+            "candidates": [
+                _identity(candidate.run)
+                | {
+                    "headline": headline,
+                    "notes": list(words.notes(candidate)),
+                    "terms": _named(candidate.terms),
+                    "unexplained": candidate.unexplained,
+                    "gained": _named(candidate.gained(words.TASKS_SHOWN)),
+                    "lost": _named(candidate.lost(words.TASKS_SHOWN)),
+                }
+                for candidate, headline in zip(self.candidates, self.headlines, strict=True)
+            ],
+        }
+
+    def __repr__(self) -> str:
+        warnings = "".join(f"\nWarning: {one_line(warning)}" for warning in self.warnings)
+        return words.comparison_text(self.baseline, self.candidates) + (
+            warnings and f"\n{warnings}"
+        )
+
+
+def compare(
+    baseline: str | RunResult,
+    *candidates: str | RunResult,
+    metric: str = REWARD,
+    lower_is_better: bool = False,
+    home: StrPath | None = None,
+) -> Comparison:
+    """Compare each candidate with the baseline, paired by task.
+
+    A run is a RUN as on the command line, or what `evaluate` returned. A training or a row of
+    checkpoints stands for its last checkpoint; given alone, each later checkpoint is compared
+    with its first. `metric` decides the headline: `total_reward`, `success`, `score` or an
+    outcome. `lower_is_better` turns that metric round, if its environment has not already.
+    """
+    given = (baseline, *candidates)
+    results = (item for item in given if isinstance(item, RunResult))
+    own_home = next((result.home for result in results), None) if home is None else None
+    location = own_home or Home.locate(home)
+    with Store(location) as store:
+        loaded = _load(store, [_reference(item) for item in given])
+    first, *others = sides = name_sides(loaded)
+    measures = choose_measures(sides, metric, lower_is_better)
+    found = compare_sides(first, others, measures)
+    warnings = [warning for side in sides for warning in words.run_warnings(side)]
+    for side, candidate in zip(others, found, strict=True):
+        warnings += words.pair_warnings(first, side, candidate)
+    return Comparison(
+        baseline=ComparedRun(first.run, first.name, first.estimate(measures[0])),
+        candidates=tuple(found),
+        metric=metric,
+        warnings=tuple(dict.fromkeys(warnings)),
+        home=location,
+    )
+
+
+def _reference(item: str | RunResult) -> str:
+    if not isinstance(item, str | RunResult):
+        raise InputError(
+            f"a {type(item).__name__} is not a run: give each label, id or result as an argument"
+        )
+    return item if isinstance(item, str) else item.run_id
+
+
+def _load(store: Store, references: Sequence[str]) -> list[tuple[Run, EpisodeColumns]]:
+    """The baseline, then each candidate once: a repeat would count against it in Holm's method."""
+    named = [runs.find_run(store, reference) for reference in references]
+    rows = [runs.list_checkpoints(store, run) or [run] for run in named]
+    baseline, *candidates = rows[0] if len(rows) == 1 else [row[-1] for row in rows]
+    if not candidates:
+        raise InputError(
+            f"there is nothing to compare {references[0]!r} with: name a CANDIDATE, "
+            "or a label that has two or more checkpoints"
+        )
+    chosen = [baseline, *{run.run_id: run for run in candidates}.values()]
+    return [(run, read_columns(store, run.run_id)) for run in chosen]
+
+
+def _identity(run: Run) -> dict[str, Any]:
+    return {"run_id": run.run_id, "label": run.label, "checkpoint_step": run.checkpoint_step}
+
+
+def _named(value: Any) -> Any:
+    """Named tuples as objects, which JSON would otherwise write as lists."""
+    if hasattr(value, "_asdict"):
+        return {key: _named(item) for key, item in value._asdict().items()}
+    return [_named(item) for item in value] if isinstance(value, tuple) else value
