@@ -1,0 +1,138 @@
+"""The rules of an episode."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, fields
+from typing import Any, ClassVar
+
+import numpy as np
+
+from collider_lab import actions, claims, prompts, reward, truth
+from collider_lab.lab import TURNS, Lab, Report, RuleViolationError, shown_sigma
+from collider_lab.policies import heuristic_policy, random_policy
+from rollbook import Environment, InputError, Result, Start, Transition
+
+_NO_TRUTH = dict.fromkeys(field.name for field in fields(truth.Particle))
+
+
+class ColliderEnvironment(Environment):
+    """Find a hidden particle with limited money, luminosity and turns."""
+
+    goal = prompts.GOAL
+    default_action = actions.FALLBACK
+    max_steps = TURNS
+    scenarios = truth.SCENARIOS
+    difficulties = tuple(truth.EXPECTED_SIGMA)
+    outcomes: ClassVar[Mapping[str, type[bool] | type[float]]] = {
+        "discovered": bool,
+        "mass_correct": bool,
+        "channel_correct": bool,
+        "spin_correct": bool,
+    }
+    policies: ClassVar[Mapping[str, Callable[..., str]]] = {
+        "random": random_policy,
+        "heuristic": heuristic_policy,
+    }
+
+    def reset(
+        self, seed: int = 0, scenario: str | None = None, difficulty: str | None = None
+    ) -> Start:
+        scenario = _known("scenario", scenario or truth.pick_scenario(seed), self.scenarios)
+        difficulty = _known("difficulty", difficulty or "medium", self.difficulties)
+        digest = hashlib.sha256(f"collider/data/{seed}/{scenario}/{difficulty}".encode()).digest()
+        self._particle = truth.draw_particle(seed, scenario, difficulty)
+        self._lab = Lab(self._particle, np.random.default_rng(int.from_bytes(digest)))
+        self._shaping = reward.Shaping()
+        self._rewards: list[float] = []
+        self._ending: claims.Judgement | None = None
+        return Start(
+            self._observe({}),
+            scenario=scenario,
+            difficulty=difficulty,
+            truth=asdict(self._particle) if self._particle else dict(_NO_TRUTH),
+        )
+
+    def step(self, action: Any) -> Transition:
+        if self._ending:
+            raise RuntimeError("the episode is over: call reset")
+        checked = actions.checked(action)
+        report, terms = self._perform(checked, actions.is_fallback(action))
+        note = prompts.report_line(report)
+        claim = checked if checked and checked["action_type"] == "submit_claim" else None
+        if claim or self._lab.is_exhausted or len(self._rewards) + 1 == TURNS:
+            self._ending = claims.judge(claim, self._particle, self._lab)
+            terms["terminal_grade"] = reward.GRADES[self._ending.verdict]
+            note += f" Verdict: {self._ending.verdict}."
+        self._rewards.append(round(sum(terms.values(), 0.0), 4))
+        info = {
+            "rule_violations": [report["refused"]] if "refused" in report else [],
+            "note": note.strip() or "Set.",
+        }
+        done = self._ending is not None
+        return Transition(self._observe(report), self._rewards[-1], terms, done, info=info)
+
+    def result(self) -> Result:
+        judgement = self._ending or claims.judge(None, self._particle, self._lab)
+        discovered = judgement.verdict == "discovery"
+        return Result(
+            success=discovered,
+            score=judgement.score,
+            outcomes={
+                "discovered": discovered,
+                "mass_correct": judgement.mass_correct,
+                "channel_correct": judgement.channel_correct,
+                "spin_correct": judgement.spin_correct,
+            },
+            env_reward=round(sum(self._rewards, 0.0), 4),
+            terminal_reward=reward.GRADES[judgement.verdict] if self._ending else None,
+            metadata={"verdict": judgement.verdict},
+        )
+
+    def instructions(self, mode: str) -> str:
+        return prompts.INSTRUCTIONS
+
+    def describe(self, observation: Any) -> str:
+        return prompts.describe(observation)
+
+    def parse(self, completion: str) -> actions.Action | None:
+        return actions.parse(completion)
+
+    def label(self, action: Any) -> str:
+        return actions.label(action)
+
+    def _perform(
+        self, action: actions.Action | None, is_fallback: bool
+    ) -> tuple[Report, dict[str, float]]:
+        try:
+            if action is None:
+                raise RuleViolationError("malformed_action")
+            report = self._lab.perform(action)
+            terms = {} if is_fallback else self._shaping.bonuses(action["action_type"], self._lab)
+        except RuleViolationError as violation:
+            report, terms = {"refused": str(violation)}, {"violation_penalty": reward.PENALTY}
+        if is_fallback:
+            return report | {"unparsed": True}, terms | {"unparsed_penalty": reward.PENALTY}
+        return report, terms
+
+    def _observe(self, report: Report) -> dict[str, Any]:
+        lab = self._lab
+        channel, best = lab.lead or (None, None)
+        return {
+            "step_index": len(self._rewards),
+            "selected_channel": lab.channel,
+            "selected_beam_energy": lab.energy_tev,
+            "n_candidates": len(lab.candidates),
+            "best_significance": shown_sigma(best) if best else 0.0,
+            "best_channel": channel,
+            "best_mass_gev": round(best.mass_gev, 1) if best else None,
+            "budget_remaining_musd": lab.budget_musd,
+            "luminosity_remaining_fb": lab.luminosity_fb,
+            "turns_remaining": TURNS - len(self._rewards),
+            "report": report,
+        }
+
+
+def _known(kind: str, name: str, names: Sequence[str]) -> str:
+    if name not in names:
+        raise InputError(f"there is no {kind} {name!r}: use {', '.join(names)}")
+    return name
