@@ -94,10 +94,15 @@ def compare(
     given = (baseline, *candidates)
     results = (item for item in given if isinstance(item, RunResult))
     own_home = next((result.home for result in results), None) if home is None else None
-    location = own_home or Home.locate(home)
-    with Store(location) as store:
-        loaded = _load(store, [_reference(item) for item in given])
-    first, *others = sides = name_sides(loaded)
+    with Store(own_home or Home.locate(home)) as store:
+        return compare_in(store, [_reference(item) for item in given], metric, lower_is_better)
+
+
+def compare_in(
+    store: Store, references: Sequence[str], metric: str = REWARD, lower_is_better: bool = False
+) -> Comparison:
+    """`compare` in a store that is already open."""
+    first, *others = sides = name_sides(_load(store, references))
     measures = choose_measures(sides, metric, lower_is_better)
     found = compare_sides(first, others, measures)
     warnings = [warning for side in sides for warning in words.run_warnings(side)]
@@ -108,7 +113,7 @@ def compare(
         candidates=tuple(found),
         metric=metric,
         warnings=tuple(dict.fromkeys(warnings)),
-        home=location,
+        home=store.home,
     )
 
 

@@ -44,8 +44,8 @@ def term_differences(baseline: Side, candidate: Side) -> list[TermDifference]:
     found = []
     for term in sorted({*baseline.columns.terms, *candidate.columns.terms}):
         pairing = line_up(baseline, candidate, _paid(baseline, term), _paid(candidate, term))
-        means = (finite(average(side.means)) for side in (pairing.baseline, pairing.candidate))
-        found.append(TermDifference(term, *means, *pairing.weigh(is_flag=False).estimate))
+        before, after = (finite(average(s.means)) for s in (pairing.baseline, pairing.candidate))
+        found.append(TermDifference(term, before, after, *pairing.weigh(is_flag=False).estimate))
     return sorted(found, key=lambda term: -abs(term.difference or 0))
 
 

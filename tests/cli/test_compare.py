@@ -1,0 +1,70 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.toys import record
+
+KEYS = {
+    *("candidate", "metric", "baseline_mean", "candidate_mean", "difference", "low", "high"),
+    *("p_value", "p_adjusted", "tasks", "unpaired_tasks", "wins", "losses", "ties", "verdict"),
+    "tasks_needed",
+}
+
+
+@pytest.fixture
+def _runs():
+    for label, pay in [("old", 1), ("new", 2)]:
+        episodes = [
+            {"task": f"t{n}\x1b[2J", "terms": {"pay\n": pay * n}, "success": n > 4, "score": n}
+            for n in range(10)
+        ]
+        record(episodes, label)
+
+
+@pytest.mark.usefixtures("_runs")
+def test_text_and_json(cli):
+    text = cli("compare", "old", "new", "--fail-if-worse").stdout
+    assert text.splitlines()[0] == (
+        "new is better than old on total_reward: +4.5000 over 10 paired tasks "
+        "(95% interval +2.3341 to +6.6659, p = 0.0011)."
+    )
+    assert "gained  t9\\x1b[2J" in text
+    assert "pay\\n" in text
+    done = cli("compare", "old", "new", "--json", PYTHONPROFILEIMPORTTIME="1")
+    assert "mlflow" not in done.stderr
+    found = json.loads(done.stdout)
+    assert (found["baseline"]["label"], found["warnings"]) == ("old", [])
+    assert [each["metric"] for each in found["comparisons"]] == ["total_reward", "success", "score"]
+    assert all(each.keys() >= KEYS for each in found["comparisons"])
+
+
+@pytest.mark.usefixtures("_runs")
+def test_the_gate(cli):
+    cli("compare", "new", "old")
+    assert "old is worse" in cli("compare", "new", "old", "--fail-if-worse", code=3).stderr
+    cli("compare", "new", "old", "--fail-if-worse", "--metric", "success")
+    cli("compare", "old", "new", "--fail-if-worse", "--lower-is-better", code=3)
+    record([{"task": "t", "error": "down"}], "broken")
+    done = cli("compare", "old", "broken", "--fail-if-worse", "--json", code=3)
+    assert "broken has no value" in done.stderr
+    assert json.loads(done.stdout)["comparisons"][0]["difference"] is None
+
+
+@pytest.mark.usefixtures("_runs")
+@pytest.mark.parametrize(
+    ("arguments", "cure"),
+    [
+        (["old"], "name a CANDIDATE"),
+        (["old", "newer"], "rollbook runs"),
+        (["old", "new", "--metric", "speed"], "use total_reward, success, score"),
+    ],
+)
+def test_bad_input_gets_one_line(cli, arguments, cure):
+    (line,) = cli("compare", *arguments, code=2).stderr.splitlines()
+    assert cure in line
+
+
+def test_it_creates_no_home(cli):
+    cli("compare", "old", "new", code=2)
+    assert not list(Path().iterdir())

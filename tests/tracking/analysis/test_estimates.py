@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from scipy import stats
+from statsmodels.regression.linear_model import OLS
+
+from tracking.analysis import estimates
+
+
+def test_a_mean_has_the_clustered_interval_of_statsmodels():
+    rng = np.random.default_rng(0)
+    tasks = rng.integers(12, size=70)
+    values = rng.normal(size=12)[tasks] + rng.normal(size=70)
+    fit = OLS(values, np.ones(70)).fit(cov_type="cluster", cov_kwds={"groups": tasks}, use_t=True)
+    with_a_gap = estimates.mean_estimate(np.append(values, np.nan), np.append(tasks, 99))
+    assert with_a_gap == pytest.approx((fit.params[0], *fit.conf_int()[0]))
+
+
+def test_one_task_gives_no_interval_and_no_value_gives_no_mean():
+    assert estimates.mean_estimate(np.array([1.0, 3.0]), np.zeros(2)) == (2, None, None)
+    for estimate in (estimates.mean_estimate, estimates.rate_estimate):
+        assert estimate(np.array([np.nan]), np.zeros(1)) == (None, None, None)
+
+
+@pytest.mark.parametrize("hits", [0, 1, 7, 20])
+@pytest.mark.parametrize("copies", [1, 5])
+def test_a_rate_has_the_exact_interval_and_copies_add_nothing(hits, copies):
+    flags = (np.arange(20) < hits).astype(float).repeat(copies)
+    found = estimates.rate_estimate(flags, np.arange(20).repeat(copies))
+    assert found == pytest.approx((hits / 20, *stats.binomtest(hits, 20).proportion_ci()))
+
+
+def test_the_effective_size_lies_between_tasks_and_episodes():
+    rng = np.random.default_rng(1)
+    tasks = np.arange(30).repeat(8)
+    flags = (rng.random(240) < rng.beta(1, 1, 30)[tasks]).astype(float)
+    assert 30 < estimates.effective_size(flags, tasks) < 120
+
+
+def test_a_correlation_is_pearsons_or_missing():
+    first, second = np.random.default_rng(2).normal(size=(2, 15))
+    assert estimates.correlation(first, second) == pytest.approx(stats.pearsonr(first, second)[0])
+    assert estimates.correlation(first, np.ones(15)) is None
+    assert estimates.correlation(first[:1], second[:1]) is None
