@@ -15,7 +15,7 @@ _LOCATABLE_SIGMA = 1.0
 _MAX_DRIFT_WIDTHS = 3
 _MAX_ITERATIONS = 50
 _STEP_SHARES = tuple(0.5**halvings for halvings in range(12))
-_TOLERANCE = 1e-4
+_TOLERANCE = 1e-6
 _OFFSETS = LOG_MASSES - LOG_MASSES[0]
 # The parameters are level, slope, events and log mass. A fit frees the first two, three or four.
 _EVENTS, _LOG_MASS = 2, 3
@@ -78,7 +78,7 @@ class Spectrum:
 
     def _peak_at(self, mass_gev: float) -> _Model:
         model = self._model(np.array([*self._null.parameters[:_EVENTS], 0, math.log(mass_gev)]))
-        is_excess = model.shape @ (self._counts / model.expected - 1) > _TOLERANCE
+        is_excess = model.shape @ (self._counts / model.expected - 1) > 0
         return self._maximise(model, free=3) if is_excess else model
 
     def _maximise(self, model: _Model, free: int) -> _Model:
