@@ -1,0 +1,161 @@
+"""A local Transformers model as a policy."""
+
+import itertools
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import jinja2
+import torch
+
+from tracking.episode import Message
+from tracking.errors import InputError, first_line
+from tracking.rollout.policies.base import (
+    Policy,
+    PolicyError,
+    Reply,
+    Request,
+    Sampling,
+    flat_prompt,
+)
+from tracking.rollout.policies.batcher import Batcher
+from tracking.rollout.policies.hf_checkpoint import load_checkpoint
+from tracking.rollout.policies.hf_decoding import Decoder, Row
+from tracking.rollout.policies.model_text import encodable, finish_reason
+from tracking.rollout.policies.turn_seed import turn_seed
+
+_CPU_WORKERS, _GPU_WORKERS = 8, 32
+
+
+class HfPolicy(Policy):
+    """The calls that are waiting when the model falls free make its next batch."""
+
+    def __init__(self, name_or_path: str, sampling: Sampling) -> None:
+        self.name = f"hf:{name_or_path}"
+        model, self._tokenizer = load_checkpoint(name_or_path)
+        self.usual_workers = _CPU_WORKERS if model.device.type == "cpu" else _GPU_WORKERS
+        self._window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self._decoder = Decoder(model, self._tokenizer, sampling)
+        self._params = asdict(self._decoder.decoding) | {
+            "device": model.device.type,
+            "dtype": str(model.dtype).removeprefix("torch."),
+        }
+        self._batcher = Batcher(self._answer)
+        self._closed = threading.Event()
+        _stop_between_layers(model, self._closed)
+
+    def params(self) -> dict[str, Any]:
+        return self._params
+
+    def format_prompt(self, messages: Sequence[Message]) -> str:
+        if not self._tokenizer.chat_template:
+            return flat_prompt(messages)
+        first, *rest = messages
+        try:
+            prompt = self._render(messages)
+            if first["role"] != "system" or first["content"].strip() in prompt:
+                return prompt
+        except jinja2.TemplateError as error:
+            if first["role"] != "system":
+                raise InputError(
+                    f"--policy {self.name}: its chat template failed ({first_line(error)}): "
+                    "mend or remove the checkpoint's chat_template.jinja"
+                ) from error
+        # The template refuses a system message, or drops it in silence.
+        opening = {"role": "user", "content": f"{first['content']}\n\n{rest[0]['content']}"}
+        return self.format_prompt([opening, *rest[1:]])
+
+    def complete(self, request: Request) -> Reply:
+        _check_open(self._closed)
+        return self._batcher.ask(request)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._batcher.close()
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        return str(
+            self._tokenizer.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True
+            )
+        )
+
+    def _answer(self, requests: list[Request]) -> list[Reply | Exception]:
+        rows = [
+            Row(self._encode(request.prompt), turn_seed(request.seed, request.sample, request.turn))
+            for request in requests
+        ]
+        # A batch runs until its last row ends, which would take a row with less room past the
+        # end of the context window.
+        by_room: defaultdict[int, list[int]] = defaultdict(list)
+        for index, row in enumerate(rows):
+            by_room[self._room(row)].append(index)
+        answers: dict[int, Reply | Exception] = {}
+        for room, indices in by_room.items():
+            answers |= zip(indices, self._generate([rows[i] for i in indices], room), strict=True)
+        return [answers[index] for index in range(len(rows))]
+
+    def _encode(self, prompt: str) -> list[int]:
+        # A chat template writes the special tokens itself.
+        special = not self._tokenizer.chat_template
+        return list(
+            self._tokenizer.encode(encodable(prompt), add_special_tokens=special, verbose=False)
+        )
+
+    def _room(self, row: Row) -> int:
+        limit = self._decoder.decoding.max_tokens
+        return min(limit, self._window - len(row.prompt)) if self._window else limit
+
+    def _generate(self, rows: list[Row], room: int) -> Sequence[Reply | Exception]:
+        if room < 1:
+            return [self._too_long(row) for row in rows]
+        try:
+            return list(map(self._reply, rows, self._decoder.generate(rows, room)))
+        except torch.OutOfMemoryError:
+            if len(rows) == 1:
+                size = len(rows[0].prompt)
+                return [PolicyError(f"the model ran out of memory on a prompt of {size} tokens")]
+        # Outside the handler, whose traceback holds the memory.
+        half = len(rows) // 2
+        return [*self._generate(rows[:half], room), *self._generate(rows[half:], room)]
+
+    def _too_long(self, row: Row) -> PolicyError:
+        return PolicyError(
+            f"the prompt has {len(row.prompt)} tokens, and the model's context window holds "
+            f"{self._window}: lower --max-steps or --max-tokens"
+        )
+
+    def _reply(self, row: Row, tokens: list[int]) -> Reply:
+        ended = tokens[-1] in self._decoder.end_tokens
+        text = self._tokenizer.decode(tokens[:-1] if ended else tokens, skip_special_tokens=True)
+        opened = self._tokenizer.decode(row.prompt[-8:]).rstrip().endswith("<think>")
+        reasoning, completion = split_reasoning(text, opened)
+        return Reply(
+            completion,
+            reasoning=reasoning,
+            finish_reason=finish_reason("stop" if ended else "length", completion),
+            input_tokens=len(row.prompt),
+            output_tokens=len(tokens),
+        )
+
+
+def split_reasoning(text: str, opened_by_prompt: bool) -> tuple[str | None, str]:
+    """The thinking and the answer, so that an action that was only considered is not taken."""
+    if not (opened_by_prompt or text.lstrip().startswith("<think>")):
+        return None, text
+    thinking, _, answer = text.partition("</think>")
+    return thinking.strip().removeprefix("<think>").strip(), answer.lstrip()
+
+
+def _stop_between_layers(model: torch.nn.Module, closed: threading.Event) -> None:
+    """A check between tokens would come too late: on a CPU, the first can take minutes."""
+    stacks = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    for layer in itertools.chain.from_iterable(stacks):
+        layer.register_forward_pre_hook(lambda *_: _check_open(closed))
+
+
+def _check_open(closed: threading.Event) -> None:
+    if closed.is_set():
+        raise PolicyError("the run has stopped")
