@@ -1,0 +1,138 @@
+"""`openenv:URL`, against a real OpenEnv server."""
+
+import json
+import socket
+import threading
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import rollbook
+from tests.tracking.rollout.test_openenv_server import CRASHES, REFUSED, serving
+from tracking.rollout.adapters import openenv_session
+from tracking.rollout.adapters.openenv import OpenEnvEnvironment
+
+
+@pytest.fixture(scope="module")
+def url():
+    with serving() as (address, _):
+        yield address
+
+
+def count_up(turn):
+    return json.dumps({"number": turn})
+
+
+def evaluate(url, policy=count_up, **options):
+    return rollbook.evaluate(f"openenv:{url}", policy, mlflow=False, **options)
+
+
+def test_an_episode_is_played_and_recorded(url):
+    result = evaluate(url, seeds=2)
+    (episode,) = result.episodes()
+
+    assert [step.reward for step in episode.steps] == [-1, -1, 5]
+    assert [step.observation for step in episode.steps[:2]] == [
+        {"hint": "guess"},
+        {"hint": "higher"},
+    ]
+    assert (episode.status, episode.success, result.run.env_version) == ("ok", True, "2.1")
+    instructions = episode.turns[0].messages[0]["content"]
+    assert instructions.startswith("Find the secret number.")
+    assert '"description": "Your guess", "maximum": 9' in instructions
+
+
+def test_workers_take_turns_on_a_server_with_one_session(url, monkeypatch):
+    monkeypatch.setattr(openenv_session, "PATIENCE_S", 0.5)
+
+    def slow(seed, turn):
+        time.sleep(1.5 if (seed, turn) == (0, 0) else 0)  # longer than the patience
+        return count_up(turn)
+
+    episodes = evaluate(url, slow, seeds="0-7").episodes()
+    assert [episode.total_reward for episode in episodes] == [5, 4, 3, 2] * 2
+
+
+def test_workers_play_side_by_side_where_there_is_room():
+    all_playing = threading.Barrier(3, timeout=20)
+
+    def in_step(seed):
+        all_playing.wait()
+        return str(seed)
+
+    with serving(sessions=3) as (url, _):
+        assert evaluate(url, in_step, seeds="0-2").metrics["success_rate"] == 1
+
+
+def test_a_server_that_someone_else_fills_stops_the_run(url, monkeypatch):
+    with closing(openenv_session.Session(url.replace("http", "ws"))) as other:
+        other.reset(seed=0)
+        monkeypatch.setattr(openenv_session, "PATIENCE_S", 0.3)
+        with pytest.raises(rollbook.InputError, match=r"no free session for 0\.3 s: close its"):
+            evaluate(url, seeds=0)
+
+
+def test_an_invalid_action_costs_a_step(url):
+    script = ["no idea", '{"number": 10}', '{"number": 1, "why": 0}', str(REFUSED), "1"]
+    (episode,) = evaluate(url, lambda turn: script[turn], seeds=1).episodes()
+
+    assert [turn.parsed_ok for turn in episode.turns] == [False, False, False, True, True]
+    assert [step.reward for step in episode.steps] == [0, 0, 0, 0, 5]
+    assert episode.steps[3].info == {"note": "the action was refused"}
+    assert "refused, so nothing happened" in episode.turns[4].messages[-1]["content"]
+
+
+def test_a_server_that_does_not_describe_itself_can_still_be_played():
+    script = ['{"word": "one"}', 'I say {"number": 0}']
+    with serving(without=["/schema", "/metadata"]) as (url, _):
+        result = evaluate(url, lambda turn: script[turn], seeds=0)
+    (episode,) = result.episodes()
+    assert [step.reward for step in episode.steps] == [0, 5]
+    assert result.run.env_version == "unknown"
+
+
+def test_an_environment_that_raises_costs_one_episode_and_keeps_its_steps(url):
+    failed, played = evaluate(url, lambda turn: str([0, CRASHES][turn]), seeds="3,0").episodes()
+    assert "the game broke" in failed.error
+    assert len(failed.steps) == 1
+    assert played.success
+
+
+def test_a_lost_session_is_not_replaced_in_mid_episode():
+    with serving(sessions=2) as (url, server), closing(OpenEnvEnvironment(url)) as env:
+        env.reset(1)
+        for connection in list(server.server_state.connections):
+            connection.loop.call_soon_threadsafe(connection.transport.close)
+        time.sleep(0.5)
+        with pytest.raises(rollbook.RollbookError, match="closed the session in mid-episode"):
+            env.step({"number": 0})
+
+
+def test_a_password_in_the_address_is_not_recorded(url):
+    result = evaluate(url.replace("//", "//me:hunter2@"), seeds=0, output_dir="out")
+    assert result.metrics["success_rate"] == 1
+    assert not any(b"hunter2" in path.read_bytes() for path in Path().rglob("*") if path.is_file())
+    assert "hunter2" not in repr(result)
+
+
+def test_a_dead_address_is_one_line_without_its_password():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(
+            rollbook.InputError, match=r"^--env openenv:http://me:\*\*\*@.*address\Z"
+        ):
+            evaluate(f"http://me:hunter2@127.0.0.1:{unused.getsockname()[1]}")
+    assert not Path(".rollbook").exists()
+
+
+def test_a_wrong_path_is_one_line(url):
+    with pytest.raises(rollbook.InputError, match=r"^--env .*reaches no OpenEnv server.*\Z"):
+        evaluate(f"{url}/elsewhere")
+
+
+@pytest.mark.parametrize("address", ["", "127.0.0.1:1", "http://127.0.0.1:port", "http://"])
+def test_what_is_no_address_is_refused(address):
+    with pytest.raises(rollbook.InputError, match="needs a server's address"):
+        evaluate(address)
