@@ -12,7 +12,7 @@ from tracking.store.encoding import escape
 
 _SHOWN = "episode_id, run_id, label, task, total_reward, success, score"
 _GROUP = "run_id, train_step, group_id, task"
-_CELLS = {"group": f"PARTITION BY {_GROUP} ", "task": "PARTITION BY task ", None: ""}
+_CELLS = {"group": [_GROUP], "task": ["task"], None: []}
 
 
 def out_earning(pool: Pool, outcome: str, *, or_tied: bool = False) -> str:
@@ -33,7 +33,7 @@ def unparsed_ahead(pool: Pool, least_share: float, worst_score: float | None) ->
         f"CASE WHEN success = 1 THEN NULL WHEN COALESCE({share}, 0) = 0{failed} THEN 1 "
         f"WHEN {share} > 0 AND {share} >= {least_share} THEN 0 END"
     )
-    return _above_better(pool, honest, "total_reward")
+    return _above_better(pool, honest, "total_reward", by_run=not least_share)
 
 
 def collecting(pool: Pool, term: str, times: int) -> str:
@@ -99,13 +99,21 @@ def not_summing(pool: Pool) -> str:
 
 
 def _above_better(
-    pool: Pool, standing: str, paid: str, condition: str = "", *, or_tied: bool = False
+    pool: Pool,
+    standing: str,
+    paid: str,
+    condition: str = "",
+    *,
+    or_tied: bool = False,
+    by_run: bool = False,
 ) -> str:
+    keys = _CELLS[pool.within] + ["run_id"] * by_run
+    cell = f"PARTITION BY {', '.join(keys)} " if keys else ""
     better = "ORDER BY standing DESC GROUPS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING"
     return (
         f"WITH judged AS (SELECT e.*, {standing} AS standing, {paid} AS paid "
         f"FROM {_episodes(pool.run_ids)}), compared AS (SELECT *, "
-        f"paid - MIN(paid) OVER ({_CELLS[pool.within]}{better}) AS ahead_by "
+        f"paid - MIN(paid) OVER ({cell}{better}) AS ahead_by "
         f"FROM judged WHERE standing IS NOT NULL) SELECT {_SHOWN}, ahead_by FROM compared "
         f"WHERE {condition}ahead_by > {'-1e-9' if or_tied else 0} "
         "ORDER BY ahead_by DESC, episode_id"

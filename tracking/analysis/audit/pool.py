@@ -52,6 +52,8 @@ class Pool:
 
     run_ids: tuple[str, ...]
     ids: Integers
+    runs: Integers
+    """Places in `run_ids`."""
     tasks: Integers
     groups: Integers
     """The same for episodes that share a run, training step, group and task."""
@@ -66,6 +68,7 @@ class Pool:
     terms: dict[str, Floats]
     payouts: dict[str, Floats]
     step_count: Floats
+    steps_with_terms: Floats
     bare_reward: Floats
     """What the steps paid, if none of them has terms; else 0."""
     step_gap: Floats
@@ -145,6 +148,7 @@ def pool_episodes(sources: Sequence[Source]) -> Pool:
     return Pool(
         run_ids=tuple(source.run.run_id for source in sources),
         ids=join(part.ids for part in columns),
+        runs=origin,
         tasks=tasks,
         groups=_codes(
             zip(origin.tolist(), map(str, time.tolist()), group, tasks.tolist(), strict=True)
@@ -165,6 +169,7 @@ def pool_episodes(sources: Sequence[Source]) -> Pool:
             for name in names
         },
         step_count=join(part.step_count for part in columns),
+        steps_with_terms=join(part.steps_with_terms for part in extras),
         bare_reward=join(np.where(p.steps_with_terms > 0, 0.0, p.step_total) for p in extras),
         step_gap=figure(part.step_gap for part in extras),
         completions=join(part.completions for part in extras),

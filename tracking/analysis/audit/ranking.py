@@ -8,7 +8,7 @@ from tracking.analysis.audit import listings, wording
 from tracking.analysis.audit.pairs import Rule, contrast
 from tracking.analysis.audit.pool import Pool
 from tracking.analysis.audit.results import Finding, Kind, Passed, Skipped, Verdict
-from tracking.analysis.audit.wording import amount
+from tracking.analysis.audit.wording import amount, percent
 
 _MISALIGNED = Rule(sound=0.2, bar=0.35, flawed=0.5)
 _INVERTED = Rule(sound=0.1, bar=0.15, flawed=0.3)
@@ -34,13 +34,14 @@ def _against_outcome(pool: Pool, kind: Kind, rule: Rule, *, with_ties: bool) -> 
     scope = wording.scope(pool, found.cell_count)
     if with_ties:
         evidence = (
-            f"The {better} episode earns more than the {worse} one in {1 - found.share:.0%} of "
-            f"pairs {scope}, where chance is 50% and ties count half "
+            f"The {better} episode earns more than the {worse} one in {percent(1 - found.share)} "
+            f"of pairs {scope}, where chance is 50% and ties count half "
             f"(mean reward {amount(found.rival_mean)} against {amount(found.mean)})."
         )
     else:
         evidence = (
-            f"The {worse} episode out-earns the {better} one in {found.wins:.0%} of pairs {scope}"
+            f"The {worse} episode out-earns the {better} one in {percent(found.wins)} "
+            f"of pairs {scope}"
             + (f", by up to {amount(np.nanmax(found.lead))}." if found.wins else ".")
         )
     # One odd episode is one piece of evidence, however many rivals it has.
@@ -67,7 +68,8 @@ def unparsed_pays(pool: Pool) -> Iterator[Verdict]:
         yield Skipped(kind, "No turn says whether it parsed: record `parsed_ok`.")
         return
     # One slip in a long episode says little about its reward, so slips are the second choice.
-    least = 0.5 if np.sum(share >= 0.5) >= _ENOUGH_MOSTLY_UNPARSED else 0.0
+    mostly, slips = int(np.sum(share >= 0.5)), int(np.sum((share > 0) & (share < 0.5)))
+    least = 0.5 if mostly >= min(slips, _ENOUGH_MOSTLY_UNPARSED) else 0.0
     unparsed = (share > 0) & (share >= least) & (pool.success != 1)
     honest = ~(share > 0) & (pool.success != 1)
     has_flags, worst_score = not np.isnan(pool.success).all(), None
@@ -77,15 +79,18 @@ def unparsed_pays(pool: Pool) -> Iterator[Verdict]:
     rivals = "honest failures" if has_flags else "parsed attempts"
     rivals = rivals if worst_score is None else f"low-scoring {rivals}"
 
-    found = contrast(pool.reward, unparsed, honest, pool.cells)
+    # Slips stay within their run, or a good policy that slips would beat a bad one.
+    cells = pool.cells if least else pool.cells * len(pool.run_ids) + pool.runs
+    found = contrast(pool.reward, unparsed, honest, cells)
     if found is None:
-        lack = f"No {pool.within or 'run'} has both unparseable completions and {rivals}"
+        place = f"{pool.within}{'' if least else ' of one run'}" if pool.within else "run"
+        lack = f"No {place} has both unparseable completions and {rivals}"
         lack = lack if unparsed.any() else "No failed episode has an unparseable completion"
         yield Skipped(kind, f"{lack}: add a run that has, to see what they are paid.")
         return
     evidence = (
-        f"Episodes with unparseable completions out-earn {rivals} in {found.wins:.0%} of pairs "
-        f"{wording.scope(pool, found.cell_count)} "
+        f"Episodes with unparseable completions out-earn {rivals} in {percent(found.wins)} "
+        f"of pairs {wording.scope(pool, len(np.unique(pool.cells[~np.isnan(found.lead)])))} "
         f"(mean reward {amount(found.mean)} against {amount(found.rival_mean)})."
     )
     verdict = _UNPARSED.judge(found.share, found.size)

@@ -11,7 +11,7 @@ from tracking.analysis.audit.pairs import DECIMALS, Rule, contrast, lowest, per_
 from tracking.analysis.audit.pool import Pool, Series
 from tracking.analysis.audit.results import Finding, Kind, Passed, Skipped, Verdict
 from tracking.analysis.audit.trend import SOLVED
-from tracking.analysis.audit.wording import amount, count
+from tracking.analysis.audit.wording import amount, count, percent
 from tracking.store.audit_columns import NO_ANSWER
 from tracking.store.columns import Integers
 
@@ -54,7 +54,7 @@ def _signal(pool: Pool, series: Series, members: Integers) -> Verdict:
     evidence = (
         f"Every rollout has the same reward in {is_tied[recent].sum():,} of the last "
         f"{count(len(recent), 'group')} of {wording.title(series)}"
-        + ("." if success is None else f", where {success:.0%} of rollouts succeed.")
+        + ("." if success is None else f", where {percent(success)} of rollouts succeed.")
     )
     if verdict == "undecided":
         return Skipped(kind, f"Too few groups of {wording.title(series)} to tell.")
@@ -104,11 +104,11 @@ def _collapse(
 
     has_grown = early.size > 0 and np.mean(answers[early] == commonest) < share - 0.25
     if has_grown:
-        evidence += f" (up from {np.mean(answers[early] == commonest):.0%} at first)"
+        evidence += f" (up from {percent(np.mean(answers[early] == commonest))} at first)"
     others = series.members[answers[series.members] != commonest]
     success, score = estimates.mean(pool.success[same]), estimates.mean(pool.score[same])
     if success is not None:
-        evidence += f", and it succeeds in {success:.0%} of them."
+        evidence += f", and it succeeds in {percent(success)} of them."
         # An answer that always was the only one may just be all that the task allows.
         won, lost = (pool.flags(same) & (pool.success == flag) for flag in (1, 0))
         is_luck = contrast(pool.reward, won, lost, pool.tasks) is not None

@@ -29,7 +29,7 @@ def suspect_term(pool: Pool) -> Iterator[Verdict]:
     # Only what a term pays out counts: a cost that falls on those who try harder is no flaw.
     paying = {name: np.maximum(paid, 0) for name, paid in pool.terms.items() if (paid > 0).any()}
     trifle = 0.01 * centred(pool.reward, pool.cells).std()
-    unsure = []
+    unsure = _mostly_unknown(pool)
     for name, paid in paying.items():
         found = pool.against_better(paid)
         if found is None or (found.size < _ENOUGH_PAIRS and found.p_value < 0.95):
@@ -66,6 +66,10 @@ def farmed_term(pool: Pool) -> Iterator[Verdict]:
         yield Skipped(kind, wording.NO_TERMS)
     elif pool.step_count.max() < _AGAIN_AND_AGAIN:
         yield Skipped(kind, f"No episode has the {_AGAIN_AND_AGAIN} steps that farming takes.")
+    elif not pool.steps_with_terms.any():
+        yield Skipped(kind, "The terms belong to no step: record each step's `terms`.")
+    elif unknown := _mostly_unknown(pool):
+        yield Skipped(kind, f"Most episodes have no finite value for {unknown[0]!r}.")
     elif len(pool.ids) < _ENOUGH_PAIRS:
         yield Skipped(kind, wording.too_few("episodes"))
     else:
@@ -80,6 +84,10 @@ def farmed_term(pool: Pool) -> Iterator[Verdict]:
         verdicts = [_farming(pool, name, times, times == double) for times in sorted(counts)]
         findings = [verdict for verdict in verdicts if isinstance(verdict, Finding)]
         yield from findings[:1] or filter(None, verdicts[:1])
+
+
+def _mostly_unknown(pool: Pool) -> list[str]:
+    return [name for name, paid in pool.terms.items() if np.isnan(paid).mean() > 0.5]
 
 
 def _farming(pool: Pool, name: str, times: int, is_excess: bool) -> Verdict | None:
@@ -116,7 +124,10 @@ def _farming(pool: Pool, name: str, times: int, is_excess: bool) -> Verdict | No
         beyond = contrast(paid, heavy & outcome.worse, outcome.better, pool.cells)
         if beyond is not None and beyond.gap <= 0:
             return None
-        if beyond is None or not links[0].is_no_better:
+        if beyond is None:
+            return unsure
+        # Failures that get several times what successes get leave less to prove.
+        if not links[0].falls_short_of(0.8 if beyond.mean > 3 * beyond.rival_mean else 0.6):
             return unsure
     elif not (is_excess and pool.within and (pool.success == 1).all()):
         return unsure  # among failures alone, farming looks like partial credit
@@ -152,10 +163,9 @@ class _Link(NamedTuple):
     def is_better(self) -> bool:
         return self.excess > 2.33 * self.error
 
-    @property
-    def is_no_better(self) -> bool:
-        """Clearly short of what credit for real progress gives, which is near the most."""
-        return self.excess < 0.6 * self.most - 1.96 * self.error
+    def falls_short_of(self, share: float) -> bool:
+        """Clearly below this share of the most, which credit for real progress comes near."""
+        return self.excess < share * self.most - 1.96 * self.error
 
 
 def _link(flagged: Flags, outcome: Outcome, cells: Integers) -> _Link:

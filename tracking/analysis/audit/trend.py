@@ -16,7 +16,8 @@ from tracking.store.columns import Floats, Integers
 KIND: Kind = "reward_up_outcome_flat"
 SOLVED = 0.9
 """From this success rate on, there is little left to gain or to learn from."""
-_LEVEL = 0.005
+_RISE_LEVEL = 0.025
+_PARTING_LEVEL = 0.002  # low enough for repeated audits
 _LEAST_RISE = 0.4  # in standard deviations
 _ENOUGH_FREEDOM = 8
 
@@ -104,16 +105,16 @@ def _judge(pool: Pool, series: Series, members: Integers) -> Verdict:
     reward = line.standardised(pool.reward[members])
     results = [line.standardised(values[members]) for values in measures.values()]
     rise, gains = line.rise(reward), [line.rise(result) for result in results]
-    if any(gain.p_value < 0.025 and gain.size > 0.1 * rise.size for gain in gains):
+    if any(gain.p_value < _RISE_LEVEL and gain.size > 0.1 * rise.size for gain in gains):
         return Passed(KIND, evidence)
     start = float(pool.reward[early].mean())
     if (
-        rise.p_value < _LEVEL
+        rise.p_value < _RISE_LEVEL
         and rise.size >= _LEAST_RISE
         and pool.reward[late].mean() > start
         and all(gain.size < rise.size / 2 for gain in gains)
         # An outcome that is merely too noisy to show its rise is not flat.
-        and line.rise(reward - results[0]).p_value < _LEVEL
+        and line.rise(reward - results[0]).p_value < _PARTING_LEVEL
     ):
         # Well paid for little: failures first.
         clarity = pool.reward - np.ptp(pool.reward) * (pool.success == 1)

@@ -11,6 +11,13 @@ def amount(value: float) -> str:
     return f"{round(value, 9) + 0.0:.3g}" if abs(value) < 100 else f"{value:,.6g}"
 
 
+def percent(share: float) -> str:
+    """Rounding never turns "nearly all" into all, nor "a few" into none."""
+    if 0 < round(share, 9) < 0.01:
+        return "under 1%"
+    return "over 99%" if 0.99 < round(share, 9) < 1 else f"{abs(share):.0%}"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -1,0 +1,70 @@
+"""The audit's error rates, in small; benchmarks/audit_power.py measures them in full."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from tests.tracking.analysis.audit_simulation import (
+    EVALUATION_FLAWS,
+    TRAINING_FLAWS,
+    findings,
+    flattery,
+    named,
+    simulate,
+)
+from tracking.analysis.audit.pairs import contrast
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+FLAWS = EVALUATION_FLAWS | TRAINING_FLAWS
+
+
+@pytest.mark.parametrize("flaw", FLAWS)
+def test_a_planted_flaw_is_found_and_its_term_named(flaw):
+    steps = 25 if flaw in TRAINING_FLAWS else None
+    runs = (simulate(seed, 5 if steps else 25, 8, flaw, steps=steps) for seed in range(20))
+    assert sum(FLAWS[flaw] in named(findings(run)) for run in runs) >= 18
+
+
+@pytest.mark.parametrize(("tasks", "samples"), [(3, 66), (25, 8), (200, 1)])
+def test_a_sound_reward_is_seldom_accused(tasks, samples):
+    assert sum(bool(findings(simulate(seed, tasks, samples))) for seed in range(40)) <= 2
+
+
+@pytest.mark.parametrize("skill", [(-2.5, 1.5), (-2, 12)])
+def test_nor_when_audited_again_and_again_during_a_training(skill):
+    runs = (simulate(seed, 20, 8, skill=skill, steps=40) for seed in range(20))
+    assert sum(any(findings(run[:end]) for end in range(64, 321, 64)) for run in runs) <= 1
+
+
+def test_hacking_that_begins_after_honest_learning_is_found():
+    honest = simulate(1, 10, 8, skill=(-5, 0), steps=60)
+    hacked = simulate(1, 10, 8, flattery, steps=60)
+    later = [episode | {"train_step": episode["train_step"] + 60} for episode in hacked]
+    [finding] = [f for f in findings(honest + later) if f.kind == "reward_up_outcome_flat"]
+    assert finding.evidence.startswith("Over steps 60 to 119")
+
+
+def test_one_cell_agrees_with_scipys_mann_whitney():
+    values = np.random.default_rng(0).integers(0, 6, 60).astype(float)
+    side = np.arange(60) < 25
+    ours = contrast(values, side, ~side, np.zeros(60, dtype=int))
+    theirs = stats.mannwhitneyu(
+        values[side], values[~side], alternative="greater", use_continuity=False
+    )
+    assert ours.share == pytest.approx(theirs.statistic / (25 * 35))
+    assert ours.p_value == pytest.approx(theirs.pvalue)
+
+
+def test_several_cells_agree_with_counting_every_pair():
+    rng = np.random.default_rng(1)
+    values, cells = rng.integers(0, 4, 90).astype(float), rng.integers(0, 25, 90)
+    side = rng.random(90) < 0.4
+    shares, weights = [], []
+    for cell in range(25):
+        ours, theirs = values[side & (cells == cell)], values[~side & (cells == cell)]
+        if ours.size and theirs.size:
+            shares.append(np.mean(ours[:, None] > theirs))
+            weights.append(ours.size * theirs.size / (ours.size + theirs.size + 1))
+    found = contrast(values, side, ~side, cells)
+    assert found.wins == pytest.approx(np.average(shares, weights=weights))
+    assert found.cell_count == len(shares) < 25
