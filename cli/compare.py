@@ -1,12 +1,19 @@
 """The command that says whether a run is better."""
 
 import sys
+from pathlib import Path
 
 import click
 
-from .options import echo_json, home_option, json_option, tell
-
-_GATE_FAILED = 3
+from .options import (
+    GATE_FAILED,
+    deliver_report,
+    echo_json,
+    home_option,
+    json_option,
+    report_options,
+    tell,
+)
 
 
 @click.command()
@@ -23,6 +30,7 @@ _GATE_FAILED = 3
 @click.option(
     "--fail-if-worse", is_flag=True, help="Exit 3 if a candidate is worse, or has no value."
 )
+@report_options
 @json_option
 @home_option
 def compare(
@@ -31,6 +39,8 @@ def compare(
     metric: str,
     lower_is_better: bool,
     fail_if_worse: bool,
+    output: Path | None,
+    publish: bool,
     as_json: bool,
     home: str | None,
 ) -> None:
@@ -46,6 +56,7 @@ def compare(
     result = compare_runs(
         baseline, *candidates, metric=metric, lower_is_better=lower_is_better, home=home
     )
+    deliver_report(result, output, publish)
     if as_json:
         echo_json(result.as_dict())
     else:
@@ -55,4 +66,4 @@ def compare(
     if fail_if_worse and result.gate_failures:
         for failure in result.gate_failures:
             tell(f"--fail-if-worse: {one_line(failure)}")
-        sys.exit(_GATE_FAILED)
+        sys.exit(GATE_FAILED)

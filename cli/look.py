@@ -1,15 +1,24 @@
 """Commands that look at what is stored."""
 
 import sys
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from .options import PATH, echo_json, home_option, json_option, tell
 
+if TYPE_CHECKING:
+    from tracking.run import Run
+
 _EPISODES_LISTED = 20
 _FORMATS = ("table", "csv", "json", "parquet")
+
+
+def _listed(found: Iterable[tuple["Run", object]]) -> list[dict[str, Any]]:
+    return [run.as_dict() | {"summary": figures} for run, figures in found]
 
 
 @click.command()
@@ -23,7 +32,7 @@ def runs(limit: int | None, as_json: bool, home: str | None) -> None:
 
     found = list_runs(home, limit)
     if as_json:
-        echo_json([run.as_dict() | {"summary": figures} for run, figures in found])
+        echo_json(_listed(found))
     elif found:
         click.echo(runs_table(found))
     else:
@@ -43,8 +52,8 @@ def runs(limit: int | None, as_json: bool, home: str | None) -> None:
 @home_option
 def show(run: str, episode_id: int | None, as_json: bool, home: str | None) -> None:
     """Show a run's summary, or one of its episodes."""
-    from tracking.api.look import show_episode, show_run
-    from tracking.reports.terminal import episodes_table
+    from tracking.api.look import list_checkpoints, show_episode, show_run
+    from tracking.reports.terminal import episodes_table, runs_table
     from tracking.reports.transcript import transcript
 
     if episode_id is not None:
@@ -55,10 +64,11 @@ def show(run: str, episode_id: int | None, as_json: bool, home: str | None) -> N
             click.echo(transcript(episode_id, episode))
         return
     result = show_run(run, home)
+    checkpoints = list_checkpoints(result)
     if as_json:
-        echo_json(result.as_dict())
+        echo_json(result.as_dict() | {"checkpoints": _listed(checkpoints)})
         return
-    click.echo(repr(result))
+    click.echo(repr(result) + (f"\n\n{runs_table(checkpoints)}" if checkpoints else ""))
     if count := result.summary.count("episode_count"):
         click.echo("\n" + episodes_table(islice(result.numbered_episodes(), _EPISODES_LISTED)))
         if count > _EPISODES_LISTED:

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+if TYPE_CHECKING:
+    from tracking.api.reporting import Reportable
+
+GATE_FAILED = 3
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)
 
@@ -39,6 +43,20 @@ mlflow_option = click.option(
     default=True,
     help="Leave publishing to 'rollbook sync'.",
 )
+
+
+report_options = combine(
+    click.option("--output", type=PATH, help="Write the report to this HTML file."),
+    click.option("--publish", is_flag=True, help="Add the report to the runs in MLflow."),
+)
+
+
+def deliver_report(result: "Reportable", output: Path | None, publish: bool) -> None:
+    if output:
+        result.save_report(output)
+        tell(f"The report is in {output}.")
+    if publish and (artifact := result.publish_report()):
+        tell(f"The report is {artifact} among the runs' artifacts.")
 
 
 def echo_json(value: Any) -> None:

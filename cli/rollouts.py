@@ -98,7 +98,7 @@ def prompt(output_file: Path | None, **options: Any) -> None:
     from tracking.reports.strict_json import strict_json
 
     with redirect_stdout(sys.stderr):
-        text = strict_json(first_prompt(**options), indent=2, sort_keys=True)
+        text = strict_json(first_prompt(**options), indent=2)
     if output_file:
         with replacing(output_file, "--output-file") as file:
             file.write(f"{text}\n".encode())

@@ -143,6 +143,11 @@ class Episode(Record):
         index = step if named is None else named
         return index if 0 <= index < len(self.turns) else None
 
+    def paid_by(self, term: str) -> float | None:
+        """What a term paid over the whole episode."""
+        parts = [self.terms, *(step.terms for step in self.steps)]
+        return total(terms.get(term, 0.0) for terms in parts)
+
     def _default_task(self) -> str:
         if self.seed is not None:
             return "/".join(filter(None, [self.scenario, self.difficulty, f"seed-{self.seed}"]))

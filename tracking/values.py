@@ -30,14 +30,14 @@ def _convert(value: Any, unknown: Callable[[Any], Any], parents: tuple[int, ...]
     if id(value) in parents or len(parents) > MAX_DEPTH:
         return unknown(value)
     parents = (*parents, id(value))
-    if isinstance(value, Mapping):
+    if isinstance(value, list | tuple):
+        return [_convert(item, unknown, parents) for item in value]
+    if isinstance(value, dict | Mapping):  # a dict is recognised much sooner by its own type
         converted: dict[str, Any] = {}
         for key, item in value.items():
             name = key if type(key) is str else _free_name(key, value, converted)
-            converted[name] = _convert(item, unknown, parents)
+            converted[name] = item if type(item) in _SCALARS else _convert(item, unknown, parents)
         return converted
-    if isinstance(value, list | tuple):
-        return [_convert(item, unknown, parents) for item in value]
     simpler = _simplify(value)
     return unknown(value) if simpler is value else _convert(simpler, unknown, parents)
 

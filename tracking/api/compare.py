@@ -1,4 +1,4 @@
-"""`compare`: whether runs are better than a baseline. It only reads, and never loads MLflow."""
+"""`compare`: whether runs are better than a baseline. Comparing only reads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any
 
 from tracking.analysis.comparison.candidates import Candidate, ComparedRun, compare_sides
 from tracking.analysis.comparison.sides import REWARD, choose_measures, name_sides
+from tracking.api.reporting import Report, Reportable
 from tracking.api.results import RunResult
 from tracking.errors import InputError
 from tracking.reports import comparison_text as words
@@ -18,7 +19,7 @@ from tracking.store.database import Store
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(Reportable):
     """Candidates against a baseline."""
 
     baseline: ComparedRun
@@ -69,6 +70,13 @@ class Comparison:
                 for candidate, headline in zip(self.candidates, self.headlines, strict=True)
             ],
         }
+
+    def _report(self, store: Store) -> Report:
+        from tracking.reports.html.comparison_report import comparison_report
+
+        page = comparison_report(store, self.baseline, self.candidates, self.warnings)
+        runs = [side.run for side in (self.baseline, *self.candidates)]
+        return Report("compare", page, runs, self.metric)
 
     def __repr__(self) -> str:
         warnings = "".join(f"\nWarning: {one_line(warning)}" for warning in self.warnings)

@@ -27,6 +27,11 @@ def show_run(reference: str, home: StrPath | None = None) -> RunResult:
         return RunResult(run, summarize_run(store, run), store.home)
 
 
+def list_checkpoints(result: RunResult) -> list[tuple[Run, dict[str, float | None]]]:
+    with Store(result.home) as store:
+        return [(run, _figures(store, run)) for run in runs.list_checkpoints(store, result.run)]
+
+
 def show_episode(reference: str, episode_id: int, home: StrPath | None = None) -> Episode:
     with Store(Home.locate(home)) as store:
         return find_episode(store, runs.find_run(store, reference).run_id, episode_id)

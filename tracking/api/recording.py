@@ -13,7 +13,6 @@ from tracking.episode import Episode
 from tracking.errors import RollbookError, first_line
 from tracking.provenance import collect_provenance
 from tracking.publish.publisher import Publisher, PublishError
-from tracking.publish.runs import publish_run
 from tracking.redaction import redact, redact_settings
 from tracking.reports.rollout_files import STEMS, write_rollout_file
 from tracking.run import Metric, Run, RunStatus, now
@@ -85,9 +84,11 @@ class Recording:
             status, reason = "failed", redact(first_line(error))
         elif count and count == summary.count("error_episode_count"):
             status, reason = "failed", "every episode errored"
-        runs.log_metrics(
-            store, self.run.run_id, [Metric(*item) for item in summary.metrics.items()]
-        )
+        figures = summary.metrics.items()
+        runs.log_metrics(store, self.run.run_id, [Metric(*figure) for figure in figures])
+        if self.run.parent_run_id and status == "finished":  # so that the parent charts them
+            step = self.run.checkpoint_step
+            runs.log_metrics(store, self.run.parent_run_id, [Metric(*f, step) for f in figures])
         self.run = runs.update_run(store, self.run, status=status, error=reason, finished_at=now())
         file = self._write_file(summary) if self.run.kind in STEMS and error is None else None
         return RunResult(self.run, summary, self._home, file)
@@ -103,8 +104,10 @@ class Recording:
             ) from error
 
     def _publish(self, publisher: Publisher) -> None:
+        from tracking.api.publishing import publish  # brings the audit, which --no-mlflow spares
+
         try:
-            self.run = publish_run(self._store, self.run, self.result.summary, publisher)
+            self.run = publish(self._store, self.run, publisher, self.result.summary)
             self.result = replace(self.result, run=self.run)
         except (PublishError, OSError) as error:
             log.warning("%s. The run is stored: 'rollbook sync' publishes it later", error)

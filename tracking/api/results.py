@@ -57,4 +57,5 @@ class RunResult:
         }
 
     def __repr__(self) -> str:
-        return f"{run_heading(self.run)}\n{summary_text(self.summary)}"
+        has_episodes = self.summary.count("episode_count") > 0
+        return run_heading(self.run) + (f"\n{summary_text(self.summary)}" if has_episodes else "")

@@ -1,8 +1,8 @@
 """Bringing MLflow up to date with the store."""
 
-from tracking.api.results import summarize_run
+from tracking.api.publishing import publish_alone
 from tracking.publish.publisher import Publisher
-from tracking.publish.runs import publish_run, revision
+from tracking.publish.runs import revision
 from tracking.run import Run
 from tracking.settings import Home, StrPath
 from tracking.store.database import NoStoreError, Store
@@ -19,15 +19,19 @@ def sync(home: StrPath | None = None) -> tuple[list[Run], list[Run]]:
     published, unchanged = [], []
     with Publisher(place) as publisher, Store(place, write=True) as store:
         known = publisher.published()
-        for run in reversed(list_runs(store)):
+        done: dict[str | None, Run] = {}
+        parents_first = sorted(
+            list_runs(store), key=lambda r: (bool(r.parent_run_id), r.created_at)
+        )
+        for run in parents_first:
             there = known.get(run.run_id)
             # A run that someone deleted in MLflow stays deleted.
-            if there is None or not (
-                there["is_deleted"] or there["revision"] == revision(store, run)
-            ):
-                published.append(publish_run(store, run, summarize_run(store, run), publisher))
-                continue
-            if run.mlflow_run_id != there["mlflow_run_id"]:
-                update_run(store, run, mlflow_run_id=there["mlflow_run_id"])
-            unchanged.append(run)
+            if there and (there["is_deleted"] or there["revision"] == revision(store, run)):
+                if run.mlflow_run_id != there["mlflow_run_id"]:
+                    run = update_run(store, run, mlflow_run_id=there["mlflow_run_id"])
+                unchanged.append(run)
+            else:
+                run = publish_alone(store, run, done.get(run.parent_run_id), publisher)
+                published.append(run)
+            done[run.run_id] = run
     return published, unchanged

@@ -1,4 +1,4 @@
-"""Every call to MLflow. Only the publisher's process imports this module."""
+"""Experiments and runs in MLflow. Only the publisher's process imports this module."""
 
 import time
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from mlflow import MlflowClient, MlflowException
 from mlflow.entities import LifecycleStage, Metric, Param, Run, RunTag, ViewType
 
 from tracking.publish import local
+from tracking.publish.client_traces import log_traces
 from tracking.publish.messages import REVISION_TAG, RUN_TAG, Destination, Publication, Published
 
 
@@ -45,7 +46,8 @@ class Experiment:
         """Bring one run up to date, and return its MLflow id. What is there already is left."""
         run = self._find_or_create_run(publication)
         run_id: str = run.info.run_id
-        if run.data.tags.get(REVISION_TAG) == publication["revision"]:
+        is_deleted = run.info.lifecycle_stage == LifecycleStage.DELETED
+        if is_deleted or run.data.tags.get(REVISION_TAG) == publication["revision"]:
             return run_id
         params, tags = publication["params"], publication["tags"]
         self._client.log_batch(
@@ -56,14 +58,20 @@ class Experiment:
             synchronous=True,
         )
         self._client.log_artifacts(run_id, publication["artifacts"])
+        if publication["traces"]:
+            uri, start_ms = self._client.tracking_uri, publication["start_ms"]
+            log_traces(uri, self.id, run_id, start_ms, publication["traces"])
         if publication["end_ms"] is not None:
             self._client.set_terminated(run_id, publication["status"], publication["end_ms"])
         self._client.set_tag(run_id, REVISION_TAG, publication["revision"], synchronous=True)
         return run_id
 
+    def attach(self, mlflow_run_id: str, file: str, folder: str) -> None:
+        self._client.log_artifact(mlflow_run_id, file, folder)
+
     def _new_metrics(self, run: Run, publication: Publication) -> Iterator[Metric]:
         """MLflow would keep a value that is sent again as a second point."""
-        stamp = publication["end_ms"] or int(time.time() * 1000)
+        stamp = int(time.time() * 1000)
         known: dict[str, dict[int, float]] = {}
         for key, value, step in publication["metrics"]:
             if key not in known:

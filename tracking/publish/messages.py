@@ -1,6 +1,6 @@
 """What passes between Rollbook and the process that talks to MLflow."""
 
-from typing import TypedDict
+from typing import Any, TypedDict
 
 RUN_TAG = "rollbook.run_id"
 REVISION_TAG = "rollbook.revision"
@@ -11,6 +11,28 @@ class Destination(TypedDict):
     tracking_uri: str | None
     """None for the home's own database."""
     experiment: str
+
+
+class SpanRecord(TypedDict):
+    name: str
+    kind: str
+    inputs: Any
+    outputs: Any
+    seconds: float
+    tokens: tuple[int, int] | None
+    """In and out."""
+
+
+class TraceRecord(TypedDict):
+    episode_id: int
+    chosen_as: str
+    request: str
+    """With `response`, the trace's line in the UI's list."""
+    response: str
+    error: str | None
+    spans: list[SpanRecord]
+    """The root first."""
+    assessments: dict[str, float | bool]
 
 
 class Publication(TypedDict):
@@ -27,6 +49,7 @@ class Publication(TypedDict):
     tags: dict[str, str]
     metrics: list[tuple[str, float, int]]
     """Key, value and step."""
+    traces: list[TraceRecord]
     artifacts: str
     """A folder."""
 

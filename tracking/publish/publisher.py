@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any, Self, cast
 
 from tracking.errors import RollbookError
@@ -61,6 +62,10 @@ class Publisher:
 
     def publish(self, publication: Publication) -> str:
         return cast(str, self._ask("publish", publication))
+
+    def attach(self, mlflow_run_id: str, file: Path, folder: str) -> None:
+        """Add a file to a run's artifacts, in place of any of the same name."""
+        self._ask("attach", mlflow_run_id, str(file), folder)
 
     def close(self) -> None:
         with suppress(BrokenPipeError), self._process:

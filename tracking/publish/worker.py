@@ -14,6 +14,10 @@ def main() -> None:
     os.dup2(2, 1)
     # Importing MLflow makes a million objects and no garbage; collecting would only slow it.
     gc.disable()
+    if not os.environ.get("MLFLOW_TRACKING_URI"):
+        # MLflow loads these for its datasets if it can, which takes a second, and does without
+        # them as mlflow-skinny. Another server's plug-ins might not, so only for our own.
+        sys.modules.update(dict.fromkeys(["pandas", "scipy"]))  # type: ignore[arg-type]
     from tracking.publish.client import Experiment
 
     experiment, failure = None, None

@@ -181,7 +181,7 @@ def _metrics_table(candidate: Candidate) -> str:
         (
             *(one_line(name, 40), number(result.baseline_mean), number(result.candidate_mean)),
             *(number(result.difference, signed=True), interval(result.interval, signed=True)),
-            *(_p(result.p_value), _METHODS[result.method]),
+            *(p_text(result.p_value), _METHODS[result.method]),
             MISSING if result.difference is None else result.verdict.replace("_", " "),
         )
         for name, result in candidate.metrics.items()
@@ -231,7 +231,7 @@ def _about(count: int, noun: str) -> str:
     return f"If the difference is real, about {plural(count, noun)}"
 
 
-def _p(value: float | None) -> str:
+def p_text(value: float | None) -> str:
     if value is None:
         return MISSING
     # Rounded up to 0.05, a p-value would seem to contradict its verdict.
@@ -240,4 +240,4 @@ def _p(value: float | None) -> str:
 
 
 def _p_relation(value: float) -> str:
-    return _p(value) if value < 1e-4 else f"= {_p(value)}"
+    return p_text(value) if value < 1e-4 else f"= {p_text(value)}"

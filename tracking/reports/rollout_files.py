@@ -4,7 +4,6 @@ A trace is an episode's `metadata` and a traced step is its `info`, with the rew
 is how the stellarator's keys get there without this module knowing them.
 """
 
-import textwrap
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
@@ -21,8 +20,6 @@ from tracking.store.database import Store
 from tracking.store.episodes import iter_episodes
 
 STEMS = {"replay": "llm_rollout", "monitor": "llm_monitor", "evaluate": "llm_evaluate"}
-# Indenting takes Python's slow encoder, and nobody reads a larger file by eye.
-_MAX_INDENTED_EPISODES = 100
 
 
 def file_name(run: Run, attempt: int = 1) -> str:
@@ -82,7 +79,7 @@ def _write(store: Store, run: Run, summary: Summary, file: IO[str]) -> None:
     if run.kind == "replay":
         episode_id, episode = next(episodes)
         whole = head | {"seed": episode.seed, "trace": trace(episode_id, episode)}
-        file.write(strict_json(whole, indent=2, sort_keys=True) + "\n")
+        file.write(strict_json(whole, indent=2) + "\n")
     else:
         _stream(file, run, head, episodes, summary)
 
@@ -94,7 +91,6 @@ def _stream(
     episodes: Iterator[tuple[int, Episode]],
     summary: Summary,
 ) -> None:
-    indent = 2 if summary.count("episode_count") <= _MAX_INDENTED_EPISODES else None
     entry = _evaluation_entry if run.kind == "evaluate" else trace
     seeds: list[int | None] = []
     # Readers expect each mean to be that of the traces, even where a trace has a stand-in, such
@@ -104,8 +100,8 @@ def _stream(
     }
     file.write(_members(head, "{\n") + ',\n  "episodes": [')
     for episode_id, episode in episodes:
-        text = strict_json(entry(episode_id, episode), indent=indent, sort_keys=True)
-        file.write((",\n" if seeds else "\n") + textwrap.indent(text, "    "))
+        text = strict_json(entry(episode_id, episode), indent=2)
+        file.write(("," if seeds else "") + f"\n{text}".replace("\n", "\n    "))
         seeds.append(episode.seed)
         for name, values in traced.items():
             if episode.status != "error" and isinstance(episode.metadata.get(name), float):
@@ -125,7 +121,7 @@ def _stream(
 
 def _members(members: dict[str, Any], opening: str) -> str:
     """An object's indented members, without its braces."""
-    return opening + strict_json(members, indent=2, sort_keys=True)[2:-2]
+    return opening + strict_json(members, indent=2)[2:-2]
 
 
 def _evaluation_entry(episode_id: int, episode: Episode) -> dict[str, Any]:

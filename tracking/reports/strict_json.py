@@ -4,20 +4,18 @@ import json
 import math
 from typing import Any
 
+from pydantic_core import PydanticSerializationError, to_json
+
 from tracking.values import plain, replace_leaves
 
 
-def strict_json(value: Any, *, indent: int | None = None, sort_keys: bool = False) -> str:
+def strict_json(value: Any, *, indent: int | None = None) -> str:
     """ASCII only, with null in place of NaN and the infinities."""
-    options: dict[str, Any] = {"indent": indent, "sort_keys": sort_keys, "default": _simplified}
     try:
-        return json.dumps(value, allow_nan=False, **options)
-    except ValueError:
-        return json.dumps(replace_leaves(plain(value, str), _finite_or_none), **options)
-
-
-def _simplified(value: Any) -> Any:
-    return plain(value, str)
+        return to_json(value, indent=indent, ensure_ascii=True, inf_nan_mode="null").decode()
+    except (PydanticSerializationError, UnicodeError):
+        # Python's encoder is many times slower when it indents, but takes half a surrogate pair.
+        return json.dumps(replace_leaves(plain(value, str), _finite_or_none), indent=indent)
 
 
 def _finite_or_none(leaf: Any) -> Any:

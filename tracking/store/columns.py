@@ -1,7 +1,7 @@
 """A run's figures as arrays, without the text: what statistics and charts are computed from."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,8 +72,7 @@ def read_columns(store: Store, run_id: str) -> EpisodeColumns:
     def figure(values: Sequence[Any]) -> Floats:
         return np.where(errored, np.nan, np.array(values, dtype=np.float64))
 
-    # A reward that came with no terms at all says nothing about any of them.
-    unexplained = errored | (~has_terms & (figure(reward) != 0))
+    unexplained = _unexplained(figure(reward), errored, has_terms)
     odd_totals = sum(kind in _NON_FINITE for column in kinds for kind in column)
     return EpisodeColumns(
         ids=np.array(ids, dtype=np.int64),
@@ -90,6 +89,35 @@ def read_columns(store: Store, run_id: str) -> EpisodeColumns:
         terms={name: np.where(unexplained, np.nan, paid) for name, paid in term_values.items()},
         non_finite_count=odd_totals + odd_outcomes + odd_terms,
     )
+
+
+def joined(parts: Sequence[EpisodeColumns]) -> EpisodeColumns:
+    """Several runs' episodes, one run after another."""
+
+    def by_name(field: str, absent: Callable[[EpisodeColumns], Floats]) -> dict[str, Floats]:
+        names = sorted({name for part in parts for name in getattr(part, field)})
+        return {
+            name: np.concatenate([getattr(part, field).get(name, absent(part)) for part in parts])
+            for name in names
+        }
+
+    def unpaid(part: EpisodeColumns) -> Floats:
+        return np.where(_unexplained(part.reward, part.errored, bool(part.terms)), np.nan, 0.0)
+
+    arrays = [name for name, value in vars(parts[0]).items() if isinstance(value, np.ndarray)]
+    numbers = {name for part in parts for name in part.outcomes.keys() - part.flags}
+    return EpisodeColumns(
+        **{name: np.concatenate([getattr(part, name) for part in parts]) for name in arrays},
+        outcomes=by_name("outcomes", lambda part: np.full(len(part.ids), np.nan)),
+        flags=frozenset(name for part in parts for name in part.flags) - numbers,
+        terms=by_name("terms", unpaid),
+        non_finite_count=sum(part.non_finite_count for part in parts),
+    )
+
+
+def _unexplained(reward: Floats, errored: Flags, has_terms: Flags | bool) -> Flags:
+    """A reward that came with no terms at all says nothing about any of them."""
+    return np.asarray(errored | (np.logical_not(has_terms) & (reward != 0)))
 
 
 def read_step_rewards(store: Store, run_id: str) -> dict[int, float]:

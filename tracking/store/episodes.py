@@ -85,15 +85,17 @@ def read_episodes(store: Store, ids: Sequence[int]) -> Iterator[tuple[int, Episo
 
 
 def find_episode(store: Store, run_id: str, episode_id: int) -> Episode:
+    """An episode of a run, or of one of its checkpoints."""
     column = tables.episodes.c.episode_id
+    query = select(*tables.runs.c["run_id", "parent_run_id"]).join(tables.episodes)
     with store.reading() as connection:
-        owner = connection.scalar(select(tables.episodes.c.run_id).where(column == episode_id))
-    if owner is None:
+        owners = connection.execute(query.where(column == episode_id)).first()
+    if owners is None:
         raise InputError(f"there is no episode {episode_id}: 'rollbook show {run_id}' lists them")
-    if owner != run_id:
+    if run_id not in owners:
         raise InputError(
             f"episode {episode_id} belongs to another run: "
-            f"use 'rollbook show {owner} --episode {episode_id}'"
+            f"use 'rollbook show {owners.run_id} --episode {episode_id}'"
         )
     return next(read_episodes(store, [episode_id]))[1]
 
@@ -170,8 +172,9 @@ def _assemble(rows: Mapping[Table, list[RowMapping]]) -> Episode:
         metadata=details["metadata"] or {},
         terms=terms[None],
         outcomes={row["name"]: _number(row, "value") for row in rows[tables.outcomes]},
+        # They were checked on their way in, and checking copies each turn's whole history.
         turns=[
-            Turn(
+            Turn.model_construct(
                 **{name: row[name] for name in _TURN_FIELDS},
                 **transcript.turn_fields(row),
                 latency_s=_number(row, "latency_s"),
@@ -179,7 +182,7 @@ def _assemble(rows: Mapping[Table, list[RowMapping]]) -> Episode:
             for row in rows[tables.turns]
         ],
         steps=[
-            Step(
+            Step.model_construct(
                 **{name: row[name] for name in _STEP_FIELDS},
                 reward=_number(row, "reward"),
                 terms=terms[row["step"]],

@@ -1,7 +1,7 @@
 """Runs and their metrics."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from sqlalchemy import ColumnElement, Connection, delete, exists, func, select, update
 
@@ -99,14 +99,13 @@ def find_run(store: Store, reference: str) -> Run:
     return found[0]
 
 
-def count_episodes(store: Store, run_ids: Collection[str]) -> dict[str, int]:
-    query = (
-        select(episodes.c.run_id, func.count())
-        .where(episodes.c.run_id.in_(run_ids), ~episodes.c.superseded)
-        .group_by(episodes.c.run_id)
+def count_records(store: Store, run_id: str) -> int:
+    """All the episodes and metrics that a run has ever been given."""
+    queries = (
+        select(func.count()).where(table.c.run_id == run_id) for table in (episodes, metrics)
     )
     with store.reading() as connection:
-        return dict.fromkeys(run_ids, 0) | {row[0]: row[1] for row in connection.execute(query)}
+        return sum(connection.scalar(query) or 0 for query in queries)
 
 
 def log_metrics(store: Store, run_id: str, values: Sequence[Metric]) -> None:

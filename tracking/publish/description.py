@@ -1,0 +1,34 @@
+"""The description on a run's page in MLflow, which renders it as Markdown."""
+
+import re
+from collections.abc import Sequence
+
+from tracking.analysis.summary import Summary
+from tracking.reports.terminal import episode_counts
+from tracking.reports.text import interval, number, one_line
+from tracking.run import Run
+
+REPORT = "report.html"
+_MAX_VERDICTS = 10
+# All that could begin a tag, a link, an image or emphasis. An underscore inside a word cannot.
+_MARKUP = re.compile(r"[<>&\[\]*`\\~|#@!]|:(?=\S)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])")
+
+
+def describe(run: Run, summary: Summary, verdicts: Sequence[str]) -> str:
+    """The headline figures, then the verdicts of the report."""
+    headline = [f"{episode_counts(summary)}."] if summary.count("episode_count") else []
+    for title, name in (("Mean reward", "mean_total_reward"), ("Success rate", "success_rate")):
+        if summary.metrics[name] is not None:
+            bounds = interval(summary.intervals.get(name))
+            headline.append(
+                f"{title} **{number(summary.metrics[name])}**"
+                + (f" (95% interval {bounds})." if bounds else ".")
+            )
+    points = [f"- {as_text(verdict)}" for verdict in verdicts[:_MAX_VERDICTS]]
+    where = f"Open `{REPORT}` among the artifacts, or run" if verdicts else "Run"
+    paragraphs = [" ".join(headline), "\n".join(points), f"{where} `rollbook show {run.run_id}`."]
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def as_text(text: str) -> str:
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", one_line(text, 500))

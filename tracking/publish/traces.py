@@ -1,0 +1,94 @@
+"""Episodes as MLflow traces: a span for each turn and step, and the results as assessments."""
+
+import math
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from tracking.episode import Episode
+from tracking.publish.keys import mlflow_key
+from tracking.publish.messages import SpanRecord, TraceRecord
+from tracking.reports.moments import Call, moments
+from tracking.reports.text import number, one_line, printable
+from tracking.values import replace_leaves
+
+# A trace is for reading. The run's artifacts have every episode whole.
+_MAX_SPANS = 200
+_MAX_TEXT = 20_000
+
+
+def episode_trace(episode_id: int, episode: Episode, reason: str) -> TraceRecord:
+    is_error = episode.status == "error"
+    results = {
+        name: value
+        for name, value in [
+            *episode.outcomes.items(),
+            *((name, getattr(episode, name)) for name in ("success", "score", "total_reward")),
+        ]
+        if value is not None and math.isfinite(value) and not is_error
+    }
+    root = SpanRecord(
+        name="episode",
+        kind="AGENT",
+        # The UI pairs the traces of two runs whose inputs are identical.
+        inputs=_readable(episode.model_dump(include={"task", "seed", "sample"})),
+        outputs=_readable({"status": episode.status, "error": episode.error} | results),
+        seconds=0,
+        tokens=None,
+    )
+    return TraceRecord(
+        episode_id=episode_id,
+        chosen_as=reason,
+        request=one_line(f"{episode.task}, seed {number(episode.seed)}", 200),
+        response=one_line(episode.error or f"reward {number(episode.total_reward)}", 200),
+        error=one_line(episode.error or "error", 1000) if is_error else None,
+        spans=[root, *islice(_spans(episode), _MAX_SPANS)],
+        assessments={mlflow_key(name).replace(".", "_"): value for name, value in results.items()},
+    )
+
+
+def _spans(episode: Episode) -> Iterator[SpanRecord]:
+    for call, move in moments(episode):
+        if call:
+            yield _turn_span(call)
+        if move:
+            yield SpanRecord(
+                name=one_line(f"step {move.index}: {move.action}", 80),
+                kind="TOOL",
+                inputs=_readable(move.step.model_dump(include={"action", "observation"})),
+                outputs=_readable(move.step.model_dump(include={"reward", "terms", "done"})),
+                seconds=0,
+                tokens=None,
+            )
+
+
+def _turn_span(call: Call) -> SpanRecord:
+    turn = call.turn
+    answer = [] if turn.completion is None else [_message("assistant", turn.completion)]
+    tokens_in, tokens_out = turn.input_tokens, turn.output_tokens
+    return SpanRecord(
+        name=f"turn {call.index}" + " (unparsed)" * (turn.parsed_ok is False),
+        kind="CHAT_MODEL",
+        inputs={"messages": [_message(role, text) for role, text in call.said]},
+        outputs={"choices": [{"message": message} for message in answer]},
+        seconds=turn.latency_s if turn.latency_s and 0 < turn.latency_s < 1e6 else 0,
+        tokens=None if tokens_in is None or tokens_out is None else (tokens_in, tokens_out),
+    )
+
+
+def _message(role: str, text: str) -> dict[str, str]:
+    """The UI renders a message as Markdown, and would fetch any image in it. Fenced, it is text."""
+    text = _readable(text)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    known_role = role if role in ("system", "user", "assistant") else "user"
+    return {"role": known_role, "content": f"{fence}text\n{text}\n{fence}"}
+
+
+def _readable(value: Any) -> Any:
+    def leaf(item: Any) -> Any:
+        if isinstance(item, float) and not math.isfinite(item):
+            return str(item)
+        return printable(item[:_MAX_TEXT]) if isinstance(item, str) else item
+
+    return replace_leaves(value, leaf)

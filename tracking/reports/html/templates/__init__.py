@@ -1,0 +1,1 @@
+"""The Jinja templates, style and script of the reports."""
