@@ -181,6 +181,7 @@ def test_a_time_out_costs_one_episode(server):
         (failure(403), "check the rights"),
         (failure(404), "no model 'small'"),
         (failure(400, "Invalid model name passed in"), "no model 'small'"),
+        ((400, {"detail": "Server is pinned to 'big'; requested 'small'."}, {}), "no model"),
         (failure(400, code="unsupported_value", param="top_p"), "refuses --top-p"),
     ],
 )

@@ -22,7 +22,9 @@ _CONNECT_S = 10.0
 _SHOWN = 300
 # Servers that answer a wrong model name with 400 or 422, and not with 404.
 _WRONG_MODEL = re.compile(
-    r"model_not_found|(?:invalid|unknown|valid) model|model\b.{0,200}(?:not exist|not found)", re.I
+    r"model_not_found|server is pinned to|(?:unknown|valid) model"
+    r"|model\b.{0,200}(?:not exist|not found)",
+    re.IGNORECASE,
 )
 
 
