@@ -82,7 +82,7 @@ class Decoder:
         return tokens[: next(ends, None)]
 
 
-class _RowSampler(transformers.LogitsProcessor):
+class _RowSampler:
     """Makes greedy search sample, by the Gumbel-max trick, with a generator for each row.
 
     Transformers' own sampling draws for the whole batch from the global generator.
