@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import rollbook
-from tests.tracking.rollout.test_openenv_server import CRASHES, REFUSED, serving
+from tests.tracking.rollout.test_openenv_server import CRASHES, ENDS_SESSION, REFUSED, serving
 from tracking.rollout.adapters import openenv_session
 from tracking.rollout.adapters.openenv import OpenEnvEnvironment
 
@@ -93,9 +93,12 @@ def test_a_server_that_does_not_describe_itself_can_still_be_played():
     assert result.run.env_version == "unknown"
 
 
-def test_an_environment_that_raises_costs_one_episode_and_keeps_its_steps(url):
-    failed, played = evaluate(url, lambda turn: str([0, CRASHES][turn]), seeds="3,0").episodes()
-    assert "the game broke" in failed.error
+@pytest.mark.parametrize(
+    ("number", "said"), [(CRASHES, "the game broke"), (ENDS_SESSION, "SESSION_ERROR")]
+)
+def test_a_server_that_raises_costs_one_episode_which_keeps_its_steps(url, number, said):
+    failed, played = evaluate(url, lambda turn: str([0, number][turn]), seeds="3,0").episodes()
+    assert said in failed.error
     assert len(failed.steps) == 1
     assert played.success
 

@@ -16,7 +16,7 @@ from openenv.core import env_server  # noqa: E402
 from pydantic import Field, field_validator  # noqa: E402
 from pydantic_core import PydanticCustomError  # noqa: E402
 
-REFUSED, CRASHES = 8, 9
+ENDS_SESSION, REFUSED, CRASHES = 7, 8, 9
 
 
 class Guess(env_server.Action):
@@ -27,6 +27,8 @@ class Guess(env_server.Action):
     def _a_rule_that_the_schema_does_not_show(cls, number):
         if number == REFUSED:
             raise PydanticCustomError("refused", "not that one")
+        if number == ENDS_SESSION:
+            raise ValueError("OpenEnv cannot serialize this, and hangs up")
         return number
 
 
