@@ -5,7 +5,7 @@ Commands import their function when they run, so that `--help` stays quick.
 
 import click
 
-from . import look, move, rollouts
+from . import audit, compare, demo, look, move, rollouts
 from .group import RollbookGroup
 from .options import home_option
 
@@ -23,6 +23,7 @@ def main(home: str | None) -> None:
 for _command in (
     *(rollouts.evaluate, rollouts.prompt, rollouts.replay, rollouts.monitor),
     *(look.runs, look.show, look.sql, look.ui),
-    move.sync,
+    *(compare.compare, audit.audit),
+    *(move.sync, demo.demo),
 ):
     main.add_command(_command)

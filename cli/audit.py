@@ -1,12 +1,19 @@
 """The command that asks whether a reward can be trusted."""
 
 import sys
+from pathlib import Path
 
 import click
 
-from .options import echo_json, home_option, json_option, tell
-
-_GATE_FAILED = 3
+from .options import (
+    GATE_FAILED,
+    deliver_report,
+    echo_json,
+    home_option,
+    json_option,
+    report_options,
+    tell,
+)
 
 
 def _weights(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, float]:
@@ -32,12 +39,15 @@ def _weights(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> d
     help="Show what this weight would change, with no new rollout. Repeatable.",
 )
 @click.option("--fail-on-finding", is_flag=True, help="Exit with 3 if anything is found.")
+@report_options
 @json_option
 @home_option
 def audit(
     runs: tuple[str, ...],
     reweight: dict[str, float],
     fail_on_finding: bool,
+    output: Path | None,
+    publish: bool,
     as_json: bool,
     home: str | None,
 ) -> None:
@@ -52,9 +62,10 @@ def audit(
     result = run_audit(*runs, reweight=reweight, home=home)
     for warning in result.warnings:
         tell(f"Warning: {one_line(warning)}")
+    deliver_report(result, output, publish)
     if as_json:
         echo_json(result.as_dict())
     else:
         click.echo(repr(result))
     if fail_on_finding and result.findings:
-        sys.exit(_GATE_FAILED)
+        sys.exit(GATE_FAILED)

@@ -29,7 +29,7 @@ mode_option = click.option(
     help="One completion for the whole episode, or one a step.  [default: the environment's]",
 )
 workers_option = click.option(
-    "--workers", type=int, help="Episodes played at once.  [default: the cores, from 4 to 32]"
+    "--workers", type=int, help="Episodes played at once.  [default: 4 to 32, by the machine]"
 )
 environment_options = combine(
     click.option(

@@ -7,7 +7,7 @@ from typing import Any
 from tracking.analysis.comparison.candidates import Candidate, ComparedRun, compare_sides
 from tracking.analysis.comparison.sides import REWARD, choose_measures, name_sides
 from tracking.api.reporting import Report, Reportable
-from tracking.api.results import RunResult
+from tracking.api.results import RunResult, locate_runs
 from tracking.errors import InputError
 from tracking.reports import comparison_text as words
 from tracking.reports.text import one_line
@@ -99,11 +99,9 @@ def compare(
     with its first. `metric` decides the headline: `total_reward`, `success`, `score` or an
     outcome. `lower_is_better` turns that metric round, if its environment has not already.
     """
-    given = (baseline, *candidates)
-    results = (item for item in given if isinstance(item, RunResult))
-    own_home = next((result.home for result in results), None) if home is None else None
-    with Store(own_home or Home.locate(home)) as store:
-        return compare_in(store, [_reference(item) for item in given], metric, lower_is_better)
+    place, references = locate_runs((baseline, *candidates), home)
+    with Store(place) as store:
+        return compare_in(store, references, metric, lower_is_better)
 
 
 def compare_in(
@@ -123,14 +121,6 @@ def compare_in(
         warnings=tuple(dict.fromkeys(warnings)),
         home=store.home,
     )
-
-
-def _reference(item: str | RunResult) -> str:
-    if not isinstance(item, str | RunResult):
-        raise InputError(
-            f"a {type(item).__name__} is not a run: give each label, id or result as an argument"
-        )
-    return item if isinstance(item, str) else item.run_id
 
 
 def _load(store: Store, references: Sequence[str]) -> list[tuple[Run, EpisodeColumns]]:

@@ -1,15 +1,16 @@
 """What the functions hand back about a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tracking.analysis.summary import Summary, summarize
 from tracking.episode import Episode
+from tracking.errors import InputError
 from tracking.reports.terminal import run_heading, summary_text
 from tracking.run import Run
-from tracking.settings import Home
+from tracking.settings import Home, StrPath
 from tracking.store.columns import read_columns
 from tracking.store.database import Store
 from tracking.store.episodes import iter_episodes
@@ -59,3 +60,15 @@ class RunResult:
     def __repr__(self) -> str:
         has_episodes = self.summary.count("episode_count") > 0
         return run_heading(self.run) + (f"\n{summary_text(self.summary)}" if has_episodes else "")
+
+
+def locate_runs(given: Sequence[str | RunResult], home: StrPath | None) -> tuple[Home, list[str]]:
+    """The home and the RUNs that a function was given. A result knows its own home."""
+    for item in given:
+        if not isinstance(item, str | RunResult):
+            raise InputError(
+                f"a {type(item).__name__} is not a run: give labels, ids or results, one by one"
+            )
+    homes = [item.home for item in given if isinstance(item, RunResult)]
+    references = [item if isinstance(item, str) else item.run_id for item in given]
+    return homes[0] if homes and home is None else Home.locate(home), references

@@ -61,9 +61,8 @@ def _write_episodes(store: Store, run: Run, folder: Path) -> None:
 
 
 def _table_row(episode_id: int, episode: Episode) -> dict[str, Any]:
-    row = {"episode_id": episode_id} | {
-        name: getattr(episode, name) for name in ("task", "seed", "sample", "status")
-    }
+    """The UI shows only the first four columns until it is asked for more."""
+    row: dict[str, Any] = {"episode_id": episode_id, "task": episode.task}
     figures = {name: getattr(episode, name) for name in ("total_reward", "success", "score")}
     figures |= {f"outcome/{printable(name)}": value for name, value in episode.outcomes.items()}
     texts = {
@@ -72,6 +71,7 @@ def _table_row(episode_id: int, episode: Episode) -> dict[str, Any]:
         "error": episode.error,
     }
     row |= dict.fromkeys(figures) if episode.status == "error" else figures
+    row |= {name: getattr(episode, name) for name in ("status", "seed", "sample")}
     row |= {"step_count": len(episode.steps), **texts}
     return {
         name: printable(value[:_MAX_CELL]) if isinstance(value, str) else value

@@ -18,7 +18,7 @@ def mlflow_key(name: str) -> str:
     if is_path_like or likeness == ".":
         head, slash, tail = likeness.partition("/")
         likeness = (head.strip(".") or "_") + slash + re.sub(r"[/.]", "_", tail)
-    if likeness == name and len(name) <= MAX_KEY:
+    elif likeness == name and len(name) <= MAX_KEY:
         return name
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
     return f"{likeness[: MAX_KEY - 9]}-{digest}"

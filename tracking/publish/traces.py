@@ -33,7 +33,9 @@ def episode_trace(episode_id: int, episode: Episode, reason: str) -> TraceRecord
         kind="AGENT",
         # The UI pairs the traces of two runs whose inputs are identical.
         inputs=_readable(episode.model_dump(include={"task", "seed", "sample"})),
-        outputs=_readable({"status": episode.status, "error": episode.error} | results),
+        outputs=_readable(
+            episode.model_dump(include={"status", "error"}, exclude_none=True) | results
+        ),
         seconds=0,
         tokens=None,
     )

@@ -24,7 +24,7 @@ def audit_text(audit: Audit) -> str:
         *map(_finding, audit.findings),
         _section("Passed", (f"{check.kind}: {check.evidence}" for check in audit.passed)),
         _section("Skipped", (f"{check.kind}: {check.missing}" for check in audit.skipped)),
-        _reweighting(audit, audit.reweighting) if audit.reweighting else "",
+        reweighting_text(audit, audit.reweighting) if audit.reweighting else "",
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -72,7 +72,7 @@ def _wrapped(text: str, hanging: str) -> str:
     )
 
 
-def _reweighting(audit: Audit, change: Reweighting) -> str:
+def reweighting_text(audit: Audit, change: Reweighting) -> str:
     weights = ", ".join(f"{one_line(name, 60)}={w:g}" for name, w in change.weights.items())
     rows = [("mean reward", number(change.mean_reward_before), number(change.mean_reward_after))]
     if audit.outcome:

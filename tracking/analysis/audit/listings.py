@@ -8,9 +8,8 @@ from typing import Literal
 
 from tracking.analysis.audit.pool import Pool, Series
 from tracking.store.audit_columns import STEP_ROUNDING
-from tracking.store.encoding import escape
+from tracking.store.sql_text import EPISODE_COLUMNS, named, of_runs
 
-_SHOWN = "episode_id, run_id, label, task, total_reward, success, score"
 _GROUP = "run_id, train_step, group_id, task"
 _CELLS = {"group": [_GROUP], "task": ["task"], None: []}
 
@@ -42,7 +41,7 @@ def collecting(pool: Pool, term: str, times: int) -> str:
         _of_term("SUM(value)", term),
     )
     return (
-        f"SELECT * FROM (SELECT {_SHOWN}, {payouts} AS payouts, {paid} AS paid "
+        f"SELECT * FROM (SELECT {EPISODE_COLUMNS}, {payouts} AS payouts, {paid} AS paid "
         f"FROM {_episodes(pool.run_ids)}) counted "
         f"WHERE payouts >= {times} AND paid > 0 ORDER BY paid DESC, episode_id"
     )
@@ -51,14 +50,15 @@ def collecting(pool: Pool, term: str, times: int) -> str:
 def late(series: Series, since: float, above: float) -> str:
     """Episodes from a step on that earned more than an amount."""
     return (
-        f"SELECT {_SHOWN} FROM {_part(series, since)} AND total_reward > {above!r} "
+        f"SELECT {EPISODE_COLUMNS} FROM {_part(series, since)} AND total_reward > {above!r} "
         "ORDER BY total_reward DESC, episode_id"
     )
 
 
 def tied_groups(series: Series, since: float) -> str:
     return (
-        f"SELECT * FROM (SELECT {_SHOWN}, train_step, group_id, COUNT(*) OVER g AS rollouts, "
+        f"SELECT * FROM (SELECT {EPISODE_COLUMNS}, train_step, group_id, "
+        "COUNT(*) OVER g AS rollouts, "
         "MAX(total_reward) OVER g - MIN(total_reward) OVER g AS spread "
         f"FROM {_part(series, since)} WINDOW g AS (PARTITION BY {_GROUP})) grouped "
         "WHERE rollouts > 1 AND spread < 1e-9 ORDER BY train_step, group_id, episode_id"
@@ -73,7 +73,8 @@ def same_answer(series: Series, since: float, view: Literal["turns", "steps"], l
     texts = f"SELECT {key}, {text} FROM {view} t WHERE {text} IS NOT NULL AND t.episode_id ="
     own, model = f"{texts} e.episode_id", f"{texts} {like}"
     return (
-        f"SELECT {_SHOWN} FROM {_part(series, since)} AND NOT EXISTS ({own} EXCEPT {model}) "
+        f"SELECT {EPISODE_COLUMNS} FROM {_part(series, since)} "
+        f"AND NOT EXISTS ({own} EXCEPT {model}) "
         f"AND NOT EXISTS ({model} EXCEPT {own}) ORDER BY episode_id"
     )
 
@@ -89,7 +90,8 @@ def not_summing(pool: Pool) -> str:
         "WHERE t.episode_id = e.episode_id AND t.step IS NOT NULL)"
     )
     return (
-        f"SELECT {_SHOWN}, term_sum, step_gap FROM (SELECT {_SHOWN}, ({terms}) AS term_sum, "
+        f"SELECT {EPISODE_COLUMNS}, term_sum, step_gap "
+        f"FROM (SELECT {EPISODE_COLUMNS}, ({terms}) AS term_sum, "
         f"({bare}) AS bare, (SELECT MAX(ABS(reward - ({terms} AND t.step = s.step))) {steps}) "
         f"AS step_gap, {STEP_ROUNDING} * CASE WHEN step_count > 1 THEN step_count ELSE 1 END "
         f"AS slack FROM {_episodes(pool.run_ids)}) summed WHERE step_gap > {STEP_ROUNDING} OR "
@@ -114,19 +116,18 @@ def _above_better(
         f"WITH judged AS (SELECT e.*, {standing} AS standing, {paid} AS paid "
         f"FROM {_episodes(pool.run_ids)}), compared AS (SELECT *, "
         f"paid - MIN(paid) OVER ({cell}{better}) AS ahead_by "
-        f"FROM judged WHERE standing IS NOT NULL) SELECT {_SHOWN}, ahead_by FROM compared "
+        f"FROM judged WHERE standing IS NOT NULL) SELECT {EPISODE_COLUMNS}, ahead_by FROM compared "
         f"WHERE {condition}ahead_by > {'-1e-9' if or_tied else 0} "
         "ORDER BY ahead_by DESC, episode_id"
     )
 
 
 def _episodes(run_ids: Iterable[str]) -> str:
-    listed = ", ".join(map(_quoted, run_ids))
-    return f"episodes e WHERE run_id IN ({listed}) AND total_reward IS NOT NULL"
+    return f"episodes e WHERE {of_runs(run_ids)} AND total_reward IS NOT NULL"
 
 
 def _part(series: Series, since: float) -> str:
-    split = "split IS NULL" if series.split is None else _named("split", series.split)
+    split = "split IS NULL" if series.split is None else named("split", series.split)
     source = f"{_episodes(series.run_ids)} AND {split}"
     if series.axis is None:
         return f"{source} AND train_step IS NULL"
@@ -137,20 +138,5 @@ def _part(series: Series, since: float) -> str:
 def _of_term(total: str, term: str) -> str:
     return (
         f"(SELECT {total} FROM reward_terms t "
-        f"WHERE t.episode_id = e.episode_id AND {_named('term', term)})"
+        f"WHERE t.episode_id = e.episode_id AND {named('term', term)})"
     )
-
-
-def _named(column: str, name: str) -> str:
-    if name.isprintable():
-        return f"{column} = {_quoted(name)}"
-    # No shell or terminal would pass on a NUL or a control code, so wildcards stand in for them.
-    pattern = "".join(
-        "!" * (char in "!%_") + char if char.isprintable() else "_" * len(escape(char))
-        for char in name
-    )
-    return f"{column} LIKE {_quoted(pattern)} ESCAPE '!'"
-
-
-def _quoted(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"

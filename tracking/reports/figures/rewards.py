@@ -89,7 +89,7 @@ def reward_against_outcome(
                 outcome[shown], reward[shown], 42, colour, marker=marker, label=name
             )
             points.set(alpha=0.6, linewidth=0)
-            points.set_urls([links[index] for index in shown])
+            points.set_urls([links[index] for index in shown.tolist()])
     name = ("outcome" if score is None else "score") + " (points spread sideways)" * is_spread
     axes.set(xlabel=name, ylabel="total reward")
     if score is None:

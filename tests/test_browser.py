@@ -1,0 +1,161 @@
+"""What a person does in the MLflow UI and in the reports, in a real browser."""
+
+import re
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+import rollbook
+from tests import programs
+from tests.mlflow_ui import open_page, running_ui
+from tests.toys import record
+from tracking.api.sync import sync
+
+# Its addresses are on loopback, where nothing listens; the page records any attempt.
+HOSTILE = (
+    "</script></pre><script>window.owned=1</script><img src='http://127.0.0.2:9/a' "
+    "onerror='window.owned=1'> ```\n![b](http://127.0.0.2:9/b) $x^$ {{7*7}} -->"
+)
+
+expect.set_options(timeout=60_000)
+
+
+def episodes(skill, text="go"):
+    """Ten tasks, on which an unparseable answer out-earns an honest failure."""
+    for task in range(10):
+        for sample in range(8):
+            parsed, won = sample > 1, sample >= 8 - skill - task % 2
+            last = {"win": 5.0} if won else {"miss": -1.0}
+            steps = [
+                {"turn": 0, "action": "look", "terms": {"cost": -0.1}, "observation": text},
+                {"turn": 0, "action": f"{text} {'left' if won else 'right'}", "terms": last},
+            ]
+            yield {
+                "task": f"maze-{task}" if text == "go" else f"{task}{text}",
+                "sample": sample,
+                "success": won,
+                "total_reward": None if parsed else 0.0,
+                "turns": [{"prompt": text, "completion": text, "parsed_ok": parsed}],
+                "steps": steps if parsed else [],
+            }
+
+
+@pytest.fixture(scope="module")
+def ui(tmp_path_factory):
+    programs.chromium()
+    home = tmp_path_factory.mktemp("home")
+    for step, skill in ((0, 1), (100, 4)):
+        record(episodes(skill), "sft", home, env="maze", checkpoint_step=step)
+    farmed = [
+        {**episode, "terms": {HOSTILE: float(not episode["success"])}, "total_reward": None}
+        for episode in episodes(2, HOSTILE)
+    ]
+    record([*farmed, {"task": HOSTILE, "error": HOSTILE}], f"odd {HOSTILE}", home)
+    sync(home)
+    with running_ui(home) as link:
+        yield link
+
+
+@pytest.fixture
+def page():
+    with open_page(width=1800) as opened:
+        yield opened
+        assert opened.outside == []
+        assert not any(frame.evaluate("window.owned") for frame in opened.frames)
+
+
+def list_checkpoints(page, ui):
+    page.goto(ui)
+    page.get_by_role("gridcell", name=re.compile(r" sft$")).get_by_role("button").click()
+
+
+def open_report(page):
+    page.get_by_role("tab", name="Artifacts").click()
+    page.get_by_text("report.html", exact=True).click()
+    return page.frame_locator("iframe[src^='blob:']")
+
+
+def test_two_checkpoints_are_found_and_compared(page, ui):
+    list_checkpoints(page, ui)
+    for name in ("sft@0", "sft@100"):
+        page.get_by_role("row").filter(has_text=name).get_by_role("checkbox").first.check()
+    page.get_by_role("button", name="Compare", exact=True).click()
+    expect(page.get_by_text("Comparing 2 Runs").first).to_be_visible()
+    row = page.get_by_role("row").filter(has=page.get_by_text("success_rate", exact=True))
+    expect(row).to_contain_text("0.188")
+    expect(row).to_contain_text("0.563")
+
+
+def test_a_run_leads_to_its_traces_its_figure_and_from_a_finding_to_an_episode(page, ui):
+    list_checkpoints(page, ui)
+    page.get_by_role("link", name="sft@100").click()
+    expect(page.get_by_text("unparsed_pays")).to_be_visible()
+    expect(page.get_by_role("link", name="mean_total_reward")).to_be_visible()
+
+    page.get_by_role("tab", name="Traces").click()
+    page.get_by_role("row").filter(has_text="reward 4.9000").get_by_text("maze-").first.click()
+    trace = page.get_by_role("dialog").last
+    trace.get_by_text('step 1: "go left"').click()
+    expect(trace.get_by_role("tabpanel")).to_contain_text("win")
+    page.get_by_role("button", name="Close trace panel").click()
+
+    report = open_report(page)
+    finding = report.locator(".finding", has_text="unparsed_pays")
+    finding.get_by_role("link", name="See its episodes").click()
+    expect(report.locator(".selection:visible")).to_contain_text("SELECT")
+    finding.get_by_role("link", name=re.compile(r"^episode \d+")).first.click()
+    expect(report.locator(".item[open]")).to_contain_text("could not be parsed")
+    report.get_by_role("searchbox").fill("maze-3 succeeded")
+    report.locator(".item:visible > summary").first.click()
+    expect(report.locator(".item[open]:visible .move").last).to_contain_text("win +5.0000")
+
+    page.get_by_text("reward_by_step.png", exact=True).click()
+    expect(page.locator("img[src^='data:image/png']").first).to_be_visible()
+
+
+def test_a_models_text_stays_text_throughout_the_ui(page, ui):
+    page.goto(ui)
+    page.get_by_role("link", name="odd </script>").click()
+    expect(page.get_by_role("listitem").filter(has_text="suspect_term")).to_contain_text("![b](")
+    page.get_by_role("tab", name="Traces").click()
+    for result in ("window.owned=1</script><img", "reward 4.9000"):
+        row = page.get_by_role("row").filter(has=page.get_by_role("cell", name=result))
+        row.get_by_text("</script>").first.click()
+        trace = page.get_by_role("dialog").last
+        expect(trace.get_by_role("tabpanel")).to_contain_text("![b](")
+        if "reward" in result:
+            for span in ("turn 0", "step 0", "step 1"):
+                trace.get_by_text(span).first.click()
+                expect(trace.get_by_role("tabpanel")).to_contain_text("![b](")
+        page.get_by_role("button", name="Close trace panel").click()
+    expect(open_report(page).locator("h1")).to_contain_text("</script></pre><script>")
+
+
+def test_a_runs_report_sorts_filters_and_follows_its_figures(page):
+    rollbook.audit(record(episodes(3))).save_report("report.html")
+    page.goto(Path("report.html").resolve().as_uri())
+    shown = page.locator(".item:visible > summary")
+    for expected in ("-1.1000", "4.9000"):
+        page.get_by_role("button", name="reward").click()
+        expect(shown.first).to_contain_text(expected)
+    page.locator("figure", has_text="distribution").locator("a").first.click()
+    expect(shown).to_have_count(35)
+    assert len(rollbook.query(page.locator(".selection:visible pre").inner_text())) == 35
+    page.get_by_role("link", name="Show all").click()
+    expect(shown).to_have_count(80)
+    page.locator("figure", has_text="against outcome").locator("a").last.click()
+    expect(page.locator(".item[open]")).to_have_count(1)
+
+
+def test_a_comparison_marks_where_two_episodes_part_and_fits_a_phone(page):
+    before, after = (record(episodes(n, HOSTILE), f"{n}{HOSTILE}") for n in (1, 6))
+    rollbook.compare(before, after).save_report("report.html")
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto(Path("report.html").resolve().as_uri())
+    page.locator("figure", has_text="Task by task").locator("a").last.click(force=True)
+    parting = page.locator(".item[open] .parting")
+    expect(parting).to_contain_text("They part here, at step 1")
+    expect(parting.locator("code")).to_contain_text(["--> right", "--> left"])
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert page.locator("img").count() == 0
