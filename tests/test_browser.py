@@ -12,7 +12,7 @@ from tests.mlflow_ui import open_page, running_ui
 from tests.toys import record
 from tracking.api.sync import sync
 
-# Its addresses are on loopback, where nothing listens; the page records any attempt.
+# The test's page blocks these addresses, and records any attempt on them.
 HOSTILE = (
     "</script></pre><script>window.owned=1</script><img src='http://127.0.0.2:9/a' "
     "onerror='window.owned=1'> ```\n![b](http://127.0.0.2:9/b) $x^$ {{7*7}} -->"
@@ -59,7 +59,7 @@ def ui(tmp_path_factory):
 
 @pytest.fixture
 def page():
-    with open_page(width=1800) as opened:
+    with open_page(1800, 1600) as opened:
         yield opened
         assert opened.outside == []
         assert not any(frame.evaluate("window.owned") for frame in opened.frames)
@@ -68,6 +68,12 @@ def page():
 def list_checkpoints(page, ui):
     page.goto(ui)
     page.get_by_role("gridcell", name=re.compile(r" sft$")).get_by_role("button").click()
+
+
+def close_trace(page):
+    page.get_by_role("button", name="Close trace panel").click()
+    expect(page).not_to_have_url(re.compile("selected"))
+    page.reload()  # a click while the panel slides away is lost
 
 
 def open_report(page):
@@ -82,9 +88,8 @@ def test_two_checkpoints_are_found_and_compared(page, ui):
         page.get_by_role("row").filter(has_text=name).get_by_role("checkbox").first.check()
     page.get_by_role("button", name="Compare", exact=True).click()
     expect(page.get_by_text("Comparing 2 Runs").first).to_be_visible()
-    row = page.get_by_role("row").filter(has=page.get_by_text("success_rate", exact=True))
-    expect(row).to_contain_text("0.188")
-    expect(row).to_contain_text("0.563")
+    expect(page.get_by_role("link", name="success_rate", exact=True)).to_be_attached()
+    expect(page.get_by_role("grid").last).to_contain_text(re.compile(r"0\.188\s*0\.563"))
 
 
 def test_a_run_leads_to_its_traces_its_figure_and_from_a_finding_to_an_episode(page, ui):
@@ -98,7 +103,7 @@ def test_a_run_leads_to_its_traces_its_figure_and_from_a_finding_to_an_episode(p
     trace = page.get_by_role("dialog").last
     trace.get_by_text('step 1: "go left"').click()
     expect(trace.get_by_role("tabpanel")).to_contain_text("win")
-    page.get_by_role("button", name="Close trace panel").click()
+    close_trace(page)
 
     report = open_report(page)
     finding = report.locator(".finding", has_text="unparsed_pays")
@@ -119,16 +124,17 @@ def test_a_models_text_stays_text_throughout_the_ui(page, ui):
     page.get_by_role("link", name="odd </script>").click()
     expect(page.get_by_role("listitem").filter(has_text="suspect_term")).to_contain_text("![b](")
     page.get_by_role("tab", name="Traces").click()
-    for result in ("window.owned=1</script><img", "reward 4.9000"):
-        row = page.get_by_role("row").filter(has=page.get_by_role("cell", name=result))
+    rows = page.get_by_role("row").filter(has_text="</script>")
+    errored, played = rows.filter(has_not_text="reward"), rows.filter(has_text="reward 4.9000")
+    for row in (errored, played):
         row.get_by_text("</script>").first.click()
         trace = page.get_by_role("dialog").last
         expect(trace.get_by_role("tabpanel")).to_contain_text("![b](")
-        if "reward" in result:
+        if row is played:
             for span in ("turn 0", "step 0", "step 1"):
                 trace.get_by_text(span).first.click()
                 expect(trace.get_by_role("tabpanel")).to_contain_text("![b](")
-        page.get_by_role("button", name="Close trace panel").click()
+        close_trace(page)
     expect(open_report(page).locator("h1")).to_contain_text("</script></pre><script>")
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from tracking.store.columns import EpisodeColumns
 
 RULE = "the best, the worst, errors, and tasks that every run picks alike"
+_REASONS = ("error", "worst", "best", "task")
 _SHARE_OF_EACH = 5
 
 
@@ -17,7 +18,7 @@ def task_order(task: str) -> bytes:
 
 
 def choose_episodes(columns: EpisodeColumns, size: int) -> dict[int, str]:
-    """Up to `size` episode ids, each with the reason for which it was chosen."""
+    """Up to `size` episode ids, the most telling first, each with why it was chosen."""
     share = size // _SHARE_OF_EACH
     known = np.flatnonzero(~np.isnan(columns.reward))
     by_reward = known[np.argsort(columns.reward[known], kind="stable")]
@@ -34,7 +35,7 @@ def choose_episodes(columns: EpisodeColumns, size: int) -> dict[int, str]:
         for position in positions:
             if len(chosen) < size:
                 chosen.setdefault(int(columns.ids[position]), reason)
-    return chosen
+    return dict(sorted(chosen.items(), key=lambda item: _REASONS.index(item[1])))
 
 
 def _one_task_after_another(tasks: Iterable[str]) -> list[int]:

@@ -44,8 +44,9 @@ def log_traces(
     if outdated := there - wanted.keys():  # chosen while the run was still going on
         client.delete_traces(experiment_id, trace_ids=sorted(outdated))
     new = {
-        trace_id: _spans(trace_id, start_ms * _NS_PER_MS, record)
-        for trace_id, record in wanted.items()
+        # A millisecond apart, so that the UI's list, newest first, keeps their order.
+        trace_id: _spans(trace_id, (start_ms + len(wanted) - index) * _NS_PER_MS, record)
+        for index, (trace_id, record) in enumerate(wanted.items())
         if trace_id not in there
     }
     if new:

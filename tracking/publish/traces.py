@@ -16,6 +16,7 @@ from tracking.values import replace_leaves
 # A trace is for reading. The run's artifacts have every episode whole.
 _MAX_SPANS = 200
 _MAX_TEXT = 20_000
+_ACTIVE_MARKDOWN = re.compile(r"!\[|\]\(|\]:|<\w")
 
 
 def episode_trace(episode_id: int, episode: Episode, reason: str) -> TraceRecord:
@@ -80,17 +81,23 @@ def _turn_span(call: Call) -> SpanRecord:
 
 
 def _message(role: str, text: str) -> dict[str, str]:
-    """The UI renders a message as Markdown, and would fetch any image in it. Fenced, it is text."""
-    text = _readable(text)
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     known_role = role if role in ("system", "user", "assistant") else "user"
-    return {"role": known_role, "content": f"{fence}text\n{text}\n{fence}"}
+    return {"role": known_role, "content": _fenced(text)}
 
 
 def _readable(value: Any) -> Any:
     def leaf(item: Any) -> Any:
         if isinstance(item, float) and not math.isfinite(item):
             return str(item)
-        return printable(item[:_MAX_TEXT]) if isinstance(item, str) else item
+        if isinstance(item, str):
+            return _fenced(item) if _ACTIVE_MARKDOWN.search(item) else printable(item[:_MAX_TEXT])
+        return item
 
     return replace_leaves(value, leaf)
+
+
+def _fenced(text: str) -> str:
+    """The UI renders a span's texts as Markdown, and would fetch any image. Fenced, it is text."""
+    text = printable(text[:_MAX_TEXT])
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"

@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import rollbook
@@ -54,9 +54,8 @@ def test_thin_data_gives_a_page_without_nonsense(episodes, caplog):
     assert caplog.text == ""
 
 
-@settings(max_examples=12)
+@settings(max_examples=12, phases=[Phase.generate])
 @given(sides=st.tuples(*[st.lists(strategies.episodes, min_size=1, max_size=3)] * 2))
-@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::UserWarning")
 def test_any_episodes_give_a_page(sides):
     runs = [record(episodes) for episodes in sides]
     assert saved(rollbook.audit(*runs)).count('class="item"') == sum(map(len, sides))

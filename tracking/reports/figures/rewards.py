@@ -61,7 +61,7 @@ def reward_histogram(
                 hatch=hatch,
                 linewidth=0.6,
             )
-            for bar, index in zip(bars, filled, strict=True):
+            for bar, index in zip(bars, filled.tolist(), strict=True):
                 bar.set_url(links[index])
         bottom += counts
     axes.set(xlabel="total reward", ylabel="episodes", ylim=(0, bottom.max() * 1.05))

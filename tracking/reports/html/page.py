@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib
+import numpy as np
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
@@ -49,10 +50,11 @@ def chart(title: str, caption: str, draw: Callable[[], Figure]) -> list[Chart]:
     drawing = io.StringIO()
     try:
         # Text stays text, and a fixed salt makes the same figure the same bytes.
-        with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": title}):
+        style = matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": title})
+        with style, np.errstate(over="raise", invalid="raise"):
             unsigned = dict.fromkeys(["Date", "Creator", "Format", "Type"])
             draw().savefig(drawing, format="svg", metadata=unsigned)
-    except (ValueError, OverflowError) as error:
+    except (ValueError, ArithmeticError) as error:
         log.warning("the figure '%s' could not be drawn (%s)", title, first_line(error))
         return []
     svg = drawing.getvalue()
