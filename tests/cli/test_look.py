@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 from pathlib import Path
 
 import pyarrow.parquet
@@ -36,7 +37,7 @@ def test_runs_lists_the_newest_first(cli, run):
 def test_show_gives_the_summary_and_the_episodes(cli, run):
     shown = cli("show", "first").stdout
     assert "3 episodes of 3 tasks, 0 errored" in shown
-    assert "1.2500   0.6290 to 1.8710" in shown
+    assert re.search(r"mean_total_reward +1.2500 +0.6290 to 1.8710", shown)
     assert "seed-2" in shown
     assert json.loads(cli("show", "latest", "--json").stdout)["summary"] == run.metrics
 

@@ -29,7 +29,7 @@ def test_the_solver_fails_where_the_table_does():
     assert len(failing) == 5
     for design in failing:
         evaluation = shared_solver().evaluate(design)
-        assert "solver failed" in evaluation.failure_reason
+        assert "FATAL ERROR" in evaluation.failure_reason
         assert (evaluation.feasibility, evaluation.max_elongation, evaluation.score) == (1e6, 10, 0)
 
 
