@@ -15,7 +15,7 @@ from tests.mlflow_ui import open_page, running_ui
 
 IMAGES = Path(__file__).parent / "images"
 SLIPS = {0: 0.25, 100: 0.22, 200: 0.1, 300: 0.03}
-COLUMNS = "metrics.`mean_total_reward`,metrics.`success_rate`,metrics.`mean_n_steps`,params.`env`"
+METRICS = ("mean_total_reward", "success_rate", "mean_n_steps")
 
 
 def slipping(share: float) -> Callable[..., str]:
@@ -28,7 +28,7 @@ def slipping(share: float) -> Callable[..., str]:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as home, open_page(1180, 860) as page:
+    with tempfile.TemporaryDirectory() as home, open_page(1180, 835) as page:
         for step, share in SLIPS.items():
             options = {"seeds": "0-39", "samples": 2, "checkpoint_step": step, "home": home}
             rollbook.evaluate("collider", slipping(share), label="scripted", **options)
@@ -39,11 +39,17 @@ def main() -> None:
 
         with running_ui(home) as link:
             page.set_viewport_size({"width": 1400, "height": 520})
-            page.goto(f"{link}&selectedColumns={COLUMNS}")
+            page.goto(link)
             page.get_by_role("button", name="Close", exact=True).click()  # MLflow's assistant
             parent = page.get_by_role("gridcell", name=re.compile(r" scripted$"))
             parent.get_by_role("button").click()
             page.get_by_role("link", name="scripted@300").wait_for()
+            page.get_by_role("button", name="Columns").click()
+            for column in (*METRICS, "Dataset", "Source", "Models"):
+                page.get_by_placeholder("Search columns").fill(column)
+                page.get_by_role("tree").get_by_text(column, exact=True).click()
+            page.get_by_role("heading", name="Runs").click()
+            page.get_by_placeholder("Search columns").wait_for(state="hidden")
             page.screenshot(path=IMAGES / "mlflow.png", animations="disabled")
 
 

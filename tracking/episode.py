@@ -31,7 +31,7 @@ Message = dict[str, Any]
 
 class Record(BaseModel):
     # A misspelt key would otherwise be dropped in silence.
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
 
 
 class Turn(Record):

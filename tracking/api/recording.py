@@ -109,5 +109,6 @@ class Recording:
         try:
             self.run = publish(self._store, self.run, publisher, self.result.summary)
             self.result = replace(self.result, run=self.run)
-        except (PublishError, OSError) as error:
-            log.warning("%s. The run is stored: 'rollbook sync' publishes it later", error)
+        except Exception as error:  # whatever went wrong, the caller must still get the run
+            reason = error if isinstance(error, PublishError) else f"publishing failed ({error!r})"
+            log.warning("%s. The run is stored: 'rollbook sync' publishes it later", reason)

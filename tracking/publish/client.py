@@ -18,7 +18,7 @@ class Experiment:
 
     def __init__(self, destination: Destination) -> None:
         home, remote = Path(destination["home"]), destination["tracking_uri"]
-        # Processes that create the database, an experiment or a run together would collide.
+        # Processes that create the database or a run together would collide.
         self._lock = FileLock(home / "mlflow.lock")
         if remote:
             self._client = MlflowClient(remote)
@@ -44,7 +44,13 @@ class Experiment:
 
     def publish(self, publication: Publication) -> str:
         """Bring one run up to date, and return its MLflow id. What is there already is left."""
-        run = self._find_or_create_run(publication)
+        with self._lock:  # or two processes would each add the points that neither found there
+            return self._update(self._find_or_create_run(publication), publication)
+
+    def attach(self, mlflow_run_id: str, file: str, folder: str) -> None:
+        self._client.log_artifact(mlflow_run_id, file, folder)
+
+    def _update(self, run: Run, publication: Publication) -> str:
         run_id: str = run.info.run_id
         is_deleted = run.info.lifecycle_stage == LifecycleStage.DELETED
         if is_deleted or run.data.tags.get(REVISION_TAG) == publication["revision"]:
@@ -65,9 +71,6 @@ class Experiment:
             self._client.set_terminated(run_id, publication["status"], publication["end_ms"])
         self._client.set_tag(run_id, REVISION_TAG, publication["revision"], synchronous=True)
         return run_id
-
-    def attach(self, mlflow_run_id: str, file: str, folder: str) -> None:
-        self._client.log_artifact(mlflow_run_id, file, folder)
 
     def _new_metrics(self, run: Run, publication: Publication) -> Iterator[Metric]:
         """MLflow would keep a value that is sent again as a second point."""
@@ -103,12 +106,11 @@ class Experiment:
 
     def _find_or_create_run(self, publication: Publication) -> Run:
         run_id = publication["run_id"]
-        with self._lock:
-            return next(self._search(f"tags.`{RUN_TAG}` = '{run_id}'"), None) or (
-                self._client.create_run(
-                    self.id, publication["start_ms"], {RUN_TAG: run_id}, publication["name"]
-                )
+        return next(self._search(f"tags.`{RUN_TAG}` = '{run_id}'"), None) or (
+            self._client.create_run(
+                self.id, publication["start_ms"], {RUN_TAG: run_id}, publication["name"]
             )
+        )
 
     def _search(self, condition: str) -> Iterator[Run]:
         token = None

@@ -70,6 +70,10 @@ class EnvSource:
                 f"--env {self.name} could not be made ({_summary(error)}): "
                 "it must be a class or function that needs no arguments"
             ) from error
+        if _is_gymnasiums(env):
+            from tracking.rollout.adapters.gym import GymEnvironment
+
+            env = GymEnvironment(env)
         if not isinstance(env, Environment):
             raise InputError(
                 f"--env {self.name} gave a {type(env).__name__}: subclass rollbook.Environment"
@@ -78,8 +82,10 @@ class EnvSource:
 
 
 def load_env(env: EnvLike) -> EnvSource:
-    if isinstance(env, Environment):
-        return EnvSource(_registered_name(type(env)), lambda: env, is_single=True)
+    if isinstance(env, Environment) or _is_gymnasiums(env):
+        return EnvSource(
+            _registered_name(type(getattr(env, "unwrapped", env))), lambda: env, is_single=True
+        )
     if not isinstance(env, str):
         return EnvSource(_registered_name(env), env)
     scheme, _, target = env.partition(":")
@@ -105,8 +111,10 @@ def load_env(env: EnvLike) -> EnvSource:
 
 def load_policy(policy: PolicyLike, env: Environment, settings: RolloutSettings) -> Policy:
     sampling = settings.sampling
-    if not isinstance(policy, str):
+    if callable(policy):
         return FunctionPolicy(policy, _qualified_name(policy), sampling)
+    if not isinstance(policy, str):
+        raise InputError(f"a {type(policy).__name__} is no policy: give a name or a function")
     if policy in env.policies:
         return FunctionPolicy(env.policies[policy], policy, sampling)
     scheme, _, target = policy.partition(":")
@@ -151,6 +159,10 @@ def import_object(reference: str, option: str) -> Callable[..., Any]:
     if not callable(found):
         raise InputError(f"{option} {reference} cannot be called: name a class or a function")
     return found  # type: ignore[no-any-return]
+
+
+def _is_gymnasiums(env: object) -> bool:
+    return "gymnasium" in sys.modules and isinstance(env, sys.modules["gymnasium"].Env)
 
 
 def _summary(error: BaseException) -> str:

@@ -7,9 +7,9 @@ from typing import Any
 from zlib import adler32, crc32
 
 import numpy as np
-from sqlalchemy import Connection, Select, Table, Text, and_, case, func, select, type_coerce
+from sqlalchemy import Connection, Select, Table, Text, and_, func, select, type_coerce
 
-from tracking.store.columns import Floats, Integers, Texts
+from tracking.store.columns import Floats, Integers, Texts, select_counted, summable, whole_sum
 from tracking.store.database import Store
 from tracking.store.episodes import of_run
 from tracking.store.tables import details, episodes, steps, terms, turns
@@ -61,8 +61,7 @@ def read_audit_columns(store: Store, run_id: str, ids: Integers) -> AuditColumns
 
 
 def _select(table: Table, run_id: str, *columns: Any) -> Select[*tuple[Any, ...]]:
-    query = select(table.c.episode_id, *columns).select_from(table.join(episodes))
-    return query.where(of_run(run_id), episodes.c.status != "error")
+    return select_counted(table, run_id, table.c.episode_id, *columns)
 
 
 def _spread(rows: Iterable[Sequence[Any]], index: dict[int, int], absent: Sequence[Any]) -> Texts:
@@ -73,15 +72,15 @@ def _spread(rows: Iterable[Sequence[Any]], index: dict[int, int], absent: Sequen
 
 
 def _step_sums(run_id: str) -> Select[*tuple[Any, ...]]:
-    is_whole = func.count(terms.c.value) == func.count()
     paid = (
-        _select(terms, run_id, terms.c.step, case((is_whole, func.sum(terms.c.value))).label("sum"))
+        _select(terms, run_id, terms.c.step, whole_sum(terms.c.value).label("sum"))
         .group_by(terms.c.episode_id, terms.c.step)
         .subquery()
     )
-    gap = func.max(func.abs(steps.c.reward - paid.c.sum))
+    reward = summable(steps.c.reward)
+    gap = func.max(func.abs(reward - paid.c.sum))
     return (
-        _select(steps, run_id, func.count(paid.c.step), func.sum(steps.c.reward), gap)
+        _select(steps, run_id, func.count(paid.c.step), func.sum(reward), gap)
         .outerjoin(paid, and_(paid.c.episode_id == steps.c.episode_id, paid.c.step == steps.c.step))
         .group_by(steps.c.episode_id)
     )

@@ -1,13 +1,13 @@
 """A run's figures as arrays, without the text: what statistics and charts are computed from."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sqlalchemy import Connection, Integer, Select, Table, case, cast, func, select
+from sqlalchemy import ColumnElement, Connection, Integer, Select, Table, case, cast, func, select
 
 from tracking.store.database import Store
 from tracking.store.episodes import PLAN_ORDER, of_run
@@ -50,6 +50,13 @@ class EpisodeColumns:
     @property
     def errored(self) -> Flags:
         return np.asarray(self.status == "error", dtype=np.bool_)
+
+    def paid_by(self, term: str) -> Floats:
+        """As in `terms`, also for a term that only other runs have."""
+        if term in self.terms:
+            return self.terms[term]
+        has_terms = np.any([~np.isnan(paid) for paid in self.terms.values()], axis=0)
+        return np.where(_unexplained(self.reward, self.errored, has_terms), np.nan, 0.0)
 
 
 def read_columns(store: Store, run_id: str) -> EpisodeColumns:
@@ -94,35 +101,31 @@ def read_columns(store: Store, run_id: str) -> EpisodeColumns:
 def joined(parts: Sequence[EpisodeColumns]) -> EpisodeColumns:
     """Several runs' episodes, one run after another."""
 
-    def by_name(field: str, absent: Callable[[EpisodeColumns], Floats]) -> dict[str, Floats]:
-        names = sorted({name for part in parts for name in getattr(part, field)})
-        return {
-            name: np.concatenate([getattr(part, field).get(name, absent(part)) for part in parts])
-            for name in names
-        }
-
-    def unpaid(part: EpisodeColumns) -> Floats:
-        return np.where(_unexplained(part.reward, part.errored, bool(part.terms)), np.nan, 0.0)
+    def outcome(name: str) -> Floats:
+        return np.concatenate([p.outcomes.get(name, np.full(len(p.ids), np.nan)) for p in parts])
 
     arrays = [name for name, value in vars(parts[0]).items() if isinstance(value, np.ndarray)]
     numbers = {name for part in parts for name in part.outcomes.keys() - part.flags}
     return EpisodeColumns(
         **{name: np.concatenate([getattr(part, name) for part in parts]) for name in arrays},
-        outcomes=by_name("outcomes", lambda part: np.full(len(part.ids), np.nan)),
+        outcomes={name: outcome(name) for name in sorted({n for p in parts for n in p.outcomes})},
         flags=frozenset(name for part in parts for name in part.flags) - numbers,
-        terms=by_name("terms", unpaid),
+        terms={
+            name: np.concatenate([part.paid_by(name) for part in parts])
+            for name in sorted({name for part in parts for name in part.terms})
+        },
         non_finite_count=sum(part.non_finite_count for part in parts),
     )
 
 
-def _unexplained(reward: Floats, errored: Flags, has_terms: Flags | bool) -> Flags:
+def _unexplained(reward: Floats, errored: Flags, has_terms: Flags) -> Flags:
     """A reward that came with no terms at all says nothing about any of them."""
     return np.asarray(errored | (np.logical_not(has_terms) & (reward != 0)))
 
 
 def read_step_rewards(store: Store, run_id: str) -> dict[int, float]:
     """For each step: its reward, summed over the episodes."""
-    query = _counted(steps, run_id, steps.c.step, func.sum(steps.c.reward))
+    query = select_counted(steps, run_id, steps.c.step, func.sum(summable(steps.c.reward)))
     with store.reading() as connection:
         rows = connection.execute(query.group_by(steps.c.step))
         return {step: reward or 0.0 for step, reward in rows}
@@ -130,16 +133,29 @@ def read_step_rewards(store: Store, run_id: str) -> dict[int, float]:
 
 def read_step_terms(store: Store, run_id: str) -> dict[tuple[str, int | None], float]:
     """For each term and step: what it paid, summed over the episodes."""
-    query = _counted(terms, run_id, terms.c.term, terms.c.step, func.sum(terms.c.value))
+    query = select_counted(
+        terms, run_id, terms.c.term, terms.c.step, func.sum(summable(terms.c.value))
+    )
     with store.reading() as connection:
         rows = connection.execute(query.group_by(terms.c.term, terms.c.step))
         return {(term, step): paid for term, step, paid in rows if paid is not None}
 
 
-def _counted(table: Table, run_id: str, *columns: Any) -> Select[*tuple[Any, ...]]:
+def select_counted(table: Table, run_id: str, *columns: Any) -> Select[*tuple[Any, ...]]:
     """Rows of the run's episodes that did not error."""
     joined = select(*columns).select_from(table.join(episodes))
     return joined.where(of_run(run_id), episodes.c.status != "error")
+
+
+def summable(column: ColumnElement[Any]) -> ColumnElement[Any]:
+    """Null where it is so large that PostgreSQL would answer a sum with an overflow error."""
+    return case((func.abs(column) < 1e290, column))
+
+
+def whole_sum(column: ColumnElement[Any]) -> ColumnElement[Any]:
+    """Null unless every part is known."""
+    parts = summable(column)
+    return case((func.count(parts) == func.count(), func.sum(parts)))
 
 
 def _transpose(rows: Sequence[Sequence[Any]], width: int) -> list[Sequence[Any]]:
@@ -148,7 +164,7 @@ def _transpose(rows: Sequence[Sequence[Any]], width: int) -> list[Sequence[Any]]
 
 def _parse_counts(connection: Connection, run_id: str, index: dict[int, int]) -> Floats:
     flag = cast(turns.c.parsed_ok, Integer)
-    query = _counted(turns, run_id, turns.c.episode_id, func.count(flag), func.sum(flag))
+    query = select_counted(turns, run_id, turns.c.episode_id, func.count(flag), func.sum(flag))
     counts = np.zeros((2, len(index)))
     for episode_id, judged, parsed in connection.execute(query.group_by(turns.c.episode_id)):
         counts[:, index[episode_id]] = judged, parsed or 0
@@ -158,7 +174,9 @@ def _parse_counts(connection: Connection, run_id: str, index: dict[int, int]) ->
 def _outcomes(
     connection: Connection, run_id: str, index: dict[int, int]
 ) -> tuple[dict[str, Floats], frozenset[str], int]:
-    query = _counted(outcomes, run_id, *outcomes.c["episode_id", "name", "value", "value_kind"])
+    query = select_counted(
+        outcomes, run_id, *outcomes.c["episode_id", "name", "value", "value_kind"]
+    )
     values: dict[str, Floats] = defaultdict(lambda: np.full(len(index), np.nan))
     kinds: dict[str, set[str | None]] = defaultdict(set)
     non_finite = 0
@@ -174,12 +192,11 @@ def _outcomes(
 def _terms(
     connection: Connection, run_id: str, index: dict[int, int]
 ) -> tuple[dict[str, Floats], Flags, int]:
-    is_whole = func.count(terms.c.value) == func.count()
-    query = _counted(
+    query = select_counted(
         terms,
         run_id,
         *(terms.c.episode_id, terms.c.term),
-        *(case((is_whole, func.sum(terms.c.value))), func.count(terms.c.value_kind)),
+        *(whole_sum(terms.c.value), func.count(terms.c.value_kind)),
     ).group_by(terms.c.episode_id, terms.c.term)
     values: dict[str, Floats] = defaultdict(lambda: np.zeros(len(index)))
     has_terms = np.zeros(len(index), dtype=np.bool_)

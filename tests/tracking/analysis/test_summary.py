@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rollbook import audit
 from tests.toys import record
 from tests.tracking import strategies
 from tracking.reports.transcript import transcript
@@ -79,6 +80,13 @@ def test_an_absent_term_paid_nothing_but_an_unknown_one_is_left_out(home):
         ]
     ).summary
     assert summary.terms == {"cost": -1, "judge": 1.5, "win": 2}
+
+
+def test_rewards_near_the_largest_float_do_not_break_a_run(home):
+    steps = [{"terms": {"doom": -1.7e308}}] * 2
+    result = record([{"task": "a", "steps": steps}, {"task": "b", "terms": {"doom": 0}}])
+    assert (result.run.status, result.metrics["term/doom"]) == ("finished", 0)
+    assert audit(result).left_out_count == 1
 
 
 def test_an_outcome_never_takes_another_metrics_name():

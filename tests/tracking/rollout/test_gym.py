@@ -179,3 +179,12 @@ def test_a_nested_space_is_described_part_by_part():
         '"aim": a list [a list of 2 numbers from -1.0 to 1.0; '
         'a string of 2 to 4 characters from "abc"]}'
     )
+
+
+@pytest.mark.parametrize("as_given", [lambda make: make, lambda make: make()])
+def test_a_users_own_gymnasium_object_plays_like_its_id(as_given):
+    def rewards(env):
+        result = rollbook.evaluate(env, "random", mlflow=False)
+        return [episode.total_reward for episode in result.episodes()]
+
+    assert rewards(as_given(lambda: gymnasium.make("CartPole-v1"))) == rewards("gym:CartPole-v1")

@@ -143,7 +143,6 @@ def pool_episodes(sources: Sequence[Source]) -> Pool:
     time = join(map(_time, sources))
     judged = join(part.judged_turns for part in columns)
     unparsed = judged - join(part.parsed_turns for part in columns)
-    absent = [_absent_term(part) for part in columns]
     names = sorted({name for part in columns for name in part.terms})
     return Pool(
         run_ids=tuple(source.run.run_id for source in sources),
@@ -160,10 +159,7 @@ def pool_episodes(sources: Sequence[Source]) -> Pool:
         success=join(part.success for part in columns),
         score=figure(part.score for part in columns),
         unparsed_share=unparsed / np.where(judged > 0, judged, np.nan),
-        terms={
-            name: figure(p.terms.get(name, none) for p, none in zip(columns, absent, strict=True))
-            for name in names
-        },
+        terms={name: figure(part.paid_by(name) for part in columns) for name in names},
         payouts={
             name: join(part.payouts.get(name, np.zeros(len(part.group))) for part in extras)
             for name in names
@@ -190,14 +186,6 @@ def _in_company(cells: Integers) -> Flags:
 def _time(source: Source) -> Floats:
     step = source.run.checkpoint_step
     return source.extra.train_step if step is None else np.full(len(source.columns.ids), step * 1.0)
-
-
-def _absent_term(columns: EpisodeColumns) -> Floats:
-    """A term that only other runs have paid nothing, unless the reward came with no terms."""
-    explained = columns.reward == 0
-    for paid in columns.terms.values():
-        explained |= ~np.isnan(paid)
-    return np.where(explained, 0.0, np.nan)
 
 
 def _series(

@@ -22,12 +22,12 @@ _FOR_PROGRAMMERS = re.compile(r"^#+ *(?:Arguments|Information|References|Version
 
 
 class GymEnvironment(Environment):
-    def __init__(self, env_id: str) -> None:
-        self._env = _make(env_id)
+    def __init__(self, env: str | gymnasium.Env[Any, Any]) -> None:
+        self._env = _make(env) if isinstance(env, str) else env
         self._actions = self._env.action_space
         self._success: bool | None = None
         spec = self._env.spec
-        self.version = spec.id if spec else env_id
+        self.version = spec.id if spec else type(self._env.unwrapped).__name__
         self.max_steps = (spec and spec.max_episode_steps) or self.max_steps
         self.goal = f"Earn as much reward as you can in the environment {self.version}."
         self.default_action = resting_action(self._actions)

@@ -1,0 +1,37 @@
+"""The Python API in a real Jupyter kernel, with its event loop and its classes in `__main__`."""
+
+from jupyter_client.manager import run_kernel
+
+CELLS = [
+    """
+import rollbook
+
+class Echo(rollbook.Environment):
+    def reset(self, seed, scenario=None, difficulty=None):
+        return rollbook.Start(str(seed))
+
+    def step(self, action):
+        return rollbook.Transition("", float(action is not None), done=True)
+
+rollbook.check_env(Echo)
+silent = rollbook.evaluate(Echo, lambda messages: "", seeds=range(8), label="silent", mlflow=False)
+talking = rollbook.evaluate(Echo, lambda messages: "{}", seeds=range(8), label="talking")
+bool(talking.run.mlflow_run_id)
+""",
+    "rollbook.compare(silent, talking)",
+]
+
+
+def test_results_show_in_their_cells():
+    shown = []
+
+    def keep(message):
+        assert message["msg_type"] not in ("error", "stream"), message["content"]
+        if message["msg_type"] == "execute_result":
+            shown.append(message["content"]["data"]["text/plain"])
+
+    with run_kernel() as kernel:
+        for cell in CELLS:
+            kernel.execute_interactive(cell, output_hook=keep, timeout=300)
+    assert shown[0] == "True"
+    assert shown[1].startswith("talking is better than silent")
