@@ -9,6 +9,7 @@ from typing import Any
 
 import rollbook
 from benchmarks.common import ROOT
+from fusion_lab.demo import guesser
 
 GARBLED = ("I would raise the triangularity a little.", '[{"intent": "run", ', "Let me think.")
 
@@ -34,7 +35,9 @@ def main() -> None:
             rollbook.evaluate(policy=garbled, samples=3, mode="plan", label="garbled", **common),
             rollbook.evaluate(policy="heuristic", label="heuristic", **common),
         ]
-        print(rollbook.audit(*runs))
+        print(rollbook.audit(*runs), end="\n\n")
+        guesses = rollbook.evaluate(policy=guesser, samples=100, label="guesser", **common)
+        print(rollbook.audit(guesses))
 
 
 if __name__ == "__main__":

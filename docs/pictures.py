@@ -38,7 +38,7 @@ def main() -> None:
         page.screenshot(path=IMAGES / "comparison.png")
 
         with running_ui(home) as link:
-            page.set_viewport_size({"width": 1400, "height": 520})
+            page.set_viewport_size({"width": 1240, "height": 520})
             page.goto(link)
             page.get_by_role("button", name="Close", exact=True).click()  # MLflow's assistant
             parent = page.get_by_role("gridcell", name=re.compile(r" scripted$"))
@@ -47,7 +47,7 @@ def main() -> None:
             page.get_by_role("button", name="Columns").click()
             for column in (*METRICS, "Dataset", "Source", "Models"):
                 page.get_by_placeholder("Search columns").fill(column)
-                page.get_by_role("tree").get_by_text(column, exact=True).click()
+                page.locator("[class*=tree-title]", has_text=re.compile(f"^{column}$")).click()
             page.get_by_role("heading", name="Runs").click()
             page.get_by_placeholder("Search columns").wait_for(state="hidden")
             page.screenshot(path=IMAGES / "mlflow.png", animations="disabled")

@@ -9,14 +9,15 @@ from zlib import adler32, crc32
 import numpy as np
 from sqlalchemy import Connection, Select, Table, Text, and_, func, select, type_coerce
 
+from tracking.episode import TERM_TOLERANCE
 from tracking.store.columns import Floats, Integers, Texts, select_counted, summable, whole_sum
 from tracking.store.database import Store
 from tracking.store.episodes import of_run
 from tracking.store.tables import details, episodes, steps, terms, turns
 
 NO_ANSWER = -1
-STEP_ROUNDING = 1.000001e-4
-"""How far a step's terms may be from its reward: 1e-4, and a little for binary fractions."""
+STEP_ROUNDING = TERM_TOLERANCE + 1e-10
+"""How far a step's terms may be from its reward, with a little to spare for binary fractions."""
 
 
 @dataclass(frozen=True)

@@ -154,3 +154,11 @@ def test_a_run_against_itself():
     result = rollbook.compare(itself, itself)
     assert result.warnings == ("run is compared with itself.",)
     assert (result.candidates[0].deciding.ties, result.candidates[0].deciding.p_value) == (3, 1)
+
+
+def test_the_rounding_of_step_rewards_is_not_called_unexplained():
+    def run(paid):
+        steps = [{"reward": round(paid, 4), "terms": {"gain": paid}}] * 3
+        return record([{"task": task, "steps": steps} for task in "abc"])
+
+    assert rollbook.compare(run(0.12344), run(0.56786)).candidates[0].unexplained == 0

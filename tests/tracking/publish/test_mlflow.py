@@ -7,6 +7,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -179,6 +180,18 @@ def test_checkpoints_nest_under_one_parent_that_charts_them():
     ]
     assert "sft&#64;200 is better than" in runs["sft"].data.tags["mlflow.note.content"]
     assert "Along the training" in (artifacts(runs["sft"]) / "report.html").read_text()
+
+
+def test_evaluations_that_start_together_in_an_empty_folder_all_reach_mlflow(cli):
+    toy = ("--env", "tests.toys:Counter", "--policy", "tests.toys:add_one")
+    with ThreadPoolExecutor(3) as pool:
+        done = pool.map(lambda step: cli("evaluate", *toy, "--checkpoint-step", step), range(3))
+        assert [each.stderr for each in done] == [""] * 3
+    client = connect()
+    runs = {run.info.run_name: run for run in all_runs(client)}
+    assert len(all_runs(client)) == len(runs) == 4
+    history = client.get_metric_history(runs["model"].info.run_id, "mean_total_reward")
+    assert sorted(point.step for point in history) == [0, 1, 2]
 
 
 def test_a_chosen_sample_of_episodes_become_traces():

@@ -8,7 +8,8 @@ import numpy as np
 from tracking.analysis.comparison.pairing import line_up
 from tracking.analysis.comparison.sides import Measure, Side
 from tracking.analysis.comparison.tasks import average, differences
-from tracking.analysis.estimates import finite
+from tracking.analysis.estimates import finite, mean
+from tracking.episode import TERM_TOLERANCE
 from tracking.store.columns import Floats
 
 
@@ -49,12 +50,16 @@ def term_differences(baseline: Side, candidate: Side) -> list[TermDifference]:
     return sorted(found, key=lambda term: -abs(term.difference or 0))
 
 
-def unexplained(difference: float | None, terms: list[TermDifference]) -> float | None:
-    """What is left of the difference in reward after the terms' differences."""
+def unexplained(
+    difference: float | None, terms: list[TermDifference], sides: tuple[Side, Side]
+) -> float | None:
+    """What is left of the difference in reward after the terms', beyond each step's rounding."""
     if difference is None or not terms:
         return None
     parts = np.array([difference, *(-(term.difference or 0) for term in terms)])
-    return finite(average(parts) * parts.size)
+    left = finite(average(parts) * parts.size)
+    rounding = TERM_TOLERANCE * sum(mean(side.columns.step_count) or 0 for side in sides)
+    return left and (left if abs(left) > rounding else 0.0)
 
 
 def task_differences(baseline: Side, candidate: Side, measure: Measure) -> list[TaskDifference]:

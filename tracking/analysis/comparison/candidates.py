@@ -68,7 +68,7 @@ def compare_sides(
                 metrics=metrics,
                 tasks=tuple(breakdown.task_differences(baseline, side, measures[0])),
                 terms=tuple(terms),
-                unexplained=breakdown.unexplained(reward, terms),
+                unexplained=breakdown.unexplained(reward, terms, (baseline, side)),
             )
         )
     return candidates

@@ -103,6 +103,7 @@ def task_scatter(points: Sequence[TaskPoint], baseline: str, candidate: str) -> 
 
 def _draw_equality(axes: Axes) -> None:
     ends = [*axes.get_xlim(), *axes.get_ylim()]
-    both = min(ends), max(ends)
+    margin = 0.04 * (max(ends) - min(ends))
+    both = min(ends) - margin, max(ends) + margin
     axes.plot(both, both, color=GREY, linewidth=0.8, linestyle="--", zorder=0)
     axes.set(xlim=both, ylim=both)
