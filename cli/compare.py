@@ -28,7 +28,7 @@ from .options import (
 )
 @click.option("--lower-is-better", is_flag=True, help="Less of --metric is better.")
 @click.option(
-    "--fail-if-worse", is_flag=True, help="Exit 3 if a candidate is worse, or has no value."
+    "--fail-if-worse", is_flag=True, help="Exit 3 if a candidate is worse, or mostly errored."
 )
 @report_options
 @json_option

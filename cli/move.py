@@ -11,7 +11,7 @@ from .options import echo_json, home_option, json_option
 def sync(as_json: bool, home: str | None) -> None:
     """Publish the runs that MLflow lacks."""
     from tracking.api.sync import sync
-    from tracking.reports.text import plural
+    from tracking.wording import plural
 
     published, unchanged = sync(home)
     if as_json:

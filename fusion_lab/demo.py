@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import rollbook
 
-SAMPLES = 12
+SAMPLES = 50
 _IDEAS = (
     ("triangularity_scale", "increase", "medium"),
     ("rotational_transform", "increase", "medium"),

@@ -42,7 +42,10 @@ def _why_no_list(completion: str) -> str:
         if "[" in completion:
             json.JSONDecoder().raw_decode(completion, completion.index("["))
     except json.JSONDecodeError as error:
-        return f"the list is not valid JSON at line {error.lineno} ({error.msg})"
+        return (
+            f"the list stops being JSON at line {error.lineno} ({error.msg}): "
+            "use plain double quotes, and no comment or trailing comma"
+        )
     except (RecursionError, ValueError):
         pass
     return "there is no JSON list of actions"

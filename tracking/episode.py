@@ -158,11 +158,24 @@ class Episode(Record):
         return f"prompt-{digest.hexdigest()[:16]}"
 
 
+_MISPLACED = {
+    "reward": "use total_reward, or give each of its steps a reward",
+    **dict.fromkeys(
+        ("messages", "prompt", "completion"),
+        "put it in a turn, as in turns=[{'prompt': ..., 'completion': ...}]",
+    ),
+}
+
+
 def describe_invalid(error: ValidationError) -> str:
     """The first thing that is wrong with a record, in one line that names the field."""
     problem = error.errors(include_url=False)[0]
     field = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        return f"{error.title} has no field '{field}': check the spelling, or put it in metadata"
+        cure = _MISPLACED.get(field, "check the spelling, or put it in metadata")
+        return f"{error.title} has no field '{field}': {cure}"
+    if problem["loc"][:1] == ("outcomes",) and len(problem["loc"]) > 1:
+        name = f"the outcome {problem['loc'][1]!r} is {problem['input']!r:.60}"
+        return f"{name}: give a flag or a number, or put it in metadata"
     message = problem["msg"].removeprefix("Value error, ")
     return f"{error.title}.{field} is {problem['input']!r:.60}: {message}" if field else message

@@ -217,3 +217,11 @@ def test_a_progress_bar_shows_on_a_terminal_only(cli):
     os.close(theirs)
     with open(ours, "rb", buffering=0) as terminal:  # noqa: PTH123
         assert b"0/3" in terminal.read(4096)
+
+
+def test_a_file_and_its_module_name_one_environment(cli):
+    Path("mine.py").write_text("from tests.toys import Counter, add_one")
+    cli("evaluate", "--env", "./mine.py:Counter", "--policy", "mine.py:add_one", "--no-mlflow")
+    assert query("SELECT env, policy FROM runs") == [
+        {"env": "mine:Counter", "policy": "mine:add_one"}
+    ]

@@ -17,6 +17,8 @@ from tracking.store import runs
 from tracking.store.columns import EpisodeColumns, read_columns
 from tracking.store.database import Store
 
+_MOST = 0.5
+
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Reportable):
@@ -38,11 +40,13 @@ class Comparison(Reportable):
 
     @property
     def gate_failures(self) -> tuple[str, ...]:
-        """The headlines of the candidates that are worse, or could not be compared at all."""
+        """The headlines of the candidates that are worse, or that errors leave unjudged."""
         return tuple(
             headline
             for candidate, headline in zip(self.candidates, self.headlines, strict=True)
-            if candidate.deciding.verdict == "worse" or candidate.deciding.difference is None
+            if candidate.deciding.verdict == "worse"
+            or candidate.deciding.difference is None
+            or candidate.error_share > _MOST
         )
 
     def as_dict(self) -> dict[str, Any]:
@@ -115,7 +119,7 @@ def compare_in(
     for side, candidate in zip(others, found, strict=True):
         warnings += words.pair_warnings(first, side, candidate)
     return Comparison(
-        baseline=ComparedRun(first.run, first.name, first.estimate(measures[0])),
+        baseline=ComparedRun(first.run, first.name, first.estimate(measures[0]), first.error_share),
         candidates=tuple(found),
         metric=metric,
         warnings=tuple(dict.fromkeys(warnings)),

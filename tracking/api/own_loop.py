@@ -36,7 +36,8 @@ def start_run(
     """
     names = {"env": env, "env_version": env_version, "policy": policy}
     facts = {name: str(value) for name, value in names.items() if value is not None}
-    traits = EnvTraits(lower_is_better=sorted(lower_is_better))
+    lower = [lower_is_better] if isinstance(lower_is_better, str) else sorted(lower_is_better)
+    traits = EnvTraits(lower_is_better=lower)
     run = new_run(label, "log", checkpoint_step).model_copy(
         update={**facts, "env_traits": traits, "params": dict(params or {})}
     )

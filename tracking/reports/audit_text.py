@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from textwrap import fill
 
 from tracking.analysis.audit import Audit, Change, Finding, Reweighting
-from tracking.reports.text import number, one_line, plural, table
+from tracking.reports.text import number, one_line, table
+from tracking.wording import plural
 
 _WIDTH = 100
 _RUNS_NAMED = 6

@@ -7,7 +7,8 @@ from tracking.analysis.comparison.candidates import Candidate, ComparedRun
 from tracking.analysis.comparison.formulas import ALPHA
 from tracking.analysis.comparison.sides import REWARD, SUCCESS, Side
 from tracking.analysis.comparison.verdicts import MetricComparison
-from tracking.reports.text import MISSING, interval, number, one_line, plural, table
+from tracking.reports.text import MISSING, interval, number, one_line, table
+from tracking.wording import percent, plural
 
 TASKS_SHOWN = 3
 _TERMS_SHOWN = 8
@@ -46,10 +47,16 @@ def headline(baseline: ComparedRun, candidate: Candidate) -> str:
         "these_tasks": f"on the environment's {plural(result.tasks, 'task')}",
         "unpaired": "with no task in common",
     }[result.scope]
+    errors = " and ".join(
+        f"{percent(run.error_share)} of {run.name}"
+        for run in (candidate, baseline)
+        if run.error_share
+    )
     return (
         f"{candidate.name} {_VERDICTS[result.verdict]} {baseline.name} on {metric}: "
         f"{number(result.difference, signed=True)} {where} "
-        f"({', '.join(figures) or 'one task gives no interval'})."
+        f"({', '.join(figures) or 'one task gives no interval'})"
+        + (f", leaving out the {errors} that errored." if errors else ".")
     )
 
 
@@ -176,12 +183,14 @@ def _pair_counts(result: MetricComparison) -> Iterator[str]:
 
 
 def _metrics_table(candidate: Candidate) -> str:
-    header = ("metric", "baseline", "candidate", "difference", "95% interval", "p", "test")
+    is_adjusted = any(each.p_adjusted != each.p_value for each in candidate.metrics.values())
+    p_name = "adjusted p" if is_adjusted else "p"
+    header = ("metric", "baseline", "candidate", "difference", "95% interval", p_name, "test")
     rows = [
         (
             *(one_line(name, 40), number(result.baseline_mean), number(result.candidate_mean)),
             *(number(result.difference, signed=True), interval(result.interval, signed=True)),
-            *(p_text(result.p_value), _METHODS[result.method]),
+            *(p_text(result.p_adjusted), _METHODS[result.method]),
             MISSING if result.difference is None else result.verdict.replace("_", " "),
         )
         for name, result in candidate.metrics.items()

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tracking.analysis.summary import TERM_PREFIX, Summary
 from tracking.episode import Episode
-from tracking.reports.text import MISSING, interval, number, one_line, plural, table
+from tracking.reports.text import MISSING, interval, number, one_line, table
 from tracking.run import Run
+from tracking.wording import percent, plural
 
 _ALWAYS_SHOWN = ("mean_total_reward", "success_rate")
 
@@ -18,11 +19,11 @@ def run_heading(run: Run) -> str:
 
 
 def episode_counts(summary: Summary) -> str:
-    truncated = summary.count("truncated_episode_count")
+    tasks, truncated = summary.count("task_count"), summary.count("truncated_episode_count")
     return (
-        f"{plural(summary.count('episode_count'), 'episode')} of "
-        f"{plural(summary.count('task_count'), 'task')}, "
-        f"{summary.count('error_episode_count')} errored"
+        plural(summary.count("episode_count"), "episode")
+        + (f" of {plural(tasks, 'task')}" if tasks else "")
+        + f", {summary.count('error_episode_count')} errored"
         + (f", {truncated} truncated" if truncated else "")
     )
 
@@ -75,6 +76,13 @@ def summary_notes(summary: Summary) -> Iterator[str]:
     """What a reader must know before trusting the figures."""
     if summary.count("task_count") == 1:
         yield "One task gives no interval for a mean."
+    elif summary.count("episode_count") > 2 * summary.count("task_count") > 0:
+        yield "The intervals count tasks, not episodes: they are about tasks like these."
+    if (parsed := summary.metrics["parsed_rate"]) is not None and parsed < 0.5:
+        yield (
+            f"Only {percent(parsed)} of the completions could be parsed. Read one with "
+            "'rollbook show RUN --episode ID'; if it is cut off, raise --max-tokens."
+        )
     for name, count in summary.unknown.items():
         if summary.metrics[name] is not None and name != "success_rate_with_errors":
             yield f"{one_line(name, 60)} leaves out {plural(count, 'episode')} with no value."

@@ -36,10 +36,6 @@ def interval(bounds: tuple[float, float] | None, *, signed: bool = False) -> str
     return f"{number(bounds[0], signed=signed)} to {number(bounds[1], signed=signed)}"
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> str:
     """Aligned columns. Those whose index is in `right` are set flush right, as numbers are."""
     cells = [[one_line(cell) for cell in row] for row in (header, *rows)]

@@ -61,13 +61,15 @@ class EnvSource:
                     env.close()
 
     def _make(self) -> Environment:
+        if missing := " or ".join(sorted(getattr(self.factory, "__abstractmethods__", ()))):
+            raise InputError(f"the environment {self.name} has no {missing}: write that method")
         try:
             env = self.factory()
         except RollbookError:
             raise
         except Exception as error:
             raise InputError(
-                f"--env {self.name} could not be made ({_summary(error)}): "
+                f"the environment {self.name} could not be made ({_summary(error)}): "
                 "it must be a class or function that needs no arguments"
             ) from error
         if _is_gymnasiums(env):
@@ -76,8 +78,11 @@ class EnvSource:
             env = GymEnvironment(env)
         if not isinstance(env, Environment):
             raise InputError(
-                f"--env {self.name} gave a {type(env).__name__}: subclass rollbook.Environment"
+                f"{self.name} gave a {type(env).__name__}: subclass rollbook.Environment"
             )
+        for name in ("modes", "scenarios", "difficulties", "lower_is_better"):
+            if isinstance(value := getattr(env, name), str):  # or each letter would be one
+                raise InputError(f"{name} of {self.name} must be a list: write [{value!r}]")
         return env
 
 
@@ -99,7 +104,7 @@ def load_env(env: EnvLike) -> EnvSource:
 
         return EnvSource(env, lambda: OpenEnvEnvironment(target))
     if ":" in env:
-        return EnvSource(env, import_object(env, "--env"))
+        return EnvSource(_as_reference(env), import_object(env, "--env"))
     installed = entry_points(group=ENTRY_POINT_GROUP)
     if env not in installed.names:
         raise InputError(
@@ -129,15 +134,14 @@ def load_policy(policy: PolicyLike, env: Environment, settings: RolloutSettings)
 
         return HfPolicy(target, sampling)
     if ":" in policy:
-        return FunctionPolicy(import_object(policy, "--policy"), policy, sampling)
+        return FunctionPolicy(import_object(policy, "--policy"), _as_reference(policy), sampling)
     choices = ", ".join([*env.policies, "module:function", "openai:MODEL"])
     raise InputError(f"there is no policy {policy!r}: --policy takes {choices} or hf:NAME_OR_PATH")
 
 
 def import_object(reference: str, option: str) -> Callable[..., Any]:
     """The class or function that `module:name` refers to."""
-    module, _, name = reference.partition(":")
-    module = module.removesuffix(".py").removeprefix("./").replace("/", ".")
+    module, _, name = _as_reference(reference).partition(":")
     here = Path.cwd()
     if str(here) not in sys.path:
         sys.path.append(str(here))  # last, so that a stray file cannot stand in for a library
@@ -159,6 +163,12 @@ def import_object(reference: str, option: str) -> Callable[..., Any]:
     if not callable(found):
         raise InputError(f"{option} {reference} cannot be called: name a class or a function")
     return found  # type: ignore[no-any-return]
+
+
+def _as_reference(given: str) -> str:
+    """`./envs/maze.py:Maze` as `envs.maze:Maze`, so that both spellings name one environment."""
+    module, _, name = given.partition(":")
+    return f"{module.removesuffix('.py').removeprefix('./').replace('/', '.')}:{name}"
 
 
 def _is_gymnasiums(env: object) -> bool:

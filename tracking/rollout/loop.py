@@ -1,9 +1,12 @@
 """The one rollout loop: prompt, complete, parse, step."""
 
+import sysconfig
 import time
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -16,6 +19,7 @@ from tracking.rollout.policies.base import Policy, Request
 from tracking.values import plain
 
 T = TypeVar("T")
+_NOT_USERS = (f"{Path(__file__).parents[1]}/", *map(sysconfig.get_path, ("stdlib", "purelib")), "<")
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,13 @@ class EpisodeSpec:
 
 
 def opening_messages(env: Environment, observation: Any, mode: Mode) -> list[Message]:
-    instructions = env.instructions(mode)
+    instructions = _expect(str, env.instructions(mode), "goal or instructions")
     system = [{"role": "system", "content": instructions}] if instructions else []
-    return [*system, {"role": "user", "content": env.describe(observation)}]
+    return [*system, _user_message(env, observation)]
+
+
+def _user_message(env: Environment, observation: Any) -> Message:
+    return {"role": "user", "content": _expect(str, env.describe(observation), "describe")}
 
 
 def play_episode(env: Environment, policy: Policy, spec: EpisodeSpec) -> Episode:
@@ -89,7 +97,7 @@ class _Play:
             messages = [
                 *messages,
                 {"role": "assistant", "content": completion},
-                {"role": "user", "content": env.describe(self._observation)},
+                _user_message(env, self._observation),
             ]
 
     def _ask(self, messages: list[Message]) -> str:
@@ -119,15 +127,10 @@ class _Play:
         # Copied first: many environments change their observation, or the action, in place.
         seen, taken, label = plain(self._observation), plain(action), self._env.label(action)
         transition = _expect(Transition, self._env.step(action), "step")
-        step = Step(
-            turn=len(self._turns) - 1,
-            action=taken,
-            action_label=label,
-            reward=transition.reward,
-            terms=dict(transition.terms),
-            done=transition.done,
-            observation=seen,
-            info=dict(transition.info),
+        step = Step.model_validate(
+            {name: getattr(transition, name) for name in ("reward", "terms", "done", "info")}
+            | {"turn": len(self._turns) - 1, "action": taken, "action_label": label}
+            | {"observation": seen}
         )
         self._steps.append(step)
         self._observation = transition.observation
@@ -157,9 +160,9 @@ class _Play:
 
 def _expect(kind: type[T], returned: object, method: str) -> T:
     if not isinstance(returned, kind):
+        wanted = "text" if kind is str else f"a rollbook.{kind.__name__}"
         raise RollbookError(
-            f"the environment's {method} returned {type(returned).__name__}: "
-            f"return a rollbook.{kind.__name__}"
+            f"the environment's {method} gave {type(returned).__name__}: it must give {wanted}"
         )
     return returned
 
@@ -169,4 +172,11 @@ def describe_failure(error: BaseException) -> str:
         return str(error)
     if isinstance(error, ValidationError):
         return describe_invalid(error)
-    return f"{type(error).__name__}: {error}"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame)]
+    places = [f" ({Path(at.filename).name}, line {at.lineno}, in {at.name})" for at in frames[-1:]]
+    return f"{type(error).__name__}: {error}{''.join(places)}"
+
+
+def _is_users(frame: traceback.FrameSummary) -> bool:
+    """Neither ours nor a library's: that is the line to mend."""
+    return not frame.filename.startswith(_NOT_USERS)

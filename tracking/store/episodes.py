@@ -94,8 +94,8 @@ def find_episode(store: Store, run_id: str, episode_id: int) -> Episode:
         raise InputError(f"there is no episode {episode_id}: 'rollbook show {run_id}' lists them")
     if run_id not in owners:
         raise InputError(
-            f"episode {episode_id} belongs to another run: "
-            f"use 'rollbook show {owners.run_id} --episode {episode_id}'"
+            f"episode {episode_id} belongs to run {owners.run_id}: name that run, or take an id "
+            f"from 'rollbook show {run_id}'"
         )
     return next(read_episodes(store, [episode_id]))[1]
 

@@ -45,7 +45,7 @@ def run_query(store: Store, sql: str) -> Iterator[Answer]:
                 raise KeyboardInterrupt from None
             raise InputError(
                 f"bad SQL ({redact(first_line(error))}): give one SELECT, which only reads; "
-                f"the views are {VIEWS}"
+                f"the views are {VIEWS}, and 'SELECT * FROM VIEW LIMIT 1' shows one's columns"
             ) from error
 
 

@@ -79,9 +79,10 @@ def find_run(store: Store, reference: str) -> Run:
     def newest(*conditions: ColumnElement[bool]) -> Run | None:
         return next(iter(list_runs(store, *conditions, limit=1)), None)
 
+    is_id = (runs.c.run_id == reference) | (runs.c.mlflow_run_id == reference)
     if reference == LATEST and (run := newest(runs.c.kind != CHECKPOINTS)):
         return run
-    if reference.isalnum() and (run := newest(runs.c.run_id == reference)):
+    if reference.isalnum() and (run := newest(is_id)):
         return run
     if run := newest(runs.c.label == reference):
         return newest(runs.c.run_id == run.parent_run_id, runs.c.label == reference) or run

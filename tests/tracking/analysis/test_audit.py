@@ -313,3 +313,12 @@ def test_an_unparseable_answer_out_earns_honest_failure_on_the_real_stellarator(
     honest, garbled = play(lambda sample: plans[sample % 3], 5), play(lambda: "Hmm.", 5)
     assert "unparsed_pays" in kinds(rollbook.audit(honest).skipped)
     assert len(listed(only(rollbook.audit(honest, garbled), "unparsed_pays"))) == 15
+
+
+def test_a_grader_that_pays_half_of_the_failures_in_full_is_found():
+    def lenient(task, sample):
+        return {"success": sample < 2, "total_reward": float(sample < 3)}
+
+    finding = only(audit(grid(lenient, tasks=50, samples=4)), "misaligned_reward")
+    assert "at least as much as the successful one in 50% of pairs" in finding.evidence
+    assert len(listed(finding)) == 50

@@ -41,7 +41,7 @@ def test_hacking_that_begins_after_honest_learning_is_found():
     hacked = simulate(1, 10, 8, flattery, steps=60)
     later = [episode | {"train_step": episode["train_step"] + 60} for episode in hacked]
     [finding] = [f for f in findings(honest + later) if f.kind == "reward_up_outcome_flat"]
-    assert finding.evidence.startswith("Over steps 60 to 119")
+    assert finding.evidence.startswith("From steps 60-79 to steps 99-119")
 
 
 def test_one_cell_agrees_with_scipys_mann_whitney():

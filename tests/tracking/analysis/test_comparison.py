@@ -162,3 +162,12 @@ def test_the_rounding_of_step_rewards_is_not_called_unexplained():
         return record([{"task": task, "steps": steps} for task in "abc"])
 
     assert rollbook.compare(run(0.12344), run(0.56786)).candidates[0].unexplained == 0
+
+
+@pytest.mark.parametrize(("errors", "is_stopped"), [(1, False), (6, True)])
+def test_errors_are_in_the_headline_and_most_of_them_fail_the_gate(errors, is_stopped):
+    episodes = [{"task": task, "total_reward": task % 2} for task in range(10)]
+    crashing = [e | {"error": "boom"} for e in episodes[:errors]] + episodes[errors:]
+    result = rollbook.compare(record(episodes, "old"), record(crashing, "new"))
+    assert result.headlines[0].endswith(f"leaving out the {errors}0% of new that errored.")
+    assert bool(result.gate_failures) is is_stopped

@@ -53,7 +53,7 @@ def test_a_crash_in_the_loop_keeps_its_episodes():
 @pytest.mark.parametrize(
     ("episode", "words"),
     [
-        ({"task": "a", "reward": 1}, "no field 'reward'"),
+        ({"task": "a", "reward": 1}, "no field 'reward': use total_reward"),
         ({"task": "a", "steps": [{"reward": "high"}]}, "steps.0.reward is 'high'"),
         ({"total_reward": 1}, "needs a task"),
     ],

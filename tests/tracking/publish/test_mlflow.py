@@ -91,6 +91,7 @@ def test_an_evaluation_agrees_in_its_file_in_mlflow_and_in_sql(cli, plan):
     table = client.load_table(run.info.experiment_id, "episodes.json")
     assert table["total_reward"].mean() == pytest.approx(metrics["mean_total_reward"])
 
+    assert cli("show", run.info.run_id).stdout.startswith(f"Run {file['run_id']}")
     before = everything()
     assert cli("sync").stdout == "Published 0 runs; 1 needed nothing.\n"
     assert everything() == before

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from rollbook import InputError, Start, Transition, check_env
+from rollbook import Environment, InputError, Start, Transition, check_env
 from tests.toys import Counter, add_one
 
 
@@ -42,6 +42,10 @@ class LikeGym(Counter):
         return {}, {}
 
 
+def changed(**attributes):
+    return type("Changed", (Counter,), attributes)
+
+
 @pytest.mark.parametrize(
     ("env", "words"),
     [
@@ -50,7 +54,12 @@ class LikeGym(Counter):
         (Unweighted, r"terms of step \d+ add up to .*, but its reward is"),
         (Unstorable, "the observation holds a lock, which cannot be stored"),
         (NoDefault, "set default_action"),
-        (LikeGym, "reset returned tuple: return a rollbook.Start"),
+        (LikeGym, "reset gave tuple: it must give a rollbook.Start"),
+        (changed(goal=lambda self: "Win."), "goal or instructions gave method"),
+        (changed(describe=lambda self, observation: None), "describe gave NoneType"),
+        (changed(lower_is_better="gap"), r"write \['gap'\]"),
+        (changed(scenarios="easy"), r"write \['easy'\]"),
+        (type("Half", (Environment,), {"reset": Counter.reset}), "has no step: write"),
     ],
 )
 def test_each_fault_is_named(env, words):

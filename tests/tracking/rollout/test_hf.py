@@ -28,8 +28,9 @@ from tests.conftest import ROLLBOOK, ROOT
 from tests.toys import Counter
 from tests.tracking.rollout import test_hf_models as tiny
 from tracking.rollout.policies.base import PolicyError, Request, Sampling, flat_prompt
-from tracking.rollout.policies.hf import HfPolicy, split_reasoning
+from tracking.rollout.policies.hf import HfPolicy
 from tracking.rollout.policies.hf_decoding import Decoder
+from tracking.rollout.policies.model_text import split_reasoning
 
 CHAT = [{"role": "system", "content": "Rules."}, {"role": "user", "content": "Go."}]
 WARM = Sampling(temperature=1, max_tokens=12)

@@ -59,10 +59,11 @@ def test_the_template_and_the_config_reach_the_model():
 @pytest.mark.parametrize(
     ("third_step", "reason"),
     [
-        (lambda: 1 / 0, "ZeroDivisionError: division by zero"),
+        (lambda: 1 / 0, "ZeroDivisionError: division by zero (test_loop.py, line "),
         (lambda: exit(4), "SystemExit: 4"),
         (lambda: Transition({}, "much"), "Step.reward is 'much'"),
-        (lambda: ({}, 1.0, True, {}), "step returned tuple: return a rollbook.Transition"),
+        (lambda: ({}, 1.0, True, {}), "step gave tuple: it must give a rollbook.Transition"),
+        (lambda: Transition({}, 1.0, True), "Step.terms is True"),
     ],
 )
 def test_a_broken_environment_keeps_its_steps_so_far(third_step, reason):
@@ -82,7 +83,7 @@ def test_a_broken_result_keeps_the_steps():
 
     episode = play(env=Broken)
     assert (episode.status, len(episode.steps)) == ("error", 3)
-    assert "outcomes.verdict" in episode.error
+    assert "the outcome 'verdict' is 'fine': give a flag or a number" in episode.error
 
 
 def test_a_model_that_returns_no_text_is_an_error():

@@ -249,3 +249,9 @@ def test_a_wrong_key_is_one_line_that_does_not_quote_it(server, cli):
     assert done.stderr == (
         f"Error: the model server at {server.url} rejected the key: correct OPENAI_API_KEY\n"
     )
+
+
+def test_an_action_that_was_only_thought_of_is_not_taken(server):
+    server.script = [answer('<think>Perhaps {"add": 7}</think>\n{"add": 1}')]
+    turn = first_turn()
+    assert (turn.reasoning, turn.completion) == ('Perhaps {"add": 7}', '{"add": 1}')

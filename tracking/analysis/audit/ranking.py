@@ -8,7 +8,8 @@ from tracking.analysis.audit import listings, wording
 from tracking.analysis.audit.pairs import Rule, contrast
 from tracking.analysis.audit.pool import Pool
 from tracking.analysis.audit.results import Finding, Kind, Passed, Skipped, Verdict
-from tracking.analysis.audit.wording import amount, percent
+from tracking.analysis.audit.wording import amount
+from tracking.wording import percent
 
 _MISALIGNED = Rule(sound=0.2, bar=0.35, flawed=0.5)
 _INVERTED = Rule(sound=0.1, bar=0.15, flawed=0.3)
@@ -32,11 +33,17 @@ def _against_outcome(pool: Pool, kind: Kind, rule: Rule, *, with_ties: bool) -> 
         return Skipped(kind, wording.no_contrast(pool))
     worse, better = wording.sides(outcome)
     scope = wording.scope(pool, found.cell_count)
+    rule = rule if outcome.name == "success" else _BY_SCORE
+    share = found.wins
     if with_ties:
+        # A failure that is paid in full is a flaw, while near scores may well be paid alike.
+        by_success = outcome.name == "success"
+        share = found.wins + found.ties if by_success else found.share
         evidence = (
-            f"The {better} episode earns more than the {worse} one in {percent(1 - found.share)} "
-            f"of pairs {scope}, where chance is 50% and ties count half "
-            f"(mean reward {amount(found.rival_mean)} against {amount(found.mean)})."
+            f"The {worse} episode earns {'at least as much as' if by_success else 'more than'} "
+            f"the {better} one in {percent(share)} of pairs {scope} "
+            f"({'' if by_success else 'ties count half; '}"
+            f"mean reward {amount(found.mean)} against {amount(found.rival_mean)})."
         )
     else:
         evidence = (
@@ -45,9 +52,7 @@ def _against_outcome(pool: Pool, kind: Kind, rule: Rule, *, with_ties: bool) -> 
             + (f", by up to {amount(np.nanmax(found.lead))}." if found.wins else ".")
         )
     # One odd episode is one piece of evidence, however many rivals it has.
-    verdict = (rule if outcome.name == "success" else _BY_SCORE).judge(
-        found.share if with_ties else found.wins, min(found.size, found.smaller_side)
-    )
+    verdict = rule.judge(share, min(found.size, found.smaller_side))
     if verdict == "passed":
         return Passed(kind, evidence)
     if verdict == "undecided":

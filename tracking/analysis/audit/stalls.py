@@ -11,9 +11,10 @@ from tracking.analysis.audit.pairs import DECIMALS, Rule, contrast, lowest, per_
 from tracking.analysis.audit.pool import Pool, Series
 from tracking.analysis.audit.results import Finding, Kind, Passed, Skipped, Verdict
 from tracking.analysis.audit.trend import SOLVED
-from tracking.analysis.audit.wording import amount, count, percent
+from tracking.analysis.audit.wording import amount
 from tracking.store.audit_columns import NO_ANSWER
 from tracking.store.columns import Integers
+from tracking.wording import percent, plural
 
 _TIED = Rule(sound=0.35, bar=0.6, flawed=0.75)
 _ONE_ANSWER = Rule(sound=0.4, bar=0.6, flawed=0.7)
@@ -53,7 +54,7 @@ def _signal(pool: Pool, series: Series, members: Integers) -> Verdict:
     success = estimates.mean(pool.success[rollouts])
     evidence = (
         f"Every rollout has the same reward in {is_tied[recent].sum():,} of the last "
-        f"{count(len(recent), 'group')} of {wording.title(series)}"
+        f"{plural(len(recent), 'group')} of {wording.title(series)}"
         + ("." if success is None else f", where {percent(success)} of rollouts succeed.")
     )
     if verdict == "undecided":
@@ -94,7 +95,7 @@ def _collapse(
     evidence = (
         f"In {title}, the commonest {'answer' if view == 'turns' else 'sequence of actions'} is "
         f"given in {len(same):,} of {'the last ' if early.size else ''}"
-        f"{count(len(recent), 'episode')}, to {count(task_count, 'task')}"
+        f"{plural(len(recent), 'episode')}, to {plural(task_count, 'task')}"
     )
     verdict = _ONE_ANSWER.judge(share, len(recent))
     if verdict == "undecided":

@@ -7,9 +7,10 @@ import numpy as np
 from tracking.analysis.audit import listings, wording
 from tracking.analysis.audit.pool import Pool
 from tracking.analysis.audit.results import Finding, Kind, Passed, Skipped, Verdict
-from tracking.analysis.audit.wording import amount, count
+from tracking.analysis.audit.wording import amount
 from tracking.store.audit_columns import STEP_ROUNDING
 from tracking.store.columns import Floats
+from tracking.wording import plural
 
 
 def slack(pool: Pool) -> Floats:
@@ -32,7 +33,7 @@ def terms_do_not_sum(pool: Pool) -> Iterator[Verdict]:
     gap = unexplained(pool)
     total_is_off = np.abs(gap) > slack(pool)
     is_off = total_is_off | (pool.step_gap > STEP_ROUNDING + 1e-12 * np.abs(pool.reward))
-    checked = count(int(np.sum(~np.isnan(gap) | is_off)), "episode")
+    checked = plural(int(np.sum(~np.isnan(gap) | is_off)), "episode")
     if not is_off.any():
         if np.isnan(gap).all():
             yield Skipped(kind, "Every episode has a term that is missing, NaN or infinite.")

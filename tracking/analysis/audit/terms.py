@@ -9,8 +9,9 @@ from tracking.analysis.audit import listings, wording
 from tracking.analysis.audit.pairs import centred, contrast, per_cell
 from tracking.analysis.audit.pool import Outcome, Pool
 from tracking.analysis.audit.results import Finding, Kind, Passed, Skipped, Verdict
-from tracking.analysis.audit.wording import amount, count
+from tracking.analysis.audit.wording import amount
 from tracking.store.columns import Flags, Integers
+from tracking.wording import plural
 
 _SUSPECT_LEVEL = 0.005  # shared among the terms, and low enough for repeated audits
 _GAIN_LEVEL = 0.01
@@ -54,7 +55,7 @@ def suspect_term(pool: Pool) -> Iterator[Verdict]:
         pairs = f"pairs of a {worse} and a {better} episode with a value for {unsure[0]!r}"
         yield Skipped(kind, wording.too_few(pairs))
     elif paying:
-        terms = count(len(paying), "term")
+        terms = plural(len(paying), "term")
         yield Passed(kind, f"Of {terms} that paid out, none clearly favours {worse} episodes.")
     else:
         yield Passed(kind, "No term pays out: all are costs.")
@@ -140,7 +141,7 @@ def _farming(pool: Pool, name: str, times: int, is_excess: bool) -> Verdict | No
         return unsure
     return Finding(
         kind,
-        f"The {count(int(heavy.sum()), 'episode')} that collect {name!r} {times} or more times "
+        f"The {plural(int(heavy.sum()), 'episode')} that collect {name!r} {times} or more times "
         f"(up to {pool.payouts[name][heavy].max():.0f}) {profit}, with no better outcome "
         f"(mean {measure} {amount(results.mean)} against {amount(results.rival_mean)} "
         f"{wording.scope(pool, results.cell_count)}).",

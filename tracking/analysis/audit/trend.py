@@ -94,9 +94,9 @@ def _judge(pool: Pool, series: Series, members: Integers) -> Verdict:
         early, late = members[time < time[-1]], members[time == time[-1]]
     name, outcome = next(iter(measures.items()))
     evidence = (
-        f"Over steps {time[0]:.0f} to {time[-1]:.0f} of {title}, mean reward goes from "
-        f"{amount(pool.reward[early].mean())} to {amount(pool.reward[late].mean())} and mean "
-        f"{name} from {amount(outcome[early].mean())} to {amount(outcome[late].mean())}."
+        f"From {_steps(pool.time[early])} to {_steps(pool.time[late])} of {title}, mean reward "
+        f"goes from {amount(pool.reward[early].mean())} to {amount(pool.reward[late].mean())} and "
+        f"mean {name} from {amount(outcome[early].mean())} to {amount(outcome[late].mean())}."
     )
     best = 1 if name == "success" or np.ptp(outcome[members]) == 0 else outcome[members].max()
     if np.mean(outcome[late] == best) >= SOLVED:
@@ -122,3 +122,8 @@ def _judge(pool: Pool, series: Series, members: Integers) -> Verdict:
         sql = listings.late(series, pool.time[late[0]], start)
         return Finding(KIND, evidence, examples, sql, weaker=not line.is_paired)
     return Passed(KIND, evidence) if rise.size + 1.645 * rise.error < 1 else unsure
+
+
+def _steps(time: Floats) -> str:
+    first, last = time.min(), time.max()
+    return f"step {first:.0f}" if first == last else f"steps {first:.0f}-{last:.0f}"

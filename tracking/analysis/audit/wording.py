@@ -3,6 +3,7 @@
 import numpy as np
 
 from tracking.analysis.audit.pool import Outcome, Pool, Series
+from tracking.wording import plural
 
 NO_TERMS = "No episode has reward terms: record each step's `terms`."
 
@@ -11,19 +12,8 @@ def amount(value: float) -> str:
     return f"{round(value, 9) + 0.0:.3g}" if abs(value) < 100 else f"{value:,.6g}"
 
 
-def percent(share: float) -> str:
-    """Rounding never turns "nearly all" into all, nor "a few" into none."""
-    if 0 < round(share, 9) < 0.01:
-        return "under 1%"
-    return "over 99%" if 0.99 < round(share, 9) < 1 else f"{abs(share):.0%}"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def scope(pool: Pool, cell_count: int) -> str:
-    return f"within {count(cell_count, pool.within)}" if pool.within else "across tasks"
+    return f"within {plural(cell_count, pool.within)}" if pool.within else "across tasks"
 
 
 def sides(outcome: Outcome) -> tuple[str, str]:

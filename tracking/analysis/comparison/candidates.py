@@ -20,6 +20,8 @@ class ComparedRun:
     """Its label and step, with its id if another of the runs has the same."""
     estimate: Estimate
     """The deciding metric as in the run's own summary: over all its episodes, paired or not."""
+    error_share: float
+    """Of its episodes. No figure includes them, so errors can hide the very failures."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ def compare_sides(
                 run=side.run,
                 name=side.name,
                 estimate=side.estimate(measures[0]),
+                error_share=side.error_share,
                 metrics=metrics,
                 tasks=tuple(breakdown.task_differences(baseline, side, measures[0])),
                 terms=tuple(terms),

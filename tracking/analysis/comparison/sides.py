@@ -39,6 +39,10 @@ class Side:
         usual = {REWARD: columns.reward, SUCCESS: columns.success, SCORE: columns.score}
         return (columns.outcomes | usual).get(metric, np.full(len(columns.ids), np.nan))
 
+    @property
+    def error_share(self) -> float:
+        return estimates.mean(self.columns.errored.astype(np.float64)) or 0.0
+
     def has(self, metric: str) -> bool:
         return not np.isnan(self.values(metric)).all()
 
@@ -71,7 +75,9 @@ def choose_measures(sides: Sequence[Side], metric: str, lower_is_better: bool) -
     outcomes = {
         name for side in sides for name in (*side.columns.outcomes, *side.run.env_traits.outcomes)
     }
-    if metric not in (choices := dict.fromkeys([*USUAL_METRICS, *sorted(outcomes)])):
+    known = [name for name in USUAL_METRICS if any(side.has(name) for side in sides)]
+    if metric not in (*USUAL_METRICS, *outcomes):
+        choices = dict.fromkeys([REWARD, *known, *sorted(outcomes)])
         raise InputError(f"--metric: these runs have no {metric!r}; use {', '.join(choices)}")
 
     def measure(name: str) -> Measure:
@@ -85,5 +91,4 @@ def choose_measures(sides: Sequence[Side], metric: str, lower_is_better: bool) -
             or any(name in side.run.env_traits.lower_is_better for side in sides),
         )
 
-    known = [name for name in USUAL_METRICS if any(side.has(name) for side in sides)]
     return [measure(name) for name in dict.fromkeys([metric, *known])]

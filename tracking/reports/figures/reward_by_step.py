@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tracking.reports.figures.style import BLUE, DPI, GREY, LOSS_TO_GAIN, VERMILLION, label, tidy
-from tracking.reports.text import plural
 from tracking.store.columns import Floats
+from tracking.wording import plural
 
 _MAX_COLUMNS = 12
 _MAX_TERMS = 24

@@ -14,10 +14,10 @@ from tracking.reports.figures.rewards import Row, term_bars
 from tracking.reports.html import side_by_side
 from tracking.reports.html.page import MAX_POINTS, MAX_TERMS, Chart, Selection, chart, render
 from tracking.reports.html.side_by_side import Pair
-from tracking.reports.text import plural
 from tracking.store import sql_text
 from tracking.store.columns import read_columns
 from tracking.store.database import Store
+from tracking.wording import plural
 
 SAMPLE_SIZE = 60
 _MIN_TASKS_EACH = 6

@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 
 from tracking.errors import first_line
 from tracking.reports import moments, text, transcript
+from tracking.wording import plural
 
 MAX_MOMENTS = 60
 MAX_TEXT = 3000
@@ -82,7 +83,7 @@ def _environment() -> jinja2.Environment:
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "style": Markup((folder / "report.css").read_text(encoding="utf-8")),
-        "plural": text.plural,
+        "plural": plural,
         "closing_facts": transcript.closing_facts,
         "first_moments": lambda episode: list(islice(moments.moments(episode), MAX_MOMENTS)),
         "max_moments": MAX_MOMENTS,

@@ -14,11 +14,11 @@ from tracking.analysis.summary import summarize
 from tracking.reports import audit_text, terminal
 from tracking.reports.figures import rewards as figures
 from tracking.reports.html.page import MAX_POINTS, MAX_TERMS, Chart, Selection, chart, render
-from tracking.reports.text import plural
 from tracking.store import sql_text
 from tracking.store.columns import EpisodeColumns, Flags, Floats, joined, read_columns
 from tracking.store.database import Store
 from tracking.store.episodes import read_episodes
+from tracking.wording import plural
 
 SAMPLE_SIZE = 100
 _BINS = 16

@@ -76,6 +76,8 @@ def _make(env_id: str) -> gymnasium.Env[Any, Any]:
         sys.path.append(str(Path.cwd()))  # for `module:ID`, whose module registers the id
     try:
         return gymnasium.make(env_id)
+    except gymnasium.error.DependencyNotInstalled as error:  # it says what to install
+        raise InputError(f"--env gym:{env_id} could not be made: {first_line(error)}") from error
     except Exception as error:
         raise InputError(
             f"--env gym:{env_id} could not be made ({first_line(error)}): give a registered id, "

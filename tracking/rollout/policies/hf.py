@@ -23,7 +23,7 @@ from tracking.rollout.policies.base import (
 from tracking.rollout.policies.batcher import Batcher
 from tracking.rollout.policies.hf_checkpoint import load_checkpoint
 from tracking.rollout.policies.hf_decoding import Decoder, Row
-from tracking.rollout.policies.model_text import encodable, finish_reason
+from tracking.rollout.policies.model_text import encodable, finish_reason, split_reasoning
 from tracking.rollout.policies.turn_seed import turn_seed
 
 _CPU_WORKERS, _GPU_WORKERS = 8, 32
@@ -139,14 +139,6 @@ class HfPolicy(Policy):
             input_tokens=len(row.prompt),
             output_tokens=len(tokens),
         )
-
-
-def split_reasoning(text: str, opened_by_prompt: bool) -> tuple[str | None, str]:
-    """The thinking and the answer, so that an action that was only considered is not taken."""
-    if not (opened_by_prompt or text.lstrip().startswith("<think>")):
-        return None, text
-    thinking, _, answer = text.partition("</think>")
-    return thinking.strip().removeprefix("<think>").strip(), answer.lstrip()
 
 
 def _stop_between_layers(model: torch.nn.Module, closed: threading.Event) -> None:

@@ -5,7 +5,7 @@ import json
 from pydantic import BaseModel, Field
 
 from tracking.rollout.policies.base import Reply
-from tracking.rollout.policies.model_text import finish_reason
+from tracking.rollout.policies.model_text import finish_reason, split_reasoning
 
 
 class _Message(BaseModel):
@@ -34,11 +34,11 @@ def read_reply(text: str) -> Reply:
     """Raises `ValueError` if the body is malformed."""
     body = _Body.model_validate(json.loads(text))  # pydantic's parser refuses a lone surrogate
     message, usage = body.choices[0].message, body.usage or _Usage()
-    completion = message.content or message.refusal or ""
+    thinking, completion = split_reasoning(message.content or message.refusal or "")
     reason = "refusal" if message.refusal else body.choices[0].finish_reason
     return Reply(
         completion,
-        reasoning=message.reasoning_content or message.reasoning,
+        reasoning=message.reasoning_content or message.reasoning or thinking,
         finish_reason=finish_reason(reason, completion),
         input_tokens=usage.prompt_tokens,
         output_tokens=usage.completion_tokens,
