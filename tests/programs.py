@@ -26,6 +26,16 @@ def postgres_folder():
     return Path(require(initdb, "PostgreSQL")).parent
 
 
+def git():
+    return [
+        require(shutil.which("git"), "git"),
+        "-c",
+        "user.name=t",
+        "-c",
+        "user.email=t@localhost",
+    ]
+
+
 def chromium():
     names = ("chromium", "chromium-browser", "google-chrome")
     return require(next(filter(None, map(shutil.which, names)), None), "Chromium")

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import programs
 from tests.conftest import ROOT
-from tests.programs import require
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
@@ -38,7 +38,7 @@ def wheel(checkout):
 
 
 def git_url(checkout):
-    git = [require(shutil.which("git"), "git"), "-c", "user.name=t", "-c", "user.email=t@localhost"]
+    git = programs.git()
     for command in (["init"], ["add", "."], ["commit", "-m", "All"]):
         subprocess.run([*git, *command], cwd=checkout, check=True, capture_output=True)
     return f"git+{checkout.as_uri()}"

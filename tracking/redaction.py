@@ -17,7 +17,8 @@ _PATTERNS = [
     for pattern in (
         r"://[^\s:/@]{0,256}:(?P<secret>[^\s/]{1,1024})@",
         r"\b(?:Bearer|Authorization: *(?:Basic|Token)) +(?P<secret>[\w.~+/=-]{6,})",
-        rf"""{_SECRET_WORD}(?:=|"?: *)(?!\s){_VALUE}""",
+        # A bare colon counts only in a header, or the module in `door_key:Env` would be one.
+        rf"""(?:{_SECRET_WORD}(?:=|": *|: +)|-key:){_VALUE}""",
         rf"(?<![\w-])--?[\w-]{{0,40}}{_SECRET_WORD} +(?!-){_VALUE}",
         rf"[?&]key={_VALUE}",
         r"(?<![\w-])(?:-u|--user) +[^\s:]{1,256}:(?P<secret>\S+)",

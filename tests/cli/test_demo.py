@@ -7,7 +7,8 @@ from rollbook import query
 def test_the_demo_tells_its_story_from_real_runs(cli):
     printed = cli("demo").stdout
     assert "scripted-heuristic is better than scripted-guesser" in printed
-    assert "unparsed_pays" in printed
+    assert "\nunparsed_pays\n" in printed
+    assert "\nrank_inversion\n" in printed
     assert re.search(
         r"no plan at all +\d+ episodes, reward 0.00\na plan that failed .* -\d", printed
     )

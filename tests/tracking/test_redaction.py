@@ -12,6 +12,7 @@ from tracking.redaction import redact, redact_settings
         'llm --password="{}"',
         "curl -H 'Authorization: Bearer {}' localhost",
         'curl -H "x-api-key: {}" localhost',
+        "curl -H x-api-key:{} localhost",
         "curl -u me:{} localhost",
         "curl 'localhost/v1?key={}&n=1'",
         """curl -d '{{"api_key": "{}"}}'""",
@@ -27,6 +28,8 @@ def test_a_secret_is_masked_and_the_rest_is_kept(template):
     "text",
     [
         "cat plan.json",
+        "door_key:DoorKey",
+        "guess_the_secret:Env",
         "python model.py --max-tokens 500 --tokenizer gpt2 --eos-token-id 2",
         'curl -H "Authorization: Bearer $OPENAI_API_KEY" http://localhost:8000/v1',
         "API_KEY=${MY_KEY} python task-generation-with-long-name.py",

@@ -8,6 +8,7 @@ import pytest
 
 import rollbook
 from rollbook import InputError, query, start_run
+from tests import programs
 
 EPISODE = {"task": "t1", "success": True, "steps": [{"reward": 1.0, "terms": {"solved": 1.0}}]}
 
@@ -67,7 +68,7 @@ def test_a_bad_episode_is_named_and_the_run_goes_on(episode, words):
 
 
 def test_a_run_records_the_commit_and_whether_it_was_clean():
-    git = ["git", "-c", "user.name=t", "-c", "user.email=t@localhost"]
+    git = programs.git()
     for command in (["init"], ["commit", "--allow-empty", "-m", "First"]):
         subprocess.run([*git, *command], check=True, capture_output=True)
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
