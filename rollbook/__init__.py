@@ -4,10 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tracking.api.compare import compare as compare
-
     from tracking.api.audit import audit as audit
     from tracking.api.collect import collect_episode as collect_episode
+    from tracking.api.compare import compare as compare
     from tracking.api.evaluate import evaluate as evaluate
     from tracking.api.own_loop import start_run as start_run
     from tracking.api.query import query as query
