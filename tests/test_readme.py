@@ -17,7 +17,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_its_commands_run(cli):
     shutil.copytree(ROOT / "examples", "examples")
     commands = re.findall(r"^rollbook (.*)$", README, re.MULTILINE)
-    assert len(commands) >= 8
+    assert {command.split()[0] for command in commands} >= {"evaluate", "compare", "audit", "sql"}
     for command in commands:
         unpublished = ["--no-mlflow"] if command.startswith("evaluate") else []
         assert cli(*shlex.split(command), *unpublished).stdout
