@@ -80,7 +80,7 @@ def summary_notes(summary: Summary) -> Iterator[str]:
         yield "The intervals count tasks, not episodes: they are about tasks like these."
     if (parsed := summary.metrics["parsed_rate"]) is not None and parsed < 0.5:
         yield (
-            f"Only {percent(parsed)} of the completions could be parsed. Read one with "
+            f"Of the completions, {percent(1 - parsed)} could not be parsed. Read one with "
             "'rollbook show RUN --episode ID'; if it is cut off, raise --max-tokens."
         )
     for name, count in summary.unknown.items():

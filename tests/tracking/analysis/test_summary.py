@@ -105,3 +105,8 @@ def test_any_run_has_a_finite_summary_that_is_safe_to_print(home, episodes):
     assert all(value is None or math.isfinite(value) for value in result.metrics.values())
     printed = repr(result) + "".join(transcript(*pair) for pair in result.numbered_episodes())
     assert b"\0" not in printed.encode()
+
+
+def test_a_run_that_mostly_does_not_parse_says_so():
+    turns = [{"parsed_ok": flag} for flag in (False, False, False, True)]
+    assert "75% could not be parsed" in repr(record([episode("a", 1, turns=turns)]))
