@@ -8,6 +8,7 @@ from typing import Any
 from tracking.analysis.summary import Summary
 from tracking.episode import Episode
 from tracking.errors import first_line
+from tracking.reports.moments import without_history
 from tracking.reports.rollout_files import STEMS, write_rollout_file
 from tracking.reports.strict_json import strict_json
 from tracking.reports.text import printable
@@ -47,7 +48,7 @@ def _write_episodes(store: Store, run: Run, folder: Path) -> None:
     rows: list[dict[str, Any]] = []
     with (traces / "episodes.jsonl").open("w") as lines:
         for index, (episode_id, episode) in enumerate(iter_episodes(store, run.run_id)):
-            record = episode.model_dump()
+            record = without_history(episode).model_dump()
             lines.write(json.dumps(record) + "\n")
             if index < MAX_SINGLE_TRACES:
                 single = traces / f"episode-{episode_id}.json"

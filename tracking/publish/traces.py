@@ -13,7 +13,7 @@ from tracking.reports.moments import Call, moments
 from tracking.reports.text import number, one_line, printable
 from tracking.values import replace_leaves
 
-# A trace is for reading. The run's artifacts have every episode whole.
+# A trace is for reading. The run's artifacts have every step of every episode.
 _MAX_SPANS = 200
 _MAX_TEXT = 20_000
 _ACTIVE_MARKDOWN = re.compile(r"!\[|\]\(|\]:|<\w")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tracking.episode import Episode, Step, Turn
+from tracking.episode import Episode, Message, Step, Turn
 
 
 @dataclass(frozen=True)
@@ -68,20 +68,38 @@ def moments(episode: Episode) -> Iterator[tuple[Call | None, Move | None]]:
     for index, turn in enumerate(episode.turns):
         first, *further = by_turn[index] or [None]
         yield (
-            Call(index, turn, _new_input(turn, episode.turns[index - 1] if index else None)),
+            Call(index, turn, _new_input(episode, index)),
             first,
         )
         yield from ((None, move) for move in further)
     yield from ((None, move) for move in by_turn[None])
 
 
-def _new_input(turn: Turn, previous: Turn | None) -> list[tuple[str, str]]:
+def without_history(episode: Episode) -> Episode:
+    """Each turn with only what it added, since whole prompts grow with the square of the turns."""
+    turns = []
+    for index, turn in enumerate(episode.turns):
+        messages, prompt = _added(episode, index)
+        turns.append(turn.model_copy(update={"messages": messages, "prompt": prompt}))
+    return episode.model_copy(update={"turns": turns})
+
+
+def _added(episode: Episode, index: int) -> tuple[list[Message], str | None]:
+    """A turn's messages and prompt, less the history and the last completion."""
+    turn = episode.turns[index]
+    if index == 0:
+        return turn.messages, turn.prompt
+    previous = episode.turns[index - 1]
     if not turn.messages:
-        prompt = (turn.prompt or "").removeprefix(previous.prompt or "" if previous else "")
-        return [("prompt", prompt)] if prompt else []
-    messages = turn.messages
-    if previous and messages[: len(previous.messages)] == previous.messages:
-        messages = messages[len(previous.messages) :]
-        if messages and messages[0].get("content") == previous.completion:
-            messages = messages[1:]
-    return [(str(message.get("role")), str(message.get("content") or "")) for message in messages]
+        return [], turn.prompt and turn.prompt.removeprefix(previous.prompt or "")
+    if turn.messages[: len(previous.messages)] != previous.messages:
+        return turn.messages, turn.prompt
+    messages = turn.messages[len(previous.messages) :]
+    is_echo = bool(messages) and messages[0].get("content") == previous.completion
+    return messages[is_echo:], None
+
+
+def _new_input(episode: Episode, index: int) -> list[tuple[str, str]]:
+    messages, prompt = _added(episode, index)
+    said = [(str(message.get("role")), str(message.get("content") or "")) for message in messages]
+    return said or ([("prompt", prompt)] if prompt else [])

@@ -97,3 +97,13 @@ def test_the_commands_write_and_publish_their_reports(cli):
     published = list(Path(".rollbook/artifacts").glob("*/artifacts/reports/compare-*.html"))
     assert [path.read_bytes() for path in published] == [Path("c.html").read_bytes()] * 2
     assert published[0].name in said
+
+
+def test_a_task_that_changed_shows_a_pair_that_differs():
+    def run(wins):
+        return record(
+            {"task": "a", "sample": n, "steps": [{"action": n < wins, "reward": n < wins}]}
+            for n in range(8)
+        )
+
+    assert "They part here" in saved(rollbook.compare(run(1), run(2)))

@@ -16,8 +16,11 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
+from tracking.episode import Episode
 from tracking.errors import first_line
 from tracking.reports import moments, text, transcript
+from tracking.store.database import Store
+from tracking.store.episodes import read_episodes
 from tracking.wording import plural
 
 MAX_MOMENTS = 60
@@ -60,6 +63,14 @@ def chart(title: str, caption: str, draw: Callable[[], Figure]) -> list[Chart]:
         return []
     svg = drawing.getvalue()
     return [Chart(title, caption, Markup(svg[svg.index("<svg") :]))]
+
+
+def read_shown(store: Store, ids: Sequence[int]) -> list[tuple[int, Episode]]:
+    """Episodes without the turns that no page shows, whose prompts would fill the memory."""
+    return [
+        (episode_id, episode.model_copy(update={"turns": episode.turns[:MAX_MOMENTS]}))
+        for episode_id, episode in read_episodes(store, ids)
+    ]
 
 
 def render(template: str, **values: Any) -> str:

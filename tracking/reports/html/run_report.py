@@ -13,11 +13,18 @@ from tracking.analysis.estimates import mean_estimate, varies
 from tracking.analysis.summary import summarize
 from tracking.reports import audit_text, terminal
 from tracking.reports.figures import rewards as figures
-from tracking.reports.html.page import MAX_POINTS, MAX_TERMS, Chart, Selection, chart, render
+from tracking.reports.html.page import (
+    MAX_POINTS,
+    MAX_TERMS,
+    Chart,
+    Selection,
+    chart,
+    read_shown,
+    render,
+)
 from tracking.store import sql_text
 from tracking.store.columns import EpisodeColumns, Flags, Floats, joined, read_columns
 from tracking.store.database import Store
-from tracking.store.episodes import read_episodes
 from tracking.wording import plural
 
 SAMPLE_SIZE = 100
@@ -84,7 +91,7 @@ def run_report(store: Store, audit: Audit) -> str:
         selections=[group.selection(chosen) for group in groups],
         episodes=[
             (episode_id, owners[episode_id], episode)
-            for episode_id, episode in read_episodes(store, pool.ids[in_report].tolist())
+            for episode_id, episode in read_shown(store, pool.ids[in_report].tolist())
         ],
         total=len(pool.ids),
         sample_rule=sampling.RULE,

@@ -8,10 +8,9 @@ from tracking.analysis.comparison.breakdown import TaskDifference
 from tracking.analysis.comparison.candidates import Candidate
 from tracking.analysis.sampling import task_order
 from tracking.episode import Episode
-from tracking.reports.html.page import MAX_MOMENTS
+from tracking.reports.html.page import MAX_MOMENTS, read_shown
 from tracking.reports.moments import Call, Move, moments
 from tracking.store.database import Store
-from tracking.store.episodes import read_episodes
 
 RULE = "those that gained most, those that lost most, and others picked by their names alone"
 _EPISODES_LOOKED_AT = 8
@@ -54,17 +53,18 @@ def choose_tasks(candidate: Candidate, size: int) -> list[TaskDifference]:
 
 def read_pair(store: Store, candidate: Candidate, task: TaskDifference) -> Pair:
     """Of the task's episodes, two with the same seed and sample if there are such; and of
-    those, the two whose difference in reward is the most typical."""
+    those, the two that differ in reward most like the task's means, and the same way."""
     sides = [
-        list(read_episodes(store, ids[:_EPISODES_LOOKED_AT]))
+        read_shown(store, ids[:_EPISODES_LOOKED_AT])
         for ids in (task.baseline_episodes, task.candidate_episodes)
     ]
     typical = _mean_reward(sides[1]) - _mean_reward(sides[0])
 
-    def oddness(pair: tuple[tuple[int, Episode], tuple[int, Episode]]) -> tuple[bool, float]:
+    def oddness(pair: tuple[tuple[int, Episode], tuple[int, Episode]]) -> tuple[bool, bool, float]:
         (_, left), (_, right) = pair
         gap = (right.total_reward or 0) - (left.total_reward or 0)
-        return (left.seed, left.sample) != (right.seed, right.sample), abs(gap - typical)
+        is_mixed = (left.seed, left.sample) != (right.seed, right.sample)
+        return is_mixed, gap * typical <= 0, abs(gap - typical)
 
     left, right = min(((a, b) for a in sides[0] for b in sides[1]), key=oddness)
     return Pair(candidate, task, (left[0], right[0]), (left[1], right[1]))
