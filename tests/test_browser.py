@@ -116,7 +116,9 @@ def test_a_run_leads_to_its_traces_its_figure_and_from_a_finding_to_an_episode(p
     expect(report.locator(".item[open]:visible .move").last).to_contain_text("win +5.0000")
 
     page.get_by_text("reward_by_step.png", exact=True).click()
-    expect(page.locator("img[src^='data:image/png']").first).to_be_visible()
+    figure = page.get_by_role("img", name="reward_by_step.png")
+    expect(figure).to_be_visible()
+    expect(figure).not_to_have_js_property("naturalWidth", 0)
 
 
 def test_a_models_text_stays_text_throughout_the_ui(page, ui):
