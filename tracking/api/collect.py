@@ -5,10 +5,10 @@ from typing import Any
 
 from tracking.episode import Episode, Message
 from tracking.errors import RollbookError
-from tracking.redaction import redact
 from tracking.rollout.environment import Mode
+from tracking.rollout.failures import describe_failure
 from tracking.rollout.loading import EnvLike, load_env
-from tracking.rollout.loop import describe_failure, opening_messages, play_episode
+from tracking.rollout.loop import opening_messages, play_episode
 from tracking.rollout.policies.base import flat_prompt
 from tracking.rollout.policies.function import FunctionPolicy
 from tracking.rollout.settings import RolloutSettings
@@ -62,7 +62,7 @@ def first_prompt(env: EnvLike, seed: int, **options: Any) -> dict[str, Any]:
         except RollbookError:
             raise
         except Exception as error:
-            reason = redact(describe_failure(error))
+            reason = describe_failure(error)
             raise RollbookError(f"the environment could not begin ({reason})") from error
         state = observation if isinstance(observation, dict) else {}
         return {

@@ -1,25 +1,19 @@
 """The one rollout loop: prompt, complete, parse, step."""
 
-import sysconfig
 import time
-import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
-
-from tracking.episode import Episode, Message, Step, Turn, describe_invalid
+from tracking.episode import Episode, Message, Step, Turn
 from tracking.errors import InputError, RollbookError
-from tracking.redaction import redact
 from tracking.rollout.environment import Environment, Mode, Result, Start, Transition
+from tracking.rollout.failures import describe_failure
 from tracking.rollout.policies.base import Policy, Request
 from tracking.values import plain
 
 T = TypeVar("T")
-_NOT_USERS = (f"{Path(__file__).parents[1]}/", *map(sysconfig.get_path, ("stdlib", "purelib")), "<")
 
 
 @dataclass(frozen=True)
@@ -55,7 +49,7 @@ def play_episode(env: Environment, policy: Policy, spec: EpisodeSpec) -> Episode
     except (Exception, SystemExit) as error:
         with suppress(Exception):  # the first failure is the one worth reporting
             play.note_result()
-        play.note(status="error", error=redact(describe_failure(error)))
+        play.note(status="error", error=describe_failure(error))
     return play.episode()
 
 
@@ -165,18 +159,3 @@ def _expect(kind: type[T], returned: object, method: str) -> T:
             f"the environment's {method} gave {type(returned).__name__}: it must give {wanted}"
         )
     return returned
-
-
-def describe_failure(error: BaseException) -> str:
-    if isinstance(error, RollbookError):
-        return str(error)
-    if isinstance(error, ValidationError):
-        return describe_invalid(error)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame)]
-    places = [f" ({Path(at.filename).name}, line {at.lineno}, in {at.name})" for at in frames[-1:]]
-    return f"{type(error).__name__}: {error}{''.join(places)}"
-
-
-def _is_users(frame: traceback.FrameSummary) -> bool:
-    """Neither ours nor a library's: that is the line to mend."""
-    return not frame.filename.startswith(_NOT_USERS)

@@ -4,10 +4,11 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import islice
 
 from tracking.episode import MAX_INTEGER
 from tracking.errors import InputError
+from tracking.ranges import consecutive_ranges
 
 MAX_SEEDS = 10_000_000
 _ITEM = re.compile(r"\+?([0-9]{1,30})(?:\s*-\s*([0-9]{1,30}))?")
@@ -45,8 +46,7 @@ def _expand(text: str) -> Iterator[int]:
 def format_seeds(seeds: Sequence[int]) -> str:
     """The text that `parse_seeds` reads back as the same list, with long rows as ranges."""
     items: list[str] = []
-    for _, pairs in groupby(enumerate(seeds), key=lambda pair: pair[1] - pair[0]):
-        row = [seed for _, seed in pairs]
+    for row in consecutive_ranges(seeds):
         items += [f"{row[0]}-{row[-1]}"] if len(row) > 3 else map(str, row)
     return ",".join(items)
 

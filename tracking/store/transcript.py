@@ -6,10 +6,10 @@ The views put a prompt together with `substr`, which every SQL client has.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 from tracking.episode import Message, Turn
+from tracking.ranges import consecutive_ranges
 from tracking.store.encoding import escape, unescape
 
 Span = tuple[int, int]
@@ -23,13 +23,14 @@ class TranscriptWriter:
         self._previous: list[tuple[Message, int]] = []
 
     def turn_columns(self, turn: Turn) -> dict[str, Any]:
+        numbers = consecutive_ranges(self._number(turn.messages))
         shared, rest = None, None
         if turn.prompt is not None:
             prompt = escape(turn.prompt)
             shared = _common_length(prompt, self.text)
             rest = prompt[shared:]
         return {
-            "messages": _as_ranges(self._number(turn.messages)),
+            "messages": [(row.start, row.stop) for row in numbers],
             "prompt_shared": shared,
             **self._span_columns("prompt", rest),
             **self._span_columns("completion", turn.completion and escape(turn.completion)),
@@ -99,8 +100,3 @@ def _common_length(first: str, second: str) -> int:
         middle = (low + high) // 2
         low, high = (middle, high) if second.startswith(first[:middle]) else (low, middle)
     return low
-
-
-def _as_ranges(numbers: Sequence[int]) -> list[Span]:
-    rows = groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
-    return [(row[0][1], row[-1][1] + 1) for row in (list(pairs) for _, pairs in rows)]
