@@ -14,6 +14,10 @@ LATEST = "latest"
 """Names the newest run, and so cannot be a label."""
 CHECKPOINTS = "checkpoints"
 """The kind of a run that has no episodes, and only holds the evaluations of one label."""
+TRAINING = "train"
+"""The kind of a run whose episodes are a trainer's rollouts, and whose children evaluate it."""
+TRAIN_SPLIT, EVAL_SPLIT = "train", "eval"
+"""A training's rollouts: those that it learnt from, and those of the trainer's own evaluation."""
 
 
 def now() -> datetime:

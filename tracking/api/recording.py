@@ -15,7 +15,7 @@ from tracking.provenance import collect_provenance
 from tracking.publish.publisher import Publisher, PublishError
 from tracking.redaction import redact, redact_settings
 from tracking.reports.rollout_files import STEMS, write_rollout_file
-from tracking.run import Metric, Run, RunStatus, now
+from tracking.run import TRAINING, Metric, Run, RunStatus, now
 from tracking.settings import Home
 from tracking.store import runs
 from tracking.store.database import Store
@@ -32,28 +32,34 @@ class Recording:
     """Set when the block ends."""
 
     def __init__(
-        self, run: Run, home: Home, publisher: Publisher | None, output_dir: Path | None = None
+        self,
+        run: Run,
+        home: Home,
+        publisher: Publisher | None,
+        output_dir: Path | None = None,
+        *,
+        reopen: bool = False,
     ) -> None:
-        self.run = run.model_copy(
-            update={
-                "env": run.env and redact(run.env),
-                "policy": run.policy and redact(run.policy),
-                "params": redact_settings(plain(run.params)),
-                "provenance": collect_provenance(),
-            }
-        )
+        """With `reopen`, the run is a stored one that goes on."""
+        self.run = run if reopen else _for_the_record(run)
+        self._reopen = reopen
         self._home, self._publisher = home, publisher
         self._output_dir = output_dir
 
     def __enter__(self) -> Self:
         if self._publisher:
             self._publisher.connect()
-        self._store = Store(self._home, write=True)
-        self.run = runs.add_run(self._store, self.run)
+        self.store = Store(self._home, write=True)
+        if self._reopen:
+            self.run = runs.update_run(
+                self.store, self.run, status="running", error=None, finished_at=None
+            )
+        else:
+            self.run = runs.add_run(self.store, self.run)
         return self
 
     def add(self, episodes: Sequence[tuple[int | None, Episode]]) -> list[int]:
-        return add_episodes(self._store, self.run.run_id, episodes)
+        return add_episodes(self.store, self.run.run_id, episodes)
 
     def __exit__(
         self,
@@ -61,7 +67,7 @@ class Recording:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        with self._store as store:
+        with self.store as store:
             if error is not None and runs.discard_if_empty(store, self.run):
                 return
             self.result = self._finish(error)
@@ -74,7 +80,7 @@ class Recording:
                 self._publish(self._publisher)
 
     def _finish(self, error: BaseException | None) -> RunResult:
-        store, summary = self._store, summarize_run(self._store, self.run)
+        store, summary = self.store, summarize_run(self.store, self.run)
         count = summary.count("episode_count")
         status: RunStatus = "finished"
         reason = None
@@ -87,8 +93,11 @@ class Recording:
         figures = summary.metrics.items()
         runs.log_metrics(store, self.run.run_id, [Metric(*figure) for figure in figures])
         if self.run.parent_run_id and status == "finished":  # so that the parent charts them
-            step = self.run.checkpoint_step
-            runs.log_metrics(store, self.run.parent_run_id, [Metric(*f, step) for f in figures])
+            parent, step = runs.find_run(store, self.run.parent_run_id), self.run.checkpoint_step
+            # A training has figures of the same names for its own rollouts.
+            prefix = "checkpoint/" if parent.kind == TRAINING else ""
+            charted = [Metric(prefix + name, value, step) for name, value in figures]
+            runs.log_metrics(store, parent.run_id, charted)
         self.run = runs.update_run(store, self.run, status=status, error=reason, finished_at=now())
         file = self._write_file(summary) if self.run.kind in STEMS and error is None else None
         return RunResult(self.run, summary, self._home, file)
@@ -96,7 +105,7 @@ class Recording:
     def _write_file(self, summary: Summary) -> Path:
         folder = self._output_dir or self._home.run_folder(self.run.run_id)
         try:
-            return write_rollout_file(self._store, self.run, summary, folder)
+            return write_rollout_file(self.store, self.run, summary, folder)
         except OSError as error:
             raise RollbookError(
                 f"cannot write to {folder} ({error.strerror}). Run {self.run.run_id} is stored: "
@@ -107,8 +116,19 @@ class Recording:
         from tracking.api.publishing import publish  # brings the audit, which --no-mlflow spares
 
         try:
-            self.run = publish(self._store, self.run, publisher, self.result.summary)
+            self.run = publish(self.store, self.run, publisher, self.result.summary)
             self.result = replace(self.result, run=self.run)
         except Exception as error:  # whatever went wrong, the caller must still get the run
             reason = error if isinstance(error, PublishError) else f"publishing failed ({error!r})"
             log.warning("%s. The run is stored: 'rollbook sync' publishes it later", reason)
+
+
+def _for_the_record(run: Run) -> Run:
+    return run.model_copy(
+        update={
+            "env": run.env and redact(run.env),
+            "policy": run.policy and redact(run.policy),
+            "params": redact_settings(plain(run.params)),
+            "provenance": collect_provenance(),
+        }
+    )
