@@ -1,24 +1,20 @@
 """Rollouts that become runs: `evaluate`, and `replay` and `monitor` for a plan in a file."""
 
 import logging
-import tempfile
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from tracking.errors import InputError, writing_to
+from tracking.api.rollouts import record_rollouts
+from tracking.errors import InputError
 from tracking.files import read_text
-from tracking.publish.publisher import Publisher
 from tracking.rollout.environment import Mode
-from tracking.rollout.loading import EnvLike, EnvSource, PolicyLike, load_env, load_policy
-from tracking.rollout.policies.base import Policy
+from tracking.rollout.loading import EnvLike, PolicyLike, load_env, load_policy
 from tracking.rollout.policies.command import CommandPolicy
 from tracking.rollout.policies.function import FunctionPolicy
 from tracking.rollout.settings import RolloutSettings
-from tracking.rollout.workers import Finished, play_all
-from tracking.run import Run, new_run
+from tracking.run import new_run
 from tracking.settings import Home, StrPath
 
 if TYPE_CHECKING:
@@ -82,7 +78,10 @@ def evaluate(
             else load_policy(policy, instance, settings)
         )
         run = run.model_copy(update=source.describe(instance, scenario))
-    return _Job(run, source, player, settings).record(Home.locate(home), output_dir, mlflow)
+    with closing(player):
+        return record_rollouts(
+            run, source, player, settings, Home.locate(home), output_dir=output_dir, mlflow=mlflow
+        )
 
 
 def replay_plan(
@@ -119,47 +118,7 @@ def replay_plan(
     run = new_run(kind if label is None else label, kind).model_copy(update=facts)
     run.params = {"source": str(path), "actions": list(plan.actions)}
     player = FunctionPolicy(lambda: text, f"file:{path}")
-    return _Job(run, source, player, settings).record(Home.locate(home), output_dir, mlflow)
-
-
-@dataclass(frozen=True)
-class _Job:
-    run: Run
-    source: EnvSource
-    policy: Policy
-    settings: RolloutSettings
-
-    def record(self, home: Home, output_dir: StrPath | None, mlflow: bool) -> "RunResult":
-        self.run.policy = self.policy.name
-        self.run.params |= self.settings.as_params(self.policy)
-        with ExitStack() as stack:
-            stack.enter_context(closing(self.policy))
-            folder = None if output_dir is None else _writable_folder(Path(output_dir))
-            publisher = stack.enter_context(Publisher(home)) if mlflow else None
-            # Only now, so that MLflow loads on another core meanwhile.
-            from tracking.api.recording import Recording
-
-            with Recording(self.run, home, publisher, folder) as recording:
-                self._play(recording.add)
-            return recording.result
-
-    def _play(self, add: Callable[[list[Finished]], object]) -> None:
-        from tqdm import tqdm
-
-        settings = self.settings
-        with tqdm(total=settings.episode_count, unit="episode", disable=None, leave=False) as bar:
-
-            def keep(batch: list[Finished]) -> None:
-                add(batch)
-                bar.update(len(batch))
-
-            workers = settings.worker_count(self.policy)
-            play_all(self.source, self.policy, settings.specs(), workers, keep)
-
-
-def _writable_folder(folder: Path) -> Path:
-    """Found out now, and not after hours of rollouts."""
-    with writing_to(folder, "--output-dir"):
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    return folder
+    with closing(player):
+        return record_rollouts(
+            run, source, player, settings, Home.locate(home), output_dir=output_dir, mlflow=mlflow
+        )

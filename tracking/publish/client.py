@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import LifecycleStage, Metric, Param, Run, RunTag, ViewType
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from tracking.publish import local
 from tracking.publish.client_traces import log_traces
@@ -49,6 +52,22 @@ class Experiment:
 
     def attach(self, mlflow_run_id: str, file: str, folder: str) -> None:
         self._client.log_artifact(mlflow_run_id, file, folder)
+
+    def delete(self, run_id: str) -> None:
+        """MLflow only hides a deleted run, so it is emptied first, and loses our tag."""
+        with self._lock:
+            for run in list(self._search(f"tags.`{RUN_TAG}` = '{run_id}'")):
+                its_id = run.info.run_id
+                if run.info.lifecycle_stage == LifecycleStage.DELETED:  # which takes no changes
+                    self._client.restore_run(its_id)
+                log_traces(self._client.tracking_uri, self.id, its_id, 0, [])
+                with suppress(Exception):  # not every artifact store lets us delete
+                    self._artifacts(run).delete_artifacts()
+                self._client.delete_tag(its_id, RUN_TAG)
+                self._client.delete_run(its_id)
+
+    def _artifacts(self, run: Run) -> ArtifactRepository:
+        return get_artifact_repository(run.info.artifact_uri, self._client.tracking_uri)
 
     def _update(self, run: Run, publication: Publication) -> str:
         run_id: str = run.info.run_id

@@ -10,8 +10,10 @@ from tracking.rollout.loading import EnvSource
 from tracking.rollout.loop import EpisodeSpec, play_episode
 from tracking.rollout.policies.base import Policy
 
+Job = tuple[int, EpisodeSpec]
+"""An episode to play, after its position in the run's plan."""
 Finished = tuple[int, Episode]
-"""An episode, after its position among the specs."""
+"""An episode, after its position."""
 
 _BACKLOG = 256
 
@@ -19,15 +21,15 @@ _BACKLOG = 256
 def play_all(
     source: EnvSource,
     policy: Policy,
-    specs: Iterable[EpisodeSpec],
+    jobs: Iterable[Job],
     workers: int,
     keep: Callable[[list[Finished]], None],
 ) -> None:
-    """Play every spec, calling `keep` from one thread with whatever has finished meanwhile.
+    """Play every job, calling `keep` from one thread with whatever has finished meanwhile.
 
     On Ctrl-C or a fatal error, finished episodes are still kept and those under way are dropped.
     """
-    _Pool(source, policy, specs, keep).run(workers)
+    _Pool(source, policy, jobs, keep).run(workers)
 
 
 class _Pool:
@@ -35,12 +37,12 @@ class _Pool:
         self,
         source: EnvSource,
         policy: Policy,
-        specs: Iterable[EpisodeSpec],
+        jobs: Iterable[Job],
         keep: Callable[[list[Finished]], None],
     ) -> None:
         self._source, self._policy, self._keep = source, policy, keep
-        self._specs = enumerate(specs)
-        self._specs_lock = threading.Lock()
+        self._jobs = iter(jobs)
+        self._jobs_lock = threading.Lock()
         self._finished: queue.Queue[Finished | None] = queue.Queue(_BACKLOG)
         self._endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._stopped = False
@@ -73,7 +75,7 @@ class _Pool:
         else:
             self._endings.put(None)
 
-    def _play_from(self, job: tuple[int, EpisodeSpec] | None) -> None:
+    def _play_from(self, job: Job | None) -> None:
         """Play on one instance until an episode fails, which may have left it broken."""
         with self._source.open() as env:
             while job is not None:
@@ -83,9 +85,9 @@ class _Pool:
                     self._finished.put((position, episode))
                 job = None if episode.status == "error" else self._next_job()
 
-    def _next_job(self) -> tuple[int, EpisodeSpec] | None:
-        with self._specs_lock:
-            return None if self._stopped else next(self._specs, None)
+    def _next_job(self) -> Job | None:
+        with self._jobs_lock:
+            return None if self._stopped else next(self._jobs, None)
 
     def _keep_finished(self) -> None:
         while True:
