@@ -50,6 +50,14 @@ class Home:
                 (self.path / ".gitignore").write_text("*\n")
 
 
+def cache_folder() -> Path:
+    """What all of a user's homes share, and can be made again."""
+    import platformdirs  # few commands need it
+
+    chosen = os.environ.get("ROLLBOOK_CACHE_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("rollbook")
+
+
 def _trace_count(text: str) -> int:
     if not (text.isdecimal() and int(text) <= MAX_TRACES):
         raise InputError(f"ROLLBOOK_TRACES is {text!r}: give a number from 0 to {MAX_TRACES}")

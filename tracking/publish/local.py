@@ -2,10 +2,13 @@
 
 import os
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import quote
+
+from tracking.publish import empty_database
 
 ROOT_TAG = "rollbook.artifact_root"
 _PATH_COLUMNS = (
@@ -38,20 +41,37 @@ def artifact_root(home: Path) -> Path:
 @contextmanager
 def opening_database(home: Path) -> Iterator[None]:
     """Guard MLflow's first use of the database, which creates it in many separate steps."""
-    unfinished = home / "mlflow.db.unfinished"
+    database, unfinished = _database(home), home / "mlflow.db.unfinished"
     if unfinished.exists():
-        for leftover in (_database(home), home / "mlflow.db-journal"):
-            leftover.unlink(missing_ok=True)
-    if _database(home).exists():
+        empty_database.remove(database)
+    if database.exists():
         _follow_move(home)
-    else:
-        unfinished.touch()
-    yield
-    unfinished.unlink(missing_ok=True)
+        yield
+        return
+    unfinished.touch()
+    with empty_database.from_cache(database):
+        yield
+    _adopt_default_experiment(home)
+    unfinished.unlink()
 
 
 def _database(home: Path) -> Path:
     return home / "mlflow.db"
+
+
+def _adopt_default_experiment(home: Path) -> None:
+    """MLflow puts its artifacts under the working directory of whoever made the database."""
+    root = artifact_root(home).as_uri()
+    with closing(sqlite3.connect(_database(home), timeout=60)) as database, database:
+        database.execute(
+            "UPDATE experiments SET artifact_location = :root, creation_time = :now, "
+            "last_update_time = :now WHERE experiment_id = 0",
+            {"root": root, "now": time.time_ns() // 1_000_000},
+        )
+        database.execute(
+            "INSERT INTO experiment_tags (experiment_id, key, value) VALUES (0, ?, ?)",
+            (ROOT_TAG, root),
+        )
 
 
 def _follow_move(home: Path) -> None:
