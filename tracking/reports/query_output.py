@@ -1,8 +1,8 @@
-"""The rows of a query in the formats that `sql` offers."""
+"""Rows in the formats that `sql` and `export` offer."""
 
 import csv
 import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -12,11 +12,28 @@ from tracking.reports.text import one_line, printable, table
 Rows = Iterable[Sequence[Any]]
 
 _MAX_CELL = 120
+_ROW_GROUP_ROWS, _ROW_GROUP_TEXT = 20_000, 16_000_000
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def write_rows(columns: Sequence[str], rows: Rows, form: str, output: IO[bytes]) -> None:
     _WRITERS[form](columns, rows, output)
+
+
+def write_typed_parquet(columns: Mapping[str, type], rows: Rows, output: IO[bytes]) -> None:
+    """With each column's type known, the rows need not all be in memory at once."""
+    import pyarrow
+    import pyarrow.parquet
+
+    kinds = {int: pyarrow.int64(), float: pyarrow.float64(), str: pyarrow.string()}
+    schema = pyarrow.schema([(_utf8(name), kinds[kind]) for name, kind in columns.items()])
+    with pyarrow.parquet.ParquetWriter(output, schema) as writer:
+        for group in _row_groups(rows):
+            arrays = [
+                [_utf8(value) for value in values] if kind is str else values
+                for kind, values in zip(columns.values(), zip(*group, strict=True), strict=True)
+            ]
+            writer.write_table(pyarrow.table(arrays, schema=schema))
 
 
 def spreadsheet_cell(value: Any) -> Any:
@@ -26,6 +43,22 @@ def spreadsheet_cell(value: Any) -> Any:
     ):
         return f"'{value}"
     return value
+
+
+def _row_groups(rows: Rows) -> Iterator[list[Sequence[Any]]]:
+    group, text = [], 0
+    for row in rows:
+        group.append(row)
+        text += sum(len(value) for value in row if isinstance(value, str))
+        if len(group) == _ROW_GROUP_ROWS or text > _ROW_GROUP_TEXT:
+            yield group
+            group, text = [], 0
+    if group:
+        yield group
+
+
+def _utf8(value: Any) -> bytes | None:
+    return None if value is None else str(value).encode(errors="backslashreplace")
 
 
 @contextmanager
@@ -85,10 +118,7 @@ def _write_parquet(columns: Sequence[str], rows: Rows, output: IO[bytes]) -> Non
         try:
             return pyarrow.array(values)
         except (pyarrow.ArrowException, UnicodeError):  # SQLite lets one column mix its types
-            return pyarrow.array(
-                [None if v is None else str(v).encode(errors="backslashreplace") for v in values],
-                pyarrow.string(),
-            )
+            return pyarrow.array([_utf8(value) for value in values], pyarrow.string())
 
     values = list(rows)
     arrays = [column([row[index] for row in values]) for index in range(len(columns))]
