@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psycopg
 
+_USER = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -22,6 +24,8 @@ def free_port():
 class Server:
     port: int
     password: str
+    programs: Path
+    folder: Path
 
     def url(self, database):
         return f"postgresql://rollbook:{self.password}@127.0.0.1:{self.port}/{database}"
@@ -32,35 +36,30 @@ class Server:
             connection.execute(f"CREATE DATABASE {name}")
         return self.url(name)
 
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self.port} -k {self.folder}"
+        self.run("pg_ctl", "start", "-w", "-l", self.folder / "log", "-o", options)
+
+    def stop(self, mode="immediate"):
+        """By default as in a crash, from which the next start has to recover."""
+        self.run("pg_ctl", "stop", "-m", mode)
+
+    def run(self, program, *arguments):
+        command = [self.programs / program, "-D", self.folder / "data", *arguments]
+        subprocess.run(command, check=True, user=_USER, cwd=self.folder, stdout=subprocess.DEVNULL)
+
 
 @contextmanager
 def running_postgres(programs):
-    server = Server(free_port(), secrets.token_hex(12))
-    user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "password").write_text(server.password)
-        if user:
-            shutil.chown(folder, user)
-
-        def run(program, *arguments):
-            command = [programs / program, "-D", folder / "data", *arguments]
-            subprocess.run(command, check=True, user=user, cwd=folder, stdout=subprocess.DEVNULL)
-
-        run(
-            "initdb",
-            "-U",
-            "rollbook",
-            "--pwfile=password",
-            "-A",
-            "scram-sha-256",
-            "-E",
-            "UTF8",
-            "-N",
-        )
-        options = f"-h 127.0.0.1 -p {server.port} -k {folder}"
-        run("pg_ctl", "start", "-w", "-l", folder / "log", "-o", options)
+        server = Server(free_port(), secrets.token_hex(12), programs, Path(name))
+        (server.folder / "password").write_text(server.password)
+        if _USER:
+            shutil.chown(server.folder, _USER)
+        account = ("-U", "rollbook", "--pwfile=password", "-A", "scram-sha-256")
+        server.run("initdb", *account, "-E", "UTF8", "-N")
+        server.start()
         try:
             yield server
         finally:
-            run("pg_ctl", "stop", "-m", "immediate")
+            server.stop()

@@ -38,7 +38,8 @@ def show_episode(reference: str, episode_id: int, home: StrPath | None = None) -
 
 
 def _figures(store: Store, run: Run) -> dict[str, float | None]:
-    if run.status == "running":  # its summary is not stored yet
+    stored = [] if run.status == "running" else runs.read_metrics(store, run.run_id)
+    figures = {name: value for name, value, step in stored if step is None}
+    if not figures and run.status in ("running", "interrupted"):  # it never got to store them
         return summarize_run(store, run).metrics
-    stored = runs.read_metrics(store, run.run_id)
-    return {name: value for name, value, step in stored if step is None}
+    return figures

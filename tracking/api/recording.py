@@ -2,31 +2,37 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from tracking.analysis.summary import Summary
+from tracking.api.finishing import publish_or_warn, store_summary, write_file
 from tracking.api.results import RunResult, summarize_run
 from tracking.episode import Episode
 from tracking.errors import RollbookError, first_line
 from tracking.provenance import collect_provenance
-from tracking.publish.publisher import Publisher, PublishError
+from tracking.publish.publisher import Publisher
 from tracking.redaction import redact, redact_settings
-from tracking.reports.rollout_files import STEMS, write_rollout_file
-from tracking.run import TRAINING, Metric, Run, RunStatus, now
+from tracking.reports.rollout_files import STEMS
+from tracking.run import Run, RunStatus, now
 from tracking.settings import Home
 from tracking.store import runs
-from tracking.store.database import Store
+from tracking.store.database import StoreError
 from tracking.store.episodes import add_episodes
+from tracking.store.run_store import RunStore
 from tracking.values import plain
 
 log = logging.getLogger("rollbook")
 
 
 class Recording:
-    """A run being written. However the `with` block ends, what was added is kept."""
+    """A run being written. However the `with` block ends, what was added is kept.
+
+    While it is open the run is this process's alone. If the process dies, the run is interrupted.
+    """
 
     result: RunResult
     """Set when the block ends."""
@@ -39,27 +45,33 @@ class Recording:
         output_dir: Path | None = None,
         *,
         reopen: bool = False,
+        plan: dict[str, Any] | None = None,
     ) -> None:
-        """With `reopen`, the run is a stored one that goes on."""
+        """With `reopen`, the run is a stored one that goes on; one that is alive is refused.
+
+        A `plan` is kept for `resume`.
+        """
         self.run = run if reopen else _for_the_record(run)
-        self._reopen = reopen
+        self.is_discarded = False
+        self._reopen, self._plan = reopen, plan
         self._home, self._publisher = home, publisher
         self._output_dir = output_dir
 
     def __enter__(self) -> Self:
         if self._publisher:
             self._publisher.connect()
-        self.store = Store(self._home, write=True)
-        if self._reopen:
-            self.run = runs.update_run(
-                self.store, self.run, status="running", error=None, finished_at=None
-            )
-        else:
-            self.run = runs.add_run(self.store, self.run)
+        store = self.store = RunStore(self._home)
+        try:
+            self.run = store.reopen(self.run) if self._reopen else store.begin(self.run, self._plan)
+            if self._publisher and self.run.mlflow_run_id:
+                self._publisher.reopen(self.run.run_id)
+        except BaseException:
+            store.close()
+            raise
         return self
 
     def add(self, episodes: Sequence[tuple[int | None, Episode]]) -> list[int]:
-        return add_episodes(self.store, self.run.run_id, episodes)
+        return self.store.patiently(lambda: add_episodes(self.store, self.run.run_id, episodes))
 
     def __exit__(
         self,
@@ -68,59 +80,63 @@ class Recording:
         traceback: TracebackType | None,
     ) -> None:
         with self.store as store:
-            if error is not None and runs.discard_if_empty(store, self.run):
+            if error is None:
+                store.patiently(lambda: self._finish(None))
+            elif not self._stop(error):
                 return
-            self.result = self._finish(error)
-            if isinstance(error, KeyboardInterrupt):
+            if self._publisher:
+                self.run = publish_or_warn(store, self.run, self.result.summary, self._publisher)
+                self.result = replace(self.result, run=self.run)
+
+    def _stop(self, error: BaseException) -> bool:
+        """End a run that was cut short, and say whether to publish it."""
+        is_interrupt = isinstance(error, KeyboardInterrupt)
+        if is_interrupt:
+            self.store.stop_waiting()
+        is_wanted = self._reopen or (is_interrupt and self._plan is not None)
+        # If the store is what failed, the first error says so, and the run shows as interrupted.
+        with suppress(RollbookError):
+            self.is_discarded = not is_wanted and runs.discard_if_empty(self.store, self.run)
+            if self.is_discarded:
+                return False
+            self.store.patiently(lambda: self._finish(error))
+            if not is_interrupt:
+                return True
+            if self._plan is None and self.run.kind not in STEMS:
                 log.warning(
                     "run %s keeps the episodes that were finished; 'rollbook sync' publishes it",
                     self.run.run_id,
                 )
-            elif self._publisher:
-                self._publish(self._publisher)
+        return False
 
-    def _finish(self, error: BaseException | None) -> RunResult:
+    def _finish(self, error: BaseException | None) -> None:
         store, summary = self.store, summarize_run(self.store, self.run)
-        count = summary.count("episode_count")
-        status: RunStatus = "finished"
-        reason = None
-        if isinstance(error, KeyboardInterrupt):
-            status = "interrupted"
-        elif error is not None:
-            status, reason = "failed", redact(first_line(error))
-        elif count and count == summary.count("error_episode_count"):
-            status, reason = "failed", "every episode errored"
-        figures = summary.metrics.items()
-        runs.log_metrics(store, self.run.run_id, [Metric(*figure) for figure in figures])
-        if self.run.parent_run_id and status == "finished":  # so that the parent charts them
-            parent, step = runs.find_run(store, self.run.parent_run_id), self.run.checkpoint_step
-            # A training has figures of the same names for its own rollouts.
-            prefix = "checkpoint/" if parent.kind == TRAINING else ""
-            charted = [Metric(prefix + name, value, step) for name, value in figures]
-            runs.log_metrics(store, parent.run_id, charted)
-        self.run = runs.update_run(store, self.run, status=status, error=reason, finished_at=now())
-        file = self._write_file(summary) if self.run.kind in STEMS and error is None else None
-        return RunResult(self.run, summary, self._home, file)
-
-    def _write_file(self, summary: Summary) -> Path:
-        folder = self._output_dir or self._home.run_folder(self.run.run_id)
+        status, reason = _verdict(summary, error)
+        ending = {"status": status, "error": reason, "finished_at": now()}
+        run = self.run.model_copy(update=ending)
+        store_summary(store, run, summary)
+        file = None
         try:
-            return write_rollout_file(self.store, self.run, summary, folder)
-        except OSError as error:
-            raise RollbookError(
-                f"cannot write to {folder} ({error.strerror}). Run {self.run.run_id} is stored: "
-                "'rollbook sync' puts its file among the MLflow artifacts"
-            ) from error
+            # Before the status, so that a run which says it is finished has its file.
+            if run.kind in STEMS and error is None:
+                file = write_file(store, run, summary, self._output_dir)
+        except StoreError:
+            raise
+        except RollbookError:
+            store.end(ending)
+            raise
+        store.end(ending)
+        self.run, self.result = run, RunResult(run, summary, self._home, file)
 
-    def _publish(self, publisher: Publisher) -> None:
-        from tracking.api.publishing import publish  # brings the audit, which --no-mlflow spares
 
-        try:
-            self.run = publish(self.store, self.run, publisher, self.result.summary)
-            self.result = replace(self.result, run=self.run)
-        except Exception as error:  # whatever went wrong, the caller must still get the run
-            reason = error if isinstance(error, PublishError) else f"publishing failed ({error!r})"
-            log.warning("%s. The run is stored: 'rollbook sync' publishes it later", reason)
+def _verdict(summary: Summary, error: BaseException | None) -> tuple[RunStatus, str | None]:
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted", None
+    if error is not None:
+        return "failed", redact(first_line(error))
+    if 0 < summary.count("episode_count") == summary.count("error_episode_count"):
+        return "failed", "every episode errored"
+    return "finished", None
 
 
 def _for_the_record(run: Run) -> Run:

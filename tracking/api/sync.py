@@ -1,12 +1,14 @@
 """Bringing MLflow up to date with the store."""
 
+from tracking.api.finishing import store_summary
 from tracking.api.publishing import publish_alone
+from tracking.api.results import summarize_run
 from tracking.publish.publisher import Publisher
 from tracking.publish.runs import revision
 from tracking.run import Run
 from tracking.settings import Home, StrPath
 from tracking.store.database import NoStoreError, Store
-from tracking.store.runs import list_runs, update_run
+from tracking.store.runs import list_runs, settle_abandoned, update_run
 
 
 def sync(home: StrPath | None = None) -> tuple[list[Run], list[Run]]:
@@ -18,6 +20,8 @@ def sync(home: StrPath | None = None) -> tuple[list[Run], list[Run]]:
         return [], []
     published, unchanged = [], []
     with Publisher(place) as publisher, Store(place, write=True) as store:
+        for run in settle_abandoned(store):
+            store_summary(store, run, summarize_run(store, run))
         known = publisher.published()
         done: dict[str | None, Run] = {}
         parents_first = sorted(

@@ -67,6 +67,9 @@ class Publisher:
         """Add a file to a run's artifacts, in place of any of the same name."""
         self._ask("attach", mlflow_run_id, str(file), folder)
 
+    def reopen(self, run_id: str) -> None:
+        """Have a run that goes on shown as running again, without waiting for it."""
+
     def delete(self, run_id: str) -> None:
         """Remove our run of this id, if it is there, so that the id can be published anew."""
         self._ask("delete", run_id)

@@ -1,9 +1,11 @@
 """Opening the store, and its transactions."""
 
+import logging
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Self
+from pathlib import Path
+from typing import Self, TypeVar
 
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
@@ -11,15 +13,30 @@ from sqlalchemy.exc import DBAPIError
 from tracking.errors import InputError, RollbookError, first_line
 from tracking.redaction import redact
 from tracking.settings import Home
-from tracking.store import engines, schema
+from tracking.store import engines, leases, schema
+
+T = TypeVar("T")
+
+log = logging.getLogger("rollbook")
 
 
 class NoStoreError(InputError):
     """Nothing has been recorded there yet."""
 
 
+class StoreError(RollbookError):
+    """The database failed."""
+
+
+class StoreUnavailableError(StoreError):
+    """The database failed in a way that may pass, such as a restart or a full disk."""
+
+
 class Store:
     """An open episode store. Opening to read creates and changes nothing."""
+
+    has_leases = True
+    """False in an old database that is open for reading, and so stays as it is."""
 
     def __init__(self, home: Home, *, write: bool = False) -> None:
         self.home = home
@@ -30,7 +47,7 @@ class Store:
         try:
             self._prepare() if write else self._check()
         except BaseException:
-            self.close()
+            self._engine.dispose()
             raise
 
     def reading(self) -> AbstractContextManager[Connection]:
@@ -40,6 +57,10 @@ class Store:
     def writing(self) -> AbstractContextManager[Connection]:
         """A transaction that is committed whole, durably, or not at all."""
         return self._transaction(write=True)
+
+    def patiently(self, work: Callable[[], T]) -> T:
+        """Do work that is safe to repeat. Only a store with episodes at stake tries again."""
+        return work()
 
     def close(self) -> None:
         self._engine.dispose()
@@ -59,14 +80,17 @@ class Store:
                 connection.commit()
 
     @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
+    def _explaining_errors(self, *also: type[Exception]) -> Iterator[None]:
         try:
             yield
-        except (DBAPIError, sqlite3.Error) as error:
-            reason = redact(first_line(getattr(error, "orig", error)))
+        except (DBAPIError, sqlite3.Error, *also) as error:
+            cause = getattr(error, "orig", error)
             setting = "ROLLBOOK_DATABASE_URL" if self.home.database_url else "--home"
-            raise RollbookError(
-                f"cannot use the store at {self.location} ({reason}): check it, or change {setting}"
+            is_full = engines.is_out_of_room(cause)
+            cure = "make room on its disk" if is_full else f"check it, or change {setting}"
+            kind = StoreUnavailableError if engines.may_pass(cause) else StoreError
+            raise kind(
+                f"cannot use the store at {self.location} ({redact(first_line(cause))}): {cure}"
             ) from error
 
     def _revision(self) -> str | None:
@@ -76,18 +100,40 @@ class Store:
             return schema.stored_revision(connection)
 
     def _check(self) -> None:
-        if self._revision() is None:
+        revision = self._revision()
+        if revision is None:
             raise NoStoreError(
                 f"there are no runs at {self.location}: run 'rollbook evaluate' first, "
                 "or name another --home"
             )
+        self.has_leases = revision >= leases.FIRST_REVISION
+        if self.has_leases:
+            with self.reading() as connection:
+                dead = leases.dead_tokens(connection)
+            if dead:
+                leases.tell_the_view(self._engine, dead)
 
     def _prepare(self) -> None:
+        revision = self._revision()
         self.home.create()
-        if self._revision() == schema.REVISION:
+        if revision == schema.REVISION:
             return
-        if self._file:
-            with self._explaining_errors():
-                engines.create_sqlite(self._file)
-        with self.writing() as connection:
-            schema.upgrade(connection)
+        if self._file is None:
+            with self.writing() as connection:
+                schema.upgrade(connection)
+            return
+        from filelock import FileLock
+
+        # SQLite's own lock would not do: a backup can outlast its time-out, and two processes
+        # that switch the journal at once fail at once.
+        with self._explaining_errors(OSError), FileLock(f"{self._file}.lock"):
+            engines.create_sqlite(self._file)
+            with self.writing() as connection:
+                self._back_up(self._file, schema.stored_revision(connection))
+                schema.upgrade(connection)
+
+    def _back_up(self, file: Path, revision: str | None) -> None:
+        if revision not in (None, schema.REVISION):
+            backup = file.with_name(f"{file.name}.{revision}.backup")
+            engines.back_up_sqlite(file, backup)
+            log.info("Upgrading the store. It is saved as it was in %s", backup)

@@ -13,6 +13,17 @@ from tracking.settings import Home
 
 _BUSY_TIMEOUT_S = 60
 _ADVISORY_LOCK = int.from_bytes(b"rollbook")
+# A server that vanishes without a word is otherwise waited for, for hours.
+_TIME_LIMITS = {
+    "connect_timeout": 10,
+    "keepalives_idle": 20,
+    "keepalives_interval": 5,
+    "keepalives_count": 4,
+    "tcp_user_timeout": 60_000,
+}
+_PASSING_IN_SQLITE = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+# SQLSTATE: connections, deadlocks, full disks, shutdowns, file errors, an idle transaction.
+_PASSING_IN_POSTGRESQL = ("08", "40", "53", "57P", "58", "25P03")
 _URL_CURE = "give postgresql://USER@HOST/DATABASE or sqlite:///PATH, or unset it"
 
 
@@ -39,11 +50,12 @@ def connect(url: URL, *, write: bool) -> Engine:
     """An engine that honours the execution option `write` on each transaction."""
     path = sqlite_file(url)
     if path is None:
+        options = {name: value for name, value in _TIME_LIMITS.items() if name not in url.query}
         engine = create_engine(
             url,
             pool_pre_ping=True,
             hide_parameters=True,
-            connect_args={"connect_timeout": 10, "client_encoding": "utf8"},
+            connect_args=options | {"client_encoding": "utf8"},
         )
         event.listen(engine, "begin", _begin_postgresql)
     else:
@@ -54,11 +66,37 @@ def connect(url: URL, *, write: bool) -> Engine:
 
 def create_sqlite(path: Path) -> None:
     """Make an empty database with a write-ahead log, so that readers never block a run."""
-    from filelock import FileLock
-
-    # Two processes that switch the journal at once fail at once, without waiting their turn.
-    with FileLock(f"{path}.lock"), closing(sqlite3.connect(path, _BUSY_TIMEOUT_S)) as connection:
+    with closing(sqlite3.connect(path, _BUSY_TIMEOUT_S)) as connection:
         connection.execute("PRAGMA journal_mode = WAL")
+
+
+def back_up_sqlite(path: Path, backup: Path) -> None:
+    """Copy all that is committed, the log's part too. The copy is whole or not there."""
+    draft = backup.with_name(f"{backup.name}.draft")
+    draft.unlink(missing_ok=True)
+    try:
+        draft.touch(mode=path.stat().st_mode & 0o777)
+        with closing(_open_sqlite(path, False)) as source, closing(sqlite3.connect(draft)) as copy:
+            source.backup(copy)
+        draft.replace(backup)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether a driver's error is of the moment, so that the same work could succeed later."""
+    if isinstance(error, sqlite3.Error):
+        return getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING_IN_SQLITE
+    if state := getattr(error, "sqlstate", None):
+        return bool(state.startswith(_PASSING_IN_POSTGRESQL))
+    return type(error).__name__ in ("OperationalError", "ConnectionTimeout")  # no answer came
+
+
+def is_out_of_room(error: BaseException) -> bool:
+    codes = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
+    return getattr(error, "sqlite_errorcode", 0) in codes or (
+        getattr(error, "sqlstate", None) == "53100"
+    )
 
 
 def lock_out_others(connection: Connection) -> None:
@@ -93,6 +131,9 @@ def _begin_sqlite(connection: Connection) -> None:
 
 
 def _begin_postgresql(connection: Connection) -> None:
-    if not _is_write(connection):
+    if _is_write(connection):
+        # Or a machine that loses power in mid-write would hold its locks for hours.
+        connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '60s'")
+    else:
         # One snapshot for all the queries of a read, as in SQLite.
         connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")

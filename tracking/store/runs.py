@@ -7,19 +7,25 @@ from sqlalchemy import ColumnElement, Connection, delete, exists, func, select, 
 
 from tracking.errors import InputError
 from tracking.run import CHECKPOINTS, LATEST, Metric, Run, now
+from tracking.store import leases
 from tracking.store.database import Store
 from tracking.store.encoding import number_columns, read_number
 from tracking.store.engines import lock_out_others
 from tracking.store.tables import episodes, metrics, runs
 
 
-def add_run(store: Store, run: Run) -> Run:
+def insert_run(connection: Connection, run: Run) -> Run:
     """Store a new run. A checkpoint with no parent joins the row of its label and environment."""
-    with store.writing() as connection:
-        if run.checkpoint_step is not None and run.parent_run_id is None:
-            run = run.model_copy(update={"parent_run_id": _row_of_checkpoints(connection, run)})
-        connection.execute(runs.insert(), run.model_dump())
+    if run.checkpoint_step is not None and run.parent_run_id is None:
+        run = run.model_copy(update={"parent_run_id": _row_of_checkpoints(connection, run)})
+    connection.execute(runs.insert(), run.model_dump())
     return run
+
+
+def add_run(store: Store, run: Run) -> Run:
+    """Store a run that nobody goes on writing. One that is written needs a `RunStore`."""
+    with store.writing() as connection:
+        return insert_run(connection, run)
 
 
 def _row_of_checkpoints(connection: Connection, run: Run) -> str:
@@ -48,8 +54,9 @@ def update_run(store: Store, run: Run, **changes: object) -> Run:
 
 
 def discard_if_empty(store: Store, run: Run) -> bool:
-    """Remove a run that never got an episode, and say whether it was one."""
-    is_empty = ~exists().where(episodes.c.run_id == run.run_id)
+    """Remove a run that never got an episode or a child, and say whether it was one."""
+    has_children = exists().where(runs.alias().c.parent_run_id == run.run_id)
+    is_empty = ~exists().where(episodes.c.run_id == run.run_id) & ~has_children
     with store.writing() as connection:
         removed = connection.execute(delete(runs).where(runs.c.run_id == run.run_id, is_empty))
         if removed.rowcount and run.parent_run_id:
@@ -64,10 +71,40 @@ def discard_if_empty(store: Store, run: Run) -> bool:
 def list_runs(
     store: Store, *conditions: ColumnElement[bool], limit: int | None = None
 ) -> list[Run]:
-    """Newest first."""
+    """Newest first. A run whose process has died is interrupted, whatever its row says."""
     query = select(runs).where(*conditions).order_by(runs.c.created_at.desc()).limit(limit)
     with store.reading() as connection:
-        return [Run(**row) for row in connection.execute(query).mappings()]
+        found = [Run(**row) for row in connection.execute(query).mappings()]
+        if not (store.has_leases and any(run.status == "running" for run in found)):
+            return found
+        dead = leases.dead_tokens(connection)
+    with store.reading() as connection:
+        held = {lease.run_id: lease for lease in leases.read_leases(connection)}
+        found = [Run(**row) for row in connection.execute(query).mappings()]
+    return [_as_it_is(run, held.get(run.run_id), dead) for run in found]
+
+
+def _as_it_is(run: Run, lease: leases.Lease | None, dead: set[str]) -> Run:
+    if run.status != "running" or (lease and lease.token not in dead):
+        return run
+    last_seen = max(lease.renewed_at, run.created_at) if lease else run.created_at
+    return run.model_copy(update={"status": "interrupted", "finished_at": last_seen})
+
+
+def settle_abandoned(store: Store) -> list[Run]:
+    """Write down that the runs whose process has died are interrupted, and return them."""
+    query = select(runs).where(runs.c.status == "running").order_by(runs.c.run_id)
+    with store.writing() as connection:
+        # Locked, so that none of them is finished or resumed meanwhile.
+        rows = connection.execute(query.with_for_update(key_share=True)).mappings().all()
+        held = {lease.run_id: lease for lease in leases.read_leases(connection)}
+        dead = leases.dead_tokens(connection)
+        judged = (_as_it_is(Run(**row), held.get(row["run_id"]), dead) for row in rows)
+        abandoned = [run for run in judged if run.status == "interrupted"]
+        for run in abandoned:
+            ending = run.model_dump(include={"status", "finished_at"})
+            connection.execute(update(runs).where(runs.c.run_id == run.run_id).values(ending))
+    return abandoned
 
 
 def find_run(store: Store, reference: str) -> Run:
@@ -111,6 +148,10 @@ def count_records(store: Store, run_id: str) -> int:
 
 def log_metrics(store: Store, run_id: str, values: Sequence[Metric]) -> None:
     """Store metrics. One that has the name and step of an earlier one supersedes it."""
+    store.patiently(lambda: _log_metrics(store, run_id, values))
+
+
+def _log_metrics(store: Store, run_id: str, values: Sequence[Metric]) -> None:
     stamp = {"run_id": run_id, "superseded": False, "logged_at": now()}
     latest = {(metric.name, metric.step): metric.value for metric in values}
     rows = [

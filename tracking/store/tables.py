@@ -31,8 +31,9 @@ def _span(name: str) -> tuple[Column[Any], Column[Any]]:
     return Column(f"{name}_start", Integer), Column(f"{name}_length", Integer)
 
 
-def _run() -> Column[Any]:
-    return Column("run_id", Text, ForeignKey("rb_runs.run_id", ondelete="CASCADE"), nullable=False)
+def _run(*, primary_key: bool = False) -> Column[Any]:
+    key = ForeignKey("rb_runs.run_id", ondelete="CASCADE")
+    return Column("run_id", Text, key, nullable=False, primary_key=primary_key)
 
 
 def _episode() -> Column[Any]:
@@ -60,6 +61,25 @@ runs = Table(
     Column("finished_at", UtcTime),
     Column("params", JsonText, nullable=False),
     Column("provenance", JsonText, nullable=False),
+)
+
+# A run has a lease while a process writes it, and after that process has died: see leases.py.
+leases = Table(
+    "rb_leases",
+    metadata,
+    _run(primary_key=True),
+    Column("token", Text, nullable=False),
+    Column("machine", Text, nullable=False),
+    Column("pid", BigInteger, nullable=False),
+    Column("process_started", Double, nullable=False),
+    Column("renewed_at", UtcTime, nullable=False),
+    # Names the holder's last transaction.
+    Column("receipt", Text),
+)
+
+# What `resume` needs. It is never exported, so no file can bring a command for it to run.
+plans = Table(
+    "rb_plans", metadata, _run(primary_key=True), Column("plan", JsonText, nullable=False)
 )
 
 # Narrow on purpose: aggregates over a million episodes read this table alone.

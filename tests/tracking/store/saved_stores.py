@@ -1,0 +1,73 @@
+"""A saved database of each schema. After adding a migration, save its pair with
+
+python -m tests.tracking.store.saved_stores
+"""
+
+import math
+import os
+import shutil
+import subprocess
+import tempfile
+from contextlib import chdir, suppress
+from pathlib import Path
+
+import rollbook
+from tests import programs
+from tests.postgres import running_postgres
+from tests.toys import Counter, add_one, record
+from tracking.store import schema
+
+FOLDER = Path(__file__).parents[2] / "data" / "stores"
+EPISODES = [
+    {
+        "task": "odd \0 \ud800 奖",
+        "truth": {"mass": math.inf},
+        "metadata": {"note": "kept"},
+        "success": True,
+        "outcomes": {"gap": 0.5, "safe": False},
+        "turns": [{"messages": [{"role": "user", "content": "?"}], "completion": "!"}],
+        "steps": [{"action": {"add": 1}, "reward": 1.5, "terms": {"a": 2.0, "b": -0.5}}],
+    },
+    {"seed": 2**62, "total_reward": math.nan, "train_step": 3, "group": "g", "split": "train"},
+    {"seed": 1, "error": "boom"},
+]
+
+
+class _Failing(Counter):
+    def reset(self, seed, scenario=None, difficulty=None):
+        if seed == 3:
+            raise rollbook.InputError("the key has expired")
+        return self.start(seed)
+
+    start = Counter.reset
+
+
+def fill(home):
+    """Awkward values, a checkpoint under its parent, and an evaluation that stopped half way."""
+    record(EPISODES, "odd", home)
+    record(EPISODES[:1], "sft", home, env="e", checkpoint_step=100)
+    Counter.reset = _Failing.reset
+    with suppress(rollbook.InputError):
+        rollbook.evaluate(
+            Counter, add_one, seeds="0-5", workers=1, label="half", home=home, mlflow=False
+        )
+    Counter.reset = _Failing.start
+
+
+def main():
+    FOLDER.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as home, chdir("/"):
+        fill(home)
+        shutil.copy(Path(home, "rollbook.db"), FOLDER / f"{schema.REVISION}.sqlite")
+        with running_postgres(programs.postgres_folder()) as server:
+            url = os.environ["ROLLBOOK_DATABASE_URL"] = server.new_database()
+            fill(home)
+            command = [server.programs / "pg_dump", "--inserts", "--no-owner", url]
+            lines = subprocess.check_output(command, text=True).split("\n")
+    # Without comments, psql's own commands, and settings that another version may not know.
+    kept = [line for line in lines if line and not line.startswith(("--", "\\", "SET "))]
+    (FOLDER / f"{schema.REVISION}.sql").write_text("\n".join(kept) + "\n")
+
+
+if __name__ == "__main__":
+    main()

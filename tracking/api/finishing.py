@@ -1,0 +1,74 @@
+"""What follows a run's last episode: its summary in the store, its file, and MLflow."""
+
+import logging
+import shutil
+from itertools import count
+from pathlib import Path
+
+from tracking.analysis.summary import Summary
+from tracking.errors import RollbookError
+from tracking.publish.publisher import Publisher, PublishError
+from tracking.reports.rollout_files import file_name, write_rollout_file
+from tracking.run import TRAINING, Metric, Run
+from tracking.store import runs
+from tracking.store.database import Store
+
+log = logging.getLogger("rollbook")
+
+
+def store_summary(store: Store, run: Run, summary: Summary) -> None:
+    figures = summary.metrics.items()
+    runs.log_metrics(store, run.run_id, [Metric(*figure) for figure in figures])
+    if run.parent_run_id and run.status == "finished":  # so that the parent charts them
+        parent = runs.find_run(store, run.parent_run_id)
+        # A training has figures of the same names for its own rollouts.
+        prefix = "checkpoint/" if parent.kind == TRAINING else ""
+        charted = [Metric(prefix + name, value, run.checkpoint_step) for name, value in figures]
+        runs.log_metrics(store, parent.run_id, charted)
+
+
+def write_file(store: Store, run: Run, summary: Summary, output_dir: Path | None) -> Path:
+    """Write the command's file whole, in place of the one that the run had before a resume."""
+    folder = output_dir or store.home.run_folder(run.run_id)
+    drafts = folder / f".{run.run_id}.draft"
+    try:
+        draft = write_rollout_file(store, run, summary, drafts)
+        return draft.replace(_claim_name(run, folder))
+    except OSError as error:
+        raise RollbookError(
+            f"cannot write to {folder} ({error.strerror}). Run {run.run_id} is stored: "
+            f"'rollbook resume {run.run_id} --output-dir DIR' writes its file"
+        ) from error
+    finally:
+        shutil.rmtree(drafts, ignore_errors=True)
+
+
+def _claim_name(run: Run, folder: Path) -> Path:
+    for attempt in count(1):
+        path = folder / file_name(run, attempt)
+        try:
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            if not _is_file_of(run, path):
+                continue
+        break
+    return path
+
+
+def _is_file_of(run: Run, path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return f'"run_id": "{run.run_id}"'.encode() in file.read(200)
+    except OSError:  # someone else's
+        return False
+
+
+def publish_or_warn(store: Store, run: Run, summary: Summary, publisher: Publisher) -> Run:
+    from tracking.api.publishing import publish  # brings the audit, which --no-mlflow spares
+
+    try:
+        return publish(store, run, publisher, summary)
+    except Exception as error:  # whatever went wrong, the caller must still get the run
+        reason = error if isinstance(error, PublishError) else f"publishing failed ({error!r})"
+        log.warning("%s. The run is stored: 'rollbook sync' publishes it later", reason)
+        return run
