@@ -10,9 +10,9 @@ import numpy as np
 from sqlalchemy import Connection, Select, Table, Text, and_, func, select, type_coerce
 
 from tracking.episode import TERM_TOLERANCE
-from tracking.store.columns import Floats, Integers, Texts, select_counted, summable, whole_sum
+from tracking.store.columns import Floats, Integers, Texts, summable, whole_sum
 from tracking.store.database import Store
-from tracking.store.episodes import of_run
+from tracking.store.scope import counted, select_counted
 from tracking.store.tables import details, episodes, steps, terms, turns
 
 NO_ANSWER = -1
@@ -45,8 +45,8 @@ def read_audit_columns(store: Store, run_id: str, ids: Integers) -> AuditColumns
     index = {episode_id: position for position, episode_id in enumerate(ids.tolist())}
     places = select(*episodes.c["episode_id", "train_step", "group_id", "split"])
     with store.reading() as connection:
-        place = _spread(connection.execute(places.where(of_run(run_id))), index, (None,) * 3)
-        sums = _spread(connection.execute(_step_sums(run_id)), index, (0, 0, 0))
+        place = spread(connection.execute(places.where(counted(run_id))), index, (None,) * 3)
+        sums = spread(connection.execute(_step_sums(run_id)), index, (0, 0, 0))
         steps_with_terms, step_total, step_gap = np.nan_to_num(sums.astype(np.float64))
         return AuditColumns(
             train_step=place[0].astype(np.float64),
@@ -62,10 +62,10 @@ def read_audit_columns(store: Store, run_id: str, ids: Integers) -> AuditColumns
 
 
 def _select(table: Table, run_id: str, *columns: Any) -> Select[*tuple[Any, ...]]:
-    return select_counted(table, run_id, table.c.episode_id, *columns)
+    return select_counted(table, counted(run_id), table.c.episode_id, *columns)
 
 
-def _spread(rows: Iterable[Sequence[Any]], index: dict[int, int], absent: Sequence[Any]) -> Texts:
+def spread(rows: Iterable[Sequence[Any]], index: dict[int, int], absent: Sequence[Any]) -> Texts:
     """Rows that begin with an episode's id, as columns in the order of `index`."""
     by_id = {row[0]: row[1:] for row in rows}
     ordered = [by_id.get(episode_id, absent) for episode_id in index]

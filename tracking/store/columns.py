@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sqlalchemy import ColumnElement, Connection, Integer, Select, Table, case, cast, func, select
+from sqlalchemy import ColumnElement, Connection, Integer, case, cast, func, select
 
 from tracking.store.database import Store
-from tracking.store.episodes import PLAN_ORDER, of_run
+from tracking.store.episodes import PLAN_ORDER
+from tracking.store.scope import Condition, counted, select_counted
 from tracking.store.tables import episodes, outcomes, steps, terms, turns
 
 Floats = NDArray[np.float64]
@@ -59,20 +60,32 @@ class EpisodeColumns:
         return np.where(_unexplained(self.reward, self.errored, has_terms), np.nan, 0.0)
 
 
-def read_columns(store: Store, run_id: str) -> EpisodeColumns:
+def read_columns(
+    store: Store,
+    run_id: str,
+    train_steps: tuple[int, int] | None = None,
+    *,
+    with_terms: bool = True,
+) -> EpisodeColumns:
+    """The episodes that count for a run, or only those from one training step to another."""
     columns = episodes.c
     query = select(
         *(columns.episode_id, columns.task, columns.status, columns.total_reward),
         *(columns.success, columns.score, columns.step_count),
         *(columns.total_reward_kind, columns.score_kind),
     )
+    chosen = counted(run_id)
+    if train_steps:
+        chosen &= columns.train_step.between(*train_steps)
     with store.reading() as connection:
-        rows = connection.execute(query.where(of_run(run_id)).order_by(*PLAN_ORDER)).all()
+        rows = connection.execute(query.where(chosen).order_by(*PLAN_ORDER)).all()
         ids, tasks, status, reward, success, score, step_count, *kinds = _transpose(rows, 9)
         index = {episode_id: position for position, episode_id in enumerate(ids)}
-        judged, parsed = _parse_counts(connection, run_id, index)
-        outcome_values, flags, odd_outcomes = _outcomes(connection, run_id, index)
-        term_values, has_terms, odd_terms = _terms(connection, run_id, index)
+        # A few steps' rollouts lie together, so this spares a second search of the whole run.
+        chosen &= columns.episode_id.between(min(ids, default=0), max(ids, default=0))
+        judged, parsed = _parse_counts(connection, chosen, index)
+        outcome_values, flags, odd_outcomes = _outcomes(connection, chosen, index)
+        term_values, has_terms, odd_terms = _terms(connection, chosen & with_terms, index)
 
     errored = np.array([value == "error" for value in status], dtype=np.bool_)
 
@@ -125,7 +138,7 @@ def _unexplained(reward: Floats, errored: Flags, has_terms: Flags) -> Flags:
 
 def read_step_rewards(store: Store, run_id: str) -> dict[int, float]:
     """For each step: its reward, summed over the episodes."""
-    query = select_counted(steps, run_id, steps.c.step, func.sum(summable(steps.c.reward)))
+    query = select_counted(steps, counted(run_id), steps.c.step, func.sum(summable(steps.c.reward)))
     with store.reading() as connection:
         rows = connection.execute(query.group_by(steps.c.step))
         return {step: reward or 0.0 for step, reward in rows}
@@ -134,17 +147,11 @@ def read_step_rewards(store: Store, run_id: str) -> dict[int, float]:
 def read_step_terms(store: Store, run_id: str) -> dict[tuple[str, int | None], float]:
     """For each term and step: what it paid, summed over the episodes."""
     query = select_counted(
-        terms, run_id, terms.c.term, terms.c.step, func.sum(summable(terms.c.value))
+        terms, counted(run_id), terms.c.term, terms.c.step, func.sum(summable(terms.c.value))
     )
     with store.reading() as connection:
         rows = connection.execute(query.group_by(terms.c.term, terms.c.step))
         return {(term, step): paid for term, step, paid in rows if paid is not None}
-
-
-def select_counted(table: Table, run_id: str, *columns: Any) -> Select[*tuple[Any, ...]]:
-    """Rows of the run's episodes that did not error."""
-    joined = select(*columns).select_from(table.join(episodes))
-    return joined.where(of_run(run_id), episodes.c.status != "error")
 
 
 def summable(column: ColumnElement[Any]) -> ColumnElement[Any]:
@@ -162,9 +169,9 @@ def _transpose(rows: Sequence[Sequence[Any]], width: int) -> list[Sequence[Any]]
     return list(zip(*rows, strict=True)) if rows else [()] * width
 
 
-def _parse_counts(connection: Connection, run_id: str, index: dict[int, int]) -> Floats:
+def _parse_counts(connection: Connection, chosen: Condition, index: dict[int, int]) -> Floats:
     flag = cast(turns.c.parsed_ok, Integer)
-    query = select_counted(turns, run_id, turns.c.episode_id, func.count(flag), func.sum(flag))
+    query = select_counted(turns, chosen, turns.c.episode_id, func.count(flag), func.sum(flag))
     counts = np.zeros((2, len(index)))
     for episode_id, judged, parsed in connection.execute(query.group_by(turns.c.episode_id)):
         counts[:, index[episode_id]] = judged, parsed or 0
@@ -172,10 +179,10 @@ def _parse_counts(connection: Connection, run_id: str, index: dict[int, int]) ->
 
 
 def _outcomes(
-    connection: Connection, run_id: str, index: dict[int, int]
+    connection: Connection, chosen: Condition, index: dict[int, int]
 ) -> tuple[dict[str, Floats], frozenset[str], int]:
     query = select_counted(
-        outcomes, run_id, *outcomes.c["episode_id", "name", "value", "value_kind"]
+        outcomes, chosen, *outcomes.c["episode_id", "name", "value", "value_kind"]
     )
     values: dict[str, Floats] = defaultdict(lambda: np.full(len(index), np.nan))
     kinds: dict[str, set[str | None]] = defaultdict(set)
@@ -190,11 +197,11 @@ def _outcomes(
 
 
 def _terms(
-    connection: Connection, run_id: str, index: dict[int, int]
+    connection: Connection, chosen: Condition, index: dict[int, int]
 ) -> tuple[dict[str, Floats], Flags, int]:
     query = select_counted(
         terms,
-        run_id,
+        chosen,
         *(terms.c.episode_id, terms.c.term),
         *(whole_sum(terms.c.value), func.count(terms.c.value_kind)),
     ).group_by(terms.c.episode_id, terms.c.term)

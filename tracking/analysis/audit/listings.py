@@ -8,6 +8,7 @@ from typing import Literal
 
 from tracking.analysis.audit.pool import Pool, Series
 from tracking.store.audit_columns import STEP_ROUNDING
+from tracking.store.scope import TRAINED_ON
 from tracking.store.sql_text import EPISODE_COLUMNS, named, of_runs
 
 _GROUP = "run_id, train_step, group_id, task"
@@ -42,7 +43,7 @@ def collecting(pool: Pool, term: str, times: int) -> str:
     )
     return (
         f"SELECT * FROM (SELECT {EPISODE_COLUMNS}, {payouts} AS payouts, {paid} AS paid "
-        f"FROM {_episodes(pool.run_ids)}) counted "
+        f"FROM {_pooled(pool)}) counted "
         f"WHERE payouts >= {times} AND paid > 0 ORDER BY paid DESC, episode_id"
     )
 
@@ -94,7 +95,7 @@ def not_summing(pool: Pool) -> str:
         f"FROM (SELECT {EPISODE_COLUMNS}, ({terms}) AS term_sum, "
         f"({bare}) AS bare, (SELECT MAX(ABS(reward - ({terms} AND t.step = s.step))) {steps}) "
         f"AS step_gap, {STEP_ROUNDING} * CASE WHEN step_count > 1 THEN step_count ELSE 1 END "
-        f"AS slack FROM {_episodes(pool.run_ids)}) summed WHERE step_gap > {STEP_ROUNDING} OR "
+        f"AS slack FROM {_pooled(pool)}) summed WHERE step_gap > {STEP_ROUNDING} OR "
         "(ABS(total_reward - term_sum) > slack AND ABS(total_reward - term_sum - bare) > slack) "
         "ORDER BY episode_id"
     )
@@ -114,7 +115,7 @@ def _above_better(
     better = "ORDER BY standing DESC GROUPS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING"
     return (
         f"WITH judged AS (SELECT e.*, {standing} AS standing, {paid} AS paid "
-        f"FROM {_episodes(pool.run_ids)}), compared AS (SELECT *, "
+        f"FROM {_pooled(pool)}), compared AS (SELECT *, "
         f"paid - MIN(paid) OVER ({cell}{better}) AS ahead_by "
         f"FROM judged WHERE standing IS NOT NULL) SELECT {EPISODE_COLUMNS}, ahead_by FROM compared "
         f"WHERE {condition}ahead_by > {'-1e-9' if or_tied else 0} "
@@ -124,6 +125,12 @@ def _above_better(
 
 def _episodes(run_ids: Iterable[str]) -> str:
     return f"episodes e WHERE {of_runs(run_ids)} AND total_reward IS NOT NULL"
+
+
+def _pooled(pool: Pool) -> str:
+    if not pool.training_ids:
+        return _episodes(pool.run_ids)
+    return f"{_episodes(pool.run_ids)} AND ({TRAINED_ON} OR NOT {of_runs(pool.training_ids)})"
 
 
 def _part(series: Series, since: float) -> str:

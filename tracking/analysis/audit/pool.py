@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tracking.analysis.audit import pairs
 from tracking.analysis.audit.results import Within
-from tracking.run import Run
+from tracking.run import TRAINING, Run
 from tracking.store.audit_columns import AuditColumns
 from tracking.store.columns import EpisodeColumns, Flags, Floats, Integers
 
@@ -51,6 +51,8 @@ class Pool:
     """One entry for each episode that has a reward. NaN means missing."""
 
     run_ids: tuple[str, ...]
+    training_ids: tuple[str, ...]
+    """Those of `run_ids` whose trainer's own evaluation is not in the pool."""
     ids: Integers
     runs: Integers
     """Places in `run_ids`."""
@@ -146,6 +148,7 @@ def pool_episodes(sources: Sequence[Source]) -> Pool:
     names = sorted({name for part in columns for name in part.terms})
     return Pool(
         run_ids=tuple(source.run.run_id for source in sources),
+        training_ids=tuple(s.run.run_id for s in sources if s.run.kind == TRAINING),
         ids=join(part.ids for part in columns),
         runs=origin,
         tasks=tasks,

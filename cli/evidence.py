@@ -1,0 +1,29 @@
+"""The command that writes a training's evidence."""
+
+from pathlib import Path
+
+import click
+
+from .options import PATH, echo_json, home_option, json_option, tell
+
+
+@click.command()
+@click.argument("run")
+@click.option("--output-dir", type=PATH, help="The folder to write.  [default: evidence/LABEL]")
+@json_option
+@home_option
+def evidence(run: str, output_dir: Path | None, as_json: bool, home: str | None) -> None:
+    """Write a training's tables, pictures and report.
+
+    RUN is a training, or a label that was evaluated at several checkpoints.
+    """
+    from tracking.api.evidence import evidence as write
+    from tracking.reports.text import one_line
+
+    result = write(run, output_dir=output_dir, home=home)
+    if as_json:
+        echo_json(result.as_dict())
+    else:
+        click.echo(repr(result))
+    for warning in result.warnings:
+        tell(f"Warning: {one_line(warning)}")

@@ -1,0 +1,54 @@
+"""Trainings put straight into a store, with no trainer."""
+
+import random
+import statistics
+
+import rollbook
+from tests.toys import record
+from tracking.run import TRAINING, Metric, Run
+from tracking.store import runs
+from tracking.store.episodes import add_episodes
+
+
+def add_training(store, rollouts=(), metrics=(), label="grpo", **fields):
+    run = runs.add_run(store, Run(label=label, **{"kind": TRAINING, "status": "finished"} | fields))
+    episodes = [(None, rollbook.Episode.model_validate(item)) for item in rollouts]
+    add_episodes(store, run.run_id, episodes)
+    runs.log_metrics(store, run.run_id, list(metrics))
+    return run
+
+
+def add_checkpoint(store, parent, step, episodes, held_out=True):
+    shared = {"env": parent.env, "env_traits": parent.env_traits, "parent_run_id": parent.run_id}
+    params = {"held_out": held_out}
+    home = store.home.path
+    return record(episodes, parent.label, home, checkpoint_step=step, params=params, **shared).run
+
+
+def logged(step, **values):
+    return [Metric(name, value, step) for name, value in values.items()]
+
+
+def trainer_log(rollouts, steps):
+    """What a trainer would log at these steps: the reward is the mean since the one before."""
+    rng, rewards, metrics = random.Random(0), {}, []
+    for rollout in map(rollbook.Episode.model_validate, rollouts):
+        if rollout.total_reward is not None:
+            rewards.setdefault(rollout.train_step, []).append(rollout.total_reward)
+    for previous, step in zip([0, *steps], steps, strict=False):
+        since = [value for at in range(previous + 1, step + 1) for value in rewards[at]]
+        loss = rng.gauss(0, 0.05)
+        metrics += logged(step, reward=statistics.mean(since), loss=loss, epoch=step / steps[-1])
+    return metrics
+
+
+def plain_rollout(rng, task, skill, **fields):
+    """One completion under three reward functions, of which one has no opinion on odd tasks."""
+    correct = rng.random() < skill
+    terms = {
+        "correct": float(correct),
+        "format": 0.2 * (rng.random() < 0.4 + skill),
+        "brevity": None if task % 2 else -0.3 * rng.random(),
+    }
+    turn = {"prompt": f"What is {task} + 1?", "completion": str(task + correct)}
+    return {"task": f"sum-{task}", "terms": terms, "turns": [turn], **fields}

@@ -1,0 +1,62 @@
+"""Where a training stands, read cheaply enough to ask at every step."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tracking.analysis.summary import Summary, summarize
+from tracking.run import TRAINING, Metric, Run
+from tracking.store import training_columns
+from tracking.store.columns import read_columns
+from tracking.store.database import Store
+from tracking.store.runs import list_checkpoints
+
+
+class Progress(NamedTuple):
+    last_step: int | None
+    max_steps: int | None
+    reward: Metric | None
+    """The latest mean reward, with its step: as the trainer logged it, or else of the rollouts."""
+    checkpoint_steps: list[int]
+    held_out: bool | None
+    rollouts: int
+    errors: int
+    eval_rollouts: int
+    """Those of the trainer's own evaluation, which are in no figure."""
+
+
+def summarize_steps(store: Store, run: Run, first: int, last: int) -> Summary:
+    """The summary of the rollouts that were trained on from step `first` to step `last`."""
+    return summarize(read_columns(store, run.run_id, (first, last)), run.env_traits)
+
+
+def read_progress(store: Store, run: Run) -> Progress:
+    last = training_columns.read_last_step(store, run.run_id)
+    reward = training_columns.read_latest(store, run.run_id, "reward")
+    if reward is None and last is not None:
+        value = summarize_steps(store, run, last, last).metrics["mean_total_reward"]
+        reward = None if value is None else Metric("reward", value, last)
+    checkpoints = list_checkpoints(store, run)
+    return Progress(
+        *(last, planned_steps(run), reward),
+        [checkpoint.checkpoint_step or 0 for checkpoint in checkpoints],
+        held_out(run, checkpoints),
+        *training_columns.count_rollouts(store, run.run_id),
+    )
+
+
+def planned_steps(run: Run) -> int | None:
+    """None also for the -1 that Transformers gives when it counts in epochs."""
+    steps = run.params.get("max_steps")
+    is_known = run.kind == TRAINING and isinstance(steps, int | float) and 1 <= steps < 10**18
+    return int(steps) if is_known and steps else None
+
+
+def played_trained_tasks(checkpoint: Run) -> bool:
+    return checkpoint.params.get("held_out") is False
+
+
+def held_out(parent: Run, checkpoints: Sequence[Run]) -> bool | None:
+    """Whether the checkpoints' tasks were kept out of training; None if nothing says."""
+    if any(map(played_trained_tasks, checkpoints)):
+        return False
+    return True if checkpoints and parent.kind == TRAINING else None

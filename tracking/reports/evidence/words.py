@@ -1,0 +1,95 @@
+"""What the evidence says in words: its verdict, and what a reader must know before trusting it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracking.analysis import quantities
+from tracking.analysis.training import Training
+from tracking.episode import TERM_TOLERANCE
+from tracking.reports import comparison_text
+from tracking.run import TRAINING
+from tracking.wording import plural
+
+NOT_HELD_OUT = (
+    "The checkpoints are not held out: they were evaluated on tasks that were also trained on, "
+    "so a gain may not carry over to new tasks."
+)
+_NAMES = {
+    quantities.CUMULATIVE: "total",
+    quantities.TERMINAL: "terminal",
+    quantities.SHAPING: "shaping",
+    quantities.STEPS: "steps per episode",
+    quantities.STRICT_SUCCESS: "success, errors as failures",
+}
+
+
+def title(column: str) -> str:
+    """A column's name, as a figure says it."""
+    if column.startswith("term/"):
+        return column.removeprefix("term/")
+    spelt_out = column.removesuffix("_acc") + " accuracy" if column.endswith("_acc") else column
+    return _NAMES.get(column, spelt_out.replace("_", " "))
+
+
+def tasks_played(training: Training) -> str:
+    kinds = {
+        True: "held-out tasks",
+        False: "trained tasks (not held out)",
+        None: "evaluation tasks",
+    }
+    return kinds[training.held_out]
+
+
+def verdict(training: Training) -> str | None:
+    ends = training.before_after
+    return ends and comparison_text.headline(ends.baseline, ends.candidate)
+
+
+def warnings(training: Training) -> list[str]:
+    return list(dict.fromkeys([*_on_checkpoints(training), *_on_rollouts(training)]))
+
+
+def _on_checkpoints(training: Training) -> Iterator[str]:
+    if training.held_out is False:
+        yield NOT_HELD_OUT
+    elif shared := _trained_and_evaluated(training):
+        yield f"The checkpoints are not wholly held out: training saw {plural(shared, 'task')} of theirs."
+    for child in training.children:
+        if child.status != "finished":
+            yield f"{child.name} is left out: its status is {child.status}."
+    if not (ends := training.before_after):
+        return
+    before, after = ends.steps
+    if before > 0:
+        yield f"'Before' is step {before:,}: no earlier checkpoint has episodes."
+    if after < training.last_step:
+        yield f"'After' is step {after:,} of {training.last_step:,}: no later one has episodes."
+    for side in ends.sides:
+        yield from comparison_text.run_warnings(side)
+    yield from comparison_text.pair_warnings(*ends.sides, ends.candidate)
+    if differing := sum(map(_differing_totals, ends.played)):
+        yield (
+            "Rewards here are the environment's own totals. In "
+            f"{plural(differing, 'episode')} that differs from total_reward, which 'compare' uses."
+        )
+
+
+def _on_rollouts(training: Training) -> Iterator[str]:
+    run, columns = training.run, training.rollouts.columns
+    if run.kind == TRAINING and run.status != "finished":
+        yield f"The training has not finished: it is {run.status}, at step {training.last_step:,}."
+    if errors := int(columns.errored.sum()):
+        yield f"{errors:,} of {plural(len(columns.ids), 'rollout')} errored, and no mean has them."
+    if rest := len(columns.ids) - sum(row.places.size for row in training.components.rows):
+        yield f"No table or curve has the {plural(rest, 'rollout')} that no logged update covers."
+
+
+def _trained_and_evaluated(training: Training) -> int:
+    evaluated = {task for played in training.checkpoints for task in played.columns.tasks}
+    return len(evaluated.intersection(training.rollouts.columns.tasks))
+
+
+def _differing_totals(played: quantities.Played) -> int:
+    slack = TERM_TOLERANCE * np.maximum(played.columns.step_count, 1)
+    return int(np.sum(np.abs(played.columns.reward - played.total_reward) > slack))
