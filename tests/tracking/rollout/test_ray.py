@@ -1,0 +1,173 @@
+import importlib
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests import programs
+from tests.ray_cluster import running_cluster
+from tests.toys import Counter, add_one
+from tracking.errors import InputError
+from tracking.rollout.loading import load_env
+from tracking.rollout.policies.function import FunctionPolicy
+from tracking.rollout.ray_workers import check_address, play_on_ray
+from tracking.rollout.settings import RolloutSettings
+from tracking.rollout.workers import play_all
+
+OWN_MODULE = """
+from tests.toys import Counter
+
+class Fragile(Counter):
+    is_broken = False
+
+    def reset(self, seed, scenario=None, difficulty=None):
+        assert not self.is_broken
+        if seed == 3:
+            self.is_broken = True
+            raise ValueError("no such level")
+        return super().reset(seed)
+"""
+
+
+@pytest.fixture(scope="module")
+def shared_cluster():
+    programs.require_module("ray")
+    with running_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster, monkeypatch):
+    for name, value in shared_cluster.variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return shared_cluster
+
+
+def play(address, env, policy, seeds, keep, command=None, **options):
+    settings = RolloutSettings(seeds=list(seeds), mode="turns", **options)
+    play_on_ray(address, env, policy, command, settings, enumerate(settings.specs()), keep)
+
+
+def without_times(finished):
+    dump = {"exclude": {"turns": {"__all__": {"latency_s"}}}}
+    return sorted((position, repr(episode.model_dump(**dump))) for position, episode in finished)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_two_nodes_give_the_local_episodes_though_one_is_killed(cluster, caplog):
+    Path("own_levels.py").write_text(OWN_MODULE)
+    Path("tracking.py").write_text("raise SystemExit('a module of the user, never named')")
+    doomed = cluster.add_node()
+
+    def policy(messages, seed):
+        if (
+            os.getppid() == doomed
+            and Path("played").exists()
+            and seed != int(Path("played").read_text())
+        ):
+            Path("stuck").touch()
+            time.sleep(600)
+        if os.getppid() == doomed:
+            Path("played").write_text(str(seed))
+        else:  # or the head might play them all
+            wait_for(Path("stuck").exists)
+        return add_one(messages)
+
+    def kill():
+        wait_for(Path("stuck").exists)
+        cluster.kill_node(doomed)
+
+    killer = threading.Thread(target=kill, daemon=True)
+    killer.start()
+    handler, found, expected = signal.getsignal(signal.SIGTERM), [], []
+    play(cluster.address, "own_levels:Fragile", policy, range(150), found.extend, samples=2)
+    killer.join()
+
+    jobs = enumerate(RolloutSettings(seeds=list(range(150)), mode="turns", samples=2).specs())
+    local = FunctionPolicy(add_one, "add_one")
+    play_all(load_env("own_levels:Fragile"), local, jobs, 1, expected.extend)
+    assert without_times(found) == without_times(expected)
+    assert sum(episode.status == "error" for _, episode in found) == 2
+    assert caplog.text.count("runs again") == 1
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
+def test_an_episode_that_kills_every_worker_is_an_error_and_the_rest_go_on(cluster):
+    def policy(messages, seed):
+        return os._exit(1) if seed == 0 else add_one(messages)
+
+    found = []
+    play(cluster.address, Counter, policy, [0, 1], found.extend)
+    assert [(position, episode.error) for position, episode in found] == [
+        (0, "its Ray worker died each of 3 times: see Ray's logs"),
+        (1, None),
+    ]
+
+
+def test_a_module_that_a_node_lacks_stops_the_run_and_is_named(cluster, tmp_path):
+    Path("only_here.py").write_text(OWN_MODULE)
+    sys.path.append(str(tmp_path))
+    module = importlib.import_module("only_here")
+    Path("only_here.py").unlink()
+    with pytest.raises(InputError, match=r"on the Ray node .*'only_here'.*every node needs"):
+        play(cluster.address, module.Fragile, add_one, [0], pytest.fail)
+
+
+def test_a_failure_to_store_stops_the_run_and_the_command_under_way(cluster):
+    Path("answer").write_text('{"add": 9}')
+    command = 'if [ "$ROLLBOOK_SEED" = 1 ]; then echo $$ > pid; exec sleep 600; fi; cat answer'
+    pid = Path("pid")
+
+    def keep(batch):
+        assert [(position, episode.steps[0].action) for position, episode in batch] == [
+            (0, {"add": 9})
+        ]
+        wait_for(lambda: pid.exists() and pid.read_text())
+        raise OSError("the disk is full")
+
+    with pytest.raises(OSError, match="disk is full"):
+        play(cluster.address, Counter, None, range(5), keep, command=command)
+    wait_for(lambda: not psutil.pid_exists(int(pid.read_text())))
+
+
+@pytest.mark.parametrize(
+    "address",
+    ["local", " local ", "", "auto", "LOCAL", "local://", "ray://", "host", ":1", "h:x", "h:1/p"],
+)
+def test_no_address_starts_a_cluster(address, monkeypatch):
+    programs.require_module("ray")
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    with pytest.raises(InputError, match="Rollbook starts none"):
+        check_address(address)
+
+
+@pytest.mark.parametrize("scheme", ["", "ray://"])
+def test_an_address_where_nothing_listens_is_refused(scheme):
+    programs.require_module("ray")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"{scheme}127.0.0.1:{closed.getsockname()[1]}"
+        with pytest.raises(InputError, match=f"no Ray cluster answers at {address}"):
+            play(address, Counter, add_one, [0], pytest.fail)
+
+
+def test_what_cannot_be_sent_is_refused_before_joining():
+    programs.require_module("ray")
+    lock = threading.Lock()
+    with socket.create_server(("127.0.0.1", 0)) as open_port:
+        address = f"127.0.0.1:{open_port.getsockname()[1]}"
+        with pytest.raises(InputError, match=r"cannot be sent to Ray.*module:name"):
+            play(address, Counter, lambda messages: str(lock), [0], pytest.fail)
