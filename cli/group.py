@@ -24,8 +24,9 @@ class RollbookGroup(click.Group):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        logging.getLogger("rollbook").handlers = [_WarningPrinter()]
-        logging.getLogger("rollbook").propagate = False
+        log = logging.getLogger("rollbook")
+        log.handlers, log.propagate = [_Printer()], False
+        log.setLevel(logging.INFO)
         for stop in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(stop) is signal.SIG_DFL:  # and not ignored, as under nohup
                 signal.signal(stop, signal.default_int_handler)
@@ -48,9 +49,10 @@ def _short_errors() -> Iterator[None]:
         _fail("Interrupted.", INTERRUPTED)
 
 
-class _WarningPrinter(logging.Handler):
+class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(f"Warning: {one_line(record.getMessage())}", err=True)
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        click.echo(prefix + one_line(record.getMessage()), err=True)
 
 
 def _fail(message: str, code: int) -> NoReturn:

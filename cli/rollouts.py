@@ -31,6 +31,9 @@ mode_option = click.option(
 workers_option = click.option(
     "--workers", type=int, help="Episodes played at once.  [default: 4 to 32, by the machine]"
 )
+ray_option = click.option(
+    "--ray", metavar="ADDRESS", help="Play on a running Ray cluster: HOST:PORT, ray://... or auto."
+)
 environment_options = combine(
     click.option(
         "--env",
@@ -48,14 +51,17 @@ plan_options = combine(
     ),
     click.option("--label", help="The run's name.  [default: the command's]"),
 )
-output_options = combine(
-    click.option(
-        "--output-dir", type=PATH, help="Where the JSON file goes.  [default: in the home]"
-    ),
+printing_options = combine(
     click.option("--verbose", is_flag=True, help="Print the steps even of many episodes."),
     json_option,
     mlflow_option,
     home_option,
+)
+output_options = combine(
+    click.option(
+        "--output-dir", type=PATH, help="Where the JSON file goes.  [default: in the home]"
+    ),
+    printing_options,
 )
 
 
@@ -78,12 +84,31 @@ output_options = combine(
 @click.option("--max-tokens", type=int, help="The longest completion allowed.")
 @click.option("--label", default="model", show_default=True, help="The run's name.")
 @click.option("--checkpoint-step", type=int, help="The training step of the model under test.")
+@ray_option
 @output_options
 def evaluate(verbose: bool, as_json: bool, **options: Any) -> None:
     """Evaluate a model, and record the run."""
     from tracking.api.evaluate import evaluate
 
     _play_and_report(partial(evaluate, **options), verbose, as_json)
+
+
+@click.command()
+@click.argument("run")
+@click.option("--retry-errors", is_flag=True, help="Also play again the episodes that errored.")
+@click.option("--completion-command", metavar="COMMAND", help="Again, if a key in it was masked.")
+@click.option("--policy", help="Again, if the record cannot make it.")
+@click.option("--env", help="Again, if the record cannot make it.")
+@click.option("--workers", type=int, help="Episodes played at once.  [default: as before]")
+@click.option("--timeout", type=float, help="Seconds for a completion.  [default: as before]")
+@ray_option
+@click.option("--output-dir", type=PATH, help="Where the JSON file goes.  [default: as before]")
+@printing_options
+def resume(verbose: bool, as_json: bool, **options: Any) -> None:
+    """Play the episodes that a run still lacks."""
+    from tracking.api.resume import resume
+
+    _play_and_report(partial(resume, **options), verbose, as_json)
 
 
 @click.command()

@@ -16,6 +16,8 @@ CHECKPOINTS = "checkpoints"
 """The kind of a run that has no episodes, and only holds the evaluations of one label."""
 TRAINING = "train"
 """The kind of a run whose episodes are a trainer's rollouts, and whose children evaluate it."""
+PLAYED = ("evaluate", "replay", "monitor")
+"""The kinds of run that play a plan of seeds, and so can be resumed."""
 TRAIN_SPLIT, EVAL_SPLIT = "train", "eval"
 """A training's rollouts: those that it learnt from, and those of the trainer's own evaluation."""
 

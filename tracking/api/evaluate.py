@@ -6,15 +6,15 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from tracking.api.rollouts import record_rollouts
+from tracking.api.players import Given, Players
+from tracking.api.rollouts import play_run, usable_folder
 from tracking.errors import InputError
 from tracking.files import read_text
 from tracking.rollout.environment import Mode
-from tracking.rollout.loading import EnvLike, PolicyLike, load_env, load_policy
-from tracking.rollout.policies.command import CommandPolicy
+from tracking.rollout.loading import EnvLike, PolicyLike, load_env
 from tracking.rollout.policies.function import FunctionPolicy
 from tracking.rollout.settings import RolloutSettings
-from tracking.run import new_run
+from tracking.run import Run, new_run
 from tracking.settings import Home, StrPath
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ def evaluate(
     max_tokens: int | None = None,
     label: str = "model",
     checkpoint_step: int | None = None,
+    ray: str | None = None,
     output_dir: StrPath | None = None,
     home: StrPath | None = None,
     mlflow: bool = True,
@@ -72,16 +73,10 @@ def evaluate(
             top_p=top_p,
             max_tokens=max_tokens,
         )
-        player = (
-            CommandPolicy(str(completion_command), settings.sampling, settings.timeout)
-            if policy is None
-            else load_policy(policy, instance, settings)
-        )
+        given = Given(env, policy, completion_command, ray)
+        players = Players(source, given.load_policy(instance, settings), settings, given)
         run = run.model_copy(update=source.describe(instance, scenario))
-    with closing(player):
-        return record_rollouts(
-            run, source, player, settings, Home.locate(home), output_dir=output_dir, mlflow=mlflow
-        )
+    return _record(run, players, output_dir, home, mlflow)
 
 
 def replay_plan(
@@ -117,8 +112,21 @@ def replay_plan(
         log.warning("left out of the plan in %s: %s", path, problems)
     run = new_run(kind if label is None else label, kind).model_copy(update=facts)
     run.params = {"source": str(path), "actions": list(plan.actions)}
-    player = FunctionPolicy(lambda: text, f"file:{path}")
-    with closing(player):
-        return record_rollouts(
-            run, source, player, settings, Home.locate(home), output_dir=output_dir, mlflow=mlflow
-        )
+    players = Players(
+        source, FunctionPolicy(lambda: text, f"file:{path}"), settings, Given(env, None)
+    )
+    return _record(run, players, output_dir, home, mlflow, text)
+
+
+def _record(
+    run: Run,
+    players: Players,
+    output_dir: StrPath | None,
+    home: StrPath | None,
+    mlflow: bool,
+    text: str | None = None,
+) -> "RunResult":
+    with closing(players.policy):
+        place, folder = Home.locate(home), usable_folder(output_dir)
+        recipe = players.recipe(folder, text)
+        return play_run(players.described(run), players, recipe, place, folder, mlflow)

@@ -102,7 +102,7 @@ class Recording:
             self.store.patiently(lambda: self._finish(error))
             if not is_interrupt:
                 return True
-            if self._plan is None and self.run.kind not in STEMS:
+            if self._plan is None:
                 log.warning(
                     "run %s keeps the episodes that were finished; 'rollbook sync' publishes it",
                     self.run.run_id,

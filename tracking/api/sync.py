@@ -22,6 +22,7 @@ def sync(home: StrPath | None = None) -> tuple[list[Run], list[Run]]:
     with Publisher(place) as publisher, Store(place, write=True) as store:
         for run in settle_abandoned(store):
             store_summary(store, run, summarize_run(store, run))
+        publisher.forget_hang()
         known = publisher.published()
         done: dict[str | None, Run] = {}
         parents_first = sorted(

@@ -20,6 +20,7 @@ from tracking.publish.messages import SpanRecord, TraceRecord
 from tracking.settings import MAX_TRACES
 
 _EPISODE_TAG = "rollbook.episode_id"
+_CHOSEN_TAG = "rollbook.chosen_as"
 _NS_PER_MS = 1_000_000
 
 
@@ -40,9 +41,12 @@ def log_traces(
         max_results=MAX_TRACES,
         include_spans=False,
     )
-    there = {trace.info.trace_id for trace in found if _EPISODE_TAG in trace.info.tags}
-    if outdated := there - wanted.keys():  # chosen while the run was still going on
+    there = {t.info.trace_id: t.info.tags for t in found if _EPISODE_TAG in t.info.tags}
+    if outdated := there.keys() - wanted.keys():  # chosen while the run was still going on
         client.delete_traces(experiment_id, trace_ids=sorted(outdated))
+    for trace_id in there.keys() & wanted.keys():
+        if there[trace_id].get(_CHOSEN_TAG) != (chosen_as := wanted[trace_id]["chosen_as"]):
+            client.set_trace_tag(trace_id, _CHOSEN_TAG, chosen_as)
     new = {
         # A millisecond apart, so that the UI's list, newest first, keeps their order.
         trace_id: _spans(trace_id, (start_ms + len(wanted) - index) * _NS_PER_MS, record)
@@ -81,7 +85,7 @@ def _info(
         tags={
             TraceTagKey.TRACE_NAME: root.name,
             _EPISODE_TAG: str(record["episode_id"]),
-            "rollbook.chosen_as": record["chosen_as"],
+            _CHOSEN_TAG: record["chosen_as"],
         },
         assessments=[
             Feedback(

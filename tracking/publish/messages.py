@@ -4,6 +4,8 @@ from typing import Any, TypedDict
 
 RUN_TAG = "rollbook.run_id"
 REVISION_TAG = "rollbook.revision"
+UNANSWERED = ("connect", "reopen")
+"""Requests that nobody waits for."""
 
 
 class Destination(TypedDict):

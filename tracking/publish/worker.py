@@ -4,38 +4,49 @@ import gc
 import json
 import os
 import sys
+from contextlib import suppress
 
 from tracking.errors import first_line
+from tracking.publish.messages import UNANSWERED, Destination
+from tracking.publish.watchdog import LIMIT_S, LIMIT_SETTING, Watchdog
+
+_NO_TIME_OUT = "86400"
 
 
 def main() -> None:
     # MLflow prints links and hints, so answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    limit = LIMIT_S
+    with suppress(KeyError, ValueError):
+        limit = max(float(os.environ[LIMIT_SETTING]), 1)
+    os.environ[LIMIT_SETTING] = _NO_TIME_OUT  # the watchdog knows a large upload from a hang
     # Importing MLflow makes a million objects and no garbage; collecting would only slow it.
     gc.disable()
-    if not os.environ.get("MLFLOW_TRACKING_URI"):
+    if not (uri := os.environ.get("MLFLOW_TRACKING_URI")):
         # MLflow loads these for its datasets if it can, which takes a second, and does without
         # them as mlflow-skinny. Another server's plug-ins might not, so only for our own.
         sys.modules.update(dict.fromkeys(["pandas", "scipy"]))  # type: ignore[arg-type]
-    from tracking.publish.client import Experiment
+    from tracking.publish.client import Experiment, is_server
 
-    experiment, failure = None, None
+    watchdog = Watchdog(limit, is_server(uri))
+    experiment: Experiment | None = None
+    destination: Destination
     for line in sys.stdin:
         call, arguments = json.loads(line)
+        if call == "connect":
+            [destination] = arguments
         try:
-            if call == "connect":
-                experiment = Experiment(*arguments)
-                gc.freeze()
-                gc.enable()
-                continue
-            answer = failure or {"result": getattr(experiment, call)(*arguments)}
+            with watchdog.watching():
+                if experiment is None:  # also after a failure, which may be hours ago
+                    experiment = Experiment(destination, watchdog)
+                    gc.freeze()
+                answer = {"result": call != "connect" and getattr(experiment, call)(*arguments)}
         except Exception as error:
             answer = {"error": first_line(error)}
-            if call == "connect":
-                failure = answer
-                continue
-        print(json.dumps(answer), file=answers, flush=True)
+        gc.enable()
+        if call not in UNANSWERED:
+            print(json.dumps(answer), file=answers, flush=True)
     os._exit(0)  # unloading MLflow takes time, and nothing is left to save
 
 

@@ -165,6 +165,16 @@ def import_object(reference: str, option: str) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
+def is_named(given: object) -> bool:
+    """Whether another process could find this environment or policy by its recorded name."""
+    if isinstance(given, str):
+        return True
+    module, _, name = _qualified_name(given).partition(":")
+    with suppress(AttributeError, KeyError):
+        return module != "__main__" and operator.attrgetter(name)(sys.modules[module]) is given
+    return False
+
+
 def _as_reference(given: str) -> str:
     """`./envs/maze.py:Maze` as `envs.maze:Maze`, so that both spellings name one environment."""
     module, _, name = given.partition(":")

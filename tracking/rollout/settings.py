@@ -63,10 +63,14 @@ class RolloutSettings(BaseModel):
         return min(self.workers or usual, self.episode_count)
 
     def specs(self) -> Iterator[EpisodeSpec]:
-        for seed, sample in number_samples(self.seeds, self.samples):
-            yield EpisodeSpec(
-                seed, self.mode, sample, self.scenario, self.difficulty, self.max_steps
-            )
+        return (spec for _, spec in self.jobs())
+
+    def jobs(self, filled: bytes | bytearray = b"") -> Iterator[tuple[int, EpisodeSpec]]:
+        """Each episode after its position, but for the positions at which `filled` has a 1."""
+        shared = (self.scenario, self.difficulty, self.max_steps)
+        for position, (seed, sample) in enumerate(number_samples(self.seeds, self.samples)):
+            if not (filled and filled[position]):
+                yield position, EpisodeSpec(seed, self.mode, sample, *shared)
 
     def as_params(self, policy: Policy) -> dict[str, Any]:
         return self.model_dump(exclude_none=True) | {

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from sqlalchemy import ColumnElement, Connection, delete, exists, func, select, update
+from sqlalchemy import ColumnElement, Connection, delete, exists, func, or_, select, update
 
 from tracking.errors import InputError
 from tracking.run import CHECKPOINTS, LATEST, Metric, Run, now
@@ -54,9 +54,10 @@ def update_run(store: Store, run: Run, **changes: object) -> Run:
 
 
 def discard_if_empty(store: Store, run: Run) -> bool:
-    """Remove a run that never got an episode or a child, and say whether it was one."""
+    """Remove a run that never got an episode, a metric or a child, and say whether it was one."""
     has_children = exists().where(runs.alias().c.parent_run_id == run.run_id)
-    is_empty = ~exists().where(episodes.c.run_id == run.run_id) & ~has_children
+    has_records = [exists().where(table.c.run_id == run.run_id) for table in (episodes, metrics)]
+    is_empty = ~or_(has_children, *has_records)
     with store.writing() as connection:
         removed = connection.execute(delete(runs).where(runs.c.run_id == run.run_id, is_empty))
         if removed.rowcount and run.parent_run_id:

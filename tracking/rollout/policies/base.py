@@ -62,6 +62,10 @@ class Policy(ABC):
         """Settings for the run's record, beyond those that the user gave."""
         return {}
 
+    def fingerprint(self) -> str | None:
+        """What tells it from another policy of the same name, if the name alone does not."""
+        return None
+
     def format_prompt(self, messages: Sequence[Message]) -> str:
         """The conversation as the one string that this policy's model reads."""
         return flat_prompt(messages)

@@ -7,6 +7,7 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any, cast
 
 import psutil
@@ -26,11 +27,13 @@ Process = subprocess.Popen[bytes]
 
 
 class CommandPolicy(Policy):
-    def __init__(self, command: str, sampling: Sampling, timeout: float) -> None:
+    def __init__(
+        self, command: str, sampling: Sampling, timeout: float, directory: Path | None = None
+    ) -> None:
         if not command.strip():
             raise InputError("--completion-command is empty: give a command that prints a reply")
         self.name = command
-        self._timeout = timeout
+        self._timeout, self._directory = timeout, directory
         self._sampling = {f"ROLLBOOK_{k.upper()}": str(v) for k, v in sampling.given().items()}
         self._secrets = secrets_in(command) + secrets_in_environment()
         self._lock = threading.Lock()
@@ -83,6 +86,7 @@ class CommandPolicy(Policy):
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
                     env=os.environ | self._sampling | variables,
+                    cwd=self._directory,
                     start_new_session=True,
                 )
             except (FileNotFoundError, PermissionError) as error:

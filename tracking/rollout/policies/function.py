@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tracking.errors import InputError
+from tracking.rollout.fingerprint import fingerprint
 from tracking.rollout.policies.base import Policy, PolicyError, Reply, Request, Sampling
 
 _OFFERED = ("messages", "prompt", "seed", "sample", "turn", "mode")
@@ -24,6 +25,9 @@ class FunctionPolicy(Policy):
             function = functools.partial(function, **given)
         self._function = function
         self._first, self._keywords = _wanted_arguments(function, name)
+
+    def fingerprint(self) -> str:
+        return fingerprint(self._function)
 
     def complete(self, request: Request) -> Reply:
         # Copies, so that a function that edits its messages cannot rewrite the record.

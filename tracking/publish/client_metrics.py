@@ -1,0 +1,35 @@
+"""Which metrics to send to MLflow, which keeps every point that it is ever given."""
+
+import time
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Run
+
+from tracking.publish.messages import Publication
+from tracking.run import PLAYED, TRAINING
+
+
+def new_points(client: MlflowClient, run: Run, publication: Publication) -> list[Metric] | None:
+    """The points that the run lacks, or None if it has some that no longer hold."""
+    kind, status = publication["tags"].get("rollbook.kind"), publication["status"]
+    # A summary that is bound to change is held back. The run's description has it meanwhile.
+    if (status == "RUNNING" and kind != TRAINING) or (status == "KILLED" and kind in PLAYED):
+        return []
+    wanted = {(key, step): value for key, value, step in publication["metrics"]}
+    known = {
+        (key, point.step): point.value
+        for key in run.data.metrics.keys() & {key for key, _ in wanted}
+        for point in sorted(
+            client.get_metric_history(run.info.run_id, key), key=lambda point: point.timestamp
+        )
+    }
+    has_changed = any(wanted.get(place, value) != value for place, value in known.items())
+    # A training keeps its run, which people watch: a step that is played again has two points.
+    if kind != TRAINING and has_changed:
+        return None
+    stamp = int(time.time() * 1000)
+    return [
+        Metric(key, value, stamp, step)
+        for (key, step), value in wanted.items()
+        if known.get((key, step)) != value
+    ]
