@@ -13,6 +13,8 @@ from pydantic import BaseModel
 
 MAX_DEPTH = 64
 _SCALARS = frozenset({str, int, float, bool, type(None)})
+_SEQUENCES = (list, tuple)
+_MAPPINGS = (dict, Mapping)  # a dict is recognised much sooner by its own type
 
 
 def plain(value: Any, unknown: Callable[[Any], Any] = repr) -> Any:
@@ -27,12 +29,22 @@ def plain(value: Any, unknown: Callable[[Any], Any] = repr) -> Any:
 def _convert(value: Any, unknown: Callable[[Any], Any], parents: tuple[int, ...]) -> Any:
     if type(value) in _SCALARS:
         return value
-    if id(value) in parents or len(parents) > MAX_DEPTH:
+    if len(parents) > MAX_DEPTH:
+        return unknown(value)
+    if type(value) is dict:  # most are flat, as a message is, and need only copying
+        for key, item in value.items():
+            if type(key) is not str or type(item) not in _SCALARS:
+                break
+        else:
+            return value.copy()
+    if id(value) in parents:
         return unknown(value)
     parents = (*parents, id(value))
-    if isinstance(value, list | tuple):
-        return [_convert(item, unknown, parents) for item in value]
-    if isinstance(value, dict | Mapping):  # a dict is recognised much sooner by its own type
+    if isinstance(value, _SEQUENCES):
+        return [
+            item if type(item) in _SCALARS else _convert(item, unknown, parents) for item in value
+        ]
+    if isinstance(value, _MAPPINGS):
         converted: dict[str, Any] = {}
         for key, item in value.items():
             name = key if type(key) is str else _free_name(key, value, converted)

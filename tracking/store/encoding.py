@@ -6,6 +6,7 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
+from pydantic_core import from_json
 from sqlalchemy import DateTime, Dialect, Text, TypeDecorator
 
 from tracking.values import replace_leaves
@@ -33,7 +34,7 @@ def dump_json(value: Any) -> str:
     """JSON that both databases' own functions accept: no NaN, no NUL."""
     try:
         text = _strict_json(value)
-        if "\\u0000" not in text and escape(text) == text:
+        if "\\u0000" not in text and (text.isascii() or not _UNSTORABLE.search(text)):
             return text
     except ValueError:
         pass
@@ -41,7 +42,7 @@ def dump_json(value: Any) -> str:
 
 
 def load_json(text: str) -> Any:
-    value = json.loads(text)
+    value = from_json(text)
     return replace_leaves(value, _unescape_leaf) if MARK in text else value
 
 
@@ -55,13 +56,17 @@ def _unescape_leaf(leaf: Any) -> Any:
     return _NON_FINITE.get(leaf, unescape(leaf)) if isinstance(leaf, str) else leaf
 
 
-def number_columns(name: str, value: float | None) -> dict[str, Any]:
+def split_number(value: float | None) -> tuple[float | None, str | None]:
     """A number as two columns: its value where finite, and its kind where it is not ordinary."""
-    if value is not None and not math.isfinite(value):
-        return {name: None, f"{name}_kind": str(value)}
-    if isinstance(value, bool):
-        return {name: float(value), f"{name}_kind": "flag"}
-    return {name: value, f"{name}_kind": None}
+    if value is True or value is False:
+        return float(value), "flag"
+    if value is None or math.isfinite(value):
+        return value, None
+    return None, str(value)
+
+
+def number_columns(name: str, value: float | None) -> dict[str, Any]:
+    return dict(zip((name, f"{name}_kind"), split_number(value), strict=True))
 
 
 def read_number(value: float | None, kind: str | None) -> float | None:
