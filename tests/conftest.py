@@ -32,6 +32,8 @@ def pytest_configure():
     for name in list(os.environ):
         if name.startswith(("ROLLBOOK_", "MLFLOW_", "OPENAI_")):
             del os.environ[name]
+    # Or each of the hundreds of processes would compile what it imports all over again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.update(mlflow_environment(), SHELL="/bin/sh")
 
 
