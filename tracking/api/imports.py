@@ -1,0 +1,187 @@
+"""Bringing other tools' files, and our own exports, into the store."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from tracking.analysis.summary import Summary
+from tracking.api.import_results import ImportedRun, ImportFailedError, ImportResult
+from tracking.api.import_writing import Placed, Writer, place
+from tracking.api.results import summarize_run
+from tracking.errors import InputError, RollbookError
+from tracking.importers.detection import Format
+from tracking.importers.finding import Search
+from tracking.importers.records import run_record
+from tracking.importers.source import Source, is_claim_wrong
+from tracking.importers.staging import stage
+from tracking.publish.publisher import Publisher, PublishError
+from tracking.reports.text import one_line
+from tracking.run import Run, new_run
+from tracking.settings import Home, StrPath
+from tracking.store.database import NoStoreError, Store
+from tracking.store.runs import find_run
+from tracking.wording import plural
+
+_MAX_CLAIMS_SHOWN = 4
+
+log = logging.getLogger("rollbook")
+
+
+def import_runs(
+    *paths: StrPath,
+    label: str | None = None,
+    env: str | None = None,
+    skip_bad: bool = False,
+    dry_run: bool = False,
+    home: StrPath | None = None,
+    mlflow: bool = True,
+) -> ImportResult:
+    """Store the runs in these files and folders, and publish them. What is there is not added.
+
+    Each file comes in whole or not at all. If any is refused, the others still come in, and then
+    an `InputError` is raised whose `result` tells which. The arguments are the options of
+    `rollbook import`.
+    """
+    if not paths:
+        raise InputError("say what to import: give a file or a folder")
+    if label is not None:
+        new_run(label, "import")
+    job = _Import(Home.locate(home), label, env, dry_run)
+    search = Search(skip_bad, job.home.path)
+    for path in paths:
+        search.add(Path(path))
+    result = ImportResult([], search.failures, search.passed_over, dry_run)
+    with ExitStack() as stack:
+        publisher = None
+        for source, form in search.found.values():
+            try:
+                imported = job.run(source, form)
+            except InputError as error:
+                result.failures.append(str(error))
+                continue
+            result.runs.extend(imported)
+            if mlflow and not (dry_run or publisher) and any(one.is_new for one in imported):
+                publisher = stack.enter_context(Publisher(job.home))
+                publisher.connect()
+        if publisher:
+            _publish(result.runs, job.home, publisher)
+    if result.failures:
+        raise ImportFailedError(result)
+    return result
+
+
+@dataclass(frozen=True)
+class _Import:
+    home: Home
+    label: str | None
+    env: str | None
+    dry_run: bool
+
+    def run(self, source: Source, form: Format) -> list[ImportedRun]:
+        with _scratch() as scratch, tempfile.TemporaryFile(dir=scratch) as spool:
+            with _progress(f"Reading {source.name}") as bar:
+                staged = stage(source, form, spool, bar.update)
+            records = [
+                (one, run_record(one.draft, source, form.name, self.label, self.env))
+                for one in staged
+            ]
+            with self._store_if_any() as store:
+                placed = place(records, store, is_relabelled=self.label is not None)
+                known = {
+                    one.run.run_id: (one.run, summarize_run(store, one.run))
+                    for one in placed
+                    if store and not one.is_new
+                }
+            known |= self._write(source, placed, scratch)
+        for one in placed:
+            _check(source, one, known[one.run.run_id][1])
+        return [
+            ImportedRun.of(*known[one.run.run_id], one.staged.draft, source, form.name, one.is_new)
+            for one in placed
+        ]
+
+    @contextmanager
+    def _store_if_any(self) -> Iterator[Store | None]:
+        with ExitStack() as stack:
+            store = None
+            with suppress(NoStoreError):
+                store = stack.enter_context(Store(self.home))
+            yield store
+
+    def _write(
+        self, source: Source, placed: list[Placed], scratch: Path
+    ) -> dict[str, tuple[Run, Summary]]:
+        if not any(one.is_new for one in placed):
+            return {}
+        home = self.home
+        if self.dry_run:  # summaries come from a store, so it gets one that is thrown away
+            home, placed = Home(scratch), [one._replace(is_new=True) for one in placed]
+        total = sum(one.staged.episode_count for one in placed if one.is_new)
+        with _progress(f"Storing {source.name}", total) as bar:
+            writer = Writer(home, bar.update)
+            writer.write(placed)
+        return writer.written
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise RollbookError(
+            f"cannot keep the episodes in a temporary file ({error.strerror or error}): "
+            "make room, or set TMPDIR to another folder"
+        ) from error
+
+
+def _progress(activity: str, total: int | None = None) -> "tqdm[None]":
+    return tqdm(desc=one_line(activity, 40), total=total, unit="episode", disable=None, leave=False)
+
+
+def _check(source: Source, placed: Placed, summary: Summary) -> None:
+    """Warn where the file's own figures are not those of its episodes."""
+    run, count = placed.run, placed.staged.episode_count
+    if not placed.is_new and count != summary.count("episode_count"):
+        source.warn(
+            f"{source.path} has {plural(count, 'episode')} of run {run.run_id}, which is stored "
+            f"with {summary.count('episode_count'):,}: give a --label to import it as another run"
+        )
+        return
+    wrong = [
+        f"{name} is {claimed:.6g} there and {summary.metrics[name]:.6g} here"
+        for name, claimed in placed.staged.draft.claims.items()
+        if is_claim_wrong(claimed, summary.metrics.get(name))
+    ]
+    if wrong:
+        more = len(wrong) - _MAX_CLAIMS_SHOWN
+        source.warn(
+            f"{source.path}: its own summary disagrees with the episodes of {run.name}, which are "
+            f"what counts: {'; '.join(wrong[:_MAX_CLAIMS_SHOWN])}"
+            + (f"; and {more} more" if more > 0 else "")
+        )
+
+
+def _publish(imported: list[ImportedRun], home: Home, publisher: Publisher) -> None:
+    from tracking.api.publishing import publish_alone  # slow to load, which --no-mlflow spares
+
+    done: dict[str | None, Run | None] = {None: None}
+    with Store(home, write=True) as store:
+        try:
+            publisher.experiment_id()  # so that a dead server is known before any report is made
+            for index, one in enumerate(tqdm(imported, "Publishing", disable=None, leave=False)):
+                if not one.is_new:
+                    continue
+                if (parent_id := one.run.parent_run_id) not in done:
+                    parent = find_run(store, str(parent_id))
+                    done[parent_id] = publish_alone(store, parent, None, publisher)
+                run = publish_alone(store, one.run, done[parent_id], publisher, one.summary)
+                done[run.run_id], imported[index] = run, replace(one, run=run)
+        except Exception as error:  # whatever went wrong, the caller must still get the runs
+            reason = error if isinstance(error, PublishError) else f"publishing failed ({error!r})"
+            log.warning("%s. The runs are stored: 'rollbook sync' publishes them later", reason)

@@ -1,0 +1,131 @@
+"""TRL's tables of completions: a row for each rollout, and a column for each reward function."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tracking.episode import Episode
+from tracking.files import DamagedError
+from tracking.importers import numerals, parquet
+from tracking.importers.conversations import exchange
+from tracking.importers.drafts import Draft
+from tracking.importers.source import Source
+from tracking.importers.tables import find_table
+from tracking.importers.values import integer, number, without
+from tracking.json_files import Placed
+from tracking.run import TRAIN_SPLIT, Metric
+
+COLUMNS = {"step", "prompt", "completion"}
+_NOT_REWARDS = {*COLUMNS, "advantage", "advantages"}
+_PRECISION = 1e-4  # the trainer works in single precision
+
+
+def is_table(path: Path) -> bool:
+    if parquet.is_parquet(path):
+        return True
+    table = find_table(path)
+    return table is not None and set(table.columns) >= COLUMNS
+
+
+def episodes(paths: Sequence[Path], source: Source, draft: Draft) -> Iterator[Episode]:
+    logged = _logged_rewards(draft.metrics)
+    weights = _weights(logged) if paths else {}
+    if weights is None:
+        source.warn(
+            f"{source.path}: no weights make the reward functions add up to the logged reward, "
+            "so each rollout's reward is their plain sum"
+        )
+    elif any(weight != 1 for weight in weights.values()):
+        draft.run.params["reward_weights"] = weights
+    functions = {name for means in logged.values() for name in means} - {""}
+    groups: Counter[int | None] = Counter()
+    previous = None
+
+    def episode(row: dict[str, Any]) -> Episode:
+        nonlocal previous
+        step = integer(row["step"], "step")
+        names = [name for name in row if name in functions] or [
+            name for name, value in row.items() if name not in _NOT_REWARDS and _is_reward(value)
+        ]
+        paid = {name: number(row[name], name) for name in names}
+        # A function that does not apply to a rollout gives NaN, and the trainer passes over it.
+        terms = {
+            name: value * (weights or {}).get(name, 1.0)
+            for name, value in paid.items()
+            if value is not None and not math.isnan(value)
+        }
+        turns, rest = exchange(_unwrapped(row["prompt"]), _unwrapped(row["completion"]))
+        # The rollouts of a group stand together.
+        groups[step] += previous != (step, row["prompt"])
+        previous = step, row["prompt"]
+        return Episode(
+            train_step=step,
+            group=f"{step}-{groups[step] - 1}",
+            split=TRAIN_SPLIT,
+            terms=terms,
+            turns=turns,
+            metadata=without(row, {*COLUMNS, *names}) | rest,
+        )
+
+    for path in sorted(paths, key=lambda path: (len(path.name), path.name)):
+        yield from source.convert(_rows(path), episode)
+
+
+def _rows(path: Path) -> Iterator[Placed]:
+    if parquet.is_parquet(path):
+        yield from parquet.read_rows(path)
+    elif table := find_table(path):
+        for place, row in table.rows():
+            yield place, row if isinstance(row, DamagedError) else _with_numbers(row)
+
+
+def _with_numbers(row: dict[str, str]) -> dict[str, Any]:
+    figures: dict[str, Any] = {}
+    for name, cell in without(row, ("prompt", "completion")).items():
+        if numerals.is_missing(cell):
+            figures[name] = None
+        elif numerals.is_numeral(cell):
+            figures[name] = numerals.read_numeral(cell, {"," if "," in cell else "."}, name)
+    return row | figures
+
+
+def _is_reward(value: Any) -> bool:
+    return value is None or type(value) is float
+
+
+def _unwrapped(value: Any) -> Any:
+    """Messages of mixed shapes are each stored as a JSON text."""
+    if isinstance(value, list):
+        return [json.loads(item) if isinstance(item, str) else item for item in value]
+    return value
+
+
+def _logged_rewards(metrics: Sequence[Metric]) -> dict[int | None, dict[str, float]]:
+    """For each step: each function's mean, and the mean reward under the empty name."""
+    logged: dict[int | None, dict[str, float]] = defaultdict(dict)
+    for name, value, step in metrics:
+        is_mean = name.startswith("rewards/") and name.endswith("/mean")
+        if (is_mean or name == "reward") and value is not None and abs(value) < 1e100:
+            logged[step][name[len("rewards/") : -len("/mean")] if is_mean else ""] = value
+    return logged
+
+
+def _weights(logged: dict[int | None, dict[str, float]]) -> dict[str, float] | None:
+    """The weights, which neither file states, by least squares on the log. None if none fit."""
+    names = sorted({name for means in logged.values() for name in means} - {""})
+    rows = [means for means in logged.values() if len(means) == len(names) + 1]
+    if not (names and rows):
+        return {}
+    table = np.array([[means[name] for name in names] for means in rows])
+    reward = np.array([means[""] for means in rows])
+    change, _, rank, _ = np.linalg.lstsq(table, reward - table.sum(axis=1), rcond=_PRECISION)
+    is_settled = rank == np.count_nonzero(table.any(axis=0)) < len(rows)
+    for weights in [np.ones(len(names))] + [np.round(1 + change, 4)] * bool(is_settled):
+        if np.allclose(table @ weights, reward, rtol=_PRECISION, atol=_PRECISION):
+            return dict(zip(names, weights.tolist(), strict=True))
+    return None

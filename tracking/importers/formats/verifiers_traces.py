@@ -1,0 +1,115 @@
+"""`traces.jsonl`, as verifiers writes it from 0.4: a line holds a trace for each agent."""
+
+from typing import Any
+
+from tracking.episode import Episode, Turn
+from tracking.importers import conversations
+from tracking.importers.drafts import IMPORTED, Draft, Parts
+from tracking.importers.formats.verifiers_results import label
+from tracking.importers.source import Source
+from tracking.importers.values import (
+    as_object,
+    flag,
+    is_number,
+    moment,
+    number,
+    object_at,
+    objects_at,
+    without,
+)
+from tracking.json_files import read_records
+from tracking.run import Run
+
+_KNOWN = {"task", "agent", "nodes", "calls", "rewards", "metrics", "traces", "env", "group"}
+
+
+def recognises(record: dict[str, Any]) -> bool:
+    return isinstance(record.get("task"), dict) and bool({"traces", "nodes"} & record.keys())
+
+
+def read(source: Source) -> Parts:
+    draft = Draft(Run(label=source.name, kind=IMPORTED))
+    agents: dict[str, Any] = {}
+
+    def episodes(line: dict[str, Any]) -> list[Episode]:
+        traces = [line] if "nodes" in line else objects_at(line, "traces")
+        # As in verifiers' own means, a judge's or a simulated user's trace does not count.
+        played = [t for t in traces if object_at(t, "agent").get("trainable", True)] or traces
+        made = [_episode(line, trace) for trace in played or [{}]]
+        for trace in played:
+            agent = object_at(trace, "agent")
+            agents.setdefault(str(agent.get("name")), object_at(agent, "config"))
+            dates = (draft.date, moment(object_at(trace, "timing").get("start")))
+            draft.date = min(filter(None, dates), default=None)
+        if played and draft.run.policy is None:
+            env, model = object_at(line, "env").get("id"), next(iter(agents.values())).get("model")
+            name = label(env, model) or source.name
+            draft.run = Run(label=name, kind=IMPORTED, env=env or None, policy=model)
+        return made
+
+    yield draft
+    for made in source.convert(read_records(source.path), episodes):
+        yield from made
+    draft.run.params["agents"] = agents
+
+
+def _episode(line: dict[str, Any], trace: dict[str, Any]) -> Episode:
+    task = object_at(line, "task")
+    errors = objects_at(trace, "errors") or objects_at(line, "errors")
+    is_ok = bool(trace) and flag(trace.get("ok", not errors), "ok")
+    reason = f"{errors[-1].get('type')}: {errors[-1].get('message')}" if errors else "it failed"
+    is_cut = str(trace.get("stop_condition")).startswith(("max_", "context_length"))
+    work = object_at(object_at(line, "run"), "work")
+    nodes = objects_at(trace, "nodes")
+    calls = {call.get("node"): call for call in objects_at(trace, "calls")}
+    answers = [index for index, node in enumerate(nodes) if flag(node.get("sampled"), "sampled")]
+    messages = [as_object(node["message"], "a node's message") for node in nodes]
+    return Episode(
+        task=_task_name(task),
+        train_step=work.get("step"),
+        split=work.get("type"),
+        group=object_at(line, "group").get("id"),
+        status="error" if not is_ok else "truncated" if is_cut else "ok",
+        error=None if is_ok else reason,
+        terms={name: _paid(reward) for name, reward in object_at(trace, "rewards").items()},
+        outcomes=object_at(trace, "metrics"),
+        turns=[_turn(nodes, index, calls.get(index, {})) for index in answers],
+        metadata=without(line, _KNOWN)
+        | without(trace, _KNOWN)
+        | {"task": task, "rewards": trace.get("rewards")}
+        | {"agent": object_at(trace, "agent").get("name")}
+        | conversations.leftovers(messages, answers),
+    )
+
+
+def _task_name(task: dict[str, Any]) -> Any:
+    """The task's own key if it chose one, or else its row, which is the older `example_id`."""
+    key, row = task.get("key"), (object_at(task, "data") or task).get("idx")
+    return key if row is None or key not in (None, task.get("hash")) else row
+
+
+def _paid(reward: Any) -> float | None:
+    if not isinstance(reward, dict):
+        return number(reward, "a reward")
+    score, weight = number(reward["score"], "a score"), number(reward.get("weight", 1), "a weight")
+    return None if score is None or weight is None else score * weight
+
+
+def _turn(nodes: list[dict[str, Any]], index: int, call: dict[str, Any]) -> Turn:
+    history, at = [], index
+    while (parent := nodes[at].get("parent")) is not None:
+        if not 0 <= parent < at:
+            raise ValueError(f"node {at} must come after its parent, which is {parent}")
+        history.append(nodes[parent]["message"])
+        at = parent
+    usage, time = object_at(call, "usage"), object_at(call, "time")
+    is_timed = is_number(time.get("start")) and time.get("end")
+    prompt_tokens = usage.get("prompt_tokens")
+    return conversations.turn(
+        history[::-1],
+        nodes[index]["message"],
+        finish_reason=call.get("finish_reason"),
+        latency_s=time["end"] - time["start"] if is_timed else None,
+        input_tokens=prompt_tokens and prompt_tokens + (usage.get("cached_input_tokens") or 0),
+        output_tokens=usage.get("completion_tokens"),
+    )

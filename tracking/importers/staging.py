@@ -1,0 +1,120 @@
+"""Reading a source to its end before anything is stored.
+
+The episodes wait in a temporary file. So damage anywhere leaves the store untouched, and the
+content is known, and names the run, before the run is begun.
+"""
+
+import hashlib
+import json
+import pickle
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from tracking.episode import Episode
+from tracking.errors import InputError
+from tracking.files import DamagedError
+from tracking.importers.detection import Format
+from tracking.importers.drafts import Draft
+from tracking.importers.source import Source, reading
+from tracking.redaction import redact
+from tracking.reports.moments import without_history
+
+# A batch is one transaction, which other writers of the store wait for.
+_BATCH_EPISODES = 250
+_BATCH_CHARACTERS = 4 * 2**20
+
+
+@dataclass(eq=False)
+class Staged:
+    """A run that has been read."""
+
+    draft: Draft
+    spool: IO[bytes]
+    episode_count: int = 0
+    key: str = ""
+    """Names its content, however the file was encoded, packed or called."""
+    offsets: list[int] = field(default_factory=list)
+
+    def batches(self) -> Iterator[list[Episode]]:
+        for offset in self.offsets:
+            self.spool.seek(offset)
+            yield pickle.load(self.spool)  # written by this process, in a file without a name
+
+
+def stage(
+    source: Source, form: Format, spool: IO[bytes], tick: Callable[[], object]
+) -> list[Staged]:
+    stager = _Stager(spool)
+    try:
+        with reading(source.path):
+            for part in form.read(source):
+                if isinstance(part, Draft):
+                    stager.begin(part)
+                else:
+                    stager.add(part)
+                    tick()
+            staged = stager.finish()
+    except DamagedError as error:
+        raise InputError(f"{error}: mend it") from error
+    if not any(one.episode_count or one.draft.metrics or one.draft.is_export for one in staged):
+        raise InputError(f"{source.path} holds no episodes and no logged figures: check the file")
+    return staged
+
+
+def short_id(*parts: Any) -> str:
+    return hashlib.sha256(_canonical(parts)).hexdigest()[:12]
+
+
+def _canonical(value: Any) -> bytes:
+    return json.dumps(value, sort_keys=True, default=str).encode()
+
+
+class _Stager:
+    def __init__(self, spool: IO[bytes]) -> None:
+        self._spool = spool
+        self._staged: list[Staged] = []
+        self._digest = hashlib.sha256()
+        self._batch: list[Episode] = []
+        self._size = 0
+        self._repeats: Counter[object] = Counter()
+
+    def begin(self, draft: Draft) -> None:
+        self._flush()
+        self._repeats.clear()
+        self._staged.append(Staged(draft, self._spool))
+
+    def add(self, episode: Episode) -> None:
+        current = self._staged[-1]
+        if "sample" not in episode.model_fields_set:
+            problem = episode.task, episode.seed, episode.train_step
+            episode.sample = self._repeats[problem]
+            self._repeats[problem] += 1
+        linear = without_history(episode) if len(episode.turns) > 1 else episode
+        content = _canonical(linear.model_dump(exclude_defaults=True))
+        self._digest.update(content)
+        if episode.error and not current.draft.is_export:
+            episode.error = redact(episode.error)
+        current.episode_count += 1
+        self._batch.append(episode)
+        self._size += len(content)
+        if len(self._batch) >= _BATCH_EPISODES or self._size >= _BATCH_CHARACTERS:
+            self._flush()
+
+    def finish(self) -> list[Staged]:
+        self._flush()
+        for one in self._staged:
+            draft = one.draft
+            facts = [one.episode_count, draft.date, draft.stamp, sorted(draft.metrics, key=repr)]
+            self._digest.update(_canonical(facts))
+        for index, one in enumerate(self._staged):
+            own_id = one.draft.origin_id if one.draft.is_export else None
+            one.key = own_id or short_id(self._digest.hexdigest(), index)
+        return self._staged
+
+    def _flush(self) -> None:
+        if self._batch:
+            self._staged[-1].offsets.append(self._spool.tell())
+            pickle.dump(self._batch, self._spool, pickle.HIGHEST_PROTOCOL)
+            self._batch, self._size = [], 0
