@@ -1,7 +1,7 @@
 """Commands that look at what is stored."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,14 +11,25 @@ import click
 from .options import PATH, echo_json, home_option, json_option, tell
 
 if TYPE_CHECKING:
+    from tracking.analysis.progress import Progress
+    from tracking.api.results import RunResult
     from tracking.run import Run
 
-_EPISODES_LISTED = 20
+_EPISODES_LISTED, _ROLLOUTS_LISTED = 20, 8
 _FORMATS = ("table", "csv", "json", "parquet")
 
 
-def _listed(found: Iterable[tuple["Run", object]]) -> list[dict[str, Any]]:
-    return [run.as_dict() | {"summary": figures} for run, figures in found]
+def _listed(
+    found: Iterable[tuple["Run", object]], trainings: Mapping[str, "Progress"]
+) -> list[dict[str, Any]]:
+    return [
+        run.as_dict() | {"summary": figures} | _progress(trainings.get(run.run_id))
+        for run, figures in found
+    ]
+
+
+def _progress(progress: "Progress | None") -> dict[str, Any]:
+    return {"progress": progress.as_dict()} if progress else {}
 
 
 @click.command()
@@ -28,13 +39,15 @@ def _listed(found: Iterable[tuple["Run", object]]) -> list[dict[str, Any]]:
 def runs(limit: int | None, as_json: bool, home: str | None) -> None:
     """List the runs, newest first."""
     from tracking.api.look import list_runs
-    from tracking.reports.terminal import runs_table
+    from tracking.api.results import list_progress
+    from tracking.reports.terminal import runs_text
 
     found = list_runs(home, limit)
+    trainings = list_progress((run for run, _ in found), home)
     if as_json:
-        echo_json(_listed(found))
+        echo_json(_listed(found, trainings))
     elif found:
-        click.echo(runs_table(found))
+        click.echo(runs_text(found, trainings))
     else:
         tell("No runs yet: 'rollbook evaluate' makes one.")
 
@@ -53,6 +66,7 @@ def runs(limit: int | None, as_json: bool, home: str | None) -> None:
 def show(run: str, episode_id: int | None, as_json: bool, home: str | None) -> None:
     """Show a run's summary, or one of its episodes."""
     from tracking.api.look import list_checkpoints, show_episode, show_run
+    from tracking.api.results import list_progress
     from tracking.reports.terminal import episodes_table, runs_table
     from tracking.reports.transcript import transcript
 
@@ -65,8 +79,13 @@ def show(run: str, episode_id: int | None, as_json: bool, home: str | None) -> N
         return
     result = show_run(run, home)
     checkpoints = list_checkpoints(result)
+    progress = list_progress([result.run], home).get(result.run_id)
     if as_json:
-        echo_json(result.as_dict() | {"checkpoints": _listed(checkpoints)})
+        listed = {"checkpoints": _listed(checkpoints, {})}
+        echo_json(result.as_dict() | listed | _progress(progress))
+        return
+    if progress:
+        _show_training(result, progress, runs_table(checkpoints) if checkpoints else "")
         return
     click.echo(repr(result) + (f"\n\n{runs_table(checkpoints)}" if checkpoints else ""))
     if count := result.summary.count("episode_count"):
@@ -75,6 +94,20 @@ def show(run: str, episode_id: int | None, as_json: bool, home: str | None) -> N
             everything = f"SELECT * FROM episodes WHERE run_id = '{result.run_id}'"
             click.echo(f'and {count - _EPISODES_LISTED:,} more: rollbook sql "{everything}"')
         click.echo(f"\nTo read one: rollbook show {result.run_id} --episode ID")
+
+
+def _show_training(result: "RunResult", progress: "Progress", checkpoints: str) -> None:
+    from tracking.api.results import latest_rollouts
+    from tracking.reports.terminal import NOT_HELD_OUT, episodes_table, training_text
+
+    click.echo(training_text(result.run, progress, result.summary))
+    if checkpoints:
+        click.echo(f"\n{NOT_HELD_OUT if progress.held_out is False else 'Held-out checkpoints:'}")
+        click.echo(checkpoints)
+    if latest := latest_rollouts(result, _ROLLOUTS_LISTED):
+        click.echo(f"\nThe latest rollouts:\n{episodes_table(latest)}")
+        click.echo(f"\nTo read one: rollbook show {result.run_id} --episode ID", nl=False)
+    click.echo(f"\nFor its curves and verdict: rollbook evidence {result.run_id}")
 
 
 @click.command()

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -127,7 +128,7 @@ def window_size(row_count: int, tasks_a_row: float = math.inf) -> int:
 def split_evenly(count: int, size: int) -> list[slice]:
     """About `size` each, so that no short last window is noisier than the rest."""
     ends = np.linspace(0, count, max(round(count / size), 1) + 1).round().astype(int).tolist()
-    return [slice(start, end) for start, end in zip(ends, ends[1:], strict=False) if end > start]
+    return [slice(start, end) for start, end in pairwise(ends) if end > start]
 
 
 def windows(table: Table, played: Played, outcomes: Outcomes) -> list[tuple[list[Row], Row]]:

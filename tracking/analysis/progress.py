@@ -1,7 +1,7 @@
 """Where a training stands, read cheaply enough to ask at every step."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tracking.analysis.summary import Summary, summarize
 from tracking.run import TRAINING, Metric, Run
@@ -23,6 +23,11 @@ class Progress(NamedTuple):
     eval_rollouts: int
     """Those of the trainer's own evaluation, which are in no figure."""
 
+    def as_dict(self) -> dict[str, Any]:
+        """The keys that `--json` prints."""
+        _, value, step = self.reward or (None, None, None)
+        return self._asdict() | {"reward": value, "reward_step": step}
+
 
 def summarize_steps(store: Store, run: Run, first: int, last: int) -> Summary:
     """The summary of the rollouts that were trained on from step `first` to step `last`."""
@@ -36,11 +41,16 @@ def read_progress(store: Store, run: Run) -> Progress:
         value = summarize_steps(store, run, last, last).metrics["mean_total_reward"]
         reward = None if value is None else Metric("reward", value, last)
     checkpoints = list_checkpoints(store, run)
+    rollouts, errors, eval_rollouts = training_columns.count_rollouts(store, run.run_id)
     return Progress(
-        *(last, planned_steps(run), reward),
-        [checkpoint.checkpoint_step or 0 for checkpoint in checkpoints],
-        held_out(run, checkpoints),
-        *training_columns.count_rollouts(store, run.run_id),
+        last_step=last,
+        max_steps=planned_steps(run),
+        reward=reward,
+        checkpoint_steps=[checkpoint.checkpoint_step or 0 for checkpoint in checkpoints],
+        held_out=held_out(run, checkpoints),
+        rollouts=rollouts,
+        errors=errors,
+        eval_rollouts=eval_rollouts,
     )
 
 

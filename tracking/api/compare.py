@@ -1,17 +1,19 @@
 """`compare`: whether runs are better than a baseline. Comparing only reads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tracking.analysis.comparison.candidates import Candidate, ComparedRun, compare_sides
-from tracking.analysis.comparison.sides import REWARD, choose_measures, name_sides
+from tracking.analysis.comparison.sides import REWARD, Side, choose_measures, name_sides
+from tracking.analysis.progress import played_trained_tasks
 from tracking.api.reporting import Report, Reportable
 from tracking.api.results import RunResult, locate_runs
 from tracking.errors import InputError
 from tracking.reports import comparison_text as words
+from tracking.reports.terminal import NOT_HELD_OUT
 from tracking.reports.text import one_line
-from tracking.run import Run
+from tracking.run import TRAINING, Run
 from tracking.settings import Home, StrPath
 from tracking.store import runs
 from tracking.store.columns import EpisodeColumns, read_columns
@@ -115,7 +117,8 @@ def compare_in(
     first, *others = sides = name_sides(_load(store, references))
     measures = choose_measures(sides, metric, lower_is_better)
     found = compare_sides(first, others, measures)
-    warnings = [warning for side in sides for warning in words.run_warnings(side)]
+    warnings = [warning for side in sides for warning in _training_warnings(side)]
+    warnings += [warning for side in sides for warning in words.run_warnings(side)]
     for side, candidate in zip(others, found, strict=True):
         warnings += words.pair_warnings(first, side, candidate)
     return Comparison(
@@ -139,6 +142,16 @@ def _load(store: Store, references: Sequence[str]) -> list[tuple[Run, EpisodeCol
         )
     chosen = [baseline, *{run.run_id: run for run in candidates}.values()]
     return [(run, read_columns(store, run.run_id)) for run in chosen]
+
+
+def _training_warnings(side: Side) -> Iterator[str]:
+    if played_trained_tasks(side.run):
+        yield f"{side.run.label}: {NOT_HELD_OUT}"
+    if side.run.kind == TRAINING:
+        yield (
+            f"{side.name} has no evaluated checkpoint, so its training rollouts are compared: "
+            "they are not held out, and come from a policy that kept changing."
+        )
 
 
 def _identity(run: Run) -> dict[str, Any]:

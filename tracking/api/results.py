@@ -1,19 +1,21 @@
 """What the functions hand back about a run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tracking.analysis.progress import Progress, read_progress
 from tracking.analysis.summary import Summary, summarize
 from tracking.episode import Episode
 from tracking.errors import InputError
 from tracking.reports.terminal import run_heading, summary_text
-from tracking.run import Run
+from tracking.run import TRAINING, Run
 from tracking.settings import Home, StrPath
 from tracking.store.columns import read_columns
 from tracking.store.database import Store
-from tracking.store.episodes import iter_episodes
+from tracking.store.episodes import iter_episodes, read_episodes
+from tracking.store.training_columns import read_latest_ids
 
 
 def summarize_run(store: Store, run: Run) -> Summary:
@@ -60,6 +62,19 @@ class RunResult:
     def __repr__(self) -> str:
         has_episodes = self.summary.count("episode_count") > 0
         return run_heading(self.run) + (f"\n{summary_text(self.summary)}" if has_episodes else "")
+
+
+def list_progress(runs: Iterable[Run], home: StrPath | None) -> dict[str, Progress]:
+    """Where each of these runs that is a training stands, by its id."""
+    if not (trainings := [run for run in runs if run.kind == TRAINING]):
+        return {}
+    with Store(Home.locate(home)) as store:
+        return {run.run_id: read_progress(store, run) for run in trainings}
+
+
+def latest_rollouts(result: RunResult, count: int) -> list[tuple[int, Episode]]:
+    with Store(result.home) as store:
+        return list(read_episodes(store, read_latest_ids(store, result.run_id, count)))
 
 
 def locate_runs(given: Sequence[str | RunResult], home: StrPath | None) -> tuple[Home, list[str]]:

@@ -2,12 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from tracking.analysis.progress import Progress, played_trained_tasks
 from tracking.analysis.summary import TERM_PREFIX, Summary
 from tracking.episode import Episode
 from tracking.reports.text import MISSING, interval, number, one_line, table
 from tracking.run import Run
 from tracking.wording import percent, plural
 
+Figures = Mapping[str, float | None]
+
+NOT_HELD_OUT = (
+    "The checkpoints are not held out: they were evaluated on tasks that were also trained on, "
+    "so a gain may not carry over to new tasks."
+)
 _ALWAYS_SHOWN = ("mean_total_reward", "success_rate")
 
 
@@ -15,7 +22,31 @@ def run_heading(run: Run) -> str:
     lines = [f"Run {run.run_id}: {one_line(run.name)} ({run.kind}, {run.status})"]
     version = f", version {run.env_version}" if run.env_version else ""
     facts = {"Environment": run.env and run.env + version, "Policy": run.policy, "Error": run.error}
+    if played_trained_tasks(run):
+        facts["Tasks"] = "not held out, since they were also trained on"
     return "\n".join(lines + [f"{name}: {one_line(v, 200)}" for name, v in facts.items() if v])
+
+
+def progress_text(progress: Progress) -> str:
+    """Where a training stands, in one line."""
+    step, reward, count = progress.last_step, progress.reward, len(progress.checkpoint_steps)
+    planned = f" of {progress.max_steps:,}" if progress.max_steps else ""
+    parts = [f"step {step or 0:,}{planned}"]
+    if reward:
+        earlier = f" (at step {reward.step:,})" if reward.step != step else ""
+        parts.append(f"latest reward {number(reward.value)}{earlier}")
+    tasks = "held out" if progress.held_out else "not held out"
+    parts.append(f"{plural(count, 'checkpoint')}, {tasks}" if count else "no checkpoint evaluated")
+    return "; ".join(parts)
+
+
+def training_text(run: Run, progress: Progress, summary: Summary) -> str:
+    parts = [f"{run_heading(run)}\nProgress: {progress_text(progress)}"]
+    if progress.rollouts:
+        parts.append(f"Over the whole training: {summary_text(summary)}")
+    if count := progress.eval_rollouts:
+        parts.append(f"No figure counts the trainer's own evaluation: {plural(count, 'rollout')}.")
+    return "\n\n".join(parts)
 
 
 def episode_counts(summary: Summary) -> str:
@@ -90,7 +121,26 @@ def summary_notes(summary: Summary) -> Iterator[str]:
         yield f"NaN or infinite, and left out of the means: {plural(count, 'value')}."
 
 
-def runs_table(runs: Sequence[tuple[Run, Mapping[str, float | None]]]) -> str:
+def runs_text(runs: Sequence[tuple[Run, Figures]], trainings: Mapping[str, Progress]) -> str:
+    """A training's row has its latest reward: a mean over all its steps is of no one policy."""
+    rows, lines = [], []
+    for run, figures in runs:
+        progress = trainings.get(run.run_id)
+        rows.append((run, _latest_figures(progress) if progress else figures))
+        if progress:
+            lines.append(f"{one_line(run.name, 40)} ({run.run_id}): {progress_text(progress)}")
+    return "\n\n".join(filter(None, [runs_table(rows), "\n".join(lines)]))
+
+
+def _latest_figures(progress: Progress) -> Figures:
+    return {
+        "episode_count": progress.rollouts,
+        "error_episode_count": progress.errors,
+        "mean_total_reward": progress.reward.value if progress.reward else None,
+    }
+
+
+def runs_table(runs: Sequence[tuple[Run, Figures]]) -> str:
     header = ("run", "label", "kind", "env", "status", "episodes", "errors", "reward", "success")
     rows = [
         (

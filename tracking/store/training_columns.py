@@ -68,6 +68,14 @@ def count_rollouts(store: Store, run_id: str) -> tuple[int, int, int]:
     return count, errors, others
 
 
+def read_latest_ids(store: Store, run_id: str, count: int) -> list[int]:
+    """Of the rollouts that were stored last, oldest first."""
+    column = episodes.c.episode_id
+    query = select(column).where(counted(run_id)).order_by(column.desc()).limit(count)
+    with store.reading() as connection:
+        return sorted(connection.scalars(query))
+
+
 def read_latest(store: Store, run_id: str, name: str) -> Metric | None:
     """A metric at the last step at which it has a finite value."""
     query = (

@@ -20,6 +20,8 @@ from tracking.store.columns import Floats
 from tracking.wording import plural
 
 Draw = Callable[[], Figure]
+Plan = Callable[[Training], Draw | None]
+"""Gives None where a training has nothing to show."""
 
 _MOST_TERMS, _MOST_FIGURES = 5, 12
 _INTERVALS = "95% intervals, clustered by task"
@@ -60,10 +62,12 @@ def training_curve(training: Training) -> Draw | None:
     if logged and not (reward and _agrees(logged, reward)):
         reward = logged
     found = {"mean reward": reward, "loss": _log_curve(training, "loss")}
-    panels = [Panel(name, [curve]) for name, curve in found.items() if curve]
+    panels = [
+        Panel(name, [curve], has_spikes=name == "loss") for name, curve in found.items() if curve
+    ]
     if not panels:
         return None
-    heading = f"{training.run.label}: {' and '.join(p.title for p in panels)} in training"
+    heading = training.run.label, f"{' and '.join(p.title for p in panels)} in training"
     return partial(curve_sheet, heading, _caption(panels), panels, [])
 
 
@@ -72,7 +76,7 @@ def reward_components(training: Training) -> Draw | None:
     wide, small = _panels(table, partial(_rollout_curve, training))
     if not (wide or small):
         return None
-    heading = f"{training.run.label}: what the training rollouts earned and achieved"
+    heading = training.run.label, "what the training rollouts earned and achieved"
     return partial(curve_sheet, heading, _caption([*wide, *small]), wide, small)
 
 
@@ -90,11 +94,13 @@ def checkpoint_progression(training: Training) -> Draw | None:
     each = " to ".join(dict.fromkeys(f"{count:,}" for count in counts[:1] + counts[-1:]))
     caption = f"Episodes at each checkpoint: {each}. " * bool(each)
     caption += f"Bars: {_INTERVALS}." * _has_intervals([*wide, *small])
-    heading = f"{training.run.label}: checkpoints on {words.tasks_played(training)}"
+    heading = training.run.label, f"checkpoints on {words.tasks_played(training)}"
     return partial(curve_sheet, heading, caption, wide, small, bars=True)
 
 
-def before_after_summary(training: Training, ends: BeforeAfter) -> Draw | None:
+def before_after_summary(training: Training) -> Draw | None:
+    if not (ends := training.before_after):
+        return None
     first, last = end_rows(training, ends)
     table = Table(training.evaluations.columns, [first, last])
     lines = [
@@ -109,7 +115,7 @@ def before_after_summary(training: Training, ends: BeforeAfter) -> Draw | None:
     if lines[0].kind == "reward":
         before, after = map(Estimate, ends.medians)
         lines.insert(1, before_after.Line("median reward", "reward", before, after, None))
-    heading = f"{training.run.label}: before and after, on {words.tasks_played(training)}"
+    heading = training.run.label, f"before and after, on {words.tasks_played(training)}"
     tasks = ends.candidate.deciding.tasks
     pairing = f"paired on {plural(tasks, 'task')}" if tasks else "unpaired: no task is in common"
     caption = f"Bars: {_INTERVALS}. Changes are {pairing}."
@@ -117,11 +123,10 @@ def before_after_summary(training: Training, ends: BeforeAfter) -> Draw | None:
     return partial(before_after.summary, heading, caption, ends.steps, lines, keys)
 
 
-def reward_distribution(training: Training, ends: BeforeAfter) -> Draw | None:
-    edges = reward_edges(ends)
-    if not edges.size:
+def reward_distribution(training: Training) -> Draw | None:
+    if not ((ends := training.before_after) and (edges := reward_edges(ends)).size):
         return None
-    heading = f"{training.run.label}: episode rewards on {words.tasks_played(training)}"
+    heading = training.run.label, f"episode rewards on {words.tasks_played(training)}"
     rewards = [side.columns.reward for side in ends.sides]
     return partial(before_after.distributions, heading, ends.steps, rewards, edges, bin_key)
 
@@ -138,7 +143,7 @@ def _panels(table: Table, curve: Callable[[str], Curve]) -> tuple[list[Panel], l
 
     terms = sorted(of_kind("term"), key=size, reverse=True)[:_MOST_TERMS]
     rewards = [curve(name) for name in (*of_kind("reward"), *terms)]
-    cut = f" (the {_MOST_TERMS} largest terms)" * (len(of_kind("term")) > _MOST_TERMS)
+    cut = f", {_MOST_TERMS} largest terms" * (len(of_kind("term")) > _MOST_TERMS)
     small = [
         Panel(words.title(name), [curve(name)], is_rate=table.columns[name] == "rate")
         for name in of_kind("rate", "number")[:_MOST_FIGURES]
@@ -190,5 +195,5 @@ def _caption(panels: list[Panel]) -> str:
     first = next(_curves(panels))
     size = len(first.raw) / max(len(first.points), 1)
     about = "" if size.is_integer() else "about "
-    pooled = f"Faint: each logged update. Bold: means of {about}{size:.0f} updates. "
+    pooled = f"Faint: each logged update. Bold: means of {about}{size:.0f} of them. "
     return pooled * (size > 1) + f"Bands: {_INTERVALS}." * _has_intervals(panels)

@@ -11,18 +11,18 @@ from tracking.reports.query_output import spreadsheet_cell
 Cell = float | str | None
 
 
-def training_log(training: Training) -> bytes:
+def training_log(training: Training) -> bytes | None:
     rows = ([step, *map(values.get, LOG_COLUMNS)] for step, values in training.log.items())
     return _csv(["step", *LOG_COLUMNS], rows)
 
 
-def reward_components(training: Training) -> bytes:
+def reward_components(training: Training) -> bytes | None:
     table = training.components
     rows = ([row.step, row.count, *_cells(table, row)] for row in table.rows)
     return _csv(["step", "n", *_header(table)], rows)
 
 
-def checkpoint_evals(training: Training) -> bytes:
+def checkpoint_evals(training: Training) -> bytes | None:
     table = training.evaluations
     rows = (
         [row.step, training.fraction_done(row.step), row.count, *_cells(table, row)]
@@ -44,7 +44,10 @@ def _cells(table: Table, row: Row) -> list[Cell]:
     return [*values, row.tasks, row.errors, *beside]
 
 
-def _csv(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> bytes:
+def _csv(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> bytes | None:
+    """None with no rows."""
+    if not (rows := list(rows)):
+        return None
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(spreadsheet_cell, header))

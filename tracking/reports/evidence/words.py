@@ -8,13 +8,10 @@ from tracking.analysis import quantities
 from tracking.analysis.training import Training
 from tracking.episode import TERM_TOLERANCE
 from tracking.reports import comparison_text
+from tracking.reports.terminal import NOT_HELD_OUT
 from tracking.run import TRAINING
 from tracking.wording import plural
 
-NOT_HELD_OUT = (
-    "The checkpoints are not held out: they were evaluated on tasks that were also trained on, "
-    "so a gain may not carry over to new tasks."
-)
 _NAMES = {
     quantities.CUMULATIVE: "total",
     quantities.TERMINAL: "terminal",
@@ -54,7 +51,7 @@ def _on_checkpoints(training: Training) -> Iterator[str]:
     if training.held_out is False:
         yield NOT_HELD_OUT
     elif shared := _trained_and_evaluated(training):
-        yield f"The checkpoints are not wholly held out: training saw {plural(shared, 'task')} of theirs."
+        yield f"Not wholly held out: training saw {plural(shared, 'task')} of the checkpoints."
     for child in training.children:
         if child.status != "finished":
             yield f"{child.name} is left out: its status is {child.status}."

@@ -1,24 +1,30 @@
 """Figures along a training. Rewards share a panel; each rate has one of its own."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from tracking.analysis.estimates import Estimate
-from tracking.reports.figures.sheet import dress, link, sheet
+from tracking.analysis.estimates import Estimate, varies
+from tracking.reports.figures.sheet import GRID, WIDTH, add_panel, link, name_panel, sheet
 from tracking.reports.figures.style import BLUE, GREY, VERMILLION, label, round_ticks
+from tracking.wording import plural
 
 # Okabe and Ito's colours, each with a shape that keeps it apart in grey print.
 _LOOKS = (
     *((BLUE, "o"), (VERMILLION, "s"), ("#009E73", "^")),
     *(("#CC79A7", "D"), ("#E69F00", "v"), ("#000000", "P")),
 )
-_WIDE, _SMALL = 2.5, 1.55
+# In inches.
+_WIDE, _SMALL, _BETWEEN, _FOOT = 2.1, 1.05, 0.54, 0.22
+_LEFT, _RIGHT, _BESIDE = 0.64, 0.2, 0.54
+_MANY_DOTS = 200
+_SPIKE = 5
+"""How many times the range of ordinary values a spike lies outside it."""
 
 
 class Point(NamedTuple):
@@ -39,98 +45,106 @@ class Panel(NamedTuple):
     title: str
     curves: Sequence[Curve]
     is_rate: bool = False
+    has_spikes: bool = False
+    """Whether a few far values may be left off the scale, as those of a loss."""
 
 
 def curve_sheet(
-    heading: str, caption: str, wide: Sequence[Panel], small: Sequence[Panel], *, bars: bool = False
+    heading: tuple[str, str],
+    caption: str,
+    wide: Sequence[Panel],
+    small: Sequence[Panel],
+    *,
+    bars: bool = False,
 ) -> Figure:
     """Intervals are bands, or with `bars` a bar at each point."""
-    across = len(small) if len(small) <= 3 else 3 if len(small) in (5, 6, 9) else 4
-    rows = math.ceil(len(small) / across) if small else 0
-    heights = [_WIDE if index == 0 else 0.7 * _WIDE for index in range(len(wide))] + [_SMALL] * rows
-    figure = sheet(heading, caption, sum(heights) + 0.35)
-    grid = figure.add_gridspec(len(heights), across or 1, height_ratios=heights)
-    places = [grid[index, :] for index in range(len(wide))]
-    places += [grid[len(wide) + index // across, index % across] for index in range(len(small))]
-    panels = [*wide, *small]
-    steps = [step for p in panels for c in p.curves for step, *_ in (*c.points, *c.raw)]
-    margin = 0.025 * max(steps) or 1
-    for index, (panel, place) in enumerate(zip(panels, places, strict=True)):
-        axes, is_wide = figure.add_subplot(place), index < len(wide)
-        dress(axes)
-        _draw(axes, panel, is_wide, bars)
-        axes.set_xlim(min(0, *steps) - margin, max(steps) + margin)
-        axes.xaxis.set_major_locator(round_ticks(10 if is_wide else 4, integer=True))
-        is_long = max(steps) >= 10_000
-        axes.xaxis.set_major_formatter(
-            EngFormatter(sep="") if is_long else StrMethodFormatter("{x:.0f}")
-        )
-        axes.set_title(
-            label(panel.title, 60 if is_wide else 88 // across), loc="left", fontsize=9.5
-        )
-    figure.supxlabel("training step", fontsize=9.5)
+    across = max(len(small), 1) if len(small) <= 3 else 3 if len(small) in (5, 6, 9) else 4
+    rows = [([panel], 1, _WIDE * (0.65 if index else 1)) for index, panel in enumerate(wide)]
+    rows += [(list(small[at : at + across]), across, _SMALL) for at in range(0, len(small), across)]
+    level = sum(height + _BETWEEN for *_, height in rows) + _FOOT
+    figure = sheet(heading, caption, level)
+    level += _BETWEEN / 2
+    steps = [step for p in (*wide, *small) for c in p.curves for step, *_ in (*c.points, *c.raw)]
+    for panels, count, height in rows:
+        level -= height + _BETWEEN
+        pitch = (WIDTH - _RIGHT - _LEFT + _BESIDE) / count
+        for index, panel in enumerate(panels):
+            axes = add_panel(figure, _LEFT + index * pitch, level, pitch - _BESIDE, height)
+            name_panel(axes, label(panel.title, 80 // count))
+            _draw(axes, panel, count == 1, bars)
+            _mark_steps(axes, min(0, *steps), max(steps), 10 if count == 1 else 4)
+    figure.text(0.53, 0.08 / figure.get_figheight(), "training step", fontsize=9.5, ha="center")
     return figure
 
 
+def _mark_steps(axes: Axes, first: int, last: int, ticks: int) -> None:
+    margin = 0.1 * (last - first) / ticks**0.7 or 1
+    axes.set_xlim(first - margin, last + margin)
+    axes.xaxis.set_major_locator(round_ticks(ticks, integer=True))
+    if last >= 10_000:
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
 def _draw(axes: Axes, panel: Panel, is_wide: bool, bars: bool) -> None:
+    first, scale = panel.curves[0], 1 if is_wide else 0.7
+    if len(first.points) < len(first.raw) and (is_wide or len(first.raw) <= _MANY_DOTS):
+        size, alpha = (2.6, 0.3) if len(first.raw) <= _MANY_DOTS else (1.5, 0.2)
+        axes.plot(*np.array(first.raw).T, "o", ms=size * scale, mew=0, color=BLUE, alpha=alpha)
     handles = []
     for curve, (colour, marker) in zip(panel.curves, _LOOKS, strict=False):
         steps = [point.step for point in curve.points]
         estimates = [point.estimate for point in curve.points]
         value, low, high = np.array(estimates, dtype=np.float64).reshape(-1, 3).T
-        if len(curve.raw) > len(steps):
-            size = float(np.clip(600 / len(curve.raw), 1.5, 7)) * (1 if is_wide else 0.5)
-            alpha = 0.3 if len(curve.raw) < 500 else 0.16
-            x, y = np.array(curve.raw).T
-            axes.scatter(x, y, size, colour, alpha=alpha, linewidth=0, rasterized=False)
+        layer, alpha = (4, 0.18) if curve is first else (3, 0.09)
         if bars or len(steps) == 1:
-            axes.vlines(steps, low, high, colour, alpha=0.45, linewidth=2 if is_wide else 1.5)
+            axes.vlines(steps, low, high, colour, alpha=0.45, linewidth=2 * scale)
         else:
-            axes.fill_between(steps, low, high, color=colour, alpha=0.16, linewidth=0)
-        axes.plot(steps, value, color=colour, linewidth=1.5 if is_wide else 1.2)
-        area = (22 if len(steps) < 25 else 12) * (1 if is_wide else 0.5)
-        marks = axes.scatter(steps, value, area, colour, marker=marker, linewidth=0, zorder=3)
-        marks.set_urls([link(point.key) for point in curve.points])  # type: ignore[misc]
+            axes.fill_between(steps, low, high, color=colour, alpha=alpha, linewidth=0)
+        axes.plot(steps, value, color=colour, linewidth=1.5 * scale, zorder=layer)
+        area = (22 if len(steps) < 25 else 12) * scale**2
+        marks = axes.scatter(steps, value, area, colour, marker=marker, linewidth=0, zorder=layer)
+        marks.set_urls([link(point.key) for point in curve.points])
         handles.append(marks)
     if len(handles) > 1:
-        names = [label(curve.name, 22) for curve in panel.curves]
-        axes.legend(
-            *(handles, names),
-            loc="lower right",
-            bbox_to_anchor=(1, 1),
-            ncols=len(names) if sum(map(len, names)) < 45 else 3,
-            **{"fontsize": 8.5, "frameon": False, "markerscale": 1.6, "borderaxespad": 0.1},
-            **{"handletextpad": 0.1, "columnspacing": 1.0},
-        )
+        _legend(axes, handles, [curve.name for curve in panel.curves])
+    axes.yaxis.grid(color=GRID, linewidth=0.6)
     if panel.is_rate:
         axes.set(ylim=(-0.05, 1.05), yticks=[0, 0.5, 1])
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     else:
         axes.yaxis.set_major_locator(round_ticks(6 if is_wide else 4))
-        if not bars:
-            _frame(axes, panel)
+        _frame(axes, panel)
+
+
+def _legend(axes: Axes, handles: Sequence[Artist], names: Sequence[str]) -> None:
+    is_long = sum(map(len, names)) > 45
+    axes.legend(
+        handles,
+        [label(name, 22) for name in names],
+        loc="lower right",
+        bbox_to_anchor=(1, 1),
+        ncols=3 if is_long else len(names),
+        fontsize=8 if is_long else 8.5,
+        frameon=False,
+        markerscale=1.4,
+        borderaxespad=0,
+        labelspacing=0.1,
+        handletextpad=0,
+        columnspacing=0.8,
+    )
 
 
 def _frame(axes: Axes, panel: Panel) -> None:
-    """Keep a spike, or the interval of two tasks, from flattening the curve; say what is cut."""
+    """Keep the interval of two tasks, or a spike, from flattening the curve."""
     values = np.array([value for curve in panel.curves for _, value in curve.raw])
-    if not values.size:
+    if not varies(values):
         return
-    ends = [
-        np.quantile([v for _, v in c.raw], [0.05, 0.95], method="nearest") for c in panel.curves
-    ]
-    low, high = np.min(ends), np.max(ends)
-    if not (reach := high - low):
-        return
-    inside = values[(values >= low - 2 * reach) & (values <= high + 2 * reach)]
-    bottom, top = axes.get_ylim()
-    bottom, top = max(bottom, inside.min() - reach / 3), min(top, inside.max() + reach / 3)
-    axes.set_ylim(bottom, top)
-    if (beyond := values[(values < bottom) | (values > top)]).size:
-        note = f"{beyond.size:,} off the scale, to {beyond[np.abs(beyond).argmax()]:.3g}"
-        backing = {"facecolor": "white", "edgecolor": "none", "pad": 1.5, "alpha": 0.85}
-        axes.text(
-            *(0.995, 0.98, note),
-            transform=axes.transAxes,
-            **{"ha": "right", "va": "top", "fontsize": 8, "color": GREY, "bbox": backing},
-        )
+    low, high = np.quantile(values, [0.05, 0.95], method="nearest")
+    reach = _SPIKE * (high - low) if panel.has_spikes and high > low else np.inf
+    is_spike = (values < low - reach) | (values > high + reach)
+    usual, (bottom, top) = values[~is_spike], axes.get_ylim()
+    room = np.ptp(usual) / 3
+    axes.set_ylim(max(bottom, usual.min() - room), min(top, usual.max() + room))
+    if (spikes := values[is_spike]).size:
+        note = f"{plural(spikes.size, 'spike')} off the scale, to {max(spikes, key=abs):.3g}"
+        axes.set_title(note, loc="right", fontsize=8.5, color=GREY, y=1, pad=5)

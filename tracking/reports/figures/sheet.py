@@ -6,27 +6,34 @@ from matplotlib.figure import Figure
 from tracking.reports.figures.style import DPI, GREY, label, tidy
 
 WIDTH = 7.6
-_HEAD = 0.56
+GRID = "#E6E6E6"
+_HEAD, _HEADING_LENGTH = 0.56, 74
 
 
-def sheet(heading: str, caption: str, height: float) -> Figure:
-    """`height` is in inches, and is that of the panels alone."""
-    head = _HEAD if caption else _HEAD - 0.2
-    total = height + head
+def sheet(heading: tuple[str, str], caption: str, height: float) -> Figure:
+    """`heading` is the run's label and the subject. `height` is that of the panels, in inches."""
+    total = height + (_HEAD if caption else _HEAD - 0.2)
     figure = Figure(figsize=(WIDTH, total), dpi=DPI)
-    figure.set_layout_engine("constrained", rect=(0.005, 0, 0.985, height / total), h_pad=0.06)
-    name, _, subject = heading.rpartition(": ")
-    heading = f"{label(name, max(76 - len(subject), 12))}: {subject}"
-    figure.text(0.012, 1 - 0.1 / total, heading, fontsize=11, fontweight="bold", va="top")
+    name, subject = heading
+    text = f"{label(name, max(_HEADING_LENGTH - len(subject), 12))}: {subject}"
+    figure.text(0.012, 1 - 0.1 / total, text, fontsize=11, fontweight="bold", va="top")
     figure.text(0.012, 1 - 0.35 / total, caption, fontsize=8.5, color=GREY, va="top")
     return figure
 
 
-def dress(axes: Axes, grid: str = "y") -> None:
+def add_panel(figure: Figure, left: float, bottom: float, width: float, height: float) -> Axes:
+    """Placed in inches: a layout engine would double the time of curves drawn during training."""
+    total = figure.get_figheight()
+    axes = figure.add_axes((left / WIDTH, bottom / total, width / WIDTH, height / total))
     tidy(axes)
     axes.tick_params(labelsize=8.5, length=3, color=GREY)
     axes.spines[["left", "bottom"]].set_color(GREY)
-    (axes.yaxis if grid == "y" else axes.xaxis).grid(color="#E6E6E6", linewidth=0.6)
+    axes.ticklabel_format(useOffset=False)
+    return axes
+
+
+def name_panel(axes: Axes, text: str) -> None:
+    axes.set_title(text, loc="left", fontsize=9.5, y=1, pad=5)
 
 
 def link(key: str | None) -> str | None:

@@ -1,6 +1,6 @@
 """The report of a training's evidence."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -23,6 +23,13 @@ from tracking.wording import plural
 
 _ROLLOUTS_SHOWN, _EVALUATED_SHOWN, _MOST_OF_EACH = 80, 48, 8
 _OWN_TOTAL = "COALESCE(env_reward, total_reward)"
+_PICTURES = {
+    "training_curve": pictures.training_curve,
+    "reward_components": pictures.reward_components,
+    "checkpoint_progression": pictures.checkpoint_progression,
+    "before_after_summary": pictures.before_after_summary,
+    "reward_distribution": pictures.reward_distribution,
+}
 
 
 def evidence_report(training: Training, left_out: Mapping[str, str]) -> str:
@@ -59,14 +66,14 @@ def evidence_report(training: Training, left_out: Mapping[str, str]) -> str:
         figures=pictures.shown_figures(training.evaluations),
         checkpoint_key=pictures.checkpoint_key,
         left_out=left_out,
-        charts=_charts(training),
+        charts=_charts(training, left_out),
         audit=audit,
         audit_headline=audit_headline(audit),
         samples=samples.read_samples(training, ends) if ends else [],
         sample_rule=samples.RULE,
         selections=selections,
         episodes=[
-            # The audit also reads checkpoints that did not finish, which `show` finds by the parent.
+            # The audit also reads unfinished checkpoints, which `show` finds by their parent.
             (episode_id, owners.get(episode_id, run), episode)
             for episode_id, episode in read_shown(training.store, sorted(shown))
         ],
@@ -75,16 +82,13 @@ def evidence_report(training: Training, left_out: Mapping[str, str]) -> str:
     )
 
 
-def _charts(training: Training) -> dict[str, list[Chart]]:
-    draws = {
-        "training": pictures.training_curve(training),
-        "components": pictures.reward_components(training),
-        "checkpoints": pictures.checkpoint_progression(training),
-        "summary": (ends := training.before_after)
-        and pictures.before_after_summary(training, ends),
-        "distribution": ends and pictures.reward_distribution(training, ends),
-    }
-    return {name: chart(name, "", draw) if draw else [] for name, draw in draws.items()}
+def _charts(training: Training, left_out: Container[str]) -> dict[str, list[Chart]]:
+    """The folder's pictures again, with links in their marks."""
+    charts = {}
+    for name, plan in _PICTURES.items():
+        draw = None if f"{name}.png" in left_out else plan(training)
+        charts[name] = chart(name, "", draw) if draw else []
+    return charts
 
 
 def _selection(
