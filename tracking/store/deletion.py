@@ -1,13 +1,94 @@
 """Removing runs."""
 
-from sqlalchemy import delete
+from collections.abc import Collection
 
+from sqlalchemy import Connection, delete, exists, false, func, literal, select
+
+from tracking.errors import InputError
+from tracking.run import CHECKPOINTS, TRAINING, Run
+from tracking.store import tables
 from tracking.store.database import Store
-from tracking.store.tables import runs
+from tracking.store.engines import lock_out_others
+from tracking.store.run_store import refuse_if_alive
+from tracking.store.tables import metrics, runs
 
 
 def delete_run(store: Store, run_id: str) -> None:
-    """Remove a run with its checkpoints, and all their episodes and metrics."""
+    """Remove a run with its checkpoints, all their episodes and metrics, and what its parent has
+    from it. A row of checkpoints goes with its last one."""
     with store.writing() as connection:
-        connection.execute(delete(runs).where(runs.c.parent_run_id == run_id))
-        connection.execute(delete(runs).where(runs.c.run_id == run_id))
+        _remove(connection, _lock_family(connection, run_id))
+
+
+def delete_confirmed(store: Store, run_id: str, confirmed: Collection[str]) -> None:
+    """The same, unless that takes a run that is being written, or one beyond those confirmed."""
+    with store.writing() as connection:
+        family = _lock_family(connection, run_id)
+        for run in family:
+            refuse_if_alive(connection, run)
+            if run.run_id not in confirmed:
+                raise InputError(f"run {run_id} has just gained a checkpoint: delete it again")
+        _remove(connection, family)
+
+
+def refuse_any_alive(store: Store, family: Collection[Run]) -> None:
+    if store.has_leases:
+        with store.reading() as connection:
+            for run in family:
+                refuse_if_alive(connection, run)
+
+
+def count_episodes(store: Store, family: Collection[Run]) -> int:
+    episodes = tables.episodes
+    chosen = (episodes.c.run_id.in_([run.run_id for run in family]), ~episodes.c.superseded)
+    with store.reading() as connection:
+        return connection.scalar(select(func.count()).where(*chosen)) or 0
+
+
+def _lock_family(connection: Connection, run_id: str) -> list[Run]:
+    """The run's checkpoints and then the run, which nobody can now resume or add to."""
+    lock_out_others(connection)
+    own, children = [
+        connection.execute(select(runs).where(column == run_id).with_for_update()).mappings().all()
+        for column in (runs.c.run_id, runs.c.parent_run_id)
+    ]
+    return [Run(**row) for row in (*children, *own)]
+
+
+def _remove(connection: Connection, family: list[Run]) -> None:
+    if not family:
+        return
+    head = family[-1]
+    if head.parent_run_id and head.checkpoint_step is not None:
+        _unchart(connection, head)
+    for run in family:
+        connection.execute(delete(runs).where(runs.c.run_id == run.run_id))
+    is_childless = ~exists().where(runs.alias().c.parent_run_id == head.parent_run_id)
+    is_its_row = (runs.c.run_id == head.parent_run_id, runs.c.kind == CHECKPOINTS)
+    connection.execute(delete(runs).where(*is_its_row, is_childless))
+
+
+def _unchart(connection: Connection, run: Run) -> None:
+    """Take a checkpoint's figures from its parent. Another evaluation of that step moves up."""
+    parent, step = run.parent_run_id, run.checkpoint_step
+    kind = connection.scalar(select(runs.c.kind).where(runs.c.run_id == parent))
+    rivals = (runs.c.parent_run_id == parent, runs.c.checkpoint_step == step)
+    heir = connection.scalar(
+        select(runs.c.run_id)
+        .where(*rivals, runs.c.run_id != run.run_id, runs.c.status == "finished")
+        .order_by(runs.c.created_at.desc())
+    )
+    summary = metrics.alias()
+    name = literal("checkpoint/" if kind == TRAINING else "") + summary.c.name
+    figures = select(name).where(summary.c.step.is_(None))
+    charted = metrics.c.name.in_(figures.where(summary.c.run_id.in_([run.run_id, heir])))
+    at_its_step = (metrics.c.run_id == parent, metrics.c.step == step)
+    connection.execute(delete(metrics).where(*at_its_step, charted))
+    kept = ("value", "value_kind", "logged_at")
+    inherited = figures.add_columns(literal(parent), literal(step), false(), *summary.c[kept])
+    connection.execute(
+        metrics.insert().from_select(
+            ("name", "run_id", "step", "superseded", *kept),
+            inherited.where(summary.c.run_id == heir, ~summary.c.superseded),
+        )
+    )

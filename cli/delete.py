@@ -1,0 +1,52 @@
+"""Removing a run."""
+
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from .options import home_option, tell
+
+if TYPE_CHECKING:
+    from tracking.api.delete import Deletion
+
+
+@click.command()
+@click.argument("run")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option("--no-mlflow", is_flag=True, help="Leave the run in MLflow, as when that is down.")
+@home_option
+def delete(run: str, yes: bool, no_mlflow: bool, home: str | None) -> None:
+    """Delete a run and its checkpoints, from the store and from MLflow.
+
+    It says what goes, and asks first. This cannot be undone: 'rollbook export' makes a copy.
+    """
+    from tracking.api.delete import delete_run
+
+    def confirm(doomed: "Deletion") -> bool:
+        if yes:
+            return True
+        tell("\n  ".join(["This deletes, for good:", *_listed(doomed)]))
+        if not (sys.stdin and sys.stdin.isatty()):
+            raise click.UsageError("there is no terminal to ask: give --yes to delete.")
+        return click.confirm("Delete?", err=True)
+
+    done = delete_run(run, confirm=confirm, home=home, mlflow=not no_mlflow)
+    if done is None:
+        tell("Nothing was deleted.")
+        sys.exit(1)
+    click.echo("\n  ".join(["Deleted:", *_listed(done)]))
+
+
+def _listed(doomed: "Deletion") -> list[str]:
+    from tracking.reports.text import one_line
+    from tracking.wording import plural
+
+    run = doomed.run
+    lines = [f"run {run.name} ({run.run_id}, {run.kind}, {run.created_at:%Y-%m-%d %H:%M} UTC)"]
+    lines += [f"its checkpoint {one.name} ({one.run_id})" for one in doomed.checkpoints]
+    if row := doomed.emptied_row:
+        lines.append(f"the row {row.name} ({row.run_id}), which has no other checkpoint")
+    lines.append(plural(doomed.episode_count, "episode"))
+    lines += [f"the folder {folder}, with all that is in it" for folder in doomed.folders]
+    return [one_line(line) for line in lines]
