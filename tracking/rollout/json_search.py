@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tracking.values import MAX_DEPTH
 
@@ -30,6 +30,8 @@ _GRAMMAR: dict[str, dict[str, str]] = {
     "value": dict.fromkeys(_VALUES, "after value"),
     "after value": {",": "key", "}": "closed"},
 }
+# `int` refuses NaN and the infinities, which are not JSON.
+_decode = json.JSONDecoder(parse_constant=int).raw_decode
 
 
 @dataclass(slots=True)
@@ -41,16 +43,23 @@ class _Open:
 
 def find_json(text: str, kind: type[Container]) -> Container | None:
     """The first JSON `list` or `dict` in a text, or None."""
+    opener = "[" if kind is list else "{"
+    if (first := text.find(opener)) < 0:
+        return None
+    # Most answers are short and in order. Within this length none can be too deep.
+    try:
+        return cast(Container, _decode(text[first : first + 2 * MAX_DEPTH])[0])
+    except ValueError:
+        pass
     # Trying the decoder at every bracket takes quadratic time on nested ones. One scan settles
     # every bracket that it passes.
     ends: dict[int, int | None] = {}
-    for bracket in re.finditer(r"\[" if kind is list else r"\{", text):
+    for bracket in re.finditer(re.escape(opener), text):
         start = bracket.start()
         if start not in ends:
             _scan(text, start, ends)
         if ends[start] is not None:
-            found: Container = json.loads(text[start : ends[start]])
-            return found
+            return cast(Container, json.loads(text[start : ends[start]]))
     return None
 
 

@@ -1,9 +1,10 @@
 """Many rows to and from the driver at once, as tuples that are already encoded."""
 
+import sqlite3
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from sqlalchemy import Connection, Table
 
@@ -23,13 +24,16 @@ def new_episode_ids(connection: Connection, count: int) -> list[int]:
         return sorted(connection.exec_driver_sql(query, (count,)).scalars())
     # A writer holds the whole database, and inserting a higher id moves the sequence on.
     query = f"SELECT seq FROM sqlite_sequence WHERE name = '{table}'"
-    first = (connection.exec_driver_sql(query).scalar() or 0) + 1
-    return list(range(first, first + count))
+    [last] = _sqlite(connection).execute(query).fetchone() or [0]
+    return list(range(last + 1, last + 1 + count))
 
 
 def insert(connection: Connection, table: Table, columns: tuple[str, ...], rows: list[Row]) -> None:
-    if rows:
-        connection.exec_driver_sql(_insert_sql(table, columns, _mark(connection)), rows)
+    statement = _insert_sql(table, columns, _mark(connection))
+    if connection.dialect.name == "sqlite":
+        _sqlite(connection).executemany(statement, rows)
+    elif rows:
+        connection.exec_driver_sql(statement, rows)
 
 
 def rows_by_episode(
@@ -44,6 +48,11 @@ def rows_by_episode(
     for row in connection.exec_driver_sql(query, tuple(ids)).all():
         grouped[row[0]].append(row[1:])
     return grouped
+
+
+def _sqlite(connection: Connection) -> sqlite3.Connection:
+    """For a single episode, SQLAlchemy's work on a statement would be more than SQLite's."""
+    return cast(sqlite3.Connection, connection.connection.dbapi_connection)
 
 
 @cache

@@ -71,3 +71,9 @@ def test_a_megabyte_of_brackets_does_not_hide_a_plan():
 @pytest.mark.parametrize("text", ["[" * 50_000 + "]" * 50_000, f"[{'9' * 5000}] []"], ids="ab")
 def test_what_would_overwhelm_the_decoder_is_passed_over(text):
     assert len(json.dumps(find_json(text, list))) <= 128
+
+
+@pytest.mark.parametrize("constant", ["NaN", "Infinity", "-Infinity"])
+@pytest.mark.parametrize("padding", ["", " " * 200], ids=["short", "long"])
+def test_what_only_python_takes_for_json_is_passed_over(constant, padding):
+    assert find_json(f"[{padding}{constant}] [{padding}1]", list) == [1]

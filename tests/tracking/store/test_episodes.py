@@ -81,6 +81,29 @@ def test_a_repeated_history_is_stored_once(store, run_id, monkeypatch, ending):
     assert column("SELECT prompt FROM turns ORDER BY turn") == [t.prompt for t in episode.turns]
 
 
+@pytest.mark.parametrize("odd", ["", "\0"], ids=["plain", "escaped"])
+def test_a_history_that_slides_shrinks_or_is_edited_comes_back(store, run_id, odd):
+    said = [{"role": "user", "content": f"{odd}{letter * 3}"} for letter in "abcdef"]
+    views = [[0], [0, 1, 2], [0, 5, 2, 3], [0, 5, 2, 3, 4], [2, 3], [], [1], [1, 0]]
+    histories = [[said[index] for index in view] for view in views]
+    turns = [
+        {"messages": messages, "prompt": "".join(m["content"] for m in messages), "completion": "a"}
+        for messages in histories
+    ]
+    episode = Episode(task="a", turns=turns)
+    [(_, stored)] = read_episodes(store, add_episodes(store, run_id, [(0, episode)]))
+    assert stored == episode
+    assert column("SELECT prompt FROM turns ORDER BY turn") == [t["prompt"] for t in turns]
+
+
+def test_the_id_of_a_deleted_episode_never_names_another(store, run_id):
+    pair = [(None, Episode(seed=0)), (None, Episode(seed=1))]
+    first = add_episodes(store, run_id, pair)
+    with store.writing() as connection:
+        connection.execute(tables.episodes.delete())
+    assert first + add_episodes(store, run_id, pair) == [1, 2, 3, 4]
+
+
 def test_the_views_hide_what_the_summary_leaves_out(home):
     good = {"task": "a", "success": True, "outcomes": {"x": 2}, "steps": [{"terms": {"t": 1}}]}
     odd = {"task": "b", "score": math.inf, "steps": [{"terms": {"t": math.nan}}]}
