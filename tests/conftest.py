@@ -1,16 +1,20 @@
 """Every test gets an empty working directory and home, and none of the developer's settings."""
 
+import logging
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 from tests import programs
 from tests.postgres import running_postgres
+from tracking.cli import main
 from tracking.publish.local import mlflow_environment
 from tracking.settings import Home
 from tracking.store.database import Store
@@ -81,6 +85,31 @@ def run_cli(*arguments, code=0, cwd=None, **variables):
 @pytest.fixture
 def cli():
     return run_cli
+
+
+def call_cli(*arguments, code=0):
+    """The same within this process, which spares a second. Not for what only a real process
+    shows: its imports, signals, encodings or a user's modules."""
+    logger = logging.getLogger("rollbook")
+    printing, level = (logger.handlers, logger.propagate), logger.level
+    stops = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
+    try:
+        result = CliRunner().invoke(
+            main, list(map(str, arguments)), catch_exceptions=False, prog_name="rollbook"
+        )
+    finally:
+        logger.handlers, logger.propagate = printing
+        logger.setLevel(level)
+        for number, handler in stops.items():
+            signal.signal(number, handler)
+    assert result.exit_code == code, result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+@pytest.fixture
+def call():
+    return call_cli
 
 
 @pytest.fixture(scope="session")

@@ -12,14 +12,16 @@ def flawed():
     return record(simulate(0, 25, 8, hedging_bonus), label="flawed")
 
 
-def test_the_gate_fails_only_on_a_finding_and_only_if_asked(cli, flawed):
-    text = cli("audit", "flawed", "--reweight", "hedge=0").stdout
+def test_the_gate_fails_only_on_a_finding_and_only_if_asked(call, flawed):
+    text = call("audit", "flawed", "--reweight", "hedge=0").stdout
     assert f"Audit of flawed ({flawed.run_id})" in text
     assert "1 finding; 6 checks passed, 2 skipped." in text
     assert text.endswith("No longer found\n  suspect_term (hedge)\n")
-    cli("audit", "flawed", "--fail-on-finding", code=3)
+    call("audit", "flawed", "--fail-on-finding", code=3)
     record(simulate(0, 25, 8), label="sound", home="elsewhere")
-    assert "No findings" in cli("audit", "sound", "--fail-on-finding", "--home", "elsewhere").stdout
+    assert (
+        "No findings" in call("audit", "sound", "--fail-on-finding", "--home", "elsewhere").stdout
+    )
 
 
 def test_json_is_all_that_stdout_gets_and_its_query_runs(cli):
@@ -44,15 +46,15 @@ def test_json_is_all_that_stdout_gets_and_its_query_runs(cli):
         (["hedge=0", "hedge=1"], "keep one"),
     ],
 )
-def test_a_bad_weight_gets_one_line(cli, weights, cure):
-    done = cli("audit", "flawed", *(f"--reweight={weight}" for weight in weights), code=2)
+def test_a_bad_weight_gets_one_line(call, weights, cure):
+    done = call("audit", "flawed", *(f"--reweight={weight}" for weight in weights), code=2)
     [line] = done.stderr.splitlines()
     assert "--reweight" in line
     assert cure in line
 
 
-def test_it_makes_no_home(cli):
-    assert "there are no runs" in cli("audit", "latest", code=2).stderr
+def test_it_makes_no_home(call):
+    assert "there are no runs" in call("audit", "latest", code=2).stderr
     assert not list(Path().iterdir())
 
 

@@ -40,13 +40,13 @@ def test_text_and_json(cli):
 
 
 @pytest.mark.usefixtures("_runs")
-def test_the_gate(cli):
-    cli("compare", "new", "old")
+def test_the_gate(cli, call):
+    call("compare", "new", "old")
     assert "old is worse" in cli("compare", "new", "old", "--fail-if-worse", code=3).stderr
-    cli("compare", "new", "old", "--fail-if-worse", "--metric", "success")
-    cli("compare", "old", "new", "--fail-if-worse", "--lower-is-better", code=3)
+    call("compare", "new", "old", "--fail-if-worse", "--metric", "success")
+    call("compare", "old", "new", "--fail-if-worse", "--lower-is-better", code=3)
     record([{"task": "t", "error": "down"}], "broken")
-    done = cli("compare", "old", "broken", "--fail-if-worse", "--json", code=3)
+    done = call("compare", "old", "broken", "--fail-if-worse", "--json", code=3)
     assert "broken has no value" in done.stderr
     assert json.loads(done.stdout)["comparisons"][0]["difference"] is None
 
@@ -60,11 +60,11 @@ def test_the_gate(cli):
         (["old", "new", "--metric", "speed"], "use total_reward, success, score"),
     ],
 )
-def test_bad_input_gets_one_line(cli, arguments, cure):
-    (line,) = cli("compare", *arguments, code=2).stderr.splitlines()
+def test_bad_input_gets_one_line(call, arguments, cure):
+    (line,) = call("compare", *arguments, code=2).stderr.splitlines()
     assert cure in line
 
 
-def test_it_creates_no_home(cli):
-    cli("compare", "old", "new", code=2)
+def test_it_creates_no_home(call):
+    call("compare", "old", "new", code=2)
     assert not list(Path().iterdir())

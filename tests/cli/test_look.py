@@ -22,28 +22,28 @@ def snapshot():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
-def test_runs_lists_the_newest_first(cli, run):
+def test_runs_lists_the_newest_first(call, run):
     record([{"task": "a", "total_reward": 2}], "second")
-    _, _, newer, older = cli("runs").stdout.splitlines()
+    _, _, newer, older = call("runs").stdout.splitlines()
     assert "second" in newer
     assert older.split()[:9] == [
         *(run.run_id, "first", "evaluate", "tests.toys:Counter", "finished"),
         *("3", "0", "1.2500", "1.0000"),
     ]
-    listed = json.loads(cli("runs", "--json").stdout)
+    listed = json.loads(call("runs", "--json").stdout)
     assert [entry["summary"]["mean_total_reward"] for entry in listed] == [2, 1.25]
 
 
-def test_show_gives_the_summary_and_the_episodes(cli, run):
-    shown = cli("show", "first").stdout
+def test_show_gives_the_summary_and_the_episodes(call, run):
+    shown = call("show", "first").stdout
     assert "3 episodes of 3 tasks, 0 errored" in shown
     assert re.search(r"mean_total_reward +1.2500 +0.6290 to 1.8710", shown)
     assert "seed-2" in shown
-    assert json.loads(cli("show", "latest", "--json").stdout)["summary"] == run.metrics
+    assert json.loads(call("show", "latest", "--json").stdout)["summary"] == run.metrics
 
 
-def test_an_episode_reads_like_a_transcript(cli, run):
-    lines = cli("show", "first", "--episode", 1).stdout.splitlines()
+def test_an_episode_reads_like_a_transcript(call, run):
+    lines = call("show", "first", "--episode", 1).stdout.splitlines()
     assert [line.partition(" (0.")[0] for line in lines] == [
         "Episode 1 (task seed-0, seed 0, sample 0): ok, reward 1.5000, success yes",
         "",
@@ -69,22 +69,22 @@ def test_an_episode_reads_like_a_transcript(cli, run):
     ]
 
 
-def test_sql_in_each_format(cli, run):
+def test_sql_in_each_format(call, run):
     sql = "SELECT task, total_reward, score FROM episodes WHERE seed < 2 ORDER BY seed"
     rows = [
         {"task": "seed-0", "total_reward": 1.5, "score": None},
         {"task": "seed-1", "total_reward": 1.25, "score": None},
     ]
-    assert cli("sql", sql).stdout == (
+    assert call("sql", sql).stdout == (
         "task    total_reward  score\n"
         "------  ------------  -----\n"
         "seed-0           1.5   NULL\n"
         "seed-1          1.25   NULL\n"
     )
-    assert cli("sql", sql, "--format", "csv").stdout.split()[1:] == ["seed-0,1.5,", "seed-1,1.25,"]
-    assert json.loads(cli("sql", sql, "--format", "json").stdout) == rows
-    assert json.loads(cli("sql", "SELECT 1 WHERE 0", "--json").stdout) == []
-    cli("sql", sql, "--output", "rows.parquet")
+    assert call("sql", sql, "--format", "csv").stdout.split()[1:] == ["seed-0,1.5,", "seed-1,1.25,"]
+    assert json.loads(call("sql", sql, "--format", "json").stdout) == rows
+    assert json.loads(call("sql", "SELECT 1 WHERE 0", "--json").stdout) == []
+    call("sql", sql, "--output", "rows.parquet")
     assert pyarrow.parquet.read_table("rows.parquet").to_pylist() == rows
 
 
@@ -115,10 +115,10 @@ def test_a_models_text_stays_text(cli):
         (["sql", "SELECT 1", "--output", ".rollbook/rollbook.db"], "database"),
     ],
 )
-def test_bad_input_is_one_line_and_changes_nothing(cli, run, arguments, words):
+def test_bad_input_is_one_line_and_changes_nothing(call, run, arguments, words):
     Path("kept.csv").write_text("mine")
     before = snapshot()
-    done = cli(*arguments, code=2)
+    done = call(*arguments, code=2)
     assert words in done.stderr
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)
     assert snapshot() == before
@@ -139,11 +139,11 @@ def test_reading_writes_nothing_and_never_loads_mlflow(cli, run):
     assert snapshot() == before
 
 
-def test_reading_creates_no_home(cli):
-    assert cli("runs", "--json").stdout == "[]\n"
-    assert "no runs" in cli("show", "latest", code=2).stderr
-    assert "no runs" in cli("sql", "SELECT 1", code=2).stderr
-    assert "Published 0 runs" in cli("sync").stdout
+def test_reading_creates_no_home(call):
+    assert call("runs", "--json").stdout == "[]\n"
+    assert "no runs" in call("show", "latest", code=2).stderr
+    assert "no runs" in call("sql", "SELECT 1", code=2).stderr
+    assert "Published 0 runs" in call("sync").stdout
     assert list(Path().iterdir()) == []
 
 

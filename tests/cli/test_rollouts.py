@@ -75,10 +75,10 @@ def test_monitor_prints_each_step(cli, plan):
     ) in done.stdout
 
 
-def test_many_episodes_print_their_steps_only_when_asked(cli, plan):
+def test_many_episodes_print_their_steps_only_when_asked(call, plan):
     command = ("monitor", "--action-plan-file", plan, "--seeds", "0-10", "--no-mlflow")
-    assert "step 0:" not in cli(*command).stdout
-    assert cli(*command, "--verbose").stdout.count("step 0:") == 11
+    assert "step 0:" not in call(*command).stdout
+    assert call(*command, "--verbose").stdout.count("step 0:") == 11
 
 
 def test_the_reference_evaluation_gives_the_reference_summary(cli, plan):
@@ -102,16 +102,16 @@ def test_the_reference_evaluation_gives_the_reference_summary(cli, plan):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
-def test_a_plan_file_reads_however_it_was_saved(cli, plan, encoding):
+def test_a_plan_file_reads_however_it_was_saved(call, plan, encoding):
     text = f"Here is my “plan”:\n```json\n{plan.read_text()}```\n"
     Path("saved").write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    file = written(cli("replay", "--action-plan-file", "saved", "--no-mlflow"))
+    file = written(call("replay", "--action-plan-file", "saved", "--no-mlflow"))
     assert file["actions"] == json.loads(plan.read_text())
 
 
-def test_a_dropped_item_is_a_warning(cli):
+def test_a_dropped_item_is_a_warning(call):
     Path("plan").write_text('[{"intent": "jump"}, {"intent": "submit"}]')
-    done = cli("replay", "--action-plan-file", "plan", "--no-mlflow")
+    done = call("replay", "--action-plan-file", "plan", "--no-mlflow")
     assert 'item 1 has the intent "jump"' in done.stderr
 
 
@@ -144,10 +144,10 @@ def test_a_dropped_item_is_a_warning(cli):
         (["--no-such-option"], "No such option"),
     ],
 )
-def test_bad_input_is_one_line_and_leaves_nothing(cli, arguments, words):
+def test_bad_input_is_one_line_and_leaves_nothing(call, arguments, words):
     Path("bad.json").write_text('[5, {"intent": "run"}]')
     Path("torn.json").write_text('[\n{"intent": "submit"},]')
-    done = cli(*arguments, code=2)
+    done = call(*arguments, code=2)
     assert words in done.stderr
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)
     assert not Path(".rollbook").exists()

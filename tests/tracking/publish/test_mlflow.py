@@ -49,7 +49,7 @@ def everything(home=".rollbook"):
     return rows, {path: path.read_bytes() for path in files}
 
 
-def test_an_evaluation_agrees_in_its_file_in_mlflow_and_in_sql(cli, plan):
+def test_an_evaluation_agrees_in_its_file_in_mlflow_and_in_sql(cli, call, plan):
     done = cli(
         "evaluate", "--completion-command", "cat plan.json", "--seeds", "0,1,2", "--label", "first"
     )
@@ -69,7 +69,7 @@ def test_an_evaluation_agrees_in_its_file_in_mlflow_and_in_sql(cli, plan):
     }
 
     def sql(query):
-        return [tuple(row.values()) for row in json.loads(cli("sql", query, "--json").stdout)]
+        return [tuple(row.values()) for row in json.loads(call("sql", query, "--json").stdout)]
 
     assert dict(sql("SELECT name, value FROM metrics WHERE value IS NOT NULL")) == metrics
     assert sql(
@@ -91,7 +91,7 @@ def test_an_evaluation_agrees_in_its_file_in_mlflow_and_in_sql(cli, plan):
     table = client.load_table(run.info.experiment_id, "episodes.json")
     assert table["total_reward"].mean() == pytest.approx(metrics["mean_total_reward"])
 
-    assert cli("show", run.info.run_id).stdout.startswith(f"Run {file['run_id']}")
+    assert call("show", run.info.run_id).stdout.startswith(f"Run {file['run_id']}")
     before = everything()
     assert cli("sync").stdout == "Published 0 runs; 1 needed nothing.\n"
     assert everything() == before
@@ -183,7 +183,8 @@ def test_checkpoints_nest_under_one_parent_that_charts_them():
     assert "Along the training" in (artifacts(runs["sft"]) / "report.html").read_text()
 
 
-def test_evaluations_that_start_together_in_an_empty_folder_all_reach_mlflow(cli):
+def test_evaluations_that_start_together_in_an_empty_folder_all_reach_mlflow(cli, monkeypatch):
+    monkeypatch.setenv("ROLLBOOK_CACHE_DIR", "empty")  # so that MLflow must create its database
     toy = ("--env", "tests.toys:Counter", "--policy", "tests.toys:add_one")
     with ThreadPoolExecutor(3) as pool:
         done = pool.map(lambda step: cli("evaluate", *toy, "--checkpoint-step", step), range(3))
