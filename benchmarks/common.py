@@ -16,10 +16,15 @@ def hardware() -> str:
     return f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
 
 
+def neutral_environment() -> dict[str, str]:
+    """None of the user's settings, and bytecode kept as after an ordinary install."""
+    dropped = ("ROLLBOOK_", "MLFLOW_", "INSPECT_", "PYTHONDONTWRITEBYTECODE")
+    return {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
+
+
 def timed(command: Sequence[str], cwd: Path, **variables: str) -> tuple[float, str]:
     """The seconds that a whole command takes, and what it printed."""
-    ours = ("ROLLBOOK_", "MLFLOW_")
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    inherited = neutral_environment()
     began = time.perf_counter()
     done = subprocess.run(
         command, cwd=cwd, env=inherited | variables, check=True, stdout=subprocess.PIPE, text=True

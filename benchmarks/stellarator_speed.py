@@ -13,6 +13,11 @@ from benchmarks.common import ROLLBOOK, ROOT, hardware, timed
 
 COMMAND = "cat plan.json"
 ROUNDS = 3
+HOMES = {
+    "empty cache, new home": "first",
+    "warm cache, new home": "second",
+    "warm cache, used home": "first",
+}
 
 
 def evaluate(folder: Path, home: str, cache: str, *options: str) -> tuple[float, Any]:
@@ -26,24 +31,29 @@ def evaluate(folder: Path, home: str, cache: str, *options: str) -> tuple[float,
     return seconds, [episode["trace"] | {"episode_id": None} for episode in episodes]
 
 
+def one_round(folder: Path) -> tuple[dict[str, float], list[Any]]:
+    """The seconds of the baseline and then of each case, and each case's traces."""
+    folder.mkdir(exist_ok=True)
+    shutil.copy(ROOT / "examples" / "plan.json", folder)
+    baseline = [sys.executable, "-m", "benchmarks.stellarator_baseline", COMMAND]
+    seconds, output = timed(baseline, folder, PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1")
+    times, results = {f"baseline, {json.loads(output)['solves']} solves": seconds}, []
+    for case, home in HOMES.items():
+        times[case], traces = evaluate(folder, home, "cache")
+        results.append(traces)
+    return times, results
+
+
 def main() -> None:
     times = defaultdict(list)
     results = []
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        shutil.copy(ROOT / "examples" / "plan.json", folder)
         for turn in range(ROUNDS):
-            baseline = [sys.executable, "-m", "benchmarks.stellarator_baseline", COMMAND]
-            seconds, output = timed(baseline, folder, PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1")
-            times[f"baseline, {json.loads(output)['solves']} solves"].append(seconds)
-            for case, home in {
-                "empty cache, new home": f"first-{turn}",
-                "warm cache, new home": f"second-{turn}",
-                "warm cache, used home": f"first-{turn}",
-            }.items():
-                seconds, traces = evaluate(folder, home, f"cache-{turn}")
-                times[case].append(seconds)
-                results.append(traces)
+            folder = Path(name, str(turn))
+            seconds, traces = one_round(folder)
+            results += traces
+            for case, value in seconds.items():
+                times[case].append(value)
         for workers in ("1", "2"):
             for _ in ("empty", "warm"):
                 results.append(evaluate(folder, "more", f"own-{workers}", "--workers", workers)[1])

@@ -1,0 +1,16 @@
+"""Three stellarator seeds, whole command and MLflow included, beside the 18-solve baseline."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.speed.table import Line, Target, require
+from benchmarks.stellarator_speed import one_round
+
+
+def measure(folder: Path, scale: float) -> Iterator[Line]:
+    times, traces = one_round(folder)
+    require(all(found == traces[0] for found in traces), "the cache changed a result")
+    (baseline, reference), *cases = times.items()
+    for case, seconds in cases:
+        target = Target(1 / 3 if case.startswith("empty") else 1 / 10)
+        yield Line(f"three stellarator seeds: {case}", seconds, baseline, reference, "s", target)

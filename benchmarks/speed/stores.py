@@ -1,0 +1,55 @@
+"""Large stores, made quickly: a thousand episodes are played, and SQL copies their rows."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from benchmarks.speed import furnace
+from tracking.run import Run, now
+from tracking.settings import Home
+from tracking.store.database import Store
+from tracking.store.episodes import add_episodes
+from tracking.store.rows import COLUMNS
+from tracking.store.runs import add_run
+
+EPISODE_TABLES = {table.name: table.columns.keys() for table in COLUMNS}
+_PLAYED = 1000
+
+
+def new_run(home: Home, label: str) -> str:
+    """An empty evaluation, whose id follows from its label."""
+    run = Run(run_id=label.encode().hex(), label=label, kind="evaluate", env=furnace.ENV)
+    with Store(home, write=True) as store:
+        add_run(store, run.model_copy(update={"status": "finished", "finished_at": now()}))
+    return run.run_id
+
+
+def played(path: Path, count: int = _PLAYED, variant: int = 0) -> Home:
+    """A home with one run, `played`, of real episodes."""
+    home = Home(path)
+    run_id = new_run(home, "played")
+    with Store(home, write=True) as store:
+        add_episodes(store, run_id, list(enumerate(furnace.play(count, variant))))
+    return home
+
+
+def fill(home: Home, run_id: str, count: int, source: Home) -> None:
+    """Give a run `count` episodes: the source's, again and again under new seeds."""
+    with closing(sqlite3.connect(home.store_file)) as database:
+        database.execute("PRAGMA synchronous = OFF")
+        database.execute("ATTACH ? AS source", (str(source.store_file),))
+        [[size]] = database.execute("SELECT count(*) FROM source.rb_episodes")
+        [[last_id]] = database.execute("SELECT coalesce(max(episode_id), 0) FROM main.rb_episodes")
+        for done in range(0, count, size):
+            shifted = {"episode_id": f"episode_id + {last_id + done}"}
+            seed = f"seed + {done // furnace.SAMPLES}"
+            head = {"run_id": f"'{run_id}'", "position": f"position + {done}"}
+            head |= {"seed": seed, "task": f"'seed-' || ({seed})"}
+            with database:
+                for table, columns in EPISODE_TABLES.items():
+                    changed = shifted | head if table == "rb_episodes" else shifted
+                    database.execute(
+                        f"INSERT INTO main.{table} ({', '.join(columns)}) "
+                        f"SELECT {', '.join(changed.get(name, name) for name in columns)} "
+                        f"FROM source.{table} WHERE episode_id <= {count - done}"
+                    )

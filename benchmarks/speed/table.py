@@ -1,0 +1,60 @@
+"""A line of the table, with its verdict."""
+
+from typing import NamedTuple
+
+HEADING = (
+    "| work | Rollbook | beside | reference | ratio | target | met |\n|---|--:|---|--:|--:|---|---|"
+)
+
+
+class Target(NamedTuple):
+    """Limits our cost over the reference's: `Target(1 / 30)` asks for a thirtieth."""
+
+    most: float
+
+    def ratio(self, ours: float, reference: float) -> str:
+        if self.most < 1:
+            return f"{reference / ours:.1f} times less"
+        return f"{ours / reference:.2f} times"
+
+    def __str__(self) -> str:
+        if self.most < 1:
+            return f"{1 / self.most:.0f} times less"
+        return f"at most {self.most:g} times" if self.most > 1 else "less"
+
+
+class Line(NamedTuple):
+    """Two costs in one unit."""
+
+    work: str
+    ours: float
+    beside: str
+    reference: float
+    unit: str
+    target: Target | None = None
+
+    def __str__(self) -> str:
+        ours, reference, target = self.ours, self.reference, self.target
+        cells = (
+            *(self.work, self._figure(ours), self.beside, self._figure(reference)),
+            (target or Target(1)).ratio(ours, reference),
+            *((str(target), self._verdict(target)) if target else ("", "")),
+        )
+        return f"| {' | '.join(cells)} |"
+
+    def _verdict(self, target: Target) -> str:
+        return "yes" if self.ours <= self.reference * target.most else "**no**"
+
+    def _figure(self, value: float) -> str:
+        return f"{value:,.0f} {self.unit}" if value >= 100 else f"{value:.3g} {self.unit}"
+
+
+def scaled(count: int, scale: float) -> int:
+    """A multiple of four, so that every task has all its samples."""
+    return max(round(count * scale / 4), 2) * 4
+
+
+def require(condition: bool, failure: str) -> None:
+    """A figure is worth nothing unless both sides did the work."""
+    if not condition:
+        raise SystemExit(f"The benchmark is void: {failure}")
