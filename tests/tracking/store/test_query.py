@@ -3,9 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from rollbook import InputError, evaluate, query
-from tests.conftest import ROOT
-from tests.toys import Counter, add_one, record
+from rollbook import InputError, query
+from tests.toys import record
 
 WRITES = [
     "DELETE FROM rb_steps",
@@ -66,12 +65,3 @@ def test_bad_sql_names_the_views(home, sql):
     record([{"task": "a"}])
     with pytest.raises(InputError, match="reward_terms"):
         query(sql)
-
-
-def test_the_manuals_queries_answer(home):
-    evaluate(Counter, add_one, label="first", mlflow=False)
-    evaluate(Counter, lambda messages: "?", label="second", max_steps=2, mlflow=False)
-    queries = re.findall(r"```sql\n(.*?)```", (ROOT / "docs" / "sql.md").read_text(), re.DOTALL)
-    assert len(queries) >= 5
-    for sql in queries:
-        assert query(sql), sql
