@@ -39,3 +39,8 @@ def git():
 def chromium():
     names = ("chromium", "chromium-browser", "google-chrome")
     return require(next(filter(None, map(shutil.which, names)), None), "Chromium")
+
+
+def docker_compose():
+    """Only to read the file, which needs no container engine."""
+    return require(shutil.which("docker-compose"), "docker-compose")
