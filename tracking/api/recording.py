@@ -91,7 +91,7 @@ class Recording:
     def _stop(self, error: BaseException) -> bool:
         """End a run that was cut short, and say whether to publish it."""
         is_interrupt = isinstance(error, KeyboardInterrupt)
-        if is_interrupt:
+        if is_interrupt or isinstance(error, StoreError):
             self.store.stop_waiting()
         is_wanted = self._reopen or (is_interrupt and self._plan is not None)
         # If the store is what failed, the first error says so, and the run shows as interrupted.

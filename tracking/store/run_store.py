@@ -35,6 +35,7 @@ class RunStore(Store):
         self._turn = threading.RLock()
         self._released = threading.Event()
         self._give_up_at: float | None = None
+        self._is_patient = True
         super().__init__(home, write=True)
 
     def begin(self, run: Run, plan: dict[str, Any] | None = None) -> Run:
@@ -107,15 +108,15 @@ class RunStore(Store):
             try:
                 return work()
             except StoreUnavailableError as error:
-                if self._give_up_at is None:
+                if self._is_patient and self._give_up_at is None:
                     self._give_up_at = time.monotonic() + PATIENCE_S
                     log.warning("%s. Trying again for %g s", error, PATIENCE_S)
-                if time.monotonic() >= self._give_up_at:
+                if not self._is_patient or time.monotonic() >= (self._give_up_at or 0):
                     raise StoreError(str(error)) from error
                 time.sleep(_RETRY_EVERY_S)
 
     def stop_waiting(self) -> None:
-        self._give_up_at = 0.0
+        self._is_patient = False
 
     def _last_receipt(self) -> str | None:
         with super().writing() as connection:

@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from contextlib import chdir, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import rollbook
 from tests import programs
@@ -33,25 +34,20 @@ EPISODES = [
 ]
 
 
-class _Failing(Counter):
-    def reset(self, seed, scenario=None, difficulty=None):
-        if seed == 3:
-            raise rollbook.InputError("the key has expired")
-        return self.start(seed)
-
-    start = Counter.reset
+def _reset_until_3(env, seed, *_, reset=Counter.reset):
+    if seed == 3:
+        raise rollbook.InputError("the key has expired")
+    return reset(env, seed)
 
 
 def fill(home):
     """Awkward values, a checkpoint under its parent, and an evaluation that stopped half way."""
     record(EPISODES, "odd", home)
     record(EPISODES[:1], "sft", home, env="e", checkpoint_step=100)
-    Counter.reset = _Failing.reset
-    with suppress(rollbook.InputError):
+    with patch.object(Counter, "reset", _reset_until_3), suppress(rollbook.InputError):
         rollbook.evaluate(
             Counter, add_one, seeds="0-5", workers=1, label="half", home=home, mlflow=False
         )
-    Counter.reset = _Failing.start
 
 
 def main():

@@ -43,8 +43,13 @@ def test_opening_to_read_creates_nothing(home):
 def test_a_newer_store_is_refused(store, home, write):
     with store.writing() as connection:
         connection.execute(text("UPDATE rb_version SET version_num = '9999'"))
+    store.close()
+    files = {path: path.read_bytes() for path in home.path.iterdir()}
     with pytest.raises(RollbookError, match="newer Rollbook"):
         Store(home, write=write)
+    assert {path: path.read_bytes() for path in home.path.iterdir()} == files
+    with store.reading() as connection:
+        assert connection.scalar(text("SELECT version_num FROM rb_version")) == "9999"
 
 
 def test_processes_can_create_the_store_together(home):

@@ -1,0 +1,189 @@
+import functools
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from rollbook import InputError, evaluate, query
+from tests.toys import Counter, add_one, record
+from tracking.api.evaluate import replay_plan
+from tracking.api.resume import resume
+from tracking.rollout.fingerprint import fingerprint
+
+trouble = {}
+asked = []
+
+
+class Moody(Counter):
+    def reset(self, seed, scenario=None, difficulty=None):
+        asked.append(seed)
+        if seed in trouble:
+            raise trouble[seed]
+        return super().reset(seed)
+
+
+@pytest.fixture(autouse=True)
+def _calm():
+    trouble.clear()
+
+
+def stopped(policy=add_one, env=Moody, **options):
+    """A run of seeds 0 to 5 that is interrupted at seed 3."""
+    trouble[3] = KeyboardInterrupt()
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(env, policy, **{"seeds": "0-5", "workers": 1, "mlflow": False, **options})
+    trouble.clear()
+    asked.clear()
+
+
+def go_on(*policy, **options):
+    return resume("latest", *policy, mlflow=False, **options)
+
+
+def records(result):
+    return [e.model_dump(exclude={"turns": {"__all__": {"latency_s"}}}) for e in result.episodes()]
+
+
+def test_only_what_is_missing_is_played(home):
+    options = {"seeds": "0,0,1-5", "samples": 2, "max_steps": 3, "workers": 1}
+    unbroken = evaluate(Moody, add_one, **options, mlflow=False)
+    stopped(**options, output_dir="out")
+    result = go_on(workers=3)
+    assert sorted(asked) == [3, 3, 4, 4, 5, 5]
+    assert (records(result), result.metrics) == (records(unbroken), unbroken.metrics)
+    assert (result.run.status, result.run.params) == ("finished", unbroken.run.params)
+    assert list(Path("out").resolve().iterdir()) == [result.file]
+
+
+def test_errors_are_retried_only_when_asked(home):
+    trouble[1] = OSError("flaky")
+    first = evaluate(Moody, add_one, mlflow=False, output_dir="out")
+    trouble.clear()
+    asked.clear()
+    assert (go_on().run, asked) == (first.run, [])
+    again = go_on(retry_errors=True)
+    assert (asked, again.metrics["error_episode_count"]) == ([1], 0)
+    assert query("SELECT count(*) AS n FROM rb_episodes") == [{"n": 4}]
+    assert query("SELECT value FROM metrics WHERE name = 'error_episode_count'") == [{"value": 0}]
+    [file] = Path("out").iterdir()
+    assert json.loads(file.read_text())["summary"]["error_episode_count"] == 0
+
+
+def test_a_run_that_stops_before_its_first_episode_can_go_on():
+    stopped(seeds="3-4")
+    trouble[3] = InputError("the key has expired")
+    with pytest.raises(InputError, match="expired"):
+        go_on()
+    trouble.clear()
+    assert go_on().metrics["episode_count"] == 2
+
+
+def test_a_changed_environment_is_refused(monkeypatch):
+    stopped()
+    with pytest.raises(InputError, match=r"Moody, not tests\.toys:Counter"):
+        go_on(env=Counter)
+    monkeypatch.setattr(Moody, "version", "2")
+    with pytest.raises(InputError, match=r"played version 1 .* this is version 2"):
+        go_on()
+    assert query("SELECT status FROM runs") == [{"status": "interrupted"}]
+
+
+def adding(amount, api_key="first-key"):
+    calls = 0
+
+    def policy(messages):
+        nonlocal calls
+        calls += bool(api_key)
+        return json.dumps({"add": amount})
+
+    return policy
+
+
+def test_objects_are_given_again_and_checked(caplog):
+    policy = adding(1)
+    stopped(policy, Moody())
+    assert re.search(r"rollbook\.resume\('\w+', env=\.\.\., policy=\.\.\., mlflow=F", caplog.text)
+    with pytest.raises(InputError, match=r"Python object.*env=\.\.\."):
+        go_on(policy)
+    with pytest.raises(InputError, match=r"Python object.*policy=\.\.\."):
+        go_on(env=Moody())
+    for other in (adding(2), add_one):
+        with pytest.raises(InputError, match="code or settings differ"):
+            go_on(other, env=Moody())
+    assert go_on(policy, env=Moody()).metrics["success_rate"] == 1
+
+
+def test_a_fingerprint_follows_code_and_settings_but_not_state_or_keys():
+    class Agent:
+        def __init__(self, heat, calls=0):
+            self.heat, self.calls = heat, calls
+
+        def __call__(self, messages):
+            self.calls += 1
+
+    assert fingerprint(adding(1)) == fingerprint(adding(1, "another-key"))
+    assert fingerprint(Agent(1)) == fingerprint(Agent(1, calls=9))
+    different = [Agent(1), Agent(2), lambda m: "a", lambda m: "b", lambda m, k=1: "b", print]
+    different += [functools.partial(adding, amount) for amount in (1, 2)]
+    assert len(set(map(fingerprint, different))) == len(different)
+
+
+def test_a_mended_function_is_taken_with_a_warning(monkeypatch, caplog):
+    stopped()
+    monkeypatch.setattr(add_one, "__code__", (lambda messages: '{"add": 2}').__code__)
+    assert go_on().run.status == "finished"
+    assert "the code of tests.toys:add_one has changed" in caplog.text
+
+
+def test_a_masked_command_is_given_again_and_runs_where_it_began(home, caplog):
+    Path("answer").write_text('{"add": 9}')
+    stopped(None, completion_command="API_KEY=hunter22 cat answer")
+    assert "--completion-command AS_BEFORE" in caplog.text
+    assert "hunter22" not in caplog.text + str(query("SELECT * FROM rb_plans"))
+    Path("elsewhere").mkdir()
+    os.chdir("elsewhere")
+    for masked in (None, "API_KEY=*** cat answer"):
+        with pytest.raises(InputError, match="give --completion-command again"):
+            go_on(completion_command=masked, home=home.path)
+    with pytest.raises(InputError, match=r"name is API_KEY=\*\*\* cat other"):
+        go_on(completion_command="API_KEY=hunter22 cat other", home=home.path)
+    result = go_on(completion_command="API_KEY=replaced cat answer", home=home.path)
+    assert (result.metrics["episode_count"], result.metrics["parsed_rate"]) == (6, 1)
+
+
+@pytest.mark.parametrize(("kind", "seeds"), [("monitor", "0-5"), ("replay", 3)])
+def test_a_plan_goes_on_without_its_file(kind, seeds):
+    Path("plan.txt").write_text('My plan: [{"add": 1}, {"add": 1}]')
+    unset = dict.fromkeys(["completion_file", "label", "output_dir", "home"])
+    options = {"action_plan_file": Path("plan.txt"), "env": f"{__name__}:Moody", "workers": 1}
+    play = functools.partial(replay_plan, kind, seeds=seeds, mlflow=False, **options, **unset)
+    unbroken = play()
+    trouble[3] = KeyboardInterrupt()
+    with pytest.raises(KeyboardInterrupt):
+        play()
+    trouble.clear()
+    Path("plan.txt").unlink()
+    assert records(go_on()) == records(unbroken)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"kind": "train"}, "resume_from_checkpoint"),
+        ({"kind": "log"}, "no plan to resume"),
+        ({"kind": "import"}, "no plan to resume"),
+        ({"checkpoint_step": 5}, "name one of them"),
+    ],
+)
+def test_a_run_without_a_plan_is_explained(fields, words):
+    record([{"task": "a"}], **fields)
+    with pytest.raises(InputError, match=words):
+        resume("run")
+
+
+def test_resuming_makes_no_home():
+    with pytest.raises(InputError, match="there are no runs"):
+        go_on()
+    assert not Path(".rollbook").exists()

@@ -1,0 +1,104 @@
+import shutil
+import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import psycopg
+import pytest
+from alembic import command
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from rollbook import Episode, RollbookError, query
+from tests.conftest import ROOT
+from tests.tracking.store.saved_stores import EPISODES, FOLDER
+from tracking.api.look import list_runs, show_run
+from tracking.api.resume import resume
+from tracking.store import schema, tables
+from tracking.store.database import Store
+from tracking.store.query import VIEWS
+
+REVISIONS = [f"{number:04}" for number in range(1, int(schema.REVISION) + 1)]
+
+
+def restore(home, revision):
+    if home.database_url:
+        with psycopg.connect(home.database_url) as connection:
+            connection.execute((FOLDER / f"{revision}.sql").read_text())
+    else:
+        home.create()
+        shutil.copy(FOLDER / f"{revision}.sqlite", home.store_file)
+
+
+def stored_revision():
+    return query("SELECT version_num FROM rb_version")[0]["version_num"]
+
+
+def contents():
+    views = {view: sorted(map(repr, query(f"SELECT * FROM {view}"))) for view in VIEWS.split(", ")}
+    return views, list_runs(), list(map(repr, show_run("odd").episodes()))
+
+
+def files(home):
+    return {path: path.read_bytes() for path in home.path.glob("*")}
+
+
+@pytest.mark.parametrize("revision", REVISIONS)
+def test_a_saved_store_of_each_schema_opens_whole(home, revision):
+    restore(home, revision)
+    untouched = files(home)
+    before = views, _, episodes = contents()
+    assert all(views.values())
+    assert episodes == [repr(Episode(**episode)) for episode in EPISODES]
+    assert (stored_revision(), files(home)) == (revision, untouched)
+
+    with Store(home, write=True) as store, store.reading() as connection:
+        options = {"version_table": schema.VERSION_TABLE}
+        context = MigrationContext.configure(connection, opts=options)
+        assert compare_metadata(context, tables.metadata) == []
+    assert (stored_revision(), contents()) == (schema.REVISION, before)
+    assert resume("half", mlflow=False).metrics["episode_count"] == 6
+
+
+def test_processes_upgrade_together_after_one_backup(home):
+    restore(home, "0001")
+    script = "from tests.toys import record; import sys; record([{'task': 'a'}], home=sys.argv[1])"
+    with ThreadPoolExecutor(2) as pool:
+        start = [sys.executable, "-c", script, home.path]
+        assert list(pool.map(lambda _: subprocess.call(start, cwd=ROOT), range(2))) == [0, 0]
+    assert len(list_runs()) == 6
+    if not home.database_url:
+        [backup] = home.path.glob("*.backup*")
+        saved = f"{(FOLDER / '0001.sqlite').as_uri()}?immutable=1"
+        with (
+            closing(sqlite3.connect(backup)) as ours,
+            closing(sqlite3.connect(saved, uri=True)) as it,
+        ):
+            assert list(ours.iterdump()) == list(it.iterdump())
+
+
+def test_an_upgrade_that_fails_changes_nothing(home, monkeypatch):
+    def upgrade_and_stop(*arguments, upgrade=command.upgrade):
+        upgrade(*arguments)
+        raise KeyboardInterrupt
+
+    restore(home, "0001")
+    before = contents()
+    with monkeypatch.context() as patch:
+        patch.setattr(command, "upgrade", upgrade_and_stop)
+        with pytest.raises(KeyboardInterrupt):
+            Store(home, write=True)
+    assert (stored_revision(), contents()) == ("0001", before)
+    Store(home, write=True).close()
+    assert stored_revision() == schema.REVISION
+
+
+@pytest.mark.parametrize("home", ["sqlite"], indirect=True)
+def test_without_a_backup_there_is_no_upgrade(home):
+    restore(home, "0001")
+    (home.path / "rollbook.db.0001.backup").mkdir()
+    with pytest.raises(RollbookError, match=r"0001\.backup"):
+        Store(home, write=True)
+    assert stored_revision() == "0001"
