@@ -77,7 +77,8 @@ def _draw_pairs(axes: Axes, lines: Sequence[Line], keys: Sequence[str | None]) -
         value, low, high = np.array(shown, dtype=np.float64).T
         places = np.arange(len(lines)) + 0.32 * (side - 0.5)
         axes.hlines(places, low, high, colour, linewidth=2, alpha=0.5)
-        axes.scatter(value, places, 26, colour, marker=marker, zorder=3).set_url(link(keys[side]))
+        marks = axes.scatter(value, places, 26, colour, marker=marker, zorder=3)
+        marks.set_urls([link(keys[side])])
     axes.set_yticks(range(len(lines)), [_folded(line.name) for line in lines], fontsize=9.5)
     axes.tick_params(axis="y", length=0)
     axes.set_ylim(len(lines) - 0.5, -0.5)
@@ -110,7 +111,7 @@ def _write_changes(axes: Axes, lines: Sequence[Line], has_head: bool) -> None:
             continue
         text = _amount(change.difference, kind, "+") + " points" * (kind == "rate")
         bounds = " to ".join(_amount(bound, kind, "+") for bound in change.interval or ())
-        verdict = change.verdict.replace("not_distinguishable", "no clear change")
+        verdict = change.verdict.replace("not_distinguishable", "unclear")
         colour = _VERDICTS[change.verdict]
         weight = "normal" if colour == GREY else "bold"
         axes.text(columns[-1], place - 0.02, text, fontsize=9.5, va="baseline", weight=weight)

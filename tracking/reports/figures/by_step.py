@@ -21,7 +21,7 @@ _LOOKS = (
 )
 # In inches.
 _WIDE, _SMALL, _BETWEEN, _FOOT = 2.1, 1.05, 0.54, 0.22
-_LEFT, _RIGHT, _BESIDE = 0.64, 0.2, 0.54
+_LEFT, _RIGHT, _BESIDE, _LEGEND = 0.64, 0.2, 0.54, 0.34
 _MANY_DOTS = 200
 _SPIKE = 5
 """How many times the range of ordinary values a spike lies outside it."""
@@ -62,7 +62,7 @@ def curve_sheet(
     rows = [([panel], 1, _WIDE * (0.65 if index else 1)) for index, panel in enumerate(wide)]
     rows += [(list(small[at : at + across]), across, _SMALL) for at in range(0, len(small), across)]
     level = sum(height + _BETWEEN for *_, height in rows) + _FOOT
-    figure = sheet(heading, caption, level)
+    figure = sheet(heading, caption, level + _LEGEND * any(map(_has_long_legend, wide)))
     level += _BETWEEN / 2
     steps = [step for p in (*wide, *small) for c in p.curves for step, *_ in (*c.points, *c.raw)]
     for panels, count, height in rows:
@@ -70,7 +70,8 @@ def curve_sheet(
         pitch = (WIDTH - _RIGHT - _LEFT + _BESIDE) / count
         for index, panel in enumerate(panels):
             axes = add_panel(figure, _LEFT + index * pitch, level, pitch - _BESIDE, height)
-            name_panel(axes, label(panel.title, 80 // count))
+            title = label(panel.title, 104 // count)
+            name_panel(axes, title, 9.5 if len(title) <= 80 // count else 7.5)
             _draw(axes, panel, count == 1, bars)
             _mark_steps(axes, min(0, *steps), max(steps), 10 if count == 1 else 4)
     figure.text(0.53, 0.08 / figure.get_figheight(), "training step", fontsize=9.5, ha="center")
@@ -106,7 +107,7 @@ def _draw(axes: Axes, panel: Panel, is_wide: bool, bars: bool) -> None:
         marks.set_urls([link(point.key) for point in curve.points])
         handles.append(marks)
     if len(handles) > 1:
-        _legend(axes, handles, [curve.name for curve in panel.curves])
+        _legend(axes, handles, panel)
     axes.yaxis.grid(color=GRID, linewidth=0.6)
     if panel.is_rate:
         axes.set(ylim=(-0.05, 1.05), yticks=[0, 0.5, 1])
@@ -114,16 +115,29 @@ def _draw(axes: Axes, panel: Panel, is_wide: bool, bars: bool) -> None:
     else:
         axes.yaxis.set_major_locator(round_ticks(6 if is_wide else 4))
         _frame(axes, panel)
+        _spell_out_powers(axes)
 
 
-def _legend(axes: Axes, handles: Sequence[Artist], names: Sequence[str]) -> None:
-    is_long = sum(map(len, names)) > 45
+def _spell_out_powers(axes: Axes) -> None:
+    """GRPO's loss is often near 1e-8, and Matplotlib would write that factor over the title."""
+    size = max(map(abs, axes.get_ylim()))
+    if not 1e-3 < size < 1e5:
+        axes.yaxis.set_major_formatter(lambda y, _: f"{y:.3g}" if abs(y) > 1e-9 * size else "0")
+
+
+def _has_long_legend(panel: Panel) -> bool:
+    return len(panel.title) + sum(len(curve.name) + 6 for curve in panel.curves) > 90
+
+
+def _legend(axes: Axes, handles: Sequence[Artist], panel: Panel) -> None:
+    """Beside the title if it fits there, and else above it."""
+    is_long = _has_long_legend(panel)
     axes.legend(
         handles,
-        [label(name, 22) for name in names],
+        [label(curve.name, 32) for curve in panel.curves],
         loc="lower right",
-        bbox_to_anchor=(1, 1),
-        ncols=3 if is_long else len(names),
+        bbox_to_anchor=(1, 1.1 if is_long else 1),
+        ncols=3 if is_long else len(handles),
         fontsize=8 if is_long else 8.5,
         frameon=False,
         markerscale=1.4,

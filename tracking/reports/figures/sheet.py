@@ -32,8 +32,8 @@ def add_panel(figure: Figure, left: float, bottom: float, width: float, height: 
     return axes
 
 
-def name_panel(axes: Axes, text: str) -> None:
-    axes.set_title(text, loc="left", fontsize=9.5, y=1, pad=5)
+def name_panel(axes: Axes, text: str, size: float = 9.5) -> None:
+    axes.set_title(text, loc="left", fontsize=size, y=1, pad=5)
 
 
 def link(key: str | None) -> str | None:
