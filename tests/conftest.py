@@ -14,13 +14,19 @@ from hypothesis import HealthCheck, settings
 
 from tests import programs
 from tests.postgres import running_postgres
-from tracking.cli import main
 from tracking.publish.local import mlflow_environment
 from tracking.settings import Home
 from tracking.store.database import Store
 
 ROOT = Path(__file__).parent.parent
 ROLLBOOK = str(Path(sys.executable).with_name("rollbook"))
+
+# Each worker takes the next file when it is free, so a long one must not come last.
+SLOWEST_FIRST = (
+    *("test_mlflow", "test_grpo", "test_browser", "test_faults", "test_demo", "test_ray"),
+    *("test_hf", "test_team", "test_packaging", "test_rollouts", "test_readme", "test_examples"),
+    *("test_physics", "test_solver_pool", "test_hf_models", "test_notebook", "test_workers"),
+)
 
 settings.register_profile(
     "seeded",
@@ -41,6 +47,12 @@ def pytest_configure():
     os.environ.update(mlflow_environment(), SHELL="/bin/sh")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    ranks = {name: rank for rank, name in enumerate(SLOWEST_FIRST)}
+    items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
+
+
 def pytest_terminal_summary(terminalreporter):
     skipped = terminalreporter.stats.get("skipped", [])
     if missing := sorted({report.longrepr[2].removeprefix("Skipped: ") for report in skipped}):
@@ -49,7 +61,8 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(scope="session", autouse=True)
 def solver_cache(tmp_path_factory):
-    """Empty at the start of a test run, and shared by all its processes."""
+    """Solved designs and MLflow's empty database: none at the start of a test run, and shared
+    by all its processes."""
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "solver-cache"
     os.environ["ROLLBOOK_CACHE_DIR"] = str(folder)
@@ -90,6 +103,8 @@ def cli():
 def call_cli(*arguments, code=0):
     """The same within this process, which spares a second. Not for what only a real process
     shows: its imports, signals, encodings or a user's modules."""
+    from tracking.cli import main
+
     logger = logging.getLogger("rollbook")
     printing, level = (logger.handlers, logger.propagate), logger.level
     stops = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
