@@ -8,7 +8,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, cast
 
@@ -84,6 +84,14 @@ def open_text(path: Path, option: str) -> Iterator[IO[str]]:
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read {path} ({reason}): check {option}") from error
+
+
+def check_gzip(path: Path) -> None:
+    """Refuse at once what would otherwise be refused after minutes of reading it line by line."""
+    if starts_with(path, _GZIP_HEADER):
+        with suppress(OSError, EOFError, zlib.error), _Unpacking(path) as file:
+            while file.read1(2**20):
+                pass
 
 
 def read_text(path: Path, option: str) -> str:

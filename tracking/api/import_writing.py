@@ -14,9 +14,9 @@ from tracking.run import CHECKPOINTS, Run
 from tracking.settings import Home
 from tracking.store import runs
 from tracking.store.database import Store
-from tracking.store.deletion import delete_run
 from tracking.store.episodes import add_episodes
 from tracking.store.run_store import RunStore
+from tracking.store.undoing import undo_run
 
 # In a run's provenance until its last write, so that the next import knows a killed one.
 _UNFINISHED = "unfinished_import"
@@ -89,7 +89,7 @@ class Writer:
             except BaseException:
                 with suppress(RollbookError):  # then the next import clears them
                     for run in reversed(self._begun):
-                        _remove(store, run)
+                        undo_run(store, run.run_id)
                 raise
 
     def _write(self, placed: Placed, others: Sequence[Placed]) -> None:
@@ -131,11 +131,4 @@ def _clear_killed(store: Store, run_id: str) -> None:
     if run and run.status == "running":
         raise InputError(f"another process is importing this as run {run_id}: let it finish")
     if run and _UNFINISHED in run.provenance:
-        _remove(store, run)
-
-
-def _remove(store: Store, run: Run) -> None:
-    delete_run(store, run.run_id)
-    parent = _stored(store, run.parent_run_id) if run.parent_run_id else None
-    if parent and parent.kind == CHECKPOINTS:
-        runs.discard_if_empty(store, parent)
+        undo_run(store, run.run_id)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Never
 
 from tqdm import tqdm
 
@@ -120,12 +121,17 @@ class _Import:
             return {}
         home = self.home
         if self.dry_run:  # summaries come from a store, so it gets one that is thrown away
-            home, placed = Home(scratch), [one._replace(is_new=True) for one in placed]
+            home, placed = Home(scratch), list(map(_as_new, placed))
         total = sum(one.staged.episode_count for one in placed if one.is_new)
         with _progress(f"Storing {source.name}", total) as bar:
             writer = Writer(home, bar.update)
             writer.write(placed)
         return writer.written
+
+
+def _as_new(placed: Placed) -> Placed:
+    parent_id = placed.staged.draft.parent and placed.run.parent_run_id
+    return Placed(placed.staged, placed.run.model_copy(update={"parent_run_id": parent_id}), True)
 
 
 @contextmanager
@@ -140,7 +146,7 @@ def _scratch() -> Iterator[Path]:
         ) from error
 
 
-def _progress(activity: str, total: int | None = None) -> "tqdm[None]":
+def _progress(activity: str, total: int | None = None) -> "tqdm[Never]":
     return tqdm(desc=one_line(activity, 40), total=total, unit="episode", disable=None, leave=False)
 
 

@@ -45,7 +45,7 @@ def exchange(prompt: Any, completion: Any) -> tuple[list[Turn], dict[str, Any]]:
 
 
 def is_answer(message: Message) -> bool:
-    return message.get("role") == "assistant"
+    return str(message.get("role")).strip().lower() == "assistant"
 
 
 def leftovers(messages: Sequence[Message], answers: Sequence[int]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from tracking.errors import InputError
-from tracking.files import DamagedError, open_text
+from tracking.files import DamagedError, check_gzip, open_text
 from tracking.importers import archives, parquet
 from tracking.importers.drafts import Parts
 from tracking.importers.formats import (
@@ -68,6 +68,7 @@ def detect(source: Source) -> Format:
         if parquet.columns(path) >= trl_tables.COLUMNS:
             return TRL
         raise _unknown(source, "a Parquet table needs TRL's columns step, prompt and completion")
+    check_gzip(path)
     with open_text(path, "the path") as file:
         opening = file.read(_GLANCE).lstrip("\ufeff \t\n")
     is_json = opening.startswith(("{", "["))

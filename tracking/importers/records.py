@@ -16,7 +16,7 @@ from tracking.values import plain
 def run_record(draft: Draft, source: Source, form: str, label: str | None, env: str | None) -> Run:
     """`label` replaces the file's own, and `env` stands in where the file names none."""
     run = draft.run
-    label, env = label or run.label, run.env or env
+    label, env = label or run.label, env if run.env is None else run.env
     changes: dict[str, Any] = {
         "label": label if label.strip() and label != LATEST else f"imported-{label.strip()}",
         "created_at": draft.date or _last_changed(source),

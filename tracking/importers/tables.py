@@ -26,13 +26,15 @@ class Table:
     header_line: int
     columns: list[str]
     """In lower case, with `_` for a space. One of them is `STEP`."""
+    is_padded: bool
+    """Whether a space follows each delimiter, which is then no part of the cell."""
 
     def rows(self) -> Iterator[Placed]:
         """Each row as a dictionary of texts, or a `DamagedError`."""
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
         with open_text(self.path, "the path") as file:
             lines = _Lines(islice(bounded_lines(self.path, file), self.header_line, None))
-            reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
+            reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.is_padded)
             while True:
                 place = f"{self.path}, line {self.header_line + reader.line_num + 1}"
                 try:
@@ -93,7 +95,7 @@ def find_table(path: Path) -> Table | None:
             if STEP in columns and sum(map(bool, columns)) > 1:
                 if twice := [name for name in columns if name and columns.count(name) > 1]:
                     raise DamagedError(f"{path}, line {number} has two columns named {twice[0]!r}")
-                return Table(path, delimiter, number, columns)
+                return Table(path, delimiter, number, columns, f"{delimiter} " in line)
     return None
 
 

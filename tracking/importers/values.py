@@ -57,6 +57,19 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
+def as_figure(value: Any) -> float | None:
+    """The number that a value is or spells, if it is one."""
+    try:
+        return number(value, "it")
+    except ValueError:
+        return None
+
+
+def identifier(value: Any) -> Any:
+    """A data frame turns the id 7 into 7.0, which must still name the same task."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
 def moment(value: Any) -> datetime | None:
     """An ISO date or a Unix time, in UTC unless it names a zone. Anything else is no date."""
     try:

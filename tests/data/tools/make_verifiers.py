@@ -3,25 +3,23 @@
 It is also the taskset and the harness that `vf-eval` loads. The model is a server on loopback.
 """
 
-import itertools
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import verifiers.v1 as vf
+from mock_model import serve
 from openai import AsyncOpenAI
 from verifiers.v1.configs.harness import HarnessConfig
 from verifiers.v1.harness import Harness
 from verifiers.v1.runtimes import ProgramResult
 
 __all__ = ["SumsTaskset", "TwiceHarness"]
-ANSWERS = itertools.cycle(["Let me see.", "2", "Hm.", "It is 4", "Well.", "6", "So.", "no idea"])
+ANSWERS = ("Let me see.", "2", "Hm.", "It is 4", "Well.", "6", "So.", "no idea")
 
 
 class SumsData(vf.TaskData):
@@ -61,19 +59,6 @@ class TwiceHarness(Harness[HarnessConfig]):
         return ProgramResult(exit_code=0, stdout="", stderr="")
 
 
-class Model(BaseHTTPRequestHandler):
-    def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
-        message = {"role": "assistant", "content": next(ANSWERS)}
-        reply = {"id": "reply", "object": "chat.completion", "created": 0, "model": "mock"}
-        reply["choices"] = [{"index": 0, "message": message, "finish_reason": "stop"}]
-        reply["usage"] = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(json.dumps(reply).encode())
-
-
 def own_figures(traces_file):
     """The means that verifiers' dashboard shows, from its own records."""
     lines = traces_file.read_text().splitlines()
@@ -89,15 +74,14 @@ def own_figures(traces_file):
 
 def main():
     here = Path(__file__).resolve()
-    server = HTTPServer(("127.0.0.1", 0), Model)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
     options = (
         "sums --no-push --no-rich -m mock -r 2 -c 1 -o . --run.name run "
         "--env.agent.harness.id sums --env.agent.runtime.type subprocess "
-        f"--client.api-key-var MOCK_KEY --client.base-url http://127.0.0.1:{server.server_port}/v1"
+        f"--client.api-key-var MOCK_KEY --client.base-url {serve(*ANSWERS)}"
     )
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copy(here, Path(scratch, "sums.py"))
+        shutil.copy(here.with_name("mock_model.py"), scratch)
         variables = os.environ | {"PYTHONPATH": scratch, "HOME": scratch, "MOCK_KEY": "none"}
         command = [Path(sys.executable).with_name("vf-eval"), *options.split()]
         subprocess.run(command, cwd=scratch, env=variables, check=True, stdout=subprocess.DEVNULL)

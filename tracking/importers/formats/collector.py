@@ -58,7 +58,7 @@ def episode(record: dict[str, Any]) -> Episode:
 def _step(item: dict[str, Any], turn: int | None) -> Step:
     action = item.get("action")
     label = action.get("action_type") if isinstance(action, dict) else action
-    fields = {
+    fields: dict[str, Any] = {
         "action_label": label if isinstance(label, str) else None,
         "observation": item.get("observation_summary"),
     }

@@ -13,7 +13,15 @@ from tracking.importers.conversations import exchange
 from tracking.importers.drafts import IMPORTED, Draft, Parts
 from tracking.importers.formats import collector
 from tracking.importers.source import Source
-from tracking.importers.values import integer, moment, object_at, objects_at, only, without
+from tracking.importers.values import (
+    identifier,
+    integer,
+    moment,
+    object_at,
+    objects_at,
+    only,
+    without,
+)
 from tracking.json_files import Placed, read_records
 from tracking.run import Metric, Run
 
@@ -62,6 +70,7 @@ def episode(record: dict[str, Any]) -> Episode:
     if collector.recognises(record):
         return collector.episode(record)
     fields, unknown = only(record, _FIELDS), without(record, _FIELDS)
+    fields["task"] = identifier(fields.get("task"))
     turns = objects_at(record, "turns")
     fields["turns"] = [only(turn, _TURN_FIELDS) for turn in turns]
     fields["steps"] = [_step(step) for step in objects_at(record, "steps")]
@@ -72,7 +81,7 @@ def episode(record: dict[str, Any]) -> Episode:
     if "prompt" in unknown and not turns:
         fields["turns"], rest = exchange(unknown.pop("prompt"), unknown.pop("completion", None))
         unknown |= rest
-    return Episode(**fields | {"metadata": unknown | object_at(record, "metadata")})
+    return Episode.model_validate(fields | {"metadata": unknown | object_at(record, "metadata")})
 
 
 def _step(step: dict[str, Any]) -> dict[str, Any]:
@@ -95,13 +104,13 @@ def _runs_apart(records: Iterator[Placed]) -> Iterator[Placed]:
 
 
 def _exported(header: dict[str, Any], path: Path) -> Draft:
-    if header["format"] != _FORMAT:
+    if integer(header["format"], "format") != _FORMAT:
         raise InputError(
             f"{path} is in format {header['format']!r:.20}, and this Rollbook reads format "
             f"{_FORMAT}: upgrade Rollbook"
         )
     record = object_at(header, "run")
-    run = Run(**record | {"run_id": record["run_id"], "mlflow_run_id": None})
+    run = Run.model_validate(record | {"run_id": record["run_id"], "mlflow_run_id": None})
     # Both become part of a file's path.
     if not (_SAFE_NAME.fullmatch(run.run_id) and _SAFE_NAME.fullmatch(run.kind)):
         raise ValueError("a run's id and kind must be letters and digits")

@@ -11,9 +11,10 @@ from tracking.importers.archives import Archive, is_archive, open_archive
 from tracking.importers.drafts import IMPORTED, Draft, Parts
 from tracking.importers.source import Source
 from tracking.importers.values import (
+    as_figure,
     as_object,
+    identifier,
     integer,
-    is_number,
     moment,
     object_at,
     objects_at,
@@ -137,7 +138,7 @@ def _episode(sample: dict[str, Any], headline: str | None) -> Episode:
     is_verdict = isinstance(grade, bool) or (isinstance(grade, str) and grade in _GRADES)
     error = object_at(sample, "error")
     return Episode(
-        task=str(sample["id"]),
+        task=identifier(sample["id"]),
         sample=(integer(sample.get("epoch"), "epoch") or 1) - 1,
         truth=kept.get("target") or None,
         status="error" if error else "truncated" if sample.get("limit") else "ok",
@@ -179,11 +180,5 @@ def _grades(scores: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _value(grade: Any) -> float | None:
-    if isinstance(grade, bool) or is_number(grade):
-        return float(grade)
-    if not isinstance(grade, str):
-        return None
-    try:
-        return float(grade)
-    except ValueError:
-        return _GRADES.get(grade, _WORDS.get(grade.lower()))
+    worded = _GRADES.get(grade, _WORDS.get(grade.lower())) if isinstance(grade, str) else None
+    return as_figure(grade) if worded is None else worded

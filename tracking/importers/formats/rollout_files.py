@@ -46,7 +46,7 @@ def read(source: Source) -> Parts:
     if kind != "evaluate":
         params = {"source": None, "actions": []} | params
     command, plan = head.get("completion_command"), head.get("source")
-    named = {"label": kind, "policy": command or (plan and f"file:{plan}")}
+    named: dict[str, Any] = {"label": kind, "policy": command or (plan and f"file:{plan}")}
     named |= {key: value for key, value in only(head, _RUN_KEYS).items() if value}
     draft = Draft(
         Run(**named, kind=kind, params=params),

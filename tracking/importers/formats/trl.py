@@ -9,7 +9,7 @@ from tracking.importers.drafts import Draft, Parts
 from tracking.importers.formats import trl_tables
 from tracking.importers.logs import Row, metrics_of
 from tracking.importers.source import Source, document
-from tracking.importers.values import integer, is_number, number, without
+from tracking.importers.values import as_figure, integer, without
 from tracking.json_files import Document, read_records
 from tracking.run import TRAINING, Run
 
@@ -65,20 +65,13 @@ def read(source: Source) -> Parts:
 
 
 def _global_step(state: Document) -> float:
-    step = state.members.get("global_step")
-    return step if is_number(step) else 0  # type: ignore[return-value]
+    return as_figure(state.members.get("global_step")) or 0
 
 
 def _row(entry: dict[str, Any]) -> Row:
     step = integer(entry["step"], "step")
     if step is None:
         raise ValueError("it has no step")
-    values = {name: _figure(value, name) for name, value in without(entry, ["step"]).items()}
+    # A callback may log a text or a list, which is no metric.
+    values = {name: as_figure(value) for name, value in without(entry, ["step"]).items()}
     return Row(step, {name: value for name, value in values.items() if value is not None})
-
-
-def _figure(value: Any, name: str) -> float | None:
-    try:
-        return number(value, name)
-    except ValueError:  # a callback may log a text or a list, which is no metric
-        return None

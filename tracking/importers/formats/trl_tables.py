@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from tracking.json_files import Placed
 from tracking.run import TRAIN_SPLIT, Metric
 
 COLUMNS = {"step", "prompt", "completion"}
-_NOT_REWARDS = {*COLUMNS, "advantage", "advantages"}
+_NOT_REWARDS = {*COLUMNS, "advantage", "advantages", "reward"}
 _PRECISION = 1e-4  # the trainer works in single precision
 
 
@@ -42,19 +43,18 @@ def episodes(paths: Sequence[Path], source: Source, draft: Draft) -> Iterator[Ep
         )
     elif any(weight != 1 for weight in weights.values()):
         draft.run.params["reward_weights"] = weights
-    functions = {name for means in logged.values() for name in means} - {""}
+    functions = {name.lower() for means in logged.values() for name in means} - {""}
     groups: Counter[int | None] = Counter()
+    rewarding: set[str] = set()
     previous = None
 
     def episode(row: dict[str, Any]) -> Episode:
         nonlocal previous
         step = integer(row["step"], "step")
-        names = [name for name in row if name in functions] or [
-            name for name, value in row.items() if name not in _NOT_REWARDS and _is_reward(value)
-        ]
+        names = [name for name in row if name.lower() in rewarding]
         paid = {name: number(row[name], name) for name in names}
         # A function that does not apply to a rollout gives NaN, and the trainer passes over it.
-        terms = {
+        terms: dict[str, float | None] = {
             name: value * (weights or {}).get(name, 1.0)
             for name, value in paid.items()
             if value is not None and not math.isnan(value)
@@ -67,13 +67,24 @@ def episodes(paths: Sequence[Path], source: Source, draft: Draft) -> Iterator[Ep
             train_step=step,
             group=f"{step}-{groups[step] - 1}",
             split=TRAIN_SPLIT,
+            total_reward=row.get("reward"),  # older versions give the total
             terms=terms,
             turns=turns,
-            metadata=without(row, {*COLUMNS, *names}) | rest,
+            metadata=without(row, {*COLUMNS, *names, "reward"}) | rest,
         )
 
     for path in sorted(paths, key=lambda path: (len(path.name), path.name)):
+        rewarding = functions or _numeric_columns(path) - _NOT_REWARDS
         yield from source.convert(_rows(path), episode)
+
+
+def _numeric_columns(path: Path) -> set[str]:
+    names: set[str] = set()
+    with suppress(DamagedError):  # the second reading reports it
+        for _, row in _rows(path):
+            if isinstance(row, dict):
+                names.update(name.lower() for name, value in row.items() if type(value) is float)
+    return names
 
 
 def _rows(path: Path) -> Iterator[Placed]:
@@ -92,10 +103,6 @@ def _with_numbers(row: dict[str, str]) -> dict[str, Any]:
         elif numerals.is_numeral(cell):
             figures[name] = numerals.read_numeral(cell, {"," if "," in cell else "."}, name)
     return row | figures
-
-
-def _is_reward(value: Any) -> bool:
-    return value is None or type(value) is float
 
 
 def _unwrapped(value: Any) -> Any:

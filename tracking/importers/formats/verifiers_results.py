@@ -8,7 +8,7 @@ from tracking.episode import Episode
 from tracking.importers.conversations import exchange
 from tracking.importers.drafts import IMPORTED, Draft, Parts
 from tracking.importers.source import Source, document
-from tracking.importers.values import flag, is_number, moment, object_at, without
+from tracking.importers.values import as_figure, flag, identifier, moment, object_at, without
 from tracking.json_files import read_records
 from tracking.run import Run
 
@@ -48,24 +48,30 @@ def read(source: Source) -> Parts:
     claims["mean_total_reward"] = about.get("avg_reward")
     # Older files give the time of day apart; in newer ones `time` is a duration.
     date = moment(f"{about.get('date')}T{about.get('time')}") or moment(about.get("date"))
-    yield Draft(run, date, claims=claims)
+    draft = Draft(run, date, claims=claims)
+    yield draft
     columns = about.get("state_columns") or []
-    yield from source.convert(read_records(source.path), lambda row: _episode(row, columns))
+    for episode in source.convert(read_records(source.path), lambda row: _episode(row, columns)):
+        if draft.date is None and isinstance(timing := episode.metadata.get("timing"), dict):
+            draft.date = moment(timing.get("start_time"))
+        yield episode
 
 
 def _episode(record: dict[str, Any], state_columns: list[str]) -> Episode:
     terms = object_at(record, "metrics") or {
         name: value
         for name, value in without(record, [*_KNOWN, *state_columns, "task", "seed"]).items()
-        if is_number(value) and not name.endswith("_ms")
+        if not isinstance(value, bool) and as_figure(value) is not None and not name.endswith("_ms")
     }
     turns, rest = exchange(record.get("prompt"), record["completion"])
+    if record["reward"] is None:  # their weights are unknown, so the terms must not stand in for it
+        rest, terms = rest | {"metrics": terms}, {}
     error = record.get("error")
     if isinstance(error, dict):
         error = error.get("error_chain_repr") or error.get("error") or error
     is_truncated = flag(record.get("is_truncated"), "is_truncated")
     return Episode(
-        task=record["example_id" if "example_id" in record else "id"],
+        task=identifier(record["example_id" if "example_id" in record else "id"]),
         truth=record.get("answer") or None,
         status="error" if error else "truncated" if is_truncated else "ok",
         error=str(error) if error else None,

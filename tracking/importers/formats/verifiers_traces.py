@@ -10,7 +10,8 @@ from tracking.importers.source import Source
 from tracking.importers.values import (
     as_object,
     flag,
-    is_number,
+    identifier,
+    integer,
     moment,
     number,
     object_at,
@@ -61,11 +62,11 @@ def _episode(line: dict[str, Any], trace: dict[str, Any]) -> Episode:
     is_cut = str(trace.get("stop_condition")).startswith(("max_", "context_length"))
     work = object_at(object_at(line, "run"), "work")
     nodes = objects_at(trace, "nodes")
-    calls = {call.get("node"): call for call in objects_at(trace, "calls")}
+    calls = {integer(call.get("node"), "node"): call for call in objects_at(trace, "calls")}
     answers = [index for index, node in enumerate(nodes) if flag(node.get("sampled"), "sampled")]
     messages = [as_object(node["message"], "a node's message") for node in nodes]
     return Episode(
-        task=_task_name(task),
+        task=identifier(_task_name(task)),
         train_step=work.get("step"),
         split=work.get("type"),
         group=object_at(line, "group").get("id"),
@@ -97,19 +98,21 @@ def _paid(reward: Any) -> float | None:
 
 def _turn(nodes: list[dict[str, Any]], index: int, call: dict[str, Any]) -> Turn:
     history, at = [], index
-    while (parent := nodes[at].get("parent")) is not None:
+    while (parent := integer(nodes[at].get("parent"), "parent")) is not None:
         if not 0 <= parent < at:
             raise ValueError(f"node {at} must come after its parent, which is {parent}")
         history.append(nodes[parent]["message"])
         at = parent
     usage, time = object_at(call, "usage"), object_at(call, "time")
-    is_timed = is_number(time.get("start")) and time.get("end")
-    prompt_tokens = usage.get("prompt_tokens")
+    start, end = (number(time.get(key), key) for key in ("start", "end"))
+    fresh, cached = (
+        integer(usage.get(key), key) for key in ("prompt_tokens", "cached_input_tokens")
+    )
     return conversations.turn(
         history[::-1],
         nodes[index]["message"],
         finish_reason=call.get("finish_reason"),
-        latency_s=time["end"] - time["start"] if is_timed else None,
-        input_tokens=prompt_tokens and prompt_tokens + (usage.get("cached_input_tokens") or 0),
+        latency_s=end - start if start and end else None,
+        input_tokens=None if fresh is None else fresh + (cached or 0),
         output_tokens=usage.get("completion_tokens"),
     )
