@@ -85,7 +85,7 @@ def evidence(
             left_out=written.left_out,
             held_out=training.held_out,
             headline=verdict,
-            before_after=ends and before_after_metrics(training, ends),
+            before_after=before_after_metrics(training, ends) if ends else None,
             warnings=tuple(words.warnings(training)),
         )
 

@@ -1,5 +1,6 @@
 """The five pictures: what each shows of a training, and where its marks link to in the report."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -176,7 +177,8 @@ def _agrees(logged: Curve, measured: Curve) -> bool:
     """Within the single precision that trainers compute in."""
     ours = dict(measured.raw)
     both = [(value, ours[step]) for step, value in logged.raw if step in ours]
-    return 2 * len(both) >= len(logged.raw) and np.allclose(*np.array(both).T, 1e-3, 1e-3)
+    is_close = all(math.isclose(*pair, rel_tol=1e-3, abs_tol=1e-3) for pair in both)
+    return is_close and 2 * len(both) >= len(logged.raw)
 
 
 def _known(points: list[Point]) -> list[Point]:

@@ -40,7 +40,7 @@ def tasks_played(training: Training) -> str:
 
 def verdict(training: Training) -> str | None:
     ends = training.before_after
-    return ends and comparison_text.headline(ends.baseline, ends.candidate)
+    return comparison_text.headline(ends.baseline, ends.candidate) if ends else None
 
 
 def warnings(training: Training) -> list[str]:

@@ -64,7 +64,8 @@ def curve_sheet(
     level = sum(height + _BETWEEN for *_, height in rows) + _FOOT
     figure = sheet(heading, caption, level + _LEGEND * any(map(_has_long_legend, wide)))
     level += _BETWEEN / 2
-    steps = [step for p in (*wide, *small) for c in p.curves for step, *_ in (*c.points, *c.raw)]
+    curves = [curve for panel in (*wide, *small) for curve in panel.curves]
+    steps = [p.step for c in curves for p in c.points] + [step for c in curves for step, _ in c.raw]
     for panels, count, height in rows:
         level -= height + _BETWEEN
         pitch = (WIDTH - _RIGHT - _LEFT + _BESIDE) / count

@@ -96,7 +96,8 @@ def _selection(
 ) -> Selection:
     """Episodes spread evenly from the lowest reward to the highest; of one, the middle one."""
     columns = played.columns
-    shuffled = np.array(sorted(places, key=lambda p: task_order(columns.tasks[p])), dtype=np.int64)
+    order = sorted(places.tolist(), key=lambda place: task_order(str(columns.tasks[place])))
+    shuffled = np.array(order, dtype=np.int64)
     ranked = shuffled[np.argsort(columns.reward[shuffled], kind="stable")]
     count = min(size, len(ranked))
     shown = columns.ids[
