@@ -60,6 +60,7 @@ def running_cluster(with_client_server=False):
             "RAY_enable_worker_prestart": "0",
             "RAY_health_check_initial_delay_ms": "0",
             "RAY_health_check_period_ms": "500",
+            "RAY_raylet_start_wait_time_s": "180",  # on a busy machine
             "OMP_NUM_THREADS": "1",
         }
         with subprocess.Popen(

@@ -69,7 +69,7 @@ class _Table:
         # A reward that came with no terms at all says nothing about any of them.
         has_terms = episode.terms or any(step.terms for step in episode.steps)
         is_explained = has_terms or episode.total_reward == 0
-        cells = dict(episode) | {
+        cells: dict[str, Any] = dict(episode) | {
             "group_id": episode.group,
             "step_count": len(episode.steps),
             "prompt": episode.turns[0].prompt if episode.turns else None,

@@ -44,9 +44,14 @@ class Assignment:
 
     @classmethod
     def of(
-        cls, env: EnvLike, policy: PolicyLike | None, command: str | None, settings: RolloutSettings
+        cls,
+        env: EnvLike,
+        policy: PolicyLike | None,
+        command: str | None,
+        settings: RolloutSettings,
+        folder: Path,
     ) -> Self:
-        import cloudpickle
+        import cloudpickle  # type: ignore[import-untyped]
 
         with load_env(env).open() as instance:
             versions = _versions(instance)
@@ -60,7 +65,7 @@ class Assignment:
         # These name the policy's server. No other variable leaves this machine.
         is_served = isinstance(policy, str) and policy.startswith("openai:")
         variables = {name: os.environ.get(name, "") for name in _OPENAI_VARIABLES if is_served}
-        return cls(players, settings, versions, str(Path.cwd()), _module_path(), variables)
+        return cls(players, settings, versions, str(folder), _module_path(), variables)
 
 
 class Player:

@@ -17,6 +17,7 @@ from contextlib import suppress
 from itertools import islice
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from tracking.errors import InputError, RollbookError, first_line, require_extra
@@ -42,21 +43,29 @@ def play_on_ray(
     settings: RolloutSettings,
     jobs: Iterable[Job],
     keep: Callable[[list[Finished]], None],
+    *,
+    directory: Path | None = None,
 ) -> None:
     """Play every job on the cluster, calling `keep` from one thread with each episode once.
 
     `settings.workers` episodes are played at once, or else one for each of the cluster's CPUs.
+    Workers work in `directory`, by default the working directory, if their node has it.
     On Ctrl-C or a fatal error, finished episodes are still kept and those under way are dropped.
     """
     address = check_address(address)
-    assignment = Assignment.of(env, policy, completion_command, settings)
+    assignment = Assignment.of(env, policy, completion_command, settings, directory or Path.cwd())
     ours, theirs = Pipe()
+
+    def serve() -> bool:
+        with ours:  # so that the driver never waits for a reader that has failed
+            return _serve(ours, assignment, iter(jobs), keep)
+
     # Ctrl-C lands in this thread, so it only waits: a write is never torn.
     with ours, tempfile.TemporaryDirectory() as empty, ThreadPoolExecutor(1) as thread:
         with theirs:
             driver = _start_driver(address, theirs, empty)
         try:
-            is_done = thread.submit(_serve, ours, assignment, iter(jobs), keep).result()
+            is_done = thread.submit(serve).result()
         finally:
             _stop(driver)
     if not is_done:

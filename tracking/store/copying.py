@@ -57,9 +57,11 @@ def copy_run(
     """Give the target what it lacks of a run. `advance` hears of each batch of episodes."""
     with source.reading() as here, target.writing() as there:
         is_it = runs.c.run_id == run_id
+        found = here.execute(select(runs).where(is_it)).mappings().first()
+        if found is None:
+            raise RollbookError(f"run {run_id} was deleted during the copy: copy again")
         # The target's MLflow is another, or `sync` finds the run there by its tag.
-        row = dict(here.execute(select(runs).where(is_it)).mappings().one())
-        del row["mlflow_run_id"]
+        row = {name: value for name, value in found.items() if name != "mlflow_run_id"}
         adding = insert(runs).values(row).on_conflict_do_nothing().returning(runs.c.run_id)
         is_new = there.scalar(adding) is not None
         there.execute(select(runs.c.run_id).where(is_it).with_for_update())

@@ -10,15 +10,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rollbook import evaluate
 from tests import programs
 from tests.ray_cluster import running_cluster
 from tests.toys import Counter, add_one
 from tracking.errors import InputError
-from tracking.rollout.loading import load_env
-from tracking.rollout.policies.function import FunctionPolicy
 from tracking.rollout.ray_workers import check_address, play_on_ray
 from tracking.rollout.settings import RolloutSettings
-from tracking.rollout.workers import play_all
 
 OWN_MODULE = """
 from tests.toys import Counter
@@ -50,14 +48,15 @@ def cluster(shared_cluster, monkeypatch):
     return shared_cluster
 
 
-def play(address, env, policy, seeds, keep, command=None, **options):
-    settings = RolloutSettings(seeds=list(seeds), mode="turns", **options)
-    play_on_ray(address, env, policy, command, settings, enumerate(settings.specs()), keep)
+def play(address, env, policy, seeds, keep, command=None, directory=None):
+    settings = RolloutSettings(seeds=list(seeds), mode="turns")
+    jobs = enumerate(settings.specs())
+    play_on_ray(address, env, policy, command, settings, jobs, keep, directory=directory)
 
 
-def without_times(finished):
-    dump = {"exclude": {"turns": {"__all__": {"latency_s"}}}}
-    return sorted((position, repr(episode.model_dump(**dump))) for position, episode in finished)
+def without_times(result):
+    times = {"turns": {"__all__": {"latency_s"}}}
+    return [episode.model_dump(exclude=times) for _, episode in result.numbered_episodes()]
 
 
 def wait_for(condition):
@@ -92,15 +91,15 @@ def test_two_nodes_give_the_local_episodes_though_one_is_killed(cluster, caplog)
 
     killer = threading.Thread(target=kill, daemon=True)
     killer.start()
-    handler, found, expected = signal.getsignal(signal.SIGTERM), [], []
-    play(cluster.address, "own_levels:Fragile", policy, range(150), found.extend, samples=2)
+    handler = signal.getsignal(signal.SIGTERM)
+    options = {"seeds": "0-149", "samples": 2, "mlflow": False}  # more than are sent at once
+    found = evaluate("own_levels:Fragile", policy, ray=cluster.address, **options)
     killer.join()
 
-    jobs = enumerate(RolloutSettings(seeds=list(range(150)), mode="turns", samples=2).specs())
-    local = FunctionPolicy(add_one, "add_one")
-    play_all(load_env("own_levels:Fragile"), local, jobs, 1, expected.extend)
+    expected = evaluate("own_levels:Fragile", add_one, **options)
     assert without_times(found) == without_times(expected)
-    assert sum(episode.status == "error" for _, episode in found) == 2
+    counts = [found.summary.count(name) for name in ("episode_count", "error_episode_count")]
+    assert counts == [300, 2]
     assert caplog.text.count("runs again") == 1
     assert signal.getsignal(signal.SIGTERM) == handler
 
@@ -126,10 +125,12 @@ def test_a_module_that_a_node_lacks_stops_the_run_and_is_named(cluster, tmp_path
         play(cluster.address, module.Fragile, add_one, [0], pytest.fail)
 
 
-def test_a_failure_to_store_stops_the_run_and_the_command_under_way(cluster):
-    Path("answer").write_text('{"add": 9}')
+def test_a_failure_to_store_stops_the_run_and_the_command_under_way(cluster, tmp_path):
+    began_in = tmp_path / "elsewhere"
+    began_in.mkdir()
+    (began_in / "answer").write_text('{"add": 9}')
     command = 'if [ "$ROLLBOOK_SEED" = 1 ]; then echo $$ > pid; exec sleep 600; fi; cat answer'
-    pid = Path("pid")
+    pid = began_in / "pid"
 
     def keep(batch):
         assert [(position, episode.steps[0].action) for position, episode in batch] == [
@@ -139,7 +140,7 @@ def test_a_failure_to_store_stops_the_run_and_the_command_under_way(cluster):
         raise OSError("the disk is full")
 
     with pytest.raises(OSError, match="disk is full"):
-        play(cluster.address, Counter, None, range(5), keep, command=command)
+        play(cluster.address, Counter, None, range(5), keep, command, began_in)
     wait_for(lambda: not psutil.pid_exists(int(pid.read_text())))
 
 
