@@ -9,7 +9,7 @@ import numpy as np
 
 from collider_lab import actions, claims, prompts, reward, truth
 from collider_lab.lab import TURNS, Lab, Report, RuleViolationError, shown_sigma
-from collider_lab.policies import heuristic_policy, random_policy
+from collider_lab.policies import heuristic_policy, impatient_policy, random_policy
 from rollbook import Environment, InputError, Result, Start, Transition
 
 _NO_TRUTH = dict.fromkeys(field.name for field in fields(truth.Particle))
@@ -32,6 +32,7 @@ class ColliderEnvironment(Environment):
     policies: ClassVar[Mapping[str, Callable[..., str]]] = {
         "random": random_policy,
         "heuristic": heuristic_policy,
+        "impatient": impatient_policy,
     }
 
     def reset(

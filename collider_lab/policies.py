@@ -17,6 +17,7 @@ _BEST = re.compile(r"Best: (?P<channel>\w+) (?P<mass>\d+) GeV (?P<sigma>[\d.]+) 
 # cost 99 M$, since spending all 100 would end the episode.
 _RUNS = (*((channel, 9) for channel in CHANNELS), (None, 18), (None, 36))
 _WORTH_A_FIT_SIGMA = 4.0
+_GIVING_UP = 0.04
 _RANDOM_VALUES: dict[str, Sequence[Any]] = {
     "energy_tev": list(BEAMS),
     "channel": list(CHANNELS),
@@ -39,6 +40,14 @@ def random_policy(seed: int, sample: int, turn: int) -> str:
 def heuristic_policy(messages: Sequence[Mapping[str, Any]]) -> str:
     """Survey every channel, spend the rest on the best excess, and claim it at 5 sigma."""
     return _completion(_next_action(messages[-1]["content"]))
+
+
+def impatient_policy(
+    messages: Sequence[Mapping[str, Any]], seed: int, sample: int, turn: int
+) -> str:
+    """The heuristic, which now and then gives up and claims that there is no particle."""
+    rng = random.Random(f"collider/patience/{seed}/{sample}/{turn}")
+    return _completion(NO_PARTICLE) if rng.random() < _GIVING_UP else heuristic_policy(messages)
 
 
 def _next_action(text: str) -> Action:

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from tracking.api.collect import collect_episode as collect_episode
     from tracking.api.compare import compare as compare
     from tracking.api.evaluate import evaluate as evaluate
+    from tracking.api.evidence import evidence as evidence
     from tracking.api.own_loop import start_run as start_run
     from tracking.api.query import query as query
     from tracking.episode import Episode as Episode
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
     from tracking.rollout.environment import Transition as Transition
     from tracking.rollout.json_search import find_json as find_json
     from tracking.rollout.policies.base import flat_prompt as flat_prompt
+    from tracking.training.active import start_training as start_training
+    from tracking.training.command import train as train
+    from tracking.training.grpo import track as track
+    from tracking.training.grpo_env import grpo_inputs as grpo_inputs
 
 # Each name is imported when it is first used, so that an environment does not pay for the store.
 _MODULES = {
@@ -47,6 +52,11 @@ _MODULES = {
     "require_extra": "tracking.errors",
     "save_episodes_jsonl": "tracking.reports.collector_file",
     "start_run": "tracking.api.own_loop",
+    "grpo_inputs": "tracking.training.grpo_env",
+    "track": "tracking.training.grpo",
+    "start_training": "tracking.training.active",
+    "train": "tracking.training.command",
+    "evidence": "tracking.api.evidence",
 }
 
 if not TYPE_CHECKING:

@@ -25,9 +25,20 @@ def describe(run: Run, summary: Summary, verdicts: Sequence[str]) -> str:
                 + (f" (95% interval {bounds})." if bounds else ".")
             )
     points = [f"- {as_text(verdict)}" for verdict in verdicts[:_MAX_VERDICTS]]
+    if replayed := replayed_steps(run):
+        points.append(
+            f"- Steps {replayed} were replayed after a resume, and the charts here may have two "
+            "points for each. The later one holds."
+        )
     where = f"Open `{REPORT}` among the artifacts, or run" if verdicts else "Run"
     paragraphs = [" ".join(headline), "\n".join(points), f"{where} `rollbook show {run.run_id}`."]
     return "\n\n".join(filter(None, paragraphs))
+
+
+def replayed_steps(run: Run) -> str:
+    """Those that a training did twice, as in `11-13, 21`."""
+    spans = run.provenance.get("replayed_steps", [])
+    return ", ".join(f"{first}-{last}" if last > first else f"{first}" for first, last in spans)
 
 
 def as_text(text: str) -> str:

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import math
+import shutil
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,18 +14,19 @@ from typing import Any, NamedTuple
 from tracking.analysis.sampling import choose_episodes
 from tracking.analysis.summary import Summary
 from tracking.publish.artifacts import EPISODE_TABLE, write_artifacts
-from tracking.publish.description import REPORT, describe
+from tracking.publish.description import REPORT, describe, replayed_steps
 from tracking.publish.keys import MAX_KEY, MAX_PARAM, MAX_TAG, fit, mlflow_key
 from tracking.publish.messages import Publication, TraceRecord
 from tracking.publish.publisher import Publisher
 from tracking.publish.traces import episode_trace
 from tracking.reports.text import one_line
-from tracking.run import CHECKPOINTS, Metric, Run
+from tracking.run import CHECKPOINTS, TRAINING, Metric, Run
 from tracking.store.columns import read_columns
 from tracking.store.database import Store
 from tracking.store.episodes import read_episodes
 from tracking.store.runs import count_records, read_metrics, update_run
 
+EVIDENCE = "evidence"
 _STATUSES = {
     "running": "RUNNING",
     "finished": "FINISHED",
@@ -36,7 +39,9 @@ class Verdicts(NamedTuple):
     """What an audit or a comparison concluded: a sentence each, and the whole report."""
 
     sentences: Sequence[str]
-    html: str
+    html: str | None
+    evidence: Sequence[Path] = ()
+    """The files that a training's verdicts rest on."""
 
 
 def revision(store: Store, run: Run) -> str:
@@ -54,36 +59,57 @@ def publish_run(
     publisher: Publisher,
 ) -> Run:
     """Make MLflow agree with the store about this run. Doing it again changes nothing."""
-    tags = _tags(run, summary) | {
-        "mlflow.note.content": describe(run, summary, verdicts.sentences if verdicts else ())
-    }
+    tags = {"mlflow.note.content": describe(run, summary, verdicts.sentences if verdicts else ())}
+    if summary.count("episode_count"):
+        tags["mlflow.loggedArtifacts"] = json.dumps([{"path": EPISODE_TABLE, "type": "table"}])
     if parent and parent.mlflow_run_id:
         tags["mlflow.parentRunId"] = parent.mlflow_run_id
     with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
-        publication = Publication(
-            run_id=run.run_id,
-            revision=revision(store, run),
-            name=fit(one_line(run.name), MAX_KEY),
-            status=_STATUSES[run.status],
-            start_ms=_milliseconds(run.created_at),
-            end_ms=_milliseconds(run.finished_at) if run.finished_at else None,
-            params=_params(run),
-            tags={key: fit(value, MAX_TAG) for key, value in tags.items()},
-            metrics=_metrics(store, run, summary),
-            traces=_traces(store, run),
-            artifacts=folder,
-        )
+        publication = _publication(store, run, tags, folder)
+        if run.kind not in (CHECKPOINTS, TRAINING):  # whose curves have the same names
+            figures = summary.metrics.items()
+            publication["metrics"] += _points(Metric(*f, run.checkpoint_step) for f in figures)
+        publication["traces"] = _traces(store, run)
         write_artifacts(store, run, summary, Path(folder))
         if verdicts:
-            Path(folder, REPORT).write_text(verdicts.html, encoding="utf-8")
+            _copy_evidence(verdicts.evidence, Path(folder))
+            if verdicts.html:
+                Path(folder, REPORT).write_text(verdicts.html, encoding="utf-8")
         return update_run(store, run, mlflow_run_id=publisher.publish(publication))
 
 
-def _metrics(store: Store, run: Run, summary: Summary) -> list[tuple[str, float, int]]:
-    """Those logged at a step, and the summary at the run's own."""
-    metrics = [metric for metric in read_metrics(store, run.run_id) if metric.step is not None]
-    if run.kind != CHECKPOINTS:
-        metrics += [Metric(*item, run.checkpoint_step) for item in summary.metrics.items()]
+def publish_progress(store: Store, run: Run, evidence: Sequence[Path], publisher: Publisher) -> Run:
+    """Only the curves and the evidence of a training under way, which is cheap to do often."""
+    with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
+        publication = _publication(store, run, {}, folder)
+        publication["revision"] = f"partial-{time.time_ns()}"  # so that `sync` would do the rest
+        _copy_evidence(evidence, Path(folder))
+        return update_run(store, run, mlflow_run_id=publisher.publish(publication))
+
+
+def _publication(store: Store, run: Run, tags: dict[str, str], folder: str) -> Publication:
+    return Publication(
+        run_id=run.run_id,
+        revision=revision(store, run),
+        name=fit(one_line(run.name), MAX_KEY),
+        status=_STATUSES[run.status],
+        start_ms=_milliseconds(run.created_at),
+        end_ms=_milliseconds(run.finished_at) if run.finished_at else None,
+        params=_params(run),
+        tags={key: fit(value, MAX_TAG) for key, value in (_tags(run) | tags).items()},
+        metrics=_points(m for m in read_metrics(store, run.run_id) if m.step is not None),
+        traces=[],
+        artifacts=folder,
+    )
+
+
+def _copy_evidence(files: Sequence[Path], artifacts: Path) -> None:
+    for file in files:
+        (artifacts / EVIDENCE).mkdir(exist_ok=True)
+        shutil.copy(file, artifacts / EVIDENCE)
+
+
+def _points(metrics: Iterable[Metric]) -> list[tuple[str, float, int]]:
     return [
         (mlflow_key(name), value, step or 0)
         for name, value, step in metrics
@@ -109,14 +135,14 @@ def _params(run: Run) -> dict[str, str]:
     }
 
 
-def _tags(run: Run, summary: Summary) -> dict[str, str]:
+def _tags(run: Run) -> dict[str, str]:
     tags = {
         "rollbook.kind": run.kind,
         "mlflow.source.name": f"rollbook {run.kind}",
         "mlflow.source.type": "LOCAL",
     }
-    if summary.count("episode_count"):
-        tags["mlflow.loggedArtifacts"] = json.dumps([{"path": EPISODE_TABLE, "type": "table"}])
+    if replayed := replayed_steps(run):
+        tags["rollbook.replayed_steps"] = replayed
     if "git_commit" in run.provenance:
         tags["mlflow.source.git.commit"] = run.provenance["git_commit"]
         tags["rollbook.git_clean"] = _as_text(run.provenance["git_clean"])

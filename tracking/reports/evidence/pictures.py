@@ -16,7 +16,7 @@ from tracking.reports.evidence import words
 from tracking.reports.evidence.metrics import end_rows
 from tracking.reports.figures import before_after
 from tracking.reports.figures.by_step import Curve, Panel, Point, curve_sheet
-from tracking.reports.html.run_report import _bin_edges
+from tracking.reports.html.run_report import bin_edges
 from tracking.store.columns import Floats
 from tracking.wording import plural
 
@@ -42,7 +42,7 @@ def bin_key(step: int, index: int) -> str:
 
 def reward_edges(ends: BeforeAfter) -> Floats:
     rewards = np.concatenate([side.columns.reward for side in ends.sides])
-    return _bin_edges(rewards[~np.isnan(rewards)])
+    return bin_edges(rewards[~np.isnan(rewards)])
 
 
 def shown_figures(table: Table) -> list[str]:

@@ -22,9 +22,11 @@ from tracking.reports.html.page import (
     read_shown,
     render,
 )
+from tracking.run import TRAINING, Run
 from tracking.store import sql_text
 from tracking.store.columns import EpisodeColumns, Flags, Floats, joined, read_columns
 from tracking.store.database import Store
+from tracking.store.scope import TRAINED_ON
 from tracking.wording import plural
 
 SAMPLE_SIZE = 100
@@ -55,7 +57,7 @@ def run_report(store: Store, audit: Audit) -> str:
     played = [(run, columns) for run, columns in parts if len(columns.ids)] or parts[:1]
     owners = {int(episode_id): run for run, columns in played for episode_id in columns.ids}
     pool = joined([columns for _, columns in played])
-    page = _Page(pool, [run.run_id for run, _ in played])
+    page = _Page(pool, [run for run, _ in played])
 
     groups = [
         *(
@@ -63,9 +65,7 @@ def run_report(store: Store, audit: Audit) -> str:
             for index, found in enumerate(audit.findings)
         ),
         *(
-            _Group(
-                f"run-{run.run_id}", run.name, ids.tolist(), sql_text.episodes_where([run.run_id])
-            )
+            _Group(f"run-{run.run_id}", run.name, ids.tolist(), _listing([run]))
             for run, ids in ((run, columns.ids) for run, columns in played)
         ),
         page.group("errors", "Errored", pool.errored, "status = 'error'"),
@@ -95,17 +95,23 @@ def run_report(store: Store, audit: Audit) -> str:
         ],
         total=len(pool.ids),
         sample_rule=sampling.RULE,
-        all_sql=sql_text.episodes_where(page.run_ids),
+        all_sql=_listing(page.runs),
     )
+
+
+def _listing(runs: Sequence[Run], *conditions: str) -> str:
+    trainings = [run.run_id for run in runs if run.kind == TRAINING]
+    scope = [f"({TRAINED_ON} OR NOT {sql_text.of_runs(trainings)})"] if trainings else []
+    return sql_text.episodes_where([run.run_id for run in runs], *scope, *conditions)
 
 
 class _Page:
     """The figures, and the groups of episodes behind their marks."""
 
-    def __init__(self, pool: EpisodeColumns, run_ids: Sequence[str]) -> None:
-        self._pool, self.run_ids = pool, run_ids
+    def __init__(self, pool: EpisodeColumns, runs: Sequence[Run]) -> None:
+        self._pool, self.runs = pool, runs
         reward = pool.reward
-        self._edges = _bin_edges(reward[~np.isnan(reward)])
+        self._edges = bin_edges(reward[~np.isnan(reward)])
         self.bins = [
             self.group(
                 f"bin-{index}",
@@ -123,7 +129,7 @@ class _Page:
         }
 
     def group(self, key: str, title: str, chosen: Flags, condition: str) -> _Group:
-        sql = sql_text.episodes_where(self.run_ids, condition)
+        sql = _listing(self.runs, condition)
         return _Group(key, title, self._pool.ids[chosen].tolist(), sql)
 
     def charts(self, in_report: Flags) -> Iterator[Chart]:
@@ -175,7 +181,7 @@ class _Page:
 
 
 @np.errstate(all="ignore")
-def _bin_edges(rewards: Floats) -> Floats:
+def bin_edges(rewards: Floats) -> Floats:
     """Round numbers, with the last one above the highest reward; none if they cannot be had."""
     if not rewards.size:
         return np.zeros(0)

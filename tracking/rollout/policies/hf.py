@@ -7,23 +7,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-import jinja2
 import torch
 
 from tracking.episode import Message
-from tracking.errors import InputError, first_line
-from tracking.rollout.policies.base import (
-    Policy,
-    PolicyError,
-    Reply,
-    Request,
-    Sampling,
-    flat_prompt,
-)
+from tracking.rollout.policies.base import Policy, PolicyError, Reply, Request, Sampling
 from tracking.rollout.policies.batcher import Batcher
+from tracking.rollout.policies.hf_chat import Chat
 from tracking.rollout.policies.hf_checkpoint import load_checkpoint
 from tracking.rollout.policies.hf_decoding import Decoder, Row
-from tracking.rollout.policies.model_text import encodable, finish_reason, split_reasoning
 from tracking.rollout.policies.turn_seed import turn_seed
 
 _CPU_WORKERS, _GPU_WORKERS = 8, 32
@@ -34,10 +25,12 @@ class HfPolicy(Policy):
 
     def __init__(self, name_or_path: str, sampling: Sampling) -> None:
         self.name = f"hf:{name_or_path}"
-        model, self._tokenizer = load_checkpoint(name_or_path)
+        option = f"--policy {self.name}"
+        model, tokenizer = load_checkpoint(name_or_path, option)
         self.usual_workers = _CPU_WORKERS if model.device.type == "cpu" else _GPU_WORKERS
         self._window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        self._decoder = Decoder(model, self._tokenizer, sampling)
+        self._decoder = Decoder(model, tokenizer, sampling)
+        self._chat = Chat(tokenizer, self._decoder.end_tokens, option)
         self._params = asdict(self._decoder.decoding) | {
             "device": model.device.type,
             "dtype": str(model.dtype).removeprefix("torch."),
@@ -50,22 +43,7 @@ class HfPolicy(Policy):
         return self._params
 
     def format_prompt(self, messages: Sequence[Message]) -> str:
-        if not self._tokenizer.chat_template:
-            return flat_prompt(messages)
-        first, *rest = messages
-        try:
-            prompt = self._render(messages)
-            if first["role"] != "system" or first["content"].strip() in prompt:
-                return prompt
-        except jinja2.TemplateError as error:
-            if first["role"] != "system":
-                raise InputError(
-                    f"--policy {self.name}: its chat template failed ({first_line(error)}): "
-                    "mend or remove the checkpoint's chat_template.jinja"
-                ) from error
-        # The template refuses a system message, or drops it in silence.
-        opening = {"role": "user", "content": f"{first['content']}\n\n{rest[0]['content']}"}
-        return self.format_prompt([opening, *rest[1:]])
+        return self._chat.prompt(messages)
 
     def complete(self, request: Request) -> Reply:
         _check_open(self._closed)
@@ -75,17 +53,10 @@ class HfPolicy(Policy):
         self._closed.set()
         self._batcher.close()
 
-    def _render(self, messages: Sequence[Message]) -> str:
-        return str(
-            self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True
-            )
-        )
-
     def _answer(self, requests: list[Request]) -> list[Reply | Exception]:
         rows = [
-            Row(self._encode(request.prompt), turn_seed(request.seed, request.sample, request.turn))
-            for request in requests
+            Row(self._chat.encode(ask.prompt), turn_seed(ask.seed, ask.sample, ask.turn))
+            for ask in requests
         ]
         # A batch runs until its last row ends, which would take a row with less room past the
         # end of the context window.
@@ -97,13 +68,6 @@ class HfPolicy(Policy):
             answers |= zip(indices, self._generate([rows[i] for i in indices], room), strict=True)
         return [answers[index] for index in range(len(rows))]
 
-    def _encode(self, prompt: str) -> list[int]:
-        # A chat template writes the special tokens itself.
-        special = not self._tokenizer.chat_template
-        return list(
-            self._tokenizer.encode(encodable(prompt), add_special_tokens=special, verbose=False)
-        )
-
     def _room(self, row: Row) -> int:
         limit = self._decoder.decoding.max_tokens
         return min(limit, self._window - len(row.prompt)) if self._window else limit
@@ -112,7 +76,8 @@ class HfPolicy(Policy):
         if room < 1:
             return [self._too_long(row) for row in rows]
         try:
-            return list(map(self._reply, rows, self._decoder.generate(rows, room)))
+            prompts = [row.prompt for row in rows]
+            return list(map(self._chat.reply, prompts, self._decoder.generate(rows, room)))
         except torch.OutOfMemoryError:
             if len(rows) == 1:
                 size = len(rows[0].prompt)
@@ -125,19 +90,6 @@ class HfPolicy(Policy):
         return PolicyError(
             f"the prompt has {len(row.prompt)} tokens, and the model's context window holds "
             f"{self._window}: lower --max-steps or --max-tokens"
-        )
-
-    def _reply(self, row: Row, tokens: list[int]) -> Reply:
-        ended = tokens[-1] in self._decoder.end_tokens
-        text = self._tokenizer.decode(tokens[:-1] if ended else tokens, skip_special_tokens=True)
-        opened = self._tokenizer.decode(row.prompt[-8:]).rstrip().endswith("<think>")
-        reasoning, completion = split_reasoning(text, opened)
-        return Reply(
-            completion,
-            reasoning=reasoning,
-            finish_reason=finish_reason("stop" if ended else "length", completion),
-            input_tokens=len(row.prompt),
-            output_tokens=len(tokens),
         )
 
 

@@ -13,12 +13,12 @@ from transformers.utils import cached_file, find_adapter_config_file, logging
 from tracking.errors import InputError, RollbookError, first_line, require_extra
 
 
-def load_checkpoint(name: str) -> tuple[Any, Any]:
-    """The model, on the GPU if there is one, and its tokenizer."""
+def load_checkpoint(name: str, option: str) -> tuple[Any, Any]:
+    """The model, on the GPU if there is one, and its tokenizer. `option` is how it was named."""
     source = str(Path(name).expanduser()) if name.startswith("~") else name
     looks_local = not name or name.startswith((".", "/", "~")) or name.count("/") > 1
     if looks_local and not (name and Path(source).is_dir()):
-        raise InputError(f"--policy hf:{name} is not a folder: give a checkpoint's, or a hub name")
+        raise InputError(f"{option} is not a folder: give a checkpoint's, or a hub name")
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
         # An adapter's layers are filled at random before they are read.
@@ -31,7 +31,7 @@ def load_checkpoint(name: str) -> tuple[Any, Any]:
         raise
     except Exception as error:
         raise InputError(
-            f"--policy hf:{name} could not be loaded ({first_line(error)}): give the folder or "
+            f"{option} could not be loaded ({first_line(error)}): give the folder or "
             "hub name of a causal language model that needs no code of its own, or of its adapter"
         ) from error
 

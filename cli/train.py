@@ -1,0 +1,82 @@
+"""The command that trains a model."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+import click
+
+from .options import PATH, echo_json, home_option, json_option, mlflow_option
+
+
+def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    settings = {}
+    for name, is_set, text in (pair.partition("=") for pair in given):
+        if not is_set:
+            raise click.BadParameter(f"{name!r} has no value: write NAME=VALUE, as in beta=0.04.")
+        try:
+            settings[name] = json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            settings[name] = text
+    return settings
+
+
+@click.command()
+@click.option(
+    "--env", help="An installed environment's name, module:factory, gym:ID or openenv:URL."
+)
+@click.option("--model", help="A Transformers folder or hub name, or 'scratch' for a tiny new one.")
+@click.option("--scenario", help="One of the environment's scenarios.")
+@click.option("--difficulty", help="One of the environment's difficulties.")
+@click.option(
+    "--mode",
+    type=click.Choice(["plan", "turns"]),
+    help="One completion for the whole episode, or one a step.  [default: the environment's]",
+)
+@click.option("--max-steps", type=int, help="Cut an episode off after this many steps.")
+@click.option("--seeds", help="The seeds to train on.  [default: 0-999]")
+@click.option("--steps", type=int, help="Updates of the model.  [default: 100]")
+@click.option("--group-size", type=int, help="Rollouts compared on one task.  [default: 8]")
+@click.option("--groups", type=int, help="Groups in each update.  [default: 4]")
+@click.option("--learning-rate", type=float, help="[default: 1e-6, and 1e-4 from scratch]")
+@click.option("--temperature", type=float, help="For sampling.  [default: 1]")
+@click.option("--max-tokens", type=int, help="The longest completion of a turn.  [default: 256]")
+@click.option("--seed", type=int, help="For the trainer's own randomness.  [default: 0]")
+@click.option(
+    "--grpo",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_pairs,
+    help="Any other field of TRL's GRPOConfig. May be repeated.",
+)
+@click.option("--eval-seeds", help="Held-out seeds.  [default: the 100 after --seeds]")
+@click.option("--eval-every", type=int, help="Also evaluate every so many steps.")
+@click.option("--eval-samples", type=int, help="Episodes for each held-out seed.  [default: 1]")
+@click.option("--warm-start", metavar="POLICY", help="First imitate this policy on --seeds.")
+@click.option("--warm-start-steps", type=int, help="Updates of that imitation.  [default: 2400]")
+@click.option("--label", help="The run's name.  [default: grpo]")
+@click.option(
+    "--output-dir", type=PATH, help="For checkpoints and evidence.  [default: in the home]"
+)
+@click.option("--resume", metavar="RUN", help="Go on with a stopped training, from its last save.")
+@json_option
+@mlflow_option
+@home_option
+def train(as_json: bool, **options: Any) -> None:
+    """Train a model on an environment with TRL's GRPO, and record everything."""
+    from tracking.training.command import train
+
+    with redirect_stdout(sys.stderr):  # TRL and a user's environment may print
+        result = train(**options)
+
+    from tracking.api.look import list_checkpoints
+    from tracking.reports.terminal import runs_table
+
+    checkpoints = list_checkpoints(result)
+    evidence = f"{result.run.params['output_dir']}/evidence"
+    if as_json:
+        listed = [run.as_dict() | {"summary": figures} for run, figures in checkpoints]
+        echo_json(result.as_dict() | {"checkpoints": listed, "evidence": evidence})
+    else:
+        click.echo(f"{result!r}\n\n{runs_table(checkpoints)}\n\nThe evidence is in {evidence}")

@@ -1,0 +1,1 @@
+"""Tracking a training through TRL, and training on an environment."""

@@ -1,0 +1,249 @@
+"""Tracking a training, whatever trainer runs it."""
+
+import logging
+import time
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import ExitStack, closing
+from numbers import Integral, Real
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from tracking.analysis.progress import summarize_steps
+from tracking.api.given import checked_episode, described
+from tracking.api.recording import Recording
+from tracking.api.results import RunResult
+from tracking.api.rollouts import record_rollouts
+from tracking.episode import Episode
+from tracking.errors import InputError
+from tracking.rollout.loading import EnvLike, PolicyLike, load_env, load_policy
+from tracking.rollout.settings import RolloutSettings
+from tracking.run import EVAL_SPLIT, TRAIN_SPLIT, TRAINING, Metric, Run, new_run
+from tracking.settings import Home, StrPath
+from tracking.store import runs
+from tracking.store.database import Store
+from tracking.store.training import abandon_after, count_trained_tasks
+from tracking.training.watcher import Watcher
+from tracking.values import plain
+from tracking.wording import plural
+
+Rollouts = Iterable[Episode | Mapping[str, Any]]
+_WALL_TIME = "wall_time_s"
+
+log = logging.getLogger("rollbook")
+
+
+def start_training(
+    label: str = "model",
+    *,
+    env: str | None = None,
+    env_version: str | None = None,
+    policy: str | None = None,
+    params: Mapping[str, Any] | None = None,
+    lower_is_better: Collection[str] = (),
+    resume_step: int | None = None,
+    evidence_dir: StrPath | None = None,
+    home: StrPath | None = None,
+    mlflow: bool = True,
+) -> "ActiveTraining":
+    """Begin a training run. Use it in a `with` block, or call its `finish`.
+
+    With `resume_step`, the training that `label` names goes on from its checkpoint of that step.
+    `evidence_dir` is kept current; by default it is in the home. The rest is as for `start_run`.
+    """
+    place = Home.locate(home)
+    if resume_step is None:
+        names = {"env": env, "env_version": env_version, "policy": policy}
+        run = described(new_run(label, TRAINING), params, lower_is_better, **names)
+    else:
+        with Store(place) as store:
+            run = runs.find_run(store, label)
+        if run.kind != TRAINING:
+            raise InputError(f"{label!r} is not a training: leave out resume_step, or name one")
+    return ActiveTraining(run, place, resume_step, evidence_dir, mlflow)
+
+
+class ActiveTraining:
+    """A training that takes metrics, rollouts and evaluations until it is finished.
+
+    Steps count updates from 1; step 0 is the model before training.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        home: Home,
+        resume_step: int | None,
+        evidence_dir: StrPath | None,
+        mlflow: bool,
+    ) -> None:
+        self.run_id, self._home = run.run_id, home
+        self._is_open, self._began = True, time.monotonic()
+        self._logged_step = 0 if resume_step is None else _step(resume_step)
+        self._unsummarized: set[int] = set()
+        folder = Path(evidence_dir or home.run_folder(run.run_id) / "evidence").resolve()
+        with ExitStack() as stack:
+            # Entered first, so that it publishes the run as the recording leaves it.
+            self._watcher = stack.enter_context(Watcher(home, run.run_id, folder, mlflow))
+            recording = Recording(run, home, None, reopen=resume_step is not None)
+            self._recording = stack.enter_context(recording)
+            if resume_step is not None:
+                self._go_back_to(resume_step)
+            self._ending = stack.pop_all()
+        self._watcher.nudge()
+
+    def log_rollouts(self, step: int, rollouts: Rollouts, *, split: str = TRAIN_SPLIT) -> list[int]:
+        """Store the episodes that update `step` learns from, and return their `episode_id`s.
+
+        Give those that were compared with one another the same `group`. The `eval` split is for a
+        trainer's own evaluation, and does not count as training.
+        """
+        if split not in (TRAIN_SPLIT, EVAL_SPLIT):
+            raise InputError(f"split is {split!r}: give {TRAIN_SPLIT!r} or {EVAL_SPLIT!r}")
+        return self._add(_step(step), list(map(checked_episode, rollouts)), split)
+
+    def _add(self, step: int, episodes: list[Episode], split: str) -> list[int]:
+        self._check_open()
+        for episode in episodes:
+            episode.train_step, episode.split = step, split
+        if split == TRAIN_SPLIT and episodes:
+            self._unsummarized.add(step)
+        return self._recording.add([(None, episode) for episode in episodes])
+
+    def log_metrics(self, step: int, metrics: Mapping[str, float | None]) -> None:
+        """Store the trainer's figures, after that step's rollouts.
+
+        The time and a summary of the rollouts since the last call are added, unless these are an
+        evaluation's figures, whose names begin with `eval_`.
+        """
+        self._check_open()
+        step, figures = _step(step), {str(name): plain(value) for name, value in metrics.items()}
+        for name, value in figures.items():
+            if not isinstance(value, Real | None):
+                raise InputError(f"the metric {name!r} is {value!r:.60}: give a number, or None")
+        if not any(name.startswith("eval_") for name in figures):
+            figures = self._own_figures(step) | figures
+        logged = [Metric(name, value, step) for name, value in figures.items()]
+        runs.log_metrics(self._recording.store, self.run_id, logged)
+        self._watcher.nudge()
+
+    def evaluate_checkpoint(
+        self,
+        step: int,
+        path: StrPath,
+        env: EnvLike,
+        seeds: str | Iterable[int],
+        *,
+        policy: PolicyLike | None = None,
+        **options: Any,
+    ) -> RunResult:
+        """Play the checkpoint saved at `path` on held-out seeds, as a child run.
+
+        `policy` is by default `hf:PATH`. `options` are those of `evaluate` that say how to play.
+        """
+        source = load_env(env)
+        with source.open() as instance:
+            options["workers"] = source.limit_workers(options.get("workers"))
+            settings = RolloutSettings.check(instance, seeds, **options)
+            player = load_policy(policy or f"hf:{Path(path).resolve()}", instance, settings)
+            facts = source.describe(instance, settings.scenario)
+        child = self._child(step, path).model_copy(update=facts)
+        with closing(player):
+            return self._note(record_rollouts(child, source, player, settings, self._home))
+
+    def log_checkpoint(
+        self, step: int, path: StrPath, episodes: Rollouts, params: Mapping[str, Any] | None = None
+    ) -> RunResult:
+        """The same, for held-out episodes that the caller plays. Each is stored as it comes."""
+        child = self._child(step, path)
+        child.params |= params or {}
+        with Recording(child, self._home, None) as recording:
+            for episode in episodes:
+                recording.add([(None, checked_episode(episode))])
+        return self._note(recording.result)
+
+    def finish(self) -> RunResult:
+        """Summarise the run, write its evidence and publish it."""
+        self.__exit__(None, None, None)
+        with Store(self._home) as store:
+            run = runs.find_run(store, self.run_id)
+        return RunResult(run, self._recording.result.summary, self._home)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        with ExitStack() as stack:
+            stack.callback(self._ending.__exit__, kind, error, traceback)
+            if self._is_open and error is None:
+                self._check_held_out()
+        self._is_open = False
+
+    def _check_open(self) -> None:
+        if not self._is_open:
+            raise InputError(f"training {self.run_id} is finished: start another, or resume it")
+
+    def _own_figures(self, step: int) -> dict[str, float | None]:
+        figures: dict[str, float | None] = {}
+        if step > self._logged_step:
+            self._logged_step, figures[_WALL_TIME] = step, time.monotonic() - self._began
+        if covered := {each for each in self._unsummarized if each <= step}:
+            self._unsummarized -= covered
+            store, run = self._recording.store, self._recording.run
+            summary = summarize_steps(store, run, min(covered), step)
+            figures |= {name: value for name, value in summary.metrics.items() if value is not None}
+        return figures
+
+    def _go_back_to(self, step: int) -> None:
+        store, run = self._recording.store, self._recording.run
+        if reached := abandon_after(store, run.run_id, step):
+            replayed = [*run.provenance.get("replayed_steps", []), [step + 1, reached]]
+            provenance = run.provenance | {"replayed_steps": replayed}
+            self._recording.run = runs.update_run(store, run, provenance=provenance)
+        stored = runs.read_metrics(store, run.run_id)
+        self._began -= max((m.value or 0 for m in stored if m.name == _WALL_TIME), default=0)
+
+    def _child(self, step: int, path: StrPath) -> Run:
+        self._check_open()
+        saved = str(path) if "://" in str(path) else str(Path(path).resolve())
+        return Run(
+            **self._recording.run.model_dump(include={"label", "env", "env_version", "env_traits"}),
+            kind="checkpoint",
+            policy=f"hf:{saved}",
+            parent_run_id=self.run_id,
+            checkpoint_step=_step(step),
+            checkpoint_path=saved,
+            params={"held_out": True},
+        )
+
+    def _note(self, result: RunResult) -> RunResult:
+        self._check_held_out()
+        self._watcher.nudge()
+        return RunResult(
+            runs.find_run(self._recording.store, result.run_id), result.summary, self._home
+        )
+
+    def _check_held_out(self) -> None:
+        """Any evaluation may lose that name, as training can come to its tasks later."""
+        store, run = self._recording.store, self._recording.run
+        checkpoints = runs.list_checkpoints(store, run)
+        is_known = not all(child.params.get("held_out") for child in checkpoints)
+        for child in checkpoints:
+            if child.params.get("held_out") and (
+                count := count_trained_tasks(store, run.run_id, child.run_id, TRAIN_SPLIT)
+            ):
+                runs.update_run(store, child, params=child.params | {"held_out": False})
+                if not is_known:
+                    is_known, tasks = True, plural(count, "task")
+                    log.warning("the evaluations are not held out: training shares %s", tasks)
+
+
+def _step(step: int) -> int:
+    if not (isinstance(step, Integral) and 0 <= step < 10**18):
+        raise InputError(f"the step is {step!r}: give the number of an update, from 0")
+    return int(step)

@@ -1,0 +1,100 @@
+"""Held-out evaluation by a `GRPOTrainer` itself, which leaves no trace on its training."""
+
+import copy
+import logging
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from datasets import Dataset
+
+from tracking.errors import InputError
+from tracking.rollout.seeds import format_seeds, parse_seeds
+from tracking.training.grpo_batch import find_environment, task_of
+from tracking.wording import plural
+
+DEFAULT_TASK_COUNT = 100
+
+log = logging.getLogger("rollbook")
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    rows: Any
+    """A dataset with a row for each episode to play."""
+    params: dict[str, Any]
+    """For the record of each evaluation."""
+
+
+def choose_held_out(trainer: Any, given: Any, samples: int) -> HeldOut | None:
+    """The given seeds or rows without the tasks that are trained on, if that leaves any."""
+    environment = find_environment(trainer)
+    if environment and not isinstance(given, Dataset):
+        first = max(environment.settings.seeds) + 1
+        seeds = range(first, first + DEFAULT_TASK_COUNT) if given is None else given
+        rows = environment.dataset(parse_seeds(seeds)) if seeds not in ((), []) else []
+    else:
+        rows = _as_dataset(given)
+    if not len(rows):
+        return None
+    trained = _trained_tasks(trainer.train_dataset)
+    spare = [index for index, row in enumerate(rows) if task_of(row) not in trained]
+    if not spare:
+        log.warning("the evaluations are not held out: each of their tasks is also trained on")
+    elif dropped := len(rows) - len(spare):
+        log.warning("left out of the evaluations, as trained on: %s", plural(dropped, "task"))
+    rows = rows.select(spare) if spare else rows
+    params: dict[str, Any] = {"held_out": bool(spare), "samples": samples}
+    if environment:
+        params |= environment.params() | {"seeds": format_seeds(list(rows["seed"]))}
+        if limit := environment.settings.max_steps:
+            params["max_steps"] = limit
+    args = trainer.args
+    params |= {"temperature": args.temperature, "top_p": args.top_p}
+    params["max_tokens"] = args.max_completion_length
+    return HeldOut(rows.select(np.repeat(range(len(rows)), samples)), params)
+
+
+def _as_dataset(given: Any) -> Any:
+    if given is None or isinstance(given, Dataset):
+        return given or []
+    rows = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(row, dict) for row in rows):
+        raise InputError("held_out must be one dataset, with the columns of train_dataset")
+    return Dataset.from_list(rows)
+
+
+def _trained_tasks(dataset: Any) -> set[str | None]:
+    """A stream cannot be read ahead. Its tasks are checked as they are trained on."""
+    if not isinstance(dataset, Dataset):
+        return set()
+    naming = [name for name in ("task_id", "prompt") if name in dataset.column_names]
+    return {task_of(row) for row in dataset.select_columns(naming)} - {None}
+
+
+@contextmanager
+def evaluating(trainer: Any) -> Iterator[None]:
+    """One rollout a row, from the same random state at every checkpoint. Afterwards the trainer's
+    generators, mode and unlogged figures are as they were."""
+    generators, was_training = (random.getstate(), np.random.get_state()), trainer.model.training
+    kept = {name: getattr(trainer, name) for name in ("num_generations_eval", "_metrics", "_logs")}
+    device = trainer.accelerator.device
+    devices = [] if device.type == "cpu" else [device]
+    try:
+        with torch.random.fork_rng(devices, device_type=device.type):
+            transformers.set_seed(trainer.args.seed + trainer.accelerator.process_index)
+            for name, value in kept.items():
+                setattr(trainer, name, copy.deepcopy(value))
+            trainer.num_generations_eval = 1
+            yield
+    finally:
+        for name, value in kept.items():
+            setattr(trainer, name, value)
+        trainer.model.train(was_training)
+        random.setstate(generators[0])
+        np.random.set_state(generators[1])
