@@ -77,6 +77,9 @@ class Bench:
         ]
 
     def report(self, label: str, code: int, note: str = "") -> bool:
+        if code:
+            print(f"{label}: exit {code}: {self.errors()}", flush=True)
+            return False
         local, found = self.digests("local")[: self.episodes], self.digests(label)
         print(
             f"{label}: exit {code}, {len(found)} episodes, {len(set(local) - set(found))} lost or "
@@ -84,7 +87,7 @@ class Bench:
             f"{self.errors().count('runs again')} played again. {note}",
             flush=True,
         )
-        return code == 0 and found == local
+        return found == local
 
 
 def _kill_nodes(bench: Bench, cluster: Any, node: int, kills: int) -> bool:

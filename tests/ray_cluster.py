@@ -60,7 +60,6 @@ def running_cluster(with_client_server=False):
             "RAY_enable_worker_prestart": "0",
             "RAY_health_check_initial_delay_ms": "0",
             "RAY_health_check_period_ms": "500",
-            "RAY_raylet_start_wait_time_s": "180",  # on a busy machine
             "OMP_NUM_THREADS": "1",
         }
         with subprocess.Popen(
@@ -92,6 +91,19 @@ def _kill_tree(pid):
                 process.kill()
 
 
+def _add_worker_node(cluster, options):
+    """Ray gives a node a fixed 30 seconds to start, which a very busy machine can miss."""
+    for _ in range(3):
+        before = psutil.Process().children()
+        try:
+            return cluster.add_node(**options)
+        except Exception as error:
+            print(error, file=sys.stderr)
+            for child in set(psutil.Process().children()) - set(before):
+                _kill_tree(child.pid)
+    raise SystemExit("no Ray node could be started")
+
+
 def _serve(client_port):
     from ray import cluster_utils
 
@@ -108,7 +120,7 @@ def _serve(client_port):
     )
     print(cluster.address, file=answers, flush=True)
     for _ in sys.stdin:
-        [raylet] = cluster.add_node(**node).all_processes["raylet"]
+        [raylet] = _add_worker_node(cluster, node).all_processes["raylet"]
         print(raylet.process.pid, file=answers, flush=True)
 
 

@@ -25,6 +25,7 @@ from tracking.rollout.workers import Job
 MAX_ATTEMPTS = 3
 """An episode whose worker is lost this often is taken to be the cause, and becomes an error."""
 _JOIN_S = 20
+_JOIN_AS_CLIENT_S = 90  # the client server first starts a process for us
 _PATIENCE_S = 30
 _CLOSE_S = 5
 _POLL_S = 0.2
@@ -134,11 +135,12 @@ def _join(address: str, line: Connection, stopped: threading.Event) -> None:
         return InputError(f"cannot join the Ray cluster at {address} ({reason}): check --ray{cure}")
 
     def give_up_in_time() -> None:  # Ray would go on trying for many minutes
-        stopped.wait(_JOIN_S)
+        limit = _JOIN_AS_CLIENT_S if "://" in address else _JOIN_S
+        stopped.wait(limit)
         if not has_tried.is_set():
             with suppress(OSError):
                 if not stopped.is_set():
-                    line.send(("failed", refusal(f"no answer in {_JOIN_S} s")))
+                    line.send(("failed", refusal(f"no answer in {limit} s")))
             os._exit(1)
 
     has_tried = threading.Event()
