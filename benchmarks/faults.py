@@ -3,27 +3,26 @@
 Name some of the parts to run only those. A part that loses or doubles anything fails.
 """
 
+import collections
+import multiprocessing
 import os
 import random
 import sys
 import tempfile
 import time
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from mlflow import MlflowClient
-
 from benchmarks.common import ROLLBOOK, ROOT, hardware, timed
 from tests import programs
 from tests.faults import store_faults
-from tests.faults.harness import Place, evaluation
-from tests.faults.mlflow_faults import published, start_together
+from tests.faults.harness import PRELOADED, Place, evaluation
 from tests.faults.proxy import running_proxy
-from tests.mlflow_ui import running_ui
-from tests.postgres import free_port, running_postgres
+from tests.postgres import Server, free_port, running_postgres
 from tests.toys import Counter
 from tracking.api.evaluate import evaluate
 from tracking.api.resume import resume
@@ -34,21 +33,34 @@ from tracking.store.database import Store
 from tracking.store.episodes import add_episodes
 
 KILLS = 200
+LANES = 2
 MAX_DELAY_S = 15
 LONG_RUN = 200_000
 
 
 def kills(folder: Path) -> None:
-    places = (folder / str(number) for number in count())
-    with running_postgres(programs.postgres_folder()) as server:
-        for name, url in {"SQLite": lambda: None, "PostgreSQL": server.new_database}.items():
-            tally = store_faults.kill_at_random(
-                lambda url=url: Place(next(places), url()), KILLS, 50, random.Random(0)
-            )
+    forks = multiprocessing.get_context("fork")
+    with (
+        running_postgres(programs.postgres_folder()) as server,
+        ProcessPoolExecutor(2 * LANES, forks) as pool,
+    ):
+        lanes = {
+            name: [pool.submit(_lane, folder / name / str(n), n, used) for n in range(LANES)]
+            for name, used in {"SQLite": None, "PostgreSQL": server}.items()
+        }
+        for name, started in lanes.items():
+            tally = sum((each.result() for each in started), collections.Counter())
             print(f"{name}: none lost or doubled, each run as an unbroken one; {dict(tally)}")
 
 
+def _lane(folder: Path, seed: int, server: Server | None) -> collections.Counter[str]:
+    places = (Place(folder / str(n), server and server.new_database()) for n in count())
+    return store_faults.kill_at_random(places.__next__, KILLS // LANES, 30, random.Random(seed))
+
+
 def crowd(folder: Path) -> None:
+    from tests.faults.mlflow_faults import start_together  # kept out of the forked processes
+
     queries = start_together(Place(folder), commands=16, seeds=25)
     print(f"16 evaluations of 50 episodes are whole and in MLflow; {queries} queries meanwhile")
 
@@ -64,6 +76,11 @@ def outages(folder: Path) -> None:
 
 
 def mlflow(folder: Path) -> None:
+    from mlflow import MlflowClient
+
+    from tests.faults.mlflow_faults import published
+    from tests.mlflow_ui import running_ui
+
     def command(name: str, port: int, *arguments: str, **variables: str) -> float:
         (folder / name).mkdir(exist_ok=True)
         variables |= {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{port}", "PYTHONPATH": str(ROOT)}
@@ -137,6 +154,7 @@ def main() -> None:
     for name in [name for name in os.environ if name.startswith(("ROLLBOOK_", "MLFLOW_"))]:
         del os.environ[name]
     os.environ.update(mlflow_environment())
+    multiprocessing.set_forkserver_preload([*PRELOADED, "tests.programs"])
     print(hardware())
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:

@@ -15,6 +15,7 @@ from itertools import count
 from multiprocessing import forkserver
 from pathlib import Path
 
+import psutil
 from tracking.cli import main
 
 from tests.toys import add_one
@@ -27,9 +28,11 @@ from tracking.store.query import run_query
 from tracking.store.runs import list_runs, read_metrics
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    [__name__, "tracking.api.evaluate", "tracking.api.resume", "alembic.command", "psycopg", "tqdm"]
-)
+PRELOADED = [
+    *(__name__, "tracking.api.evaluate", "tracking.api.resume", "alembic.command", "psycopg"),
+    *("tqdm", "filelock", "sqlalchemy.dialects.postgresql", "sqlalchemy.dialects.sqlite"),
+]
+_FORKS.set_forkserver_preload(PRELOADED)
 _NUMBERS = count()
 
 
@@ -46,7 +49,7 @@ def evaluation(seeds):
     return ("evaluate", *toy, "--seeds", f"0-{seeds - 1}", "--samples", "2", "--output-dir", "out")
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=600):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
@@ -130,6 +133,15 @@ class Command:
     @property
     def stderr(self):
         return self._log.read_text() if self._log.exists() else ""
+
+    def let_work(self, seconds):
+        """Wait until it has had this much CPU, or has ended, and return what it has had."""
+        used = 0
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self.process.pid)
+            while self.process.is_alive() and (used := sum(process.cpu_times()[:2])) < seconds:
+                time.sleep(0.01)
+        return used
 
     def wait(self, *codes):
         self.process.join(900)

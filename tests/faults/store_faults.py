@@ -14,15 +14,15 @@ RESUME = ("resume", "latest", QUIET)
 
 
 def unbroken(place, seeds):
-    """What a run leaves when nothing happens to it, and how long it takes."""
-    began = time.monotonic()
-    place.run(*evaluation(seeds), QUIET)
-    return place.outcome(), time.monotonic() - began
+    """What a run leaves when nothing happens to it, and how much CPU it takes."""
+    command = place.start(*evaluation(seeds), QUIET)
+    seconds = command.let_work(600)
+    command.wait(0)
+    return place.outcome(), seconds
 
 
 def kill_at_random(new_place, kills, seeds, rng):
     """Kill each run, and its resumes, until one gets through. Returns a tally of the moments."""
-    unbroken(new_place(), seeds)  # the first also waits for the imports
     expected, seconds = unbroken(new_place(), seeds)
     tally = Counter()
     while tally["kills"] < kills:
@@ -31,7 +31,9 @@ def kill_at_random(new_place, kills, seeds, rng):
             is_resume = bool(place.runs())
             command = place.start(*(RESUME if is_resume else (*evaluation(seeds), QUIET)))
             if tally["kills"] < kills:
-                command.process.join(rng.uniform(0, 0.7 * seconds))
+                # By CPU time, so that a busy machine does not move the kills to the start.
+                command.let_work(rng.uniform(0, 0.7 * seconds))
+                time.sleep(rng.uniform(0, 0.01))
                 command.process.kill()
             is_done = command.wait(0, -signal.SIGKILL).process.exitcode == 0
             stored = place.stored()
