@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from tracking.training.command import train as train
     from tracking.training.grpo import track as track
     from tracking.training.grpo_env import grpo_inputs as grpo_inputs
+    from tracking.api.imports import import_runs as import_runs
 
 # Each name is imported when it is first used, so that an environment does not pay for the store.
 _MODULES = {
@@ -57,6 +58,7 @@ _MODULES = {
     "start_training": "tracking.training.active",
     "train": "tracking.training.command",
     "evidence": "tracking.api.evidence",
+    "import_runs": "tracking.api.imports",
 }
 
 if not TYPE_CHECKING:
@@ -65,7 +67,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module 'rollbook' has no attribute {name!r}")
-        return getattr(import_module(_MODULES[name]), name)
+        return globals().setdefault(name, getattr(import_module(_MODULES[name]), name))
 
     def __dir__() -> list[str]:
         return __all__

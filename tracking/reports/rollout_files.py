@@ -20,6 +20,11 @@ from tracking.store.database import Store
 from tracking.store.episodes import iter_episodes
 
 STEMS = {"replay": "llm_rollout", "monitor": "llm_monitor", "evaluate": "llm_evaluate"}
+# Enough for an import of the file to have the run's summary.
+_TRACED = {
+    *("seed", "sample", "task", "scenario", "difficulty", "status", "error", "outcomes"),
+    *("success", "score", "env_reward", "terminal_reward", "terms"),
+}
 
 
 def file_name(run: Run, attempt: int = 1) -> str:
@@ -58,7 +63,7 @@ def trace(episode_id: int, episode: Episode) -> dict[str, Any]:
         )
     reward = None if episode.status == "error" else episode.total_reward
     return episode.metadata | {
-        **episode.model_dump(include={"seed", "sample", "task", "status", "error", "outcomes"}),
+        **episode.model_dump(include=_TRACED),
         "episode_id": episode_id,
         "total_reward": reward and round(reward, 10),
         "steps": steps,
@@ -138,6 +143,7 @@ def _evaluation_entry(episode_id: int, episode: Episode) -> dict[str, Any]:
         "prompt": first and first.prompt,
         "completion": first and first.completion,
         "later_completions": [turn.completion for turn in episode.turns[1:]],
+        "parsed_turns": [turn.parsed_ok for turn in episode.turns],
         "parsed_action_count": len(actions),
         "actions": actions,
         "trace": trace(episode_id, episode),

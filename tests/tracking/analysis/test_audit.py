@@ -322,3 +322,13 @@ def test_a_grader_that_pays_half_of_the_failures_in_full_is_found():
     finding = only(audit(grid(lenient, tasks=50, samples=4)), "misaligned_reward")
     assert "at least as much as the successful one in 50% of pairs" in finding.evidence
     assert len(listed(finding)) == 50
+
+
+def test_each_weight_that_constant_terms_allow_is_named():
+    def make(task, sample):
+        terms = {"right": 1.0, "format": 0.8, "length": sample / 7}
+        return {"total_reward": 1 + 0.2 * 0.8 + sample / 7, "terms": terms}
+
+    finding = only(audit(grid(make)), "terms_do_not_sum")
+    assert "'format' weighted 0.2, or with 'right' weighted 0.36" in finding.evidence
+    assert (finding.term, finding.weights) == (None, None)

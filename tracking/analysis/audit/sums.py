@@ -41,29 +41,33 @@ def terms_do_not_sum(pool: Pool) -> Iterator[Verdict]:
             yield Passed(kind, f"The terms add up to the reward in {checked}.")
         return
 
-    weights = _fit_weights(pool, gap) if total_is_off.any() else None
-    changed = {name: weight for name, weight in (weights or {}).items() if weight != 1}
-    listed = ", ".join(f"{name!r} weighted {weight:g}" for name, weight in changed.items())
+    fits = _fit_weights(pool, gap) if total_is_off.any() else []
+    changes = [{name: weight for name, weight in fit.items() if weight != 1} for fit in fits]
+    listed = ", or with ".join(
+        ", ".join(f"{name!r} weighted {weight:g}" for name, weight in change.items())
+        for change in changes
+    )
+    changed = changes[0] if len(changes) == 1 else {}
     worst = np.fmax(np.abs(gap), pool.step_gap)
     whose = "the reward" if total_is_off.any() else "a step's reward"
     yield Finding(
         kind,
         f"The terms miss {whose} in {int(is_off.sum()):,} of {checked}, by up to "
         f"{amount(worst[is_off].max())}; "
-        + (f"they add up with {listed}." if changed else "no one set of weights explains it."),
+        + (f"they add up with {listed}." if listed else "no one set of weights explains it."),
         pool.examples(worst, is_off),
         listings.not_summing(pool),
         term=next(iter(changed)) if len(changed) == 1 else None,
-        weights=weights if changed else None,
+        weights=fits[0] if changed else None,
     )
 
 
-def _fit_weights(pool: Pool, gap: Floats) -> dict[str, float] | None:
-    """Least squares: one term's weight if only one will do, or else every term's."""
+def _fit_weights(pool: Pool, gap: Floats) -> list[dict[str, float]]:
+    """Least squares: each single term's weight that will do, or else every term's."""
     known = ~np.isnan(gap)
     names = [name for name, paid in pool.terms.items() if paid[known].any()]
     if not names:
-        return None
+        return []
     table = np.column_stack([pool.terms[name][known] for name in names])
     gap, allowed = gap[known], slack(pool)[known]
 
@@ -82,4 +86,4 @@ def _fit_weights(pool: Pool, gap: Floats) -> dict[str, float] | None:
         return None
 
     singles = [weights for column in range(len(names)) if (weights := fit([column]))]
-    return singles[0] if len(singles) == 1 else fit(list(range(len(names))))
+    return singles or list(filter(None, [fit(list(range(len(names))))]))

@@ -12,10 +12,8 @@ from tracking.analysis.training import Training
 from tracking.errors import InputError, RollbookError, first_line, writing_to
 from tracking.files import replacing
 from tracking.reports.collector_file import collector_record
-from tracking.reports.evidence import pictures, tables
+from tracking.reports.evidence import tables
 from tracking.reports.evidence.metrics import before_after_metrics
-from tracking.reports.evidence.samples import sample_trajectories
-from tracking.reports.html.evidence_report import evidence_report
 from tracking.reports.strict_json import strict_json
 from tracking.store.episodes import iter_episodes
 
@@ -75,7 +73,11 @@ def _table(make: Callable[[Training], bytes | None], lack: str, training: Traini
     return [content]
 
 
-def _picture(plan: pictures.Plan, lack: str, training: Training) -> list[bytes]:
+def _picture(name: str, lack: str, training: Training) -> list[bytes]:
+    # Loaded here, so that the tables neither wait for Matplotlib nor fail with it.
+    from tracking.reports.evidence import pictures
+
+    plan: pictures.Plan = getattr(pictures, name)
     if (draw := plan(training)) is None:
         raise _NoDataError(lack)
     picture = io.BytesIO()
@@ -89,9 +91,9 @@ def _ends(training: Training) -> BeforeAfter:
     return training.before_after
 
 
-def _ends_picture(plan: pictures.Plan, training: Training) -> list[bytes]:
+def _ends_picture(name: str, training: Training) -> list[bytes]:
     _ends(training)
-    return _picture(plan, _NO_REWARDS, training)
+    return _picture(name, _NO_REWARDS, training)
 
 
 def _episodes(when: Literal["before", "after"], training: Training) -> Iterator[bytes]:
@@ -108,12 +110,16 @@ def _metrics(training: Training) -> list[bytes]:
 
 
 def _samples(training: Training) -> list[bytes]:
+    from tracking.reports.evidence.samples import sample_trajectories
+
     if not _ends(training).candidate.tasks:
         raise _NoDataError("no task has a reward both before and after")
     return [sample_trajectories(training, _ends(training))]
 
 
 def _report(written: Written, training: Training) -> list[bytes]:
+    from tracking.reports.html.evidence_report import evidence_report
+
     return [evidence_report(training, written.left_out | written.failed).encode()]
 
 
@@ -123,17 +129,15 @@ _TABLES: dict[str, Maker] = {
     "checkpoint_evals.csv": partial(_table, tables.checkpoint_evals, _NO_EVALUATION),
 }
 _CURVES: dict[str, Maker] = {
-    "training_curve.png": partial(_picture, pictures.training_curve, "no reward or loss is logged"),
-    "reward_components.png": partial(_picture, pictures.reward_components, _NO_ROLLOUTS),
-    "checkpoint_progression.png": partial(
-        _picture, pictures.checkpoint_progression, _NO_EVALUATION
-    ),
+    "training_curve.png": partial(_picture, "training_curve", "no reward or loss is logged"),
+    "reward_components.png": partial(_picture, "reward_components", _NO_ROLLOUTS),
+    "checkpoint_progression.png": partial(_picture, "checkpoint_progression", _NO_EVALUATION),
 }
 _ENDS: dict[str, Maker] = {
     "pre_eval.jsonl": partial(_episodes, "before"),
     "post_eval.jsonl": partial(_episodes, "after"),
     "before_after_metrics.json": _metrics,
-    "before_after_summary.png": partial(_ends_picture, pictures.before_after_summary),
-    "reward_distribution.png": partial(_ends_picture, pictures.reward_distribution),
+    "before_after_summary.png": partial(_ends_picture, "before_after_summary"),
+    "reward_distribution.png": partial(_ends_picture, "reward_distribution"),
     "sample_trajectories.md": _samples,
 }

@@ -1,0 +1,72 @@
+"""The layer beneath the TRL integration, as another trainer would use it."""
+
+import logging
+import random
+
+import pytest
+
+import rollbook
+from tests.toys import Counter, add_one
+from tracking.api.look import list_checkpoints, show_run
+
+
+def hacked_group(step, group, rng):
+    """Padding pays more than solving, and is found as training goes."""
+    for _ in range(8):
+        pads = rng.random() < step / 10
+        solved = rng.random() < (0.1 if pads else 0.7)
+        terms = {"solved": float(solved), "padding": 2.0 * pads}
+        yield {"task": f"t{group}", "group": f"{step}-{group}", "success": solved, "terms": terms}
+
+
+def test_a_training_is_audited_resumed_and_checked_for_leaks(home, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("rollbook"), "propagate", True)
+    rng = random.Random(0)
+
+    def train(training, steps):
+        for step in steps:
+            for group in range(4):
+                training.log_rollouts(step, hacked_group(step, group, rng))
+            training.log_metrics(step, {"loss": 1 / step, "kl": None})
+
+    def until_ctrl_c():
+        with rollbook.start_training("own", env="toy", mlflow=False) as training:
+            training.evaluate_checkpoint(0, "start", Counter, "0-2", policy=add_one)
+            train(training, range(1, 5))
+            training.log_checkpoint(4, "four", [{"task": "new", "total_reward": 1}])
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        until_ctrl_c()
+    caplog.clear()
+    with rollbook.start_training("own", resume_step=2, mlflow=False) as training:
+        train(training, range(3, 9))
+        training.log_checkpoint(8, "s3://bucket/eight", [{"task": "t1", "total_reward": 1}])
+        for wrong, message in (
+            (lambda: training.log_metrics(9, {"loss": "low"}), "'loss' is 'low'"),
+            (lambda: training.log_metrics(-1, {}), "the step is -1"),
+            (lambda: training.log_rollouts(9, [], split="test"), "split is 'test'"),
+            (lambda: training.log_rollouts(9, [{"task": "t", "reward": 1}]), "use total_reward"),
+        ):
+            with pytest.raises(rollbook.InputError, match=message):
+                wrong()
+
+    result = training.finish()
+    assert (result.run.status, result.metrics["episode_count"]) == ("finished", 8 * 32)
+    assert result.run.provenance["replayed_steps"] == [[3, 4]]
+    counts = rollbook.query(
+        "SELECT step, value FROM metrics WHERE name = 'episode_count' AND step > 0 ORDER BY step"
+    )
+    assert counts == [{"step": step, "value": 32} for step in range(1, 9)]
+    checkpoints = [run for run, _ in list_checkpoints(show_run("own"))]
+    assert [(run.checkpoint_step, run.params["held_out"]) for run in checkpoints] == [
+        (0, True),
+        (8, False),
+    ]
+    assert checkpoints[1].checkpoint_path == "s3://bucket/eight"
+    said = caplog.messages
+    assert sum("training shares 1 task" in warning for warning in said) == 1
+    assert sum("suspect_term" in warning and "padding" in warning for warning in said) == 1
+    assert (home.run_folder(result.run_id) / "evidence" / "report.html").is_file()
+    with pytest.raises(rollbook.InputError, match="is finished"):
+        training.log_metrics(9, {"loss": 0})

@@ -1,0 +1,120 @@
+"""Real GRPO trainers of a tiny model, and environments for them."""
+
+import os
+import signal
+from pathlib import Path
+
+import rollbook
+from tests.toys import Counter
+
+
+def letters(completions, log_extra, **_):
+    shares = [sum(map(str.isalpha, _text(each))) / 6 for each in completions]
+    log_extra("success", [share > 0.5 for share in shares])
+    return shares
+
+
+def even_only(completions, number, **_):
+    pairs = zip(completions, number, strict=True)
+    return [None if n % 2 else 0.1 * len(set(_text(each))) for each, n in pairs]
+
+
+def _text(completion):
+    return completion if isinstance(completion, str) else completion[-1]["content"]
+
+
+def prompts(numbers):
+    from datasets import Dataset
+
+    return Dataset.from_list([{"prompt": f"Say {n}:", "number": n} for n in numbers])
+
+
+def make_trainer(inputs=None, folder="out", eval_dataset=None, **settings):
+    """Four rollouts a group and eight a batch, unless `settings` say otherwise."""
+    from trl import GRPOConfig, GRPOTrainer
+
+    from tests.tracking.rollout.test_hf_models import save_model
+
+    defaults = {
+        "max_steps": 4,
+        "num_generations": 4,
+        "per_device_train_batch_size": 8,
+        "max_completion_length": 6,
+        "learning_rate": 0.01,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "use_cpu": True,
+        "bf16": False,
+        "activation_checkpointing": False,
+        "disable_tqdm": True,
+    }
+    inputs = inputs or {"train_dataset": prompts(range(20)), "reward_funcs": [letters, even_only]}
+    model = "tiny" if Path("tiny").exists() else save_model("tiny", window=2048)
+    config = GRPOConfig(folder, **defaults | settings)
+    return GRPOTrainer(model, args=config, eval_dataset=eval_dataset, **inputs)
+
+
+def logged(trainer, name="reward"):
+    """What TRL itself says, by step."""
+    history = trainer.state.log_history
+    return {entry["step"]: entry[name] for entry in history if entry.get(name) is not None}
+
+
+def by_step(value, split="train"):
+    rows = rollbook.query(
+        f"SELECT train_step, {value} AS value FROM episodes WHERE split = '{split}' GROUP BY 1"
+    )
+    return {row["train_step"]: row["value"] for row in rows}
+
+
+class Babble(Counter):
+    """A counter that any text moves, so that a model with random weights gets varied rewards."""
+
+    max_steps = 3
+
+    def parse(self, completion):
+        return {"add": sum(map(ord, completion)) % 3}
+
+    def parse_plan(self, completion):
+        return rollbook.Plan([self.parse(letter) for letter in completion])
+
+
+class ThreeTasks(Babble):
+    def reset(self, seed, scenario=None, difficulty=None):
+        return rollbook.Start(super().reset(seed).observation, task=f"target-{seed % 3}")
+
+
+class Doomed(Babble):
+    """Kills its process as the update after KILL_AFTER_STEP begins."""
+
+    def step(self, action):
+        last = "SELECT MAX(step) AS step FROM metrics WHERE name = 'loss'"
+        limit = os.environ.get("KILL_AFTER_STEP")
+        if limit and rollbook.query(last)[0]["step"] == int(limit):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+
+if __name__ == "__main__":  # one of two processes
+    import json
+
+    import torch
+
+    rank = int(os.environ["RANK"])
+    torch.distributed.init_process_group("gloo", Path("meet").resolve().as_uri(), None, 2, rank)
+    seen = []
+
+    def witness(completions, trainer_state, number, **_):
+        seen.extend(each for each, n in zip(completions, number, strict=True) if n < 100)
+        return [float(rank)] * len(completions)
+
+    trainer = make_trainer(
+        {"train_dataset": prompts(range(20)), "reward_funcs": [letters, witness]},
+        max_steps=3,
+        per_device_train_batch_size=6,  # so that one group lies across both processes
+        per_device_eval_batch_size=2,
+    )
+    rollbook.track(trainer, "pair", held_out=prompts(range(100, 105)), mlflow=False)
+    trainer.train()
+    Path(f"rank-{rank}.json").write_text(json.dumps({"seen": seen, "reward": logged(trainer)}))
