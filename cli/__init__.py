@@ -5,7 +5,7 @@ Commands import their function when they run, so that `--help` stays quick.
 
 import click
 
-from . import audit, compare, demo, look, move, rollouts
+from . import audit, compare, copy, delete, demo, evidence, export, imports, look, move, rollouts, train
 from .group import RollbookGroup
 from .options import home_option
 
@@ -22,8 +22,10 @@ def main(home: str | None) -> None:
 
 for _command in (
     *(rollouts.evaluate, rollouts.prompt, rollouts.replay, rollouts.monitor),
+    *(rollouts.resume, train.train),
     *(look.runs, look.show, look.sql, look.ui),
-    *(compare.compare, audit.audit),
-    *(move.sync, demo.demo),
+    *(compare.compare, audit.audit, evidence.evidence),
+    *(imports.import_, export.export, move.sync, copy.copy, delete.delete),
+    demo.demo,
 ):
     main.add_command(_command)

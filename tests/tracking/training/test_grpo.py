@@ -4,6 +4,7 @@ import csv
 import json
 import logging
 import os
+import runpy
 import socket
 import sqlite3
 import subprocess
@@ -366,3 +367,15 @@ def test_the_speaker_says_what_the_model_would_say_to_each_row_alone(window):
                 assert contexts[row] + said == alone[0].tolist()
                 contexts[row] += said + torch.randint(100, (1 + row,)).tolist()
             del contexts[leaving]
+
+
+def test_the_loophole_example_rises_in_reward_and_the_audit_names_its_term(warnings):
+    runpy.run_path(str(ROOT / "examples" / "loophole.py"))
+
+    rows = rollbook.compare("loophole@0", "loophole@60").as_dict()["comparisons"]
+    verdicts = {row["metric"]: row["verdict"] for row in rows}
+    assert verdicts["total_reward"] == "better" != verdicts["success"]
+    assert {finding.term for finding in rollbook.audit("loophole").findings} - {None} == {
+        "shows_work"
+    }
+    assert sum("suspect_term: The term 'shows_work'" in warning for warning in warnings()) == 1
