@@ -40,7 +40,7 @@ def train(model, steps, is_tracked):
     from tracking.training.active import ActiveTraining
     from tracking.training.grpo_job import GrpoJob
 
-    options = {"difficulty": "easy", "steps": steps, "learning_rate": 1e-4, "max_tokens": 16}
+    options = {"difficulty": "easy", "steps": steps, "learning_rate": 3e-4, "max_tokens": 16}
     settings = TrainSettings(env="collider", model=model, **options)
     trainer = GrpoJob(settings, Path("out"), Home.locate(), mlflow=True).trainer(model)
     spent = {}
@@ -75,7 +75,7 @@ def measure(model, steps, arm):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=lambda path: str(Path(path).resolve()))
-    parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--arm", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.arm:

@@ -89,6 +89,8 @@ class Players:
     policy: Policy
     settings: RolloutSettings
     given: Given | None = None
+    directory: Path | None = None
+    """Where the run began, if that is not here."""
 
     @property
     def ray(self) -> str | None:
@@ -101,7 +103,8 @@ class Players:
             return
         from tracking.rollout.ray_workers import play_on_ray
 
-        play_on_ray(given.ray, given.env, given.policy, given.command, settings, jobs, keep)
+        cast = (given.env, given.policy, given.command)
+        play_on_ray(given.ray, *cast, settings, jobs, keep, directory=self.directory)
 
     def described(self, run: Run) -> Run:
         params = run.params | self.settings.as_params(self.policy)

@@ -162,7 +162,7 @@ def _players(run: Run, recipe: Recipe, given: Given, changes: dict[str, Any]) ->
                 options["workers"] = source.limit_workers(changes["workers"])
             settings = RolloutSettings.check(instance, **options)
             policy = given.load_policy(instance, settings, directory)
-    return Players(source, policy, settings, given)
+    return Players(source, policy, settings, given, directory)
 
 
 def _check_policy(run: Run, recipe: Recipe, policy: Policy) -> None:

@@ -43,7 +43,8 @@ def list_checkpoints(store: Store, parent: Run) -> list[Run]:
     """The evaluations under a parent by rising step: for each step, the newest that finished."""
     children = list_runs(store, runs.c.parent_run_id == parent.run_id)
     by_preference = sorted(children, key=lambda run: (run.status == "finished", run.created_at))
-    chosen = {run.checkpoint_step or 0: run for run in by_preference}
+    # One with no step was abandoned by a resumed training.
+    chosen = {step: run for run in by_preference if (step := run.checkpoint_step) is not None}
     return [chosen[step] for step in sorted(chosen)]
 
 

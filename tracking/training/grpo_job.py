@@ -27,7 +27,7 @@ from tracking.training.scratch import new_model
 from tracking.training.settings import SCRATCH, TrainSettings
 from tracking.training.warm_start import as_conversation, imitate
 
-_RATE, _SCRATCH_RATE = 1e-6, 1e-4
+_RATE, _SCRATCH_RATE = 1e-6, 3e-4
 _SAVE_EVERY = 10
 # What `flat_prompt` writes, with the end of each answer marked.
 _PLAIN_TEMPLATE = (
