@@ -16,6 +16,8 @@ from tracking.api.copy import copy_home
 from tracking.api.export import export_run
 from tracking.errors import RollbookError
 from tracking.redaction import redact
+from tracking.settings import Home
+from tracking.store.engines import store_url
 
 # Each has a Q and a Z, which nothing else in the messages and records below has together.
 PASSWORDS = ["QZ", "QZ-long-enough", "$QZ", "QZ/a b", "a;b,'QZ\"", "QZ:é\\%+#?", "a@QZ&b=QZ"]
@@ -99,6 +101,13 @@ def test_what_follows_a_bare_at_sign_is_masked_where_it_is_taken_for_the_host(
     monkeypatch.setenv("ROLLBOOK_DATABASE_URL", f"postgresql://me:{password}@127.0.0.1/db")
     assert "QZ" not in redact(said)
     assert "127.0.0.1" in redact(said)
+
+
+@pytest.mark.parametrize("password", ["a@QZ", "a@QZ/b"])
+def test_a_bare_at_sign_is_refused_before_any_host_is_looked_up(password, monkeypatch):
+    monkeypatch.setenv("ROLLBOOK_DATABASE_URL", f"postgresql://me:{password}@127.0.0.1/db")
+    with pytest.raises(RollbookError, match="write it as %40"):
+        store_url(Home.locate())
 
 
 def test_a_short_password_is_left_alone_where_it_is_an_ordinary_word(monkeypatch):

@@ -34,9 +34,10 @@ def store_url(home: Home) -> URL:
         url = make_url(home.database_url)
     except (ArgumentError, ValueError):
         raise InputError(f"ROLLBOOK_DATABASE_URL is not a URL: {_URL_CURE}") from None
-    if "@" in (url.host or ""):  # the rest of a password, which would be looked up as a host
-        raise InputError("ROLLBOOK_DATABASE_URL has a second @: in a password, write it as %40")
     if url.get_backend_name() in ("postgres", "postgresql"):
+        # The rest of the password would be looked up as a host.
+        if "@" in f"{url.host}{url.database}":
+            raise InputError("ROLLBOOK_DATABASE_URL has a second @: in a password, write it as %40")
         require_extra("psycopg", "postgres", "a PostgreSQL store")
         return url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):

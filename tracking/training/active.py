@@ -16,6 +16,7 @@ from tracking.api.results import RunResult
 from tracking.api.rollouts import record_rollouts
 from tracking.episode import Episode
 from tracking.errors import InputError
+from tracking.reports.text import one_line
 from tracking.rollout.loading import EnvLike, PolicyLike, load_env, load_policy
 from tracking.rollout.settings import RolloutSettings
 from tracking.run import EVAL_SPLIT, TRAIN_SPLIT, TRAINING, Metric, Run, new_run
@@ -80,6 +81,7 @@ class ActiveTraining:
         self.run_id, self._home = run.run_id, home
         self._is_open, self._began = True, time.monotonic()
         self._logged_step = 0 if resume_step is None else _step(resume_step)
+        self._has_errors = False
         self._unsummarized: set[int] = set()
         folder = Path(evidence_dir or home.run_folder(run.run_id) / "evidence").resolve()
         with ExitStack() as stack:
@@ -106,6 +108,9 @@ class ActiveTraining:
         self._check_open()
         for episode in episodes:
             episode.train_step, episode.split = step, split
+            if episode.status == "error" and not self._has_errors:
+                self._has_errors, reason = True, one_line(episode.error or "no reason given", 300)
+                log.warning("a rollout of step %d errored, and later ones may: %s", step, reason)
         if split == TRAIN_SPLIT and episodes:
             self._unsummarized.add(step)
         return self._recording.add([(None, episode) for episode in episodes])

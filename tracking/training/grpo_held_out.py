@@ -37,11 +37,15 @@ def choose_held_out(trainer: Any, given: Any, samples: int) -> HeldOut | None:
     if environment and not isinstance(given, Dataset):
         first = max(environment.settings.seeds) + 1
         seeds = range(first, first + DEFAULT_TASK_COUNT) if given is None else given
-        rows = environment.dataset(parse_seeds(seeds)) if seeds not in ((), []) else []
+        is_off = isinstance(seeds, list | tuple) and not seeds
+        rows = [] if is_off else environment.dataset(parse_seeds(seeds))
     else:
         rows = _as_dataset(given)
     if not len(rows):
         return None
+    needed = getattr(trainer.train_dataset, "column_names", None) or []
+    if missing := sorted(set(needed) - set(rows.column_names)):
+        raise InputError(f"held_out has no {missing[0]!r}: give it the columns of train_dataset")
     trained = _trained_tasks(trainer.train_dataset)
     spare = [index for index, row in enumerate(rows) if task_of(row) not in trained]
     if not spare:

@@ -87,7 +87,7 @@ class Upkeep:
         self._attempt(self._audit.do, self._audit.failure)
         self._attempt(lambda: self._write("all"), self._tables.failure)
         if self._publisher and time.monotonic() - self._mlflow_failed_at >= _RETRY_AFTER_S:
-            self._attempt(self._mlflow.do, self._mlflow.failure)
+            self._attempt(partial(self._publish, is_final=True), self._mlflow.failure)
 
     def __enter__(self) -> Self:
         return self
@@ -124,15 +124,15 @@ class Upkeep:
             warning = f"the audit finds {finding.kind}: {finding.evidence}"
             self._say_once((finding.kind, finding.term), warning)
 
-    def _publish(self) -> None:
+    def _publish(self, is_final: bool = False) -> None:
         assert self._publisher
         store, run = self._store, self._run
         files = sorted(filter(Path.is_file, self._files))
         try:
-            if run.status == "running":
-                run = publish_progress(store, run, files, self._publisher)
-            else:
+            if is_final:
                 run = publish_alone(store, run, None, self._publisher, evidence=files)
+            else:
+                run = publish_progress(store, run, files, self._publisher)
             for child in list_evaluations(store, run):
                 state = (child.run_id, f"{child.status} {child.params.get('held_out')}")
                 if child.status != "running" and state not in self._published:

@@ -41,6 +41,7 @@ def test_a_training_is_audited_resumed_and_checked_for_leaks(home, caplog, monke
     caplog.clear()
     with rollbook.start_training("own", resume_step=2, mlflow=False) as training:
         train(training, range(3, 9))
+        training.log_rollouts(8, [{"task": "t0", "error": "no reply"}] * 2, split="eval")
         training.log_checkpoint(8, "s3://bucket/eight", [{"task": "t1", "total_reward": 1}])
         for wrong, message in (
             (lambda: training.log_metrics(9, {"loss": "low"}), "'loss' is 'low'"),
@@ -65,6 +66,7 @@ def test_a_training_is_audited_resumed_and_checked_for_leaks(home, caplog, monke
     ]
     assert checkpoints[1].checkpoint_path == "s3://bucket/eight"
     said = caplog.messages
+    assert sum("step 8 errored" in warning for warning in said) == 1
     assert sum("training shares 1 task" in warning for warning in said) == 1
     assert sum("suspect_term" in warning and "padding" in warning for warning in said) == 1
     assert (home.run_folder(result.run_id) / "evidence" / "report.html").is_file()

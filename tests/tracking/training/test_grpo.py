@@ -241,6 +241,8 @@ def test_a_training_that_raises_keeps_its_rollouts():
         return [1 / (2 - trainer_state.global_step)] * len(completions)
 
     trainer = make_trainer({"train_dataset": prompts(range(20)), "reward_funcs": [fragile]})
+    with pytest.raises(rollbook.InputError, match="held_out has no 'number'"):
+        rollbook.track(trainer, held_out=[{"prompt": "Say it:"}])
     rollbook.track(trainer, "broken", mlflow=False)
     with pytest.raises(rollbook.InputError, match="tracked already"):
         rollbook.track(trainer)
