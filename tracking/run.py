@@ -2,6 +2,7 @@
 
 import numbers
 import secrets
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
@@ -82,6 +83,11 @@ def new_run(label: str, kind: str, checkpoint_step: int | None = None) -> Run:
     if step is not None and not (isinstance(step, numbers.Integral) and 0 <= step < 10**18):
         raise InputError(f"--checkpoint-step is {step!r}: give a training step, from 0")
     return Run(label=label, kind=kind, checkpoint_step=step and int(step))
+
+
+def parents_first(runs: Iterable[Run]) -> list[Run]:
+    """An order in which runs can be made again elsewhere: parents, then children, oldest first."""
+    return sorted(runs, key=lambda run: (bool(run.parent_run_id), run.created_at))
 
 
 class Metric(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from tqdm import tqdm
 
 from tracking.errors import InputError
-from tracking.run import Run
+from tracking.run import Run, parents_first
 from tracking.settings import Home, StrPath
 from tracking.store import copying, engines
 from tracking.store.database import Store
@@ -52,7 +52,7 @@ def copy_home(home: StrPath | None = None) -> Copied:
             done.episode_count += count
             bar.update(count)
 
-        runs = sorted(list_runs(source), key=lambda run: (bool(run.parent_run_id), run.created_at))
+        runs = parents_first(list_runs(source))
         alive = {run.run_id for run in runs if run.status == "running"}
         for run in runs:
             if alive & {run.run_id, run.parent_run_id}:

@@ -10,7 +10,7 @@ from tracking.analysis.training import Training
 from tracking.api.results import RunResult, locate_runs
 from tracking.errors import InputError, RollbookError
 from tracking.reports.evidence import words
-from tracking.reports.evidence.folder import REPORT, Parts, Written, write_folder
+from tracking.reports.evidence.folder import REPORT, Written, write_folder
 from tracking.reports.evidence.metrics import before_after_metrics
 from tracking.reports.text import one_line
 from tracking.run import CHECKPOINTS, TRAINING, Run
@@ -76,7 +76,7 @@ def evidence(
         found = find_run(store, reference)
         training = _training(store, find_run(store, found.parent_run_id or found.run_id))
         folder = _default_folder(training.run) if output_dir is None else Path(output_dir)
-        written = _write(training, folder, "all")
+        written = _write(training, folder)
         ends, verdict = training.before_after, words.verdict(training)
         return Evidence(
             run=training.run,
@@ -90,15 +90,6 @@ def evidence(
         )
 
 
-def write_evidence(store: Store, run: Run, folder: StrPath, *, parts: Parts = "all") -> list[Path]:
-    """Write all of the folder, or only its three `tables` or three `curves`, and list the files.
-
-    Each file is replaced whole. If one cannot be made, the others still are, and one error at the
-    end names it.
-    """
-    return _write(_training(store, run), Path(folder), parts).files
-
-
 def _training(store: Store, run: Run) -> Training:
     if run.kind not in (TRAINING, CHECKPOINTS):
         raise InputError(
@@ -109,8 +100,8 @@ def _training(store: Store, run: Run) -> Training:
     return Training(store, run)
 
 
-def _write(training: Training, folder: Path, parts: Parts) -> Written:
-    written = write_folder(training, folder, parts)
+def _write(training: Training, folder: Path) -> Written:
+    written = write_folder(training, folder, "all")
     if written.failed:
         failures = ", ".join(f"{name} ({reason})" for name, reason in written.failed.items())
         raise RollbookError(f"could not make {failures}; the other files are in {folder}")

@@ -2,17 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-import numpy as np
-
-from tracking.analysis import estimates
 from tracking.analysis.summary import Summary
 from tracking.errors import InputError
-from tracking.importers.drafts import Draft
-from tracking.importers.source import Source
 from tracking.reports.text import MISSING, number, one_line, table
-from tracking.run import TRAINING, Run
+from tracking.run import Run
 from tracking.wording import plural
 
 _MAX_PASSED_OVER_SHOWN = 5
@@ -33,18 +28,6 @@ class ImportedRun:
     skipped: int
     """How many damaged parts of its source were left out."""
     warnings: list[str]
-
-    @classmethod
-    def of(
-        cls, run: Run, summary: Summary, draft: Draft, source: Source, form: str, is_new: bool
-    ) -> Self:
-        logged = draft.metrics if run.kind == TRAINING else []
-        steps = len({metric.step for metric in logged})
-        rewards = np.array([m.value for m in logged if m.name == "reward"], dtype=np.float64)
-        mean = estimates.mean(rewards[np.isfinite(rewards)])
-        return cls(
-            run, summary, source.path, form, is_new, steps, mean, source.skipped, source.warnings
-        )
 
     @property
     def run_id(self) -> str:

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Never
 
+import numpy as np
 from tqdm import tqdm
 
+from tracking.analysis import estimates
 from tracking.analysis.summary import Summary
 from tracking.api.import_results import ImportedRun, ImportFailedError, ImportResult
 from tracking.api.import_writing import Placed, Writer, place
@@ -22,7 +24,7 @@ from tracking.importers.source import Source, is_claim_wrong
 from tracking.importers.staging import stage
 from tracking.publish.publisher import Publisher, PublishError
 from tracking.reports.text import one_line
-from tracking.run import Run, new_run
+from tracking.run import TRAINING, Run, new_run
 from tracking.settings import Home, StrPath
 from tracking.store.database import NoStoreError, Store
 from tracking.store.runs import find_run
@@ -101,10 +103,7 @@ class _Import:
             known |= self._write(source, placed, scratch)
         for one in placed:
             _check(source, one, known[one.run.run_id][1])
-        return [
-            ImportedRun.of(*known[one.run.run_id], one.staged.draft, source, form.name, one.is_new)
-            for one in placed
-        ]
+        return [_imported(one, *known[one.run.run_id], source, form) for one in placed]
 
     @contextmanager
     def _store_if_any(self) -> Iterator[Store | None]:
@@ -127,6 +126,24 @@ class _Import:
             writer = Writer(home, bar.update)
             writer.write(placed)
         return writer.written
+
+
+def _imported(
+    placed: Placed, run: Run, summary: Summary, source: Source, form: Format
+) -> ImportedRun:
+    logged = placed.staged.draft.metrics if run.kind == TRAINING else []
+    rewards = np.array([m.value for m in logged if m.name == "reward"], dtype=np.float64)
+    return ImportedRun(
+        run=run,
+        summary=summary,
+        path=source.path,
+        format=form.name,
+        is_new=placed.is_new,
+        logged_steps=len({metric.step for metric in logged}),
+        mean_logged_reward=estimates.mean(rewards[np.isfinite(rewards)]),
+        skipped=source.skipped,
+        warnings=source.warnings,
+    )
 
 
 def _as_new(placed: Placed) -> Placed:

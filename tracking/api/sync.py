@@ -5,7 +5,7 @@ from tracking.api.publishing import publish_alone
 from tracking.api.results import summarize_run
 from tracking.publish.publisher import Publisher
 from tracking.publish.runs import revision
-from tracking.run import Run
+from tracking.run import Run, parents_first
 from tracking.settings import Home, StrPath
 from tracking.store.database import NoStoreError, Store
 from tracking.store.runs import list_runs, settle_abandoned, update_run
@@ -25,10 +25,7 @@ def sync(home: StrPath | None = None) -> tuple[list[Run], list[Run]]:
         publisher.forget_hang()
         known = publisher.published()
         done: dict[str | None, Run] = {}
-        parents_first = sorted(
-            list_runs(store), key=lambda r: (bool(r.parent_run_id), r.created_at)
-        )
-        for run in parents_first:
+        for run in parents_first(list_runs(store)):
             there = known.get(run.run_id)
             # A run that someone deleted in MLflow stays deleted.
             if there and (there["is_deleted"] or there["revision"] == revision(store, run)):

@@ -97,6 +97,8 @@ def load_env(env: EnvLike) -> EnvSource:
     if scheme == "gym":
         from tracking.rollout.adapters.gym import GymEnvironment
 
+        if ":" in target:  # `module:ID`, whose module registers the id
+            _allow_imports_from_here()
         return EnvSource(env, lambda: GymEnvironment(target))
     if scheme == "openenv":
         require_extra("openenv", "openenv", "--env openenv:URL")
@@ -142,9 +144,7 @@ def load_policy(policy: PolicyLike, env: Environment, settings: RolloutSettings)
 def import_object(reference: str, option: str) -> Callable[..., Any]:
     """The class or function that `module:name` refers to."""
     module, _, name = _as_reference(reference).partition(":")
-    here = Path.cwd()
-    if str(here) not in sys.path:
-        sys.path.append(str(here))  # last, so that a stray file cannot stand in for a library
+    here = _allow_imports_from_here()
     top = module.partition(".")[0]
     try:
         found = operator.attrgetter(name)(importlib.import_module(module))
@@ -163,6 +163,13 @@ def import_object(reference: str, option: str) -> Callable[..., Any]:
     if not callable(found):
         raise InputError(f"{option} {reference} cannot be called: name a class or a function")
     return found  # type: ignore[no-any-return]
+
+
+def _allow_imports_from_here() -> Path:
+    here = Path.cwd()
+    if str(here) not in sys.path:
+        sys.path.append(str(here))  # last, so that a stray file cannot stand in for a library
+    return here
 
 
 def is_named(given: object) -> bool:

@@ -15,6 +15,17 @@ from tracking.rollout.seeds import format_seeds, number_samples, parse_seeds
 _MIN_WORKERS, _MAX_WORKERS = 4, 32
 
 
+def describe_bad_option(error: ValidationError) -> str:
+    """The first field that is wrong, as the option of the same name."""
+    problem = error.errors()[0]
+    option = "--" + str(problem["loc"][0]).replace("_", "-")
+    if problem["type"] == "missing":
+        return f"give {option}"
+    if problem["type"] == "extra_forbidden":  # only Python can pass one
+        return f"there is no option {problem['loc'][0]!r}: check the spelling"
+    return f"{option} is {problem['input']!r}: {problem['msg'].replace('Input', 'it')}"
+
+
 class RolloutSettings(BaseModel):
     """The options of the same names on the command line."""
 
@@ -44,10 +55,7 @@ class RolloutSettings(BaseModel):
         try:
             return cls(seeds=parse_seeds(seeds), **{"mode": env.modes[0], **given})
         except ValidationError as error:
-            problem = error.errors()[0]
-            option = str(problem["loc"][0]).replace("_", "-")
-            advice = problem["msg"].replace("Input", "it")
-            raise InputError(f"--{option} is {problem['input']!r}: {advice}") from None
+            raise InputError(describe_bad_option(error)) from None
 
     @property
     def episode_count(self) -> int:

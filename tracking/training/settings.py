@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tracking.errors import InputError
 from tracking.rollout.environment import Mode
+from tracking.rollout.settings import describe_bad_option
 
 SCRATCH = "scratch"
 
@@ -43,12 +44,8 @@ class TrainSettings(BaseModel):
         try:
             settings = cls(**{name: value for name, value in options.items() if value is not None})
         except ValidationError as error:
-            problem = error.errors()[0]
-            option = str(problem["loc"][0]).replace("_", "-")
-            if problem["type"] == "missing":
-                raise InputError(f"say what to train: give --{option}") from None
-            advice = problem["msg"].replace("Input", "it")
-            raise InputError(f"--{option} is {problem['input']!r}: {advice}") from None
+            opening = "say what to train: " if error.errors()[0]["type"] == "missing" else ""
+            raise InputError(opening + describe_bad_option(error)) from None
         if settings.model == SCRATCH and not settings.warm_start:
             raise InputError(
                 "--model scratch knows no language: give --warm-start POLICY for it to learn from"

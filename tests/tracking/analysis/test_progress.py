@@ -5,9 +5,9 @@ import random
 
 import pytest
 from click.testing import CliRunner
+from tracking.cli import main
 
 import rollbook
-from cli import main
 from tests.toys import record
 from tests.trainings import add_checkpoint, add_training, logged, plain_rollout
 from tracking.analysis.progress import summarize_steps

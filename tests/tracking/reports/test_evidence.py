@@ -17,8 +17,9 @@ import rollbook
 from tests.mlflow_ui import open_page
 from tests.trainings import add_checkpoint, add_training, logged, trainer_log
 from tracking.analysis.training import Training
-from tracking.api.evidence import evidence, write_evidence
+from tracking.api.evidence import evidence
 from tracking.reports.evidence import pictures
+from tracking.reports.evidence.folder import write_folder
 from tracking.settings import Home
 from tracking.store.database import Store
 
@@ -77,6 +78,13 @@ def made(tmp_path_factory):
         yield SimpleNamespace(
             store=store, run=run, result=result, rollouts=rollouts, evaluated=evaluated
         )
+
+
+def write_part(store, run, folder, parts):
+    """As a training's watcher does."""
+    written = write_folder(Training(store, run), folder, parts)
+    assert not written.failed
+    return written.files
 
 
 def read_rows(path):
@@ -194,7 +202,7 @@ def test_the_curves_draw_the_tables_and_keep_rewards_apart_from_rates(made):
 
 def test_outcomes_keep_their_order_where_no_environment_declared_them(made, store, tmp_path):
     run = add_training(store, made.rollouts[:12])
-    [table] = write_evidence(store, run, tmp_path / "out", parts="tables")
+    [table] = write_part(store, run, tmp_path / "out", parts="tables")
     assert table.read_text().startswith(HEADERS["reward_components.csv"])
     assert [(row["step"], row["n"]) for row in read_rows(table)] == [(1, 6), (2, 6)]
 

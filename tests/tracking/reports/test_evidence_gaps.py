@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 from markdown_it import MarkdownIt
+from tracking.cli import main
 
-from cli import main
 from tests.toys import record
-from tests.tracking.reports.test_evidence import HEADERS, read_rows
+from tests.tracking.reports.test_evidence import HEADERS, read_rows, write_part
 from tests.trainings import add_checkpoint, add_training, logged, plain_rollout, trainer_log
 from tracking.analysis.before_after import choose_samples
 from tracking.analysis.training import Training
-from tracking.api.evidence import evidence, write_evidence
+from tracking.api.evidence import evidence
 from tracking.errors import InputError, RollbookError
 from tracking.reports.evidence import pictures, words
 from tracking.reports.evidence.metrics import before_after_metrics
@@ -46,7 +46,7 @@ def test_plain_rewards_are_split_by_term_and_missing_is_not_zero(store):
         {"task": "e", "train_step": 3, "terms": {"x": 50}},
     ]
     run = add_training(store, rollouts, [*logged(1, loss=math.nan), *logged(2, loss=0.5)])
-    log, table = write_evidence(store, run, OUT, parts="tables")
+    log, table = write_part(store, run, OUT, parts="tables")
     assert math.isnan(read_rows(log)[0]["loss"])
     first, second = read_rows(table)
     expected = {"n": 4, "errors": 1, "mean_cumulative": 4, "mean_cumulative_unknown": 1}
@@ -71,7 +71,7 @@ def test_imported_rows_stand_in_where_there_are_no_episodes(store):
     ]
     run = add_training(store, metrics=metrics)
     add_checkpoint(store, run, 10, tasks(1, 5))
-    components, evaluations = write_evidence(store, run, OUT, parts="tables")
+    components, evaluations = write_part(store, run, OUT, parts="tables")
     for path in (components, evaluations):
         assert path.read_text().startswith(HEADERS[path.name])
     assert components.read_text().splitlines()[1].rstrip(",") == "5,8,1,2,-1,,0.25,0.5,0.75,1,9"
@@ -110,7 +110,7 @@ def test_a_failing_picture_costs_only_itself(store, monkeypatch):
     OUT.mkdir()
     (OUT / "training_curve.png").write_text("older")
     with pytest.raises(RollbookError, match=r"could not make training_curve.png \(no font\)"):
-        write_evidence(store, run, OUT)
+        evidence(run.run_id, output_dir=OUT)
     written = {"training_log.csv", "checkpoint_evals.csv", "post_eval.jsonl", "report.html"}
     assert {path.name for path in OUT.iterdir()} == written
 
@@ -126,7 +126,7 @@ def test_a_long_curve_is_pooled_and_a_spike_does_not_flatten_it(store):
     assert pooled[0] == pytest.approx(each[:17].mean())
     assert loss.get_ylim()[1] < 1
     assert loss.get_title("right") == "1 spike off the scale, to 45"
-    files = write_evidence(store, run, OUT, parts="curves")
+    files = write_part(store, run, OUT, parts="curves")
     assert sorted(OUT.iterdir()) == sorted(files) == [OUT / "reward_components.png", files[0]]
 
 
@@ -160,7 +160,7 @@ def test_a_row_of_checkpoints_follows_the_environments_totals_and_directions(sto
         ]
         record(episodes, "sft", checkpoint_step=step, env_traits=traits)
     training = Training(store, runs.find_run(store, "sft"))
-    [table] = write_evidence(store, training.run, OUT, parts="tables")
+    [table] = write_part(store, training.run, OUT, parts="tables")
     assert [(r["fraction_done"], r["mean_reward"]) for r in read_rows(table)] == [
         (0.25, 0),
         (1, 6.5),
@@ -190,7 +190,7 @@ def test_bad_requests_get_one_message(store):
     assert not Path("evidence").exists()
     run = add_training(store, metrics=logged(1, loss=0.1))
     with pytest.raises(InputError, match="use all, tables, curves"):
-        write_evidence(store, run, OUT, parts="pictures")
+        write_part(store, run, OUT, parts="pictures")
     OUT.write_text("a file")
     with pytest.raises(InputError, match="choose another --output-dir"):
         evidence("grpo", output_dir=OUT)

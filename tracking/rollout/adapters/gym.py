@@ -4,8 +4,6 @@ import copy
 import inspect
 import json
 import re
-import sys
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -72,8 +70,6 @@ class GymEnvironment(Environment):
 
 
 def _make(env_id: str) -> gymnasium.Env[Any, Any]:
-    if ":" in env_id and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # for `module:ID`, whose module registers the id
     try:
         return gymnasium.make(env_id)
     except gymnasium.error.DependencyNotInstalled as error:  # it says what to install

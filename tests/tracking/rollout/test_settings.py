@@ -1,0 +1,27 @@
+"""A wrong option is named as the user gave it."""
+
+import pytest
+
+from tests.toys import Counter
+from tracking.errors import InputError
+from tracking.rollout.settings import RolloutSettings
+from tracking.training.settings import TrainSettings
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda **options: RolloutSettings.check(Counter(), 0, **options),
+        lambda **options: TrainSettings.check(env="collider", model="m", **options),
+    ],
+)
+def test_a_bad_or_misspelt_option_is_named(check):
+    with pytest.raises(InputError, match=r"^--max-tokens is 0: it should be greater"):
+        check(max_tokens=0)
+    with pytest.raises(InputError, match=r"^there is no option 'max_token': check the spelling"):
+        check(max_token=5)
+
+
+def test_a_training_needs_its_model():
+    with pytest.raises(InputError, match=r"^say what to train: give --model$"):
+        TrainSettings.check(env="collider", model=None)
