@@ -5,7 +5,22 @@ Commands import their function when they run, so that `--help` stays quick.
 
 import click
 
-from . import audit, compare, copy, delete, demo, evidence, export, imports, look, move, rollouts, train
+from . import (
+    audit,
+    compare,
+    copy,
+    delete,
+    demo,
+    evidence,
+    export,
+    imports,
+    look,
+    rollouts,
+    sql,
+    sync,
+    train,
+    ui,
+)
 from .group import RollbookGroup
 from .options import home_option
 
@@ -23,9 +38,9 @@ def main(home: str | None) -> None:
 for _command in (
     *(rollouts.evaluate, rollouts.prompt, rollouts.replay, rollouts.monitor),
     *(rollouts.resume, train.train),
-    *(look.runs, look.show, look.sql, look.ui),
+    *(look.runs, look.show, sql.sql, ui.ui),
     *(compare.compare, audit.audit, evidence.evidence),
-    *(imports.import_, export.export, move.sync, copy.copy, delete.delete),
+    *(imports.import_, export.export, sync.sync, copy.copy, delete.delete),
     demo.demo,
 ):
     main.add_command(_command)

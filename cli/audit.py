@@ -12,7 +12,8 @@ from .options import (
     home_option,
     json_option,
     report_options,
-    tell,
+    run_argument,
+    warn,
 )
 
 
@@ -30,7 +31,7 @@ def _weights(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> d
 
 
 @click.command()
-@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@run_argument("runs", metavar="RUN...", nargs=-1, required=True)
 @click.option(
     "--reweight",
     metavar="TERM=WEIGHT",
@@ -57,11 +58,9 @@ def audit(
     all its checkpoints.
     """
     from tracking.api.audit import audit as run_audit
-    from tracking.reports.text import one_line
 
     result = run_audit(*runs, reweight=reweight, home=home)
-    for warning in result.warnings:
-        tell(f"Warning: {one_line(warning)}")
+    warn(result.warnings)
     deliver_report(result, output, publish)
     if as_json:
         echo_json(result.as_dict())

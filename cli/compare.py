@@ -12,13 +12,15 @@ from .options import (
     home_option,
     json_option,
     report_options,
+    run_argument,
     tell,
+    warn,
 )
 
 
 @click.command()
-@click.argument("baseline")
-@click.argument("candidates", nargs=-1, metavar="[CANDIDATE]...")
+@run_argument("baseline")
+@run_argument("candidates", nargs=-1, metavar="[CANDIDATE]...")
 @click.option(
     "--metric",
     default="total_reward",
@@ -61,8 +63,7 @@ def compare(
         echo_json(result.as_dict())
     else:
         click.echo(comparison_text(result.baseline, result.candidates))
-    for warning in result.warnings:
-        tell(f"Warning: {one_line(warning)}")
+    warn(result.warnings)
     if fail_if_worse and result.gate_failures:
         for failure in result.gate_failures:
             tell(f"--fail-if-worse: {one_line(failure)}")

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from .options import echo_json, home_option, json_option, tell
+from .options import echo_json, home_option, json_option, tell, warn
 
 _LEFT = {
     "running": "is still being written: copy again when it has ended",
@@ -23,13 +23,11 @@ def copy(as_json: bool, home: str | None) -> None:
     and it is safe to interrupt this or to run it again.
     """
     from tracking.api.copy import copy_home
-    from tracking.reports.text import one_line
     from tracking.wording import plural
 
     done = copy_home(home)
     for group, reason in _LEFT.items():
-        for run in getattr(done, group):
-            tell(one_line(f"Warning: run {run.name} ({run.run_id}) {reason}"))
+        warn(f"run {run.name} ({run.run_id}) {reason}" for run in getattr(done, group))
     if as_json:
         groups = ("copied", "unchanged", *_LEFT)
         ids = {group: [run.run_id for run in getattr(done, group)] for group in groups}

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .options import home_option, tell
+from .options import home_option, run_argument, tell
 
 if TYPE_CHECKING:
     from tracking.api.delete import Deletion
 
 
 @click.command()
-@click.argument("run")
+@run_argument("run")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @click.option("--no-mlflow", is_flag=True, help="Leave the run in MLflow, as when that is down.")
 @home_option

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
-from .options import PATH, echo_json, home_option, json_option, tell
+from .options import PATH, echo_json, home_option, json_option, run_argument, warn
 
 
 @click.command()
-@click.argument("run")
+@run_argument("run")
 @click.option("--output-dir", type=PATH, help="The folder to write.  [default: evidence/LABEL]")
 @json_option
 @home_option
@@ -18,12 +18,10 @@ def evidence(run: str, output_dir: Path | None, as_json: bool, home: str | None)
     RUN is a training, or a label that was evaluated at several checkpoints.
     """
     from tracking.api.evidence import evidence as write
-    from tracking.reports.text import one_line
 
     result = write(run, output_dir=output_dir, home=home)
     if as_json:
         echo_json(result.as_dict())
     else:
         click.echo(repr(result))
-    for warning in result.warnings:
-        tell(f"Warning: {one_line(warning)}")
+    warn(result.warnings)

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import click
 
-from .options import PATH, home_option, tell
+from .options import home_option, output_option, run_argument, tell
 
 
 @click.command()
-@click.argument("run")
+@run_argument("run")
 @click.option(
     "--format",
     "form",
     type=click.Choice(("jsonl", "collector", "csv", "parquet")),
     help="How to write the episodes.  [default: by the ending of --output, or jsonl]",
 )
-@click.option("--output", type=PATH, help="Write to this file, and not to stdout.")
+@output_option
 @home_option
 def export(run: str, form: str | None, output: Path | None, home: str | None) -> None:
     """Write out a run's episodes, with those of its checkpoints.
@@ -28,8 +28,6 @@ def export(run: str, form: str | None, output: Path | None, home: str | None) ->
     from tracking.reports.text import one_line
     from tracking.wording import plural
 
-    if output == Path("-"):
-        output = None
     if form == "parquet" and not output:
         raise click.UsageError("--format parquet needs --output FILE.")
     done = export_run(run, output or sys.stdout.buffer, format=form, home=home)

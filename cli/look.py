@@ -1,14 +1,12 @@
-"""Commands that look at what is stored."""
+"""Commands that list the runs, and show one."""
 
-import sys
 from collections.abc import Iterable, Mapping
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import PATH, echo_json, home_option, json_option, tell
+from .options import echo_json, home_option, json_option, run_argument, tell
 
 if TYPE_CHECKING:
     from tracking.analysis.progress import Progress
@@ -16,10 +14,9 @@ if TYPE_CHECKING:
     from tracking.run import Run
 
 _EPISODES_LISTED, _ROLLOUTS_LISTED = 20, 8
-_FORMATS = ("table", "csv", "json", "parquet")
 
 
-def _listed(
+def runs_json(
     found: Iterable[tuple["Run", object]], trainings: Mapping[str, "Progress"]
 ) -> list[dict[str, Any]]:
     return [
@@ -45,7 +42,7 @@ def runs(limit: int | None, as_json: bool, home: str | None) -> None:
     found = list_runs(home, limit)
     trainings = list_progress((run for run, _ in found), home)
     if as_json:
-        echo_json(_listed(found, trainings))
+        echo_json(runs_json(found, trainings))
     elif found:
         click.echo(runs_text(found, trainings))
     else:
@@ -53,7 +50,7 @@ def runs(limit: int | None, as_json: bool, home: str | None) -> None:
 
 
 @click.command()
-@click.argument("run")
+@run_argument("run")
 @click.option(
     "--episode",
     "episode_id",
@@ -81,7 +78,7 @@ def show(run: str, episode_id: int | None, as_json: bool, home: str | None) -> N
     checkpoints = list_checkpoints(result)
     progress = list_progress([result.run], home).get(result.run_id)
     if as_json:
-        listed = {"checkpoints": _listed(checkpoints, {})}
+        listed = {"checkpoints": runs_json(checkpoints, {})}
         echo_json(result.as_dict() | listed | _progress(progress))
         return
     if progress:
@@ -108,47 +105,3 @@ def _show_training(result: "RunResult", progress: "Progress", checkpoints: str) 
         click.echo(f"\nThe latest rollouts:\n{episodes_table(latest)}")
         click.echo(f"\nTo read one: rollbook show {result.run_id} --episode ID", nl=False)
     click.echo(f"\nFor its curves and verdict: rollbook evidence {result.run_id}")
-
-
-@click.command()
-@click.argument("query")
-@click.option(
-    "--format",
-    "form",
-    type=click.Choice(_FORMATS),
-    help="How to write the rows.  [default: by the ending of --output, or table]",
-)
-@click.option("--output", type=PATH, help="Write to this file, and not to stdout.")
-@json_option
-@home_option
-def sql(query: str, form: str | None, output: Path | None, as_json: bool, home: str | None) -> None:
-    """Run one SELECT over the views.
-
-    The views are runs, episodes, episode_details, turns, steps, reward_terms, outcomes and
-    metrics. No query can change the store.
-    """
-    from tracking.api.query import open_query, save_query
-    from tracking.reports.query_output import write_rows
-
-    ending = output.suffix[1:].lower() if output else ""
-    form = "json" if as_json else form or (ending if ending in _FORMATS else "table")
-    if output:
-        save_query(query, form, output, home)
-    elif form == "parquet":
-        raise click.UsageError("--format parquet needs --output FILE.")
-    else:
-        with open_query(query, home) as answer:
-            write_rows(*answer, form, sys.stdout.buffer)
-
-
-@click.command()
-@click.option(
-    "--port", type=click.IntRange(0, 65535), help="On 127.0.0.1.  [default: 5000, or a free one]"
-)
-@home_option
-def ui(port: int | None, home: str | None) -> None:
-    """Start the MLflow UI, and print the link to the runs."""
-    from tracking.api.ui import serve_ui
-
-    tell("Starting MLflow; Ctrl-C stops it.")
-    serve_ui(home, port, click.echo)

@@ -1,10 +1,13 @@
 """Options that several commands share, and the two ways to print."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+from tracking.reports.text import one_line
 
 if TYPE_CHECKING:
     from tracking.api.reporting import Reportable
@@ -28,10 +31,21 @@ def _own_or_inherited(context: click.Context, _: click.Parameter, value: str | N
     return value or (context.parent.params["home"] if context.parent else None)
 
 
+def complete_run(context: click.Context, _: click.Parameter, beginning: str) -> list[str]:
+    try:
+        from tracking.api.completion import run_names
+
+        return run_names(beginning, context.params.get("home"))
+    except Exception:  # a message would land in the middle of the line being typed
+        return []
+
+
+run_argument = partial(click.argument, shell_complete=complete_run)
 home_option = click.option(
     "--home",
     metavar="DIR",
     callback=_own_or_inherited,
+    shell_complete=click.Path(file_okay=False).shell_complete,
     help="Where runs are kept.  [default: $ROLLBOOK_HOME, or .rollbook]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
@@ -43,8 +57,12 @@ mlflow_option = click.option(
     default=True,
     help="Leave publishing to 'rollbook sync'.",
 )
-
-
+output_option = click.option(
+    "--output",
+    type=PATH,
+    callback=lambda _, __, path: None if path == Path("-") else path,
+    help="Write to this file, and not to stdout.",
+)
 report_options = combine(
     click.option("--output", type=PATH, help="Write the report to this HTML file."),
     click.option("--publish", is_flag=True, help="Add the report to the runs in MLflow."),
@@ -68,3 +86,8 @@ def echo_json(value: Any) -> None:
 def tell(message: str) -> None:
     """A word to the person, which a pipe does not get."""
     click.echo(message, err=True)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        tell(f"Warning: {one_line(warning)}")

@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import PATH, combine, echo_json, home_option, json_option, mlflow_option, tell
+from .env_options import env_option, max_steps_option, mode_option, task_options
+from .options import (
+    PATH,
+    combine,
+    echo_json,
+    home_option,
+    json_option,
+    mlflow_option,
+    run_argument,
+    tell,
+)
 
 if TYPE_CHECKING:
     from tracking.api.results import RunResult
@@ -23,27 +33,13 @@ seeds_option = click.option(
     show_default=True,
     help="Seeds and ranges, as in 0-99,200. A repeat is a further sample.",
 )
-mode_option = click.option(
-    "--mode",
-    type=click.Choice(["plan", "turns"]),
-    help="One completion for the whole episode, or one a step.  [default: the environment's]",
-)
 workers_option = click.option(
     "--workers", type=int, help="Episodes played at once.  [default: 4 to 32, by the machine]"
 )
 ray_option = click.option(
     "--ray", metavar="ADDRESS", help="Play on a running Ray cluster: HOST:PORT, ray://... or auto."
 )
-environment_options = combine(
-    click.option(
-        "--env",
-        default="stellarator",
-        show_default=True,
-        help="An installed environment's name, module:factory, gym:ID or openenv:URL.",
-    ),
-    click.option("--scenario", help="One of the environment's scenarios."),
-    click.option("--difficulty", help="One of the environment's difficulties."),
-)
+environment_options = combine(env_option(default="stellarator", show_default=True), task_options)
 plan_options = combine(
     click.option("--action-plan-file", type=PATH, help="A JSON list of actions."),
     click.option(
@@ -76,7 +72,7 @@ output_options = combine(
 @seeds_option
 @click.option("--samples", type=int, default=1, show_default=True, help="Episodes for each seed.")
 @mode_option
-@click.option("--max-steps", type=int, help="Cut an episode off after this many steps.")
+@max_steps_option
 @workers_option
 @click.option("--timeout", type=float, help="Seconds allowed for a completion.  [default: 600]")
 @click.option("--temperature", type=float, help="For sampling; 0 is greedy.")
@@ -94,7 +90,7 @@ def evaluate(verbose: bool, as_json: bool, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("run")
+@run_argument("run")
 @click.option("--retry-errors", is_flag=True, help="Also play again the episodes that errored.")
 @click.option("--completion-command", metavar="COMMAND", help="Again, if a key in it was masked.")
 @click.option("--policy", help="Again, if the record cannot make it.")

@@ -7,7 +7,9 @@ from typing import Any
 
 import click
 
-from .options import PATH, echo_json, home_option, json_option, mlflow_option
+from .env_options import env_option, max_steps_option, mode_option, task_options
+from .look import runs_json
+from .options import PATH, complete_run, echo_json, home_option, json_option, mlflow_option
 
 
 def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
@@ -23,18 +25,11 @@ def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dic
 
 
 @click.command()
-@click.option(
-    "--env", help="An installed environment's name, module:factory, gym:ID or openenv:URL."
-)
+@env_option()
 @click.option("--model", help="A Transformers folder or hub name, or 'scratch' for a tiny new one.")
-@click.option("--scenario", help="One of the environment's scenarios.")
-@click.option("--difficulty", help="One of the environment's difficulties.")
-@click.option(
-    "--mode",
-    type=click.Choice(["plan", "turns"]),
-    help="One completion for the whole episode, or one a step.  [default: the environment's]",
-)
-@click.option("--max-steps", type=int, help="Cut an episode off after this many steps.")
+@task_options
+@mode_option
+@max_steps_option
 @click.option("--seeds", help="The seeds to train on.  [default: 0-999]")
 @click.option("--steps", type=int, help="Updates of the model.  [default: 100]")
 @click.option("--group-size", type=int, help="Rollouts compared on one task.  [default: 8]")
@@ -59,7 +54,12 @@ def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dic
 @click.option(
     "--output-dir", type=PATH, help="For checkpoints and evidence.  [default: in the home]"
 )
-@click.option("--resume", metavar="RUN", help="Go on with a stopped training, from its last save.")
+@click.option(
+    "--resume",
+    metavar="RUN",
+    shell_complete=complete_run,
+    help="Go on with a stopped training, from its last save.",
+)
 @json_option
 @mlflow_option
 @home_option
@@ -76,7 +76,7 @@ def train(as_json: bool, **options: Any) -> None:
     checkpoints = list_checkpoints(result)
     evidence = f"{result.run.params['output_dir']}/evidence"
     if as_json:
-        listed = [run.as_dict() | {"summary": figures} for run, figures in checkpoints]
+        listed = runs_json(checkpoints, {})
         echo_json(result.as_dict() | {"checkpoints": listed, "evidence": evidence})
     else:
         click.echo(f"{result!r}\n\n{runs_table(checkpoints)}\n\nThe evidence is in {evidence}")

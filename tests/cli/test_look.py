@@ -83,6 +83,7 @@ def test_sql_in_each_format(call, run):
     )
     assert call("sql", sql, "--format", "csv").stdout.split()[1:] == ["seed-0,1.5,", "seed-1,1.25,"]
     assert json.loads(call("sql", sql, "--format", "json").stdout) == rows
+    assert json.loads(call("sql", sql, "--json", "--output", "-").stdout) == rows
     assert json.loads(call("sql", "SELECT 1 WHERE 0", "--json").stdout) == []
     call("sql", sql, "--output", "rows.parquet")
     assert pyarrow.parquet.read_table("rows.parquet").to_pylist() == rows

@@ -1,4 +1,4 @@
-"""Commands that move runs between the store and other places."""
+"""The command that brings MLflow up to date."""
 
 import click
 
