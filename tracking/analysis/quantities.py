@@ -12,6 +12,7 @@ from tracking.analysis.estimates import Estimate
 from tracking.analysis.summary import TERM_PREFIX, Outcome
 from tracking.run import Run
 from tracking.store import training_columns
+from tracking.store.arrays import numbered
 from tracking.store.columns import EpisodeColumns, Floats, Integers, read_columns
 from tracking.store.database import Store
 
@@ -63,7 +64,7 @@ class Played:
 
     @cached_property
     def tasks(self) -> Integers:
-        return np.unique(self.columns.tasks, return_inverse=True)[1]
+        return numbered(self.columns.tasks)[1]
 
 
 def read_played(store: Store, run: Run, *, with_terms: bool = False) -> Played:

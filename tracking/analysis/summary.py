@@ -9,6 +9,7 @@ import numpy as np
 from tracking.analysis import estimates
 from tracking.analysis.estimates import Estimate
 from tracking.run import EnvTraits
+from tracking.store.arrays import numbered
 from tracking.store.columns import EpisodeColumns, Floats
 
 TERM_PREFIX = "term/"
@@ -68,7 +69,7 @@ class Summary:
 
 def summarize(columns: EpisodeColumns, traits: EnvTraits) -> Summary:
     errored = columns.errored
-    tasks = np.unique(columns.tasks, return_inverse=True)[1]
+    tasks = numbered(columns.tasks)[1]
     summary = Summary()
     metrics = summary.metrics
 

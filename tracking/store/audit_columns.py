@@ -7,15 +7,17 @@ from typing import Any
 from zlib import adler32, crc32
 
 import numpy as np
-from sqlalchemy import Connection, Select, Table, Text, and_, func, select, type_coerce
+from sqlalchemy import Connection, Select, Table, and_, bindparam, func, select
 
 from tracking.episode import TERM_TOLERANCE
-from tracking.store.columns import Floats, Integers, Texts, summable, whole_sum
+from tracking.store.arrays import Floats, Integers, Places, Texts, decoded, fetch
 from tracking.store.database import Store
-from tracking.store.scope import counted, select_counted
+from tracking.store.scope import Condition, counted, select_counted
 from tracking.store.tables import details, episodes, steps, terms, turns
+from tracking.store.term_sums import summable, whole_sum
 
 NO_ANSWER = -1
+_READ_AT_ONCE = 200
 STEP_ROUNDING = TERM_TOLERANCE + 1e-10
 """How far a step's terms may be from its reward, with a little to spare for binary fractions."""
 
@@ -42,86 +44,92 @@ class AuditColumns:
 
 def read_audit_columns(store: Store, run_id: str, ids: Integers) -> AuditColumns:
     """Rows of other episodes are passed over, since a run that is under way keeps growing."""
-    index = {episode_id: position for position, episode_id in enumerate(ids.tolist())}
-    places = select(*episodes.c["episode_id", "train_step", "group_id", "split"])
+    places, chosen = Places(ids), counted(run_id)
+    query = select(*episodes.c["episode_id", "train_step", "group_id", "split"]).where(chosen)
     with store.reading() as connection:
-        place = spread(connection.execute(places.where(counted(run_id))), index, (None,) * 3)
-        sums = spread(connection.execute(_step_sums(run_id)), index, (0, 0, 0))
-        steps_with_terms, step_total, step_gap = np.nan_to_num(sums.astype(np.float64))
+        owners, train_step, group, split = fetch(connection, query, int, float, object, object)
+        stepped, *sums = fetch(connection, _step_sums(chosen), int, float, float, float)
+        steps_with_terms, step_total, step_gap = (
+            places.spread(stepped, np.nan_to_num(column), 0.0) for column in sums
+        )
+        completions, actions = _answers(connection, ids)
         return AuditColumns(
-            train_step=place[0].astype(np.float64),
-            group=place[1],
-            split=place[2],
-            payouts=_payouts(connection, run_id, index),
+            train_step=places.spread(owners, train_step, np.nan),
+            group=places.spread(owners, decoded(group), None),
+            split=places.spread(owners, decoded(split), None),
+            payouts=_payouts(connection, chosen, places),
             steps_with_terms=steps_with_terms,
             step_total=step_total,
             step_gap=step_gap,
-            completions=_digests(connection, _completions(run_id), index),
-            actions=_digests(connection, _actions(run_id), index),
+            completions=completions,
+            actions=actions,
         )
 
 
-def _select(table: Table, run_id: str, *columns: Any) -> Select[*tuple[Any, ...]]:
-    return select_counted(table, counted(run_id), table.c.episode_id, *columns)
+def read_fingerprint(store: Store, run_id: str) -> tuple[Any, ...]:
+    """Changes whenever the episodes that count do: none is ever edited, and no id comes twice."""
+    column = episodes.c.episode_id
+    query = select(func.count(), func.sum(column), func.max(column)).where(counted(run_id))
+    with store.reading() as connection:
+        return tuple(connection.execute(query).one())
 
 
-def spread(rows: Iterable[Sequence[Any]], index: dict[int, int], absent: Sequence[Any]) -> Texts:
-    """Rows that begin with an episode's id, as columns in the order of `index`."""
-    by_id = {row[0]: row[1:] for row in rows}
-    ordered = [by_id.get(episode_id, absent) for episode_id in index]
-    return np.array(ordered, dtype=np.object_).reshape(len(index), len(absent)).T
+def _select(table: Table, chosen: Condition, *columns: Any) -> Select[*tuple[Any, ...]]:
+    return select_counted(table, chosen, table.c.episode_id, *columns)
 
 
-def _step_sums(run_id: str) -> Select[*tuple[Any, ...]]:
+def _step_sums(chosen: Condition) -> Select[*tuple[Any, ...]]:
     paid = (
-        _select(terms, run_id, terms.c.step, whole_sum(terms.c.value).label("sum"))
+        _select(terms, chosen, terms.c.step, whole_sum(terms.c.value).label("sum"))
         .group_by(terms.c.episode_id, terms.c.step)
         .subquery()
     )
-    reward = summable(steps.c.reward)
+    owner, reward = episodes.c.episode_id, summable(steps.c.reward)
     gap = func.max(func.abs(reward - paid.c.sum))
     return (
-        _select(steps, run_id, func.count(paid.c.step), func.sum(reward), gap)
+        select_counted(steps, chosen, owner, func.count(paid.c.step), func.sum(reward), gap)
         .outerjoin(paid, and_(paid.c.episode_id == steps.c.episode_id, paid.c.step == steps.c.step))
-        .group_by(steps.c.episode_id)
+        .group_by(owner)
     )
 
 
-def _payouts(connection: Connection, run_id: str, index: dict[int, int]) -> dict[str, Floats]:
-    query = _select(terms, run_id, terms.c.term, func.count()).where(terms.c.value > 0)
-    counts: dict[str, Floats] = defaultdict(lambda: np.zeros(len(index)))
-    rows = connection.execute(query.group_by(terms.c.episode_id, terms.c.term))
-    for episode_id, term, count in rows:
-        if episode_id in index:
-            counts[term][index[episode_id]] = count
-    return dict(counts)
+def _payouts(connection: Connection, chosen: Condition, places: Places) -> dict[str, Floats]:
+    query = _select(terms, chosen, terms.c.term, func.count()).where(terms.c.value > 0)
+    query = query.group_by(terms.c.episode_id, terms.c.term)
+    owners, names, counts = fetch(connection, query, int, object, float)
+    return places.by_name(owners, names, counts, 0.0)
 
 
-def _completions(run_id: str) -> Select[*tuple[Any, ...]]:
-    text = func.substr(
-        details.c.transcript, turns.c.completion_start + 1, turns.c.completion_length
-    )
-    return (
-        _select(turns, run_id, turns.c.turn, text)
-        .join(details, details.c.episode_id == turns.c.episode_id)
-        .where(turns.c.completion_start.is_not(None))
-    )
+def _answers(connection: Connection, ids: Integers) -> tuple[Integers, Integers]:
+    """The digests of the completions and of the actions, with few texts in memory at a time."""
+    among = episodes.c.episode_id.in_(bindparam("ids", expanding=True))
+    transcripts = _select(details, among, details.c.transcript)
+    spans = _select(turns, among, *turns.c["turn", "completion_start", "completion_length"])
+    spans = spans.where(turns.c.completion_start.is_not(None))
+    action = func.coalesce(steps.c.action, steps.c.action_label)
+    actions = _select(steps, among, steps.c.step, action).where(action.is_not(None))
+
+    def rows(query: Select[*tuple[Any, ...]], chunk: list[int]) -> Any:
+        with connection.execute(query, {"ids": chunk}) as result:
+            return result.cursor.fetchall()
+
+    digests = np.empty((2, len(ids)), dtype=np.int64)
+    for first in range(0, len(ids), _READ_AT_ONCE):
+        part = slice(first, first + _READ_AT_ONCE)
+        chunk = ids[part].tolist()
+        texts = dict(rows(transcripts, chunk))
+        completions = (
+            (owner, turn, texts[owner][start : start + length])
+            for owner, turn, start, length in rows(spans, chunk)
+        )
+        digests[:, part] = _digests(completions, chunk), _digests(rows(actions, chunk), chunk)
+    return digests[0], digests[1]
 
 
-def _actions(run_id: str) -> Select[*tuple[Any, ...]]:
-    text = type_coerce(func.coalesce(steps.c.action, steps.c.action_label), Text)
-    return _select(steps, run_id, steps.c.step, text).where(text.is_not(None))
-
-
-def _digests(
-    connection: Connection, query: Select[*tuple[Any, ...]], index: dict[int, int]
-) -> Integers:
+def _digests(rows: Iterable[tuple[int, int, str]], ids: Sequence[int]) -> list[int]:
     """A sum over each episode's numbered texts, so that the database need not sort them."""
     sums: dict[int, int] = defaultdict(int)
-    for episode_id, number, text in connection.execute(query.execution_options(yield_per=2000)):
+    for episode_id, number, text in rows:
         encoded = text.encode()
         sums[episode_id] += hash((number, crc32(encoded), adler32(encoded)))
-    digests = [
-        sums[episode_id] % 2**63 if episode_id in sums else NO_ANSWER for episode_id in index
-    ]
-    return np.array(digests, dtype=np.int64)
+    return [sums[episode_id] % 2**63 if episode_id in sums else NO_ANSWER for episode_id in ids]

@@ -1,23 +1,22 @@
 """A run's figures as arrays, without the text: what statistics and charts are computed from."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from sqlalchemy import ColumnElement, Connection, Integer, case, cast, func, select
+from sqlalchemy import Connection, Integer, cast, func, select
 
+from tracking.store.arrays import Flags, Floats, Integers, Places, Texts, decoded, fetch
 from tracking.store.database import Store
 from tracking.store.episodes import PLAN_ORDER
 from tracking.store.scope import Condition, counted, select_counted
 from tracking.store.tables import episodes, outcomes, steps, terms, turns
+from tracking.store.term_sums import TermSums, read_term_sums, summable
 
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
-Flags = NDArray[np.bool_]
-Texts = NDArray[np.object_]
+__all__ = [
+    *("EpisodeColumns", "Flags", "Floats", "Integers", "Texts"),
+    *("joined", "read_columns", "read_step_rewards", "read_step_terms"),
+]
 
 _NON_FINITE = ("nan", "inf", "-inf")
 
@@ -70,44 +69,45 @@ def read_columns(
     """The episodes that count for a run, or only those from one training step to another."""
     columns = episodes.c
     query = select(
-        *(columns.episode_id, columns.task, columns.status, columns.total_reward),
-        *(columns.success, columns.score, columns.step_count),
-        *(columns.total_reward_kind, columns.score_kind),
+        *columns["episode_id", "task", "status", "total_reward_kind", "score_kind"],
+        *columns["total_reward", "success", "score", "step_count"],
     )
     chosen = counted(run_id)
     if train_steps:
         chosen &= columns.train_step.between(*train_steps)
     with store.reading() as connection:
-        rows = connection.execute(query.where(chosen).order_by(*PLAN_ORDER)).all()
-        ids, tasks, status, reward, success, score, step_count, *kinds = _transpose(rows, 9)
-        index = {episode_id: position for position, episode_id in enumerate(ids)}
-        # A few steps' rollouts lie together, so this spares a second search of the whole run.
-        chosen &= columns.episode_id.between(min(ids, default=0), max(ids, default=0))
-        judged, parsed = _parse_counts(connection, chosen, index)
-        outcome_values, flags, odd_outcomes = _outcomes(connection, chosen, index)
-        term_values, has_terms, odd_terms = _terms(connection, chosen & with_terms, index)
+        query = query.where(chosen).order_by(*PLAN_ORDER)
+        ids, *head = fetch(connection, query, int, *[object] * 4, *[float] * 4)
+        tasks, status = decoded(head.pop(0)), decoded(head.pop(0))
+        if len(ids):  # a few steps' rollouts lie together: this spares a search of the whole run
+            chosen &= columns.episode_id.between(int(ids.min()), int(ids.max()))
+        places = Places(ids)
+        parse_counts = _parse_counts(connection, chosen, places)
+        outcome_values, flags, odd_outcomes = _outcomes(connection, chosen, places)
+        no_terms = TermSums({}, np.zeros(len(ids), dtype=np.bool_), 0)
+        sums = read_term_sums(connection, chosen, ids) if with_terms else no_terms
 
-    errored = np.array([value == "error" for value in status], dtype=np.bool_)
-
-    def figure(values: Sequence[Any]) -> Floats:
-        return np.where(errored, np.nan, np.array(values, dtype=np.float64))
-
-    unexplained = _unexplained(figure(reward), errored, has_terms)
-    odd_totals = sum(kind in _NON_FINITE for column in kinds for kind in column)
+    errored = status == "error"
+    reward_kinds, score_kinds, *figures = head
+    reward, success, score, step_count, judged, parsed = (
+        np.where(errored, np.nan, values) for values in (*figures, *parse_counts)
+    )
+    unexplained = _unexplained(reward, errored, sums.has_terms)
+    odd_totals = _count_non_finite(reward_kinds) + _count_non_finite(score_kinds)
     return EpisodeColumns(
-        ids=np.array(ids, dtype=np.int64),
-        tasks=np.array(tasks, dtype=np.object_),
-        status=np.array(status, dtype=np.object_),
-        reward=figure(reward),
-        success=figure(success),
-        score=figure(score),
-        step_count=figure(step_count),
-        judged_turns=np.where(errored, np.nan, judged),
-        parsed_turns=np.where(errored, np.nan, parsed),
+        ids=ids,
+        tasks=tasks,
+        status=status,
+        reward=reward,
+        success=success,
+        score=score,
+        step_count=step_count,
+        judged_turns=judged,
+        parsed_turns=parsed,
         outcomes=outcome_values,
         flags=flags,
-        terms={name: np.where(unexplained, np.nan, paid) for name, paid in term_values.items()},
-        non_finite_count=odd_totals + odd_outcomes + odd_terms,
+        terms={name: np.where(unexplained, np.nan, paid) for name, paid in sums.paid.items()},
+        non_finite_count=odd_totals + odd_outcomes + sums.non_finite_count,
     )
 
 
@@ -154,62 +154,26 @@ def read_step_terms(store: Store, run_id: str) -> dict[tuple[str, int | None], f
         return {(term, step): paid for term, step, paid in rows if paid is not None}
 
 
-def summable(column: ColumnElement[Any]) -> ColumnElement[Any]:
-    """Null where it is so large that PostgreSQL would answer a sum with an overflow error."""
-    return case((func.abs(column) < 1e290, column))
+def _count_non_finite(kinds: Texts) -> int:
+    return sum(kind in _NON_FINITE for kind in filter(None, kinds.tolist()))
 
 
-def whole_sum(column: ColumnElement[Any]) -> ColumnElement[Any]:
-    """Null unless every part is known."""
-    parts = summable(column)
-    return case((func.count(parts) == func.count(), func.sum(parts)))
-
-
-def _transpose(rows: Sequence[Sequence[Any]], width: int) -> list[Sequence[Any]]:
-    return list(zip(*rows, strict=True)) if rows else [()] * width
-
-
-def _parse_counts(connection: Connection, chosen: Condition, index: dict[int, int]) -> Floats:
-    flag = cast(turns.c.parsed_ok, Integer)
-    query = select_counted(turns, chosen, turns.c.episode_id, func.count(flag), func.sum(flag))
-    counts = np.zeros((2, len(index)))
-    for episode_id, judged, parsed in connection.execute(query.group_by(turns.c.episode_id)):
-        counts[:, index[episode_id]] = judged, parsed or 0
-    return counts
+def _parse_counts(connection: Connection, chosen: Condition, places: Places) -> list[Floats]:
+    # By the episode's own id, in whose order the rows come, so that they need no sorting.
+    owner, flag = episodes.c.episode_id, cast(turns.c.parsed_ok, Integer)
+    query = select_counted(turns, chosen, owner, func.count(flag), func.sum(flag))
+    owners, *counts = fetch(connection, query.group_by(owner), int, float, float)
+    return [places.spread(owners, np.nan_to_num(count), 0.0) for count in counts]
 
 
 def _outcomes(
-    connection: Connection, chosen: Condition, index: dict[int, int]
+    connection: Connection, chosen: Condition, places: Places
 ) -> tuple[dict[str, Floats], frozenset[str], int]:
     query = select_counted(
         outcomes, chosen, *outcomes.c["episode_id", "name", "value", "value_kind"]
     )
-    values: dict[str, Floats] = defaultdict(lambda: np.full(len(index), np.nan))
-    kinds: dict[str, set[str | None]] = defaultdict(set)
-    non_finite = 0
-    for episode_id, name, value, kind in connection.execute(query):
-        non_finite += kind in _NON_FINITE
-        if value is not None:
-            values[name][index[episode_id]] = value
-            kinds[name].add(kind)
-    flags = frozenset(name for name, seen in kinds.items() if seen == {"flag"})
-    return dict(sorted(values.items())), flags, non_finite
-
-
-def _terms(
-    connection: Connection, chosen: Condition, index: dict[int, int]
-) -> tuple[dict[str, Floats], Flags, int]:
-    query = select_counted(
-        terms,
-        chosen,
-        *(terms.c.episode_id, terms.c.term),
-        *(whole_sum(terms.c.value), func.count(terms.c.value_kind)),
-    ).group_by(terms.c.episode_id, terms.c.term)
-    values: dict[str, Floats] = defaultdict(lambda: np.zeros(len(index)))
-    has_terms = np.zeros(len(index), dtype=np.bool_)
-    non_finite = 0
-    for episode_id, term, paid, odd in connection.execute(query):
-        values[term][index[episode_id]] = np.nan if paid is None else paid
-        has_terms[index[episode_id]] = True
-        non_finite += odd
-    return dict(sorted(values.items())), has_terms, non_finite
+    owners, names, values, kinds = fetch(connection, query, int, object, float, object)
+    known = ~np.isnan(values)
+    found = places.by_name(owners[known], names[known], values[known], np.nan)
+    numbers = decoded(names[known & (kinds != "flag")])
+    return found, frozenset(found) - set(numbers), _count_non_finite(kinds)

@@ -6,8 +6,7 @@ import numpy as np
 from sqlalchemy import exists, func, select
 
 from tracking.run import Metric
-from tracking.store.audit_columns import spread
-from tracking.store.columns import Floats, Integers
+from tracking.store.arrays import Floats, Integers, Places, fetch
 from tracking.store.database import Store
 from tracking.store.episodes import of_run
 from tracking.store.scope import counted, select_counted
@@ -23,11 +22,11 @@ class TrainingColumns(NamedTuple):
 
 
 def read_training_columns(store: Store, run_id: str, ids: Integers) -> TrainingColumns:
-    index = {episode_id: position for position, episode_id in enumerate(ids.tolist())}
     query = select(*episodes.c["episode_id", *TrainingColumns._fields]).where(counted(run_id))
     with store.reading() as connection:
-        columns = spread(connection.execute(query), index, (None,) * 3)
-    return TrainingColumns(*columns.astype(np.float64))
+        owners, *columns = fetch(connection, query, int, float, float, float)
+    places = Places(ids)
+    return TrainingColumns(*(places.spread(owners, column, np.nan) for column in columns))
 
 
 def has_terminal_rewards(store: Store, run_id: str) -> bool:

@@ -1,6 +1,7 @@
 """From stored runs to an audit."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -10,19 +11,43 @@ from tracking.analysis.audit.results import Audit, Finding, Passed, Skipped
 from tracking.analysis.audit.reweight import reweight
 from tracking.errors import InputError
 from tracking.run import Run
-from tracking.store.audit_columns import read_audit_columns
-from tracking.store.columns import read_columns
+from tracking.store.audit_columns import read_audit_columns, read_fingerprint
+from tracking.store.columns import EpisodeColumns, read_columns
 from tracking.store.database import Store
 from tracking.store.runs import list_checkpoints
 
+_latest: WeakKeyDictionary[Store, tuple[object, Audit]] = WeakKeyDictionary()
+"""Each open store's last audit, and what it was of: the end of a training asks three times."""
+
 
 def audit_runs(
-    store: Store, runs: Sequence[Run], weights: Mapping[str, float] | None = None
+    store: Store,
+    runs: Sequence[Run],
+    weights: Mapping[str, float] | None = None,
+    at_hand: Mapping[str, EpisodeColumns] | None = None,
 ) -> Audit:
-    """Audit runs together, pooled by task. A parent brings its checkpoints with it."""
+    """Audit runs together, pooled by task. A parent brings its checkpoints with it.
+
+    `at_hand` holds the columns of any runs that have just been read, by their ids.
+    """
     members = {r.run_id: r for run in runs for r in (run, *list_checkpoints(store, run))}
     _check_one_environment(runs)
-    sources = [_read(store, run) for run in members.values()]
+    if weights or at_hand:
+        return _audit(store, members, weights, at_hand or {})
+    state = [(run, read_fingerprint(store, run.run_id)) for run in members.values()]
+    latest = _latest.get(store)
+    if latest is None or latest[0] != state:
+        latest = _latest[store] = state, _audit(store, members, None, {})
+    return latest[1]
+
+
+def _audit(
+    store: Store,
+    members: Mapping[str, Run],
+    weights: Mapping[str, float] | None,
+    at_hand: Mapping[str, EpisodeColumns],
+) -> Audit:
+    sources = [_read(store, run, at_hand.get(run.run_id)) for run in members.values()]
     pool = pool_episodes(sources)
     verdicts = run_checks(pool)
     return Audit(
@@ -40,8 +65,8 @@ def audit_runs(
     )
 
 
-def _read(store: Store, run: Run) -> Source:
-    columns = read_columns(store, run.run_id)
+def _read(store: Store, run: Run, columns: EpisodeColumns | None) -> Source:
+    columns = columns or read_columns(store, run.run_id)
     return Source(run, columns, read_audit_columns(store, run.run_id, columns.ids))
 
 

@@ -72,16 +72,11 @@ def task_differences(baseline: Side, candidate: Side, measure: Measure) -> list[
     gaps = differences(before, after)
     ours, theirs = _episodes(baseline, values[0]), _episodes(candidate, values[1])
     order = np.argsort(gaps if measure.lower_is_better else -gaps, kind="stable")
+    tasks = pairing.baseline.names[order].tolist()
+    figures = [np.where(np.isfinite(f), f, None)[order].tolist() for f in (before, after, gaps)]
     return [
-        TaskDifference(
-            task,
-            finite(before[index]),
-            finite(after[index]),
-            finite(gaps[index]),
-            tuple(ours[task]),
-            tuple(theirs[task]),
-        )
-        for index, task in zip(order, pairing.baseline.names[order], strict=True)
+        TaskDifference(task, old, new, gap, tuple(ours[task]), tuple(theirs[task]))
+        for task, old, new, gap in zip(tasks, *figures, strict=True)
     ]
 
 
@@ -102,6 +97,7 @@ def _paid(side: Side, term: str) -> Floats:
 def _episodes(side: Side, values: Floats) -> dict[str, list[int]]:
     known = ~np.isnan(values)
     ids = defaultdict(list)
-    for task, episode_id in zip(side.columns.tasks[known], side.columns.ids[known], strict=True):
-        ids[task].append(int(episode_id))
+    tasks, numbers = side.columns.tasks[known].tolist(), side.columns.ids[known].tolist()
+    for task, episode_id in zip(tasks, numbers, strict=True):
+        ids[task].append(episode_id)
     return ids

@@ -12,6 +12,7 @@ from tracking.analysis.comparison.tasks import TaskMeans, task_means
 from tracking.analysis.estimates import Estimate
 from tracking.errors import InputError
 from tracking.run import Run
+from tracking.store.arrays import numbered
 from tracking.store.columns import EpisodeColumns, Floats
 
 REWARD, SUCCESS, SCORE = USUAL_METRICS = ("total_reward", "success", "score")
@@ -59,7 +60,7 @@ class Side:
     @cached_property
     def _tasks(self) -> tuple[np.ndarray, np.ndarray]:
         """Numbered once, since sorting names is most of the work on a large run."""
-        return np.unique(self.columns.tasks, return_inverse=True)
+        return numbered(self.columns.tasks)
 
 
 def name_sides(runs: Sequence[tuple[Run, EpisodeColumns]]) -> list[Side]:

@@ -1,0 +1,73 @@
+import math
+import random
+
+import numpy as np
+import pytest
+
+from rollbook import Episode
+from tracking.analysis.audit import audit_runs
+from tracking.run import Run
+from tracking.store import term_sums
+from tracking.store.audit_columns import NO_ANSWER, read_audit_columns
+from tracking.store.columns import read_columns
+from tracking.store.episodes import add_episodes, supersede_episodes
+from tracking.store.runs import add_run
+
+
+@pytest.fixture
+def run(store):
+    return add_run(store, Run(label="run", kind="log"))
+
+
+@pytest.mark.parametrize("name_count", [3, 300])
+def test_terms_are_summed_alike_whether_usual_rare_or_not_finite(
+    store, run, monkeypatch, name_count
+):
+    monkeypatch.setattr(term_sums, "_SAMPLED_EPISODES", 4)
+    rng = random.Random(0)
+
+    def terms():
+        return {f"é\0{rng.randrange(name_count)}": rng.randrange(-8, 8) / 4 for _ in range(2)}
+
+    paid = [[terms() for _ in range(3)] for _ in range(40)]
+    paid[1][0]["rare"] = 2.0
+    paid[2] = [{"alone": 1.0}]
+    for index, value in enumerate([math.nan, math.inf, None, 1e308], start=3):
+        paid[index][0]["é\x000"] = paid[index][1]["é\x000"] = value
+    episodes = [Episode(task="t\0", steps=[{"terms": step} for step in steps]) for steps in paid]
+    add_episodes(store, run.run_id, [(40 - index, item) for index, item in enumerate(episodes)])
+
+    columns = read_columns(store, run.run_id)
+    names = sorted({name for steps in paid for step in steps for name in step})
+    assert list(columns.terms) == names
+    assert (set(columns.tasks), columns.non_finite_count) == ({"t\0"}, 4 + 3)
+    for name in names:
+        expected = np.array([episode.paid_by(name) for episode in episodes], dtype=float)
+        expected[3:7] = np.nan if name == "é\x000" else expected[3:7]
+        np.testing.assert_array_equal(columns.terms[name][::-1], expected)
+
+
+def test_equal_answers_get_equal_digests_wherever_they_stand_in_the_transcript(store, run):
+    turns = [("p", "😀\0a"), ("😀\0 a longer prompt", "😀\0a"), ("p", "😀\0b"), ("p", None)]
+    episodes = [Episode(turns=[{"prompt": p, "completion": c}]) for p, c in turns] * 60
+    ids = add_episodes(store, run.run_id, [(None, episode) for episode in episodes])
+
+    digests = read_audit_columns(store, run.run_id, np.array(ids[4:])).completions.tolist()
+    first, same, other, none = digests[:4]
+    assert first == same != other != none == NO_ANSWER
+    assert digests == digests[:4] * 59
+
+
+def test_an_audit_is_made_again_only_when_its_episodes_have_changed(store, run):
+    def add(task):
+        return add_episodes(store, run.run_id, [(None, Episode(task=task, total_reward=1))])
+
+    add("a")
+    replaced = add("b")
+    first = audit_runs(store, [run])
+    assert audit_runs(store, [run]) is first
+    supersede_episodes(store, replaced)
+    add("a")
+    assert (first.task_count, audit_runs(store, [run]).task_count) == (2, 1)
+    renamed = run.model_copy(update={"label": "other"})
+    assert audit_runs(store, [renamed]).runs == (renamed,)
