@@ -12,6 +12,8 @@ import click
 from tracking.errors import RollbookError
 from tracking.reports.text import one_line
 
+from .collector import sparing_imports
+
 INTERRUPTED = 130
 
 
@@ -30,7 +32,7 @@ class RollbookGroup(click.Group):
         for stop in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(stop) is signal.SIG_DFL:  # and not ignored, as under nohup
                 signal.signal(stop, signal.default_int_handler)
-        with _short_errors():
+        with _short_errors(), sparing_imports():
             return super().invoke(ctx)
 
 
