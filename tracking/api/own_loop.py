@@ -5,15 +5,13 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Self
 
-from pydantic import ValidationError
-
+from tracking.api.given import checked_episode, described
 from tracking.api.recording import Recording
 from tracking.api.results import RunResult
-from tracking.episode import Episode, describe_invalid
+from tracking.episode import Episode
 from tracking.errors import InputError
 from tracking.publish.publisher import Publisher
-from tracking.redaction import redact
-from tracking.run import EnvTraits, Run, new_run
+from tracking.run import Run, new_run
 from tracking.settings import Home, StrPath
 
 
@@ -35,12 +33,7 @@ def start_run(
     `lower_is_better` lists the outcomes of which less is better.
     """
     names = {"env": env, "env_version": env_version, "policy": policy}
-    facts = {name: str(value) for name, value in names.items() if value is not None}
-    lower = [lower_is_better] if isinstance(lower_is_better, str) else sorted(lower_is_better)
-    traits = EnvTraits(lower_is_better=lower)
-    run = new_run(label, "log", checkpoint_step).model_copy(
-        update={**facts, "env_traits": traits, "params": dict(params or {})}
-    )
+    run = described(new_run(label, "log", checkpoint_step), params, lower_is_better, **names)
     return ActiveRun(run, Home.locate(home), mlflow)
 
 
@@ -62,14 +55,7 @@ class ActiveRun:
         """
         if not self._is_open:
             raise InputError(f"run {self.run_id} is finished: call start_run for another")
-        # A record may have been changed since it was checked.
-        fields = episode.model_dump(warnings=False) if isinstance(episode, Episode) else episode
-        try:
-            checked = Episode.model_validate(fields)
-        except ValidationError as error:
-            raise InputError(describe_invalid(error)) from None
-        checked.error = checked.error and redact(checked.error)
-        return self._recording.add([(None, checked)])[0]
+        return self._recording.add([(None, checked_episode(episode))])[0]
 
     def finish(self) -> RunResult:
         """Summarise and publish the run. Calling it again only returns the same result."""

@@ -2,8 +2,12 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import IO, Any
 
+from pydantic_core import PydanticSerializationError
+
+from tracking.episode import Episode
 from tracking.reports.collector_file import collector_record
 from tracking.run import Run
 from tracking.store.database import Store
@@ -19,7 +23,9 @@ def write_own_lines(store: Store, runs: Sequence[Run], output: IO[bytes]) -> int
     for run in runs:
         heading = {"run": _heading(store, run)}
         for _, episode in iter_episodes(store, run.run_id):
-            output.write(_line(heading | episode.model_dump()))
+            output.write(
+                _line(heading | episode.model_dump()) if heading else episode_line(episode)
+            )
             heading = {}
             count += 1
         if heading:
@@ -38,6 +44,15 @@ def write_collector_lines(store: Store, runs: Sequence[Run], output: IO[bytes]) 
             output.write(_line(collector_record(episode) | known))
             count += 1
     return count
+
+
+def episode_line(episode: Episode) -> bytes:
+    # Pydantic is twice as quick, but refuses half a surrogate pair, or in a key replaces it.
+    with suppress(PydanticSerializationError):
+        text = episode.model_dump_json(ensure_ascii=True)
+        if "\\ufffd" not in text:
+            return text.encode() + b"\n"
+    return _line(episode.model_dump())
 
 
 def _heading(store: Store, run: Run) -> dict[str, Any]:

@@ -145,34 +145,40 @@ def from_rows(rows: Rows) -> Episode:
 
 
 # Turns and steps were checked on their way in, and checking copies each turn's whole history.
+# Filling in a blank one takes half as long as `model_construct`.
+_BLANK_TURN, _BLANK_STEP = Turn(), Step()
+
+
 def _turn(row: Row, transcript: TranscriptReader) -> Turn:
     _, finish_reason, parsed_ok, input_tokens, output_tokens, latency, latency_kind = row[:7]
     messages, prompt, completion, reasoning = transcript.turn_fields(row[7:])
-    return Turn.model_construct(
-        messages=messages,
-        prompt=prompt,
-        completion=completion,
-        reasoning=reasoning,
-        finish_reason=finish_reason and unescape(finish_reason),
-        parsed_ok=_flag(parsed_ok),
-        latency_s=read_number(latency, latency_kind),
-        input_tokens=input_tokens,
-        output_tokens=output_tokens,
-    )
+    fields = {
+        "messages": messages,
+        "prompt": prompt,
+        "completion": completion,
+        "reasoning": reasoning,
+        "finish_reason": finish_reason and unescape(finish_reason),
+        "parsed_ok": _flag(parsed_ok),
+        "latency_s": read_number(latency, latency_kind),
+        "input_tokens": input_tokens,
+        "output_tokens": output_tokens,
+    }
+    return _BLANK_TURN.model_copy(update=fields)
 
 
 def _step(row: Row, terms: dict[str, float | None]) -> Step:
     _, turn, action, label, done, observation, info, reward, reward_kind = row
-    return Step.model_construct(
-        turn=turn,
-        action=action and load_json(action),
-        action_label=label and unescape(label),
-        reward=read_number(reward, reward_kind),
-        terms=terms,
-        done=_flag(done),
-        observation=observation and load_json(observation),
-        info=load_json(info) if info else {},
-    )
+    fields = {
+        "turn": turn,
+        "action": action and load_json(action),
+        "action_label": label and unescape(label),
+        "reward": read_number(reward, reward_kind),
+        "terms": terms,
+        "done": _flag(done),
+        "observation": observation and load_json(observation),
+        "info": load_json(info) if info else {},
+    }
+    return _BLANK_STEP.model_copy(update=fields)
 
 
 def _flag(stored: int | None) -> bool | None:

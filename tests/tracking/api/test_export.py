@@ -54,6 +54,12 @@ def test_any_episode_comes_out_exactly_and_fits_every_format(episodes):
     assert [row["run_id"] for row in table] == [run_id] * len(episodes)
 
 
+def test_half_a_surrogate_pair_comes_out_as_a_value_and_as_a_key():
+    odd = [{}, {"error": "\ud800"}, {"terms": {"\ud800": 1}}, {"metadata": {"\ud800": "\ufffd"}}]
+    episodes = [Episode(task="t", **fields) for fields in odd]
+    assert lines(record(episodes).run_id)[1:] == [item.model_dump() for item in episodes[1:]]
+
+
 def test_a_parent_is_followed_by_every_checkpoint_and_each_run_is_described_once(store):
     late = record(MIXED[:2], "sft", checkpoint_step=20, params={"clip": math.inf}).run
     early = record(MIXED[:1], "sft", checkpoint_step=10).run
