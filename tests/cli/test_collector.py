@@ -21,7 +21,7 @@ def test_the_collector_is_as_usual_once_nothing_is_loading_and_after_the_command
         gc.collect(0)
         assert gc.get_threshold()[0] > usual[0]
         gc.collect(0)
-        assert gc.isenabled() and gc.get_threshold() == usual
+        assert (gc.isenabled(), gc.get_threshold()) == (True, usual)
         monkeypatch.setitem(sys.modules, "loaded_last", sys)
         gc.collect(0)
     assert (gc.get_threshold(), gc.callbacks) == (usual, callbacks)
