@@ -59,10 +59,10 @@ class Experiment:
         """
         with self._lock():  # or two processes would each add the points that neither found there
             found = self._runs_of(publication["run_id"])
-            for run in found:
-                is_current = run.data.tags.get(REVISION_TAG) == publication["revision"]
-                if is_current or _is_deleted(run):
-                    return str(run.info.run_id)
+            for known in found:
+                is_current = known.data.tags.get(REVISION_TAG) == publication["revision"]
+                if is_current or _is_deleted(known):
+                    return str(known.info.run_id)
             changes = [(run, new_points(self._client, run, publication)) for run in found]
             run, points = next((c for c in changes if c[1] is not None), (None, None))
             if run is None:
@@ -96,7 +96,7 @@ class Experiment:
                 if _is_deleted(run):  # in which state it takes no changes
                     self._client.restore_run(run.info.run_id)
                 with suppress(Exception):  # not every artifact store lets us delete
-                    self._artifacts(run).delete_artifacts()
+                    self._artifacts(run).delete_artifacts()  # type: ignore[no-untyped-call]
                 self._remove(run)
 
     def _remove(self, run: Run) -> None:
@@ -138,7 +138,7 @@ class Experiment:
                         file.path.startswith("traces/episode-")
                         and not (folder / file.path).exists()
                     ):
-                        artifacts.delete_artifacts(file.path)
+                        artifacts.delete_artifacts(file.path)  # type: ignore[no-untyped-call]
 
     def _find_or_create(self, name: str, home: Path | None) -> str:
         experiment = self._client.get_experiment_by_name(name)

@@ -32,6 +32,8 @@ class PublishError(RollbookError):
 class Publisher:
     """Any thread may use it. After a hang its process is started again, but not at once."""
 
+    _is_connected: bool
+
     def __init__(self, home: Home) -> None:
         """Begin to load MLflow. Nothing is touched until `connect` or a request."""
         self._home = home

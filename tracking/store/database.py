@@ -81,9 +81,10 @@ class Store:
 
     @contextmanager
     def _explaining_errors(self, *also: type[Exception]) -> Iterator[None]:
+        failures: tuple[type[Exception], ...] = (DBAPIError, sqlite3.Error, *also)
         try:
             yield
-        except (DBAPIError, sqlite3.Error, *also) as error:
+        except failures as error:
             cause = getattr(error, "orig", error)
             setting = "ROLLBOOK_DATABASE_URL" if self.home.database_url else "--home"
             is_full = engines.is_out_of_room(cause)

@@ -78,7 +78,8 @@ def renew(connection: Connection, token: str, receipt: str) -> bool:
 def last_receipt(connection: Connection, token: str) -> str | None:
     """Waits for a commit that is still under way."""
     query = select(leases.c.receipt).where(leases.c.token == token).with_for_update()
-    return connection.scalar(query)
+    receipt: str | None = connection.scalar(query)
+    return receipt
 
 
 def release(connection: Connection, token: str) -> None:

@@ -13,8 +13,10 @@ _IS_ERROR = episodes.c.status == "error"
 
 def read_plan(store: Store, run_id: str) -> dict[str, Any] | None:
     """None for a run that was logged or imported. Empty for one from before plans were kept."""
+    query = select(plans.c.plan).where(plans.c.run_id == run_id)
     with store.reading() as connection:
-        return connection.scalar(select(plans.c.plan).where(plans.c.run_id == run_id))
+        plan: dict[str, Any] | None = connection.scalar(query)
+    return plan
 
 
 def filled_positions(store: Store, run_id: str, size: int, *, errors: bool = True) -> bytearray:
