@@ -10,7 +10,7 @@ from tracking.settings import Home
 from tracking.store.database import Store
 from tracking.store.episodes import add_episodes
 from tracking.store.rows import COLUMNS
-from tracking.store.runs import add_run
+from tracking.store.runs import add_run, list_runs, update_run
 
 EPISODE_TABLES = {table.name: table.columns.keys() for table in COLUMNS}
 _PLAYED = 1000
@@ -22,6 +22,13 @@ def new_run(home: Home, label: str) -> str:
     with Store(home, write=True) as store:
         add_run(store, run.model_copy(update={"status": "finished", "finished_at": now()}))
     return run.run_id
+
+
+def finish(home: Home) -> None:
+    """Call its runs finished, as they stand."""
+    with Store(home, write=True) as store:
+        for run in list_runs(store):
+            update_run(store, run, status="finished", finished_at=now())
 
 
 def played(path: Path, count: int = _PLAYED, variant: int = 0) -> Home:
@@ -36,7 +43,8 @@ def played(path: Path, count: int = _PLAYED, variant: int = 0) -> Home:
 def fill(home: Home, run_id: str, count: int, source: Home) -> None:
     """Give a run `count` episodes: the source's, again and again under new seeds."""
     with closing(sqlite3.connect(home.store_file)) as database:
-        database.execute("PRAGMA synchronous = OFF")
+        # This is only the setting up, and the write-ahead log would write everything twice.
+        database.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF")
         database.execute("ATTACH ? AS source", (str(source.store_file),))
         [[size]] = database.execute("SELECT count(*) FROM source.rb_episodes")
         [[last_id]] = database.execute("SELECT coalesce(max(episode_id), 0) FROM main.rb_episodes")
@@ -53,3 +61,4 @@ def fill(home: Home, run_id: str, count: int, source: Home) -> None:
                         f"SELECT {', '.join(changed.get(name, name) for name in columns)} "
                         f"FROM source.{table} WHERE episode_id <= {count - done}"
                     )
+        database.execute("PRAGMA main.journal_mode = WAL")
