@@ -1,6 +1,7 @@
 """A query's answer as NumPy columns, with no work in Python for each row."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ def fetch(connection: Connection, query: Select[*tuple[Any, ...]], *kinds: type)
     """An array of each kind: `int`, `float` (NaN for null), or `object` for text as stored."""
     layout = np.dtype([("", kind) for kind in kinds])
     with connection.execute(query) as result:
-        rows = np.fromiter(result.cursor, layout)
+        rows = np.fromiter(cast(Iterable[Any], result.cursor), layout)
     return [rows[name].copy() for name in layout.names or ()]
 
 

@@ -14,8 +14,15 @@ from tracking.store.tables import episodes, outcomes, steps, terms, turns
 from tracking.store.term_sums import TermSums, read_term_sums, summable
 
 __all__ = [
-    *("EpisodeColumns", "Flags", "Floats", "Integers", "Texts"),
-    *("joined", "read_columns", "read_step_rewards", "read_step_terms"),
+    "EpisodeColumns",
+    "Flags",
+    "Floats",
+    "Integers",
+    "Texts",
+    "joined",
+    "read_columns",
+    "read_step_rewards",
+    "read_step_terms",
 ]
 
 _NON_FINITE = ("nan", "inf", "-inf")

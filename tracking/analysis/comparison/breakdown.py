@@ -1,5 +1,6 @@
 """Where a difference comes from: which reward terms, and which tasks."""
 
+import math
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -73,11 +74,15 @@ def task_differences(baseline: Side, candidate: Side, measure: Measure) -> list[
     ours, theirs = _episodes(baseline, values[0]), _episodes(candidate, values[1])
     order = np.argsort(gaps if measure.lower_is_better else -gaps, kind="stable")
     tasks = pairing.baseline.names[order].tolist()
-    figures = [np.where(np.isfinite(f), f, None)[order].tolist() for f in (before, after, gaps)]
+    figures = [_finite_list(values[order]) for values in (before, after, gaps)]
     return [
         TaskDifference(task, old, new, gap, tuple(ours[task]), tuple(theirs[task]))
         for task, old, new, gap in zip(tasks, *figures, strict=True)
     ]
+
+
+def _finite_list(values: Floats) -> list[float | None]:
+    return [value if math.isfinite(value) else None for value in values.tolist()]
 
 
 def _explains_reward(side: Side) -> bool:
