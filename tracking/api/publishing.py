@@ -2,19 +2,20 @@
 
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tracking.analysis.audit import Audit, audit_runs
-from tracking.analysis.summary import Summary
+from tracking.analysis.summary import Summary, summarize
 from tracking.api.compare import compare_in
-from tracking.api.results import summarize_run
 from tracking.errors import first_line
+from tracking.publish.messages import Published
 from tracking.publish.publisher import Publisher
-from tracking.publish.runs import Verdicts, publish_run
+from tracking.publish.runs import Verdicts, publish_run, revision
 from tracking.reports.audit_text import audit_headline
 from tracking.run import CHECKPOINTS, TRAINING, Run
 from tracking.store import runs
+from tracking.store.columns import EpisodeColumns, read_columns
 from tracking.store.database import Store
 
 log = logging.getLogger("rollbook")
@@ -28,6 +29,19 @@ def publish(store: Store, run: Run, publisher: Publisher, summary: Summary | Non
     return publish_alone(store, run, parent, publisher, summary)
 
 
+def publish_if_stale(
+    store: Store, run: Run, publisher: Publisher, known: Mapping[str, Published]
+) -> Run:
+    """As `publish`, but making nothing for a run that MLflow is `known` to have as it stands."""
+    parent = None
+    if run.parent_run_id:
+        parent = publish_if_stale(store, runs.find_run(store, run.parent_run_id), publisher, known)
+    there = known.get(run.run_id)
+    if there and there["revision"] == revision(store, run):
+        return runs.update_run(store, run, mlflow_run_id=there["mlflow_run_id"])
+    return publish_alone(store, run, parent, publisher)
+
+
 def publish_alone(
     store: Store,
     run: Run,
@@ -38,25 +52,30 @@ def publish_alone(
     evidence: Sequence[Path] | None = None,
 ) -> Run:
     """`evidence` is a training's files, if they have just been written."""
+    columns = read_columns(store, run.run_id)
+    verdicts: Verdicts | None
     with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
         try:
             if run.kind == TRAINING:
                 verdicts = _trained(store, run, evidence, Path(folder))
+            elif run.kind == CHECKPOINTS:
+                verdicts = _compared(store, run)
             else:
-                verdicts = (_compared if run.kind == CHECKPOINTS else _audited)(store, run)
+                verdicts = _audited(store, run, columns)
         except Exception as error:  # the figures and episodes are worth publishing without it
             reason = first_line(error)
             log.warning("run %s is published without its report (%s)", run.run_id, reason)
             verdicts = None
-        summary = summary or summarize_run(store, run)
-        return publish_run(store, run, parent, summary, verdicts, publisher)
+        summary = summary or summarize(columns, run.env_traits)
+        return publish_run(store, run, parent, columns, summary, verdicts, publisher)
 
 
-def _audited(store: Store, run: Run) -> Verdicts:
+def _audited(store: Store, run: Run, columns: EpisodeColumns) -> Verdicts:
     from tracking.reports.html.run_report import run_report  # Matplotlib loads slowly
 
-    audit = audit_runs(store, [run])
-    return Verdicts(_sentences(audit), run_report(store, audit))
+    at_hand = {run.run_id: columns}
+    audit = audit_runs(store, [run], at_hand=at_hand)
+    return Verdicts(_sentences(audit), run_report(store, audit, at_hand))
 
 
 def _sentences(audit: Audit) -> list[str]:

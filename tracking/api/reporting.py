@@ -46,7 +46,7 @@ class Reportable(ABC):
 
         If MLflow cannot be reached, that is a warning and the result is None.
         """
-        from tracking.api.publishing import publish
+        from tracking.api.publishing import publish_if_stale
         from tracking.publish.publisher import Publisher, PublishError
 
         with (
@@ -60,8 +60,8 @@ class Reportable(ABC):
             file.write_bytes(report.html.encode())
             try:
                 for run in report.runs:
-                    mlflow_run_id = str(publish(store, run, publisher).mlflow_run_id)
-                    publisher.attach(mlflow_run_id, file, FOLDER)
+                    current = publish_if_stale(store, run, publisher, publisher.published())
+                    publisher.attach(str(current.mlflow_run_id), file, FOLDER)
             except PublishError as error:
                 log.warning("%s. The report is not published: try again later", error)
                 return None

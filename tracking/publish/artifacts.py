@@ -1,13 +1,15 @@
 """The files of an MLflow run, made from the store."""
 
-import json
 import logging
+from collections.abc import Generator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from tracking.analysis.summary import Summary
 from tracking.episode import Episode
 from tracking.errors import first_line
+from tracking.reports.export_lines import episode_line
 from tracking.reports.moments import without_history
 from tracking.reports.rollout_files import STEMS, write_rollout_file
 from tracking.reports.strict_json import strict_json
@@ -33,28 +35,34 @@ def write_artifacts(store: Store, run: Run, summary: Summary, folder: Path) -> N
     (folder / "run.json").write_text(strict_json(whole, indent=2))
     if not summary.count("episode_count"):
         return
-    _write_episodes(store, run, folder)
-    if run.kind in STEMS:
-        write_rollout_file(store, run, summary, folder)
+    with closing(_written_episodes(store, run, folder)) as episodes:
+        if run.kind in STEMS:
+            write_rollout_file(store, run, summary, folder, episodes)
+        for _ in episodes:  # whatever that did not read
+            pass
     try:
         _write_figure(store, run, summary, folder / FIGURE)
     except Exception as error:  # a picture is not worth the rest of the run
         log.warning("%s could not be drawn (%s)", FIGURE, first_line(error))
 
 
-def _write_episodes(store: Store, run: Run, folder: Path) -> None:
+def _written_episodes(
+    store: Store, run: Run, folder: Path
+) -> Generator[tuple[int, Episode], None, None]:
+    """Hands on each episode that it has written, so that the store is read only once."""
     traces = folder / "traces"
     traces.mkdir()
     rows: list[dict[str, Any]] = []
-    with (traces / "episodes.jsonl").open("w") as lines:
+    with (traces / "episodes.jsonl").open("wb") as lines:
         for index, (episode_id, episode) in enumerate(iter_episodes(store, run.run_id)):
-            record = without_history(episode).model_dump()
-            lines.write(json.dumps(record) + "\n")
+            short = without_history(episode)
+            lines.write(episode_line(short))
             if index < MAX_SINGLE_TRACES:
                 single = traces / f"episode-{episode_id}.json"
-                single.write_text(strict_json(record, indent=2))
+                single.write_text(strict_json(short.model_dump(), indent=2))
             if index < MAX_TABLE_ROWS:
                 rows.append(_table_row(episode_id, episode))
+            yield episode_id, episode
     # The layout of MLflow's log_table, which itself would append each time that it is called.
     columns = list(dict.fromkeys(name for row in rows for name in row))
     data = [[row.get(name) for name in columns] for row in rows]

@@ -21,7 +21,7 @@ from tracking.publish.publisher import Publisher
 from tracking.publish.traces import episode_trace
 from tracking.reports.text import one_line
 from tracking.run import CHECKPOINTS, TRAINING, Metric, Run
-from tracking.store.columns import read_columns
+from tracking.store.columns import EpisodeColumns
 from tracking.store.database import Store
 from tracking.store.episodes import read_episodes
 from tracking.store.runs import count_records, read_metrics, update_run
@@ -54,6 +54,7 @@ def publish_run(
     store: Store,
     run: Run,
     parent: Run | None,
+    columns: EpisodeColumns,
     summary: Summary,
     verdicts: Verdicts | None,
     publisher: Publisher,
@@ -69,7 +70,7 @@ def publish_run(
         if run.kind not in (CHECKPOINTS, TRAINING):  # whose curves have the same names
             figures = summary.metrics.items()
             publication["metrics"] += _points(Metric(*f, run.checkpoint_step) for f in figures)
-        publication["traces"] = _traces(store, run)
+        publication["traces"] = _traces(store, columns)
         write_artifacts(store, run, summary, Path(folder))
         if verdicts:
             _copy_evidence(verdicts.evidence, Path(folder))
@@ -117,8 +118,8 @@ def _points(metrics: Iterable[Metric]) -> list[tuple[str, float, int]]:
     ]
 
 
-def _traces(store: Store, run: Run) -> list[TraceRecord]:
-    chosen = choose_episodes(read_columns(store, run.run_id), store.home.trace_count)
+def _traces(store: Store, columns: EpisodeColumns) -> list[TraceRecord]:
+    chosen = choose_episodes(columns, store.home.trace_count)
     return [
         episode_trace(episode_id, episode, chosen[episode_id])
         for episode_id, episode in read_episodes(store, list(chosen))

@@ -32,8 +32,17 @@ def file_name(run: Run, attempt: int = 1) -> str:
     return f"{STEMS[run.kind]}_{run.created_at:%Y%m%dT%H%M%SZ}{suffix}.json"
 
 
-def write_rollout_file(store: Store, run: Run, summary: Summary, folder: Path) -> Path:
-    """Write the run's file into `folder`, under a name that no other file there has."""
+def write_rollout_file(
+    store: Store,
+    run: Run,
+    summary: Summary,
+    folder: Path,
+    episodes: Iterator[tuple[int, Episode]] | None = None,
+) -> Path:
+    """Write the run's file into `folder`, under a name that no other file there has.
+
+    `episodes` are the run's, if the caller is reading them anyway.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     for attempt in count(1):
         path = folder / file_name(run, attempt)
@@ -42,7 +51,7 @@ def write_rollout_file(store: Store, run: Run, summary: Summary, folder: Path) -
         except FileExistsError:
             continue
         with file:
-            _write(store, run, summary, file)
+            _write(run, episodes or iter_episodes(store, run.run_id), summary, file)
         break
     return path
 
@@ -70,7 +79,9 @@ def trace(episode_id: int, episode: Episode) -> dict[str, Any]:
     }
 
 
-def _write(store: Store, run: Run, summary: Summary, file: IO[str]) -> None:
+def _write(
+    run: Run, episodes: Iterator[tuple[int, Episode]], summary: Summary, file: IO[str]
+) -> None:
     created = run.created_at.isoformat(timespec="seconds")
     head: dict[str, Any] = {"created_at_utc": created, "run_id": run.run_id}
     if run.kind == "evaluate":
@@ -80,7 +91,6 @@ def _write(store: Store, run: Run, summary: Summary, file: IO[str]) -> None:
         actions = run.params["actions"]
         head |= {"source": run.params["source"], "actions": actions}
         head["parsed_action_count"] = len(actions)
-    episodes = iter_episodes(store, run.run_id)
     if run.kind == "replay":
         episode_id, episode = next(episodes)
         whole = head | {"seed": episode.seed, "trace": trace(episode_id, episode)}

@@ -83,7 +83,7 @@ def test_a_large_comparison_holds_the_tasks_that_changed_most():
     assert page.count("+1.0000</span>\n</summary>") >= 20
 
 
-def test_the_commands_write_and_publish_their_reports(cli):
+def test_the_commands_write_and_publish_their_reports(cli, monkeypatch):
     record(spread(8), "a")
     record(spread(8, shift=2), "b")
     assert (
@@ -97,6 +97,10 @@ def test_the_commands_write_and_publish_their_reports(cli):
     published = list(Path(".rollbook/artifacts").glob("*/artifacts/reports/compare-*.html"))
     assert [path.read_bytes() for path in published] == [Path("c.html").read_bytes()] * 2
     assert published[0].name in said
+
+    monkeypatch.delattr("tracking.publish.runs.write_artifacts")  # MLflow has them already
+    path = rollbook.audit("a").publish_report()
+    assert len(list(Path(".rollbook/artifacts").glob(f"*/artifacts/{path}"))) == 1
 
 
 def test_a_task_that_changed_shows_a_pair_that_differs():

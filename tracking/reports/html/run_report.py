@@ -1,6 +1,6 @@
 """The report of a run, or of several that were audited together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -24,6 +24,7 @@ from tracking.reports.html.page import (
 )
 from tracking.run import TRAINING, Run
 from tracking.store import sql_text
+from tracking.store.arrays import numbered
 from tracking.store.columns import EpisodeColumns, Flags, Floats, joined, read_columns
 from tracking.store.database import Store
 from tracking.store.scope import TRAINED_ON
@@ -51,8 +52,14 @@ class _Group:
         return Selection(self.key, self.title, shown, f"{note}; the query lists all.", self.sql)
 
 
-def run_report(store: Store, audit: Audit) -> str:
-    parts = [(run, read_columns(store, run.run_id)) for run in audit.runs]
+def run_report(
+    store: Store, audit: Audit, at_hand: Mapping[str, EpisodeColumns] | None = None
+) -> str:
+    """`at_hand` holds the columns of any runs that have just been read, by their ids."""
+    parts = [
+        (run, (at_hand or {}).get(run.run_id) or read_columns(store, run.run_id))
+        for run in audit.runs
+    ]
     # A parent with no episodes of its own has nothing to sum up.
     played = [(run, columns) for run, columns in parts if len(columns.ids)] or parts[:1]
     owners = {int(episode_id): run for run, columns in played for episode_id in columns.ids}
@@ -142,7 +149,7 @@ class _Page:
         if has_score or not np.isnan(pool.success + pool.reward).all():
             yield from self._outcome_chart(in_report, has_score)
         if self.terms:
-            tasks = np.unique(pool.tasks, return_inverse=True)[1]
+            tasks = numbered(pool.tasks)[1]
             rows = [
                 figures.Row(name, mean_estimate(pool.terms[name], tasks), f"#{group.key}")
                 for name, group in self.terms.items()
