@@ -171,4 +171,5 @@ def _play_and_report(play: Callable[[], "RunResult"], verbose: bool, as_json: bo
     if errors:
         reason = next(episode.error for episode in result.episodes() if episode.error)
         tell(f"Error: {errors} of {count} episodes errored. The first: {one_line(reason, 300)}")
+        tell(f"'rollbook resume {result.run_id} --retry-errors' plays them again.")
         sys.exit(1)

@@ -34,7 +34,7 @@ def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dic
 @click.option("--steps", type=int, help="Updates of the model.  [default: 100]")
 @click.option("--group-size", type=int, help="Rollouts compared on one task.  [default: 8]")
 @click.option("--groups", type=int, help="Groups in each update.  [default: 4]")
-@click.option("--learning-rate", type=float, help="[default: 1e-6, and 1e-4 from scratch]")
+@click.option("--learning-rate", type=float, help="[default: 1e-6, and 3e-4 from scratch]")
 @click.option("--temperature", type=float, help="For sampling.  [default: 1]")
 @click.option("--max-tokens", type=int, help="The longest completion of a turn.  [default: 256]")
 @click.option("--seed", type=int, help="For the trainer's own randomness.  [default: 0]")

@@ -68,3 +68,12 @@ def test_bad_input_gets_one_line(call, arguments, cure):
 def test_it_creates_no_home(call):
     call("compare", "old", "new", code=2)
     assert not list(Path().iterdir())
+
+
+def test_the_gate_does_not_fall_back_on_an_older_evaluation(call):
+    for step, reward in ((100, 0.0), (200, 1.0)):
+        episodes = [{"seed": seed, "total_reward": reward + seed / 100} for seed in range(8)]
+        record(episodes, "sft", checkpoint_step=step)
+    call("compare", "sft", "--fail-if-worse")
+    record([{"seed": seed, "error": "500"} for seed in range(8)], "sft", checkpoint_step=200)
+    call("compare", "sft", "--fail-if-worse", code=3)

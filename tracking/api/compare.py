@@ -140,14 +140,22 @@ def _load(store: Store, references: Sequence[str]) -> list[tuple[Run, EpisodeCol
             f"there is nothing to compare {references[0]!r} with: name a CANDIDATE, "
             "or a label that has two or more checkpoints"
         )
+    candidates = [run if run in named else _unless_failed_since(store, run) for run in candidates]
     chosen = [baseline, *{run.run_id: run for run in candidates}.values()]
     return [(run, read_columns(store, run.run_id)) for run in chosen]
+
+
+def _unless_failed_since(store: Store, checkpoint: Run) -> Run:
+    """A gate must not pass on an older evaluation of a step whose newest has failed."""
+    newest = runs.find_run(store, checkpoint.name)
+    is_retry = newest.parent_run_id == checkpoint.parent_run_id and newest.status == "failed"
+    return newest if is_retry else checkpoint
 
 
 def _training_warnings(side: Side) -> Iterator[str]:
     if played_trained_tasks(side.run):
         yield f"{side.run.label}: {NOT_HELD_OUT}"
-    if side.run.kind == TRAINING:
+    if side.run.kind == TRAINING and len(side.columns.ids):
         yield (
             f"{side.name} has no evaluated checkpoint, so its training rollouts are compared: "
             "they are not held out, and come from a policy that kept changing."

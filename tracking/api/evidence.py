@@ -10,6 +10,7 @@ from tracking.analysis.training import Training
 from tracking.api.results import RunResult, locate_runs
 from tracking.errors import InputError, RollbookError
 from tracking.reports.evidence import words
+from tracking.reports.evidence.claim import claim_folder
 from tracking.reports.evidence.folder import REPORT, Written, write_folder
 from tracking.reports.evidence.metrics import before_after_metrics
 from tracking.reports.text import one_line
@@ -101,6 +102,7 @@ def _training(store: Store, run: Run) -> Training:
 
 
 def _write(training: Training, folder: Path) -> Written:
+    claim_folder(folder, training.run)
     written = write_folder(training, folder, "all")
     if written.failed:
         failures = ", ".join(f"{name} ({reason})" for name, reason in written.failed.items())

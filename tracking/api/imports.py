@@ -61,7 +61,7 @@ def import_runs(
     result = ImportResult([], search.failures, search.passed_over, dry_run)
     with ExitStack() as stack:
         publisher = None
-        for source, form in search.found.values():
+        for source, form in search.sources():
             try:
                 imported = job.run(source, form)
             except InputError as error:

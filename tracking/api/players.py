@@ -28,6 +28,7 @@ class Recipe(BaseModel):
     """Whether the record's name for it is enough to make it again."""
     policy_is_named: bool
     fingerprint: str | None = None
+    env_fingerprint: str | None = None
     text: str | None = None
     """The plan that `replay` or `monitor` plays."""
     directory: str | None = None
@@ -124,6 +125,7 @@ class Players:
             policy_is_named=text is not None
             or _is_rebuilt(given.policy or given.command, self.policy.name),
             fingerprint=self.policy.fingerprint(),
+            env_fingerprint=self.source.fingerprint(),
             text=text,
             directory=str(Path.cwd()),
             output_dir=str(output_dir.resolve()) if output_dir else None,

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 from contextlib import chdir, closing, nullcontext
 from pathlib import Path
@@ -124,6 +125,10 @@ def _given(run: Run, recipe: Recipe, again: Given) -> Given:
             policy = _from_record(run, run.policy, recipe.policy_is_named, "--policy")
     elif command == run.policy:  # copied from the record, perhaps with its masks
         command = _from_record(run, run.policy, recipe.policy_is_named, "--completion-command")
+    # Or a key that happens to be set would send the rest of the run to OpenAI.
+    server = str(run.params.get("base_url", "")) if str(run.policy).startswith("openai:") else ""
+    if server and "//api.openai.com" not in server and not os.environ.get("OPENAI_BASE_URL"):
+        raise InputError(f"run {run.run_id} asked the server at {server}: set OPENAI_BASE_URL")
     return Given(env, policy, command, again.ray)
 
 
@@ -156,6 +161,12 @@ def _players(run: Run, recipe: Recipe, given: Given, changes: dict[str, Any]) ->
                 raise InputError(
                     f"run {run.run_id} played version {run.env_version} of {run.env}, and this is "
                     f"version {instance.version}: go back to that one, or start a new run"
+                )
+            if recipe.env_fingerprint not in (None, source.fingerprint()):
+                log.warning(
+                    "the file of %s has changed since the run began: if its rules have, the run "
+                    "now mixes old and new",
+                    run.env,
                 )
             options = recipe.settings | {k: v for k, v in changes.items() if v is not None}
             if source.is_single:

@@ -65,6 +65,7 @@ def detect(source: Source) -> Format:
             source, "it is a zip archive, but no Inspect log: unpack it or save it as CSV"
         )
     if parquet.is_parquet(path):
+        _refuse_episode_table(source, parquet.columns(path))
         if parquet.columns(path) >= trl_tables.COLUMNS:
             return TRL
         raise _unknown(source, "a Parquet table needs TRL's columns step, prompt and completion")
@@ -75,11 +76,18 @@ def detect(source: Source) -> Format:
     if "\0" in opening and not is_json and "\n{" not in opening:
         raise _unknown(source, "it is not text")
     if not opening.startswith("{") and (table := find_table(path)):
+        _refuse_episode_table(source, set(table.columns))
         return TRL if set(table.columns) >= trl_tables.COLUMNS else Format("log", csv_log.read)
     if is_json or "\n{" in opening:  # the first line may be the damaged one
         return _detect_json(source)
     reason = "it is neither JSON nor a table with a step column" if opening else "it is empty"
     raise _unknown(source, reason)
+
+
+def _refuse_episode_table(source: Source, columns: set[str]) -> None:
+    """Our own CSV or Parquet export, whose columns would pass for a log's or for rewards."""
+    if {"task", "total_reward"} <= columns:
+        raise _unknown(source, "it is a table of episodes: export the run with --format jsonl")
 
 
 def _detect_json(source: Source) -> Format:

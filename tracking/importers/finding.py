@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,6 +46,14 @@ class Search:
         else:
             problem = "is a pipe or a device" if os.path.exists(path) else "does not exist"  # noqa: PTH110
             self.failures.append(f"{path} {problem}: name a file or a folder")
+
+    def sources(self) -> list[tuple[Source, Format]]:
+        folders = defaultdict(set)
+        for source, _ in self.found.values():
+            folders[source.name].add(source.path.resolve().parent)
+        for source, _ in self.found.values():
+            source.has_namesake = len(folders[source.name]) > 1
+        return list(self.found.values())
 
     def _walk(self, top: Path) -> Iterator[tuple[Path, list[Path]]]:
         def refuse(error: OSError) -> None:

@@ -45,9 +45,11 @@ def metrics_of(rows: Iterable[Row], source: Source, path: Path, prefix: str = ""
     restarts = [after for before, after in pairwise(steps) if after < before]
     is_newest_first = len(restarts) == len(steps) - 1 > 1
     if replaced or (restarts and not is_newest_first):
+        kept = 0 if is_newest_first else sum(step > steps[-1] for step in by_step)
         source.warn(
             f"{path} starts over at step {(restarts or sorted(replaced))[0]}, as a resumed "
             f"training does: the later rows win, at {plural(len(replaced), 'step')}"
+            + (f". The earlier attempt's {plural(kept, 'step')} beyond them stay" if kept else "")
         )
     return [
         Metric(prefix + current_name(name), value, step)

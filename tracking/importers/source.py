@@ -45,13 +45,16 @@ class Source:
         self.warnings: list[str] = []
         self.skipped = 0
         """How many damaged parts were left out."""
+        self.has_namesake = False
+        """Whether another source of this import has its name, so that its folder's is added."""
         self._skip_bad = skip_bad
 
     @property
     def name(self) -> str:
         """A label for a run that has none: the name without its endings."""
         path = self.path.absolute() if self.path.name not in ("", "..") else self.path.resolve()
-        return path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
+        name = path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
+        return f"{path.parent.name}-{name}" if self.has_namesake else name
 
     @cached_property
     def document(self) -> Document:

@@ -1,6 +1,8 @@
 """Finding the environment and the policy that a name stands for."""
 
+import hashlib
 import importlib
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -44,6 +46,14 @@ class EnvSource:
             closed_tasks=None if closed_tasks is None else list(closed_tasks),
         )
         return {"env": self.name, "env_version": str(env.version), "env_traits": traits}
+
+    def fingerprint(self) -> str | None:
+        """Of the file that defines it, since few remember to raise `version` after an edit."""
+        try:
+            made_by = type(self.factory()) if self.is_single else self.factory
+            return hashlib.sha256(Path(inspect.getfile(made_by)).read_bytes()).hexdigest()[:16]
+        except (OSError, TypeError):
+            return None
 
     def limit_workers(self, workers: int | None) -> int | None:
         if self.is_single and workers not in (None, 1):

@@ -84,13 +84,14 @@ class ActiveTraining:
         self._has_errors = False
         self._unsummarized: set[int] = set()
         folder = Path(evidence_dir or home.run_folder(run.run_id) / "evidence").resolve()
+        self.evidence_dir = folder
         with ExitStack() as stack:
             # Entered first, so that it publishes the run as the recording leaves it.
             self._watcher = stack.enter_context(Watcher(home, run.run_id, folder, mlflow))
             recording = Recording(run, home, None, reopen=resume_step is not None)
             self._recording = stack.enter_context(recording)
             if resume_step is not None:
-                self._go_back_to(resume_step)
+                self._go_back_to(resume_step, run.params)
             self._ending = stack.pop_all()
         self._watcher.nudge()
 
@@ -102,6 +103,8 @@ class ActiveTraining:
         """
         if split not in (TRAIN_SPLIT, EVAL_SPLIT):
             raise InputError(f"split is {split!r}: give {TRAIN_SPLIT!r} or {EVAL_SPLIT!r}")
+        if isinstance(rollouts, Mapping | Episode):
+            raise InputError("rollouts is one episode: give a list of them")
         return self._add(_step(step), list(map(checked_episode, rollouts)), split)
 
     def _add(self, step: int, episodes: list[Episode], split: str) -> list[int]:
@@ -122,6 +125,8 @@ class ActiveTraining:
         evaluation's figures, whose names begin with `eval_`.
         """
         self._check_open()
+        if not isinstance(metrics, Mapping):
+            raise InputError(f"metrics is {metrics!r:.60}: give a dictionary of names and numbers")
         step, figures = _step(step), {str(name): plain(value) for name, value in metrics.items()}
         for name, value in figures.items():
             if not isinstance(value, Real | None):
@@ -204,9 +209,12 @@ class ActiveTraining:
             figures |= {name: value for name, value in summary.metrics.items() if value is not None}
         return figures
 
-    def _go_back_to(self, step: int) -> None:
-        store, run = self._recording.store, self._recording.run
+    def _go_back_to(self, step: int, params: dict[str, Any]) -> None:
+        store = self._recording.store
+        run = self._recording.run = runs.update_run(store, self._recording.run, params=params)
         if reached := abandon_after(store, run.run_id, step):
+            undone = f"what it did from step {step + 1} to {reached} is superseded"
+            log.warning("run %s goes on from step %d: %s", run.run_id, step, undone)
             replayed = [*run.provenance.get("replayed_steps", []), [step + 1, reached]]
             provenance = run.provenance | {"replayed_steps": replayed}
             self._recording.run = runs.update_run(store, run, provenance=provenance)
@@ -250,5 +258,5 @@ class ActiveTraining:
 
 def _step(step: int) -> int:
     if not (isinstance(step, Integral) and 0 <= step < 10**18):
-        raise InputError(f"the step is {step!r}: give the number of an update, from 0")
+        raise InputError(f"the step is {step!r:.60}: give the number of an update, from 0")
     return int(step)

@@ -33,7 +33,7 @@ def train(
         settings = TrainSettings.check(**options)
         new_run(settings.label, TRAINING)
         folder = _new_folder(output_dir, place)
-    elif any(options.values()) or output_dir:
+    elif any(value not in (None, {}) for value in options.values()) or output_dir:
         raise InputError("--resume goes on with the training's own options: leave the others out")
     else:
         settings, folder = _stored(resume, place)

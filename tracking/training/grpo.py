@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -15,14 +16,12 @@ from transformers import TrainerCallback
 
 from tracking.episode import Episode
 from tracking.errors import InputError
-from tracking.rollout.seeds import format_seeds
 from tracking.run import EVAL_SPLIT, TRAIN_SPLIT, TRAINING, Run, new_run
 from tracking.settings import Home, StrPath
-from tracking.store.database import Store
-from tracking.store.runs import find_run
 from tracking.training.active import ActiveTraining
-from tracking.training.grpo_batch import ScoredBatch, as_episodes, find_environment
+from tracking.training.grpo_batch import ScoredBatch, as_episodes
 from tracking.training.grpo_held_out import HeldOut, choose_held_out, evaluating
+from tracking.training.grpo_record import describe_trainer, run_to_resume
 
 _STATE_KEY = "rollbook"
 
@@ -47,17 +46,26 @@ def track(
     `eval_samples` episodes a task. It is a dataset or, with `grpo_inputs`, seeds: by default the
     hundred after the training's, and none if `[]`. `env` names a dataset for the record.
     """
-    if not hasattr(trainer, "_calculate_rewards"):
-        raise InputError(f"a {type(trainer).__name__} cannot be tracked: give TRL's GRPOTrainer")
+    if isinstance(trainer, type) or not hasattr(trainer, "_calculate_rewards"):
+        raise InputError(f"a {type(trainer).__name__} cannot be tracked: give a GRPOTrainer")
     if any(isinstance(each, GrpoTracker) for each in trainer.callback_handler.callbacks):
         raise InputError("this trainer is tracked already: call track once for each trainer")
     for name, value in (("eval_every", eval_every), ("eval_samples", eval_samples)):
         if value is not None and not (isinstance(value, int) and value > 0):
             raise InputError(f"{name} is {value!r}: give a whole number, from 1")
+    if not (isinstance(env, str | None) and isinstance(params, Mapping | None)):
+        raise InputError("give env as a name, and params as a dictionary")
+    if trainer.state.global_step:
+        log.warning(
+            "this trainer has trained already, and only a later train() is tracked: "
+            "'rollbook import' reads its checkpoints' trainer_state.json"
+        )
     tasks = choose_held_out(trainer, held_out, eval_samples)
     if eval_every and tasks is None:
         raise InputError("eval_every needs tasks to evaluate: give held_out")
-    run = new_run(label, TRAINING).model_copy(update={"env": env, "params": dict(params or {})})
+    run = new_run(label, TRAINING)
+    run.env, run.params = env, {"eval_every": eval_every, "eval_samples": eval_samples}
+    run.params |= params or {}
     return GrpoTracker(trainer, _Wishes(run, tasks, eval_every, Home.locate(home), mlflow))
 
 
@@ -96,8 +104,10 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
         assert self._session is not None
         earlier, self.run_id = None, None
         if state.is_world_process_zero:
-            earlier = self._earlier_run(state)
-            run = earlier or self._new_run(state)
+            run = describe_trainer(self._trainer, self._wishes.run)
+            if saved := state.stateful_callbacks.get(_STATE_KEY):
+                earlier = run_to_resume(saved["run_id"], run, self._wishes.home)
+            run = earlier or run
             step, folder = state.global_step if earlier else None, Path(args.output_dir, "evidence")
             training = ActiveTraining(run, self._wishes.home, step, folder, self._wishes.mlflow)
             self._training, self.run_id = self._session.enter_context(training), run.run_id
@@ -130,17 +140,21 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
     def _train(self, train: Any, *arguments: Any, **options: Any) -> Any:
         try:
             with ExitStack() as self._session:
-                return train(*arguments, **options)
+                result = train(*arguments, **options)
+            if self._training:
+                where = f"Its evidence is in {self._training.evidence_dir}"
+                print(f"Rollbook has recorded run {self.run_id}. {where}", file=sys.stderr)
+            return result
         finally:
             self._session = self._training = None
 
-    def _score(self, calculate: Any, rows: Any, prompts: Any, *completions: Any) -> Any:
-        rewards, trainer = calculate(rows, prompts, *completions), self._trainer
+    def _score(self, calculate: Any, rows: Any, prompts: Any, said: Any, tokens: Any) -> Any:
+        rewards, trainer = calculate(rows, prompts, said, tokens), self._trainer
         if self._session is None:
             return rewards
         first = trainer.accelerator.process_index * len(prompts)
         own = rewards[first : first + len(prompts)].cpu().numpy()
-        batch = ScoredBatch(rows, prompts, *completions, own, trainer._pending_extra_logs)
+        batch = ScoredBatch(rows, prompts, said, tokens, own, trainer._pending_extra_logs)
         episodes = gather_object(as_episodes(trainer, batch))
         if self._evaluated is not None:
             self._evaluated += episodes
@@ -188,32 +202,3 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
                 episode.sample = samples[episode.task, episode.seed]
                 samples[episode.task, episode.seed] += 1
                 yield episode
-
-    def _earlier_run(self, state: Any) -> Run | None:
-        """The run that saved the checkpoint we start from. Under another label it is a branch."""
-        run_id = state.stateful_callbacks.get(_STATE_KEY, {}).get("run_id")
-        if run_id is None:
-            return None
-        try:
-            with Store(self._wishes.home) as store:
-                run = find_run(store, run_id)
-        except InputError:
-            log.warning("run %s, which saved this checkpoint, is not here: starting anew", run_id)
-            return None
-        return run if run.label == self._wishes.run.label else None
-
-    def _new_run(self, state: Any) -> Run:
-        trainer, wished = self._trainer, self._wishes.run
-        run = new_run(wished.label, TRAINING)
-        run.env, run.policy = wished.env, f"hf:{trainer.model.config.name_or_path}"
-        run.params = trainer.args.to_dict() | {
-            "max_steps": state.max_steps,
-            "output_dir": str(Path(trainer.args.output_dir).resolve()),
-            "reward_funcs": trainer.reward_func_names,
-            "eval_every": self._wishes.eval_every,
-        }
-        if environment := find_environment(trainer):
-            run = run.model_copy(update=environment.facts)
-            run.params |= environment.params() | {"seeds": format_seeds(environment.settings.seeds)}
-        run.params |= wished.params
-        return run

@@ -10,7 +10,7 @@ from datasets import Dataset
 from trl.models import unwrap_model_for_generation
 
 from tracking.episode import Episode, Message
-from tracking.errors import InputError
+from tracking.errors import InputError, RollbookError
 from tracking.rollout.environment import Mode
 from tracking.rollout.loading import EnvLike, load_env
 from tracking.rollout.loop import EpisodeSpec, opening_messages, play_episode
@@ -52,6 +52,7 @@ class EnvironmentReward:
             self.settings = RolloutSettings.check(instance, seeds, **options)
             self.facts = self.source.describe(instance, self.settings.scenario)
         self.played: list[Episode] = []
+        self._has_worked = False
 
     def inputs(self) -> dict[str, Any]:
         inputs = {"train_dataset": self.dataset(self.settings.seeds), "reward_funcs": [self]}
@@ -87,6 +88,9 @@ class EnvironmentReward:
         if self.settings.mode == "plan":
             with ThreadPoolExecutor(thread_name_prefix="rollbook-episode") as pool:
                 self.played = list(pool.map(self._play_plan, seed, completions))
+        if not (self._has_worked or any(episode.status != "error" for episode in self.played)):
+            raise RollbookError(f"every one of the first rollouts errored: {self.played[0].error}")
+        self._has_worked = True
         return [
             None if episode.status == "error" else episode.total_reward for episode in self.played
         ]

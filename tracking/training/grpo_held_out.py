@@ -34,6 +34,7 @@ class HeldOut:
 def choose_held_out(trainer: Any, given: Any, samples: int) -> HeldOut | None:
     """The given seeds or rows without the tasks that are trained on, if that leaves any."""
     environment = find_environment(trainer)
+    rows: Any
     if environment and not isinstance(given, Dataset):
         first = max(environment.settings.seeds) + 1
         seeds = range(first, first + DEFAULT_TASK_COUNT) if given is None else given

@@ -30,7 +30,8 @@ class Speaker:
         self._keep(list(contexts))
         tokens, mask = self._padded([contexts[row][self._read[row] :] for row in self._rows])
         speaking = torch.ones(len(contexts), dtype=torch.bool, device=tokens.device)
-        chosen, counts = [], torch.zeros_like(speaking, dtype=torch.long)
+        chosen: list[Any] = []
+        counts = torch.zeros_like(speaking, dtype=torch.long)
         while speaking.any() and len(chosen) < self._limit:
             scores = self._filters(tokens, self._next_scores(tokens, mask))
             tokens = torch.multinomial(scores.softmax(-1), 1)

@@ -14,6 +14,7 @@ from tracking.api.publishing import publish_alone
 from tracking.errors import InputError, RollbookError, first_line
 from tracking.publish.publisher import Publisher, PublishError
 from tracking.publish.runs import publish_progress
+from tracking.reports.evidence.claim import claim_folder
 from tracking.reports.evidence.folder import Parts, write_folder
 from tracking.run import Run
 from tracking.settings import Home
@@ -113,6 +114,7 @@ class Upkeep:
             log.warning("%s", warning)
 
     def _write(self, parts: Parts) -> None:
+        claim_folder(self._folder, self._run)
         written = write_folder(Training(self._store, self._run), self._folder, parts)
         self._files |= set(written.files)
         self._mlflow.is_stale = True
@@ -130,7 +132,7 @@ class Upkeep:
         files = sorted(filter(Path.is_file, self._files))
         try:
             if is_final:
-                run = publish_alone(store, run, None, self._publisher, evidence=files)
+                run = publish_alone(store, run, None, self._publisher, evidence=files or None)
             else:
                 run = publish_progress(store, run, files, self._publisher)
             for child in list_evaluations(store, run):

@@ -11,6 +11,9 @@ from tests.toys import Counter, add_one, record
 from tracking.api.evaluate import replay_plan
 from tracking.api.resume import resume
 from tracking.rollout.fingerprint import fingerprint
+from tracking.settings import Home
+from tracking.store.database import Store
+from tracking.store.runs import find_run, update_run
 
 trouble = {}
 asked = []
@@ -187,3 +190,22 @@ def test_resuming_makes_no_home():
     with pytest.raises(InputError, match="there are no runs"):
         go_on()
     assert not Path(".rollbook").exists()
+
+
+def test_an_edited_environment_is_a_warning(caplog, monkeypatch):
+    source = "from tests.tracking.api.test_resume import Moody\nclass Edited(Moody): pass\n"
+    Path("edited.py").write_text(source)
+    monkeypatch.syspath_prepend(Path.cwd())
+    stopped(env="edited:Edited")
+    Path("edited.py").write_text(f"{source}COST = 5\n")
+    go_on()
+    assert "the file of edited:Edited has changed" in caplog.text
+
+
+def test_a_run_is_not_sent_to_another_server_for_want_of_a_variable():
+    stopped()
+    with Store(Home.locate(), write=True) as store:
+        asked_a_server = {"policy": "openai:m", "params": {"base_url": "http://ours/v1"}}
+        update_run(store, find_run(store, "latest"), **asked_a_server)
+    with pytest.raises(InputError, match="asked the server at http://ours/v1"):
+        go_on()

@@ -108,7 +108,7 @@ def task_rewards(episodes):
 def test_every_file_and_column_is_there(made):
     folder = made.result.folder
     expected = {*HEADERS, *(f"{name}.png" for name in PICTURES), *OTHERS}
-    assert {path.name for path in folder.iterdir()} == expected
+    assert {path.name for path in folder.glob("[!.]*")} == expected
     assert set(made.result.as_dict()["files"]) == expected
     assert (made.result.left_out, made.result.warnings) == ({}, ())
     for name, header in HEADERS.items():

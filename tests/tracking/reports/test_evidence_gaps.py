@@ -86,13 +86,13 @@ def test_what_is_left_out_is_named_and_no_stale_file_stays(store):
     add_checkpoint(store, run, 0, tasks(None, None))
     unfinished = add_checkpoint(store, run, 1, tasks(1, 2))
     runs.update_run(store, unfinished, status="interrupted")
-    OUT.mkdir()
+    claim_folder(OUT, run)
     for name in ("post_eval.jsonl", "reward_distribution.png", "notes.txt"):
         (OUT / name).write_text("older")
 
     result = evidence("latest", output_dir=OUT)
     written = {"training_log.csv", "checkpoint_evals.csv", "pre_eval.jsonl", "report.html"}
-    assert {path.name for path in OUT.iterdir()} == written | {"notes.txt"}
+    assert {path.name for path in OUT.glob("[!.]*")} == written | {"notes.txt"}
     assert len(result.left_out) == 13 - len(written)
     assert "sample_trajectories.md: it takes the episodes of two checkpoints." in repr(result)
     assert "grpo@1 is left out: its status is interrupted." in result.warnings
@@ -107,12 +107,12 @@ def test_a_failing_picture_costs_only_itself(store, monkeypatch):
     monkeypatch.setattr(pictures, "curve_sheet", fail)
     run = add_training(store, metrics=logged(1, loss=0.1))
     add_checkpoint(store, run, 1, tasks(None))
-    OUT.mkdir()
+    claim_folder(OUT, run)
     (OUT / "training_curve.png").write_text("older")
     with pytest.raises(RollbookError, match=r"could not make training_curve.png \(no font\)"):
         evidence(run.run_id, output_dir=OUT)
     written = {"training_log.csv", "checkpoint_evals.csv", "post_eval.jsonl", "report.html"}
-    assert {path.name for path in OUT.iterdir()} == written
+    assert {path.name for path in OUT.glob("[!.]*")} == written
 
 
 def test_a_long_curve_is_pooled_and_a_spike_does_not_flatten_it(store):
@@ -127,7 +127,7 @@ def test_a_long_curve_is_pooled_and_a_spike_does_not_flatten_it(store):
     assert loss.get_ylim()[1] < 1
     assert loss.get_title("right") == "1 spike off the scale, to 45"
     files = write_part(store, run, OUT, parts="curves")
-    assert sorted(OUT.iterdir()) == sorted(files) == [OUT / "reward_components.png", files[0]]
+    assert sorted(OUT.glob("[!.]*")) == sorted(files) == [OUT / "reward_components.png", files[0]]
 
 
 def test_trained_tasks_are_not_called_held_out_and_text_stays_text(store):

@@ -157,7 +157,7 @@ def test_a_training_with_plain_rewards(warnings):
         points = client.get_metric_history(parent.info.run_id, name)
         assert sorted((p.step, p.value) for p in points) == sorted(metric(name).items())
     published = {Path(f.path).name for f in client.list_artifacts(parent.info.run_id, "evidence")}
-    assert published == {file.name for file in Path("out/evidence").iterdir()}
+    assert published == {file.name for file in Path("out/evidence").glob("[!.]*")}
     assert len(published) == 13
     assert sync()[0] == []
 
@@ -249,6 +249,25 @@ def test_a_training_that_raises_keeps_its_rollouts():
     with pytest.raises(ZeroDivisionError):
         trainer.train()
     assert (show_run("broken").run.status, by_step("COUNT(*)")) == ("failed", {1: 8, 2: 8})
+
+
+def test_a_checkpoint_under_another_reward_begins_a_new_run(warnings):
+    trainer = make_trainer(max_steps=2, save_strategy="steps", save_steps=1)
+    first = rollbook.track(trainer, "fork", mlflow=False)
+    trainer.train()
+    trainer = make_trainer(max_steps=2, reward_weights=[1.0, 5.0])
+    second = rollbook.track(trainer, "fork", mlflow=False)
+    trainer.train(resume_from_checkpoint="out/checkpoint-1")
+
+    counts = [show_run(each.run_id).metrics["episode_count"] for each in (first, second)]
+    assert counts == [16, 8]
+    assert any("reward_weights was None, and is [1.0, 5.0]" in warning for warning in warnings())
+
+
+def test_it_stops_if_no_first_episode_can_be_played():
+    trainer = make_trainer(rollbook.grpo_inputs(Babble, "0-9"), max_completion_length=2040)
+    with pytest.raises(rollbook.RollbookError, match="context window leaves room for 8"):
+        trainer.train()
 
 
 def test_saved_at_10_killed_at_13_and_resumed_to_20(cli):

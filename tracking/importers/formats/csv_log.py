@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tracking.errors import InputError
 from tracking.files import DamagedError
 from tracking.importers import numerals
 from tracking.importers.drafts import Draft, Parts
@@ -19,11 +18,6 @@ _NAME_COLUMNS = ("name", "key", "metric", "tag")
 def read(source: Source) -> Parts:
     table = find_table(source.path)
     draft = Draft(Run(label=source.name, kind=TRAINING))
-    if table and {"task", "total_reward"} <= set(table.columns):
-        raise InputError(
-            f"{source.path} is a table of episodes, and only logs are read from CSV: "
-            "export the run with --format jsonl"
-        )
     if table:
         draft.metrics = read_log(table, source, draft.run.params)
     if draft.metrics:

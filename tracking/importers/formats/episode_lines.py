@@ -51,14 +51,20 @@ def read(source: Source) -> Parts:
         return draft
 
     plain = Draft(Run(label=source.name, kind=IMPORTED))
-    has_begun = False
+    has_begun, checkpoints = False, set()
     for item in source.convert(_runs_apart(read_records(source.path)), part):
         if isinstance(item, Episode) and not exported:
             note_environment(plain, item)
+            checkpoints.add(repr(item.metadata.get("checkpoint_step")))
             if not has_begun:
                 yield plain
         has_begun = True
         yield item
+    if len(checkpoints) > 1:
+        source.warn(
+            f"{source.path} has episodes of several checkpoints, which become one run: "
+            "split the file, or export it with --format jsonl"
+        )
 
 
 def note_environment(draft: Draft, made: Episode) -> None:

@@ -141,3 +141,4 @@ _ENDS: dict[str, Maker] = {
     "reward_distribution.png": partial(_ends_picture, "reward_distribution"),
     "sample_trajectories.md": _samples,
 }
+FILE_NAMES = (*_TABLES, *_CURVES, *_ENDS, REPORT)

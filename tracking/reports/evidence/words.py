@@ -39,8 +39,12 @@ def tasks_played(training: Training) -> str:
 
 
 def verdict(training: Training) -> str | None:
-    ends = training.before_after
-    return comparison_text.headline(ends.baseline, ends.candidate) if ends else None
+    if not (ends := training.before_after):
+        return None
+    headline = comparison_text.headline(ends.baseline, ends.candidate)
+    if any(map(_differing_totals, ends.played)):
+        return headline.replace(" on total_reward", " on env_reward")
+    return headline
 
 
 def warnings(training: Training) -> list[str]:
