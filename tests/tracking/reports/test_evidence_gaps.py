@@ -18,6 +18,7 @@ from tracking.analysis.training import Training
 from tracking.api.evidence import evidence
 from tracking.errors import InputError, RollbookError
 from tracking.reports.evidence import pictures, words
+from tracking.reports.evidence.claim import claim_folder
 from tracking.reports.evidence.metrics import before_after_metrics
 from tracking.settings import Home
 from tracking.store import runs
