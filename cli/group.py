@@ -12,7 +12,7 @@ import click
 from tracking.errors import RollbookError
 from tracking.reports.text import one_line
 
-from .collector import sparing_imports
+from .garbage import sparing_imports
 
 INTERRUPTED = 130
 

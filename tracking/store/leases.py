@@ -8,7 +8,17 @@ import os
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Engine, delete, event, func, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Engine,
+    bindparam,
+    delete,
+    event,
+    func,
+    select,
+    update,
+)
 
 from tracking.store.encoding import UtcTime
 from tracking.store.tables import leases, runs
@@ -66,13 +76,12 @@ def grant(connection: Connection, run_id: str, token: str) -> None:
     )
 
 
-_RENEW = update(leases).values(renewed_at=func.now())
+_RENEW = update(leases).where(leases.c.token == bindparam("ours")).values(renewed_at=func.now())
 
 
 def renew(connection: Connection, token: str, receipt: str) -> bool:
     """Say whether the lease is still ours. If so, nobody can take it until the transaction ends."""
-    renewal = _RENEW.where(leases.c.token == token)
-    return connection.execute(renewal, {"receipt": receipt}).rowcount > 0
+    return connection.execute(_RENEW, {"ours": token, "receipt": receipt}).rowcount > 0
 
 
 def last_receipt(connection: Connection, token: str) -> str | None:
