@@ -23,9 +23,9 @@ ROLLBOOK = str(Path(sys.executable).with_name("rollbook"))
 
 # Each worker takes the next file when it is free, so a long one must not come last.
 SLOWEST_FIRST = (
-    *("test_mlflow", "test_grpo", "test_browser", "test_faults", "test_demo", "test_ray"),
-    *("test_hf", "test_team", "test_packaging", "test_rollouts", "test_readme", "test_examples"),
-    *("test_physics", "test_solver_pool", "test_hf_models", "test_notebook", "test_workers"),
+    *("test_grpo", "test_mlflow", "test_browser", "test_faults", "test_audit", "test_team"),
+    *("test_ray", "test_html", "test_demo", "test_storing", "test_rollouts", "test_episodes"),
+    *("test_solver_pool", "test_packaging", "test_database_password", "test_readme", "test_hf"),
 )
 
 settings.register_profile(
@@ -44,7 +44,8 @@ def pytest_configure():
             del os.environ[name]
     # Or each of the hundreds of processes would compile what it imports all over again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    os.environ.update(mlflow_environment(), SHELL="/bin/sh")
+    # PyTorch's threads spin as they wait for one another, and each core has a test already.
+    os.environ.update(mlflow_environment(), SHELL="/bin/sh", OMP_NUM_THREADS="1")
 
 
 @pytest.hookimpl(trylast=True)
@@ -72,6 +73,14 @@ def solver_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _own_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _plain_logger():
+    """A command that ran in this process has set the logger to print."""
+    logger = logging.getLogger("rollbook")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture

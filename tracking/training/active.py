@@ -23,10 +23,9 @@ from tracking.run import EVAL_SPLIT, TRAIN_SPLIT, TRAINING, Metric, Run, new_run
 from tracking.settings import Home, StrPath
 from tracking.store import runs
 from tracking.store.database import Store
-from tracking.store.training import abandon_after, count_trained_tasks
+from tracking.training.checkpoints import check_held_out, evaluation_of, go_back
 from tracking.training.watcher import Watcher
 from tracking.values import plain
-from tracking.wording import plural
 
 Rollouts = Iterable[Episode | Mapping[str, Any]]
 _WALL_TIME = "wall_time_s"
@@ -191,7 +190,7 @@ class ActiveTraining:
         with ExitStack() as stack:
             stack.callback(self._ending.__exit__, kind, error, traceback)
             if self._is_open and error is None:
-                self._check_held_out()
+                check_held_out(self._recording.store, self._recording.run)
         self._is_open = False
 
     def _check_open(self) -> None:
@@ -211,49 +210,21 @@ class ActiveTraining:
 
     def _go_back_to(self, step: int, params: dict[str, Any]) -> None:
         store = self._recording.store
-        run = self._recording.run = runs.update_run(store, self._recording.run, params=params)
-        if reached := abandon_after(store, run.run_id, step):
-            undone = f"what it did from step {step + 1} to {reached} is superseded"
-            log.warning("run %s goes on from step %d: %s", run.run_id, step, undone)
-            replayed = [*run.provenance.get("replayed_steps", []), [step + 1, reached]]
-            provenance = run.provenance | {"replayed_steps": replayed}
-            self._recording.run = runs.update_run(store, run, provenance=provenance)
+        run = runs.update_run(store, self._recording.run, params=params)
+        self._recording.run = go_back(store, run, step)
         stored = runs.read_metrics(store, run.run_id)
         self._began -= max((m.value or 0 for m in stored if m.name == _WALL_TIME), default=0)
 
     def _child(self, step: int, path: StrPath) -> Run:
         self._check_open()
-        saved = str(path) if "://" in str(path) else str(Path(path).resolve())
-        return Run(
-            **self._recording.run.model_dump(include={"label", "env", "env_version", "env_traits"}),
-            kind="checkpoint",
-            policy=f"hf:{saved}",
-            parent_run_id=self.run_id,
-            checkpoint_step=_step(step),
-            checkpoint_path=saved,
-            params={"held_out": True},
-        )
+        return evaluation_of(self._recording.run, _step(step), path)
 
     def _note(self, result: RunResult) -> RunResult:
-        self._check_held_out()
+        check_held_out(self._recording.store, self._recording.run)
         self._watcher.nudge()
         return RunResult(
             runs.find_run(self._recording.store, result.run_id), result.summary, self._home
         )
-
-    def _check_held_out(self) -> None:
-        """Any evaluation may lose that name, as training can come to its tasks later."""
-        store, run = self._recording.store, self._recording.run
-        checkpoints = runs.list_checkpoints(store, run)
-        is_known = not all(child.params.get("held_out") for child in checkpoints)
-        for child in checkpoints:
-            if child.params.get("held_out") and (
-                count := count_trained_tasks(store, run.run_id, child.run_id, TRAIN_SPLIT)
-            ):
-                runs.update_run(store, child, params=child.params | {"held_out": False})
-                if not is_known:
-                    is_known, tasks = True, plural(count, "task")
-                    log.warning("the evaluations are not held out: training shares %s", tasks)
 
 
 def _step(step: int) -> int:

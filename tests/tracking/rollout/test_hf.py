@@ -307,6 +307,7 @@ def test_ctrl_c_in_mid_generation_exits_cleanly_and_without_noise():
             time.sleep(0.5)
             process.send_signal(signal.SIGINT)
             assert process.wait(30) == 130
-            assert process.stdout.read().strip() == "Interrupted."
+            hint, ending = process.stdout.read().strip().splitlines()
+            assert ("To go on: rollbook resume" in hint, ending) == (True, "Interrupted.")
         finally:
             process.kill()

@@ -1,6 +1,5 @@
 """The layer beneath the TRL integration, as another trainer would use it."""
 
-import logging
 import random
 
 import pytest
@@ -19,8 +18,7 @@ def hacked_group(step, group, rng):
         yield {"task": f"t{group}", "group": f"{step}-{group}", "success": solved, "terms": terms}
 
 
-def test_a_training_is_audited_resumed_and_checked_for_leaks(home, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("rollbook"), "propagate", True)
+def test_a_training_is_audited_resumed_and_checked_for_leaks(home, caplog):
     rng = random.Random(0)
 
     def train(training, steps):

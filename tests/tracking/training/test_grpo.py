@@ -2,7 +2,6 @@
 
 import csv
 import json
-import logging
 import os
 import runpy
 import socket
@@ -40,8 +39,7 @@ TRAINERS = "tests.tracking.training.trainers"
 
 
 @pytest.fixture
-def warnings(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("rollbook"), "propagate", True)
+def warnings(caplog):
     return lambda: [record.getMessage() for record in caplog.records if record.name == "rollbook"]
 
 
