@@ -10,7 +10,7 @@ from tracking.episode import Episode
 from tracking.publish.keys import mlflow_key
 from tracking.publish.messages import SpanRecord, TraceRecord
 from tracking.reports.moments import Call, moments
-from tracking.reports.text import number, one_line, printable
+from tracking.reports.text import fenced, number, one_line, printable
 from tracking.values import replace_leaves
 
 # A trace is for reading. The run's artifacts have every step of every episode.
@@ -98,6 +98,4 @@ def _readable(value: Any) -> Any:
 
 def _fenced(text: str) -> str:
     """The UI renders a span's texts as Markdown, and would fetch any image. Fenced, it is text."""
-    text = printable(text[:_MAX_TEXT])
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{text}\n{fence}"
+    return fenced(text[:_MAX_TEXT])

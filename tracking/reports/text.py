@@ -9,6 +9,18 @@ _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066
 MISSING = "-"
 
 
+def backticks(text: str, least: int) -> str:
+    """A Markdown delimiter that nothing in the text can close."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def fenced(text: str) -> str:
+    """As a block of Markdown in which it stays text."""
+    text = printable(text)
+    fence = backticks(text, 3)
+    return f"{fence}text\n{text}\n{fence}"
+
+
 def printable(text: str) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 

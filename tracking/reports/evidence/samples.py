@@ -1,6 +1,5 @@
 """sample_trajectories.md: the same tasks before and after, with a model's text kept as text."""
 
-import re
 from collections.abc import Iterator
 
 from tracking.analysis.before_after import BeforeAfter, choose_samples
@@ -9,7 +8,7 @@ from tracking.episode import Episode
 from tracking.reports.evidence import words
 from tracking.reports.html.side_by_side import Pair, read_pair
 from tracking.reports.moments import moves
-from tracking.reports.text import number, one_line, printable
+from tracking.reports.text import backticks, fenced, number, one_line
 from tracking.reports.transcript import pairs
 
 RULE = (
@@ -73,17 +72,11 @@ def _steps(episode: Episode) -> Iterator[str]:
         yield f"\nOnly the first {_MOST_STEPS} of {len(episode.steps):,} steps are shown."
 
 
-def _ticks(text: str, least: int) -> str:
-    """More backticks than the text has in a row, so that it cannot close them."""
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
 def _code(text: str, limit: int = 200) -> str:
     text = one_line(text, limit)
-    ticks, space = _ticks(text, 1), " " * ("`" in text or not text)
+    ticks, space = backticks(text, 1), " " * ("`" in text or not text)
     return f"{ticks}{space}{text}{space}{ticks}"
 
 
 def _fenced(text: str) -> str:
-    text = printable(text[:_MOST_TEXT] + "…" * (len(text) > _MOST_TEXT))
-    return f"{_ticks(text, 3)}text\n{text}\n{_ticks(text, 3)}"
+    return fenced(text[:_MOST_TEXT] + "…" * (len(text) > _MOST_TEXT))
