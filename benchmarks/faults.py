@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 
 from benchmarks.common import ROLLBOOK, ROOT, hardware, timed
 from tests import programs
-from tests.faults import store_faults
+from tests.faults import process_faults, store_faults
 from tests.faults.harness import PRELOADED, Place, evaluation
 from tests.faults.proxy import running_proxy
 from tests.postgres import Server, free_port, running_postgres
@@ -33,6 +33,7 @@ from tracking.store.database import Store
 from tracking.store.episodes import add_episodes
 
 KILLS = 200
+MIXES = 200
 LANES = 2
 MAX_DELAY_S = 15
 LONG_RUN = 200_000
@@ -56,6 +57,14 @@ def kills(folder: Path) -> None:
 def _lane(folder: Path, seed: int, server: Server | None) -> collections.Counter[str]:
     places = (Place(folder / str(n), server and server.new_database()) for n in count())
     return store_faults.kill_at_random(places.__next__, KILLS // LANES, 30, random.Random(seed))
+
+
+def processes(folder: Path) -> None:
+    with running_postgres(programs.postgres_folder()) as server:
+        for name, url in {"SQLite": None, "PostgreSQL": server.new_database()}.items():
+            place = Place(folder / name, url)
+            tallies = (process_faults.mix(place, seed) for seed in range(MIXES))
+            print(f"{name}: none lost or doubled; {dict(sum(tallies, collections.Counter()))}")
 
 
 def crowd(folder: Path) -> None:
@@ -150,7 +159,7 @@ def long_run(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (kills, crowd, outages, mlflow, long_run)}
+    parts = {part.__name__: part for part in (kills, processes, crowd, outages, mlflow, long_run)}
     for name in [name for name in os.environ if name.startswith(("ROLLBOOK_", "MLFLOW_"))]:
         del os.environ[name]
     os.environ.update(mlflow_environment())

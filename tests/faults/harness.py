@@ -30,6 +30,7 @@ from tracking.store.runs import list_runs, read_metrics
 _FORKS = multiprocessing.get_context("forkserver")
 PRELOADED = [
     *(__name__, "tracking.api.evaluate", "tracking.api.resume", "alembic.command", "psycopg"),
+    "tests.faults.process_faults",
     *("tqdm", "filelock", "sqlalchemy.dialects.postgresql", "sqlalchemy.dialects.sqlite"),
 ]
 _FORKS.set_forkserver_preload(PRELOADED)
@@ -70,6 +71,11 @@ class Place:
 
     def start(self, *arguments, **limits):
         return Command(self, arguments, limits)
+
+    def environment(self):
+        variables = {k: v for k, v in os.environ.items() if k != "ROLLBOOK_DATABASE_URL"}
+        database = {"ROLLBOOK_DATABASE_URL": self.database_url} if self.database_url else {}
+        return variables | self.variables | database
 
     def run(self, *arguments, code=0, **limits):
         return self.start(*arguments, **limits).wait(code)
@@ -117,18 +123,19 @@ class Place:
         }
 
 
+def start_process(**options):
+    with chdir(Path(__file__).parents[2]):  # where the server finds `tests`
+        forkserver.ensure_running()
+    process = _FORKS.Process(**options)
+    process.start()
+    return process
+
+
 class Command:
     def __init__(self, place, arguments, limits):
         self._log = place.folder.resolve() / f"stderr-{next(_NUMBERS)}"
-        variables = {k: v for k, v in os.environ.items() if k != "ROLLBOOK_DATABASE_URL"}
-        variables |= place.variables
-        if place.database_url:
-            variables["ROLLBOOK_DATABASE_URL"] = place.database_url
-        work = (self._log, list(map(str, arguments)), variables)
-        self.process = _FORKS.Process(target=_run, args=work, kwargs=limits, daemon=True)
-        with chdir(Path(__file__).parents[2]):  # where the server finds `tests`
-            forkserver.ensure_running()
-        self.process.start()
+        work = (self._log, list(map(str, arguments)), place.environment())
+        self.process = start_process(target=_run, args=work, kwargs=limits, daemon=True)
 
     @property
     def stderr(self):

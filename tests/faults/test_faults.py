@@ -11,7 +11,7 @@ import pytest
 
 import rollbook
 from tests import programs
-from tests.faults import store_faults
+from tests.faults import process_faults, store_faults
 from tests.faults.harness import Place, evaluation, wait_until
 from tests.faults.mlflow_faults import local_client, published, start_together
 from tests.faults.proxy import running_proxy
@@ -41,6 +41,13 @@ def held(place, *arguments):
 
 def test_kills_at_random_moments_lose_and_double_nothing(new_place):
     assert store_faults.kill_at_random(new_place, 6, 30, random.Random(0))["runs"] >= 1
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_forks_threads_spawns_and_kills_lose_and_double_nothing(new_place, seed):
+    tally = process_faults.mix(new_place(), seed)
+    assert tally["episodes"] > 0
+    assert tally["fork"] > 0
 
 
 def test_a_live_run_is_refused_and_of_two_resumes_one_plays(new_place):

@@ -1,12 +1,11 @@
 """Tracking for those who keep their own rollout loop."""
 
 from collections.abc import Collection, Mapping
-from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Self
 
 from tracking.api.given import checked_episode, described
-from tracking.api.recording import Recording
+from tracking.api.recording import OwnerExitStack, Recording
 from tracking.api.results import RunResult
 from tracking.episode import Episode
 from tracking.errors import InputError
@@ -38,12 +37,12 @@ def start_run(
 
 
 class ActiveRun:
-    """A run that takes episodes, from any thread, until it is finished."""
+    """A run that takes episodes, from any thread or forked child, until it is finished."""
 
     def __init__(self, run: Run, home: Home, mlflow: bool) -> None:
         self.run_id = run.run_id
         self._is_open = True
-        with ExitStack() as stack:
+        with OwnerExitStack() as stack:
             publisher = stack.enter_context(Publisher(home)) if mlflow else None
             self._recording = stack.enter_context(Recording(run, home, publisher))
             self._ending = stack.pop_all()
@@ -60,7 +59,8 @@ class ActiveRun:
     def finish(self) -> RunResult:
         """Summarise and publish the run. Calling it again only returns the same result."""
         self.__exit__(None, None, None)
-        return self._recording.result
+        recording = self._recording
+        return recording.result_so_far() if self._ending.is_inherited else recording.result
 
     def __enter__(self) -> Self:
         return self

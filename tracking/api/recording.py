@@ -1,18 +1,19 @@
 """The life of a run: begun, filled with episodes, summarised, published."""
 
 import logging
+import os
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Never, Self
 
 from tracking.analysis.summary import Summary
 from tracking.api.finishing import publish_or_warn, store_summary, write_file
 from tracking.api.results import RunResult, summarize_run
 from tracking.episode import Episode
-from tracking.errors import RollbookError, first_line
+from tracking.errors import InputError, RollbookError, first_line
 from tracking.provenance import collect_provenance
 from tracking.publish.publisher import Publisher
 from tracking.redaction import redact, redact_settings
@@ -21,11 +22,26 @@ from tracking.run import Run, RunStatus, now
 from tracking.settings import Home
 from tracking.store import runs
 from tracking.store.database import StoreError
-from tracking.store.episodes import add_episodes
 from tracking.store.run_store import RunStore
 from tracking.values import plain
 
 log = logging.getLogger("rollbook")
+
+
+class OwnerExitStack(ExitStack):
+    """Unwinds only in the process that made it. A forked child that leaves its parent's `with`
+    block, as by `sys.exit`, must not end the parent's run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._owner = os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        return os.getpid() != self._owner
+
+    def __exit__(self, *details: Any) -> bool | None:
+        return None if self.is_inherited else super().__exit__(*details)
 
 
 class Recording:
@@ -60,7 +76,8 @@ class Recording:
     def __enter__(self) -> Self:
         if self._publisher:
             self._publisher.connect()
-        store = self.store = RunStore(self._home)
+        store = RunStore(self._home)
+        self._stores = {os.getpid(): store}
         try:
             self.run = store.reopen(self.run) if self._reopen else store.begin(self.run, self._plan)
             if self._publisher and self.run.mlflow_run_id:
@@ -70,8 +87,15 @@ class Recording:
             raise
         return self
 
+    @property
+    def store(self) -> RunStore:
+        """A forked child gets its own, since another thread may have held the parent's lock."""
+        if (pid := os.getpid()) not in self._stores:
+            self._stores[pid] = next(iter(self._stores.values())).for_forked_child()
+        return self._stores[pid]
+
     def add(self, episodes: Sequence[tuple[int | None, Episode]]) -> list[int]:
-        return self.store.patiently(lambda: add_episodes(self.store, self.run.run_id, episodes))
+        return self.store.add_episodes(self.run.run_id, episodes)
 
     def __exit__(
         self,
@@ -87,6 +111,15 @@ class Recording:
             if self._publisher:
                 self.run = publish_or_warn(store, self.run, self.result.summary, self._publisher)
                 self.result = replace(self.result, run=self.run)
+
+    def __reduce__(self) -> Never:
+        raise InputError(
+            "an open run cannot be sent to another process: return the episodes to the process "
+            "that started it, or start a run in each"
+        )
+
+    def result_so_far(self) -> RunResult:
+        return RunResult(self.run, summarize_run(self.store, self.run), self._home)
 
     def _stop(self, error: BaseException) -> bool:
         """End a run that was cut short, and say whether to publish it."""
@@ -110,7 +143,9 @@ class Recording:
         return False
 
     def _finish(self, error: BaseException | None) -> None:
-        store, summary = self.store, summarize_run(self.store, self.run)
+        store = self.store
+        store.stop_taking_episodes()
+        summary = summarize_run(store, self.run)
         status, reason = _verdict(summary, error)
         ending = {"status": status, "error": reason, "finished_at": now()}
         run = self.run.model_copy(update=ending)

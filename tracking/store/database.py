@@ -13,7 +13,7 @@ from sqlalchemy.exc import DBAPIError
 from tracking.errors import InputError, RollbookError, first_line
 from tracking.redaction import redact
 from tracking.settings import Home
-from tracking.store import engines, leases, schema
+from tracking.store import engines, forks, leases, schema
 
 T = TypeVar("T")
 
@@ -45,9 +45,10 @@ class Store:
         self.location = str(self._file or redact(url.render_as_string()))
         self._engine = engines.connect(url, write=write)
         try:
-            self._prepare() if write else self._check()
+            with forks.delaying_forks():
+                self._prepare() if write else self._check()
         except BaseException:
-            self._engine.dispose()
+            self.close()
             raise
 
     def reading(self) -> AbstractContextManager[Connection]:
@@ -63,7 +64,8 @@ class Store:
         return work()
 
     def close(self) -> None:
-        self._engine.dispose()
+        with forks.delaying_forks():
+            self._engine.dispose()
 
     def __enter__(self) -> Self:
         return self
@@ -73,7 +75,11 @@ class Store:
 
     @contextmanager
     def _transaction(self, *, write: bool) -> Iterator[Connection]:
-        with self._explaining_errors(), self._engine.connect() as connection:
+        with (
+            forks.delaying_forks(),
+            self._explaining_errors(),
+            self._engine.connect() as connection,
+        ):
             connection.execution_options(write=write).begin()
             yield connection
             if write:  # anything else is rolled back as the connection closes
@@ -115,22 +121,36 @@ class Store:
                 leases.tell_the_view(self._engine, dead)
 
     def _prepare(self) -> None:
+        if self._file:
+            self._prepare_sqlite(self._file)
+            return
         revision = self._revision()
         self.home.create()
-        if revision == schema.REVISION:
-            return
-        if self._file is None:
+        if revision != schema.REVISION:
             with self.writing() as connection:
                 schema.upgrade(connection)
+
+    def _prepare_sqlite(self, file: Path) -> None:
+        from tracking.store.file_systems import is_on_network
+
+        is_shared, revision = is_on_network(file), self._revision()
+        self.home.create()
+        # The log's file is there whenever a database that uses one is open, as this now is.
+        has_unsafe_log = is_shared and Path(f"{file}-wal").exists()
+        if revision == schema.REVISION and not has_unsafe_log:
             return
         from filelock import FileLock
 
+        self._engine.dispose()  # an open connection would keep others from changing the journal
+
         # SQLite's own lock would not do: a backup can outlast its time-out, and two processes
         # that switch the journal at once fail at once.
-        with self._explaining_errors(OSError), FileLock(f"{self._file}.lock"):
-            engines.create_sqlite(self._file)
+        with self._explaining_errors(OSError), FileLock(f"{file}.lock"):
+            # A store that does without the log goes on so: the file server sees a local disk.
+            if is_shared or revision is None:
+                engines.set_journal(file, write_ahead=not is_shared)
             with self.writing() as connection:
-                self._back_up(self._file, schema.stored_revision(connection))
+                self._back_up(file, schema.stored_revision(connection))
                 schema.upgrade(connection)
 
     def _back_up(self, file: Path, revision: str | None) -> None:

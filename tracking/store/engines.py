@@ -1,6 +1,5 @@
 """Connecting to SQLite and PostgreSQL so that both behave alike."""
 
-import os
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -10,6 +9,7 @@ from sqlalchemy.exc import ArgumentError
 
 from tracking.errors import InputError, require_extra
 from tracking.settings import Home
+from tracking.store import forks
 
 _BUSY_TIMEOUT_S = 60
 _ADVISORY_LOCK = int.from_bytes(b"rollbook")
@@ -24,6 +24,10 @@ _TIME_LIMITS = {
 _PASSING_IN_SQLITE = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 # SQLSTATE: connections, deadlocks, full disks, shutdowns, file errors, an idle transaction.
 _PASSING_IN_POSTGRESQL = ("08", "40", "53", "57P", "58", "25P03")
+_CANNOT_WRITE_BESIDE = (
+    *(sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN),
+    *(sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR),
+)
 _URL_CURE = "give postgresql://USER@HOST/DATABASE or sqlite:///PATH, or unset it"
 
 
@@ -64,13 +68,15 @@ def connect(url: URL, *, write: bool) -> Engine:
     else:
         engine = create_engine(url, creator=lambda: _open_sqlite(path, write), hide_parameters=True)
         event.listen(engine, "begin", _begin_sqlite)
+    forks.close_before_forks(engine)
     return engine
 
 
-def create_sqlite(path: Path) -> None:
-    """Make an empty database with a write-ahead log, so that readers never block a run."""
+def set_journal(path: Path, *, write_ahead: bool) -> None:
+    """Choose the database's journal, making the file if need be. With a write-ahead log readers
+    never block a run, but all processes must be on one machine."""
     with closing(sqlite3.connect(path, _BUSY_TIMEOUT_S)) as connection:
-        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute(f"PRAGMA journal_mode = {'WAL' if write_ahead else 'DELETE'}")
 
 
 def back_up_sqlite(path: Path, backup: Path) -> None:
@@ -89,7 +95,7 @@ def back_up_sqlite(path: Path, backup: Path) -> None:
 def may_pass(error: BaseException) -> bool:
     """Whether a driver's error is of the moment, so that the same work could succeed later."""
     if isinstance(error, sqlite3.Error):
-        return getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING_IN_SQLITE
+        return _primary_code(error) in _PASSING_IN_SQLITE
     if state := getattr(error, "sqlstate", None):
         return bool(state.startswith(_PASSING_IN_POSTGRESQL))
     return type(error).__name__ in ("OperationalError", "ConnectionTimeout")  # no answer came
@@ -109,19 +115,46 @@ def lock_out_others(connection: Connection) -> None:
 
 
 def _open_sqlite(path: Path, write: bool) -> sqlite3.Connection:
-    # Readers use mode=rw with query_only, because mode=ro leaves the log's files behind. Where
-    # those cannot be made at all, as in an archived home, nobody is writing either.
-    is_archived = not (write or os.access(path.parent, os.W_OK) or Path(f"{path}-wal").exists())
+    # Readers too begin with mode=rw, because mode=ro leaves the log's files behind.
+    modes = ["mode=rw"]
+    if write:
+        forks.refuse_if_inherited(path)
+    else:
+        # On a full disk the log's index cannot be written, and is then kept in memory.
+        modes.append("mode=ro&readonly_shm=1")
+        # With no journal, and no way to make one, as in an archived home, nobody is writing.
+        if not any(Path(f"{path}-{ending}").exists() for ending in ("wal", "journal")):
+            modes.append("immutable=1")
+    for mode in modes[:-1]:
+        try:
+            return _open_as(path, mode, write)
+        except sqlite3.Error as error:
+            if _primary_code(error) not in _CANNOT_WRITE_BESIDE:
+                raise
+    return _open_as(path, modes[-1], write)
+
+
+def _open_as(path: Path, mode: str, write: bool) -> sqlite3.Connection:
     connection = sqlite3.connect(
-        f"{path.as_uri()}?{'immutable=1' if is_archived else 'mode=rw'}",
+        f"{path.as_uri()}?{mode}",
         uri=True,
         timeout=_BUSY_TIMEOUT_S,
         isolation_level=None,
         check_same_thread=False,
     )
-    connection.execute("PRAGMA foreign_keys = ON")
-    connection.execute("PRAGMA synchronous = FULL" if write else "PRAGMA query_only = ON")
+    try:
+        connection.execute("PRAGMA schema_version")  # the first read opens the journal
+        connection.execute("PRAGMA foreign_keys = ON")
+        # EXTRA is FULL with a write-ahead log. Without one, it also syncs the journal's removal.
+        connection.execute("PRAGMA synchronous = EXTRA" if write else "PRAGMA query_only = ON")
+    except BaseException:
+        connection.close()
+        raise
     return connection
+
+
+def _primary_code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 def _is_write(connection: Connection) -> bool:

@@ -79,9 +79,9 @@ def grant(connection: Connection, run_id: str, token: str) -> None:
 _RENEW = update(leases).where(leases.c.token == bindparam("ours")).values(renewed_at=func.now())
 
 
-def renew(connection: Connection, token: str, receipt: str) -> bool:
+def renew(connection: Connection, token: str, **changes: str) -> bool:
     """Say whether the lease is still ours. If so, nobody can take it until the transaction ends."""
-    return connection.execute(_RENEW, {"ours": token, "receipt": receipt}).rowcount > 0
+    return connection.execute(_RENEW, {"ours": token, **changes}).rowcount > 0
 
 
 def last_receipt(connection: Connection, token: str) -> str | None:

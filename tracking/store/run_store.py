@@ -4,17 +4,19 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, update
+from sqlalchemy import Connection, select, update
 
+from tracking.episode import Episode
 from tracking.errors import InputError, RollbookError
-from tracking.run import Run
+from tracking.run import Run, now
 from tracking.settings import Home
 from tracking.store import leases, tables
 from tracking.store.database import Store, StoreError, StoreUnavailableError
+from tracking.store.episodes import add_episodes
 from tracking.store.runs import insert_run
 
 T = TypeVar("T")
@@ -36,6 +38,7 @@ class RunStore(Store):
         self._released = threading.Event()
         self._give_up_at: float | None = None
         self._is_patient = True
+        self._takes_episodes = True
         super().__init__(home, write=True)
 
     def begin(self, run: Run, plan: dict[str, Any] | None = None) -> Run:
@@ -63,6 +66,27 @@ class RunStore(Store):
         self._hold(run)
         return run.model_copy(update=_RUNNING)
 
+    def add_episodes(
+        self, run_id: str, episodes: Sequence[tuple[int | None, Episode]]
+    ) -> list[int]:
+        def add() -> list[int]:
+            with self._turn:
+                if not self._takes_episodes:
+                    raise InputError(f"run {run_id} is finished: call start_run for another")
+                return add_episodes(self, run_id, episodes)
+
+        return self.patiently(add)
+
+    def stop_taking_episodes(self) -> None:
+        """Refuse other threads and forked children from here on, so that a summary is complete."""
+        closing = update(tables.runs).where(tables.runs.c.run_id == self._run_id)
+        with self.writing() as connection:
+            self._takes_episodes = False
+            connection.execute(closing.values(finished_at=now()))
+
+    def for_forked_child(self) -> "RunStore":
+        return _ForkedRunStore(self)
+
     def end(self, changes: dict[str, Any]) -> None:
         """Set the run's last status and let go of it, with no renewal in between."""
         ending = update(tables.runs).where(tables.runs.c.run_id == self._run_id).values(changes)
@@ -88,7 +112,7 @@ class RunStore(Store):
         with self._turn:
             try:
                 with super().writing() as connection:
-                    if self._run_id and not leases.renew(connection, self._token, receipt):
+                    if self._run_id and not leases.renew(connection, self._token, receipt=receipt):
                         raise RollbookError(
                             f"run {self._run_id} was deleted, or resumed by another process "
                             "while this one was silent: see 'rollbook runs'"
@@ -134,7 +158,7 @@ class RunStore(Store):
                     self._try_to_release()
                     continue
                 with super().writing() as connection:
-                    if leases.renew(connection, self._token, ""):
+                    if leases.renew(connection, self._token):
                         # 'sync' on another machine may have taken a silence for death.
                         given_up = (runs.c.run_id == self._run_id, runs.c.status == "interrupted")
                         connection.execute(update(runs).where(*given_up).values(_RUNNING))
@@ -144,6 +168,32 @@ class RunStore(Store):
             with super().writing() as connection:
                 leases.release(connection, self._token)
             self._released.set()
+
+
+class _ForkedRunStore(RunStore):
+    """Writes to a run under the lease of the parent process, which alone can end the run."""
+
+    def __init__(self, parent: RunStore) -> None:
+        super().__init__(parent.home)
+        self._token, self._parents_run_id = parent._token, parent._run_id
+
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        runs, is_sent = tables.runs, False
+        ended = select(runs.c.finished_at).where(runs.c.run_id == self._parents_run_id)
+        try:
+            with Store.writing(self) as connection:
+                if not leases.renew(connection, self._token) or connection.scalar(ended):
+                    raise InputError(
+                        "the process that started this run has finished it: join the child "
+                        "processes before the run ends, or call start_run in each"
+                    )
+                yield connection
+                is_sent = True
+        except StoreUnavailableError as error:
+            if is_sent:  # the lease has room for one receipt, the parent's, so we cannot ask
+                raise StoreError(f"{error}. The last write may or may not be stored") from error
+            raise
 
 
 def refuse_if_alive(connection: Connection, run: Run) -> None:

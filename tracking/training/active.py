@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from tracking.analysis.progress import summarize_steps
 from tracking.api.given import checked_episode, described
-from tracking.api.recording import Recording
+from tracking.api.recording import OwnerExitStack, Recording
 from tracking.api.results import RunResult
 from tracking.api.rollouts import record_rollouts
 from tracking.episode import Episode
@@ -84,7 +84,7 @@ class ActiveTraining:
         self._unsummarized: set[int] = set()
         folder = Path(evidence_dir or home.run_folder(run.run_id) / "evidence").resolve()
         self.evidence_dir = folder
-        with ExitStack() as stack:
+        with OwnerExitStack() as stack:
             # Entered first, so that it publishes the run as the recording leaves it.
             self._watcher = stack.enter_context(Watcher(home, run.run_id, folder, mlflow))
             recording = Recording(run, home, None, reopen=resume_step is not None)
@@ -174,6 +174,8 @@ class ActiveTraining:
     def finish(self) -> RunResult:
         """Summarise the run, write its evidence and publish it."""
         self.__exit__(None, None, None)
+        if self._ending.is_inherited:
+            return self._recording.result_so_far()
         with Store(self._home) as store:
             run = runs.find_run(store, self.run_id)
         return RunResult(run, self._recording.result.summary, self._home)
@@ -189,7 +191,7 @@ class ActiveTraining:
     ) -> None:
         with ExitStack() as stack:
             stack.callback(self._ending.__exit__, kind, error, traceback)
-            if self._is_open and error is None:
+            if self._is_open and error is None and not self._ending.is_inherited:
                 check_held_out(self._recording.store, self._recording.run)
         self._is_open = False
 
