@@ -1,14 +1,19 @@
 """Telling an environment's author what is wrong with it."""
 
+import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any, cast
 
 from tracking.episode import TERM_TOLERANCE, Episode
 from tracking.errors import InputError
 from tracking.rollout.environment import Environment
-from tracking.rollout.loading import EnvLike, PolicyLike, load_env, load_policy
+from tracking.rollout.global_random import IsolatedEnvs
+from tracking.rollout.loading import EnvLike, EnvSource, PolicyLike, load_env, load_policy
 from tracking.rollout.loop import EpisodeSpec, play_episode
 from tracking.rollout.policies.base import Policy
 from tracking.rollout.policies.function import FunctionPolicy
@@ -16,6 +21,8 @@ from tracking.rollout.settings import RolloutSettings
 from tracking.values import plain, total
 
 _GARBLED = "a completion that cannot be parsed"
+
+log = logging.getLogger("rollbook")
 
 
 def check_env(
@@ -27,9 +34,10 @@ def check_env(
 ) -> None:
     """Play a few episodes, and raise `InputError` with a line for each fault that shows.
 
-    It finds exceptions, episodes that do not repeat from their seed, terms that do not add up
-    and values that cannot be stored. It plays unparseable completions, and `policy` or else the
-    environment's own policies: without any, only the default action is ever tried.
+    It finds exceptions, episodes that do not repeat from their seed, instances that share state,
+    terms that do not add up and values that cannot be stored. It tries unparseable completions,
+    and `policy` or else the environment's own policies: without any, only the default action is
+    ever tried.
     """
     source = load_env(env)
     problems: dict[str, str] = {}
@@ -52,8 +60,40 @@ def check_env(
         for player, spec, episode in reversed(played):
             for kind, text in _faults(episode, play_episode(instance, _replaying(episode), spec)):
                 problems[kind] = f"{text} (seed {spec.seed}, playing {player.name})"
+    if not (problems or source.is_single):
+        first_seed = [(spec, one) for _, spec, one in played if spec.seed == settings.seeds[0]]
+        if problem := _shared_state(source, first_seed):
+            problems["shared"] = problem
     if lines := [*problems.values(), *watched.unstorable.values()]:
         raise InputError("\n- ".join([f"{source.name} has faults:", *lines]))
+
+
+def _shared_state(source: EnvSource, episodes: list[tuple[EpisodeSpec, Episode]]) -> str | None:
+    """Repeat each episode while a second instance runs between its turns, as workers do."""
+    envs = IsolatedEnvs(source)
+
+    def disturb(spec: EpisodeSpec, episode: Episode) -> None:
+        with envs.open() as other:
+            play_episode(other, _replaying(episode), replace(spec, seed=spec.seed + 1, max_steps=2))
+
+    with suppress(InputError), envs.open() as instance:  # a server may have room for only one
+        for spec, episode in episodes:
+            policy = _replaying(episode, before_first_turn=partial(disturb, spec, episode))
+            again = play_episode(instance, policy, spec)
+            if where := _first_difference(_comparable(episode), _comparable(again), "episode"):
+                return (
+                    f"its instances share state: while another ran, seed {spec.seed} gave another "
+                    f"{where}. Keep all state, random generators too, on the instance, or use "
+                    "--workers 1"
+                )
+    if envs.seeds_globally:
+        log.warning(
+            "%s seeds the global random generator, so workers must take turns to call it, and a "
+            "policy that draws from that generator can change its episodes: give each instance "
+            "its own random.Random(seed)",
+            source.name,
+        )
+    return None
 
 
 class _Watched:
@@ -88,12 +128,16 @@ class _Watched:
         plain(value, note)
 
 
-def _replaying(episode: Episode) -> Policy:
+def _replaying(episode: Episode, before_first_turn: Callable[[], None] = lambda: None) -> Policy:
     """The same completions again, so that a policy's sampling is not taken for a fault."""
     completions = [turn.completion for turn in episode.turns]
-    return FunctionPolicy(
-        lambda turn: completions[turn] if turn < len(completions) else "", "replay"
-    )
+
+    def replay(turn: int) -> str | None:
+        if turn == 0:
+            before_first_turn()
+        return completions[turn] if turn < len(completions) else ""
+
+    return FunctionPolicy(replay, "replay")
 
 
 def _faults(episode: Episode, again: Episode) -> Iterator[tuple[str, str]]:

@@ -1,7 +1,7 @@
 """The process that joins a Ray cluster and hands out episodes. Only this module imports Ray.
 
-It sends `(kind, value)` pairs to `ray_workers`, which answers those that ask for the assignment
-or for jobs. It leaves when its standard input ends.
+It sends `(kind, value)` pairs to `ray_workers`, which answers those that ask for the assignment,
+for jobs, or whether the episodes are stored. It leaves when its standard input ends.
 """
 
 import os
@@ -59,8 +59,11 @@ class _Dealer:
             elif not has_warned and time.monotonic() - last_busy > _PATIENCE_S:
                 has_warned = True
                 self._line.send(("warning", "waiting for a Ray worker: see 'ray status'"))
-            for call in ray.wait(list(self._calls), timeout=_POLL_S)[0]:
-                self._collect(call)
+            calls = list(self._calls)
+            if ray.wait(calls, timeout=_POLL_S)[0]:
+                for call in ray.wait(calls, num_returns=len(calls), timeout=0)[0]:
+                    self._collect(call)
+                self._ask("stored")  # so that a kill costs at most one episode a worker
         return False
 
     def dismiss(self) -> None:

@@ -140,11 +140,13 @@ def _serve(
     keep: Callable[[list[Finished]], None],
 ) -> bool:
     """Answer the driver until it ends, and say whether it played every job."""
+
+    def answer(value: object) -> None:
+        with suppress(ConnectionError):  # the next read reports it
+            line.send(value)
+
     batch: list[Finished] = []
     while True:
-        if batch and (len(batch) == _JOBS_AT_ONCE or not line.poll()):
-            keep(batch)
-            batch = []
         try:
             kind, value = line.recv()
         except (EOFError, OSError):
@@ -156,10 +158,12 @@ def _serve(
             batch.append(value)
         elif kind == "warning":
             log.warning("%s", value)
+        elif kind == "stored":
+            keep(batch)
+            batch = []
+            answer(True)
         elif kind in ("assignment", "jobs"):
-            answer = list(islice(jobs, _JOBS_AT_ONCE)) if kind == "jobs" else assignment
-            with suppress(ConnectionError):  # the next read reports it
-                line.send(answer)
+            answer(list(islice(jobs, _JOBS_AT_ONCE)) if kind == "jobs" else assignment)
         else:
             if batch:
                 keep(batch)

@@ -4,8 +4,10 @@ import queue
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from threading import Event
 
 from tracking.episode import Episode
+from tracking.rollout.global_random import IsolatedEnvs
 from tracking.rollout.loading import EnvSource
 from tracking.rollout.loop import EpisodeSpec, play_episode
 from tracking.rollout.policies.base import Policy
@@ -14,8 +16,6 @@ Job = tuple[int, EpisodeSpec]
 """An episode to play, after its position in the run's plan."""
 Finished = tuple[int, Episode]
 """An episode, after its position."""
-
-_BACKLOG = 256
 
 
 def play_all(
@@ -27,15 +27,17 @@ def play_all(
 ) -> None:
     """Play every job, calling `keep` from one thread with whatever has finished meanwhile.
 
-    On Ctrl-C or a fatal error, finished episodes are still kept and those under way are dropped.
+    A worker starts its next episode only when its last is kept, so a kill costs at most one
+    episode a worker. On Ctrl-C or a fatal error, finished episodes are still kept and those
+    under way are dropped.
     """
-    _Pool(source, policy, jobs, keep).run(workers)
+    _Pool(IsolatedEnvs(source) if workers > 1 else source, policy, jobs, keep).run(workers)
 
 
 class _Pool:
     def __init__(
         self,
-        source: EnvSource,
+        source: EnvSource | IsolatedEnvs,
         policy: Policy,
         jobs: Iterable[Job],
         keep: Callable[[list[Finished]], None],
@@ -43,7 +45,7 @@ class _Pool:
         self._source, self._policy, self._keep = source, policy, keep
         self._jobs = iter(jobs)
         self._jobs_lock = threading.Lock()
-        self._finished: queue.Queue[Finished | None] = queue.Queue(_BACKLOG)
+        self._finished: queue.SimpleQueue[tuple[Finished, Event] | None] = queue.SimpleQueue()
         self._endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._stopped = False
         self._keep_failure: BaseException | None = None
@@ -60,8 +62,9 @@ class _Pool:
                 if failure := self._endings.get():
                     raise failure
         finally:
-            self._stopped = True
-            self._finished.put(None)
+            with self._jobs_lock:
+                self._stopped = True
+                self._finished.put(None)
             keeper.join()
         if self._keep_failure:
             raise self._keep_failure
@@ -81,9 +84,16 @@ class _Pool:
             while job is not None:
                 position, spec = job
                 episode = play_episode(env, self._policy, spec)
-                if not self._stopped:
-                    self._finished.put((position, episode))
+                self._hand_over((position, episode))
                 job = None if episode.status == "error" else self._next_job()
+
+    def _hand_over(self, finished: Finished) -> None:
+        is_kept = Event()
+        with self._jobs_lock:
+            if self._stopped:
+                return
+            self._finished.put((finished, is_kept))
+        is_kept.wait()
 
     def _next_job(self) -> Job | None:
         with self._jobs_lock:
@@ -93,14 +103,16 @@ class _Pool:
         while True:
             waiting = [self._finished.get()]
             with suppress(queue.Empty):
-                while len(waiting) < _BACKLOG:
+                while True:
                     waiting.append(self._finished.get_nowait())
             batch = [item for item in waiting if item is not None]
             if batch and not self._keep_failure:
                 try:
-                    self._keep(batch)
+                    self._keep([finished for finished, _ in batch])
                 except BaseException as error:
-                    self._keep_failure = error
+                    self._keep_failure, self._stopped = error, True
                     self._endings.put(error)
+            for _, is_kept in batch:
+                is_kept.set()
             if len(batch) < len(waiting):
                 return

@@ -42,6 +42,14 @@ class LikeGym(Counter):
         return {}, {}
 
 
+class SharedBoard(Counter):
+    state = None
+
+    def reset(self, seed, scenario=None, difficulty=None):
+        SharedBoard.state = {"count": 0, "target": 2 + seed % 3}
+        return Start(self.state)
+
+
 def changed(**attributes):
     return type("Changed", (Counter,), attributes)
 
@@ -51,6 +59,7 @@ def changed(**attributes):
     [
         (Unseeded, r"not repeatable.*steps\[0\]\.observation\.noise"),
         (Leaky, r"not repeatable.*episode\.truth"),
+        (SharedBoard, "its instances share state: while another ran, seed 0 gave another"),
         (Unweighted, r"terms of step \d+ add up to .*, but its reward is"),
         (Unstorable, "the observation holds a lock, which cannot be stored"),
         (NoDefault, "set default_action"),

@@ -92,3 +92,17 @@ def test_one_instance_is_played_by_one_worker():
     assert run(add_one, Counter(), seeds="0-9").metrics["success_rate"] == 1
     with pytest.raises(InputError, match="pass its class"):
         run(add_one, Counter(), workers=2)
+
+
+def test_a_fast_policy_is_never_more_than_an_episode_a_worker_ahead_of_the_store(monkeypatch):
+    add, begun, stored, leads = Recording.add, set(), [], []
+
+    def slow_add(recording, batch):
+        time.sleep(0.005)
+        leads.append(len(begun) - len(stored))
+        stored.extend(add(recording, batch))
+
+    monkeypatch.setattr(Recording, "add", slow_add)
+    run(lambda messages, seed: begun.add(seed) or add_one(messages), seeds="0-199", workers=3)
+    assert len(stored) == 200
+    assert max(leads) <= 3
