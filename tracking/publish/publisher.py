@@ -77,9 +77,9 @@ class Publisher:
             self.connect()
             self._send("reopen", run_id)
 
-    def delete(self, run_id: str) -> None:
-        """Remove our run of this id, if it is there, so that the id can be published anew."""
-        self._ask("delete", run_id)
+    def delete(self, run_id: str) -> list[str]:
+        """Remove our run of this id, if it is there. Returns the URIs of artifacts that stay."""
+        return cast(list[str], self._ask("delete", run_id))
 
     def close(self) -> None:
         self._is_closed = True
