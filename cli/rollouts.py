@@ -74,7 +74,12 @@ output_options = combine(
 @mode_option
 @max_steps_option
 @workers_option
-@click.option("--timeout", type=float, help="Seconds allowed for a completion.  [default: 600]")
+@click.option(
+    "--timeout",
+    type=float,
+    help="Seconds allowed for a completion, retries included.  "
+    "[default: 600 for a command or a server, otherwise no limit]",
+)
 @click.option("--temperature", type=float, help="For sampling; 0 is greedy.")
 @click.option("--top-p", type=float, help="For nucleus sampling.")
 @click.option("--max-tokens", type=int, help="The longest completion allowed.")

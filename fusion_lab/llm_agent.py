@@ -28,7 +28,7 @@ def build_prompt(observation: Observation) -> str:
 
 def parse_action_plan(completion: str) -> list[StellaratorAction]:
     """The usable actions in a completion; none if it holds no plan."""
-    actions = plans.read_plan(completion).actions
+    actions = plans.read_plan(StellaratorEnvironment.strip_reasoning(completion)).actions
     return [StellaratorAction.model_validate(action) for action in actions]
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 MASK = "***"
@@ -14,6 +14,16 @@ _TOKEN = r"(?<!eos.)(?<!bos.)(?<!pad.)(?<!unk.)(?<!stop.)token"  # a tokenizer's
 _SECRET_WORD = rf"(?:(?:api|access|[_-])key|{_TOKEN}|secret|password|passwd|credentials?)"
 _VALUE = r"""(?P<secret>"[^"\n]*"|'[^'\n]*'|[^\s"'&;,]+)"""
 _SECRET_NAME = re.compile(rf"{_SECRET_WORD}$", re.IGNORECASE)
+# Other names that end in "key" or "token" are as often settings: `prompt_key`, `mask_token`.
+_CREDENTIAL_NAME = re.compile(
+    r"(?:(?:api|access|secret|private|auth|bearer|licen[cs]e|master|admin|hf|hub)[_-]?(?:key|token)"
+    r"|(?<![\w-])-{0,2}token|secret|password|passwd|credentials?)$",
+    re.IGNORECASE,
+)
+_KEY_NAME = re.compile(r"(?:key|token)$", re.IGNORECASE)
+_WORD = r"(?!\w*(?i:secret|passw))(?:[A-Z]?[a-z]{1,14}|[A-Z]{1,14})"
+# A column's name, a special token or punctuation.
+_SETTING_VALUE = re.compile(rf"{_WORD}\d?(?:[_. ](?:{_WORD}\d?|\d))*:?|<\S+>|\[\w+\]|[\W_]*")
 _URL_VARIABLES = ("ROLLBOOK_DATABASE_URL", "MLFLOW_TRACKING_URI")
 _IN_QUERY = re.compile(r"password=([^&]+)", re.IGNORECASE)
 # Up to the last @, as people do not always escape what they should.
@@ -24,8 +34,8 @@ _PATTERNS = [
         r"://[^\s:/@]{0,256}:(?P<secret>[^\s/]{1,1024})@",
         r"\b(?:Bearer|Authorization: *(?:Basic|Token)) +(?P<secret>[\w.~+/=-]{6,})",
         # A bare colon counts only in a header, or the module in `door_key:Env` would be one.
-        rf"""(?:{_SECRET_WORD}(?:=|": *|: +)|-key:){_VALUE}""",
-        rf"(?<![\w-])--?[\w-]{{0,40}}{_SECRET_WORD} +(?!-){_VALUE}",
+        rf"""(?:(?P<name>{_SECRET_WORD})(?:=|": *|: +)|-key:){_VALUE}""",
+        rf"(?<![\w-])--?[\w-]{{0,40}}(?P<name>{_SECRET_WORD}) +(?!-){_VALUE}",
         rf"[?&]key={_VALUE}",
         r"(?<![\w-])(?:-u|--user) +[^\s:]{1,256}:(?P<secret>\S+)",
         r"(?<![\w/-])(?P<secret>sk-[\w-]{16,}|hf_[a-z0-9]{30,}|gh[pos]_[a-z0-9]{30,})",
@@ -33,32 +43,50 @@ _PATTERNS = [
 ]
 
 
-def secrets_in(text: str) -> list[str]:
+class Secret(NamedTuple):
+    value: str
+    name: str = ""
+    """The variable or option that it was given as."""
+
+    @property
+    def is_placeholder(self) -> bool:
+        """Local servers take any key, so people set a word such as `anything`."""
+        return bool(_KEY_NAME.search(self.name) and re.fullmatch(_WORD, self.value))
+
+
+def secrets_in(text: str) -> list[Secret]:
     """The values in a command line or URL that look like keys, tokens or passwords."""
-    found = (match["secret"] for pattern in _PATTERNS for match in pattern.finditer(text))
-    return [secret.strip("\"'") for secret in found if not _is_reference(secret)]
+    matches = (match for pattern in _PATTERNS for match in pattern.finditer(text))
+    return [secret for match in matches if (secret := _matched_secret(match))]
 
 
-def secrets_in_environment() -> list[str]:
-    named = [value for name, value in os.environ.items() if _SECRET_NAME.search(name)]
+def secrets_in_environment() -> list[Secret]:
+    named = [Secret(value, name) for name, value in os.environ.items() if _is_secret(name, value)]
     urls = [os.environ.get(name, "") for name in _URL_VARIABLES]
     in_urls = [form for url in urls for found in _passwords(url) for form in _spellings(found)]
-    return [*filter(None, named), *in_urls, *secrets_in(" ".join(urls))]
+    return [*named, *map(Secret, in_urls), *secrets_in(" ".join(urls))]
 
 
-def hide(text: str, secrets: Iterable[str]) -> str:
+def hide(text: str, secrets: Iterable[Secret], *, placeholders: bool = False) -> str:
     """Mask these exact values, and leave all other text as it is.
 
-    A short one is masked only where a password stands: in a URL, or after that word.
+    A short one is masked only where a password stands: in a URL, or after that word. A
+    placeholder is masked only after a secret's name, unless `placeholders` is set.
     """
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _MIN_SECRET_LENGTH:
-            text = text.replace(secret, MASK)
-        elif secret and secret in text:
-            exact = re.escape(secret)
-            in_url = rf"(:|%3A){exact}(?=@|%40)"
-            named = rf"""((?i:password)["']? ?[=:] ?["']?){exact}(?!\w)"""
-            text = re.sub(f"{in_url}|{named}", rf"\1\2{MASK}", text)
+    for secret in sorted(secrets, key=lambda secret: len(secret.value), reverse=True):
+        if not secret.value or secret.value not in text:
+            continue
+        exact = re.escape(secret.value)
+        if len(secret.value) < _MIN_SECRET_LENGTH:
+            label = "password"
+        elif secret.is_placeholder and not placeholders:
+            label = _SECRET_WORD
+        else:
+            text = text.replace(secret.value, MASK)
+            continue
+        in_url = rf"(:|%3A){exact}(?=@|%40)"
+        named = rf"""((?i:{label})["']? ?[=:] ?["']?){exact}(?!\w)"""
+        text = re.sub(f"{in_url}|{named}", rf"\1\2{MASK}", text)
     return text
 
 
@@ -74,7 +102,7 @@ def redact_settings(value: Any) -> Any:
     """Redact every text in a plain value, and whatever stands under a secret's name."""
     if isinstance(value, dict):
         return {
-            name: MASK if isinstance(item, str) and _is_secret(name) else redact_settings(item)
+            name: MASK if _is_secret(name, item) else redact_settings(item)
             for name, item in value.items()
         }
     if isinstance(value, list):
@@ -113,8 +141,23 @@ def _hide_misread(text: str) -> str:
     return text
 
 
-def _is_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) or name.lower() == "authorization"
+def _is_secret(name: str, value: Any) -> bool:
+    if not isinstance(value, str):
+        return False
+    if not _SECRET_NAME.search(name):
+        return name.lower() == "authorization"
+    return bool(_CREDENTIAL_NAME.search(name)) or not _SETTING_VALUE.fullmatch(value)
+
+
+def _matched_secret(match: re.Match[str]) -> Secret | None:
+    if _is_reference(match["secret"]):
+        return None
+    value = match["secret"].strip("\"'")
+    if not match.groupdict().get("name"):
+        return Secret(value)
+    end = match.end("name")
+    name = match.string[max(0, end - 40) : end]  # the pattern matches only the name's last word
+    return Secret(value, name) if _is_secret(name, value) else None
 
 
 def _is_reference(secret: str) -> bool:
@@ -123,7 +166,7 @@ def _is_reference(secret: str) -> bool:
 
 
 def _mask_match(match: re.Match[str]) -> str:
-    if _is_reference(match["secret"]):
+    if _matched_secret(match) is None:
         return match[0]
     start, end = (position - match.start() for position in match.span("secret"))
     return match[0][:start] + MASK + match[0][end:]

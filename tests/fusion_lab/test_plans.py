@@ -23,8 +23,9 @@ PLAN = json.dumps([RUN, SUBMIT], indent=2)
         f'{{"actions": {PLAN}}}',
         "\ufeff" + PLAN.replace("\n", "\r\n"),
         "[" * 5000 + " no: " + PLAN,
+        f"<think>{json.dumps([SUBMIT])}? No.</think>{PLAN}",
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_plan_is_found_wherever_it_stands(text):
     assert parse_action_plan(text) == [StellaratorAction(**RUN), StellaratorAction(**SUBMIT)]

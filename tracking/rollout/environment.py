@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from tracking.rollout.json_search import find_json
+from tracking.rollout.reasoning import strip_reasoning
 from tracking.values import plain
 
 Mode = Literal["plan", "turns"]
@@ -108,6 +109,14 @@ class Environment(ABC):
     def describe(self, observation: Any) -> str:
         """The user message that shows an observation."""
         return _as_text(observation)
+
+    @staticmethod
+    def strip_reasoning(completion: str) -> str:
+        """The text that `parse` and `parse_plan` get: the completion without its `<think>` blocks.
+
+        Return the completion unchanged to read the reasoning too, as a format reward does.
+        """
+        return strip_reasoning(completion)
 
     def parse(self, completion: str) -> Any:
         """The action in a completion, or None. By default, its first JSON object."""

@@ -127,26 +127,27 @@ def load_env(env: EnvLike) -> EnvSource:
 
 
 def load_policy(policy: PolicyLike, env: Environment, settings: RolloutSettings) -> Policy:
-    sampling = settings.sampling
+    sampling, timeout = settings.sampling, settings.timeout
     if callable(policy):
-        return FunctionPolicy(policy, _qualified_name(policy), sampling)
+        return FunctionPolicy(policy, _qualified_name(policy), sampling, timeout)
     if not isinstance(policy, str):
         raise InputError(f"a {type(policy).__name__} is no policy: give a name or a function")
     if policy in env.policies:
-        return FunctionPolicy(env.policies[policy], policy, sampling)
+        return FunctionPolicy(env.policies[policy], policy, sampling, timeout)
     scheme, _, target = policy.partition(":")
     if scheme == "openai":
         from tracking.rollout.policies.openai import OpenAIPolicy
 
-        return OpenAIPolicy(target, sampling, settings.timeout)
+        return OpenAIPolicy(target, sampling, timeout)
     if scheme == "hf":
         for module in ("torch", "transformers"):
             require_extra(module, "train", "--policy hf:NAME_OR_PATH")
         from tracking.rollout.policies.hf import HfPolicy
 
-        return HfPolicy(target, sampling)
+        return HfPolicy(target, sampling, timeout)
     if ":" in policy:
-        return FunctionPolicy(import_object(policy, "--policy"), _as_reference(policy), sampling)
+        function = import_object(policy, "--policy")
+        return FunctionPolicy(function, _as_reference(policy), sampling, timeout)
     choices = ", ".join([*env.policies, "module:function", "openai:MODEL"])
     raise InputError(f"there is no policy {policy!r}: --policy takes {choices} or hf:NAME_OR_PATH")
 

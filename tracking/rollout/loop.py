@@ -10,7 +10,9 @@ from tracking.episode import Episode, Message, Step, Turn
 from tracking.errors import InputError, RollbookError
 from tracking.rollout.environment import Environment, Mode, Result, Start, Transition
 from tracking.rollout.failures import describe_failure
-from tracking.rollout.policies.base import Policy, Request
+from tracking.rollout.masking import mask_episode
+from tracking.rollout.policies.base import Policy, Reply, Request
+from tracking.rollout.reasoning import OPEN, THINK_TAGS, USUAL_TAGS, leading_reasoning
 from tracking.values import plain
 
 T = TypeVar("T")
@@ -50,7 +52,7 @@ def play_episode(env: Environment, policy: Policy, spec: EpisodeSpec) -> Episode
         with suppress(Exception):  # the first failure is the one worth reporting
             play.note_result()
         play.note(status="error", error=describe_failure(error))
-    return play.episode()
+    return mask_episode(play.episode(), policy.secrets)
 
 
 class _Play:
@@ -67,6 +69,7 @@ class _Play:
         }
         self._turns: list[Turn] = []
         self._steps: list[Step] = []
+        self._think_tags: dict[str, list[str]] = {}
         self._observation: Any = None
         self._started = False
 
@@ -82,37 +85,60 @@ class _Play:
         self._observation, self._started = start.observation, True
         messages = opening_messages(env, start.observation, spec.mode)
         while True:
-            completion = self._ask(messages)
-            for action in self._parse(completion):
+            answer = self._separate_reasoning(self._ask(messages))
+            for action in self._parse(answer):
                 if not self._act(action):
                     return
             if spec.mode == "plan":
                 return
             messages = [
                 *messages,
-                {"role": "assistant", "content": completion},
+                {"role": "assistant", "content": self._turns[-1].completion},
                 _user_message(env, self._observation),
             ]
 
-    def _ask(self, messages: list[Message]) -> str:
-        spec = self._spec
+    def _ask(self, messages: list[Message]) -> Reply:
+        spec, index = self._spec, len(self._turns)
         prompt = self._policy.format_prompt(messages)
-        request = Request(messages, prompt, spec.seed, spec.sample, len(self._turns), spec.mode)
+        tokens = self._turns[-1].input_tokens if index else None
+        request = Request(messages, prompt, spec.seed, spec.sample, index, spec.mode, tokens)
         self._turns.append(Turn(prompt=prompt))
         self._turns[-1].messages = messages  # shared between turns; validating would copy them
         began = time.perf_counter()
         reply = self._policy.complete(request)
-        self._turns[-1] = Turn(prompt=prompt, latency_s=time.perf_counter() - began, **vars(reply))
+        self._turns[-1] = Turn(
+            prompt=prompt,
+            completion=reply.completion,
+            reasoning=reply.reasoning,
+            finish_reason=reply.finish_reason,
+            latency_s=time.perf_counter() - began,
+            input_tokens=reply.input_tokens,
+            output_tokens=reply.output_tokens,
+        )
         self._turns[-1].messages = messages
-        return reply.completion
+        return reply
 
-    def _parse(self, completion: str) -> Sequence[Any]:
+    def _separate_reasoning(self, reply: Reply) -> str:
+        """The answer to parse, so that an action that the model only considered is not taken."""
+        turn = self._turns[-1]
+        text = OPEN + reply.completion if reply.starts_in_reasoning else reply.completion
+        answer = _expect(str, self._env.strip_reasoning(text), "strip_reasoning")
+        if turn.finish_reason == "stop" and not answer.strip():
+            turn.finish_reason = "empty"
+        is_split = self._policy.stores_reasoning_apart and reply.reasoning is None
+        if is_split and (reasoning := leading_reasoning(reply.completion, answer)):
+            turn.reasoning, turn.completion = reasoning.text, answer
+            if (tags := (reasoning.opening, reasoning.closing)) != USUAL_TAGS:
+                self._think_tags[str(len(self._turns) - 1)] = list(tags)
+        return answer
+
+    def _parse(self, answer: str) -> Sequence[Any]:
         if self._spec.mode == "plan":
-            actions = self._env.parse_plan(completion).actions
+            actions = self._env.parse_plan(answer).actions
             self._turns[-1].parsed_ok = len(actions) > 0
             self._env.prepare(actions[: self._spec.max_steps])
             return actions
-        action = self._env.parse(completion)
+        action = self._env.parse(answer)
         self._turns[-1].parsed_ok = action is not None
         return [self._env.default_action if action is None else action]
 
@@ -147,6 +173,8 @@ class _Play:
 
     def episode(self) -> Episode:
         episode = Episode(**self._fields, turns=self._turns, steps=self._steps)
+        if self._think_tags:
+            episode.metadata[THINK_TAGS] = self._think_tags
         if not self._steps and episode.status != "error":
             episode.total_reward = 0.0  # an empty plan is paid nothing, which is known
         return episode

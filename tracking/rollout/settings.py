@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from tracking.errors import InputError
 from tracking.rollout.environment import Environment, Mode
 from tracking.rollout.loop import EpisodeSpec
-from tracking.rollout.policies.base import Policy, Sampling
+from tracking.rollout.policies.base import DEFAULT_TIMEOUT_S, Policy, Sampling
 from tracking.rollout.seeds import format_seeds, number_samples, parse_seeds
 
 _MIN_WORKERS, _MAX_WORKERS = 4, 32
@@ -38,7 +38,7 @@ class RolloutSettings(BaseModel):
     difficulty: str | None = None
     max_steps: int | None = Field(default=None, ge=1)
     workers: int | None = Field(default=None, ge=1, le=1024)
-    timeout: float = Field(default=600, gt=0, le=1e6)
+    timeout: float | None = Field(default=None, gt=0, le=1e6)
     temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     top_p: float | None = Field(default=None, gt=0, le=1)
     max_tokens: int | None = Field(default=None, ge=1)
@@ -82,6 +82,7 @@ class RolloutSettings(BaseModel):
 
     def as_params(self, policy: Policy) -> dict[str, Any]:
         return self.model_dump(exclude_none=True) | {
+            "timeout": self.timeout or DEFAULT_TIMEOUT_S,
             **policy.params(),
             "seeds": format_seeds(self.seeds),
             "workers": self.worker_count(policy),

@@ -16,6 +16,7 @@ from tracking.rollout.loading import EnvLike, load_env
 from tracking.rollout.loop import EpisodeSpec, opening_messages, play_episode
 from tracking.rollout.policies.base import Policy, Reply, Request
 from tracking.rollout.policies.hf_chat import Chat
+from tracking.rollout.reasoning import strip_reasoning
 from tracking.rollout.settings import RolloutSettings
 from tracking.training.lockstep import Conversation, play_together
 from tracking.training.speaker import Speaker
@@ -83,11 +84,12 @@ class EnvironmentReward:
         return Dataset.from_list(rows)
 
     def __call__(
-        self, completions: Sequence[list[Message]], seed: Sequence[int], **_: Any
+        self, completions: Sequence[list[Message]], seed: Sequence[int], **batch: Any
     ) -> list[float | None]:
         if self.settings.mode == "plan":
+            replies = _replies(completions, batch)
             with ThreadPoolExecutor(thread_name_prefix="rollbook-episode") as pool:
-                self.played = list(pool.map(self._play_plan, seed, completions))
+                self.played = list(pool.map(self._play_plan, seed, replies))
         if not (self._has_worked or any(episode.status != "error" for episode in self.played)):
             raise RollbookError(f"every one of the first rollouts errored: {self.played[0].error}")
         self._has_worked = True
@@ -99,15 +101,14 @@ class EnvironmentReward:
         given = self.settings
         return EpisodeSpec(seed, given.mode, 0, given.scenario, given.difficulty, given.max_steps)
 
-    def _play_plan(self, seed: int, completion: list[Message]) -> Episode:
+    def _play_plan(self, seed: int, reply: Reply) -> Episode:
         with self.source.open() as env:
-            return play_episode(env, _Said(completion[-1].get("content") or ""), self._spec(seed))
+            return play_episode(env, _Said(reply), self._spec(seed))
 
     def _roll_out(self, prompts: Sequence[list[Message]], trainer: Any) -> dict[str, Any]:
         if trainer.use_vllm:
             raise InputError("turns are sampled from the model in training: set use_vllm=False")
-        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-        chat = Chat(tokenizer, trainer.eos_token_ids, "the model", **trainer.chat_template_kwargs)
+        tokenizer, chat = _tokenizer(trainer), _chat(trainer)
         sampling, specs = trainer.generation_config, [self._spec(p[0]["seed"]) for p in prompts]
         with (
             unwrap_model_for_generation(
@@ -129,11 +130,38 @@ class EnvironmentReward:
 class _Said(Policy):
     """Answers with what the trainer has already sampled."""
 
-    def __init__(self, completion: str) -> None:
-        self._reply = Reply(completion)
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
 
     def complete(self, request: Request) -> Reply:
         return self._reply
+
+
+def _tokenizer(trainer: Any) -> Any:
+    return getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+
+
+def _chat(trainer: Any) -> Chat:
+    options = trainer.chat_template_kwargs
+    return Chat(_tokenizer(trainer), trainer.eos_token_ids, "the model", **options)
+
+
+def _replies(completions: Sequence[list[Message]], batch: dict[str, Any]) -> list[Reply]:
+    """TRL's completions, each with what is needed to tell its reasoning from its answer."""
+    messages = [completion[-1] for completion in completions]
+    replies = [Reply(m.get("content") or "", m.get("reasoning_content")) for m in messages]
+    # TRL's text does not show that the chat template opened <think>, and lacks tags that are
+    # special tokens. A reward function's only way to the tokenizer is this bound method.
+    if (trainer := getattr(batch.get("log_extra"), "__self__", None)) is None:
+        return replies
+    chat = _chat(trainer)
+    for index, completion in enumerate(completions):
+        if len(completion) == 1 and replies[index].reasoning is None:
+            prompt = chat.encode(chat.prompt(batch["prompts"][index]))
+            raw = chat.reply(prompt, batch["completion_ids"][index])
+            if raw.starts_in_reasoning or strip_reasoning(raw.completion) != raw.completion:
+                replies[index] = Reply(raw.completion, starts_in_reasoning=raw.starts_in_reasoning)
+    return replies
 
 
 def _split(talk: Conversation, filler: int) -> tuple[list[int], list[int], list[int]]:

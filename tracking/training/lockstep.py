@@ -95,8 +95,9 @@ def _next_contexts(playing: dict[int, _Seat], chat: Chat, room: float) -> dict[i
         else:
             seat.replies.put(
                 PolicyError(
-                    f"the prompt has {len(context)} tokens, and the model's context window leaves "
-                    f"room for {room}: lower --max-steps or --max-tokens, or use another model"
+                    f"context overflow: the prompt has {len(context)} tokens, and the model's "
+                    f"context window leaves room for {room}: lower --max-steps or --max-tokens, "
+                    "or use another model"
                 )
             )
     return contexts

@@ -30,7 +30,7 @@ from tests.tracking.rollout import test_hf_models as tiny
 from tracking.rollout.policies.base import PolicyError, Request, Sampling, flat_prompt
 from tracking.rollout.policies.hf import HfPolicy
 from tracking.rollout.policies.hf_decoding import Decoder
-from tracking.rollout.policies.model_text import split_reasoning
+from tracking.rollout.reasoning import raw_completion
 
 CHAT = [{"role": "system", "content": "Rules."}, {"role": "user", "content": "Go."}]
 WARM = Sampling(temperature=1, max_tokens=12)
@@ -157,6 +157,7 @@ def test_a_prompt_beyond_the_window_fails_alone():
     short, tight, long, odd = together(model, Sampling(max_tokens=9), list(map(request, prompts)))
     assert [reply.output_tokens for reply in (short, tight, odd)] == [9, 2, 9]
     assert isinstance(long, PolicyError)
+    assert str(long).startswith("context overflow: ")
     assert "has 256 tokens, and the model's context window holds 256" in str(long)
 
 
@@ -201,17 +202,27 @@ def test_a_broken_template_stops_the_run():
         HfPolicy(tiny.save_model("model", "{% for %}"), WARM).format_prompt(CHAT)
 
 
+@pytest.mark.parametrize("special", [False, True])
 @pytest.mark.parametrize(
     ("text", "opened", "expected"),
     [
         ("<think>\n1?\n</think>\n\n2", False, ("1?", "2")),
         ("1?</think>2", True, ("1?", "2")),
         ("<think>1? Or", False, ("1? Or", "")),
+        ("1? Or", True, ("1? Or", "")),
         (" 2 <think>", False, (None, " 2 <think>")),
     ],
 )
-def test_thinking_is_kept_apart_from_the_answer(text, opened, expected):
-    assert split_reasoning(text, opened) == expected
+def test_thinking_is_kept_apart_from_the_answer(text, opened, expected, special, monkeypatch):
+    template = tiny.TEMPLATE + "<think>\n" * opened
+    model, tokenizer = tiny.save_model("model"), tiny.make_tokenizer(template)
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=special)
+    tokenizer.save_pretrained(model)
+    monkeypatch.setattr(Decoder, "generate", lambda *_: [tokenizer.encode(text)])
+    result = rollbook.evaluate(Counter, f"hf:{model}", seeds=0, max_steps=1, mlflow=False)
+    (episode,) = result.episodes()
+    assert (episode.turns[0].reasoning, episode.turns[0].completion) == expected
+    assert raw_completion(episode, 0) == text
 
 
 @pytest.mark.parametrize("own_tokenizer", [False, True])
@@ -271,6 +282,24 @@ def endless_model():
     tokenizer.eos_token = None
     tokenizer.save_pretrained(model)
     return model
+
+
+def test_a_timeout_ends_a_generation_and_the_run_goes_on():
+    result = rollbook.evaluate(
+        Counter, f"hf:{endless_model()}", seeds="0,1", workers=1, timeout=0.2, mlflow=False
+    )
+    expected = "the model timed out after 0.2 s: raise --timeout if it is slow"
+    assert [episode.error for episode in result.episodes()] == [expected] * 2
+
+
+def test_a_timeout_spares_the_rows_that_have_ended(model):
+    requests = [request("Go."), request("Stop!")]
+    first, second = one_by_one(model, Sampling(max_tokens=1), requests)
+    assert first.completion != second.completion
+    ending = tiny.save_model("ending", eos_token_id=[tiny.VOCABULARY[first.completion]])
+    with closing(HfPolicy(ending, Sampling(max_tokens=9), timeout=1e-9)) as policy:
+        ended, unfinished = policy._answer(requests)
+    assert (ended.output_tokens, "timed out" in str(unfinished)) == (1, True)
 
 
 def test_closing_ends_the_calls_under_way(batches):

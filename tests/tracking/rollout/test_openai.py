@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -12,20 +13,23 @@ import pytest
 
 import rollbook
 from tests.toys import Counter
-from tracking.rollout.policies.openai import RETRIES
+from tracking.overflow import is_context_overflow
+from tracking.rollout.policies import backoff
+from tracking.rollout.policies.backoff import RETRIES
+from tracking.rollout.policies.openai import OpenAIPolicy
+from tracking.rollout.reasoning import raw_completion
 
 KEY = "plain-words-that-open-doors"
-SOON = {"retry-after-ms": "1"}
 
 
-def answer(content='{"add": 1}', finish="stop", **fields):
+def answer(content='{"add": 1}', finish="stop", tokens=11, **fields):
     choice = {"message": {"role": "assistant", "content": content, **fields}}
-    usage = {"prompt_tokens": 11, "completion_tokens": 5}
+    usage = {"prompt_tokens": tokens, "completion_tokens": 5}
     return 200, {"choices": [choice | {"finish_reason": finish}], "usage": usage}, {}
 
 
-def failure(status, message="no", headers=SOON, **fields):
-    return status, {"error": {"message": message, **fields}}, headers
+def failure(status, message="no", headers=(), **fields):
+    return status, {"error": {"message": message, **fields}}, dict(headers)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -37,9 +41,13 @@ class Handler(BaseHTTPRequestHandler):
         server.times.append(time.monotonic())
         server.authorization = self.headers["Authorization"]
         reply = server.script.pop(0) if server.script else answer()
+        if callable(reply):
+            reply = reply()
+        if reply == "keep alive":
+            self.keep_alive()
         if reply == "hang":
             server.finished.wait()
-        if reply in ("hang", "drop"):
+        if reply in ("hang", "drop", "keep alive"):
             return
         status, body, headers = reply
         self.send_response(status)
@@ -49,6 +57,15 @@ class Handler(BaseHTTPRequestHandler):
         with suppress(OSError):
             self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 
+    def keep_alive(self):
+        self.send_response(200)
+        self.end_headers()
+        try:
+            while not self.server.finished.wait(0.02):
+                self.wfile.write(b"\n")
+        except OSError:
+            self.server.hung_up.set()
+
     def log_message(self, *_):
         pass
 
@@ -57,7 +74,7 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.script, server.requests, server.times = [], [], []
-        server.finished = threading.Event()
+        server.finished, server.hung_up = threading.Event(), threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -67,8 +84,16 @@ def server(monkeypatch):
 
 
 @pytest.fixture
-def no_back_off(monkeypatch):
-    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.001)
+def pauses(monkeypatch):
+    """The pauses between retries, which take no time."""
+    taken, check_server = [], OpenAIPolicy._check_server
+
+    def skip_pauses(policy):
+        policy._closed.wait = taken.append
+        check_server(policy)
+
+    monkeypatch.setattr(OpenAIPolicy, "_check_server", skip_pauses)
+    return taken
 
 
 def evaluate(env=Counter, **options):
@@ -110,6 +135,8 @@ def test_sampling_is_left_to_the_server_unless_given(server):
         (answer(None), "", "empty"),
         (answer(" \n", None), " \n", "empty"),
         (answer(None, refusal="I will not."), "I will not.", "refusal"),
+        (answer([{"type": "refusal", "refusal": "No."}]), "No.", "refusal"),
+        (answer("<think>Hm</think>"), "", "empty"),
         (answer("", "content_filter"), "", "content_filter"),
         (failure(400, code="content_filter"), "", "content_filter"),
         (answer('{"ad', "length"), '{"ad', "length"),
@@ -142,13 +169,164 @@ def test_half_a_surrogate_pair_is_kept_and_the_conversation_goes_on(server):
 
 
 def test_a_busy_server_is_tried_again_after_a_pause(server):
-    server.script = [failure(429, headers={}), failure(500), failure(503)]
+    server.script = [failure(429)]
     assert first_turn().parsed_ok
-    assert len(server.requests) == 4
     assert server.times[1] - server.times[0] > 0.3
 
 
-@pytest.mark.usefixtures("no_back_off")
+@pytest.mark.parametrize(
+    "limited",
+    [
+        failure(429),
+        failure(429, headers={"Retry-After": "1"}),
+        failure(429, headers={"Retry-After": "soon"}),
+        failure(429, "Too many tokens: the input is too long for requested model's quota"),
+        failure(200, code=429),
+        failure(200, type="rate_limit_error"),
+    ],
+)
+def test_retries_outlast_a_rate_limit_of_one_minute(server, pauses, limited):
+    server.script = [lambda: limited if sum(pauses) < 60 else answer()] * 50
+    assert first_turn().parsed_ok
+    assert 60 <= sum(pauses) < 60 + backoff.LONGEST_PAUSE_S
+    assert len(server.requests) < 12
+
+
+def test_a_rate_limit_that_never_ends_costs_one_episode(server, pauses):
+    server.script = [failure(429, "slow down")] * 50
+    (episode,) = evaluate().episodes()
+    assert episode.error == "the model server failed (HTTP 429: slow down)"
+    assert 120 <= sum(pauses) < 120 + backoff.LONGEST_PAUSE_S
+
+
+@pytest.mark.parametrize("name", ["Retry-After", "retry-after-ms", "a date"])
+def test_a_retry_waits_as_long_as_the_server_asks(server, pauses, name):
+    value = {"Retry-After": "200", "retry-after-ms": "200000"}.get(name)
+    headers = {name: value} if value else {"Retry-After": formatdate(time.time() + 200)}
+    server.script = [failure(429, headers=headers)]
+    assert first_turn().parsed_ok
+    assert pauses == [200 if value else pytest.approx(180, abs=20)]
+
+
+def test_a_retry_that_would_pass_the_timeout_is_not_waited_for(server, pauses):
+    server.script = [failure(429, headers={"Retry-After": "60"})]
+    (episode,) = evaluate(timeout=30).episodes()
+    assert "(HTTP 429: no), and a retry in 60.0 s would pass the --timeout of 30 s" in episode.error
+    assert pauses == []
+
+
+@pytest.mark.usefixtures("pauses")
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (failure(500, "crashed"), "HTTP 500: crashed"),
+        (failure(200, "upstream down", code=502), "error 502 inside HTTP 200: upstream down"),
+        ((200, answer()[1] | {"error": "gone"}, {}), "inside HTTP 200: gone"),
+        ((200, {"error": None, "choices": [{"error": {"message": "gone"}}]}, {}), "200: gone"),
+        ((200, {"object": "error", "message": "engine died"}, {}), "200: engine died"),
+        (answer(finish="error"), "the finish reason is 'error'"),
+        (answer('{"ad', "abort"), "the finish reason is 'abort'"),
+        ((200, b"\n\n\n", {}), "the response is empty"),
+        ((200, b'{"choi', {"Content-Length": "100"}), "lost the model server"),
+    ],
+)
+def test_a_servers_fault_is_retried_and_never_scored(server, fault, said):
+    server.script = [fault] * (2 * RETRIES + 1)
+    result = evaluate(seeds="0,1")
+    failed, retried = result.episodes()
+    assert (failed.status, failed.steps, said in failed.error) == ("error", [], True)
+    assert retried.steps[0].action == {"add": 1}
+    assert result.metrics["parsed_rate"] == 1
+
+
+def test_an_error_field_that_is_empty_is_no_error(server):
+    server.script = [(200, answer()[1] | {"error": None}, {})]
+    assert first_turn().parsed_ok
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    "overflow",
+    [
+        failure(400, "Too long.", code="context_length_exceeded"),
+        (400, {"object": "error", "message": "This model's maximum context length is 8"}, {}),
+        failure(400, "The input (9 tokens) is longer than the model's context length (8 tokens)."),
+        failure(500, "try increasing it", code=500, type="exceed_context_size_error"),
+        (422, {"error": "`inputs` tokens + `max_new_tokens` must be <= 8. Given: 9"}, {}),
+        failure(400, "prompt is too long: 9 tokens > 8 maximum", type="invalid_request_error"),
+        failure(400, "Provider returned error", metadata={"raw": "prompt is too long"}),
+        failure(400, "x" * 400 + " maximum context length"),
+        failure(400, "model small: maximum context length is 8, and a fallback was not found"),
+        failure(200, "This model's maximum context length is 8"),
+        (200, {"choices": [{"message": {}, "finish_reason": "model_context_window_exceeded"}]}, {}),
+    ],
+)
+def test_a_context_overflow_is_named_and_not_retried(server, overflow):
+    server.script = [overflow]
+    failed, played = evaluate(seeds="0,1").episodes()
+    assert failed.error.startswith("context overflow (")
+    assert is_context_overflow(failed.error)
+    assert (played.status, len(server.requests)) == ("truncated", 2)
+
+
+@pytest.mark.parametrize(
+    ("refusal", "requests"),
+    [
+        (failure(403, "small requires moderation, and your input was flagged"), 2),
+        (failure(200, "flagged", code=403), 2),
+        (failure(403, "Forbidden"), 3),
+    ],
+)
+def test_one_moderated_prompt_costs_one_episode(server, refusal, requests):
+    server.script = [refusal]
+    failed, played = evaluate(seeds="0,1").episodes()
+    assert "refused this prompt" in failed.error
+    assert (played.turns[0].parsed_ok, len(server.requests)) == (True, requests)
+
+
+def test_a_key_that_may_ask_nothing_stops_the_run(server):
+    server.script = [failure(403)] * 50
+    with pytest.raises(rollbook.InputError, match="check the rights"):
+        evaluate(seeds="0-49")
+    assert [len(request["messages"]) for request in server.requests] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        {"type": "thinking", "thinking": [{"type": "text", "text": 'Not {"add": 7}'}]},
+        {"type": "thinking", "thinking": 'Not {"add": 7}', "signature": "abc"},
+        {"type": "reasoning", "text": 'Not {"add": 7}'},
+    ],
+)
+def test_content_may_be_a_list_of_parts(server, thought):
+    halves = [{"type": "text", "text": text} for text in ('{"add"', ": 1}")]
+    server.script = [answer([thought, {"type": "image_url", "image_url": {}}, *halves])]
+    turn = first_turn()
+    assert (turn.reasoning, turn.completion) == ('Not {"add": 7}', '{"add": 1}')
+
+
+@pytest.mark.parametrize(
+    ("counts", "goal", "evidence"),
+    [
+        ([2048, 2048, 2048], "Go.", "2,048 input tokens after 2,048 in the turn before"),
+        ([4000, 2050, 2100], "Go.", "2,050 input tokens after 4,000 in the turn before"),
+        ([2048, 2049, 2050], "word " * 5000, "2,048 input tokens for 5,007 words"),
+        ([5100, 5120, 5140], "word " * 5000, None),
+        ([300, 320, 340], " " * 5000 + "-" * 5000, None),
+        ([None, 0, 0], "word " * 5000, None),
+    ],
+    ids=range(6),
+)
+def test_a_truncated_prompt_is_warned_of_once(server, caplog, monkeypatch, counts, goal, evidence):
+    monkeypatch.setattr(Counter, "goal", goal)
+    server.script = [answer(tokens=count) for count in counts] * 2
+    assert evaluate(seeds="1,4", max_steps=3).metrics["success_rate"] == 1
+    warnings = [message for message in caplog.messages if "truncate" in message]
+    assert [evidence in warning for warning in warnings] == ([True] if evidence else [])
+
+
+@pytest.mark.usefixtures("pauses")
 @pytest.mark.parametrize(
     ("script", "said"),
     [
@@ -167,18 +345,30 @@ def test_other_failures_cost_one_episode(server, script, said):
     assert played.turns[0].parsed_ok
 
 
-def test_a_time_out_costs_one_episode(server):
-    server.script = ["hang"]
+@pytest.mark.parametrize("stall", ["hang", "keep alive"])
+def test_a_time_out_costs_one_episode(server, stall):
+    server.script = [stall]
     failed, played = evaluate(seeds="0,1", timeout=1).episodes()
     assert "timed out after 1 s: raise --timeout" in failed.error
     assert played.turns[0].parsed_ok
+
+
+def test_a_request_that_timed_out_is_hung_up_on_while_the_run_goes_on(server):
+    class Waiting(Counter):
+        def result(self):
+            return rollbook.Result(success=server.hung_up.wait(30))
+
+    server.script = ["keep alive"]
+    (episode,) = evaluate(Waiting, timeout=0.5).episodes()
+    assert (episode.status, episode.success) == ("error", True)
 
 
 @pytest.mark.parametrize(
     ("reply", "said"),
     [
         (failure(401), "needs a key: set OPENAI_API_KEY"),
-        (failure(403), "check the rights"),
+        (failure(402), "check the rights"),
+        (failure(429, code="insufficient_quota"), "check the rights"),
         (failure(404), "no model 'small'"),
         (failure(400, "Invalid model name passed in"), "no model 'small'"),
         ((400, {"detail": "Server is pinned to 'big'; requested 'small'."}, {}), "no model"),
@@ -251,7 +441,60 @@ def test_a_wrong_key_is_one_line_that_does_not_quote_it(server, cli):
     )
 
 
-def test_an_action_that_was_only_thought_of_is_not_taken(server):
-    server.script = [answer('<think>Perhaps {"add": 7}</think>\n{"add": 1}')]
-    turn = first_turn()
+@pytest.mark.parametrize(
+    "template",
+    [
+        "<think>{}</think>\n{}",
+        "<think>\n{}\n</think>\n\n{}",
+        "{}\n</think>\n\n{}",
+        " <think> {}</think>{}",
+    ],
+)
+def test_an_action_that_was_only_thought_of_is_not_taken(server, template):
+    text = template.format('Perhaps {"add": 7}', '{"add": 1}')
+    server.script = [answer(), answer(text)]
+    (episode,) = evaluate(seeds=1, max_steps=3).episodes()
+    turn = episode.turns[1]
     assert (turn.reasoning, turn.completion) == ('Perhaps {"add": 7}', '{"add": 1}')
+    assert episode.success
+    assert server.requests[2]["messages"][-2]["content"] == '{"add": 1}'
+    assert [raw_completion(episode, index) for index in (0, 1)] == ['{"add": 1}', text]
+
+
+def test_reasoning_both_in_a_field_and_in_the_text_is_all_kept_and_not_parsed(server):
+    text = '<think>{"add": 7}</think>{"add": 1}'
+    server.script = [answer(text, reasoning="Hm")]
+    (episode,) = evaluate().episodes()
+    assert (episode.turns[0].reasoning, episode.turns[0].completion) == ("Hm", text)
+    assert episode.steps[0].action == {"add": 1}
+
+
+@pytest.mark.parametrize("cut_off_first", [False, True])
+def test_a_cut_off_reply_is_reasoning_once_the_template_is_known_to_open_it(
+    server, caplog, cut_off_first
+):
+    cut_off = answer('Perhaps {"add": 7}, or', "length")
+    server.script = [cut_off] * cut_off_first + [answer('Hm</think>{"add": 1}'), cut_off]
+    *_, last = evaluate(seeds=range(2 + cut_off_first)).episodes()
+    turn = last.turns[0]
+    assert (turn.reasoning, turn.completion) == ('Perhaps {"add": 7}, or', "")
+    assert (turn.parsed_ok, turn.finish_reason) == (False, "length")
+    assert ("were parsed as answers" in caplog.text) == cut_off_first
+
+
+@pytest.mark.parametrize(
+    ("key", "stored"), [("anything", "anything"), ("12345678", "***"), (KEY, "***")]
+)
+def test_the_key_never_changes_what_is_parsed_or_sent(server, monkeypatch, key, stored):
+    class Guess(Counter):
+        def step(self, action):
+            return rollbook.Transition(f"You said {action['say']}", float(action["say"] == key))
+
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    text = json.dumps({"say": key})
+    server.script = [answer(text, tokens=112345678)] * 2
+    (episode,) = evaluate(Guess, max_steps=2).episodes()
+    assert (episode.total_reward, episode.turns[0].input_tokens) == (2, 112345678)
+    assert server.requests[1]["messages"][-2]["content"] == text
+    assert episode.steps[1].action == {"say": stored}
+    assert episode.turns[1].prompt.count(stored) == 2

@@ -7,11 +7,19 @@ from typing import Any
 
 from tracking.episode import Message
 from tracking.errors import RollbookError
+from tracking.redaction import Secret
 from tracking.rollout.environment import Mode
+
+DEFAULT_TIMEOUT_S = 600
+"""For commands and servers. Functions and local models have a limit only if the user gives one."""
 
 
 class PolicyError(RollbookError):
     """One call failed. That episode is an error, and the run goes on."""
+
+
+def timed_out(who: str, seconds: float) -> PolicyError:
+    return PolicyError(f"{who} timed out after {seconds:g} s: raise --timeout if it is slow")
 
 
 @dataclass(frozen=True)
@@ -37,17 +45,22 @@ class Request:
     sample: int
     turn: int
     mode: Mode
+    previous_input_tokens: int | None = None
 
 
 @dataclass(frozen=True)
 class Reply:
-    """One turn's answer. The fields are `Turn`'s."""
+    """One turn's answer, before reasoning is separated and secrets are masked."""
 
     completion: str
+    """Exactly as the model wrote it, with any `<think>` block."""
     reasoning: str | None = None
+    """Only reasoning that came in a field of its own."""
     finish_reason: str | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
+    starts_in_reasoning: bool = False
+    """The prompt ended with `<think>`."""
 
 
 class Policy(ABC):
@@ -57,6 +70,10 @@ class Policy(ABC):
     """How the run's record names it."""
     usual_workers: int | None = None
     """How many episodes to play at once if the user does not say."""
+    stores_reasoning_apart: bool = False
+    """Whether a `<think>` block is stored as the turn's `reasoning`, or stays in its completion."""
+    secrets: Sequence[Secret] = ()
+    """What to mask in the record if a reply repeats it."""
 
     def params(self) -> dict[str, Any]:
         """Settings for the run's record, beyond those that the user gave."""

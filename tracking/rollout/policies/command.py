@@ -15,7 +15,15 @@ import psutil
 from tracking.errors import InputError
 from tracking.files import decode
 from tracking.redaction import hide, secrets_in, secrets_in_environment
-from tracking.rollout.policies.base import Policy, PolicyError, Reply, Request, Sampling
+from tracking.rollout.policies.base import (
+    DEFAULT_TIMEOUT_S,
+    Policy,
+    PolicyError,
+    Reply,
+    Request,
+    Sampling,
+    timed_out,
+)
 
 _MIB = 2**20
 MAX_STDOUT_MIB = 8
@@ -28,14 +36,14 @@ Process = subprocess.Popen[bytes]
 
 class CommandPolicy(Policy):
     def __init__(
-        self, command: str, sampling: Sampling, timeout: float, directory: Path | None = None
+        self, command: str, sampling: Sampling, timeout: float | None, directory: Path | None = None
     ) -> None:
         if not command.strip():
             raise InputError("--completion-command is empty: give a command that prints a reply")
         self.name = command
-        self._timeout, self._directory = timeout, directory
+        self._timeout, self._directory = timeout or DEFAULT_TIMEOUT_S, directory
         self._sampling = {f"ROLLBOOK_{k.upper()}": str(v) for k, v in sampling.given().items()}
-        self._secrets = secrets_in(command) + secrets_in_environment()
+        self.secrets = secrets_in(command) + secrets_in_environment()
         self._lock = threading.Lock()
         self._running: set[Process] = set()
         self._closed = False
@@ -57,7 +65,7 @@ class CommandPolicy(Policy):
                 with self._lock:
                     self._running.discard(process)
         try:
-            return Reply(hide(decode(stdout), self._secrets))
+            return Reply(decode(stdout))
         except UnicodeDecodeError as error:
             raise PolicyError(
                 f"the completion command printed bytes that are not UTF-8, at byte {error.start}"
@@ -97,7 +105,8 @@ class CommandPolicy(Policy):
     def _describe_exit(self, code: int, stderr: bytes) -> str:
         ending = f"exited with status {code}" if code > 0 else f"was killed by signal {-code}"
         # Masked before it is cut, or the cut could leave half a secret standing.
-        said = hide(stderr.decode(errors="replace"), self._secrets).strip()[-_STDERR_SHOWN:]
+        said = hide(stderr.decode(errors="replace"), self.secrets, placeholders=True)
+        said = said.strip()[-_STDERR_SHOWN:]
         return f"the completion command {ending}" + (f": {said}" if said else "")
 
 
@@ -132,9 +141,7 @@ def _exchange(process: Process, prompt: bytes, timeout: float) -> tuple[bytes, b
     try:
         process.wait(max(deadline - time.monotonic(), 0))
     except subprocess.TimeoutExpired:
-        raise PolicyError(
-            f"the completion command timed out after {timeout:g} s: raise --timeout if it is slow"
-        ) from None
+        raise timed_out("the completion command", timeout) from None
     return bytes(stdout), bytes(stderr)
 
 

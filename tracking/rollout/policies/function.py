@@ -7,7 +7,8 @@ from typing import Any
 
 from tracking.errors import InputError
 from tracking.rollout.fingerprint import fingerprint
-from tracking.rollout.policies.base import Policy, PolicyError, Reply, Request, Sampling
+from tracking.rollout.policies.base import Policy, PolicyError, Reply, Request, Sampling, timed_out
+from tracking.rollout.policies.time_limit import TimeLimit, TimeLimitError
 
 _OFFERED = ("messages", "prompt", "seed", "sample", "turn", "mode")
 
@@ -17,7 +18,11 @@ class FunctionPolicy(Policy):
     the messages."""
 
     def __init__(
-        self, function: Callable[..., Any], name: str, sampling: Sampling | None = None
+        self,
+        function: Callable[..., Any],
+        name: str,
+        sampling: Sampling | None = None,
+        timeout: float | None = None,
     ) -> None:
         self.name = name
         if given := sampling and sampling.given():
@@ -25,11 +30,24 @@ class FunctionPolicy(Policy):
             function = functools.partial(function, **given)
         self._function = function
         self._first, self._keywords = _wanted_arguments(function, name)
+        self._limit = TimeLimit(timeout) if timeout else None
 
     def fingerprint(self) -> str:
         return fingerprint(self._function)
 
     def complete(self, request: Request) -> Reply:
+        if self._limit is None:
+            return self._call(request)
+        try:
+            return self._limit.call(lambda: self._call(request))
+        except TimeLimitError:
+            raise timed_out(f"the policy {self.name}", self._limit.seconds) from None
+
+    def close(self) -> None:
+        if self._limit:
+            self._limit.close()
+
+    def _call(self, request: Request) -> Reply:
         # Copies, so that a function that edits its messages cannot rewrite the record.
         offered = {**vars(request), "messages": [dict(message) for message in request.messages]}
         completion = self._function(

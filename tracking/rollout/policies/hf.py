@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tracking.episode import Message
-from tracking.rollout.policies.base import Policy, PolicyError, Reply, Request, Sampling
+from tracking.rollout.policies.base import Policy, PolicyError, Reply, Request, Sampling, timed_out
 from tracking.rollout.policies.batcher import Batcher
 from tracking.rollout.policies.hf_chat import Chat
 from tracking.rollout.policies.hf_checkpoint import load_checkpoint
@@ -23,13 +23,16 @@ _CPU_WORKERS, _GPU_WORKERS = 8, 32
 class HfPolicy(Policy):
     """The calls that are waiting when the model falls free make its next batch."""
 
-    def __init__(self, name_or_path: str, sampling: Sampling) -> None:
+    stores_reasoning_apart = True
+
+    def __init__(self, name_or_path: str, sampling: Sampling, timeout: float | None = None) -> None:
+        self._timeout = timeout
         self.name = f"hf:{name_or_path}"
         option = f"--policy {self.name}"
         model, tokenizer = load_checkpoint(name_or_path, option)
         self.usual_workers = _CPU_WORKERS if model.device.type == "cpu" else _GPU_WORKERS
         self._window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        self._decoder = Decoder(model, tokenizer, sampling)
+        self._decoder = Decoder(model, tokenizer, sampling, timeout)
         self._chat = Chat(tokenizer, self._decoder.end_tokens, option)
         self._params = asdict(self._decoder.decoding) | {
             "device": model.device.type,
@@ -76,8 +79,8 @@ class HfPolicy(Policy):
         if room < 1:
             return [self._too_long(row) for row in rows]
         try:
-            prompts = [row.prompt for row in rows]
-            return list(map(self._chat.reply, prompts, self._decoder.generate(rows, room)))
+            generated = zip(rows, self._decoder.generate(rows, room), strict=True)
+            return [self._reply(row, tokens, room) for row, tokens in generated]
         except torch.OutOfMemoryError:
             if len(rows) == 1:
                 size = len(rows[0].prompt)
@@ -86,10 +89,15 @@ class HfPolicy(Policy):
         half = len(rows) // 2
         return [*self._generate(rows[:half], room), *self._generate(rows[half:], room)]
 
+    def _reply(self, row: Row, tokens: list[int], room: int) -> Reply | PolicyError:
+        if self._timeout and len(tokens) < room and tokens[-1] not in self._decoder.end_tokens:
+            return timed_out("the model", self._timeout)
+        return self._chat.reply(row.prompt, tokens)
+
     def _too_long(self, row: Row) -> PolicyError:
         return PolicyError(
-            f"the prompt has {len(row.prompt)} tokens, and the model's context window holds "
-            f"{self._window}: lower --max-steps or --max-tokens"
+            f"context overflow: the prompt has {len(row.prompt)} tokens, and the model's context "
+            f"window holds {self._window}: lower --max-steps or --max-tokens"
         )
 
 

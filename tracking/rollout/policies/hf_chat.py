@@ -8,7 +8,8 @@ import jinja2
 from tracking.episode import Message
 from tracking.errors import InputError, first_line
 from tracking.rollout.policies.base import Reply, flat_prompt
-from tracking.rollout.policies.model_text import encodable, finish_reason, split_reasoning
+from tracking.rollout.policies.model_text import encodable, finish_reason
+from tracking.rollout.reasoning import CLOSE, OPEN
 
 _PLACEHOLDER = "ROLLBOOK-ANSWER"
 
@@ -58,16 +59,24 @@ class Chat:
 
     def reply(self, context: Sequence[int], said: Sequence[int]) -> Reply:
         ended = said[-1] in self.ends
-        text = self._tokenizer.decode(said[:-1] if ended else said, skip_special_tokens=True)
-        opened = self._tokenizer.decode(context[-8:]).rstrip().endswith("<think>")
-        reasoning, completion = split_reasoning(text, opened)
+        completion = self._decode(said[:-1] if ended else said)
         return Reply(
             completion,
-            reasoning=reasoning,
             finish_reason=finish_reason("stop" if ended else "length", completion),
             input_tokens=len(context),
             output_tokens=len(said),
+            starts_in_reasoning=self._tokenizer.decode(context[-16:]).rstrip().endswith(OPEN),
         )
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        """Without special tokens, except the think tags, which some tokenizers count as such."""
+        text = str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        whole = str(self._tokenizer.decode(tokens))
+        if all(text.count(tag) == whole.count(tag) for tag in (OPEN, CLOSE)):
+            return text
+        added = self._tokenizer.added_tokens_decoder.items()
+        hidden = {i for i, token in added if token.special and token.content not in (OPEN, CLOSE)}
+        return str(self._tokenizer.decode([token for token in tokens if token not in hidden]))
 
     def _render(self, messages: Sequence[Message]) -> str:
         return str(

@@ -46,7 +46,10 @@ class Row:
 
 
 class Decoder:
-    def __init__(self, model: Any, tokenizer: Any, sampling: Sampling) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, sampling: Sampling, timeout: float | None
+    ) -> None:
+        """A batch stops at the first token after `timeout` seconds."""
         own = model.generation_config
         self.decoding = Decoding.resolve(sampling, own)
         ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
@@ -59,6 +62,7 @@ class Decoder:
             eos_token_id=self.end_tokens or None,
             pad_token_id=min(self.end_tokens, default=0),
             use_cache=True,
+            max_time=timeout,
         )
 
     def generate(self, rows: Sequence[Row], limit: int) -> list[list[int]]:

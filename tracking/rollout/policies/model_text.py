@@ -11,11 +11,3 @@ def encodable(value: Any) -> Any:
 def finish_reason(given: str | None, completion: str) -> str | None:
     """`empty` for a reply that says nothing, unless there is a better reason for that."""
     return "empty" if given in ("stop", None) and not completion.strip() else given
-
-
-def split_reasoning(text: str, opened_by_prompt: bool = False) -> tuple[str | None, str]:
-    """The thinking and the answer, so that an action that was only considered is not taken."""
-    if not (opened_by_prompt or text.lstrip().startswith("<think>")):
-        return None, text
-    thinking, _, answer = text.partition("</think>")
-    return thinking.strip().removeprefix("<think>").strip(), answer.lstrip()

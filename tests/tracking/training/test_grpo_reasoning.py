@@ -1,0 +1,45 @@
+"""The real TRL rewards a model's answer and not its draft, as an evaluation does."""
+
+import pytest
+import torch
+
+import rollbook
+from tests.toys import Counter
+from tests.tracking.rollout.test_hf_models import TEMPLATE, make_tokenizer, save_model
+from tests.tracking.training.trainers import logged, make_trainer
+from tracking.api.look import show_run
+from tracking.training.speaker import Speaker
+
+DRAFT, FINAL = '[{"add": 9}]', '[{"add": 2}]'
+
+
+@pytest.mark.parametrize("mode", ["plan", "turns"])
+@pytest.mark.parametrize(
+    ("text", "template_opens", "is_solved"),
+    [
+        (f"<think>{DRAFT}? no</think>{FINAL}", False, True),
+        (f"{DRAFT}? no</think>{FINAL}", True, True),
+        (f"Perhaps {FINAL}, or", True, False),
+    ],
+)
+def test_the_answer_is_rewarded_and_the_text_is_stored_word_for_word(
+    mode, text, template_opens, is_solved, monkeypatch
+):
+    save_model("tiny", TEMPLATE + "<think>\n" * template_opens, window=2048)
+    tokens = make_tokenizer().encode(text, add_special_tokens=False)
+    inputs = rollbook.grpo_inputs(Counter, "0,3", mode=mode, max_steps=1)
+    trainer = make_trainer(inputs, max_steps=1, max_completion_length=len(tokens))
+
+    # Only the sampling is replaced: a model with random weights never writes a tag.
+    def generate(input_ids, **_):
+        return torch.cat([input_ids, torch.tensor([tokens] * len(input_ids))], 1)
+
+    monkeypatch.setattr(trainer.model, "generate", generate)
+    monkeypatch.setattr(Speaker, "speak", lambda _, contexts: dict.fromkeys(contexts, tokens))
+    rollbook.track(trainer, "think", held_out=[], mlflow=False)
+    trainer.train()
+
+    unparsed = 0.0 if mode == "plan" else -0.25
+    assert logged(trainer) == {1: 1.75 if is_solved else unparsed}
+    turns = [turn for episode in show_run("think").episodes() for turn in episode.turns]
+    assert {(turn.completion, turn.parsed_ok) for turn in turns} == {(text, is_solved)}
