@@ -1,10 +1,12 @@
 """How every command ends: one line on stderr and an exit code, never a traceback for bad input."""
 
 import logging
+import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import click
@@ -13,6 +15,7 @@ from tracking.errors import RollbookError
 from tracking.reports.text import one_line
 
 from .garbage import sparing_imports
+from .stdout import checked_stdout
 
 INTERRUPTED = 130
 
@@ -20,6 +23,10 @@ INTERRUPTED = 130
 class RollbookGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        with _short_errors(), checked_stdout():
+            return super().main(*args, **kwargs)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _short_errors():
@@ -32,7 +39,7 @@ class RollbookGroup(click.Group):
         for stop in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(stop) is signal.SIG_DFL:  # and not ignored, as under nohup
                 signal.signal(stop, signal.default_int_handler)
-        with _short_errors(), sparing_imports():
+        with _short_errors(), _repeating_lost_interrupts(), sparing_imports():
             return super().invoke(ctx)
 
 
@@ -51,12 +58,39 @@ def _short_errors() -> Iterator[None]:
         _fail("Interrupted.", INTERRUPTED)
 
 
+@contextmanager
+def _repeating_lost_interrupts() -> Iterator[None]:
+    """Python drops a Ctrl-C that arrives in a `__del__` or in the garbage collector's callback."""
+    usual = sys.unraisablehook
+
+    def hook(lost: "sys.UnraisableHookArgs") -> None:
+        stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        heard = [stop for stop in stops if signal.getsignal(stop) is signal.default_int_handler]
+        if lost.exc_type is KeyboardInterrupt and heard:
+            again = threading.Timer(0.05, os.kill, (os.getpid(), heard[0]))
+            again.daemon = True
+            again.start()
+        else:
+            usual(lost)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual
+
+
 class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        click.echo(prefix + one_line(record.getMessage()), err=True)
+        _tell(prefix + record.getMessage())
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    click.echo(one_line(message), err=True)
+    _tell(message)
     sys.exit(code)
+
+
+def _tell(message: str) -> None:
+    with suppress(OSError):  # a log file on a full disk is no reason to stop a run
+        click.echo(one_line(message), err=True)

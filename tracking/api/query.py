@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from sys import getsizeof
 from typing import Any
 
+from tracking.errors import InputError
 from tracking.files import replacing
 from tracking.reports.query_output import write_rows
 from tracking.settings import Home, StrPath
@@ -12,10 +14,24 @@ from tracking.store.database import Store
 from tracking.store.query import Answer, run_query
 
 
-def query(sql: str, *, home: StrPath | None = None) -> list[dict[str, Any]]:
-    """The rows of one SELECT over the views, each a dictionary. It cannot change the store."""
+def query(sql: str, *, home: StrPath | None = None, max_mb: float = 1000) -> list[dict[str, Any]]:
+    """The rows of one SELECT over the views, each a dictionary. It cannot change the store.
+
+    A result that takes more than `max_mb` megabytes of memory is refused.
+    """
+    found: list[dict[str, Any]] = []
+    size = 0
     with open_query(sql, home) as (columns, rows):
-        return [dict(zip(columns, row, strict=True)) for row in rows]
+        for row in rows:
+            found.append(record := dict(zip(columns, row, strict=True)))
+            size += sum(map(getsizeof, row), getsizeof(record))
+            if size > max_mb * 1e6:
+                found.clear()  # a notebook keeps the traceback, and with it this list
+                raise InputError(
+                    f"the query's result takes more than {max_mb:,} MB of memory: add a LIMIT, "
+                    "raise max_mb, or write it to a file with 'rollbook sql --output'"
+                )
+    return found
 
 
 @contextmanager

@@ -1,9 +1,11 @@
-"""Rows in the formats that `sql` and `export` offer."""
+"""Rows in the formats that `sql` and `export` offer. None holds all the rows in memory."""
 
+import codecs
 import csv
-import io
+import pickle
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from pathlib import Path
 from typing import IO, Any
 
 from tracking.reports.strict_json import strict_json
@@ -21,19 +23,13 @@ def write_rows(columns: Sequence[str], rows: Rows, form: str, output: IO[bytes])
 
 
 def write_typed_parquet(columns: Mapping[str, type], rows: Rows, output: IO[bytes]) -> None:
-    """With each column's type known, the rows need not all be in memory at once."""
+    """With each column's type known, the rows can be written as they come."""
     import pyarrow
-    import pyarrow.parquet
 
     kinds = {int: pyarrow.int64(), float: pyarrow.float64(), str: pyarrow.string()}
-    schema = pyarrow.schema([(_utf8(name), kinds[kind]) for name, kind in columns.items()])
-    with pyarrow.parquet.ParquetWriter(output, schema) as writer:
-        for group in _row_groups(rows):
-            arrays = [
-                [_utf8(value) for value in values] if kind is str else values
-                for kind, values in zip(columns.values(), zip(*group, strict=True), strict=True)
-            ]
-            writer.write_table(pyarrow.table(arrays, schema=schema))
+    _write_row_groups(
+        {name: kinds[kind] for name, kind in columns.items()}, _row_groups(rows), output
+    )
 
 
 def spreadsheet_cell(value: Any) -> Any:
@@ -49,7 +45,7 @@ def _row_groups(rows: Rows) -> Iterator[list[Sequence[Any]]]:
     group, text = [], 0
     for row in rows:
         group.append(row)
-        text += sum(len(value) for value in row if isinstance(value, str))
+        text += sum(len(value) if isinstance(value, str | bytes) else 8 for value in row)
         if len(group) == _ROW_GROUP_ROWS or text > _ROW_GROUP_TEXT:
             yield group
             group, text = [], 0
@@ -61,21 +57,14 @@ def _utf8(value: Any) -> bytes | None:
     return None if value is None else str(value).encode(errors="backslashreplace")
 
 
-@contextmanager
-def _as_text(output: IO[bytes]) -> Iterator[IO[str]]:
-    text = io.TextIOWrapper(output, encoding="utf-8", errors="backslashreplace", newline="")
-    try:
-        yield text
-    finally:
-        text.detach()  # flushes, and leaves `output` open
-
-
 def _write_table(columns: Sequence[str], rows: Rows, output: IO[bytes]) -> None:
-    values = list(rows)
+    """A long table is aligned a group of rows at a time, so a column may widen further down."""
+    groups = _row_groups(rows)
+    first = next(groups, [])
     numeric = {
         index
         for index in range(len(columns))
-        if all(isinstance(row[index], int | float | None) for row in values)
+        if all(isinstance(row[index], int | float | None) for row in first)
     }
     limit = _MAX_CELL if len(columns) > 1 else None
 
@@ -84,10 +73,15 @@ def _write_table(columns: Sequence[str], rows: Rows, output: IO[bytes]) -> None:
             return "NULL"
         return f"{value:.10g}" if isinstance(value, float) else one_line(str(value), limit)
 
-    with _as_text(output) as text:
-        print(
-            table(columns, ([cell(value) for value in row] for row in values), numeric), file=text
-        )
+    def aligned(header: Sequence[str], group: Rows) -> str:
+        return table(header, ([cell(value) for value in row] for row in group), numeric) + "\n"
+
+    text = aligned(columns, first)
+    output.write(text.encode())
+    for group in groups:
+        rule = text.split("\n", 2)[1]  # as the header, it keeps the widths so far
+        text = aligned(rule.split("  "), group)
+        output.write(text.split("\n", 2)[2].encode())
 
 
 def _write_csv(columns: Sequence[str], rows: Rows, output: IO[bytes]) -> None:
@@ -96,10 +90,9 @@ def _write_csv(columns: Sequence[str], rows: Rows, output: IO[bytes]) -> None:
     def cell(value: Any) -> Any:
         return spreadsheet_cell(printable(value) if is_terminal and type(value) is str else value)
 
-    with _as_text(output) as text:
-        writer = csv.writer(text)
-        writer.writerow(map(cell, columns))
-        writer.writerows(map(cell, row) for row in rows)
+    writer = csv.writer(codecs.getwriter("utf-8")(output, "backslashreplace"))
+    writer.writerow(map(cell, columns))
+    writer.writerows(map(cell, row) for row in rows)
 
 
 def _write_json(columns: Sequence[str], rows: Rows, output: IO[bytes]) -> None:
@@ -111,18 +104,57 @@ def _write_json(columns: Sequence[str], rows: Rows, output: IO[bytes]) -> None:
 
 
 def _write_parquet(columns: Sequence[str], rows: Rows, output: IO[bytes]) -> None:
+    """A column's type is known only after its last row, so the rows wait in a temporary file."""
+    target = Path(output.name)
+    # Beside the output, because /tmp is often held in memory.
+    with tempfile.TemporaryFile(dir=target.parent if target.is_file() else None) as waiting:
+        types, count = [_ColumnType() for _ in columns], 0
+        for group in _row_groups(rows):
+            for column, values in zip(types, zip(*group, strict=True), strict=True):
+                column.widen(values)
+            pickle.dump(group, waiting)
+            count += 1
+        waiting.seek(0)
+        found = {name: column.type for name, column in zip(columns, types, strict=True)}
+        _write_row_groups(found, (pickle.load(waiting) for _ in range(count)), output)
+
+
+class _ColumnType:
+    """The Arrow type that holds every value so far. Text, if SQLite mixed types in one column."""
+
+    def __init__(self) -> None:
+        import pyarrow
+
+        self.type = pyarrow.null()
+        self._fits_a_float = True
+
+    def widen(self, values: Sequence[Any]) -> None:
+        import pyarrow
+
+        if self.type == pyarrow.string():  # which can hold anything
+            return
+        self._fits_a_float &= all(abs(value) <= 2**53 for value in values if type(value) is int)
+        try:
+            both = [pyarrow.schema({"": kind}) for kind in (self.type, pyarrow.array(values).type)]
+            [self.type] = pyarrow.unify_schemas(both, promote_options="permissive").types
+        except (pyarrow.ArrowException, UnicodeError, OverflowError):
+            self.type = pyarrow.string()
+        if self.type == pyarrow.float64() and not self._fits_a_float:
+            self.type = pyarrow.string()
+
+
+def _write_row_groups(types: Mapping[str, Any], groups: Iterable[Rows], output: IO[bytes]) -> None:
     import pyarrow
     import pyarrow.parquet
 
-    def column(values: list[Any]) -> Any:
-        try:
-            return pyarrow.array(values)
-        except (pyarrow.ArrowException, UnicodeError):  # SQLite lets one column mix its types
-            return pyarrow.array([_utf8(value) for value in values], pyarrow.string())
-
-    values = list(rows)
-    arrays = [column([row[index] for row in values]) for index in range(len(columns))]
-    pyarrow.parquet.write_table(pyarrow.table(arrays, names=list(columns)), output)
+    schema = pyarrow.schema([(_utf8(name), kind) for name, kind in types.items()])
+    with pyarrow.parquet.ParquetWriter(output, schema) as writer:
+        for group in groups:
+            arrays = [
+                [_utf8(value) for value in values] if kind == pyarrow.string() else values
+                for kind, values in zip(schema.types, zip(*group, strict=True), strict=True)
+            ]
+            writer.write_table(pyarrow.table(arrays, schema=schema))
 
 
 _WRITERS: dict[str, Callable[[Sequence[str], Rows, IO[bytes]], None]] = {
