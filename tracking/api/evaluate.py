@@ -102,7 +102,7 @@ def replay_plan(
             raise InputError(f"--env {env} takes no plans: use 'rollbook evaluate'")
         settings = RolloutSettings.check(instance, mode="plan", **options)
         facts = source.describe(instance, settings.scenario)
-        plan = instance.parse_plan(text)
+        plan = instance.parse_plan(instance.strip_reasoning(text))
     problems = "; ".join(plan.problems[:_MAX_PROBLEMS_SHOWN])
     if len(plan.problems) > _MAX_PROBLEMS_SHOWN:
         problems += f"; and {len(plan.problems) - _MAX_PROBLEMS_SHOWN} more"

@@ -17,6 +17,7 @@ from tracking.rollout.loading import EnvLike, EnvSource, PolicyLike, load_env, l
 from tracking.rollout.loop import EpisodeSpec, play_episode
 from tracking.rollout.policies.base import Policy
 from tracking.rollout.policies.function import FunctionPolicy
+from tracking.rollout.reasoning import THINK_TAGS
 from tracking.rollout.settings import RolloutSettings
 from tracking.values import plain, total
 
@@ -165,6 +166,7 @@ def _faults(episode: Episode, again: Episode) -> Iterator[tuple[str, str]]:
 
 def _comparable(episode: Episode) -> dict[str, Any]:
     record = episode.model_dump()
+    record["metadata"].pop(THINK_TAGS, None)  # the policy's, which a replay does not repeat
     prompts = [turn["messages"][-1] for turn in record.pop("turns")]
     return {"steps": record.pop("steps"), "prompts": prompts} | record
 

@@ -5,6 +5,7 @@ import pytest
 
 from rollbook import Environment, InputError, Start, Transition, check_env
 from tests.toys import Counter, add_one
+from tracking.rollout.policies.function import FunctionPolicy
 
 
 class Unseeded(Counter):
@@ -78,6 +79,11 @@ def test_each_fault_is_named(env, words):
 
 def test_a_policy_that_samples_is_not_the_environments_fault():
     assert check_env(Counter, lambda: f'{{"add": {random.randint(0, 2)}}}') is None
+
+
+def test_a_policy_that_reasons_is_not_the_environments_fault(monkeypatch):
+    monkeypatch.setattr(FunctionPolicy, "stores_reasoning_apart", True)  # as `openai:` does
+    assert check_env(Counter, lambda: '<think>{"add": 9}?</think>{"add": 1}') is None
 
 
 def test_the_built_in_environments_pass():
