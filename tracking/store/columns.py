@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from sqlalchemy import Connection, Integer, cast, func, select
 
+from tracking.overflow import is_context_overflow
 from tracking.store.arrays import Flags, Floats, Integers, Places, Texts, decoded, fetch
 from tracking.store.database import Store
 from tracking.store.episodes import PLAN_ORDER
+from tracking.store.first_prompts import fill_hashes, stored_hashes
 from tracking.store.scope import Condition, counted, select_counted
 from tracking.store.tables import episodes, outcomes, steps, terms, turns
 from tracking.store.term_sums import TermSums, read_term_sums, summable
@@ -38,7 +40,13 @@ class EpisodeColumns:
 
     ids: Integers
     tasks: Texts
+    seeds: Floats
+    prompt_hashes: Integers
+    """Of the first prompt without its system message, or `NO_PROMPT`."""
+    system_hashes: Integers
     status: Texts
+    overflowed: Flags
+    """The errors that are context overflows."""
     reward: Floats
     success: Floats
     score: Floats
@@ -75,17 +83,21 @@ def read_columns(
 ) -> EpisodeColumns:
     """The episodes that count for a run, or only those from one training step to another."""
     columns = episodes.c
-    query = select(
-        *columns["episode_id", "task", "status", "total_reward_kind", "score_kind"],
-        *columns["total_reward", "success", "score", "step_count"],
-    )
     chosen = counted(run_id)
     if train_steps:
         chosen &= columns.train_step.between(*train_steps)
     with store.reading() as connection:
+        query = select(
+            columns.episode_id,
+            *stored_hashes(connection),
+            *columns["task", "status", "error", "total_reward_kind", "score_kind"],
+            *columns["total_reward", "success", "score", "step_count", "seed"],
+        )
         query = query.where(chosen).order_by(*PLAN_ORDER)
-        ids, *head = fetch(connection, query, int, *[object] * 4, *[float] * 4)
-        tasks, status = decoded(head.pop(0)), decoded(head.pop(0))
+        kinds = (*[int] * 3, *[object] * 5, *[float] * 5)
+        ids, prompt_hashes, system_hashes, *head, seeds = fetch(connection, query, *kinds)
+        fill_hashes(connection, ids, prompt_hashes, system_hashes)
+        tasks, status, errors = decoded(head.pop(0)), decoded(head.pop(0)), head.pop(0)
         if len(ids):  # a few steps' rollouts lie together: this spares a search of the whole run
             chosen &= columns.episode_id.between(int(ids.min()), int(ids.max()))
         places = Places(ids)
@@ -104,7 +116,11 @@ def read_columns(
     return EpisodeColumns(
         ids=ids,
         tasks=tasks,
+        seeds=seeds,
+        prompt_hashes=prompt_hashes,
+        system_hashes=system_hashes,
         status=status,
+        overflowed=errored & _overflows(errors),
         reward=reward,
         success=success,
         score=score,
@@ -159,6 +175,12 @@ def read_step_terms(store: Store, run_id: str) -> dict[tuple[str, int | None], f
     with store.reading() as connection:
         rows = connection.execute(query.group_by(terms.c.term, terms.c.step))
         return {(term, step): paid for term, step, paid in rows if paid is not None}
+
+
+def _overflows(errors: Texts) -> Flags:
+    listed = errors.tolist()
+    found = {text for text in set(listed) if text and is_context_overflow(text)}
+    return np.fromiter(map(found.__contains__, listed), np.bool_, len(listed))
 
 
 def _count_non_finite(kinds: Texts) -> int:

@@ -9,11 +9,16 @@ from tracking.episode import Episode
 from tracking.errors import InputError
 from tracking.store import bulk, tables
 from tracking.store.database import Store
+from tracking.store.first_prompts import HASH_COLUMNS, prompt_hashes
 from tracking.store.rows import COLUMNS, from_rows, to_rows
 
 _READ_AT_ONCE = 200
 _WRITTEN = {table: ("episode_id", *columns) for table, columns in COLUMNS.items()} | {
-    tables.episodes: ("episode_id", "run_id", "position", "superseded", *COLUMNS[tables.episodes])
+    tables.episodes: (
+        *("episode_id", "run_id", "position", "superseded"),
+        *HASH_COLUMNS,
+        *COLUMNS[tables.episodes],
+    )
 }
 
 PLAN_ORDER = (tables.episodes.c.position, tables.episodes.c.episode_id)
@@ -33,8 +38,8 @@ def add_episodes(
     # Before the transaction, so that other writers wait only for the database's own work.
     heads, *parts = zip(*(to_rows(episode) for _, episode in episodes), strict=True)
     heads = tuple(
-        [(run_id, position, False, *head)]
-        for (position, _), [head] in zip(episodes, heads, strict=True)
+        [(run_id, position, False, *prompt_hashes(episode), *head)]
+        for (position, episode), [head] in zip(episodes, heads, strict=True)
     )
     with store.writing() as connection:
         ids = bulk.new_episode_ids(connection, len(episodes))

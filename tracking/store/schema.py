@@ -7,7 +7,7 @@ from sqlalchemy import Connection, inspect, text
 from tracking.errors import RollbookError
 from tracking.store.engines import lock_out_others
 
-REVISION = "0002"
+REVISION = "0003"
 """The newest migration. Stated here so that opening a store need not import Alembic."""
 VERSION_TABLE = "rb_version"
 

@@ -107,6 +107,9 @@ episodes = Table(
     *_number("score"),
     Column("success", Boolean),
     Column("step_count", Integer, nullable=False),
+    # See first_prompts.py. Null for an episode that was stored before these columns existed.
+    Column("prompt_hash", BigInteger),
+    Column("system_hash", BigInteger),
     Index("rb_episodes_by_run", "run_id"),
     Index(
         "rb_episodes_once",

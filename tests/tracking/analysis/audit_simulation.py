@@ -18,6 +18,7 @@ from tracking.analysis.audit.results import Finding
 from tracking.run import Run
 from tracking.store.audit_columns import NO_ANSWER, AuditColumns
 from tracking.store.columns import EpisodeColumns
+from tracking.store.first_prompts import NO_PROMPT
 
 SUBGOALS = 4
 
@@ -202,7 +203,11 @@ def as_pool(episodes):
     columns = EpisodeColumns(
         ids=np.arange(1, count + 1),
         tasks=of("task", object),
+        seeds=of("seed"),
+        prompt_hashes=np.full(count, NO_PROMPT),
+        system_hashes=np.full(count, NO_PROMPT),
         status=np.full(count, "ok", dtype=object),
+        overflowed=np.zeros(count, dtype=np.bool_),
         reward=reward,
         success=of("success"),
         score=of("score"),

@@ -169,14 +169,16 @@ def test_rows_that_go_missing_are_noticed_and_the_run_is_undone(team):
     assert not any(contents(team).values())
 
 
-def test_a_store_of_an_older_schema_is_copied_and_stays_old(team):
-    saved, mine = ROOT / "tests/data/stores/0001.sqlite", Path("old/rollbook.db")
+@pytest.mark.parametrize("revision", ["0001", "0002"])
+def test_a_store_of_an_older_schema_is_copied_and_stays_old(team, revision):
+    saved, mine = ROOT / f"tests/data/stores/{revision}.sqlite", Path("old/rollbook.db")
     mine.parent.mkdir()
     shutil.copy(saved, mine)
     assert len(copy(team, "old").copied) == 4
     assert (list(mine.parent.iterdir()), mine.read_bytes()) == ([mine], saved.read_bytes())
     Store(Home.locate("old"), write=True).close()
     assert contents(team) == contents(Home.locate("old"))
+    assert len(copy(team, "old").unchanged) == 4
 
 
 def test_both_ends_must_be_there(team):

@@ -1,0 +1,515 @@
+SELECT pg_catalog.set_config('search_path', '', false);
+CREATE TABLE public.rb_details (
+    episode_id bigint NOT NULL,
+    truth text,
+    metadata text,
+    messages text NOT NULL,
+    transcript text NOT NULL
+);
+CREATE TABLE public.rb_episodes (
+    episode_id bigint NOT NULL,
+    run_id text NOT NULL,
+    superseded boolean NOT NULL,
+    task text NOT NULL,
+    status text NOT NULL,
+    total_reward double precision,
+    total_reward_kind text,
+    env_reward double precision,
+    env_reward_kind text,
+    terminal_reward double precision,
+    terminal_reward_kind text,
+    score double precision,
+    score_kind text,
+    success boolean,
+    step_count integer NOT NULL,
+    "position" bigint,
+    seed bigint,
+    sample bigint,
+    train_step bigint,
+    scenario text,
+    difficulty text,
+    group_id text,
+    split text,
+    error text,
+    prompt_hash bigint,
+    system_hash bigint
+);
+CREATE TABLE public.rb_runs (
+    run_id text NOT NULL,
+    label text NOT NULL,
+    kind text NOT NULL,
+    status text NOT NULL,
+    env_traits text NOT NULL,
+    params text NOT NULL,
+    provenance text NOT NULL,
+    env text,
+    env_version text,
+    policy text,
+    error text,
+    checkpoint_path text,
+    mlflow_run_id text,
+    parent_run_id text,
+    checkpoint_step bigint,
+    created_at timestamp with time zone NOT NULL,
+    finished_at timestamp with time zone
+);
+CREATE VIEW public.episode_details AS
+ SELECT e.episode_id,
+    e.run_id,
+    r.label,
+    d.truth,
+    d.metadata
+   FROM ((public.rb_episodes e
+     JOIN public.rb_runs r ON ((r.run_id = e.run_id)))
+     JOIN public.rb_details d ON ((d.episode_id = e.episode_id)))
+  WHERE (NOT e.superseded);
+CREATE VIEW public.episodes AS
+ SELECT e.episode_id,
+    e.run_id,
+    r.label,
+    e.task,
+    e.seed,
+    e.sample,
+    e.scenario,
+    e.difficulty,
+    e.status,
+    e.error,
+        CASE
+            WHEN (e.status <> 'error'::text) THEN e.total_reward
+            ELSE NULL::double precision
+        END AS total_reward,
+        CASE
+            WHEN (e.status <> 'error'::text) THEN e.env_reward
+            ELSE NULL::double precision
+        END AS env_reward,
+        CASE
+            WHEN (e.status <> 'error'::text) THEN e.terminal_reward
+            ELSE NULL::double precision
+        END AS terminal_reward,
+        CASE
+            WHEN (e.status <> 'error'::text) THEN (e.success)::integer
+            ELSE NULL::integer
+        END AS success,
+        CASE
+            WHEN (e.status <> 'error'::text) THEN e.score
+            ELSE NULL::double precision
+        END AS score,
+    e.step_count,
+    e.train_step,
+    e.group_id,
+    e.split
+   FROM (public.rb_episodes e
+     JOIN public.rb_runs r ON ((r.run_id = e.run_id)))
+  WHERE (NOT e.superseded);
+CREATE TABLE public.rb_metrics (
+    metric_id bigint NOT NULL,
+    run_id text NOT NULL,
+    superseded boolean NOT NULL,
+    name text NOT NULL,
+    step bigint,
+    value double precision,
+    value_kind text,
+    logged_at timestamp with time zone NOT NULL
+);
+CREATE VIEW public.metrics AS
+ SELECT m.run_id,
+    r.label,
+    m.name,
+    m.step,
+    m.value
+   FROM (public.rb_metrics m
+     JOIN public.rb_runs r ON ((r.run_id = m.run_id)))
+  WHERE (NOT m.superseded);
+CREATE TABLE public.rb_outcomes (
+    episode_id bigint NOT NULL,
+    "position" integer NOT NULL,
+    name text NOT NULL,
+    value double precision,
+    value_kind text
+);
+CREATE VIEW public.outcomes AS
+ SELECT e.episode_id,
+    e.run_id,
+    r.label,
+    o.name,
+        CASE
+            WHEN (e.status <> 'error'::text) THEN o.value
+            ELSE NULL::double precision
+        END AS value
+   FROM ((public.rb_episodes e
+     JOIN public.rb_runs r ON ((r.run_id = e.run_id)))
+     JOIN public.rb_outcomes o ON ((o.episode_id = e.episode_id)))
+  WHERE (NOT e.superseded);
+CREATE SEQUENCE public.rb_episodes_episode_id_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1;
+ALTER SEQUENCE public.rb_episodes_episode_id_seq OWNED BY public.rb_episodes.episode_id;
+CREATE TABLE public.rb_leases (
+    run_id text NOT NULL,
+    token text NOT NULL,
+    machine text NOT NULL,
+    pid bigint NOT NULL,
+    process_started double precision NOT NULL,
+    renewed_at timestamp with time zone NOT NULL,
+    receipt text
+);
+CREATE SEQUENCE public.rb_metrics_metric_id_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1;
+ALTER SEQUENCE public.rb_metrics_metric_id_seq OWNED BY public.rb_metrics.metric_id;
+CREATE TABLE public.rb_plans (
+    run_id text NOT NULL,
+    plan text NOT NULL
+);
+CREATE TABLE public.rb_steps (
+    episode_id bigint NOT NULL,
+    step integer NOT NULL,
+    turn bigint,
+    reward double precision,
+    reward_kind text,
+    done boolean,
+    action_label text,
+    action text,
+    observation text,
+    info text
+);
+CREATE TABLE public.rb_terms (
+    episode_id bigint NOT NULL,
+    "position" integer NOT NULL,
+    step integer,
+    term text NOT NULL,
+    value double precision,
+    value_kind text
+);
+CREATE TABLE public.rb_turns (
+    episode_id bigint NOT NULL,
+    turn integer NOT NULL,
+    messages text NOT NULL,
+    prompt_shared integer,
+    prompt_start integer,
+    prompt_length integer,
+    completion_start integer,
+    completion_length integer,
+    reasoning_start integer,
+    reasoning_length integer,
+    finish_reason text,
+    parsed_ok boolean,
+    latency_s double precision,
+    latency_s_kind text,
+    input_tokens bigint,
+    output_tokens bigint
+);
+CREATE TABLE public.rb_version (
+    version_num character varying(32) NOT NULL
+);
+CREATE VIEW public.reward_terms AS
+ SELECT e.episode_id,
+    e.run_id,
+    r.label,
+    t.step,
+    t.term,
+        CASE
+            WHEN (e.status <> 'error'::text) THEN t.value
+            ELSE NULL::double precision
+        END AS value
+   FROM ((public.rb_episodes e
+     JOIN public.rb_runs r ON ((r.run_id = e.run_id)))
+     JOIN public.rb_terms t ON ((t.episode_id = e.episode_id)))
+  WHERE (NOT e.superseded);
+CREATE VIEW public.runs AS
+ SELECT r.run_id,
+    r.label,
+    r.kind,
+    r.env,
+    r.env_version,
+    r.policy,
+        CASE
+            WHEN ((r.status = 'running'::text) AND (NOT (EXISTS ( SELECT 1
+               FROM public.rb_leases l
+              WHERE ((l.run_id = r.run_id) AND (l.renewed_at > (now() - '00:01:00'::interval)) AND (strpos(COALESCE(current_setting('rollbook.dead_leases'::text, true), ''::text), l.token) = 0)))))) THEN 'interrupted'::text
+            ELSE r.status
+        END AS status,
+    r.parent_run_id,
+    r.checkpoint_step,
+    r.checkpoint_path,
+    r.mlflow_run_id,
+    r.created_at,
+    r.finished_at,
+    r.params,
+    r.provenance
+   FROM public.rb_runs r;
+CREATE VIEW public.steps AS
+ SELECT e.episode_id,
+    e.run_id,
+    r.label,
+    s.step,
+    s.turn,
+    s.action,
+    s.action_label,
+    s.reward,
+    (s.done)::integer AS done,
+    s.observation,
+    s.info
+   FROM ((public.rb_episodes e
+     JOIN public.rb_runs r ON ((r.run_id = e.run_id)))
+     JOIN public.rb_steps s ON ((s.episode_id = e.episode_id)))
+  WHERE (NOT e.superseded);
+CREATE VIEW public.turns AS
+ SELECT e.episode_id,
+    e.run_id,
+    r.label,
+    t.turn,
+    (substr(d.transcript, 1, t.prompt_shared) || substr(d.transcript, (t.prompt_start + 1), t.prompt_length)) AS prompt,
+    substr(d.transcript, (t.completion_start + 1), t.completion_length) AS completion,
+    substr(d.transcript, (t.reasoning_start + 1), t.reasoning_length) AS reasoning,
+    t.finish_reason,
+    (t.parsed_ok)::integer AS parsed_ok,
+    t.latency_s,
+    t.input_tokens,
+    t.output_tokens
+   FROM (((public.rb_episodes e
+     JOIN public.rb_runs r ON ((r.run_id = e.run_id)))
+     JOIN public.rb_turns t ON ((t.episode_id = e.episode_id)))
+     LEFT JOIN public.rb_details d ON ((d.episode_id = e.episode_id)))
+  WHERE (NOT e.superseded);
+ALTER TABLE ONLY public.rb_episodes ALTER COLUMN episode_id SET DEFAULT nextval('public.rb_episodes_episode_id_seq'::regclass);
+ALTER TABLE ONLY public.rb_metrics ALTER COLUMN metric_id SET DEFAULT nextval('public.rb_metrics_metric_id_seq'::regclass);
+INSERT INTO public.rb_details VALUES (1, '{"mass":"﷐inf"}', '{"note":"kept"}', '[[{"role":"user","content":0},0,1]]', '?!');
+INSERT INTO public.rb_details VALUES (2, NULL, NULL, '[]', '');
+INSERT INTO public.rb_details VALUES (3, NULL, NULL, '[]', '');
+INSERT INTO public.rb_details VALUES (4, '{"mass":"﷐inf"}', '{"note":"kept"}', '[[{"role":"user","content":0},0,1]]', '?!');
+INSERT INTO public.rb_details VALUES (5, NULL, NULL, '[[{"role":"system","content":0},8,36],[{"role":"user","content":0},52,25],[{"role":"assistant","content":0},90,10],[{"role":"user","content":0},108,25]]', 'System:
+Reach the target. Answer {"add": N}.
+User:
+{"count": 0, "target": 2}
+Assistant:
+{"add": 1}
+User:
+{"count": 1, "target": 2}
+Assistant:');
+INSERT INTO public.rb_details VALUES (6, NULL, NULL, '[[{"role":"system","content":0},8,36],[{"role":"user","content":0},52,25],[{"role":"assistant","content":0},90,10],[{"role":"user","content":0},108,25],[{"role":"assistant","content":0},146,10],[{"role":"user","content":0},164,25]]', 'System:
+Reach the target. Answer {"add": N}.
+User:
+{"count": 0, "target": 3}
+Assistant:
+{"add": 1}
+User:
+{"count": 1, "target": 3}
+Assistant:
+{"add": 1}
+User:
+{"count": 2, "target": 3}
+Assistant:');
+INSERT INTO public.rb_details VALUES (7, NULL, NULL, '[[{"role":"system","content":0},8,36],[{"role":"user","content":0},52,25],[{"role":"assistant","content":0},90,10],[{"role":"user","content":0},108,25],[{"role":"assistant","content":0},146,10],[{"role":"user","content":0},164,25],[{"role":"assistant","content":0},202,10],[{"role":"user","content":0},220,25]]', 'System:
+Reach the target. Answer {"add": N}.
+User:
+{"count": 0, "target": 4}
+Assistant:
+{"add": 1}
+User:
+{"count": 1, "target": 4}
+Assistant:
+{"add": 1}
+User:
+{"count": 2, "target": 4}
+Assistant:
+{"add": 1}
+User:
+{"count": 3, "target": 4}
+Assistant:');
+INSERT INTO public.rb_episodes VALUES (1, 'b842890ea614', false, 'odd ﷐0000 ﷐d800 奖', 'ok', 1.5, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true, 1, NULL, NULL, 0, NULL, NULL, NULL, NULL, NULL, NULL, 7389643343163579380, 8238016292129134938);
+INSERT INTO public.rb_episodes VALUES (2, 'b842890ea614', false, 'seed-4611686018427387904', 'ok', NULL, 'nan', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, NULL, 4611686018427387904, 0, 3, NULL, NULL, 'g', 'train', NULL, 0, 0);
+INSERT INTO public.rb_episodes VALUES (3, 'b842890ea614', false, 'seed-1', 'error', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, NULL, 1, 0, NULL, NULL, NULL, NULL, NULL, 'boom', 0, 0);
+INSERT INTO public.rb_episodes VALUES (4, 'b834ece8ac2e', false, 'odd ﷐0000 ﷐d800 奖', 'ok', 1.5, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true, 1, NULL, NULL, 0, NULL, NULL, NULL, NULL, NULL, NULL, 7389643343163579380, 8238016292129134938);
+INSERT INTO public.rb_episodes VALUES (5, '9e6319d64407', false, 'seed-0', 'ok', 1.5, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true, 2, 0, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, 387050741913960518, 3265011325187814027);
+INSERT INTO public.rb_episodes VALUES (6, '9e6319d64407', false, 'seed-1', 'ok', 1.25, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true, 3, 1, 1, 0, NULL, NULL, NULL, NULL, NULL, NULL, 4808101507210595438, 3265011325187814027);
+INSERT INTO public.rb_episodes VALUES (7, '9e6319d64407', false, 'seed-2', 'ok', 1, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true, 4, 2, 2, 0, NULL, NULL, NULL, NULL, NULL, NULL, 3294583587597040593, 3265011325187814027);
+INSERT INTO public.rb_metrics VALUES (1, 'b842890ea614', false, 'episode_count', NULL, 3, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (2, 'b842890ea614', false, 'error_episode_count', NULL, 1, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (3, 'b842890ea614', false, 'truncated_episode_count', NULL, 0, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (4, 'b842890ea614', false, 'task_count', NULL, 2, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (5, 'b842890ea614', false, 'non_finite_count', NULL, 1, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (6, 'b842890ea614', false, 'mean_total_reward', NULL, 1.5, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (7, 'b842890ea614', false, 'median_total_reward', NULL, 1.5, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (8, 'b842890ea614', false, 'mean_n_steps', NULL, 0.5, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (9, 'b842890ea614', false, 'parsed_rate', NULL, NULL, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (10, 'b842890ea614', false, 'success_rate_with_errors', NULL, 0.5, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (11, 'b842890ea614', false, 'term/a', NULL, 2, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (12, 'b842890ea614', false, 'term/b', NULL, -0.5, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (13, 'b842890ea614', false, 'success_rate', NULL, 1, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (14, 'b842890ea614', false, 'success_episode_count', NULL, 1, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (15, 'b842890ea614', false, 'reward_success_correlation', NULL, NULL, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (16, 'b842890ea614', false, 'mean_score', NULL, NULL, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (17, 'b842890ea614', false, 'reward_score_correlation', NULL, NULL, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (18, 'b842890ea614', false, 'mean_gap', NULL, 0.5, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (19, 'b842890ea614', false, 'reward_gap_correlation', NULL, NULL, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (20, 'b842890ea614', false, 'safe_rate', NULL, 0, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (21, 'b842890ea614', false, 'safe_episode_count', NULL, 0, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (22, 'b842890ea614', false, 'reward_safe_correlation', NULL, NULL, NULL, '2026-12-26 21:13:33.653223+00');
+INSERT INTO public.rb_metrics VALUES (23, 'b834ece8ac2e', false, 'episode_count', NULL, 1, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (24, 'b834ece8ac2e', false, 'error_episode_count', NULL, 0, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (25, 'b834ece8ac2e', false, 'truncated_episode_count', NULL, 0, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (26, 'b834ece8ac2e', false, 'task_count', NULL, 1, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (27, 'b834ece8ac2e', false, 'non_finite_count', NULL, 0, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (28, 'b834ece8ac2e', false, 'mean_total_reward', NULL, 1.5, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (29, 'b834ece8ac2e', false, 'median_total_reward', NULL, 1.5, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (30, 'b834ece8ac2e', false, 'mean_n_steps', NULL, 1, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (31, 'b834ece8ac2e', false, 'parsed_rate', NULL, NULL, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (32, 'b834ece8ac2e', false, 'success_rate_with_errors', NULL, 1, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (33, 'b834ece8ac2e', false, 'term/a', NULL, 2, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (34, 'b834ece8ac2e', false, 'term/b', NULL, -0.5, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (35, 'b834ece8ac2e', false, 'success_rate', NULL, 1, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (36, 'b834ece8ac2e', false, 'success_episode_count', NULL, 1, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (37, 'b834ece8ac2e', false, 'reward_success_correlation', NULL, NULL, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (38, 'b834ece8ac2e', false, 'mean_score', NULL, NULL, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (39, 'b834ece8ac2e', false, 'reward_score_correlation', NULL, NULL, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (40, 'b834ece8ac2e', false, 'mean_gap', NULL, 0.5, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (41, 'b834ece8ac2e', false, 'reward_gap_correlation', NULL, NULL, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (42, 'b834ece8ac2e', false, 'safe_rate', NULL, 0, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (43, 'b834ece8ac2e', false, 'safe_episode_count', NULL, 0, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (44, 'b834ece8ac2e', false, 'reward_safe_correlation', NULL, NULL, NULL, '2026-12-26 21:13:33.766148+00');
+INSERT INTO public.rb_metrics VALUES (45, '40417549833c', false, 'episode_count', 100, 1, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (46, '40417549833c', false, 'error_episode_count', 100, 0, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (47, '40417549833c', false, 'truncated_episode_count', 100, 0, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (48, '40417549833c', false, 'task_count', 100, 1, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (49, '40417549833c', false, 'non_finite_count', 100, 0, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (50, '40417549833c', false, 'mean_total_reward', 100, 1.5, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (51, '40417549833c', false, 'median_total_reward', 100, 1.5, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (52, '40417549833c', false, 'mean_n_steps', 100, 1, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (53, '40417549833c', false, 'parsed_rate', 100, NULL, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (54, '40417549833c', false, 'success_rate_with_errors', 100, 1, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (55, '40417549833c', false, 'term/a', 100, 2, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (56, '40417549833c', false, 'term/b', 100, -0.5, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (57, '40417549833c', false, 'success_rate', 100, 1, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (58, '40417549833c', false, 'success_episode_count', 100, 1, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (59, '40417549833c', false, 'reward_success_correlation', 100, NULL, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (60, '40417549833c', false, 'mean_score', 100, NULL, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (61, '40417549833c', false, 'reward_score_correlation', 100, NULL, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (62, '40417549833c', false, 'mean_gap', 100, 0.5, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (63, '40417549833c', false, 'reward_gap_correlation', 100, NULL, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (64, '40417549833c', false, 'safe_rate', 100, 0, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (65, '40417549833c', false, 'safe_episode_count', 100, 0, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (66, '40417549833c', false, 'reward_safe_correlation', 100, NULL, NULL, '2026-12-26 21:13:33.77597+00');
+INSERT INTO public.rb_metrics VALUES (67, '9e6319d64407', false, 'episode_count', NULL, 3, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (68, '9e6319d64407', false, 'error_episode_count', NULL, 0, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (69, '9e6319d64407', false, 'truncated_episode_count', NULL, 0, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (70, '9e6319d64407', false, 'task_count', NULL, 3, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (71, '9e6319d64407', false, 'non_finite_count', NULL, 0, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (72, '9e6319d64407', false, 'mean_total_reward', NULL, 1.25, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (73, '9e6319d64407', false, 'median_total_reward', NULL, 1.25, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (74, '9e6319d64407', false, 'mean_n_steps', NULL, 3, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (75, '9e6319d64407', false, 'parsed_rate', NULL, 1, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (76, '9e6319d64407', false, 'success_rate_with_errors', NULL, 1, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (77, '9e6319d64407', false, 'term/cost', NULL, -0.75, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (78, '9e6319d64407', false, 'term/reached', NULL, 2, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (79, '9e6319d64407', false, 'success_rate', NULL, 1, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (80, '9e6319d64407', false, 'success_episode_count', NULL, 3, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (81, '9e6319d64407', false, 'reward_success_correlation', NULL, NULL, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (82, '9e6319d64407', false, 'mean_score', NULL, NULL, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (83, '9e6319d64407', false, 'reward_score_correlation', NULL, NULL, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (84, '9e6319d64407', false, 'mean_gap', NULL, 0, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_metrics VALUES (85, '9e6319d64407', false, 'reward_gap_correlation', NULL, NULL, NULL, '2026-12-26 21:13:34.059839+00');
+INSERT INTO public.rb_outcomes VALUES (1, 0, 'gap', 0.5, NULL);
+INSERT INTO public.rb_outcomes VALUES (1, 1, 'safe', 0, 'flag');
+INSERT INTO public.rb_outcomes VALUES (4, 0, 'gap', 0.5, NULL);
+INSERT INTO public.rb_outcomes VALUES (4, 1, 'safe', 0, 'flag');
+INSERT INTO public.rb_outcomes VALUES (5, 0, 'gap', 0, NULL);
+INSERT INTO public.rb_outcomes VALUES (6, 0, 'gap', 0, NULL);
+INSERT INTO public.rb_outcomes VALUES (7, 0, 'gap', 0, NULL);
+INSERT INTO public.rb_plans VALUES ('9e6319d64407', '{"settings":{"mode":"turns","samples":1,"scenario":null,"difficulty":null,"max_steps":null,"workers":1,"timeout":null,"temperature":null,"top_p":null,"max_tokens":null,"seeds":"0-5"},"env_is_named":true,"policy_is_named":true,"fingerprint":"24ec0450dc687b29","env_fingerprint":"c0248aee5faf4cf1","text":null,"directory":"/","output_dir":null}');
+INSERT INTO public.rb_runs VALUES ('b842890ea614', 'odd', 'log', 'finished', '{"outcomes":{},"lower_is_better":[],"closed_tasks":null}', '{}', '{"packages":{"python":"3.11.7","rollbook":"0.1.0","mlflow":"3.18.2","numpy":"2.4.6","scipy":"1.17.1","vmecpp":"0.9.4","gymnasium":"1.4.0","openenv":"0.10.0","openai":"3.76.1","torch":"2.13.0+cpu","transformers":"5.27.1","peft":"0.22.0","trl":"1.20.0"}}', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '2026-12-26 21:13:33.447629+00', '2026-12-26 21:13:33.653137+00');
+INSERT INTO public.rb_runs VALUES ('40417549833c', 'sft', 'checkpoints', 'finished', '{"outcomes":{},"lower_is_better":[],"closed_tasks":null}', '{}', '{}', 'e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '2026-12-26 21:13:33.670293+00', '2026-12-26 21:13:33.670293+00');
+INSERT INTO public.rb_runs VALUES ('b834ece8ac2e', 'sft', 'log', 'finished', '{"outcomes":{},"lower_is_better":[],"closed_tasks":null}', '{}', '{"packages":{"python":"3.11.7","rollbook":"0.1.0","mlflow":"3.18.2","numpy":"2.4.6","scipy":"1.17.1","vmecpp":"0.9.4","gymnasium":"1.4.0","openenv":"0.10.0","openai":"3.76.1","torch":"2.13.0+cpu","transformers":"5.27.1","peft":"0.22.0","trl":"1.20.0"}}', 'e', NULL, NULL, NULL, NULL, NULL, '40417549833c', 100, '2026-12-26 21:13:33.670293+00', '2026-12-26 21:13:33.766081+00');
+INSERT INTO public.rb_runs VALUES ('9e6319d64407', 'half', 'evaluate', 'failed', '{"outcomes":{},"lower_is_better":[],"closed_tasks":null}', '{"seeds":"0-5","mode":"turns","samples":1,"workers":1,"timeout":600}', '{"packages":{"python":"3.11.7","rollbook":"0.1.0","mlflow":"3.18.2","numpy":"2.4.6","scipy":"1.17.1","vmecpp":"0.9.4","gymnasium":"1.4.0","openenv":"0.10.0","openai":"3.76.1","torch":"2.13.0+cpu","transformers":"5.27.1","peft":"0.22.0","trl":"1.20.0"}}', 'tests.toys:Counter', '1', 'tests.toys:add_one', 'the key has expired', NULL, NULL, NULL, NULL, '2026-12-26 21:13:33.936931+00', '2026-12-26 21:13:34.059768+00');
+INSERT INTO public.rb_steps VALUES (1, 0, NULL, 1.5, NULL, NULL, NULL, '{"add":1}', NULL, NULL);
+INSERT INTO public.rb_steps VALUES (4, 0, NULL, 1.5, NULL, NULL, NULL, '{"add":1}', NULL, NULL);
+INSERT INTO public.rb_steps VALUES (5, 0, 0, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":0,"target":2}', NULL);
+INSERT INTO public.rb_steps VALUES (5, 1, 1, 1.75, NULL, true, '{"add": 1}', '{"add":1}', '{"count":1,"target":2}', NULL);
+INSERT INTO public.rb_steps VALUES (6, 0, 0, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":0,"target":3}', NULL);
+INSERT INTO public.rb_steps VALUES (6, 1, 1, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":1,"target":3}', NULL);
+INSERT INTO public.rb_steps VALUES (6, 2, 2, 1.75, NULL, true, '{"add": 1}', '{"add":1}', '{"count":2,"target":3}', NULL);
+INSERT INTO public.rb_steps VALUES (7, 0, 0, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":0,"target":4}', NULL);
+INSERT INTO public.rb_steps VALUES (7, 1, 1, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":1,"target":4}', NULL);
+INSERT INTO public.rb_steps VALUES (7, 2, 2, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":2,"target":4}', NULL);
+INSERT INTO public.rb_steps VALUES (7, 3, 3, 1.75, NULL, true, '{"add": 1}', '{"add":1}', '{"count":3,"target":4}', NULL);
+INSERT INTO public.rb_terms VALUES (1, 0, 0, 'a', 2, NULL);
+INSERT INTO public.rb_terms VALUES (1, 1, 0, 'b', -0.5, NULL);
+INSERT INTO public.rb_terms VALUES (4, 0, 0, 'a', 2, NULL);
+INSERT INTO public.rb_terms VALUES (4, 1, 0, 'b', -0.5, NULL);
+INSERT INTO public.rb_terms VALUES (5, 0, 0, 'cost', -0.25, NULL);
+INSERT INTO public.rb_terms VALUES (5, 1, 1, 'cost', -0.25, NULL);
+INSERT INTO public.rb_terms VALUES (5, 2, 1, 'reached', 2, NULL);
+INSERT INTO public.rb_terms VALUES (6, 0, 0, 'cost', -0.25, NULL);
+INSERT INTO public.rb_terms VALUES (6, 1, 1, 'cost', -0.25, NULL);
+INSERT INTO public.rb_terms VALUES (6, 2, 2, 'cost', -0.25, NULL);
+INSERT INTO public.rb_terms VALUES (6, 3, 2, 'reached', 2, NULL);
+INSERT INTO public.rb_terms VALUES (7, 0, 0, 'cost', -0.25, NULL);
+INSERT INTO public.rb_terms VALUES (7, 1, 1, 'cost', -0.25, NULL);
+INSERT INTO public.rb_terms VALUES (7, 2, 2, 'cost', -0.25, NULL);
+INSERT INTO public.rb_terms VALUES (7, 3, 3, 'cost', -0.25, NULL);
+INSERT INTO public.rb_terms VALUES (7, 4, 3, 'reached', 2, NULL);
+INSERT INTO public.rb_turns VALUES (1, 0, '[[0,1]]', NULL, NULL, NULL, 1, 1, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (4, 0, '[[0,1]]', NULL, NULL, NULL, 1, 1, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (5, 0, '[[0,2]]', 89, 0, 0, 90, 10, NULL, NULL, NULL, true, 2.741100001912855e-05, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (5, 1, '[[0,4]]', 145, 0, 0, 90, 10, NULL, NULL, NULL, true, 1.1686999982885027e-05, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (6, 0, '[[0,2]]', 89, 0, 0, 90, 10, NULL, NULL, NULL, true, 2.6789999992615776e-05, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (6, 1, '[[0,4]]', 145, 0, 0, 146, 10, NULL, NULL, NULL, true, 1.2007999998786545e-05, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (6, 2, '[[0,6]]', 201, 0, 0, 90, 10, NULL, NULL, NULL, true, 8.91299998784234e-06, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (7, 0, '[[0,2]]', 89, 0, 0, 90, 10, NULL, NULL, NULL, true, 2.441599997382582e-05, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (7, 1, '[[0,4]]', 145, 0, 0, 146, 10, NULL, NULL, NULL, true, 1.0194999958912376e-05, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (7, 2, '[[0,6]]', 201, 0, 0, 202, 10, NULL, NULL, NULL, true, 9.234000003743859e-06, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (7, 3, '[[0,8]]', 257, 0, 0, 90, 10, NULL, NULL, NULL, true, 8.762999982536712e-06, NULL, NULL, NULL);
+INSERT INTO public.rb_version VALUES ('0003');
+SELECT pg_catalog.setval('public.rb_episodes_episode_id_seq', 7, true);
+SELECT pg_catalog.setval('public.rb_metrics_metric_id_seq', 85, true);
+ALTER TABLE ONLY public.rb_details
+    ADD CONSTRAINT rb_details_pkey PRIMARY KEY (episode_id);
+ALTER TABLE ONLY public.rb_episodes
+    ADD CONSTRAINT rb_episodes_pkey PRIMARY KEY (episode_id);
+ALTER TABLE ONLY public.rb_leases
+    ADD CONSTRAINT rb_leases_pkey PRIMARY KEY (run_id);
+ALTER TABLE ONLY public.rb_metrics
+    ADD CONSTRAINT rb_metrics_pkey PRIMARY KEY (metric_id);
+ALTER TABLE ONLY public.rb_outcomes
+    ADD CONSTRAINT rb_outcomes_pkey PRIMARY KEY (episode_id, "position");
+ALTER TABLE ONLY public.rb_plans
+    ADD CONSTRAINT rb_plans_pkey PRIMARY KEY (run_id);
+ALTER TABLE ONLY public.rb_runs
+    ADD CONSTRAINT rb_runs_pkey PRIMARY KEY (run_id);
+ALTER TABLE ONLY public.rb_steps
+    ADD CONSTRAINT rb_steps_pkey PRIMARY KEY (episode_id, step);
+ALTER TABLE ONLY public.rb_terms
+    ADD CONSTRAINT rb_terms_pkey PRIMARY KEY (episode_id, "position");
+ALTER TABLE ONLY public.rb_turns
+    ADD CONSTRAINT rb_turns_pkey PRIMARY KEY (episode_id, turn);
+ALTER TABLE ONLY public.rb_version
+    ADD CONSTRAINT rb_version_pkc PRIMARY KEY (version_num);
+CREATE INDEX rb_episodes_by_run ON public.rb_episodes USING btree (run_id);
+CREATE UNIQUE INDEX rb_episodes_once ON public.rb_episodes USING btree (run_id, "position") WHERE (NOT superseded);
+CREATE INDEX rb_metrics_by_run ON public.rb_metrics USING btree (run_id, step);
+ALTER TABLE ONLY public.rb_details
+    ADD CONSTRAINT rb_details_episode_id_fkey FOREIGN KEY (episode_id) REFERENCES public.rb_episodes(episode_id) ON DELETE CASCADE;
+ALTER TABLE ONLY public.rb_episodes
+    ADD CONSTRAINT rb_episodes_run_id_fkey FOREIGN KEY (run_id) REFERENCES public.rb_runs(run_id) ON DELETE CASCADE;
+ALTER TABLE ONLY public.rb_leases
+    ADD CONSTRAINT rb_leases_run_id_fkey FOREIGN KEY (run_id) REFERENCES public.rb_runs(run_id) ON DELETE CASCADE;
+ALTER TABLE ONLY public.rb_metrics
+    ADD CONSTRAINT rb_metrics_run_id_fkey FOREIGN KEY (run_id) REFERENCES public.rb_runs(run_id) ON DELETE CASCADE;
+ALTER TABLE ONLY public.rb_outcomes
+    ADD CONSTRAINT rb_outcomes_episode_id_fkey FOREIGN KEY (episode_id) REFERENCES public.rb_episodes(episode_id) ON DELETE CASCADE;
+ALTER TABLE ONLY public.rb_plans
+    ADD CONSTRAINT rb_plans_run_id_fkey FOREIGN KEY (run_id) REFERENCES public.rb_runs(run_id) ON DELETE CASCADE;
+ALTER TABLE ONLY public.rb_runs
+    ADD CONSTRAINT rb_runs_parent_run_id_fkey FOREIGN KEY (parent_run_id) REFERENCES public.rb_runs(run_id);
+ALTER TABLE ONLY public.rb_steps
+    ADD CONSTRAINT rb_steps_episode_id_fkey FOREIGN KEY (episode_id) REFERENCES public.rb_episodes(episode_id) ON DELETE CASCADE;
+ALTER TABLE ONLY public.rb_terms
+    ADD CONSTRAINT rb_terms_episode_id_fkey FOREIGN KEY (episode_id) REFERENCES public.rb_episodes(episode_id) ON DELETE CASCADE;
+ALTER TABLE ONLY public.rb_turns
+    ADD CONSTRAINT rb_turns_episode_id_fkey FOREIGN KEY (episode_id) REFERENCES public.rb_episodes(episode_id) ON DELETE CASCADE;
