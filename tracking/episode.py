@@ -11,6 +11,7 @@ from tracking.values import plain, total
 MAX_INTEGER = 2**63 - 1
 TERM_TOLERANCE = 1e-4
 """How closely a step's terms must add up to its reward."""
+_DERIVED = frozenset({"task", "status", "total_reward"})
 
 
 def _name(value: Any) -> Any:
@@ -32,6 +33,11 @@ Message = dict[str, Any]
 class Record(BaseModel):
     # A misspelt key would otherwise be dropped in silence.
     model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
+
+    def _derive(self, field: str, value: Any) -> None:
+        """Fill in a field without counting it as given, so that it can follow a later edit."""
+        self.__dict__[field] = value
+        self.model_fields_set.discard(field)
 
 
 class Turn(Record):
@@ -77,7 +83,7 @@ class Step(Record):
     @model_validator(mode="after")
     def _fill_reward(self) -> Self:
         if "reward" not in self.model_fields_set:
-            self.reward = total(self.terms.values())
+            self._derive("reward", total(self.terms.values()))
         return self
 
 
@@ -128,13 +134,33 @@ class Episode(Record):
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
         if self.task is None:
-            self.task = self._default_task()
+            self._derive("task", self._default_task())
         if self.error is not None and "status" not in self.model_fields_set:
-            self.status = "error"
+            self._derive("status", "error")
         if self.total_reward is None:
-            self.total_reward = total(
-                [step.reward for step in self.steps] if self.steps else self.terms.values()
-            )
+            self._derive("total_reward", self._default_total())
+        return self
+
+    def given_fields(self) -> dict[str, Any]:
+        """As `model_dump`, without the task, status and rewards that were derived from the rest."""
+        derived: dict[str, Any] = dict.fromkeys(_DERIVED - self.model_fields_set, True)
+        derived["steps"] = {
+            index: {"reward"}
+            for index, step in enumerate(self.steps if isinstance(self.steps, list) else ())
+            if isinstance(step, Step) and "reward" not in step.model_fields_set
+        }
+        return self.model_dump(exclude=derived, warnings=False)
+
+    def mark_derived(self) -> Self:
+        """For an episode that was read back, where nothing says which fields were given: those
+        that equal what would be derived follow a later edit."""
+        if self.status == ("ok" if self.error is None else "error"):
+            self.model_fields_set.discard("status")
+        if self.total_reward == self._default_total():
+            self.model_fields_set.discard("total_reward")
+        for step in self.steps:
+            if step.terms and step.reward == total(step.terms.values()):
+                step.model_fields_set.discard("reward")
         return self
 
     def turn_index(self, step: int) -> int | None:
@@ -144,9 +170,12 @@ class Episode(Record):
         return index if 0 <= index < len(self.turns) else None
 
     def paid_by(self, term: str) -> float | None:
-        """What a term paid over the whole episode."""
-        parts = [self.terms, *(step.terms for step in self.steps)]
-        return total(terms.get(term, 0.0) for terms in parts)
+        """A term's sum over the whole episode; None if any part of it is unknown."""
+        parts = [self.terms.get(term, 0.0), *(step.terms.get(term, 0.0) for step in self.steps)]
+        return None if None in parts else total(parts)
+
+    def _default_total(self) -> float | None:
+        return total([step.reward for step in self.steps] if self.steps else self.terms.values())
 
     def _default_task(self) -> str:
         if self.seed is not None:

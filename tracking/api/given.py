@@ -23,7 +23,7 @@ def described(
 
 def checked_episode(episode: Episode | Mapping[str, Any]) -> Episode:
     # A record may have been changed since it was checked.
-    fields = episode.model_dump(warnings=False) if isinstance(episode, Episode) else episode
+    fields = episode.given_fields() if isinstance(episode, Episode) else episode
     try:
         checked = Episode.model_validate(fields)
     except ValidationError as error:
