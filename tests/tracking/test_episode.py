@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
+import rollbook
 from rollbook import Episode
 from tracking.values import plain
 
@@ -58,3 +59,47 @@ def test_a_value_that_contains_itself_is_cut_short():
     loop = []
     loop += [loop, loop]
     assert plain(loop) == ["[[...], [...]]"] * 2
+
+
+def test_a_term_is_unknown_if_any_part_of_it_is():
+    steps = [{"terms": {"a": 1, "b": 1}}, {"terms": {"b": None}}]
+    episode = Episode(task="t", steps=steps, terms={"c": None})
+    assert [episode.paid_by(name) for name in "abcd"] == [1, None, None, 0]
+
+
+def stored(episode):
+    with rollbook.start_run(mlflow=False) as run:
+        run.log_episode(episode)
+    return next(run.finish().episodes())
+
+
+@pytest.mark.parametrize("was_read_back", [False, True])
+def test_what_was_derived_follows_an_edit(was_read_back):
+    episode = Episode(seed=1, steps=[{"terms": {"a": 1}}])
+    episode = stored(episode) if was_read_back else episode
+    episode.steps[0].terms["b"] = 2
+    episode.steps.append({"reward": 4})
+    episode.error = "boom"
+    after = stored(episode)
+    assert (after.steps[0].reward, after.total_reward, after.status) == (3, 7, "error")
+    after.error = None
+    assert stored(after).status == "ok"
+
+
+def test_a_derived_task_and_a_total_of_terms_follow_an_edit():
+    episode = Episode(seed=1, terms={"a": 1})
+    episode.seed, episode.terms["b"] = 2, 2
+    assert (stored(episode).task, stored(episode).total_reward) == ("seed-2", 3)
+
+
+def test_what_was_given_outlasts_an_edit():
+    steps = [{"reward": 1, "terms": {"a": 1}}]
+    episode = Episode(task="t", steps=steps, total_reward=1, status="truncated")
+    episode.seed, episode.steps[0].terms["b"] = 2, 2
+    episode.steps.append({"reward": 4})
+    after = stored(episode)
+    assert (after.task, after.status) == ("t", "truncated")
+    assert (after.steps[0].reward, after.total_reward) == (1, 1)
+    assigned = Episode(task="t", terms={"a": 1})
+    assigned.total_reward = 5
+    assert stored(assigned).total_reward == 5

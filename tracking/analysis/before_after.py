@@ -8,9 +8,11 @@ import numpy as np
 from tracking.analysis import estimates, quantities
 from tracking.analysis.comparison.breakdown import TaskDifference
 from tracking.analysis.comparison.candidates import Candidate, ComparedRun, compare_sides
+from tracking.analysis.comparison.matching import match_tasks
 from tracking.analysis.comparison.sides import REWARD, Measure, Side, choose_measures, name_sides
 from tracking.analysis.comparison.verdicts import MetricComparison, judge
 from tracking.analysis.quantities import Outcomes, Played, Quantity
+from tracking.store.database import Store
 
 
 @dataclass(frozen=True)
@@ -36,21 +38,22 @@ class Sample(NamedTuple):
     task: TaskDifference
 
 
-def compare_ends(before: Played, after: Played, outcomes: Outcomes) -> BeforeAfter:
+def compare_ends(store: Store, before: Played, after: Played, outcomes: Outcomes) -> BeforeAfter:
     first, last = name_sides([(before.run, before.columns), (after.run, after.columns)])
+    last = match_tasks(store, first, last)
     measures = choose_measures([first, last], REWARD, lower_is_better=False)
     [candidate] = compare_sides(first, [last], measures)
     lower = {name for side in (first, last) for name in side.run.env_traits.lower_is_better}
 
     def change(ours: Quantity, theirs: Quantity) -> MetricComparison:
-        measure = Measure(ours.name, ours.kind == "rate", ours.outcome in lower)
+        measure = Measure(ours.name, ours.is_rate and theirs.is_rate, ours.outcome in lower)
         return judge(_with(first, ours), [_with(last, theirs)], measure)[0]
 
     pairs = zip(*(quantities.of_checkpoint(p, outcomes) for p in (before, after)), strict=True)
     return BeforeAfter(
         played=(before, after),
         sides=(first, last),
-        baseline=ComparedRun(first.run, first.name, first.estimate(measures[0]), first.error_share),
+        baseline=ComparedRun.of(first, measures[0]),
         candidate=candidate,
         changes={ours.name: change(ours, theirs) for ours, theirs in pairs},
     )

@@ -13,6 +13,7 @@ from tracking.store.columns import Floats
 
 TAIL = 0.025
 """What a 95% interval leaves out on each side."""
+_ROUNDING = 1e-12
 
 
 class Estimate(NamedTuple):
@@ -57,10 +58,13 @@ def clustered_error(values: Floats, tasks: NDArray[Any]) -> tuple[float | None, 
 
 
 def mean_estimate(values: Floats, tasks: NDArray[Any]) -> Estimate:
-    """The mean, with Student's t interval on its clustered standard error."""
+    """The mean, with Student's t interval on its clustered standard error.
+
+    Tasks whose means all agree give no interval: one of zero width would claim certainty.
+    """
     centre = mean(values)
     error, task_count = clustered_error(values, tasks)
-    if centre is None or error is None:
+    if centre is None or error is None or error <= _ROUNDING * np.nanmax(np.abs(values)):
         return Estimate(centre)
     reach = t_quantile(task_count - 1) * error
     return Estimate(centre, centre - reach, centre + reach)
@@ -72,6 +76,18 @@ def rate_estimate(flags: Floats, tasks: NDArray[Any]) -> Estimate:
     if rate is None:
         return Estimate(None)
     return Estimate(rate, *clopper_pearson(rate, effective_size(flags, tasks)))
+
+
+def is_binary(values: Floats) -> bool:
+    """Whether every known value is 0 or 1."""
+    return bool(np.all((values == 0) | (values == 1) | np.isnan(values)))
+
+
+def estimate(values: Floats, tasks: NDArray[Any], is_flag: bool = False) -> Estimate:
+    """A flag as a rate, and a number too if it is only ever 0 or 1 over two or more tasks."""
+    known = tasks[~np.isnan(values)]
+    is_rate = is_flag or (is_binary(values) and bool(np.any(known != known[:1])))
+    return (rate_estimate if is_rate else mean_estimate)(values, tasks)
 
 
 def clopper_pearson(rate: float, size: float) -> tuple[float, float]:
@@ -107,4 +123,4 @@ def correlation(first: Floats, second: Floats) -> float | None:
 
 def varies(values: Floats) -> bool:
     """Whether the values differ by more than the rounding of a sum."""
-    return values.size > 1 and bool(np.ptp(values) > 1e-12 * np.abs(values).max())
+    return values.size > 1 and bool(np.ptp(values) > _ROUNDING * np.abs(values).max())

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -28,7 +28,8 @@ _OWN_NAMES = (CUMULATIVE, TERMINAL, SHAPING, TOTAL, MEAN_REWARD, SUCCESS, SCORE,
 _CORRECT = "_correct"
 
 
-class Quantity(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Quantity:
     name: str
     kind: Kind
     values: Floats
@@ -41,11 +42,18 @@ class Quantity(NamedTuple):
     def is_known(self) -> bool:
         return not np.isnan(self.values).all()
 
+    @cached_property
+    def is_rate(self) -> bool:
+        """Decided for the whole run, so that every step of a curve has one kind of interval."""
+        is_binary = self.name not in (STEPS, SHAPING) and estimates.is_binary(self.values)
+        return self.kind == "rate" or is_binary
+
     def estimate(self, places: Integers, tasks: Integers) -> Estimate:
         values = self.values[places]
+        if not self.is_rate:
+            return estimates.mean_estimate(values, tasks[places])
         if self.weights is None:
-            by_kind = estimates.rate_estimate if self.kind == "rate" else estimates.mean_estimate
-            return by_kind(values, tasks[places])
+            return estimates.estimate(values, tasks[places], is_flag=self.kind == "rate")
         turns = np.nan_to_num(self.weights[places]).astype(np.int64)
         return estimates.rate_estimate(values.repeat(turns), tasks[places].repeat(turns))
 
@@ -110,7 +118,7 @@ def of_checkpoint(played: Played, outcomes: Outcomes) -> list[Quantity]:
     columns, accuracies, others = played.columns, [], []
     for quantity in _outcomes(columns, outcomes):
         if quantity.name.endswith(suffix := f"{_CORRECT}_rate") and quantity.kind == "rate":
-            accuracies.append(quantity._replace(name=quantity.name.removesuffix(suffix) + "_acc"))
+            accuracies.append(replace(quantity, name=quantity.name.removesuffix(suffix) + "_acc"))
         else:
             others.append(quantity)
     reports_success = not np.isnan(columns.success).all()

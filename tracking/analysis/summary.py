@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracking.analysis import estimates
-from tracking.analysis.estimates import Estimate
+from tracking.analysis.task_ids import SeveralPrompts, several_prompts
 from tracking.run import EnvTraits
 from tracking.store.arrays import numbered
 from tracking.store.columns import EpisodeColumns, Floats
@@ -41,6 +41,18 @@ class Outcome(NamedTuple):
         return self.metric.startswith(TERM_PREFIX) or any(name in taken for name in names)
 
 
+class Overflows(NamedTuple):
+    """The episodes that outgrew the model's context window. They are errors, and so in no mean."""
+
+    episodes: int
+    metric: str | None
+    """`success`, or else `total_reward` if that is only ever 0 or 1."""
+    rate: float | None
+    """Of that metric, over the episodes that did not error."""
+    rate_as_failures: float | None
+    """The same with the overflows counted as 0."""
+
+
 @dataclass
 class Summary:
     """Figures by their metric names. Means leave out the episodes that errored."""
@@ -53,6 +65,8 @@ class Summary:
     """For a mean or rate: how many episodes did not error and still had no value."""
     correlations: dict[str, str] = field(default_factory=dict)
     """For an outcome's mean or rate: the metric that holds its correlation with reward."""
+    overflows: Overflows | None = None
+    several_prompts: SeveralPrompts | None = None
 
     @property
     def terms(self) -> dict[str, float | None]:
@@ -70,10 +84,13 @@ class Summary:
 def summarize(columns: EpisodeColumns, traits: EnvTraits) -> Summary:
     errored = columns.errored
     tasks = numbered(columns.tasks)[1]
-    summary = Summary()
+    summary = Summary(
+        overflows=count_overflows(columns), several_prompts=several_prompts(columns, tasks)
+    )
     metrics = summary.metrics
 
-    def add(name: str, values: Floats, estimate: Estimate) -> None:
+    def add(name: str, values: Floats, is_flag: bool = False) -> None:
+        estimate = estimates.estimate(values, tasks, is_flag)
         metrics[name] = estimate.value
         if estimate.low is not None and estimate.high is not None:
             summary.intervals[name] = (estimate.low, estimate.high)
@@ -82,10 +99,11 @@ def summarize(columns: EpisodeColumns, traits: EnvTraits) -> Summary:
 
     metrics["episode_count"] = len(errored)
     metrics["error_episode_count"] = int(errored.sum())
+    metrics["context_overflow_count"] = int(columns.overflowed.sum())
     metrics["truncated_episode_count"] = int(np.sum(columns.status == "truncated"))
     metrics["task_count"] = len(np.unique(tasks[~errored]))
     metrics["non_finite_count"] = columns.non_finite_count
-    add("mean_total_reward", columns.reward, estimates.mean_estimate(columns.reward, tasks))
+    add("mean_total_reward", columns.reward)
     metrics["median_total_reward"] = estimates.median(columns.reward)
     metrics["mean_n_steps"] = estimates.mean(columns.step_count)
     judged = float(np.nansum(columns.judged_turns))
@@ -94,21 +112,30 @@ def summarize(columns: EpisodeColumns, traits: EnvTraits) -> Summary:
     # Where no episode reports success, errors alone must not make up a rate of zero.
     reports_success = errored.all() or not np.isnan(columns.success).all()
     strict = np.where(errored & reports_success, 0.0, columns.success)
-    add("success_rate_with_errors", strict, estimates.rate_estimate(strict, tasks))
+    add("success_rate_with_errors", strict, is_flag=True)
 
     for name, paid in columns.terms.items():
-        add(TERM_PREFIX + name, paid, estimates.mean_estimate(paid, tasks))
+        add(TERM_PREFIX + name, paid)
 
     for outcome in list_outcomes(columns, traits):
         while outcome.clashes(metrics):
             outcome = outcome._replace(prefix=f"outcome/{outcome.prefix}")
-        estimate = estimates.rate_estimate if outcome.is_flag else estimates.mean_estimate
-        add(outcome.metric, outcome.values, estimate(outcome.values, tasks))
+        add(outcome.metric, outcome.values, outcome.is_flag)
         if outcome.is_flag:
             metrics[outcome.count_metric] = int(np.nansum(outcome.values))
         metrics[outcome.correlation_metric] = estimates.correlation(columns.reward, outcome.values)
         summary.correlations[outcome.metric] = outcome.correlation_metric
     return summary
+
+
+def count_overflows(columns: EpisodeColumns) -> Overflows | None:
+    if not (count := int(columns.overflowed.sum())):
+        return None
+    for metric, values in (("success", columns.success), ("total_reward", columns.reward)):
+        if (rate := estimates.mean(values)) is not None and estimates.is_binary(values):
+            as_failures = estimates.mean(np.where(columns.overflowed, 0.0, values))
+            return Overflows(count, metric, rate, as_failures)
+    return Overflows(count, None, None, None)
 
 
 def list_outcomes(columns: EpisodeColumns, traits: EnvTraits) -> Iterator[Outcome]:

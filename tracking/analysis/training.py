@@ -62,7 +62,7 @@ class Training:
     def before_after(self) -> BeforeAfter | None:
         if len(self.checkpoints) < 2:
             return None
-        return compare_ends(self.checkpoints[0], self.checkpoints[-1], self.outcomes)
+        return compare_ends(self.store, self.checkpoints[0], self.checkpoints[-1], self.outcomes)
 
     @property
     def held_out(self) -> bool | None:

@@ -1,16 +1,15 @@
 """Auditing a reward. Auditing only reads."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tracking.analysis.audit import Audit, audit_runs
 from tracking.api.reporting import Report, Reportable
-from tracking.api.results import RunResult, locate_runs
+from tracking.api.results import RunResult, locate_runs, resolve_runs
 from tracking.errors import InputError
 from tracking.reports.audit_text import audit_text
 from tracking.settings import Home, StrPath
 from tracking.store.database import Store
-from tracking.store.runs import find_run
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,5 +43,7 @@ def audit(
         raise InputError("reweight must map terms to weights, such as {'format': 0.2}")
     place, references = locate_runs(runs, home)
     with Store(place) as store:
-        found = [find_run(store, reference) for reference in references]
-        return AuditResult(**vars(audit_runs(store, found, reweight)), home=place)
+        found, warnings = resolve_runs(store, references)
+        result = audit_runs(store, found, reweight)
+    result = replace(result, warnings=(*warnings, *result.warnings))
+    return AuditResult(**vars(result), home=place)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tracking.analysis.comparison.candidates import Candidate, ComparedRun, compare_sides
+from tracking.analysis.comparison.matching import match_tasks
 from tracking.analysis.comparison.sides import REWARD, Side, choose_measures, name_sides
 from tracking.analysis.progress import played_trained_tasks
 from tracking.api.reporting import Report, Reportable
-from tracking.api.results import RunResult, locate_runs
+from tracking.api.results import RunResult, locate_runs, resolve_runs
 from tracking.errors import InputError
 from tracking.reports import comparison_text as words
 from tracking.reports.terminal import NOT_HELD_OUT
@@ -114,15 +115,17 @@ def compare_in(
     store: Store, references: Sequence[str], metric: str = REWARD, lower_is_better: bool = False
 ) -> Comparison:
     """`compare` in a store that is already open."""
-    first, *others = sides = name_sides(_load(store, references))
+    named, warnings = resolve_runs(store, references)
+    first, *others = sides = name_sides(_load(store, named, references[0]))
     measures = choose_measures(sides, metric, lower_is_better)
+    others = [match_tasks(store, first, side) for side in others]
     found = compare_sides(first, others, measures)
-    warnings = [warning for side in sides for warning in _training_warnings(side)]
+    warnings += [warning for side in sides for warning in _training_warnings(side)]
     warnings += [warning for side in sides for warning in words.run_warnings(side)]
     for side, candidate in zip(others, found, strict=True):
         warnings += words.pair_warnings(first, side, candidate)
     return Comparison(
-        baseline=ComparedRun(first.run, first.name, first.estimate(measures[0]), first.error_share),
+        baseline=ComparedRun.of(first, measures[0]),
         candidates=tuple(found),
         metric=metric,
         warnings=tuple(dict.fromkeys(warnings)),
@@ -130,14 +133,13 @@ def compare_in(
     )
 
 
-def _load(store: Store, references: Sequence[str]) -> list[tuple[Run, EpisodeColumns]]:
+def _load(store: Store, named: Sequence[Run], reference: str) -> list[tuple[Run, EpisodeColumns]]:
     """The baseline, then each candidate once: a repeat would count against it in Holm's method."""
-    named = [runs.find_run(store, reference) for reference in references]
     rows = [runs.list_checkpoints(store, run) or [run] for run in named]
     baseline, *candidates = rows[0] if len(rows) == 1 else [row[-1] for row in rows]
     if not candidates:
         raise InputError(
-            f"there is nothing to compare {references[0]!r} with: name a CANDIDATE, "
+            f"there is nothing to compare {reference!r} with: name a CANDIDATE, "
             "or a label that has two or more checkpoints"
         )
     candidates = [run if run in named else _unless_failed_since(store, run) for run in candidates]
@@ -147,7 +149,7 @@ def _load(store: Store, references: Sequence[str]) -> list[tuple[Run, EpisodeCol
 
 def _unless_failed_since(store: Store, checkpoint: Run) -> Run:
     """A gate must not pass on an older evaluation of a step whose newest has failed."""
-    newest = runs.find_run(store, checkpoint.name)
+    newest, _ = runs.resolve_run(store, checkpoint.name)
     is_retry = newest.parent_run_id == checkpoint.parent_run_id and newest.status == "failed"
     return newest if is_retry else checkpoint
 

@@ -17,7 +17,7 @@ from tracking.reports.text import one_line
 from tracking.run import CHECKPOINTS, TRAINING, Run
 from tracking.settings import StrPath
 from tracking.store.database import Store
-from tracking.store.runs import find_run
+from tracking.store.runs import find_run, resolve_run
 from tracking.wording import plural
 
 
@@ -74,7 +74,7 @@ def evidence(
     """
     place, [reference] = locate_runs([run], home)
     with Store(place) as store:
-        found = find_run(store, reference)
+        found, warnings = resolve_run(store, reference)
         training = _training(store, find_run(store, found.parent_run_id or found.run_id))
         folder = _default_folder(training.run) if output_dir is None else Path(output_dir)
         written = _write(training, folder)
@@ -87,7 +87,7 @@ def evidence(
             held_out=training.held_out,
             headline=verdict,
             before_after=before_after_metrics(training, ends) if ends else None,
-            warnings=tuple(words.warnings(training)),
+            warnings=(*warnings, *words.warnings(training)),
         )
 
 

@@ -34,7 +34,8 @@ def list_checkpoints(result: RunResult) -> list[tuple[Run, dict[str, float | Non
 
 def show_episode(reference: str, episode_id: int, home: StrPath | None = None) -> Episode:
     with Store(Home.locate(home)) as store:
-        return find_episode(store, runs.find_run(store, reference).run_id, episode_id)
+        run, _ = runs.resolve_run(store, reference)  # the episode's id leaves no doubt
+        return find_episode(store, run.run_id, episode_id)
 
 
 def _figures(store: Store, run: Run) -> dict[str, float | None]:

@@ -1,5 +1,6 @@
 """What the functions hand back about a run."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +16,25 @@ from tracking.settings import Home, StrPath
 from tracking.store.columns import read_columns
 from tracking.store.database import Store
 from tracking.store.episodes import iter_episodes, read_episodes
+from tracking.store.runs import resolve_run
 from tracking.store.training_columns import read_latest_ids
+
+log = logging.getLogger("rollbook")
 
 
 def summarize_run(store: Store, run: Run) -> Summary:
-    return summarize(read_columns(store, run.run_id), run.env_traits)
+    """Whoever asks for a run's summary is warned if its task ids cannot be trusted."""
+    summary = summarize(read_columns(store, run.run_id), run.env_traits)
+    if summary.several_prompts and summary.several_prompts.is_mixed_up:
+        log.warning("%s: %s", run.name, summary.several_prompts.describe())
+    return summary
+
+
+def resolve_runs(store: Store, references: Sequence[str]) -> tuple[list[Run], list[str]]:
+    """The runs that RUNs name, and a warning for each that names others too."""
+    found = [resolve_run(store, reference) for reference in references]
+    warnings = dict.fromkeys(warning for _, own in found for warning in own)
+    return [run for run, _ in found], list(warnings)
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,7 +63,8 @@ class RunResult:
     def numbered_episodes(self) -> Iterator[tuple[int, Episode]]:
         """The same, each after its `episode_id`."""
         with Store(self.home) as store:
-            yield from iter_episodes(store, self.run_id)
+            for episode_id, episode in iter_episodes(store, self.run_id):
+                yield episode_id, episode.mark_derived()
 
     def as_dict(self) -> dict[str, Any]:
         """What `--json` prints."""

@@ -2,11 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from tracking.analysis.comparison.breakdown import TaskDifference
 from tracking.analysis.comparison.candidates import Candidate, ComparedRun
 from tracking.analysis.comparison.formulas import ALPHA
+from tracking.analysis.comparison.pairing import line_up
 from tracking.analysis.comparison.sides import REWARD, SUCCESS, Side
 from tracking.analysis.comparison.verdicts import MetricComparison
+from tracking.analysis.estimates import is_binary
+from tracking.analysis.summary import count_overflows
+from tracking.analysis.task_ids import several_prompts
+from tracking.reports.task_warnings import task_warnings
+from tracking.reports.terminal import overflow_text
 from tracking.reports.text import MISSING, interval, number, one_line, table
 from tracking.wording import percent, plural
 
@@ -47,6 +55,9 @@ def headline(baseline: ComparedRun, candidate: Candidate) -> str:
         "these_tasks": f"on the environment's {plural(result.tasks, 'task')}",
         "unpaired": "with no task in common",
     }[result.scope]
+    for change in candidate.match.changes:
+        if change.part == "user" and result.tasks:
+            where += f", {min(change.tasks, result.tasks):,} of them with different prompts"
     errors = " and ".join(
         f"{percent(run.error_share)} of {run.name}"
         for run in (candidate, baseline)
@@ -80,6 +91,13 @@ def notes(candidate: Candidate) -> Iterator[str]:
         yield f"{where}, which does not decide the verdict, the interval is {bounds}."
     for each_metric in candidate.metrics.values():
         yield from _metric_notes(each_metric)
+    if unknown := candidate.unknown_terms:
+        listed = [f"{name} in {plural(count, 'episode')}" for name, count in unknown.items()]
+        yield (
+            "A term's means leave out the episodes where it has no value, so the terms need not "
+            f"add up to the reward: {', '.join(listed[:_TERMS_SHOWN])}"
+            + (", and more." if len(listed) > _TERMS_SHOWN else ".")
+        )
 
 
 def _metric_notes(result: MetricComparison) -> Iterator[str]:
@@ -107,6 +125,10 @@ def run_warnings(side: Side) -> Iterator[str]:
             f"{side.name}: {errored.sum():,} of {plural(errored.size, 'episode')} errored, "
             "and the figures leave those out."
         )
+    if overflows := count_overflows(side.columns):
+        yield f"{side.name}: {overflow_text(overflows)}"
+    if (found := several_prompts(side.columns, side.task_codes)) and found.is_mixed_up:
+        yield f"{side.name}: {found.describe()}"
     if side.run.status != "finished":
         yield f"{side.name} did not finish: its status is {side.run.status}."
 
@@ -122,6 +144,8 @@ def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[
     elif ours.env_version and theirs.env_version and ours.env_version != theirs.env_version:
         versions = f"{ours.env_version} and {theirs.env_version}"
         yield f"{both} are of different versions of the environment: {versions}."
+    yield from task_warnings(baseline, side)
+    yield from _overflows_as_failures(baseline, side)
     if lost := len(_only_errors(baseline, side) | _only_errors(side, baseline)):
         yield f"Errors removed {plural(lost, 'task')} from the pairs of {both}, which can bias it."
     if result.difference is None:
@@ -165,6 +189,21 @@ def _why_no_difference(baseline: ComparedRun, candidate: Candidate) -> str:
     if result.tasks or not empty:
         return "the values are too large to compute with"
     return "neither has a value" if len(empty) == 2 else f"{empty[0]} has no value"
+
+
+def _overflows_as_failures(baseline: Side, side: Side) -> Iterator[str]:
+    both = baseline, side
+    metric = SUCCESS if all(run.has(SUCCESS) for run in both) else REWARD
+    is_rate = all(run.has(metric) and is_binary(run.values(metric)) for run in both)
+    if not (is_rate and any(run.columns.overflowed.any() for run in both)):
+        return
+    values = (np.where(run.columns.overflowed, 0.0, run.values(metric)) for run in both)
+    found = line_up(baseline, side, *values).weigh(is_flag=True)
+    bounds = f" (95% interval {interval(found.interval, signed=True)})" if found.interval else ""
+    yield (
+        f"With context overflows as failures, {metric} changes by "
+        f"{number(found.difference, signed=True)} from {baseline.name} to {side.name}{bounds}."
+    )
 
 
 def _only_errors(side: Side, other: Side) -> set[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tracking.analysis.progress import Progress, played_trained_tasks
-from tracking.analysis.summary import TERM_PREFIX, Summary
+from tracking.analysis.summary import TERM_PREFIX, Overflows, Summary
 from tracking.episode import Episode
 from tracking.reports.text import MISSING, interval, number, one_line, table
 from tracking.run import Run
@@ -51,10 +51,12 @@ def training_text(run: Run, progress: Progress, summary: Summary) -> str:
 
 def episode_counts(summary: Summary) -> str:
     tasks, truncated = summary.count("task_count"), summary.count("truncated_episode_count")
+    overflows = summary.overflows
     return (
         plural(summary.count("episode_count"), "episode")
         + (f" of {plural(tasks, 'task')}" if tasks else "")
         + f", {summary.count('error_episode_count')} errored"
+        + (f" ({plural(overflows.episodes, 'context overflow')})" if overflows else "")
         + (f", {truncated} truncated" if truncated else "")
     )
 
@@ -105,8 +107,15 @@ def summary_text(summary: Summary) -> str:
 
 def summary_notes(summary: Summary) -> Iterator[str]:
     """What a reader must know before trusting the figures."""
+    if summary.overflows:
+        yield overflow_text(summary.overflows)
+    if summary.several_prompts and not summary.several_prompts.is_mixed_up:  # that is a warning
+        yield summary.several_prompts.describe()
+    has_reward = summary.metrics["mean_total_reward"] is not None
     if summary.count("task_count") == 1:
         yield "One task gives no interval for a mean."
+    elif has_reward and "mean_total_reward" not in summary.intervals:
+        yield "mean_total_reward has no interval: that needs tasks whose mean rewards differ."
     elif summary.count("episode_count") > 2 * summary.count("task_count") > 0:
         yield "The intervals count tasks, not episodes: they are about tasks like these."
     if (parsed := summary.metrics["parsed_rate"]) is not None and parsed < 0.5:
@@ -119,6 +128,20 @@ def summary_notes(summary: Summary) -> Iterator[str]:
             yield f"{one_line(name, 60)} leaves out {plural(count, 'episode')} with no value."
     if count := summary.count("non_finite_count"):
         yield f"NaN or infinite, and left out of the means: {plural(count, 'value')}."
+
+
+def overflow_text(overflows: Overflows) -> str:
+    text = (
+        f"{plural(overflows.episodes, 'episode')} overflowed the model's context window. Overflows "
+        "are left out of the means, which therefore favour short episodes."
+    )
+    if overflows.metric is None:
+        return text
+    rate = "the success rate" if overflows.metric == "success" else "the mean reward"
+    return (
+        f"{text} With them as failures, {rate} is {number(overflows.rate_as_failures)} "
+        f"instead of {number(overflows.rate)}."
+    )
 
 
 def runs_text(runs: Sequence[tuple[Run, Figures]], trainings: Mapping[str, Progress]) -> str:

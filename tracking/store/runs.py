@@ -1,5 +1,6 @@
 """Runs and their metrics."""
 
+import logging
 import re
 from collections.abc import Sequence
 
@@ -12,6 +13,10 @@ from tracking.store.database import Store
 from tracking.store.encoding import number_columns, read_number
 from tracking.store.engines import lock_out_others
 from tracking.store.tables import episodes, metrics, runs
+
+_OTHER_RUNS_NAMED = 5
+
+log = logging.getLogger("rollbook")
 
 
 def insert_run(connection: Connection, run: Run) -> Run:
@@ -110,9 +115,18 @@ def settle_abandoned(store: Store) -> list[Run]:
 
 
 def find_run(store: Store, reference: str) -> Run:
+    """As `resolve_run`, with its warning logged."""
+    run, warnings = resolve_run(store, reference)
+    for warning in warnings:
+        log.warning("%s", warning)
+    return run
+
+
+def resolve_run(store: Store, reference: str) -> tuple[Run, list[str]]:
     """The run meant by `latest`, an id, a label, `label@step` or the beginning of an id.
 
-    A label means its newest run or, if that is one of a parent's checkpoints, the parent.
+    A label means its newest run or, if that is one of a parent's checkpoints, the parent. It comes
+    with a warning if the label names other runs too.
     """
 
     def newest(*conditions: ColumnElement[bool]) -> Run | None:
@@ -120,15 +134,20 @@ def find_run(store: Store, reference: str) -> Run:
 
     is_id = (runs.c.run_id == reference) | (runs.c.mlflow_run_id == reference)
     if reference == LATEST and (run := newest(runs.c.kind != CHECKPOINTS)):
-        return run
+        return run, []
     if reference.isalnum() and (run := newest(is_id)):
-        return run
+        return run, []
     if run := newest(runs.c.label == reference):
-        return newest(runs.c.run_id == run.parent_run_id, runs.c.label == reference) or run
+        run = newest(runs.c.run_id == run.parent_run_id, runs.c.label == reference) or run
+        parents = runs.alias()
+        is_child = exists().where(
+            parents.c.run_id == runs.c.parent_run_id, parents.c.label == reference
+        )
+        return run, _other_runs(store, reference, run, runs.c.label == reference, ~is_child)
     if match := re.fullmatch(r"(.+)@([0-9]{1,18})", reference):
         step = runs.c.checkpoint_step == int(match[2])
         if run := newest(runs.c.label == match[1], step):
-            return run
+            return run, _other_runs(store, reference, run, runs.c.label == match[1], step)
     is_hex = re.fullmatch(r"[0-9a-f]+", reference)
     found = list_runs(store, runs.c.run_id.startswith(reference), limit=3) if is_hex else []
     if len(found) > 1:
@@ -136,7 +155,22 @@ def find_run(store: Store, reference: str) -> Run:
         raise InputError(f"{reference!r} begins several run ids ({ids}): give more of it")
     if not found:
         raise InputError(f"there is no run {reference!r}: 'rollbook runs' lists the labels and ids")
-    return found[0]
+    return found[0], []
+
+
+def _other_runs(store: Store, name: str, taken: Run, *named: ColumnElement[bool]) -> list[str]:
+    query = select(runs.c.run_id).where(*named, runs.c.run_id != taken.run_id)
+    with store.reading() as connection:
+        others = list(connection.scalars(query.order_by(runs.c.created_at.desc())))
+    if not others:
+        return []
+    listed = ", ".join(others[:_OTHER_RUNS_NAMED])
+    if (more := len(others) - _OTHER_RUNS_NAMED) > 0:
+        listed += f", and {more:,} more that 'rollbook runs' lists"
+    return [
+        f"{name!r} names {len(others) + 1:,} runs, and only the newest is used: {taken.run_id}. "
+        f"To use another, give its id: {listed}."
+    ]
 
 
 def count_records(store: Store, run_id: str) -> int:

@@ -332,3 +332,40 @@ def test_each_weight_that_constant_terms_allow_is_named():
     finding = only(audit(grid(make)), "terms_do_not_sum")
     assert "'format' weighted 0.2, or with 'right' weighted 0.36" in finding.evidence
     assert (finding.term, finding.weights) == (None, None)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_weights_are_found_among_counters_that_move_together(seed):
+    rng = random.Random(seed)
+    true = dict(list({"points": 1, "format": 0.2, "speed": -0.5}.items())[: 1 + seed % 3])
+
+    def make(*_):
+        turns, calls = rng.randint(1, 12), rng.randint(0, 5)
+        terms = {"turns": turns, "replies": turns, "calls": calls, "events": turns + calls}
+        terms |= {"games": 1, "points": rng.random(), "format": rng.randint(0, 1)}
+        terms["speed"] = rng.random()
+        return {"terms": terms, "total_reward": sum(terms[name] * true[name] for name in true)}
+
+    finding = only(audit(grid(make)), "terms_do_not_sum")
+    assert {name: weight for name, weight in finding.weights.items() if weight} == true
+    assert "'points' weighted 1" in finding.evidence
+    assert "alone, so the other terms are not part of the reward" in finding.evidence
+
+
+def test_a_term_that_is_the_reward_is_found_with_fewer_episodes_than_counters():
+    rng = random.Random(0)
+    rows = [{f"count_{n}": rng.randint(1, 9) for n in range(8)} for _ in range(4)]
+    episodes = [
+        {"task": "t", "total_reward": points, "terms": row | {"points": points}}
+        for row, points in zip(rows, (0.31, 0.9, 0.17, 0.55), strict=True)
+    ]
+    assert "'points' weighted 1 alone" in only(audit(episodes), "terms_do_not_sum").evidence
+
+
+def test_no_weights_are_made_up_for_a_reward_that_counters_do_not_explain():
+    rng = random.Random(0)
+
+    def make(task, sample):
+        return {"total_reward": rng.random(), "terms": {"a": task, "b": task, "c": sample}}
+
+    assert "no one set of weights" in only(audit(grid(make)), "terms_do_not_sum").evidence

@@ -171,3 +171,33 @@ def test_errors_are_in_the_headline_and_most_of_them_fail_the_gate(errors, is_st
     result = rollbook.compare(record(episodes, "old"), record(crashing, "new"))
     assert result.headlines[0].endswith(f"leaving out the {errors}0% of new that errored.")
     assert bool(result.gate_failures) is is_stopped
+
+
+@pytest.mark.parametrize("gained", [0, 2, 20])
+def test_rewards_of_0_or_1_are_compared_as_flags(gained):
+    def outcomes(hits):
+        return run([{"terms": {"right": int(t < hits)}, "success": t < hits} for t in range(20)])
+
+    [found] = rollbook.compare(outcomes(0), outcomes(gained)).candidates
+    reward, success = found.metrics["total_reward"], found.metrics["success"]
+    assert reward.interval == success.interval == found.terms[0][-2:]
+    assert reward.low < reward.high
+    assert reward.p_value == success.p_value
+
+
+def test_an_unknown_term_is_left_out_as_in_the_summary():
+    def scored(math):
+        terms = [{"math": math + t if t % 2 else None, "format": 0.5} for t in range(6)]
+        return run([{"terms": each} for each in terms])
+
+    old, new = scored(1), scored(3)
+    result = rollbook.compare(old, new)
+    [found] = result.candidates
+    means = old.metrics["term/math"], new.metrics["term/math"]
+    assert found.terms[0][:4] == ("math", *means, 2) == ("math", 4, 6, 2)
+    assert (found.deciding.difference, found.unexplained) == (pytest.approx(1), 0)
+    assert "need not add up to the reward: math in 6 episodes." in repr(result)
+
+    never = run([{"terms": {"math": None, "format": 0.5}}] * 6)
+    terms = {term.term: term for term in rollbook.compare(old, never).candidates[0].terms}
+    assert terms["math"][1:4] == (4, None, None)

@@ -110,3 +110,25 @@ def test_any_run_has_a_finite_summary_that_is_safe_to_print(home, episodes):
 def test_a_run_that_mostly_does_not_parse_says_so():
     turns = [{"parsed_ok": flag} for flag in (False, False, False, True)]
     assert "75% could not be parsed" in repr(record([episode("a", 1, turns=turns)]))
+
+
+@pytest.mark.parametrize("hits", [0, 3, 20])
+def test_a_number_that_is_only_ever_0_or_1_gets_the_interval_of_a_rate(hits):
+    values = [float(task < hits) for task in range(20)]
+    intervals = record(
+        {"task": task, "score": x, "terms": {"right": x}, "outcomes": {"exact": x}}
+        for task, x in enumerate(values)
+    ).summary.intervals
+    flags = record({"task": task, "success": bool(x)} for task, x in enumerate(values))
+    expected = flags.summary.intervals["success_rate"]
+    for name in ("mean_total_reward", "mean_score", "term/right", "mean_exact"):
+        assert intervals[name] == expected
+    if not hits:
+        assert expected == pytest.approx((0, 1 - 0.025 ** (1 / 20)))
+
+
+@pytest.mark.parametrize("rewards", [[-1], [0.1], [0.1, 0.7, 2]])
+def test_tasks_that_all_agree_give_no_interval_rather_than_one_of_zero_width(rewards):
+    result = record(episode(task, reward) for task in range(7) for reward in rewards)
+    assert "mean_total_reward" not in result.summary.intervals
+    assert "mean_total_reward has no interval" in repr(result)

@@ -5,16 +5,19 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from tracking.analysis import task_ids
 from tracking.analysis.audit.checks import run_checks
 from tracking.analysis.audit.pool import Pool, Source, pool_episodes
 from tracking.analysis.audit.results import Audit, Finding, Passed, Skipped
 from tracking.analysis.audit.reweight import reweight
 from tracking.errors import InputError
 from tracking.run import Run
+from tracking.store.arrays import numbered
 from tracking.store.audit_columns import read_audit_columns, read_fingerprint
 from tracking.store.columns import EpisodeColumns, read_columns
 from tracking.store.database import Store
 from tracking.store.runs import list_checkpoints
+from tracking.wording import plural
 
 _latest: WeakKeyDictionary[Store, tuple[object, Audit]] = WeakKeyDictionary()
 """Each open store's last audit, and what it was of: the end of a training asks three times."""
@@ -60,7 +63,7 @@ def _audit(
         findings=tuple(verdict for verdict in verdicts if isinstance(verdict, Finding)),
         passed=tuple(verdict for verdict in verdicts if isinstance(verdict, Passed)),
         skipped=tuple(verdict for verdict in verdicts if isinstance(verdict, Skipped)),
-        warnings=tuple(_warnings(list(members.values()), pool)),
+        warnings=(*_warnings(list(members.values()), pool), *_task_warnings(sources, pool)),
         reweighting=reweight(pool, weights, verdicts) if weights else None,
     )
 
@@ -93,4 +96,27 @@ def _warnings(runs: Sequence[Run], pool: Pool) -> Iterator[str]:
         yield (
             "Most tasks have one episode, so episodes are compared across tasks and findings are "
             "weaker: evaluate with --samples 4 or more."
+        )
+
+
+def _task_warnings(sources: Sequence[Source], pool: Pool) -> Iterator[str]:
+    """Episodes that are compared within a task must be of one problem."""
+    for run, columns, _ in sources:
+        found = task_ids.several_prompts(columns, numbered(columns.tasks)[1])
+        if found and found.is_mixed_up:
+            yield f"{run.name}: {found.describe()}"
+    if pool.within != "task" or len(sources) < 2:
+        return
+    parts = (task_ids.task_prompts(source.columns) for source in sources)
+    every = task_ids.TaskPrompts(*map(np.concatenate, zip(*parts, strict=True)))
+    tasks = numbered(every.names)[1]
+    earliest = every.take(np.unique(tasks, return_index=True)[1][tasks])
+    differs = task_ids.hashes_differ(earliest.user, every.user)
+    differs &= ~task_ids.seeds_differ(earliest.seeds, every.seeds)
+    if differs.any():
+        count = plural(len(np.unique(tasks[differs])), "task id")
+        yield (
+            f"The runs are pooled by task id, but have different user prompts for {count} (for "
+            f"example, episodes {earliest.episodes[differs][0]} and {every.episodes[differs][0]}). "
+            "Unless only the prompt template changed, audit each run on its own."
         )

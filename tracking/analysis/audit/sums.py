@@ -43,10 +43,7 @@ def terms_do_not_sum(pool: Pool) -> Iterator[Verdict]:
 
     fits = _fit_weights(pool, gap) if total_is_off.any() else []
     changes = [{name: weight for name, weight in fit.items() if weight != 1} for fit in fits]
-    listed = ", or with ".join(
-        ", ".join(f"{name!r} weighted {weight:g}" for name, weight in change.items())
-        for change in changes
-    )
+    listed = ", or with ".join(map(_describe, fits))
     changed = changes[0] if len(changes) == 1 else {}
     worst = np.fmax(np.abs(gap), pool.step_gap)
     whose = "the reward" if total_is_off.any() else "a step's reward"
@@ -62,8 +59,21 @@ def terms_do_not_sum(pool: Pool) -> Iterator[Verdict]:
     )
 
 
+def _describe(weights: dict[str, float]) -> str:
+    """By the terms whose weight is not 1 or, if that is shorter, not 0."""
+    changed = {name: weight for name, weight in weights.items() if weight != 1}
+    used = {name: weight for name, weight in weights.items() if weight != 0}
+    is_few = 0 < len(used) < len(changed)
+    named = (used if is_few else changed).items()
+    listed = ", ".join(f"{name!r} weighted {weight:g}" for name, weight in named)
+    return f"{listed} alone, so the other terms are not part of the reward" if is_few else listed
+
+
 def _fit_weights(pool: Pool, gap: Floats) -> list[dict[str, float]]:
-    """Least squares: each single term's weight that will do, or else every term's."""
+    """Least squares: each single term's weight that will do, or else every term's.
+
+    Where terms move together, as counters do, many weights fit, and a simple set is chosen.
+    """
     known = ~np.isnan(gap)
     names = [name for name, paid in pool.terms.items() if paid[known].any()]
     if not names:
@@ -71,19 +81,44 @@ def _fit_weights(pool: Pool, gap: Floats) -> list[dict[str, float]]:
     table = np.column_stack([pool.terms[name][known] for name in names])
     gap, allowed = gap[known], slack(pool)[known]
 
-    def fit(columns: list[int]) -> dict[str, float] | None:
-        part = table[:, columns]
-        change, _, rank, _ = np.linalg.lstsq(part, gap, rcond=1e-9)
+    left_with = {1.0: gap, 0.0: gap + table.sum(axis=1)}
+
+    def fit(columns: list[int], others: float = 1.0) -> dict[str, float] | None:
+        """Weights for these columns, with the weight `others` for the rest."""
+        part, left = table[:, columns], left_with[others]
+        change, _, rank, _ = np.linalg.lstsq(part, left, rcond=1e-9)
         # With no more episodes than weights, anything fits.
         if rank < len(columns) or np.sum(part.any(axis=1)) <= rank:
             return None
         for decimals in range(1, 10):  # the roundest weights that fit are the likeliest
-            rounded = np.round(change, decimals)
-            if np.all(np.abs(gap - part @ rounded) <= 2 * allowed):
-                weights = (np.round(1 + rounded, decimals) + 0.0).tolist()
+            rounded: Floats = change.round(decimals)
+            if np.all(np.abs(left - part @ rounded) <= 2 * allowed):
+                weights = ((others + rounded).round(decimals) + 0.0).tolist()
                 fitted = zip((names[column] for column in columns), weights, strict=True)
-                return dict.fromkeys(names, 1.0) | dict(fitted)
+                return dict.fromkeys(names, others) | dict(fitted)
         return None
 
-    singles = [weights for column in range(len(names)) if (weights := fit([column]))]
-    return singles or list(filter(None, [fit(list(range(len(names))))]))
+    if singles := [weights for column in range(len(names)) if (weights := fit([column]))]:
+        return singles
+    if weights := fit(list(range(len(names)))):
+        return [weights]
+    searches = zip(*(_forward_selection(table, left) for left in left_with.values()), strict=False)
+    for selections in searches:
+        for others, columns in zip(left_with, selections, strict=True):
+            if weights := fit(columns, others):
+                return [weights]
+    return []
+
+
+def _forward_selection(table: Floats, target: Floats) -> Iterator[list[int]]:
+    """Ever more independent columns, each time adding the one that explains most of the rest."""
+    rest = table / np.abs(table).max(axis=0)
+    least = 1e-9 * np.linalg.norm(rest, axis=0)
+    chosen: list[int] = []
+    while (usable := (sizes := np.linalg.norm(rest, axis=0)) > least).any():
+        gains = np.abs(target @ rest) / np.where(usable, sizes, 1)
+        best = int(np.argmax(np.where(usable, gains, -1)))
+        direction = rest[:, best] / sizes[best]
+        rest = rest - np.outer(direction, direction @ rest)
+        chosen = [*chosen, best]
+        yield chosen

@@ -8,14 +8,14 @@ import numpy as np
 
 from tracking.analysis.comparison.pairing import line_up
 from tracking.analysis.comparison.sides import Measure, Side
-from tracking.analysis.comparison.tasks import average, differences
-from tracking.analysis.estimates import finite, mean
+from tracking.analysis.comparison.tasks import ROUNDING, differences
+from tracking.analysis.estimates import finite, is_binary, mean
 from tracking.episode import TERM_TOLERANCE
 from tracking.store.columns import Floats
 
 
 class TermDifference(NamedTuple):
-    """What a reward term paid per episode, on the same tasks as the difference in reward."""
+    """A reward term's mean per episode, on the paired tasks. An unknown value is left out."""
 
     term: str
     baseline_mean: float | None
@@ -45,22 +45,38 @@ def term_differences(baseline: Side, candidate: Side) -> list[TermDifference]:
         return []
     found = []
     for term in sorted({*baseline.columns.terms, *candidate.columns.terms}):
-        pairing = line_up(baseline, candidate, _paid(baseline, term), _paid(candidate, term))
-        before, after = (finite(average(s.means)) for s in (pairing.baseline, pairing.candidate))
-        found.append(TermDifference(term, before, after, *pairing.weigh(is_flag=False).estimate))
+        values = _paid(baseline, term), _paid(candidate, term)
+        pairing = line_up(baseline, candidate, *values)
+        estimate = pairing.weigh(is_flag=all(map(is_binary, values))).estimate
+        found.append(TermDifference(term, *pairing.means, *estimate))
     return sorted(found, key=lambda term: -abs(term.difference or 0))
 
 
-def unexplained(
-    difference: float | None, terms: list[TermDifference], sides: tuple[Side, Side]
-) -> float | None:
-    """What is left of the difference in reward after the terms', beyond each step's rounding."""
-    if difference is None or not terms:
+@np.errstate(over="ignore", invalid="ignore")
+def unexplained(baseline: Side, candidate: Side) -> float | None:
+    """The difference in the reward that no known term accounts for, beyond rounding."""
+    sides = baseline.columns, candidate.columns
+    rest = [side.reward - np.nansum(list(side.terms.values()), axis=0) for side in sides]
+    before, after = line_up(baseline, candidate, *rest).means
+    if before is None or after is None:
         return None
-    parts = np.array([difference, *(-(term.difference or 0) for term in terms)])
-    left = finite(average(parts) * parts.size)
-    rounding = TERM_TOLERANCE * sum(mean(side.columns.step_count) or 0 for side in sides)
-    return left and (left if abs(left) > rounding else 0.0)
+    rounding = sum(
+        TERM_TOLERANCE * (mean(side.step_count) or 0) + ROUNDING * (mean(np.abs(side.reward)) or 0)
+        for side in sides
+    )
+    return finite(after - before) if abs(after - before) > rounding else 0.0
+
+
+def count_unknown(terms: list[TermDifference], *sides: Side) -> dict[str, int]:
+    """For each term that has any: the episodes with a reward and no value for it."""
+    counts = {
+        term.term: sum(
+            int(np.sum(np.isnan(side.columns.paid_by(term.term)) & ~np.isnan(side.columns.reward)))
+            for side in sides
+        )
+        for term in terms
+    }
+    return {term: count for term, count in counts.items() if count}
 
 
 def task_differences(baseline: Side, candidate: Side, measure: Measure) -> list[TaskDifference]:
@@ -91,12 +107,8 @@ def _explains_reward(side: Side) -> bool:
 
 
 def _paid(side: Side, term: str) -> Floats:
-    """For just the episodes with a reward, so that the terms add up to its difference.
-
-    A term that is not known is credited with nothing, which leaves its pay unexplained.
-    """
-    paid = np.nan_to_num(side.columns.terms.get(term, 0.0))
-    return np.where(np.isnan(side.columns.reward), np.nan, paid)
+    """For just the episodes with a reward, so that known terms add up to its difference."""
+    return np.where(np.isnan(side.columns.reward), np.nan, side.columns.paid_by(term))
 
 
 def _episodes(side: Side, values: Floats) -> dict[str, list[int]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tracking.analysis.comparison import breakdown
 from tracking.analysis.comparison.breakdown import TaskDifference, TermDifference
-from tracking.analysis.comparison.sides import REWARD, Measure, Side
+from tracking.analysis.comparison.sides import REWARD, Measure, PromptMatch, Side
 from tracking.analysis.comparison.verdicts import MetricComparison, judge
 from tracking.analysis.estimates import Estimate
 from tracking.run import Run
@@ -23,6 +23,10 @@ class ComparedRun:
     error_share: float
     """Of its episodes. No figure includes them, so errors can hide the very failures."""
 
+    @staticmethod
+    def of(side: Side, measure: Measure) -> "ComparedRun":
+        return ComparedRun(side.run, side.name, side.estimate(measure), side.error_share)
+
 
 @dataclass(frozen=True)
 class Candidate(ComparedRun):
@@ -35,7 +39,10 @@ class Candidate(ComparedRun):
     terms: tuple[TermDifference, ...]
     """The difference in `total_reward` by term, largest first."""
     unexplained: float | None
-    """The part of that difference which the terms do not add up to."""
+    """The part of that difference which no known term explains."""
+    unknown_terms: dict[str, int]
+    """For a term that is None or not finite in some episodes: how many its means leave out."""
+    match: PromptMatch
 
     @property
     def deciding(self) -> MetricComparison:
@@ -61,17 +68,16 @@ def compare_sides(
             if result is results[0] or baseline.has(result.metric) or side.has(result.metric)
         }
         terms = breakdown.term_differences(baseline, side)
-        reward = metrics[REWARD].difference if REWARD in metrics else None
+        is_split = bool(terms) and REWARD in metrics and metrics[REWARD].difference is not None
         candidates.append(
             Candidate(
-                run=side.run,
-                name=side.name,
-                estimate=side.estimate(measures[0]),
-                error_share=side.error_share,
+                **vars(ComparedRun.of(side, measures[0])),
                 metrics=metrics,
                 tasks=tuple(breakdown.task_differences(baseline, side, measures[0])),
                 terms=tuple(terms),
-                unexplained=breakdown.unexplained(reward, terms, (baseline, side)),
+                unexplained=breakdown.unexplained(baseline, side) if is_split else None,
+                unknown_terms=breakdown.count_unknown(terms, baseline, side),
+                match=side.match,
             )
         )
     return candidates

@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 from tracking.analysis.comparison import evidence
 from tracking.analysis.comparison.formulas import Evidence
 from tracking.analysis.comparison.sides import Side
-from tracking.analysis.comparison.tasks import TaskMeans, pair
+from tracking.analysis.comparison.tasks import TaskMeans, average, pair
+from tracking.analysis.estimates import finite
 from tracking.store.columns import Floats
 
 Scope = Literal["across_tasks", "these_tasks", "unpaired"]
@@ -23,6 +24,15 @@ class Pairing(NamedTuple):
     @property
     def tasks(self) -> int:
         return 0 if self.scope == "unpaired" else len(self.baseline.names)
+
+    @property
+    def means(self) -> tuple[float | None, float | None]:
+        """Each run's mean of its task means."""
+        first, second = (
+            finite(average(side.means)) if side.means.size else None
+            for side in (self.baseline, self.candidate)
+        )
+        return first, second
 
     def weigh(self, is_flag: bool) -> Evidence:
         sides = self.baseline, self.candidate

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from tracking.analysis.estimates import Estimate
 from tracking.errors import InputError
 from tracking.run import Run
 from tracking.store.arrays import numbered
-from tracking.store.columns import EpisodeColumns, Floats
+from tracking.store.columns import EpisodeColumns, Floats, Integers
 
 REWARD, SUCCESS, SCORE = USUAL_METRICS = ("total_reward", "success", "score")
+PromptPart = Literal["user", "system", "rendered"]
 
 
 class Measure(NamedTuple):
@@ -23,7 +24,27 @@ class Measure(NamedTuple):
 
     name: str
     is_flag: bool
+    """Whether it is only ever 0 or 1 in these runs, as a reward can be too."""
     lower_is_better: bool
+
+
+class PromptChange(NamedTuple):
+    """A part of the first prompt that differs between paired tasks."""
+
+    part: PromptPart
+    tasks: int
+    episodes: tuple[int, int]
+    """An example: an episode of the baseline, and one of the candidate."""
+    excerpts: tuple[str, str]
+
+
+class PromptMatch(NamedTuple):
+    """How a candidate's tasks were matched with the baseline's."""
+
+    shared_tasks: int = 0
+    by_prompt: int = 0
+    """How many were paired by their prompt, because their ids differ."""
+    changes: tuple[PromptChange, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +55,7 @@ class Side:
     name: str
     """What the comparison calls it: its label, with its id if another run has the same."""
     columns: EpisodeColumns
+    match: PromptMatch = PromptMatch()  # noqa: RUF009 (it is immutable)
 
     def values(self, metric: str) -> Floats:
         columns = self.columns
@@ -43,6 +65,10 @@ class Side:
     @property
     def error_share(self) -> float:
         return estimates.mean(self.columns.errored.astype(np.float64)) or 0.0
+
+    @property
+    def task_codes(self) -> Integers:
+        return self._tasks[1]
 
     def has(self, metric: str) -> bool:
         return not np.isnan(self.values(metric)).all()
@@ -54,8 +80,8 @@ class Side:
 
     def estimate(self, measure: Measure) -> Estimate:
         """The figure of the run's own summary: over all its episodes, paired or not."""
-        estimate = estimates.rate_estimate if measure.is_flag else estimates.mean_estimate
-        return estimate(self.values(measure.name), self._tasks[1])
+        is_flag = measure.name == SUCCESS or measure.name in self.columns.flags
+        return estimates.estimate(self.values(measure.name), self.task_codes, is_flag)
 
     @cached_property
     def _tasks(self) -> tuple[np.ndarray, np.ndarray]:
@@ -83,13 +109,9 @@ def choose_measures(sides: Sequence[Side], metric: str, lower_is_better: bool) -
 
     def measure(name: str) -> Measure:
         is_turned = lower_is_better and name == metric
-        if name in USUAL_METRICS:
-            return Measure(name, name == SUCCESS, is_turned)
-        return Measure(
-            name,
-            is_flag=all(name in side.columns.flags for side in sides if side.has(name)),
-            lower_is_better=is_turned
-            or any(name in side.run.env_traits.lower_is_better for side in sides),
-        )
+        if name not in USUAL_METRICS:
+            is_turned |= any(name in side.run.env_traits.lower_is_better for side in sides)
+        is_flag = all(estimates.is_binary(side.values(name)) for side in sides)
+        return Measure(name, is_flag, is_turned)
 
     return [measure(name) for name in dict.fromkeys([metric, *known])]

@@ -12,8 +12,8 @@ from tracking.analysis.comparison.formulas import ALPHA, Evidence, Method
 from tracking.analysis.comparison.pairing import Pairing, Scope, line_up
 from tracking.analysis.comparison.power import holm, size_needed
 from tracking.analysis.comparison.sides import Measure, Side
-from tracking.analysis.comparison.tasks import TaskMeans, average, differences
-from tracking.analysis.estimates import Estimate, finite
+from tracking.analysis.comparison.tasks import differences
+from tracking.analysis.estimates import Estimate
 
 Verdict = Literal["better", "worse", "not_distinguishable"]
 
@@ -95,8 +95,8 @@ def _describe(
     wins, losses = int(np.sum(gains > 0)), int(np.sum(gains < 0))
     return MetricComparison(
         metric=measure.name,
-        baseline_mean=_mean(pairing.baseline),
-        candidate_mean=_mean(pairing.candidate),
+        baseline_mean=pairing.means[0],
+        candidate_mean=pairing.means[1],
         difference=deciding.difference,
         low=deciding.low,
         high=deciding.high,
@@ -130,7 +130,3 @@ def _with_data_needed(
         samples = math.floor(min(side.counts.mean() for side in sides))
         return replace(result, samples_needed=max(needed, samples + 1))
     return replace(result, tasks_needed=max(needed, min(len(side.names) for side in sides) + 1))
-
-
-def _mean(tasks: TaskMeans) -> float | None:
-    return finite(average(tasks.means)) if tasks.means.size else None

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracking.analysis import sampling
 from tracking.analysis.audit import Audit
-from tracking.analysis.estimates import mean_estimate, varies
+from tracking.analysis.estimates import estimate, varies
 from tracking.analysis.summary import summarize
 from tracking.reports import audit_text, terminal
 from tracking.reports.figures import rewards as figures
@@ -151,7 +151,7 @@ class _Page:
         if self.terms:
             tasks = numbered(pool.tasks)[1]
             rows = [
-                figures.Row(name, mean_estimate(pool.terms[name], tasks), f"#{group.key}")
+                figures.Row(name, estimate(pool.terms[name], tasks), f"#{group.key}")
                 for name, group in self.terms.items()
             ]
             rows.sort(key=lambda row: -(row.estimate.value or 0))
