@@ -1,5 +1,7 @@
 """A batch that TRL has scored, as episodes."""
 
+import hashlib
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from tracking.values import plain, total
 
 Row = Mapping[str, Any]
 _NOT_METADATA = ("prompt", "task_id", "image", "images")
+_BESIDE_THE_TEXT = ("image", "images", "seed")
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,38 @@ def find_environment(trainer: Any) -> EnvironmentReward | None:
     )
 
 
-def task_of(row: Row) -> str | None:
-    """A dataset row's `task_id`, or else the name of its prompt."""
+def problem_columns(trainer: Any, row: Row) -> list[str]:
+    """The columns that set a row's problem, beside its prompt."""
+    if not trainer.environment_factories:
+        return [name for name in _BESIDE_THE_TEXT if name in row]
+    # An environment's `reset` gets every column. A held-out row may have more than training's.
+    names = getattr(trainer.train_dataset, "column_names", None) or row
+    return [name for name in names if name != "prompt"]
+
+
+def task_of(row: Row, columns: Sequence[str], prompt: Any) -> str | None:
+    """A dataset row's `task_id`, or else a hash of its prompt and of these columns."""
     if row.get("task_id") is not None:
         return str(row["task_id"])
-    return Episode(turns=[_asked(row["prompt"])]).task if row.get("prompt") else None
+    if problem := _without_gaps(plain({name: row.get(name) for name in columns}, _content_hash)):
+        problem["prompt"] = _without_gaps(plain(row.get("prompt"), _content_hash))
+        return f"row-{_content_hash(json.dumps(problem, sort_keys=True).encode())}"
+    return Episode(turns=[_asked(plain(prompt, _content_hash))]).task if prompt else None
+
+
+def _content_hash(value: Any) -> str:
+    """Of bytes or an image. The `repr` of an image has its address and not its pixels."""
+    if hasattr(value, "convert"):  # by colour, since a palette's indices mean nothing alone
+        value = repr(value.size).encode() + value.convert("RGBA").tobytes()
+    content = value if isinstance(value, bytes) else ascii(value).encode()
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _without_gaps(value: Any) -> Any:
+    """A dataset fills in None for each key that only its other rows have."""
+    if isinstance(value, dict):
+        return {key: _without_gaps(item) for key, item in value.items() if item not in (None, [])}
+    return list(map(_without_gaps, value)) if isinstance(value, list) else value
 
 
 def as_episodes(trainer: Any, batch: ScoredBatch) -> list[Episode]:
@@ -108,7 +138,10 @@ def _single_turn(trainer: Any, batch: ScoredBatch, index: int) -> Episode:
             metadata["completion_messages"] = said
     turn.output_tokens = len(tokens)
     turn.finish_reason = "stop" if tokens and tokens[-1] in trainer.eos_token_ids else "length"
-    return Episode(task=task_of(row), turns=[turn], metadata=metadata)
+    # The batch's prompt ends with the first observation, if TRL's environment gave one.
+    prompt = batch.prompts[index] if trainer.environment_factories else row["prompt"]
+    task = task_of(row, problem_columns(trainer, row), prompt)
+    return Episode(task=task, turns=[turn], metadata=metadata)
 
 
 def _note_extra(episode: Episode, name: str, value: Any) -> None:

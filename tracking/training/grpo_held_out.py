@@ -15,7 +15,7 @@ from datasets import Dataset
 
 from tracking.errors import InputError
 from tracking.rollout.seeds import format_seeds, parse_seeds
-from tracking.training.grpo_batch import find_environment, task_of
+from tracking.training.grpo_batch import find_environment, problem_columns, task_of
 from tracking.wording import plural
 
 DEFAULT_TASK_COUNT = 100
@@ -47,8 +47,9 @@ def choose_held_out(trainer: Any, given: Any, samples: int) -> HeldOut | None:
     needed = getattr(trainer.train_dataset, "column_names", None) or []
     if missing := sorted(set(needed) - set(rows.column_names)):
         raise InputError(f"held_out has no {missing[0]!r}: give it the columns of train_dataset")
-    trained = _trained_tasks(trainer.train_dataset)
-    spare = [index for index, row in enumerate(rows) if task_of(row) not in trained]
+    columns = problem_columns(trainer, rows[0])
+    trained = _trained_tasks(trainer, columns)
+    spare = [index for index, task in enumerate(_tasks(rows, columns)) if task not in trained]
     if not spare:
         log.warning("the evaluations are not held out: each of their tasks is also trained on")
     elif dropped := len(rows) - len(spare):
@@ -74,12 +75,21 @@ def _as_dataset(given: Any) -> Any:
     return Dataset.from_list(rows)
 
 
-def _trained_tasks(dataset: Any) -> set[str | None]:
-    """A stream cannot be read ahead. Its tasks are checked as they are trained on."""
-    if not isinstance(dataset, Dataset):
+def _trained_tasks(trainer: Any, columns: list[str]) -> set[str | None]:
+    """Those that are known ahead. The others are checked as they are trained on."""
+    dataset = trainer.train_dataset
+    if not isinstance(dataset, Dataset):  # a stream
         return set()
-    naming = [name for name in ("task_id", "prompt") if name in dataset.column_names]
-    return {task_of(row) for row in dataset.select_columns(naming)} - {None}
+    tasks = set(_tasks(dataset, columns)) - {None}
+    is_drawn_by_environment = trainer.environment_factories and not columns and len(tasks) == 1
+    return set() if is_drawn_by_environment else tasks
+
+
+def _tasks(dataset: Any, columns: list[str]) -> Iterator[str | None]:
+    has_ids = "task_id" in dataset.column_names and None not in dataset["task_id"]
+    naming = {"task_id"} if has_ids else {"task_id", "prompt", *columns}  # images are slow to read
+    for row in dataset.select_columns([name for name in dataset.column_names if name in naming]):
+        yield task_of(row, columns, row.get("prompt"))
 
 
 @contextmanager

@@ -28,6 +28,7 @@ from tests.tracking.training.trainers import (
     letters,
     logged,
     make_trainer,
+    one_prompt_trainer,
     prompts,
 )
 from tracking.api.look import show_run
@@ -398,3 +399,35 @@ def test_the_loophole_example_rises_in_reward_and_the_audit_names_its_term(warni
         "shows_work"
     }
     assert sum("suspect_term: The term 'shows_work'" in warning for warning in warnings()) == 1
+
+
+def tasks_of(label):
+    return {episode.task for episode in show_run(label).episodes()}
+
+
+def test_rows_of_text_alone_keep_the_ids_that_they_were_released_with():
+    trainer = make_trainer(
+        {"train_dataset": prompts([1, 2]), "reward_funcs": [letters]}, max_steps=1
+    )
+    rollbook.track(trainer, "text", mlflow=False)
+    trainer.train()
+    assert tasks_of("text") == {"prompt-4edece37d577253d", "prompt-f0cf1d27138fa392"}
+
+
+@pytest.mark.parametrize("kind", ["image", "seed", "secret"])
+def test_rows_with_one_prompt_are_different_tasks_if_their_problems_differ(kind, warnings):
+    trainer, rows = one_prompt_trainer(kind, [0, 1])
+    held_out = rows([1, 2, 3]).add_column("source", ["test"] * 3)
+    rollbook.track(trainer, "same", held_out=held_out, mlflow=False)
+    trainer.train()
+    assert warnings() == ["left out of the evaluations, as trained on: 1 task"]
+    trained, evaluated = tasks_of("same"), tasks_of("same@1")
+    assert (len(trained), len(evaluated), len(trained | evaluated)) == (2, 2, 4)
+    assert show_run("same@1").run.params["held_out"] is True
+
+
+def test_an_environment_that_draws_its_own_problems_names_them_by_their_first_prompt(warnings):
+    trainer, rows = one_prompt_trainer(None, [0, 1])
+    rollbook.track(trainer, "drawn", held_out=rows([2, 3]), mlflow=False)
+    trainer.train()
+    assert (len(tasks_of("drawn")), len(tasks_of("drawn@1")), warnings()) == (8, 2, [])

@@ -1,5 +1,6 @@
 """Real GRPO trainers of a tiny model, and environments for them."""
 
+import itertools
 import os
 import signal
 from pathlib import Path
@@ -118,3 +119,66 @@ if __name__ == "__main__":  # one of two processes
     rollbook.track(trainer, "pair", held_out=prompts(range(100, 105)), mlflow=False)
     trainer.train()
     Path(f"rank-{rank}.json").write_text(json.dumps({"seen": seen, "reward": logged(trainer)}))
+
+
+class Riddle:
+    """For TRL's `environment_factory`: the row sets the riddle, or else each reset draws one."""
+
+    drawn = itertools.count()
+
+    def reset(self, seed=None, secret=None, **_):
+        if seed is None and secret is None:
+            return f" Riddle {next(self.drawn)}."
+        return None
+
+
+def one_prompt_trainer(kind, numbers):
+    """A trainer whose rows differ only in the column `kind`, and a maker of more such rows."""
+    from datasets import Dataset
+    from PIL import Image
+    from trl.chat_template_utils import qwen3_chat_template
+
+    from tests.tracking.rollout.test_hf_models import save_model
+
+    def rows(chosen):
+        prompt = [{"role": "user", "content": "Guess."}]
+        values = [Image.new("RGB", (8, 8), (n, 0, 0)) if kind == "image" else n for n in chosen]
+        return Dataset.from_list([{"prompt": prompt} | ({kind: v} if kind else {}) for v in values])
+
+    inputs = {"train_dataset": rows(numbers), "reward_funcs": [letters]}
+    if kind == "image":
+        _save_vision_model("tiny")
+    else:
+        save_model("tiny", qwen3_chat_template, window=2048)
+        inputs["environment_factory"] = Riddle
+    return make_trainer(inputs, max_steps=1), rows
+
+
+def _save_vision_model(folder):
+    import transformers as hf
+
+    from tests.tracking.rollout.test_hf_models import make_tokenizer
+
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"], "pad_token": "</s>"})
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    sizes["num_attention_heads"] = 2
+    config = hf.LlavaConfig(
+        vision_config=hf.CLIPVisionConfig(image_size=8, patch_size=8, **sizes),
+        text_config=hf.LlamaConfig(
+            vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=1, **sizes
+        ),
+        image_token_index=len(tokenizer) - 1,
+    )
+    model = hf.LlavaForConditionalGeneration(config)
+    model.generation_config.suppress_tokens = [config.image_token_index]
+    model.save_pretrained(folder)
+    hf.LlavaProcessor(
+        hf.CLIPImageProcessorPil(size=8, crop_size=8),
+        tokenizer,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template="{% for m in messages %}{% for p in m.content %}"
+        "{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}{% endfor %}",
+    ).save_pretrained(folder)
