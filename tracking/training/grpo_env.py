@@ -12,6 +12,7 @@ from trl.models import unwrap_model_for_generation
 from tracking.episode import Episode, Message
 from tracking.errors import InputError, RollbookError
 from tracking.rollout.environment import Mode
+from tracking.rollout.global_random import IsolatedEnvs
 from tracking.rollout.loading import EnvLike, load_env
 from tracking.rollout.loop import EpisodeSpec, opening_messages, play_episode
 from tracking.rollout.policies.base import Policy, Reply, Request
@@ -52,6 +53,7 @@ class EnvironmentReward:
         with self.source.open() as instance:
             self.settings = RolloutSettings.check(instance, seeds, **options)
             self.facts = self.source.describe(instance, self.settings.scenario)
+        self._envs = IsolatedEnvs(self.source)
         self.played: list[Episode] = []
         self._has_worked = False
 
@@ -68,7 +70,7 @@ class EnvironmentReward:
     def dataset(self, seeds: Iterable[int]) -> Any:
         """A row for each seed, with its opening messages and the name of its task."""
         rows, settings = [], self.settings
-        with self.source.open() as env:
+        with self._envs.open() as env:
             for seed in seeds:
                 start = env.reset(seed, settings.scenario, settings.difficulty)
                 named = Episode(
@@ -102,7 +104,7 @@ class EnvironmentReward:
         return EpisodeSpec(seed, given.mode, 0, given.scenario, given.difficulty, given.max_steps)
 
     def _play_plan(self, seed: int, reply: Reply) -> Episode:
-        with self.source.open() as env:
+        with self._envs.open() as env:
             return play_episode(env, _Said(reply), self._spec(seed))
 
     def _roll_out(self, prompts: Sequence[list[Message]], trainer: Any) -> dict[str, Any]:
@@ -120,7 +122,7 @@ class EnvironmentReward:
         ):
             window = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf)
             speaker, room = Speaker(model, sampling, chat.ends), window - sampling.max_new_tokens
-            played = play_together(self.source, specs, chat, speaker, room)
+            played = play_together(self._envs, specs, chat, speaker, room)
         self.played = [episode for episode, _ in played]
         parts = zip(*(_split(talk, tokenizer.eos_token_id) for _, talk in played), strict=True)
         names = ("prompt_ids", "completion_ids", "env_mask")

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from tracking.episode import Episode, Message
-from tracking.rollout.loading import EnvSource
+from tracking.rollout.global_random import IsolatedEnvs
 from tracking.rollout.loop import EpisodeSpec, play_episode
 from tracking.rollout.policies.base import Policy, PolicyError, Reply, Request
 from tracking.rollout.policies.hf_chat import Chat
@@ -50,16 +50,16 @@ class _Seat(Policy):
             raise reply
         return reply
 
-    def play(self, source: EnvSource, spec: EpisodeSpec) -> Episode:
+    def play(self, envs: IsolatedEnvs, spec: EpisodeSpec) -> Episode:
         try:
-            with source.open() as env:
+            with envs.open() as env:
                 return play_episode(env, self, spec)
         finally:
             self.requests.put(None)
 
 
 def play_together(
-    source: EnvSource, specs: Sequence[EpisodeSpec], chat: Chat, speaker: Speaker, room: float
+    envs: IsolatedEnvs, specs: Sequence[EpisodeSpec], chat: Chat, speaker: Speaker, room: float
 ) -> list[tuple[Episode, Conversation]]:
     """The model speaks in the caller's thread, to all rows in order, so that a seed repeats.
 
@@ -69,8 +69,7 @@ def play_together(
     with ThreadPoolExecutor(len(seats), thread_name_prefix="rollbook-episode") as pool:
         try:
             played: list[Future[Episode]] = [
-                pool.submit(seat.play, source, spec)
-                for seat, spec in zip(seats, specs, strict=True)
+                pool.submit(seat.play, envs, spec) for seat, spec in zip(seats, specs, strict=True)
             ]
             playing = dict(enumerate(seats))
             while contexts := _next_contexts(playing, chat, room):

@@ -1,10 +1,11 @@
-"""The real TRL rewards a model's answer and not its draft, as an evaluation does."""
+"""The real TRL gives an episode the reward that an evaluation would."""
 
 import pytest
 import torch
 
 import rollbook
 from tests.toys import Counter
+from tests.tracking.rollout.test_global_random import Dice, slow
 from tests.tracking.rollout.test_hf_models import TEMPLATE, make_tokenizer, save_model
 from tests.tracking.training.trainers import logged, make_trainer
 from tracking.api.look import show_run
@@ -43,3 +44,15 @@ def test_the_answer_is_rewarded_and_the_text_is_stored_word_for_word(
     assert logged(trainer) == {1: 1.75 if is_solved else unparsed}
     turns = [turn for episode in show_run("think").episodes() for turn in episode.turns]
     assert {(turn.completion, turn.parsed_ok) for turn in turns} == {(text, is_solved)}
+
+
+def test_rollouts_do_not_share_a_global_generator():
+    save_model("tiny", TEMPLATE, window=2048)
+    trainer = make_trainer(rollbook.grpo_inputs(Dice, "0,3"), max_steps=1, max_completion_length=2)
+    rollbook.track(trainer, "dice", held_out=[], mlflow=False)
+    trainer.train()
+    alone = rollbook.evaluate(Dice, slow, seeds="0,3", workers=1, mlflow=False).episodes()
+    trained = {(episode.seed, episode.total_reward) for episode in show_run("dice").episodes()}
+    expected = {episode.seed: pytest.approx(episode.total_reward) for episode in alone}
+    assert trained
+    assert all(reward == expected[seed] for seed, reward in trained)
