@@ -9,7 +9,8 @@ from tracking.analysis.summary import Summary
 from tracking.api.finishing import store_summary
 from tracking.api.results import summarize_run
 from tracking.errors import InputError, RollbookError
-from tracking.importers.staging import Staged, short_id
+from tracking.importers.hashing import short_id
+from tracking.importers.staging import Staged
 from tracking.run import CHECKPOINTS, Run
 from tracking.settings import Home
 from tracking.store import runs
@@ -44,9 +45,9 @@ def place(
     placed: dict[object, Placed] = {}
     for staged, run in records:
         parent = placed.get(staged.draft.parent)
-        run_id, copy_id = staged.key, short_id(staged.key, run.label)
+        run_id, copy_id = staged.run_id, short_id(staged.run_id, run.label)
         if parent:
-            is_copy = parent.run.run_id != parent.staged.key
+            is_copy = parent.run.run_id != parent.staged.run_id
             known = [] if parent.is_new else list(stored(copy_id if is_copy else run_id))
             # An exported checkpoint may be here already, on its own under another parent.
             is_copy = is_copy or (not known and any(stored(run_id)))

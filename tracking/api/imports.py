@@ -4,7 +4,7 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Never
 
@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from tracking.analysis import estimates
 from tracking.analysis.summary import Summary
+from tracking.api.import_recognition import EarlierImports, changed_fields
 from tracking.api.import_results import ImportedRun, ImportFailedError, ImportResult
 from tracking.api.import_writing import Placed, Writer, place
 from tracking.api.results import summarize_run
@@ -84,6 +85,7 @@ class _Import:
     label: str | None
     env: str | None
     dry_run: bool
+    earlier: EarlierImports = field(default_factory=EarlierImports)
 
     def run(self, source: Source, form: Format) -> list[ImportedRun]:
         with _scratch() as scratch, tempfile.TemporaryFile(dir=scratch) as spool:
@@ -94,12 +96,14 @@ class _Import:
                 for one in staged
             ]
             with self._store_if_any() as store:
+                if store:
+                    self.earlier.recognise(store, records)
                 placed = place(records, store, is_relabelled=self.label is not None)
-                known = {
-                    one.run.run_id: (one.run, summarize_run(store, one.run))
-                    for one in placed
-                    if store and not one.is_new
-                }
+                known = {}
+                for one in placed:
+                    if store and not one.is_new:
+                        known[one.run.run_id] = one.run, summarize_run(store, one.run)
+                        _check_stored(source, one, store)
             known |= self._write(source, placed, scratch)
         for one in placed:
             _check(source, one, known[one.run.run_id][1])
@@ -167,9 +171,22 @@ def _progress(activity: str, total: int | None = None) -> "tqdm[Never]":
     return tqdm(desc=one_line(activity, 40), total=total, unit="episode", disable=None, leave=False)
 
 
+def _check_stored(source: Source, placed: Placed, store: Store) -> None:
+    if fields := changed_fields(store, placed.run, placed.staged):
+        source.warn(
+            f"{source.path} is stored as run {placed.run.run_id}, which an earlier Rollbook read "
+            f"differently ({', '.join(fields)}). To replace it, run 'rollbook delete "
+            f"{placed.run.run_id}' and import it again; to keep both, give another --label"
+        )
+
+
 def _check(source: Source, placed: Placed, summary: Summary) -> None:
-    """Warn where the file's own figures are not those of its episodes."""
+    """Warn where the file's task ids or its own summary do not fit its episodes."""
     run, count = placed.run, placed.staged.episode_count
+    if several := summary.several_prompts:
+        # Making the summary has logged the worse case already.
+        note = source.warnings.append if several.is_mixed_up else source.warn
+        note(f"{source.path}: {several.describe()}")
     if not placed.is_new and count != summary.count("episode_count"):
         source.warn(
             f"{source.path} has {plural(count, 'episode')} of run {run.run_id}, which is stored "
@@ -183,10 +200,12 @@ def _check(source: Source, placed: Placed, summary: Summary) -> None:
     ]
     if wrong:
         more = len(wrong) - _MAX_CLAIMS_SHOWN
+        errors = summary.count("error_episode_count")
         source.warn(
             f"{source.path}: its own summary disagrees with the episodes of {run.name}, which are "
             f"what counts: {'; '.join(wrong[:_MAX_CLAIMS_SHOWN])}"
             + (f"; and {more} more" if more > 0 else "")
+            + (f". Rollbook's means leave out {plural(errors, 'failed episode')}" if errors else "")
         )
 
 

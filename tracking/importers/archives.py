@@ -35,7 +35,13 @@ def is_archive(path: Path) -> bool:
 class Archive:
     def __init__(self, path: Path, file: zipfile.ZipFile) -> None:
         self._path, self._file = path, file
-        self.names = list(dict.fromkeys(file.namelist()))
+        self._entries: dict[str, list[zipfile.ZipInfo]] = {}
+        for entry in file.infolist():
+            self._entries.setdefault(entry.filename, []).append(entry)
+        self.names = list(self._entries)
+
+    def is_repeated(self, name: str) -> bool:
+        return len(self._entries[name]) > 1
 
     def check_size(self) -> None:
         unpacked = sum(entry.file_size for entry in self._file.infolist())
@@ -43,11 +49,18 @@ class Archive:
 
     def read(self, name: str) -> tuple[str, Any]:
         """An entry's place and its value, or a `DamagedError`. Of two of one name, the later."""
-        place = f"{self._path}, {name}"
-        if self._file.getinfo(name).file_size > MAX_RECORD:
+        return self._read(self._entries[name][-1])
+
+    def read_all(self, name: str) -> Iterator[tuple[str, Any]]:
+        """The same for every entry of that name, in the order in which they were written."""
+        return map(self._read, self._entries[name])
+
+    def _read(self, info: zipfile.ZipInfo) -> tuple[str, Any]:
+        place = f"{self._path}, {info.filename}"
+        if info.file_size > MAX_RECORD:
             raise too_large(place)
         try:
-            with self._file.open(name) as entry:
+            with self._file.open(info) as entry:
                 data = b"".join(iter(lambda: entry.read(_SIP), b""))
             return place, parse(data.decode("utf-8-sig").strip())[0]
         except JSONDecodeError as error:

@@ -12,6 +12,9 @@ from tracking.rollout.loading import ENTRY_POINT_GROUP
 from tracking.run import LATEST, Run
 from tracking.values import plain
 
+FORMAT, SOURCE_HASH = "format", "source_sha256"
+"""Keys of an imported run's provenance."""
+
 
 def run_record(draft: Draft, source: Source, form: str, label: str | None, env: str | None) -> Run:
     """`label` replaces the file's own, and `env` stands in where the file names none."""
@@ -27,7 +30,11 @@ def run_record(draft: Draft, source: Source, form: str, label: str | None, env: 
     }
     if not draft.is_export:
         changes["env_traits"] = run.env_traits.model_copy(update=_declared(env), deep=True)
-        changes["provenance"] = {"imported_from": str(source.path.absolute()), "format": form}
+        changes["provenance"] = {
+            "imported_from": str(source.path.absolute()),
+            FORMAT: form,
+            SOURCE_HASH: source.content_hash,
+        }
     if run.status == "running":  # an export's, whose process is not here, or one left unset
         changes["status"] = "interrupted" if draft.is_export else "finished"
     if run.finished_at is None and (run.status == "running" or not draft.is_export):

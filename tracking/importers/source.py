@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from tracking.episode import describe_invalid
 from tracking.errors import InputError, RollbookError
 from tracking.files import DamagedError
+from tracking.importers.hashing import files_hash
 from tracking.importers.values import as_object
 from tracking.json_files import Document, Placed, TornError, read_document
 
@@ -59,6 +60,10 @@ class Source:
     @cached_property
     def document(self) -> Document:
         return document(self.path)
+
+    @cached_property
+    def content_hash(self) -> str:
+        return files_hash(self.files or [self.path])
 
     def warn(self, message: str) -> None:
         self.warnings.append(message)

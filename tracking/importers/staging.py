@@ -5,21 +5,21 @@ content is known, and names the run, before the run is begun.
 """
 
 import hashlib
-import json
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import IO, Any
+from itertools import chain
+from typing import IO
 
 from tracking.episode import Episode
 from tracking.errors import InputError
 from tracking.files import DamagedError
 from tracking.importers.detection import Format
 from tracking.importers.drafts import Draft
+from tracking.importers.hashing import canonical, episode_content, short_id
 from tracking.importers.source import Source, reading
 from tracking.redaction import redact
-from tracking.reports.moments import without_history
 
 # A batch is one transaction, which other writers of the store wait for.
 _BATCH_EPISODES = 250
@@ -35,12 +35,22 @@ class Staged:
     episode_count: int = 0
     key: str = ""
     """Names its content, however the file was encoded, packed or called."""
+    stored_id: str | None = None
+    """The run that an earlier import made of the same source, whose key may have been another."""
+    first_episode: Episode | None = None
     offsets: list[int] = field(default_factory=list)
+
+    @property
+    def run_id(self) -> str:
+        return self.stored_id or self.key
 
     def batches(self) -> Iterator[list[Episode]]:
         for offset in self.offsets:
             self.spool.seek(offset)
             yield pickle.load(self.spool)  # written by this process, in a file without a name
+
+    def episodes(self) -> Iterator[Episode]:
+        return chain.from_iterable(self.batches())
 
 
 def stage(
@@ -63,14 +73,6 @@ def stage(
     return staged
 
 
-def short_id(*parts: Any) -> str:
-    return hashlib.sha256(_canonical(parts)).hexdigest()[:12]
-
-
-def _canonical(value: Any) -> bytes:
-    return json.dumps(value, sort_keys=True, default=str).encode()
-
-
 class _Stager:
     def __init__(self, spool: IO[bytes]) -> None:
         self._spool = spool
@@ -91,12 +93,12 @@ class _Stager:
             problem = episode.task, episode.seed, episode.train_step
             episode.sample = self._repeats[problem]
             self._repeats[problem] += 1
-        linear = without_history(episode) if len(episode.turns) > 1 else episode
-        content = _canonical(linear.model_dump(exclude_defaults=True))
+        content = episode_content(episode)
         self._digest.update(content)
         if episode.error and not current.draft.is_export:
             episode.error = redact(episode.error)
         current.episode_count += 1
+        current.first_episode = current.first_episode or episode
         self._batch.append(episode)
         self._size += len(content)
         if len(self._batch) >= _BATCH_EPISODES or self._size >= _BATCH_CHARACTERS:
@@ -107,7 +109,7 @@ class _Stager:
         for one in self._staged:
             draft = one.draft
             facts = [one.episode_count, draft.date, draft.stamp, sorted(draft.metrics, key=repr)]
-            self._digest.update(_canonical(facts))
+            self._digest.update(canonical(facts))
         for index, one in enumerate(self._staged):
             own_id = one.draft.origin_id if one.draft.is_export else None
             one.key = own_id or short_id(self._digest.hexdigest(), index)

@@ -7,6 +7,7 @@ from pathlib import Path
 from tests.conftest import ROOT
 from tracking.api.imports import import_runs
 from tracking.errors import InputError
+from tracking.importers.archives import open_archive
 from tracking.importers.finding import Search
 from tracking.importers.staging import stage
 from tracking.settings import Home
@@ -15,6 +16,7 @@ from tracking.store.episodes import iter_episodes
 from tracking.store.runs import list_runs, read_metrics
 
 FORMATS, TOOLS = ROOT / "tests/data/formats", ROOT / "tests/data/tools"
+AGENTS = TOOLS / "inspect-agents/acts.eval"
 LOG = "step,loss,reward\n1,0.5,-1.25\n2,0.25,\n3,1.5e-3,2\n"
 LOGGED = {"loss": {1: 0.5, 2: 0.25, 3: 0.0015}, "reward": {1: -1.25, 3: 2.0}}
 
@@ -37,6 +39,13 @@ def collected(seed, reward=1.0, **changes):
         "correct_spin": None,
         "steps": [step | {"step": n, "parsed_ok": n == 0, "done": n == 1} for n in range(2)],
     } | changes
+
+
+def agents_log():
+    """The Inspect archive of agents, as the one object of a `.json` log."""
+    with open_archive(AGENTS) as archive:
+        samples = [archive.read(name)[1] for name in archive.names if name.startswith("samples/")]
+        return archive.read("header.json")[1] | {"samples": samples}
 
 
 def lines(*records):

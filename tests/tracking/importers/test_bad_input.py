@@ -17,6 +17,7 @@ from tests.tracking.importers.common import (
     LOG,
     TOOLS,
     Read,
+    agents_log,
     bring,
     collected,
     episodes_of,
@@ -148,6 +149,11 @@ def shortened_inspect_log():
     return json.dumps(log | {"samples": log["samples"][:1], "reductions": []})
 
 
+def inspect_log_with_events():
+    log = agents_log()
+    return json.dumps(log | {"samples": [log["samples"][-2]]})
+
+
 def first_line(path):
     return path.read_text().partition("\n")[0] + "\n"
 
@@ -167,6 +173,7 @@ SAMPLES = {
     "parquet": (TOOLS / "trl/completions/completions_00001.parquet").read_bytes,
     "inspect-json": shortened_inspect_log,
     "inspect-eval": (TOOLS / "inspect/sums.eval").read_bytes,
+    "inspect-events": inspect_log_with_events,
     "traces": lambda: first_line(TOOLS / "verifiers/traces.jsonl"),
     "results": lambda: first_line(TOOLS / "verifiers-0.3/results.jsonl"),
 }

@@ -73,6 +73,7 @@ def test_inspects_attachments_and_every_kind_of_score():
                 ],
             },
         ],
+        "events": [],
         "attachments": {"a": "a long answer"},
         "scores": {name: {"value": value} for name, value in values.items()},
         "limit": {"type": "token"},

@@ -6,7 +6,7 @@ from typing import Any
 from tracking.files import DamagedError
 from tracking.importers import numerals
 from tracking.importers.drafts import Draft, Parts
-from tracking.importers.logs import Row, metrics_of
+from tracking.importers.logs import Row, metrics_of, refuse_episode_rows
 from tracking.importers.source import Source
 from tracking.importers.tables import STEP, Table, find_table
 from tracking.importers.values import integer
@@ -46,7 +46,9 @@ def read_log(
             values = {name: values["value"]} if "value" in values else {}
         return Row(step, values)
 
-    metrics = metrics_of(source.convert(table.rows(), row), source, table.path, prefix)
+    rows = list(source.convert(table.rows(), row))
+    refuse_episode_rows(rows, table.path)
+    metrics = metrics_of(rows, source, table.path, prefix)
     params |= {prefix + name: min(seen) for name, seen in texts.items() if len(seen) == 1}
     varying = [name for name, seen in texts.items() if len(seen) > 1]
     if lost := [name for name in varying if not (is_long and name == name_column)]:

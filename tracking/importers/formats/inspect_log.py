@@ -2,40 +2,36 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
-from tracking.episode import Episode, Turn
+from tracking.episode import Episode
 from tracking.files import DamagedError
-from tracking.importers import conversations
 from tracking.importers.archives import Archive, is_archive, open_archive
 from tracking.importers.drafts import IMPORTED, Draft, Parts
+from tracking.importers.formats import inspect_scores
+from tracking.importers.formats.inspect_turns import read_turns, with_attachments
 from tracking.importers.source import Source
 from tracking.importers.values import (
-    as_figure,
     as_object,
     identifier,
     integer,
     moment,
     object_at,
-    objects_at,
     only,
     without,
 )
 from tracking.json_files import Placed
 from tracking.run import Run, RunStatus
-from tracking.values import replace_leaves
 
 # The second is all that a run which crashed has.
 _HEADERS = ("header.json", "_journal/start.json")
 _STATUSES: dict[str, RunStatus] = {"success": "finished", "error": "failed"}
-_GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
-_WORDS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
 _NOT_METADATA = {
     *("id", "epoch", "target", "messages", "output", "metadata", "error"),
     # The transcript repeats the messages, at many times their size.
-    *("events", "events_data", "attachments", "timelines"),
+    *("events", "events_data", "attachments", "timelines", "transcript"),
 }
-_ATTACHMENT = "attachment://"
 
 
 def recognises(members: dict[str, Any]) -> bool:
@@ -48,25 +44,47 @@ def recognises_archive(archive: Archive) -> bool:
 
 def read(source: Source) -> Parts:
     if not is_archive(source.path):
-        source.damaged(source.document.damage)
-        yield from _log(source, source.document.members, source.document.items("samples"))
+        document = source.document
+        source.damaged(document.damage)
+        clashing = _clashing_ids(document.items("samples"))
+        yield from _log(source, document.members, document.items("samples"), clashing)
         return
     with open_archive(source.path) as archive:
         archive.check_size()
         _, header = archive.read(next(name for name in _HEADERS if name in archive.names))
         if isinstance(header, DamagedError):
             raise header
-        names = [name for name in archive.names if re.fullmatch(r"samples/.+\.json", name)]
-        samples = map(archive.read, sorted(names, key=_by_epoch_and_id))
-        yield from _log(source, as_object(header, "the header"), samples)
+        names = [name for name in archive.names if re.fullmatch(r"(?s)samples/.+\.json", name)]
+        names.sort(key=_by_epoch_and_id)
+        clashing = _clashing_ids(_samples(archive, filter(archive.is_repeated, names)))
+        yield from _log(source, as_object(header, "the header"), _samples(archive, names), clashing)
 
 
 def _by_epoch_and_id(name: str) -> list[str]:
     return [part.zfill(20) for part in reversed(name[len("samples/") : -5].rsplit("_epoch_", 1))]
 
 
-def _log(source: Source, header: dict[str, Any], samples: Iterable[Placed]) -> Parts:
-    spec, results = object_at(header, "eval"), object_at(header, "results")
+def _samples(archive: Archive, names: Iterable[str]) -> Iterator[Placed]:
+    """A later entry of the same name replaces a sample, unless it is another sample."""
+    for name in names:
+        latest = {}
+        for place, sample in archive.read_all(name):
+            latest[repr(sample.get("id")) if isinstance(sample, dict) else None] = place, sample
+        yield from latest.values()
+
+
+def _clashing_ids(samples: Iterable[Placed]) -> set[str]:
+    """The texts, such as "1", that are the id of one sample while the number is another's."""
+    ids: list[Any] = []
+    with suppress(DamagedError):  # the second reading reports it
+        ids.extend(identifier(one.get("id")) for _, one in samples if isinstance(one, dict))
+    return {str(one) for one in ids if type(one) is int} & {one for one in ids if type(one) is str}
+
+
+def _log(
+    source: Source, header: dict[str, Any], samples: Iterable[Placed], clashing: set[str]
+) -> Parts:
+    spec, results = object_at(header, "eval"), inspect_scores.Results(header)
     model = spec.get("model")
     run = Run(
         label=f"{spec.get('task')}--{model}".replace("/", "--"),
@@ -81,104 +99,64 @@ def _log(source: Source, header: dict[str, Any], samples: Iterable[Placed]) -> P
         | without(header, ("version", "status", "eval", "error", "samples", "reductions")),
     )
     run.params["dataset"] = without(object_at(spec, "dataset"), ["sample_ids"])
-    draft = Draft(run, moment(spec.get("created")), claims=dict(_claims(results)))
+    draft = Draft(run, moment(spec.get("created")), claims=dict(results.means()))
     draft.stamp = spec.get("eval_id") or spec.get("task_id")
-    headline = _headline(spec, results)
+    headline = results.headline
 
     def episode(sample: dict[str, Any]) -> Episode:
         nonlocal headline
-        made = _episode(sample, headline)
+        made = _episode(sample, headline, model)
         headline = next(iter(made.terms), headline)  # the first sample's choice holds for all
+        if isinstance(sample["id"], str) and sample["id"] in clashing:
+            made.task = f'"{made.task}"'
         return made
 
     yield draft
     yield from source.convert(samples, episode)
+    if stated := results.headline_unless_mean():
+        source.warn(
+            f"{source.path}: Inspect reports {stated}. Rollbook's reward is another statistic: "
+            f"the mean of {headline} over all samples and epochs"
+        )
+    if clashing:
+        example = min(clashing)
+        source.warn(
+            f"{source.path} has sample ids that differ only in type, such as {example} and "
+            f'"{example}". They are separate tasks, and the text ids keep their quotes'
+        )
+    if header.get("invalidated"):
+        source.warn(
+            f"{source.path} has samples that were marked invalid. They are counted, as in "
+            "Inspect's own results: run 'inspect eval-retry' to replace them"
+        )
 
 
-def _name(scorer: Any, part: Any) -> str:
-    return str(scorer) if part in (None, scorer) else f"{scorer}/{part}"
-
-
-def _headline(spec: dict[str, Any], results: dict[str, Any]) -> str | None:
-    """The score that Inspect shows for the run, or its scorer."""
-    if named := object_at(results, "headline"):
-        return _name(named.get("scorer"), named.get("score"))
-    return next((str(scorer.get("name")) for scorer in objects_at(spec, "scorers")), None)
-
-
-def _claims(results: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for score in objects_at(results, "scores"):
-        if score.get("reducer") in (None, "mean"):
-            for metric in only(object_at(score, "metrics"), ("accuracy", "mean")).values():
-                yield f"mean_{_name(score.get('scorer'), score.get('name'))}", metric.get("value")
-
-
-def _episode(sample: dict[str, Any], headline: str | None) -> Episode:
-    calls = {
-        message_id: output
-        for event in [*objects_at(sample, "events"), sample]
-        if isinstance(output := event.get("output"), dict)
-        for choice in objects_at(output, "choices")[:1]
-        if (message_id := object_at(choice, "message").get("id"))
-    }
-    kept = without(sample, _NOT_METADATA) | only(sample, ("messages", "metadata", "target"))
-    if attachments := object_at(sample, "attachments"):
-        kept = replace_leaves(kept, lambda leaf: _attached(leaf, attachments))
-    messages = objects_at(kept, "messages")
-    answers = [
-        index
-        for index, message in enumerate(messages)
-        if conversations.is_answer(message) and message.get("source") != "input"
-    ]
-    grades = dict(_grades(object_at(sample, "scores")))
-    outcomes = {name: _value(grade) for name, grade in grades.items()}
+def _episode(sample: dict[str, Any], headline: str | None, model: Any) -> Episode:
+    if old := object_at(sample, "transcript"):  # the first logs
+        sample = sample | only(old, ["events"]) | {"attachments": old.get("content")}
+    scores = object_at(sample, "scores")
+    if sample.get("score") and not scores:
+        scores = {headline or "score": sample["score"]}
+    kept = without(sample, _NOT_METADATA) | only(sample, ("metadata", "target"))
+    kept = with_attachments(kept, sample)
+    turns, rest = read_turns(sample, model)
+    grades = dict(inspect_scores.grades(scores))
+    outcomes = {name: inspect_scores.value(grade) for name, grade in grades.items()}
     chosen = [n for n in grades if headline in (None, n) or n.startswith(f"{headline}/")][:1]
-    terms = {name: outcomes[name] for name in chosen}
     grade = grades[chosen[0]] if chosen else None
-    is_verdict = isinstance(grade, bool) or (isinstance(grade, str) and grade in _GRADES)
-    error = object_at(sample, "error")
+    score, error = inspect_scores.value(grade), object_at(sample, "error")
+    is_cut = sample.get("limit") or (turns and turns[-1].finish_reason == "model_length")
     return Episode(
         task=identifier(sample["id"]),
         sample=(integer(sample.get("epoch"), "epoch") or 1) - 1,
         truth=kept.get("target") or None,
-        status="error" if error else "truncated" if sample.get("limit") else "ok",
+        # Inspect counts a sample that failed and was scored all the same.
+        status="error" if error and score is None else "truncated" if error or is_cut else "ok",
         error=error.get("message"),
-        terms=terms,
-        success=_value(grade) == 1 if is_verdict else None,
-        score=_value(grade),
+        terms=only(outcomes, chosen),
+        success=inspect_scores.success(grade),
+        score=score,
         outcomes=outcomes,
-        turns=[_turn(messages, index, calls) for index in answers],
-        metadata=object_at(kept, "metadata")
-        | {"inspect": without(kept, _NOT_METADATA) | conversations.leftovers(messages, answers)},
+        turns=turns,
+        metadata=object_at(kept, "metadata") | {"inspect": without(kept, _NOT_METADATA) | rest},
     )
-
-
-def _attached(leaf: Any, attachments: dict[str, Any]) -> Any:
-    is_reference = isinstance(leaf, str) and leaf.startswith(_ATTACHMENT)
-    return attachments.get(leaf.removeprefix(_ATTACHMENT), leaf) if is_reference else leaf
-
-
-def _turn(messages: list[dict[str, Any]], index: int, calls: dict[str, Any]) -> Turn:
-    output = calls.get(messages[index].get("id", ""), {})
-    return conversations.turn(
-        messages[:index],
-        messages[index],
-        finish_reason=output["choices"][0].get("stop_reason") if output else None,
-        latency_s=output.get("time"),
-        **only(object_at(output, "usage"), ("input_tokens", "output_tokens")),
-    )
-
-
-def _grades(scores: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for scorer, score in scores.items():
-        value = as_object(score, f"the score {scorer!r}").get("value")
-        if isinstance(value, list | dict):
-            for part, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield _name(scorer, part), item
-        else:
-            yield scorer, value
-
-
-def _value(grade: Any) -> float | None:
-    worded = _GRADES.get(grade, _WORDS.get(grade.lower())) if isinstance(grade, str) else None
-    return as_figure(grade) if worded is None else worded

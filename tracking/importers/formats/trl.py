@@ -7,7 +7,7 @@ from typing import Any
 from tracking.files import DamagedError
 from tracking.importers.drafts import Draft, Parts
 from tracking.importers.formats import trl_tables
-from tracking.importers.logs import Row, metrics_of
+from tracking.importers.logs import Row, metrics_of, refuse_episode_rows
 from tracking.importers.source import Source, document
 from tracking.importers.values import as_figure, integer, without
 from tracking.json_files import Document, read_records
@@ -28,7 +28,8 @@ def recognises_row(record: dict[str, Any]) -> bool:
 
 
 def read_rows(source: Source) -> Parts:
-    rows = source.convert(read_records(source.path), _row)
+    rows = list(source.convert(read_records(source.path), _row))
+    refuse_episode_rows(rows, source.path)
     yield Draft(
         Run(label=source.name, kind=TRAINING), metrics=metrics_of(rows, source, source.path)
     )
@@ -55,7 +56,7 @@ def read(source: Source) -> Parts:
             # Each checkpoint's log repeats those before it.
             latest = max(state, latest or state, key=_global_step)
     if latest:
-        rows = source.convert(latest.items(_LOG), _row)
+        rows = list(source.convert(latest.items(_LOG), _row))
         draft.metrics = metrics_of(rows, source, latest.path)
         draft.run.params = without(latest.members, [_LOG])
         if not draft.run.params.get("max_steps"):

@@ -10,18 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from tracking.episode import Episode
+from tracking.episode import Episode, Turn
 from tracking.files import DamagedError
 from tracking.importers import numerals, parquet
 from tracking.importers.conversations import exchange
 from tracking.importers.drafts import Draft
-from tracking.importers.source import Source
+from tracking.importers.source import Source, reading
 from tracking.importers.tables import find_table
 from tracking.importers.values import integer, number, without
 from tracking.json_files import Placed
 from tracking.run import TRAIN_SPLIT, Metric
 
-COLUMNS = {"step", "prompt", "completion"}
+_TEXTS = ("prompt", "completion")
+COLUMNS = {"step", *_TEXTS}
 _NOT_REWARDS = {*COLUMNS, "advantage", "advantages", "reward"}
 _PRECISION = 1e-4  # the trainer works in single precision
 
@@ -44,22 +45,29 @@ def episodes(paths: Sequence[Path], source: Source, draft: Draft) -> Iterator[Ep
     elif any(weight != 1 for weight in weights.values()):
         draft.run.params["reward_weights"] = weights
     functions = {name.lower() for means in logged.values() for name in means} - {""}
+    scale = {name.lower(): weight for name, weight in (weights or {}).items()}  # as a CSV's header
     groups: Counter[int | None] = Counter()
     rewarding: set[str] = set()
-    previous = None
+    summed: set[str] = set()
+    previous, has_images = None, False
 
     def episode(row: dict[str, Any]) -> Episode:
-        nonlocal previous
+        nonlocal previous, has_images
         step = integer(row["step"], "step")
         names = [name for name in row if name.lower() in rewarding]
         paid = {name: number(row[name], name) for name in names}
         # A function that does not apply to a rollout gives NaN, and the trainer passes over it.
         terms: dict[str, float | None] = {
-            name: value * (weights or {}).get(name, 1.0)
+            name: value * scale.get(name.lower(), 1.0)
             for name, value in paid.items()
             if value is not None and not math.isnan(value)
         }
         turns, rest = exchange(_unwrapped(row["prompt"]), _unwrapped(row["completion"]))
+        if row.get("reward") is None:
+            summed.update(names)
+        if any(weight != 1 for weight in scale.values()):
+            rest["unweighted_rewards"] = paid
+        has_images = has_images or _has_image(turns)
         # The rollouts of a group stand together.
         groups[step] += previous != (step, row["prompt"])
         previous = step, row["prompt"]
@@ -76,6 +84,24 @@ def episodes(paths: Sequence[Path], source: Source, draft: Draft) -> Iterator[Ep
     for path in sorted(paths, key=lambda path: (len(path.name), path.name)):
         rewarding = functions or _numeric_columns(path) - _NOT_REWARDS
         yield from source.convert(_rows(path), episode)
+    if not functions and len(summed) > 1:
+        source.warn(
+            f"{source.path} comes without a log that names its reward functions, so the reward is "
+            f"taken to be the plain sum of the columns {', '.join(sorted(summed))}. If any is no "
+            "reward or has a weight, import the trainer's whole output folder, with its "
+            "trainer_state.json, or remove that column"
+        )
+    if has_images:
+        source.warn(
+            f"{source.path} has prompts with images, which TRL leaves out of its tables: prompts "
+            "that differ only in an image become one task"
+        )
+
+
+def _has_image(turns: Sequence[Turn]) -> bool:
+    contents = (message.get("content") for turn in turns[:1] for message in turn.messages)
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return any(isinstance(part, dict) and part.get("type") == "image" for part in parts)
 
 
 def _numeric_columns(path: Path) -> set[str]:
@@ -91,17 +117,27 @@ def _rows(path: Path) -> Iterator[Placed]:
     if parquet.is_parquet(path):
         yield from parquet.read_rows(path)
     elif table := find_table(path):
+        marks: set[str] = set()
+        with suppress(DamagedError):  # the second reading reports it
+            for _, row in table.rows():
+                if isinstance(row, dict):
+                    marks |= numerals.decimal_marks(without(row, _TEXTS).values())
         for place, row in table.rows():
-            yield place, row if isinstance(row, DamagedError) else _with_numbers(row)
+            try:
+                with reading(place):
+                    read = row if isinstance(row, DamagedError) else _with_numbers(row, marks)
+            except DamagedError as error:
+                read = error
+            yield place, read
 
 
-def _with_numbers(row: dict[str, str]) -> dict[str, Any]:
+def _with_numbers(row: dict[str, str], marks: set[str]) -> dict[str, Any]:
     figures: dict[str, Any] = {}
-    for name, cell in without(row, ("prompt", "completion")).items():
+    for name, cell in without(row, _TEXTS).items():
         if numerals.is_missing(cell):
             figures[name] = None
         elif numerals.is_numeral(cell):
-            figures[name] = numerals.read_numeral(cell, {"," if "," in cell else "."}, name)
+            figures[name] = numerals.read_numeral(cell, marks, name)
     return row | figures
 
 
@@ -127,7 +163,7 @@ def _weights(logged: dict[int | None, dict[str, float]]) -> dict[str, float] | N
     names = sorted({name for means in logged.values() for name in means} - {""})
     rows = [means for means in logged.values() if len(means) == len(names) + 1]
     if not (names and rows):
-        return {}
+        return None if names else {}
     table = np.array([[means[name] for name in names] for means in rows])
     reward = np.array([means[""] for means in rows])
     change, _, rank, _ = np.linalg.lstsq(table, reward - table.sum(axis=1), rcond=_PRECISION)

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from tracking.episode import Episode, Turn
+from tracking.episode import Episode, Message, Turn
 from tracking.importers import conversations
 from tracking.importers.drafts import IMPORTED, Draft, Parts
 from tracking.importers.formats.verifiers_results import label
 from tracking.importers.source import Source
 from tracking.importers.values import (
-    as_object,
     flag,
     identifier,
     integer,
@@ -16,12 +15,14 @@ from tracking.importers.values import (
     number,
     object_at,
     objects_at,
+    only,
     without,
 )
 from tracking.json_files import read_records
 from tracking.run import Run
 
 _KNOWN = {"task", "agent", "nodes", "calls", "rewards", "metrics", "traces", "env", "group"}
+_LIMITS = ("max_", "context_length", "compaction_failed")
 
 
 def recognises(record: dict[str, Any]) -> bool:
@@ -52,34 +53,53 @@ def read(source: Source) -> Parts:
     for made in source.convert(read_records(source.path), episodes):
         yield from made
     draft.run.params["agents"] = agents
+    if len(agents) > 1:
+        source.warn(
+            f"{source.path} has traces of several agents ({', '.join(agents)}), which become one "
+            "run: its means mix their rewards. Each episode's metadata names its agent"
+        )
 
 
 def _episode(line: dict[str, Any], trace: dict[str, Any]) -> Episode:
     task = object_at(line, "task")
     errors = objects_at(trace, "errors") or objects_at(line, "errors")
     is_ok = bool(trace) and flag(trace.get("ok", not errors), "ok")
+    # When the policy fails before its trace begins, a judge's or a user's may be all that is left.
+    if not object_at(trace, "agent").get("trainable", True) and line.get("ok") is False:
+        is_ok = False
     reason = f"{errors[-1].get('type')}: {errors[-1].get('message')}" if errors else "it failed"
-    is_cut = str(trace.get("stop_condition")).startswith(("max_", "context_length"))
     work = object_at(object_at(line, "run"), "work")
     nodes = objects_at(trace, "nodes")
     calls = {integer(call.get("node"), "node"): call for call in objects_at(trace, "calls")}
     answers = [index for index, node in enumerate(nodes) if flag(node.get("sampled"), "sampled")]
-    messages = [as_object(node["message"], "a node's message") for node in nodes]
+    messages = [conversations.as_message(node["message"]) for node in nodes]
+    turns = [_turn(nodes, messages, index, calls.get(index, {})) for index in answers]
     return Episode(
         task=identifier(_task_name(task)),
         train_step=work.get("step"),
         split=work.get("type"),
         group=object_at(line, "group").get("id"),
-        status="error" if not is_ok else "truncated" if is_cut else "ok",
+        status="error" if not is_ok else "truncated" if _is_truncated(trace) else "ok",
         error=None if is_ok else reason,
         terms={name: _paid(reward) for name, reward in object_at(trace, "rewards").items()},
         outcomes=object_at(trace, "metrics"),
-        turns=[_turn(nodes, index, calls.get(index, {})) for index in answers],
+        turns=turns,
         metadata=without(line, _KNOWN)
         | without(trace, _KNOWN)
-        | {"task": task, "rewards": trace.get("rewards")}
+        | {"task": task, "rewards": trace.get("rewards"), "calls": trace.get("calls")}
         | {"agent": object_at(trace, "agent").get("name")}
-        | conversations.leftovers(messages, answers),
+        | {"episode": only(line, ("id", "env", "ok", "is_timeout", "errors"))}
+        | conversations.leftovers(messages, turns, [messages[index] for index in answers]),
+    )
+
+
+def _is_truncated(trace: dict[str, Any]) -> bool:
+    """As verifiers' `Trace.is_truncated`, and also when time ran out."""
+    answered = [call for call in objects_at(trace, "calls") if not call.get("error")]
+    return bool(
+        str(trace.get("stop_condition")).startswith(_LIMITS)
+        or flag(trace.get("is_timeout"), "is_timeout")
+        or (answered and answered[-1].get("finish_reason") == "length")
     )
 
 
@@ -96,12 +116,14 @@ def _paid(reward: Any) -> float | None:
     return None if score is None or weight is None else score * weight
 
 
-def _turn(nodes: list[dict[str, Any]], index: int, call: dict[str, Any]) -> Turn:
+def _turn(
+    nodes: list[dict[str, Any]], messages: list[Message], index: int, call: dict[str, Any]
+) -> Turn:
     history, at = [], index
     while (parent := integer(nodes[at].get("parent"), "parent")) is not None:
         if not 0 <= parent < at:
             raise ValueError(f"node {at} must come after its parent, which is {parent}")
-        history.append(nodes[parent]["message"])
+        history.append(messages[parent])
         at = parent
     usage, time = object_at(call, "usage"), object_at(call, "time")
     start, end = (number(time.get(key), key) for key in ("start", "end"))
@@ -110,7 +132,7 @@ def _turn(nodes: list[dict[str, Any]], index: int, call: dict[str, Any]) -> Turn
     )
     return conversations.turn(
         history[::-1],
-        nodes[index]["message"],
+        messages[index],
         finish_reason=call.get("finish_reason"),
         latency_s=end - start if start and end else None,
         input_tokens=None if fresh is None else fresh + (cached or 0),
