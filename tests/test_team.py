@@ -150,7 +150,8 @@ def test_a_copied_home_fills_the_server_and_deleting_empties_it(team, join, monk
     delete_run("sft@2")
     assert mlflow_run(team, second)["lifecycle_stage"] == "deleted"
     assert not [file for file in folder.rglob("*") if file.is_file()]
-    assert "its charts of sft keep those of sft@2" in caplog.text
+    parent = show_run("sft").run
+    assert mlflow_run(team, parent)["metrics"]["mean_total_reward"] == 1
     assert "sft@2" not in mlflow_run(team, parent)["tags"]["mlflow.note.content"]
     assert mlflow_run(team, first)["lifecycle_stage"] == "active"
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tracking.errors import first_line
 from tracking.publish.publisher import Publisher, PublishError
+from tracking.redaction import redact
 from tracking.run import CHECKPOINTS, Run
 from tracking.settings import Home, StrPath
 from tracking.store import deletion
@@ -63,7 +64,7 @@ def delete_run(
         deletion.delete_confirmed(store, doomed.run.run_id, [one.run_id for one in doomed.runs])
         _remove_folders(doomed.folders)
         _name_leftovers(doomed, removed)
-        if doomed.run.parent_run_id and not doomed.emptied_row and doomed.run.mlflow_run_id:
+        if doomed.run.parent_run_id and not doomed.emptied_row:
             _refresh_parent(store, doomed.run, publisher)
     return doomed
 
@@ -93,7 +94,10 @@ def _remove_from_mlflow(doomed: Deletion, publisher: Publisher) -> set[str]:
         known = publisher.published()
         found = [run.run_id for run in doomed.runs if run.run_id in known]
         for run_id in found:
-            publisher.delete(run_id)
+            for uri in publisher.delete(run_id):
+                log.warning(
+                    "MLflow did not delete the artifacts at %s: remove them yourself", redact(uri)
+                )
     except PublishError as error:
         raise PublishError(
             f"{error}. The store still has run {doomed.run.run_id}: delete it when MLflow is "
@@ -123,11 +127,23 @@ def _refresh_parent(store: Store, run: Run, publisher: Publisher | None) -> None
     from tracking.api.publishing import publish  # loads the audit and the reports
 
     parent = find_run(store, str(run.parent_run_id))
-    log.warning(
-        "MLflow cannot remove a point, so its charts of %s keep those of %s", parent.name, run.name
-    )
+    if not parent.mlflow_run_id:
+        return
+    later = f"MLflow shows the metrics of {run.name} in {parent.name} until 'rollbook sync'"
+    if not publisher:
+        log.warning("%s", later)
+        return
     try:
-        if publisher:
-            publish(store, parent, publisher)
+        renewed = publish(store, parent, publisher)
     except PublishError as error:
-        log.warning("%s. 'rollbook sync' renews the report of %s", first_line(error), parent.name)
+        log.warning("%s. %s", first_line(error), later)
+        return
+    if parent.status == "running":
+        log.warning("MLflow shows the metrics of %s until the training ends", run.name)
+    elif renewed.mlflow_run_id != parent.mlflow_run_id:
+        log.info(
+            "MLflow cannot remove a metric, so %s is a new run there, with your notes and tags. "
+            "Anything else that you added stays with the deleted run %s",
+            parent.name,
+            parent.mlflow_run_id,
+        )

@@ -8,10 +8,13 @@ from pathlib import Path
 from tracking.analysis.summary import Summary
 from tracking.errors import RollbookError
 from tracking.publish.publisher import Publisher, PublishError
+from tracking.reports.evidence.repeats import repeated_step
 from tracking.reports.rollout_files import file_name, write_rollout_file
 from tracking.run import TRAINING, Metric, Run
 from tracking.store import runs
 from tracking.store.database import Store
+from tracking.store.deletion import CHECKPOINT_PREFIX
+from tracking.store.families import family_of
 
 log = logging.getLogger("rollbook")
 
@@ -19,12 +22,28 @@ log = logging.getLogger("rollbook")
 def store_summary(store: Store, run: Run, summary: Summary) -> None:
     figures = summary.metrics.items()
     runs.log_metrics(store, run.run_id, [Metric(*figure) for figure in figures])
-    if run.parent_run_id and run.status == "finished":  # so that the parent charts them
-        parent = runs.find_run(store, run.parent_run_id)
-        # A training has figures of the same names for its own rollouts.
-        prefix = "checkpoint/" if parent.kind == TRAINING else ""
-        charted = [Metric(prefix + name, value, run.checkpoint_step) for name, value in figures]
-        runs.log_metrics(store, parent.run_id, charted)
+    if run.parent_run_id and run.status == "finished":
+        _chart_in_parent(store, run, summary)
+
+
+def _chart_in_parent(store: Store, run: Run, summary: Summary) -> None:
+    """Of several evaluations of one step, the parent has the newest one's metrics and no others."""
+    parent, step = runs.find_run(store, str(run.parent_run_id)), run.checkpoint_step
+    others = [
+        other
+        for other in family_of(store, parent)[1:]
+        if (other.checkpoint_step, other.status) == (step, "finished")
+        and other.run_id != run.run_id
+    ]
+    if others:
+        *older, newest = sorted([*others, run], key=lambda one: one.created_at)
+        log.warning("%s", repeated_step(newest, older))
+        if newest is not run:
+            return
+    earlier = {m.name: None for other in others for m in runs.read_metrics(store, other.run_id)}
+    prefix = CHECKPOINT_PREFIX if parent.kind == TRAINING else ""
+    values = (earlier | summary.metrics).items()
+    runs.log_metrics(store, parent.run_id, [Metric(prefix + n, value, step) for n, value in values])
 
 
 def write_file(store: Store, run: Run, summary: Summary, output_dir: Path | None) -> Path:

@@ -8,11 +8,12 @@ from pathlib import Path
 from tracking.analysis.audit import Audit, audit_runs
 from tracking.analysis.summary import Summary, summarize
 from tracking.api.compare import compare_in
-from tracking.errors import first_line
+from tracking.errors import InputError, first_line
 from tracking.publish.messages import Published
 from tracking.publish.publisher import Publisher
 from tracking.publish.runs import Verdicts, publish_run, revision
 from tracking.reports.audit_text import audit_headline
+from tracking.reports.terminal import NOT_HELD_OUT
 from tracking.run import CHECKPOINTS, TRAINING, Run
 from tracking.store import runs
 from tracking.store.columns import EpisodeColumns, read_columns
@@ -63,11 +64,15 @@ def publish_alone(
             else:
                 verdicts = _audited(store, run, columns)
         except Exception as error:  # the figures and episodes are worth publishing without it
-            reason = first_line(error)
-            log.warning("run %s is published without its report (%s)", run.run_id, reason)
-            verdicts = None
+            _warn_of_failure(run, "its report", first_line(error))
+            verdicts = Verdicts((), None, is_complete=False)
         summary = summary or summarize(columns, run.env_traits)
         return publish_run(store, run, parent, columns, summary, verdicts, publisher)
+
+
+def _warn_of_failure(run: Run, part: str, reason: str) -> None:
+    message = "run %s is published without %s (%s): 'rollbook sync' tries again"
+    log.warning(message, run.run_id, part, reason)
 
 
 def _audited(store: Store, run: Run, columns: EpisodeColumns) -> Verdicts:
@@ -92,10 +97,16 @@ def _trained(store: Store, run: Run, files: Sequence[Path] | None, folder: Path)
     from tracking.reports.evidence.folder import REPORT, write_folder
 
     training = Training(store, run)
-    files = write_folder(training, folder, "all").files if files is None else files
+    failed: dict[str, str] = {}
+    if files is None:
+        files, _, failed = write_folder(training, folder, "all")
+    for name, reason in failed.items():
+        _warn_of_failure(run, name, reason)
     report = next((file.read_text("utf-8") for file in files if file.name == REPORT), None)
-    sentences = [*filter(None, [words.verdict(training)]), *_sentences(audit_runs(store, [run]))]
-    return Verdicts(sentences, report, files)
+    caveat = NOT_HELD_OUT if training.held_out is False else None
+    audit = _sentences(audit_runs(store, [run]))
+    sentences = [*filter(None, [words.verdict(training), caveat]), *audit]
+    return Verdicts(sentences, report, files, is_complete=not failed)
 
 
 def _compared(store: Store, parent: Run) -> Verdicts | None:
@@ -103,6 +114,10 @@ def _compared(store: Store, parent: Run) -> Verdicts | None:
 
     if len(runs.list_checkpoints(store, parent)) < 2:
         return None
-    result = compare_in(store, [parent.run_id])
+    try:
+        result = compare_in(store, [parent.run_id])
+    except InputError as error:  # they cannot be compared, however often we try
+        log.warning("run %s is published without its report (%s)", parent.run_id, error)
+        return None
     page = comparison_report(store, result.baseline, result.candidates, result.warnings)
     return Verdicts(result.headlines[::-1], page)

@@ -21,6 +21,11 @@ from tracking.store.episodes import iter_episodes
 
 EPISODE_TABLE = "episodes.json"
 FIGURE = "reward_by_step.png"
+PATTERNS = (
+    *("run.json", EPISODE_TABLE, FIGURE, "traces/episodes.jsonl", "traces/episode-*.json"),
+    *(f"{stem}_*Z.json" for stem in STEMS.values()),
+)
+"""Of all the files that `write_artifacts` can make."""
 # Beyond these MLflow's artifact browser stalls; traces/episodes.jsonl always has every episode.
 MAX_SINGLE_TRACES = 100
 MAX_TABLE_ROWS = 10_000
@@ -29,12 +34,13 @@ _MAX_CELL = 1000
 log = logging.getLogger("rollbook")
 
 
-def write_artifacts(store: Store, run: Run, summary: Summary, folder: Path) -> None:
+def write_artifacts(store: Store, run: Run, summary: Summary, folder: Path) -> bool:
+    """Say whether every file could be made."""
     record = run.model_dump(exclude={"mlflow_run_id"})
     whole = record | {"metrics": summary.metrics, "intervals": summary.intervals}
     (folder / "run.json").write_text(strict_json(whole, indent=2))
     if not summary.count("episode_count"):
-        return
+        return True
     with closing(_written_episodes(store, run, folder)) as episodes:
         if run.kind in STEMS:
             write_rollout_file(store, run, summary, folder, episodes)
@@ -43,7 +49,10 @@ def write_artifacts(store: Store, run: Run, summary: Summary, folder: Path) -> N
     try:
         _write_figure(store, run, summary, folder / FIGURE)
     except Exception as error:  # a picture is not worth the rest of the run
-        log.warning("%s could not be drawn (%s)", FIGURE, first_line(error))
+        reason = first_line(error)
+        log.warning("%s could not be drawn (%s): 'rollbook sync' tries again", FIGURE, reason)
+        return False
+    return True
 
 
 def _written_episodes(

@@ -1,10 +1,11 @@
-"""The home's own MLflow database and artifact folder."""
+"""MLflow's SQLite databases, the home's own or a named one, and the home's artifact folder."""
 
 import os
 import sqlite3
+import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
@@ -31,38 +32,69 @@ def mlflow_environment(**defaults: str) -> dict[str, str]:
 
 
 def database_uri(home: Path) -> str:
-    return f"sqlite:///{quote(str(_database(home)))}"
+    return sqlite_uri(_database(home))
+
+
+def sqlite_uri(file: Path) -> str:
+    return f"sqlite:///{quote(str(file))}"
+
+
+def sqlite_file(uri: str) -> Path | None:
+    """The file that a tracking URI names by its path, if it does."""
+    from sqlalchemy import make_url  # slow to import
+
+    if not uri.startswith("sqlite"):
+        return None
+    url = make_url(uri)
+    is_path = url.database not in (None, "", ":memory:") and "uri" not in url.query
+    return Path(str(url.database)).resolve() if is_path else None
 
 
 def artifact_root(home: Path) -> Path:
     return home / "artifacts"
 
 
-@contextmanager
-def opening_database(home: Path) -> Iterator[None]:
-    """Guard MLflow's first use of the database, which creates it in many separate steps."""
-    database, unfinished = _database(home), home / "mlflow.db.unfinished"
-    if unfinished.exists():
-        empty_database.remove(database)
-    if database.exists():
-        _follow_move(home)
-        yield
+def is_empty(database: Path) -> bool:
+    if not database.exists():
+        return True
+    with closing(sqlite3.connect(database, timeout=60)) as connection:
+        return connection.execute("SELECT 1 FROM sqlite_master").fetchone() is None
+
+
+def create_database(database: Path, home: Path, migrate: Callable[[str], object]) -> None:
+    """Fill an empty database in one transaction. `migrate` has MLflow open a URI."""
+    with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
+        draft = Path(folder, "mlflow.db")
+        with empty_database.from_cache(draft):
+            migrate(sqlite_uri(draft))
+        _adopt_default_experiment(draft, home)
+        if is_empty(database):  # another program may have begun to use it
+            with (
+                closing(sqlite3.connect(draft)) as source,
+                closing(sqlite3.connect(database, timeout=60)) as target,
+            ):
+                source.backup(target)
+
+
+def repair_if_own(database: Path, home: Path) -> None:
+    if database != _database(home).resolve():
         return
-    unfinished.touch()
-    with empty_database.from_cache(database):
-        yield
-    _adopt_default_experiment(home)
-    unfinished.unlink()
+    # An older Rollbook created the database in place, and left this mark if it was killed.
+    if (unfinished := home / "mlflow.db.unfinished").exists():
+        empty_database.remove(database)
+        unfinished.unlink()
+    if not is_empty(database):
+        _follow_move(home)
 
 
 def _database(home: Path) -> Path:
     return home / "mlflow.db"
 
 
-def _adopt_default_experiment(home: Path) -> None:
+def _adopt_default_experiment(draft: Path, home: Path) -> None:
     """MLflow puts its artifacts under the working directory of whoever made the database."""
     root = artifact_root(home).as_uri()
-    with closing(sqlite3.connect(_database(home), timeout=60)) as database, database:
+    with closing(sqlite3.connect(draft)) as database, database:
         database.execute(
             "UPDATE experiments SET artifact_location = :root, creation_time = :now, "
             "last_update_time = :now WHERE experiment_id = 0",

@@ -51,9 +51,13 @@ class Publication(TypedDict):
     tags: dict[str, str]
     metrics: list[tuple[str, float, int]]
     """Key, value and step."""
+    withdrawn: list[tuple[str, int]]
+    """The key and step of each point that the run once had, and has no more."""
     traces: list[TraceRecord]
     artifacts: str
     """A folder."""
+    generated: list[str]
+    """Patterns of the files that Rollbook makes. Those that the folder lacks are out of date."""
 
 
 class Published(TypedDict):

@@ -11,22 +11,28 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tracking.analysis.progress import played_trained_tasks
 from tracking.analysis.sampling import choose_episodes
 from tracking.analysis.summary import Summary
-from tracking.publish.artifacts import EPISODE_TABLE, write_artifacts
+from tracking.publish.artifacts import EPISODE_TABLE, PATTERNS, write_artifacts
 from tracking.publish.description import REPORT, describe, replayed_steps
 from tracking.publish.keys import MAX_KEY, MAX_PARAM, MAX_TAG, fit, mlflow_key
 from tracking.publish.messages import Publication, TraceRecord
+from tracking.publish.notes import DESCRIPTION_TAG
 from tracking.publish.publisher import Publisher
 from tracking.publish.traces import episode_trace
+from tracking.reports.evidence.folder import FILE_NAMES
 from tracking.reports.text import one_line
 from tracking.run import CHECKPOINTS, TRAINING, Metric, Run
 from tracking.store.columns import EpisodeColumns
 from tracking.store.database import Store
+from tracking.store.deletion import CHECKPOINT_PREFIX, superseded_points
 from tracking.store.episodes import read_episodes
+from tracking.store.families import family_of
 from tracking.store.runs import count_records, read_metrics, update_run
 
 EVIDENCE = "evidence"
+_GENERATED = [*PATTERNS, REPORT, *(f"{EVIDENCE}/{name}" for name in FILE_NAMES)]
 _STATUSES = {
     "running": "RUNNING",
     "finished": "FINISHED",
@@ -42,11 +48,22 @@ class Verdicts(NamedTuple):
     html: str | None
     evidence: Sequence[Path] = ()
     """The files that a training's verdicts rest on."""
+    is_complete: bool = True
+    """False if a part failed that may succeed another time."""
 
 
 def revision(store: Store, run: Run) -> str:
-    """Names the state of a run. Records never change, so their number stands for them."""
+    """Names the state of a run. Records never change, so their number stands for them.
+
+    What can change without a new record is named too: `held_out`, and a parent's checkpoints.
+    """
     state = f"{run.status} {run.finished_at} {count_records(store, run.run_id)}"
+    if played_trained_tasks(run):
+        state += " not held out"
+    if run.kind in (CHECKPOINTS, TRAINING):
+        for child in family_of(store, run)[1:]:
+            is_finished = child.status == "finished"
+            state += f" {child.run_id} {is_finished} {played_trained_tasks(child)}"
     return hashlib.sha256(state.encode()).hexdigest()[:12]
 
 
@@ -60,7 +77,7 @@ def publish_run(
     publisher: Publisher,
 ) -> Run:
     """Make MLflow agree with the store about this run. Doing it again changes nothing."""
-    tags = {"mlflow.note.content": describe(run, summary, verdicts.sentences if verdicts else ())}
+    tags = {DESCRIPTION_TAG: describe(run, summary, verdicts.sentences if verdicts else ())}
     if summary.count("episode_count"):
         tags["mlflow.loggedArtifacts"] = json.dumps([{"path": EPISODE_TABLE, "type": "table"}])
     if parent and parent.mlflow_run_id:
@@ -71,7 +88,10 @@ def publish_run(
             figures = summary.metrics.items()
             publication["metrics"] += _points(Metric(*f, run.checkpoint_step) for f in figures)
         publication["traces"] = _traces(store, columns)
-        write_artifacts(store, run, summary, Path(folder))
+        publication["generated"] = _GENERATED
+        has_all_files = write_artifacts(store, run, summary, Path(folder))
+        if not has_all_files or (verdicts and not verdicts.is_complete):
+            publication["revision"] = _partial_revision()
         if verdicts:
             _copy_evidence(verdicts.evidence, Path(folder))
             if verdicts.html:
@@ -83,24 +103,37 @@ def publish_progress(store: Store, run: Run, evidence: Sequence[Path], publisher
     """Only the curves and the evidence of a training under way, which is cheap to do often."""
     with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
         publication = _publication(store, run, {}, folder)
-        publication["revision"] = f"partial-{time.time_ns()}"  # so that `sync` would do the rest
+        publication["revision"], publication["withdrawn"] = _partial_revision(), []
         _copy_evidence(evidence, Path(folder))
         return update_run(store, run, mlflow_run_id=publisher.publish(publication))
 
 
+def _partial_revision() -> str:
+    """One that matches no state of the run, so that `sync` does the rest."""
+    return f"partial-{time.time_ns()}"
+
+
 def _publication(store: Store, run: Run, tags: dict[str, str], folder: str) -> Publication:
+    # In this order, so that what another process adds meanwhile is neither missed nor withdrawn.
+    state, superseded = revision(store, run), superseded_points(store, run.run_id)
+    points = _points(m for m in read_metrics(store, run.run_id) if m.step is not None)
+    # A training's own steps are superseded by every resume, which its description explains.
+    prefix = CHECKPOINT_PREFIX if run.kind == TRAINING else ""
+    former = {(mlflow_key(name), step) for name, step in superseded if name.startswith(prefix)}
     return Publication(
         run_id=run.run_id,
-        revision=revision(store, run),
+        revision=state,
         name=fit(one_line(run.name), MAX_KEY),
         status=_STATUSES[run.status],
         start_ms=_milliseconds(run.created_at),
         end_ms=_milliseconds(run.finished_at) if run.finished_at else None,
         params=_params(run),
         tags={key: fit(value, MAX_TAG) for key, value in (_tags(run) | tags).items()},
-        metrics=_points(m for m in read_metrics(store, run.run_id) if m.step is not None),
+        metrics=points,
+        withdrawn=sorted(former - {(key, step) for key, _, step in points}),
         traces=[],
         artifacts=folder,
+        generated=[],
     )
 
 

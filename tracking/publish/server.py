@@ -37,11 +37,16 @@ def running_server(home: Home, port: int) -> Iterator[subprocess.Popen[bytes]]:
     """Start the server, wait until it answers, and stop it and its workers afterwards."""
     command = [
         *(sys.executable, "-P", "-m", "mlflow", "server", "--host", HOST, "--port", str(port)),
-        *("--backend-store-uri", home.tracking_uri or local.database_uri(home.path)),
-        *("--artifacts-destination", local.artifact_root(home.path).as_uri(), "--workers", "1"),
+        # Relative, because MLflow fails to delete under a path that has a % in it.
+        *("--artifacts-destination", local.artifact_root(home.path).name, "--workers", "1"),
     ]
     # The job runner would start several more processes, for features that need a model provider.
     environment = local.mlflow_environment(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    uri = home.tracking_uri or local.database_uri(home.path)
+    if file := local.sqlite_file(uri):  # a relative path is of our directory, not the server's
+        uri = local.sqlite_uri(file)
+    # Not as an argument, which anyone can list: it may hold a password.
+    environment |= {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_TRACKING_URI": uri}
     with log_path(home).open("wb") as log:
         server = subprocess.Popen(
             command,

@@ -4,13 +4,20 @@ import gc
 import json
 import os
 import sys
+import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from tracking.errors import first_line
 from tracking.publish.messages import UNANSWERED, Destination
 from tracking.publish.watchdog import LIMIT_S, LIMIT_SETTING, Watchdog
 
+if TYPE_CHECKING:
+    from tracking.publish.client import Experiment
+
 _NO_TIME_OUT = "86400"
+_CREATION_S = 180
+"""How long to wait for another process that is creating MLflow's tables."""
 
 
 def main() -> None:
@@ -27,7 +34,7 @@ def main() -> None:
         # MLflow loads these for its datasets if it can, which takes a second, and does without
         # them as mlflow-skinny. Another server's plug-ins might not, so only for our own.
         sys.modules.update(dict.fromkeys(["pandas", "scipy"]))  # type: ignore[arg-type]
-    from tracking.publish.client import Experiment, is_server
+    from tracking.publish.client import is_server
 
     watchdog = Watchdog(limit, is_server(uri))
     experiment: Experiment | None = None
@@ -37,10 +44,10 @@ def main() -> None:
         if call == "connect":
             [destination] = arguments
         try:
+            if experiment is None:  # also after a failure, which may be hours ago
+                experiment = _open_experiment(destination, watchdog)
+                gc.freeze()
             with watchdog.watching():
-                if experiment is None:  # also after a failure, which may be hours ago
-                    experiment = Experiment(destination, watchdog)
-                    gc.freeze()
                 answer = {"result": call != "connect" and getattr(experiment, call)(*arguments)}
         except Exception as error:
             answer = {"error": first_line(error)}
@@ -48,6 +55,21 @@ def main() -> None:
         if call not in UNANSWERED:
             print(json.dumps(answer), file=answers, flush=True)
     os._exit(0)  # unloading MLflow takes time, and nothing is left to save
+
+
+def _open_experiment(destination: Destination, watchdog: Watchdog) -> "Experiment":
+    from tracking.publish.client import Experiment
+    from tracking.publish.database import DatabaseBusyError
+
+    deadline = time.monotonic() + _CREATION_S
+    while True:
+        try:
+            with watchdog.watching():
+                return Experiment(destination, watchdog)
+        except DatabaseBusyError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.25)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from sqlalchemy import Connection, delete, exists, false, func, literal, select
+from sqlalchemy import Connection, delete, exists, false, func, literal, select, update
 
 from tracking.errors import InputError
 from tracking.run import CHECKPOINTS, TRAINING, Run
@@ -11,6 +11,9 @@ from tracking.store.database import Store
 from tracking.store.engines import lock_out_others
 from tracking.store.run_store import refuse_if_alive
 from tracking.store.tables import metrics, runs
+
+CHECKPOINT_PREFIX = "checkpoint/"
+"""Of a checkpoint's metrics in its training, which has the same names for its own rollouts."""
 
 
 def delete_run(store: Store, run_id: str) -> None:
@@ -43,6 +46,14 @@ def count_episodes(store: Store, family: Collection[Run]) -> int:
     chosen = (episodes.c.run_id.in_([run.run_id for run in family]), ~episodes.c.superseded)
     with store.reading() as connection:
         return connection.scalar(select(func.count()).where(*chosen)) or 0
+
+
+def superseded_points(store: Store, run_id: str) -> list[tuple[str, int]]:
+    """The name and step of each metric that was deleted, abandoned or logged again."""
+    chosen = (metrics.c.run_id == run_id, metrics.c.superseded, metrics.c.step.is_not(None))
+    with store.reading() as connection:
+        rows = connection.execute(select(metrics.c.name, metrics.c.step).where(*chosen))
+        return [(name, step) for name, step in rows]
 
 
 def _lock_family(connection: Connection, run_id: str) -> list[Run]:
@@ -79,11 +90,12 @@ def _unchart(connection: Connection, run: Run) -> None:
         .order_by(runs.c.created_at.desc())
     )
     summary = metrics.alias()
-    name = literal("checkpoint/" if kind == TRAINING else "") + summary.c.name
+    name = literal(CHECKPOINT_PREFIX if kind == TRAINING else "") + summary.c.name
     figures = select(name).where(summary.c.step.is_(None))
     charted = metrics.c.name.in_(figures.where(summary.c.run_id.in_([run.run_id, heir])))
     at_its_step = (metrics.c.run_id == parent, metrics.c.step == step)
-    connection.execute(delete(metrics).where(*at_its_step, charted))
+    # Superseded and not removed, which is how publishing knows that MLflow must lose them too.
+    connection.execute(update(metrics).where(*at_its_step, charted).values(superseded=True))
     kept = ("value", "value_kind", "logged_at")
     inherited = figures.add_columns(literal(parent), literal(step), false(), *summary.c[kept])
     connection.execute(

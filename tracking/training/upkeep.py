@@ -86,7 +86,8 @@ class Upkeep:
                 self._attempt(partial(self._publisher.delete, self._run_id), self._mlflow.failure)
             return
         self._attempt(self._audit.do, self._audit.failure)
-        self._attempt(lambda: self._write("all"), self._tables.failure)
+        if not self._attempt(lambda: self._write("all"), self._tables.failure):
+            self._files.clear()  # so that publishing makes its own, and knows if any are missing
         if self._publisher and time.monotonic() - self._mlflow_failed_at >= _RETRY_AFTER_S:
             self._attempt(partial(self._publish, is_final=True), self._mlflow.failure)
 
@@ -102,11 +103,13 @@ class Upkeep:
     def _run(self) -> Run:
         return runs.find_run(self._store, self._run_id)
 
-    def _attempt(self, do: Callable[[], None], failure: str) -> None:
+    def _attempt(self, do: Callable[[], object], failure: str) -> bool:
         try:
             do()
         except Exception as error:
             self._say_once(failure, failure.format(first_line(error)))
+            return False
+        return True
 
     def _say_once(self, topic: Hashable, warning: str) -> None:
         if topic not in self._said:

@@ -9,7 +9,7 @@ import pytest
 from filelock import FileLock
 
 from tracking.publish import empty_database, local
-from tracking.publish.publisher import Publisher, PublishError
+from tracking.publish.publisher import Publisher
 from tracking.settings import Home
 
 
@@ -45,10 +45,16 @@ def open_new(real_empty):
     def open_new(name):
         home = Path(name).resolve()
         home.mkdir()
-        with local.opening_database(home):
-            is_copy = (home / "mlflow.db").exists()
-            if not is_copy:
-                shutil.copy(real_empty, home / "mlflow.db")
+        was_there = []
+
+        def migrate(uri):
+            draft = local.sqlite_file(uri)
+            was_there.append(draft.exists())
+            if not draft.exists():
+                shutil.copy(real_empty, draft)
+
+        local.create_database(home / "mlflow.db", home, migrate)
+        [is_copy] = was_there
         locations = sql(home / "mlflow.db", "SELECT artifact_location FROM experiments")
         assert locations == [((home / "artifacts").as_uri(),)]
         return is_copy
@@ -82,8 +88,6 @@ def test_a_busy_or_unwritable_cache_is_passed_over(kept, open_new, monkeypatch):
 def test_a_copy_that_mlflow_refuses_is_dropped_and_the_home_recovers(kept, real_empty):
     shutil.copy(real_empty, kept)
     sql(kept, "UPDATE alembic_version SET version_num = 'another'")
-    with pytest.raises(PublishError, match="out-of-date"):
-        open_with_mlflow("home")
-    assert not kept.exists()
-    shutil.copy(real_empty, kept)
     assert open_with_mlflow("home") == "1"
+    version = "SELECT version_num FROM alembic_version"
+    assert sql(kept, version) == sql("home/mlflow.db", version) == sql(real_empty, version)

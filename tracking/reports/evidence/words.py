@@ -1,17 +1,22 @@
 """What the evidence says in words: its verdict, and what a reader must know before trusting it."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from tracking.analysis import quantities
+from tracking.analysis import curves, quantities
 from tracking.analysis.training import Training
 from tracking.episode import TERM_TOLERANCE
 from tracking.reports import comparison_text
+from tracking.reports.evidence.repeats import repeated_step
 from tracking.reports.terminal import NOT_HELD_OUT
 from tracking.run import TRAINING
+from tracking.store.families import family_of
+from tracking.store.runs import read_metrics
 from tracking.wording import plural
 
+_ROUNDING = 1e-3
 _NAMES = {
     quantities.CUMULATIVE: "total",
     quantities.TERMINAL: "terminal",
@@ -59,6 +64,7 @@ def _on_checkpoints(training: Training) -> Iterator[str]:
     for child in training.children:
         if child.status != "finished":
             yield f"{child.name} is left out: its status is {child.status}."
+    yield from _on_repeated_steps(training)
     if not (ends := training.before_after):
         return
     before, after = ends.steps
@@ -74,6 +80,32 @@ def _on_checkpoints(training: Training) -> Iterator[str]:
             "Rewards here are the environment's own totals. In "
             f"{plural(differing, 'episode')} that differs from total_reward, which 'compare' uses."
         )
+
+
+def _on_repeated_steps(training: Training) -> Iterator[str]:
+    """checkpoint_evals.csv has one row a step, so whatever else had that step is named."""
+    store, parent = training.store, training.run
+    finished = [run for run in family_of(store, parent)[1:] if run.status == "finished"]
+    imported = curves.by_step(read_metrics(store, parent.run_id), "checkpoint_evals/")
+    rows = {row.step: row for row in training.evaluations.rows}
+    for played in training.checkpoints:
+        run, step = played.run, played.run.checkpoint_step or 0
+        if older := [r for r in finished if r.checkpoint_step == step and r.run_id != run.run_id]:
+            yield repeated_step(run, older)
+        if step in imported and not _agrees(imported[step], rows[step]):
+            yield (
+                f"The imported checkpoint_evals.csv has other values at step {step:,}. "
+                f"Tables and charts use the episodes of run {run.run_id} instead."
+            )
+
+
+def _agrees(imported: dict[str, float | None], row: curves.Row) -> bool:
+    measured = {name: row.get(name).value for name in imported} | {"episodes": row.count}
+    return all(
+        math.isclose(value, theirs, abs_tol=_ROUNDING)
+        for name, value in measured.items()
+        if value is not None and (theirs := imported.get(name)) is not None
+    )
 
 
 def _on_rollouts(training: Training) -> Iterator[str]:
