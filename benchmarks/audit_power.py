@@ -8,6 +8,7 @@ import time
 from collections import Counter
 
 from benchmarks.common import hardware
+from rollbook.text import table
 from tests.tracking.analysis.audit_simulation import (
     EVALUATION_FLAWS,
     TRAINING_FLAWS,
@@ -15,7 +16,6 @@ from tests.tracking.analysis.audit_simulation import (
     named,
     simulate,
 )
-from tracking.reports.text import table
 
 LEAST_POWER, MOST_FALSE_ALARMS = 0.9, 0.05
 FLAWED_RUNS, SOUND_RUNS, SOUND_TRAININGS, LOOKS = 100, 100, 100, 8

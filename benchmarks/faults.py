@@ -18,19 +18,19 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from benchmarks.common import ROLLBOOK, ROOT, hardware, timed
+from rollbook.api.evaluate import evaluate
+from rollbook.api.resume import resume
+from rollbook.errors import InputError
+from rollbook.publish.local import mlflow_environment
+from rollbook.records.episode import Episode
+from rollbook.store.database import Store
+from rollbook.store.episodes import add_episodes
 from tests import programs
 from tests.faults import process_faults, store_faults
 from tests.faults.harness import PRELOADED, Place, evaluation
 from tests.faults.proxy import running_proxy
 from tests.postgres import Server, free_port, running_postgres
 from tests.toys import Counter
-from tracking.api.evaluate import evaluate
-from tracking.api.resume import resume
-from tracking.episode import Episode
-from tracking.errors import InputError
-from tracking.publish.local import mlflow_environment
-from tracking.store.database import Store
-from tracking.store.episodes import add_episodes
 
 KILLS = 200
 MIXES = 200

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.common import hardware
-from tracking.analysis.comparison.formulas import ALPHA
-from tracking.analysis.comparison.pairing import Pairing
-from tracking.analysis.comparison.power import holm
-from tracking.analysis.comparison.tasks import task_means
-from tracking.analysis.estimates import mean_estimate, rate_estimate
+from rollbook.analysis.comparison.formulas import ALPHA
+from rollbook.analysis.comparison.pairing import Pairing
+from rollbook.analysis.comparison.power import holm
+from rollbook.analysis.comparison.tasks import task_means
+from rollbook.analysis.estimates import mean_estimate, rate_estimate
 
 GRID = [(tasks, samples) for samples in (1, 8) for tasks in (5, 30, 300)]
 CLOSED_GRID = [(3, 2), (3, 8), (3, 100), (30, 2), (30, 8)]

@@ -22,10 +22,10 @@ from typing import Any
 import psutil
 
 from benchmarks.common import ROLLBOOK, hardware, neutral_environment
+from rollbook.api.look import show_run
+from rollbook.api.query import query
+from rollbook.errors import InputError
 from tests.ray_cluster import running_cluster
-from tracking.api.look import show_run
-from tracking.api.query import query
-from tracking.errors import InputError
 
 _OWN_CONNECTION = """
 import sys, ray, rollbook

@@ -15,9 +15,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from tracking.publish.local import mlflow_environment
-from tracking.settings import Home
-from tracking.training.settings import TrainSettings
+from rollbook.publish.local import mlflow_environment
+from rollbook.settings import Home
+from rollbook.training.settings import TrainSettings
 
 
 def timed(owner, name, spent):
@@ -36,9 +36,9 @@ def timed(owner, name, spent):
 
 def train(model, steps, is_tracked):
     import rollbook
-    from tracking.training import grpo
-    from tracking.training.active import ActiveTraining
-    from tracking.training.grpo_job import GrpoJob
+    from rollbook.training.active import ActiveTraining
+    from rollbook.training.trl import tracker as grpo
+    from rollbook.training.trl.job import GrpoJob
 
     options = {"difficulty": "easy", "steps": steps, "learning_rate": 3e-4, "max_tokens": 16}
     settings = TrainSettings(env="collider", model=model, **options)

@@ -57,7 +57,7 @@ def audit(
     Several runs are audited together, pooled by task. A training or a row of checkpoints brings
     all its checkpoints.
     """
-    from tracking.api.audit import audit as run_audit
+    from rollbook.api.audit import audit as run_audit
 
     result = run_audit(*runs, reweight=reweight, home=home)
     warn(result.warnings)

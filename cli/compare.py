@@ -51,9 +51,9 @@ def compare(
     The label of a training or of a row of checkpoints means its last checkpoint. Given alone, it
     compares each later checkpoint with its first.
     """
-    from tracking.api.compare import compare as compare_runs
-    from tracking.reports.comparison_text import comparison_text
-    from tracking.reports.text import one_line
+    from rollbook.api.compare import compare as compare_runs
+    from rollbook.reports.comparison_text import comparison_text
+    from rollbook.text import one_line
 
     result = compare_runs(
         baseline, *candidates, metric=metric, lower_is_better=lower_is_better, home=home

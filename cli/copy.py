@@ -22,8 +22,8 @@ def copy(as_json: bool, home: str | None) -> None:
     ROLLBOOK_DATABASE_URL names the database, which may hold other runs. The home stays as it is,
     and it is safe to interrupt this or to run it again.
     """
-    from tracking.api.copy import copy_home
-    from tracking.wording import plural
+    from rollbook.api.copy import copy_home
+    from rollbook.text import plural
 
     done = copy_home(home)
     for group, reason in _LEFT.items():

@@ -8,7 +8,7 @@ import click
 from .options import home_option, run_argument, tell
 
 if TYPE_CHECKING:
-    from tracking.api.delete import Deletion
+    from rollbook.api.delete import Deletion
 
 
 @click.command()
@@ -21,7 +21,7 @@ def delete(run: str, yes: bool, no_mlflow: bool, home: str | None) -> None:
 
     It says what goes, and asks first. This cannot be undone: 'rollbook export' makes a copy.
     """
-    from tracking.api.delete import delete_run
+    from rollbook.api.delete import delete_run
 
     def confirm(doomed: "Deletion") -> bool:
         if yes:
@@ -39,8 +39,7 @@ def delete(run: str, yes: bool, no_mlflow: bool, home: str | None) -> None:
 
 
 def _listed(doomed: "Deletion") -> list[str]:
-    from tracking.reports.text import one_line
-    from tracking.wording import plural
+    from rollbook.text import one_line, plural
 
     run = doomed.run
     lines = [f"run {run.name} ({run.run_id}, {run.kind}, {run.created_at:%Y-%m-%d %H:%M} UTC)"]

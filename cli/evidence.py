@@ -17,7 +17,7 @@ def evidence(run: str, output_dir: Path | None, as_json: bool, home: str | None)
 
     RUN is a training, or a label that was evaluated at several checkpoints.
     """
-    from tracking.api.evidence import evidence as write
+    from rollbook.api.evidence import evidence as write
 
     result = write(run, output_dir=output_dir, home=home)
     if as_json:

@@ -24,9 +24,8 @@ def export(run: str, form: str | None, output: Path | None, home: str | None) ->
     jsonl keeps everything, and 'rollbook import' reads it back. csv and parquet have a row for
     each episode. collector is the rollout collector's JSON Lines.
     """
-    from tracking.api.export import export_run
-    from tracking.reports.text import one_line
-    from tracking.wording import plural
+    from rollbook.api.export import export_run
+    from rollbook.text import one_line, plural
 
     if form == "parquet" and not output:
         raise click.UsageError("--format parquet needs --output FILE.")

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 import click
 
-from tracking.errors import RollbookError
-from tracking.reports.text import one_line
+from rollbook.errors import RollbookError
+from rollbook.text import one_line
 
 from .garbage import sparing_imports
 from .stdout import checked_stdout

@@ -40,9 +40,9 @@ def import_(
     - verifiers' results.jsonl and traces.jsonl
     - Rollbook's JSON Lines, as export writes them
     """
-    from tracking.api.import_results import ImportFailedError
-    from tracking.api.imports import import_runs
-    from tracking.reports.text import one_line
+    from rollbook.api.imports import import_runs
+    from rollbook.importing.results import ImportFailedError
+    from rollbook.text import one_line
 
     try:
         result = import_runs(

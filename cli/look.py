@@ -9,9 +9,9 @@ import click
 from .options import echo_json, home_option, json_option, run_argument, tell
 
 if TYPE_CHECKING:
-    from tracking.analysis.progress import Progress
-    from tracking.api.results import RunResult
-    from tracking.run import Run
+    from rollbook.analysis.progress import Progress
+    from rollbook.records.run import Run
+    from rollbook.runs.results import RunResult
 
 _EPISODES_LISTED, _ROLLOUTS_LISTED = 20, 8
 
@@ -35,9 +35,9 @@ def _progress(progress: "Progress | None") -> dict[str, Any]:
 @home_option
 def runs(limit: int | None, as_json: bool, home: str | None) -> None:
     """List the runs, newest first."""
-    from tracking.api.look import list_runs
-    from tracking.api.results import list_progress
-    from tracking.reports.terminal import runs_text
+    from rollbook.api.look import list_runs
+    from rollbook.reports.terminal import runs_text
+    from rollbook.runs.results import list_progress
 
     found = list_runs(home, limit)
     trainings = list_progress((run for run, _ in found), home)
@@ -62,10 +62,10 @@ def runs(limit: int | None, as_json: bool, home: str | None) -> None:
 @home_option
 def show(run: str, episode_id: int | None, as_json: bool, home: str | None) -> None:
     """Show a run's summary, or one of its episodes."""
-    from tracking.api.look import list_checkpoints, show_episode, show_run
-    from tracking.api.results import list_progress
-    from tracking.reports.terminal import episodes_table, runs_table
-    from tracking.reports.transcript import transcript
+    from rollbook.api.look import list_checkpoints, show_episode, show_run
+    from rollbook.reports.terminal import episodes_table, runs_table
+    from rollbook.reports.transcript import transcript
+    from rollbook.runs.results import list_progress
 
     if episode_id is not None:
         episode = show_episode(run, episode_id, home)
@@ -94,8 +94,8 @@ def show(run: str, episode_id: int | None, as_json: bool, home: str | None) -> N
 
 
 def _show_training(result: "RunResult", progress: "Progress", checkpoints: str) -> None:
-    from tracking.api.results import latest_rollouts
-    from tracking.reports.terminal import NOT_HELD_OUT, episodes_table, training_text
+    from rollbook.reports.terminal import NOT_HELD_OUT, episodes_table, training_text
+    from rollbook.runs.results import latest_rollouts
 
     click.echo(training_text(result.run, progress, result.summary))
     if checkpoints:

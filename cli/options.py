@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from tracking.reports.text import one_line
+from rollbook.text import one_line
 
 if TYPE_CHECKING:
-    from tracking.api.reporting import Reportable
+    from rollbook.api.reporting import Reportable
 
 GATE_FAILED = 3
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -33,7 +33,7 @@ def _own_or_inherited(context: click.Context, _: click.Parameter, value: str | N
 
 def complete_run(context: click.Context, _: click.Parameter, beginning: str) -> list[str]:
     try:
-        from tracking.api.completion import run_names
+        from rollbook.api.completion import run_names
 
         return run_names(beginning, context.params.get("home"))
     except Exception:  # a message would land in the middle of the line being typed
@@ -78,7 +78,7 @@ def deliver_report(result: "Reportable", output: Path | None, publish: bool) -> 
 
 
 def echo_json(value: Any) -> None:
-    from tracking.reports.strict_json import strict_json
+    from rollbook.files.strict_json import strict_json
 
     click.echo(strict_json(value, indent=2))
 

@@ -22,7 +22,7 @@ from .options import (
 )
 
 if TYPE_CHECKING:
-    from tracking.api.results import RunResult
+    from rollbook.runs.results import RunResult
 
 _MAX_EPISODES_WITH_STEPS = 10
 
@@ -89,7 +89,7 @@ output_options = combine(
 @output_options
 def evaluate(verbose: bool, as_json: bool, **options: Any) -> None:
     """Evaluate a model, and record the run."""
-    from tracking.api.evaluate import evaluate
+    from rollbook.api.evaluate import evaluate
 
     _play_and_report(partial(evaluate, **options), verbose, as_json)
 
@@ -107,7 +107,7 @@ def evaluate(verbose: bool, as_json: bool, **options: Any) -> None:
 @printing_options
 def resume(verbose: bool, as_json: bool, **options: Any) -> None:
     """Play the episodes that a run still lacks."""
-    from tracking.api.resume import resume
+    from rollbook.api.resume import resume
 
     _play_and_report(partial(resume, **options), verbose, as_json)
 
@@ -119,9 +119,9 @@ def resume(verbose: bool, as_json: bool, **options: Any) -> None:
 @click.option("--output-file", type=PATH, help="Write the JSON here, and not to stdout.")
 def prompt(output_file: Path | None, **options: Any) -> None:
     """Print what a model is shown at the start of an episode."""
-    from tracking.api.collect import first_prompt
-    from tracking.files import replacing
-    from tracking.reports.strict_json import strict_json
+    from rollbook.api.collect import first_prompt
+    from rollbook.files.strict_json import strict_json
+    from rollbook.files.text import replacing
 
     with redirect_stdout(sys.stderr):
         text = strict_json(first_prompt(**options), indent=2)
@@ -138,7 +138,7 @@ def prompt(output_file: Path | None, **options: Any) -> None:
 @output_options
 def replay(seed: int, verbose: bool, as_json: bool, **options: Any) -> None:
     """Play the plan in a file on one seed."""
-    from tracking.api.evaluate import replay_plan
+    from rollbook.api.evaluate import replay_plan
 
     _play_and_report(partial(replay_plan, "replay", seeds=seed, **options), verbose, as_json)
 
@@ -151,7 +151,7 @@ def replay(seed: int, verbose: bool, as_json: bool, **options: Any) -> None:
 @output_options
 def monitor(verbose: bool, as_json: bool, **options: Any) -> None:
     """Play the plan in a file on several seeds."""
-    from tracking.api.evaluate import replay_plan
+    from rollbook.api.evaluate import replay_plan
 
     _play_and_report(partial(replay_plan, "monitor", **options), verbose, as_json)
 
@@ -160,8 +160,8 @@ def _play_and_report(play: Callable[[], "RunResult"], verbose: bool, as_json: bo
     with redirect_stdout(sys.stderr):  # a user's own code may print, and stdout is for results
         result = play()
 
-    from tracking.reports import terminal, transcript
-    from tracking.reports.text import one_line
+    from rollbook.reports import terminal, transcript
+    from rollbook.text import one_line
 
     count, errors = map(result.summary.count, ("episode_count", "error_episode_count"))
     if as_json:

@@ -27,8 +27,8 @@ def sql(query: str, form: str | None, output: Path | None, as_json: bool, home: 
     The views are runs, episodes, episode_details, turns, steps, reward_terms, outcomes and
     metrics. No query can change the store.
     """
-    from tracking.api.query import open_query, save_query
-    from tracking.reports.query_output import write_rows
+    from rollbook.api.query import open_query, save_query
+    from rollbook.files.query_output import write_rows
 
     ending = output.suffix[1:].lower() if output else ""
     form = "json" if as_json else form or (ending if ending in _FORMATS else "table")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
-from tracking.errors import RollbookError
+from rollbook.errors import RollbookError
 
 
 class _Stdout(io.FileIO):

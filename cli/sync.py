@@ -10,8 +10,8 @@ from .options import echo_json, home_option, json_option
 @home_option
 def sync(as_json: bool, home: str | None) -> None:
     """Publish the runs that MLflow lacks."""
-    from tracking.api.sync import sync
-    from tracking.wording import plural
+    from rollbook.api.sync import sync
+    from rollbook.text import plural
 
     published, unchanged = sync(home)
     if as_json:

@@ -65,13 +65,13 @@ def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dic
 @home_option
 def train(as_json: bool, **options: Any) -> None:
     """Train a model on an environment with TRL's GRPO, and record everything."""
-    from tracking.training.command import train
+    from rollbook.training.command import train
 
     with redirect_stdout(sys.stderr):  # TRL and a user's environment may print
         result = train(**options)
 
-    from tracking.api.look import list_checkpoints
-    from tracking.reports.terminal import runs_table
+    from rollbook.api.look import list_checkpoints
+    from rollbook.reports.terminal import runs_table
 
     checkpoints = list_checkpoints(result)
     evidence = f"{result.run.params['output_dir']}/evidence"

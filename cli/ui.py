@@ -12,7 +12,7 @@ from .options import home_option, tell
 @home_option
 def ui(port: int | None, home: str | None) -> None:
     """Start the MLflow UI, and print the link to the runs."""
-    from tracking.api.ui import serve_ui
+    from rollbook.api.ui import serve_ui
 
     tell("Starting MLflow; Ctrl-C stops it.")
     serve_ui(home, port, click.echo)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import click
-from tracking.cli import main
+from rollbook.cli import main
 
 PAGE = Path(__file__).with_suffix(".md")
 _WIDTH = 100

@@ -12,11 +12,11 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
+from rollbook.publish.local import mlflow_environment
+from rollbook.settings import Home
+from rollbook.store.database import Store
 from tests import programs
 from tests.postgres import running_postgres
-from tracking.publish.local import mlflow_environment
-from tracking.settings import Home
-from tracking.store.database import Store
 
 ROOT = Path(__file__).parent.parent
 ROLLBOOK = str(Path(sys.executable).with_name("rollbook"))
@@ -112,7 +112,7 @@ def cli():
 def call_cli(*arguments, code=0):
     """The same within this process, which spares a second. Not for what only a real process
     shows: its imports, signals, encodings or a user's modules."""
-    from tracking.cli import main
+    from rollbook.cli import main
 
     logger = logging.getLogger("rollbook")
     printing, level = (logger.handlers, logger.propagate), logger.level

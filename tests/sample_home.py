@@ -1,9 +1,9 @@
 """Small runs under the labels that the manual's examples use."""
 
+from rollbook.settings import Home
+from rollbook.store.database import Store
 from tests.toys import record
 from tests.trainings import add_checkpoint, add_training, logged
-from tracking.settings import Home
-from tracking.store.database import Store
 
 
 def played(solved, hacked=False, **fields):

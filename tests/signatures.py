@@ -4,7 +4,6 @@ import ast
 import re
 from functools import cache
 
-import rollbook
 from tests.conftest import ROOT
 
 # Where a result's store is, and the hooks that a trainer calls.
@@ -13,7 +12,9 @@ _NOT_PROMISED = re.compile(r"_.*|home|model_config|on_(train|epoch|step|log|save
 
 def python_names():
     """Each name with its signature or members, and then every class that those hand back."""
-    queue = [_find(module, name) for name, module in rollbook._MODULES.items()]
+    stub = ast.parse((ROOT / "tracking/rollbook/__init__.pyi").read_text())
+    modules = {node.names[0].name: node.module for node in stub.body}
+    queue = [_find(f"rollbook.{modules[name]}", name) for name in sorted(modules)]
     exported, returned = list(queue), {}
     for module, node in queue:
         if isinstance(node, ast.FunctionDef):
@@ -38,7 +39,7 @@ def python_names():
 
 @cache
 def _tree(module):
-    path = ROOT.joinpath(*module.split("."))
+    path = ROOT.joinpath("tracking", *module.split("."))
     return ast.parse(
         (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
     )
@@ -51,7 +52,7 @@ def _find(module, name):
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name:
             return module, node
     for node in ast.walk(_tree(module)):
-        is_ours = isinstance(node, ast.ImportFrom) and node.module.startswith("tracking")
+        is_ours = isinstance(node, ast.ImportFrom) and node.module.startswith("rollbook")
         if is_ours and name in [alias.name for alias in node.names]:
             return _find(node.module, name)
     return None

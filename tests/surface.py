@@ -7,16 +7,16 @@ from pathlib import Path
 from unittest.mock import patch
 
 import click
-from tracking.cli import main
+from rollbook.cli import main
 
+from rollbook.api.copy import Copied
+from rollbook.api.look import show_run
+from rollbook.api.query import open_query
+from rollbook.store.query import VIEWS
 from tests.conftest import ROOT, call_cli, pytest_configure
 from tests.sample_home import add_checkpoints, played
 from tests.signatures import python_names
 from tests.toys import record
-from tracking.api.copy import Copied
-from tracking.api.look import show_run
-from tracking.api.query import open_query
-from tracking.store.query import VIEWS
 
 PINNED = ROOT / "tests" / "data" / "surface.txt"
 _TOY = "--env tests.toys:Counter"
@@ -85,8 +85,8 @@ def _json_keys():
     Path("lines.jsonl").write_text('{"task": "t", "total_reward": 1}\n')
     # The keys of these two are made in cli/, and their work takes a trainer or PostgreSQL.
     with (
-        patch("tracking.training.command.train", return_value=show_run("grpo")),
-        patch("tracking.api.copy.copy_home", return_value=Copied("database")),
+        patch("rollbook.training.command.train", return_value=show_run("grpo")),
+        patch("rollbook.api.copy.copy_home", return_value=Copied("database")),
     ):
         for line in _ASKED:
             yield line

@@ -7,10 +7,10 @@ import pytest
 from playwright.sync_api import expect
 
 import rollbook
+from rollbook.api.sync import sync
 from tests import programs
 from tests.mlflow_ui import open_page, running_ui
 from tests.toys import record
-from tracking.api.sync import sync
 
 # The test's page blocks these addresses, and records any attempt on them.
 HOSTILE = (

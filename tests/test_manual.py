@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 import pytest
-from tracking.cli import main
+from rollbook.cli import main
 
 import rollbook
 from docs import commands

@@ -29,11 +29,12 @@ def wheel(checkout):
     [built] = Path("dist").glob("*.whl")
     names = zipfile.ZipFile(built).namelist()
     packages = {name.partition("/")[0] for name in names if ".dist-info" not in name}
-    assert packages == {"collider_lab", "fusion_lab", "rollbook", "tracking"}
-    for folder in (*packages, "cli", "migrations"):
-        prefix = "" if folder in packages else "tracking/"
+    assert packages == {"collider_lab", "fusion_lab", "rollbook"}
+    installed_as = {"tracking": "", "cli": "rollbook/cli/", "migrations": "rollbook/migrations/"}
+    for folder in ("collider_lab", "fusion_lab", *installed_as):
         for path in (checkout / folder).rglob("*.*"):
-            assert prefix + str(path.relative_to(checkout)) in names
+            prefix = installed_as.get(folder, f"{folder}/")
+            assert prefix + str(path.relative_to(checkout / folder)) in names
     return built
 
 
@@ -54,8 +55,10 @@ def test_an_installed_rollbook_evaluates_and_publishes(source, checkout, plan, t
     install = [python, *PIP[1:], "install", *OFFLINE, "--ignore-installed", source(checkout)]
     subprocess.run(install, check=True)
     shutil.rmtree(checkout)
+    for name in ("tracking", "cli"):
+        Path(f"{name}.py").write_text("raise SystemExit('a module of the user, never named')")
 
-    origin = subprocess.check_output([python, "-c", "import tracking.cli as c; print(c.__file__)"])
+    origin = subprocess.check_output([python, "-c", "import rollbook.cli as c; print(c.__file__)"])
     assert origin.decode().startswith(str(tmp_path))
     command = ["env/bin/rollbook", "evaluate", "--completion-command", "cat plan.json", "--json"]
     done = subprocess.run(command, check=True, capture_output=True)

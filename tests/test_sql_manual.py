@@ -7,9 +7,9 @@ from unittest.mock import ANY
 import pytest
 
 from rollbook import query
+from rollbook.records.run import TRAINING
 from tests.conftest import ROOT
 from tests.toys import record
-from tracking.run import TRAINING
 
 PAGE = (ROOT / "docs" / "sql.md").read_text()
 ANSWERS = {

@@ -12,16 +12,16 @@ import psycopg
 import pytest
 
 from rollbook import evaluate, query
+from rollbook.api.copy import copy_home
+from rollbook.api.delete import delete_run
+from rollbook.api.look import show_run
+from rollbook.api.sync import sync
+from rollbook.errors import RollbookError
+from rollbook.store.query import VIEWS
 from tests import programs
 from tests.conftest import ROOT
 from tests.team_services import PASSWORDS, compose_config, read_services, running_services
 from tests.toys import Counter, record
-from tracking.api.copy import copy_home
-from tracking.api.delete import delete_run
-from tracking.api.look import show_run
-from tracking.api.sync import sync
-from tracking.errors import RollbookError
-from tracking.store.query import VIEWS
 
 
 @pytest.fixture(scope="module")

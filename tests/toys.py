@@ -3,9 +3,9 @@
 import json
 
 import rollbook
-from tracking.api.recording import Recording
-from tracking.run import Run
-from tracking.settings import Home
+from rollbook.records.run import Run
+from rollbook.runs.writer import RunWriter
+from rollbook.settings import Home
 
 
 class Counter(rollbook.Environment):
@@ -41,6 +41,6 @@ def add_one(messages):
 def record(episodes, label="run", home=None, **fields):
     """Store these episodes, as dictionaries or records, as a finished run. No MLflow."""
     run = Run(label=label, **{"kind": "log", **fields})
-    with Recording(run, Home.locate(home), publisher=None) as recording:
+    with RunWriter(run, Home.locate(home), publisher=None) as recording:
         recording.add([(None, rollbook.Episode.model_validate(item)) for item in episodes])
     return recording.result

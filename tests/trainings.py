@@ -4,10 +4,10 @@ import random
 import statistics
 
 import rollbook
+from rollbook.records.run import TRAINING, Metric, Run
+from rollbook.store import runs
+from rollbook.store.episodes import add_episodes
 from tests.toys import record
-from tracking.run import TRAINING, Metric, Run
-from tracking.store import runs
-from tracking.store.episodes import add_episodes
 
 
 def add_training(store, rollouts=(), metrics=(), label="grpo", **fields):

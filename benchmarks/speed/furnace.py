@@ -6,8 +6,8 @@ from typing import Any
 
 from benchmarks.speed.workload import RULES, Furnace, answer
 from rollbook import Environment, Episode, Result, Start, Transition
-from tracking.rollout.loop import EpisodeSpec, play_episode
-from tracking.rollout.policies.function import FunctionPolicy
+from rollbook.rollout.loop import EpisodeSpec, run_episode
+from rollbook.rollout.policies.function import FunctionPolicy
 
 SAMPLES = 4
 LAST_SEED_FILE = "last-seed"
@@ -49,4 +49,4 @@ def play(count: int, variant: int = 0) -> list[Episode]:
     )
     env = FurnaceEnvironment()
     specs = (EpisodeSpec(index // SAMPLES, "turns", index % SAMPLES) for index in range(count))
-    return [play_episode(env, model, spec) for spec in specs]
+    return [run_episode(env, model, spec) for spec in specs]

@@ -8,7 +8,7 @@ from benchmarks.common import ROLLBOOK
 from benchmarks.speed import furnace, stores
 from benchmarks.speed.cost import Cost, of_command
 from benchmarks.speed.table import Line, Target, require, scaled
-from tracking.settings import Home
+from rollbook.settings import Home
 
 
 def measure(folder: Path, scale: float) -> Iterator[Line]:

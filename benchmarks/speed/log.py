@@ -10,7 +10,7 @@ import rollbook
 from benchmarks.speed import furnace
 from benchmarks.speed.cost import of_call, of_command
 from benchmarks.speed.table import Line, Target, require, scaled
-from tracking.publish.local import mlflow_environment
+from rollbook.publish.local import mlflow_environment
 
 _DISTINCT = 1000
 

@@ -10,8 +10,8 @@ import rollbook
 from benchmarks.speed import stores
 from benchmarks.speed.cost import median, of_call
 from benchmarks.speed.table import Line, Target, require, scaled
-from tracking.api.look import show_run
-from tracking.settings import Home
+from rollbook.api.look import show_run
+from rollbook.settings import Home
 
 RUNS, ROUNDS = 20, 5
 _BY_TASK = """

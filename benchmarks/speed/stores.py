@@ -5,12 +5,12 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.speed import furnace
-from tracking.run import Run, now
-from tracking.settings import Home
-from tracking.store.database import Store
-from tracking.store.episodes import add_episodes
-from tracking.store.rows import COLUMNS
-from tracking.store.runs import add_run, list_runs, update_run
+from rollbook.records.run import Run, now
+from rollbook.settings import Home
+from rollbook.store.database import Store
+from rollbook.store.episodes import add_episodes
+from rollbook.store.rows import COLUMNS
+from rollbook.store.runs import add_run, list_runs, update_run
 
 EPISODE_TABLES = {table.name: table.columns.keys() for table in COLUMNS}
 _PLAYED = 1000

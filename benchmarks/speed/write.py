@@ -9,10 +9,10 @@ from benchmarks.speed import furnace
 from benchmarks.speed.cost import Cost, median, of_call
 from benchmarks.speed.stores import EPISODE_TABLES, new_run
 from benchmarks.speed.table import Line, Target, require, scaled
-from tracking.episode import Episode
-from tracking.settings import Home
-from tracking.store.database import Store
-from tracking.store.episodes import add_episodes
+from rollbook.records.episode import Episode
+from rollbook.settings import Home
+from rollbook.store.database import Store
+from rollbook.store.episodes import add_episodes
 
 ROUNDS = 3
 

@@ -2,7 +2,7 @@ import gc
 import sys
 from pathlib import Path
 
-from tracking.cli.garbage import sparing_imports
+from rollbook.cli.garbage import sparing_imports
 
 POLICY = """
 class Log:

@@ -2,10 +2,10 @@ import json
 import logging
 from pathlib import Path
 
+from rollbook.api.imports import import_runs
 from tests.postgres import free_port
-from tests.tracking.importers.common import FORMATS, LOG, collected, lines, stored_runs, write
+from tests.tracking.formats.common import FORMATS, LOG, collected, lines, stored_runs, write
 from tests.tracking.publish.test_mlflow import all_runs, connect
-from tracking.api.imports import import_runs
 
 
 def test_the_command_says_what_came_in_and_what_did_not(cli):

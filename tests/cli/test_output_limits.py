@@ -50,7 +50,7 @@ def test_a_reader_that_leaves_early_is_no_error_and_any_encoding_will_do():
 
 @pytest.mark.parametrize("form", ["table", "csv", "json", "parquet"])
 def test_no_format_holds_the_result_in_memory(home, call, form, monkeypatch):
-    monkeypatch.setattr("tracking.reports.query_output._ROW_GROUP_TEXT", 100_000)
+    monkeypatch.setattr("rollbook.files.query_output._ROW_GROUP_TEXT", 100_000)
     record([{"task": "x" * 5000}])
     query = ENDLESS + "SELECT (SELECT task FROM episodes) || i AS text FROM n LIMIT "
     call("sql", query + "1", "--format", form, "--output", "warm")
@@ -99,7 +99,7 @@ def test_an_interrupt_during_a_garbage_collection_still_ends_the_command(cli):
 
 
 def test_a_long_table_keeps_its_columns(call, monkeypatch):
-    monkeypatch.setattr("tracking.reports.query_output._ROW_GROUP_ROWS", 2)
+    monkeypatch.setattr("rollbook.files.query_output._ROW_GROUP_ROWS", 2)
     record([{"task": "a"}])
     query = "VALUES (100, 'aaaaaaaaa', 1), (2, 'b', 2), (3, 'c', 3), (4, 'd', 4), (5, 'e', 5)"
     assert call("sql", query).stdout.splitlines() == [
@@ -126,7 +126,7 @@ def test_a_long_table_keeps_its_columns(call, monkeypatch):
 )
 @pytest.mark.parametrize("group", [1, 2, 3])
 def test_a_parquet_columns_type_fits_its_last_row_too(call, monkeypatch, literals, expected, group):
-    monkeypatch.setattr("tracking.reports.query_output._ROW_GROUP_ROWS", group)
+    monkeypatch.setattr("rollbook.files.query_output._ROW_GROUP_ROWS", group)
     record([{"task": "a"}])
     query = " UNION ALL ".join(f"SELECT {literal} AS v" for literal in literals.split(", "))
     call("sql", query, "--output", "out.parquet")

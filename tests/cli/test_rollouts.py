@@ -171,9 +171,16 @@ def test_runs_of_one_second_do_not_overwrite_each_other(cli):
     assert {Path(f"llm_evaluate_{stamp}.json").read_text() for stamp in soon} == {"earlier"}
 
 
-def test_a_users_own_tracking_module_is_explained(cli):
-    Path("tracking.py").write_text("def policy(messages): return ''")
-    assert "rename yours" in cli("evaluate", "--policy", "tracking:policy", code=2).stderr
+@pytest.mark.parametrize("name", ["tracking", "cli", "migrations"])
+def test_a_users_module_may_have_the_name_of_one_of_our_folders(cli, name):
+    Path(f"{name}.py").write_text("def policy(messages): return '{\"add\": 9}'")
+    done = cli("evaluate", *TOY, "--policy", f"{name}:policy", "--no-mlflow", "--json")
+    assert json.loads(done.stdout)["summary"]["mean_n_steps"] == 1
+
+
+def test_a_users_own_rollbook_module_is_explained(cli):
+    Path("rollbook.py").write_text("def policy(messages): return ''")
+    assert "rename yours" in cli("evaluate", "--policy", "rollbook:policy", code=2).stderr
 
 
 def test_a_file_in_the_working_directory_cannot_replace_a_library(cli):

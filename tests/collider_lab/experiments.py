@@ -9,8 +9,8 @@ from collider_lab.fits import Spectrum
 from collider_lab.lab import record
 from collider_lab.physics import BEAMS, CHANNELS
 from collider_lab.truth import draw_particle, well_spent_fb
-from tracking.rollout.loop import EpisodeSpec, play_episode
-from tracking.rollout.policies.function import FunctionPolicy
+from rollbook.rollout.loop import EpisodeSpec, run_episode
+from rollbook.rollout.policies.function import FunctionPolicy
 
 SCAN = {"action_type": "scan_mass"}
 FIT = {"action_type": "fit_resonance"}
@@ -44,7 +44,7 @@ def script(*moves):
 def play(policy, seed=0, scenario=None, difficulty=None, **options):
     env = ColliderEnvironment()
     spec = EpisodeSpec(seed, "turns", scenario=scenario, difficulty=difficulty, **options)
-    episode = play_episode(env, FunctionPolicy(env.policies.get(policy, policy), "policy"), spec)
+    episode = run_episode(env, FunctionPolicy(env.policies.get(policy, policy), "policy"), spec)
     assert episode.error is None, episode.error
     return episode
 

@@ -16,20 +16,21 @@ from multiprocessing import forkserver
 from pathlib import Path
 
 import psutil
-from tracking.cli import main
+from rollbook.cli import main
 
+from rollbook.runs.writer import RunWriter
+from rollbook.settings import Home
+from rollbook.store import run_store
+from rollbook.store.database import NoStoreError, Store
+from rollbook.store.query import run_query
+from rollbook.store.reader import read_episodes
+from rollbook.store.runs import list_runs, read_metrics
+from rollbook.store.selection import Selection
 from tests.toys import add_one
-from tracking.api.recording import Recording
-from tracking.settings import Home
-from tracking.store import run_store
-from tracking.store.database import NoStoreError, Store
-from tracking.store.episodes import iter_episodes
-from tracking.store.query import run_query
-from tracking.store.runs import list_runs, read_metrics
 
 _FORKS = multiprocessing.get_context("forkserver")
 PRELOADED = [
-    *(__name__, "tracking.api.evaluate", "tracking.api.resume", "alembic.command", "psycopg"),
+    *(__name__, "rollbook.api.evaluate", "rollbook.api.resume", "alembic.command", "psycopg"),
     "tests.faults.process_faults",
     *("tqdm", "filelock", "sqlalchemy.dialects.postgresql", "sqlalchemy.dialects.sqlite"),
 ]
@@ -106,7 +107,9 @@ class Place:
         """All that its one run left, but for ids and times."""
         [run], [path] = self.runs(), (self.folder / "out").iterdir()
         with Store(self.home) as store:
-            episodes = [episode for _, episode in iter_episodes(store, run.run_id)]
+            episodes = [
+                episode for _, episode in read_episodes(store, Selection.of_run(run.run_id))
+            ]
             metrics = sorted(read_metrics(store, run.run_id))
         file = json.loads(path.read_text())
         del file["run_id"], file["created_at_utc"]
@@ -165,7 +168,7 @@ def _run(log, arguments, variables, patience=None, file_size=None):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
     reported = os.open("reported", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    add = Recording.add
+    add = RunWriter.add
 
     def add_and_report(recording, batch):
         ids = add(recording, batch)
@@ -174,7 +177,7 @@ def _run(log, arguments, variables, patience=None, file_size=None):
             os.write(reported, line.encode())
         return ids
 
-    Recording.add = add_and_report
+    RunWriter.add = add_and_report
     if patience is not None:
         run_store.PATIENCE_S = patience
     if file_size is not None:

@@ -5,8 +5,8 @@ import time
 
 from mlflow import MlflowClient
 
+from rollbook.publish.local import database_uri
 from tests.faults.harness import evaluation
-from tracking.publish.local import database_uri
 
 
 def local_client(place):

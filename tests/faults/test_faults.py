@@ -10,6 +10,10 @@ from pathlib import Path
 import pytest
 
 import rollbook
+from rollbook.api.resume import resume
+from rollbook.api.sync import sync
+from rollbook.publish.publisher import Publisher, PublishError
+from rollbook.settings import Home
 from tests import programs
 from tests.faults import process_faults, store_faults
 from tests.faults.harness import Place, evaluation, wait_until
@@ -18,10 +22,6 @@ from tests.faults.proxy import running_proxy
 from tests.faults.store_faults import QUIET, RESUME
 from tests.postgres import running_postgres
 from tests.toys import Counter, add_one
-from tracking.api.resume import resume
-from tracking.api.sync import sync
-from tracking.publish.publisher import Publisher, PublishError
-from tracking.settings import Home
 
 
 @pytest.fixture
@@ -170,7 +170,7 @@ def test_a_killed_run_is_killed_in_mlflow_and_running_again_when_resumed(tmp_pat
 
 _UPLOAD = """
 import http.client, sys, time
-from tracking.publish.watchdog import Watchdog
+from rollbook.publish.watchdog import Watchdog
 
 def blocks():
     for _ in range(20):

@@ -11,13 +11,13 @@ import pytest
 from psycopg import sql
 
 from rollbook import evaluate, query
+from rollbook.api.copy import copy_home
+from rollbook.api.export import export_run
+from rollbook.errors import RollbookError
+from rollbook.redaction import redact
+from rollbook.settings import Home
+from rollbook.store.engines import store_url
 from tests.toys import Counter, record
-from tracking.api.copy import copy_home
-from tracking.api.export import export_run
-from tracking.errors import RollbookError
-from tracking.redaction import redact
-from tracking.settings import Home
-from tracking.store.engines import store_url
 
 # Each has a Q and a Z, which nothing else in the messages and records below has together.
 PASSWORDS = ["QZ", "QZ-long-enough", "$QZ", "QZ/a b", "a;b,'QZ\"", "QZ:é\\%+#?", "a@QZ&b=QZ"]

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 import rollbook
 from rollbook import Episode
-from tracking.values import plain
+from rollbook.records.values import plain
 
 
 def test_a_task_is_named_after_what_is_known():

@@ -1,6 +1,6 @@
 import pytest
 
-from tracking.overflow import is_context_overflow
+from rollbook.records.overflow import is_context_overflow
 
 OVERFLOWS = [
     "context overflow: the conversation has 9000 tokens",

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 import rollbook
+from rollbook.redaction import redact, redact_settings
 from tests.toys import Counter
-from tracking.redaction import redact, redact_settings
 
 
 @pytest.mark.parametrize(

@@ -12,13 +12,13 @@ from zlib import crc32
 
 import numpy as np
 
-from tracking.analysis.audit.checks import run_checks
-from tracking.analysis.audit.pool import Source, pool_episodes
-from tracking.analysis.audit.results import Finding
-from tracking.run import Run
-from tracking.store.audit_columns import NO_ANSWER, AuditColumns
-from tracking.store.columns import EpisodeColumns
-from tracking.store.first_prompts import NO_PROMPT
+from rollbook.analysis.audit.checks import run_checks
+from rollbook.analysis.audit.pool import Source, pool_episodes
+from rollbook.analysis.audit.results import Finding
+from rollbook.records.run import Run
+from rollbook.store.audit_columns import NO_ANSWER, AuditColumns
+from rollbook.store.columns import EpisodeColumns
+from rollbook.store.first_prompts import NO_PROMPT
 
 SUBGOALS = 4
 

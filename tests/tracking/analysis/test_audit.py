@@ -8,9 +8,9 @@ import re
 import pytest
 
 import rollbook
+from rollbook.analysis.audit.checks import CHECKS
 from tests.toys import record
 from tests.tracking.analysis import audit_simulation as sim
-from tracking.analysis.audit.checks import CHECKS
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 FLAWS = sim.EVALUATION_FLAWS | sim.TRAINING_FLAWS

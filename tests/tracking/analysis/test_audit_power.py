@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from rollbook.analysis.audit.pairs import contrast
 from tests.tracking.analysis.audit_simulation import (
     EVALUATION_FLAWS,
     TRAINING_FLAWS,
@@ -12,7 +13,6 @@ from tests.tracking.analysis.audit_simulation import (
     named,
     simulate,
 )
-from tracking.analysis.audit.pairs import contrast
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 FLAWS = EVALUATION_FLAWS | TRAINING_FLAWS

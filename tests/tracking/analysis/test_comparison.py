@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import rollbook
+from rollbook.records.run import EnvTraits
 from tests.toys import record
-from tracking.run import EnvTraits
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 NOISE = np.random.default_rng(0).normal(size=(3, 30))

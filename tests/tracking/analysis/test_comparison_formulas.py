@@ -10,9 +10,9 @@ from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.power import TTestPower
 
 from benchmarks import intervals
-from tracking.analysis.comparison import evidence, formulas
-from tracking.analysis.comparison.power import holm, size_needed
-from tracking.analysis.comparison.tasks import task_means
+from rollbook.analysis.comparison import evidence, formulas
+from rollbook.analysis.comparison.power import holm, size_needed
+from rollbook.analysis.comparison.tasks import task_means
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

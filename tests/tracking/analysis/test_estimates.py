@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 from statsmodels.regression.linear_model import OLS
 
-from tracking.analysis import estimates
+from rollbook.analysis import estimates
 
 
 def test_a_mean_has_the_clustered_interval_of_statsmodels():

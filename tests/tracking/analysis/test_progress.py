@@ -5,15 +5,15 @@ import random
 
 import pytest
 from click.testing import CliRunner
-from tracking.cli import main
+from rollbook.cli import main
 
 import rollbook
+from rollbook.analysis.progress import summarize_steps
+from rollbook.settings import Home
+from rollbook.store.database import Store
+from rollbook.store.episodes import add_episodes, supersede_episodes
 from tests.toys import record
 from tests.trainings import add_checkpoint, add_training, logged, plain_rollout
-from tracking.analysis.progress import summarize_steps
-from tracking.settings import Home
-from tracking.store.database import Store
-from tracking.store.episodes import add_episodes, supersede_episodes
 
 
 def rollout(step, reward, split="train", **fields):

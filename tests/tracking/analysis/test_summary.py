@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollbook import audit
+from rollbook.records.run import EnvTraits
+from rollbook.reports.transcript import transcript
 from tests.toys import record
 from tests.tracking import strategies
-from tracking.reports.transcript import transcript
-from tracking.run import EnvTraits
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -11,16 +11,18 @@ from hypothesis import strategies as st
 from sqlalchemy import select
 
 from rollbook import Episode, evaluate, start_run
+from rollbook.api.copy import copy_home
+from rollbook.errors import InputError, RollbookError
+from rollbook.runs.writer import RunWriter
+from rollbook.settings import Home
+from rollbook.store import copying, runs, tables
+from rollbook.store.database import Store
+from rollbook.store.episodes import supersede_episodes
+from rollbook.store.reader import read_episodes
+from rollbook.store.selection import Selection
 from tests.conftest import ROOT
 from tests.toys import Counter, add_one, record
 from tests.tracking import strategies
-from tracking.api.copy import copy_home
-from tracking.api.recording import Recording
-from tracking.errors import InputError, RollbookError
-from tracking.settings import Home
-from tracking.store import copying, runs, tables
-from tracking.store.database import Store
-from tracking.store.episodes import iter_episodes, supersede_episodes
 
 
 @pytest.fixture
@@ -68,8 +70,8 @@ def contents(home, label=None):
 
 def go_on(home, run, position, reward):
     """As a resume that plays an episode again."""
-    with Recording(run, home, None, reopen=True) as recording:
-        ids = [number for number, _ in iter_episodes(recording.store, run.run_id)]
+    with RunWriter(run, home, None, reopen=True) as recording:
+        ids = [number for number, _ in read_episodes(recording.store, Selection.of_run(run.run_id))]
         supersede_episodes(recording.store, [ids[position]])
         recording.add([(position, Episode(seed=position, total_reward=reward))])
 

@@ -8,14 +8,14 @@ import pytest
 from sqlalchemy import func, select
 
 from rollbook import query, start_run
+from rollbook.api.delete import delete_run
+from rollbook.errors import InputError, RollbookError
+from rollbook.records.run import TRAINING, Metric
+from rollbook.settings import Home
+from rollbook.store import runs, tables
+from rollbook.store.database import Store
 from tests.conftest import ROLLBOOK
 from tests.toys import record
-from tracking.api.delete import delete_run
-from tracking.errors import InputError, RollbookError
-from tracking.run import TRAINING, Metric
-from tracking.settings import Home
-from tracking.store import runs, tables
-from tracking.store.database import Store
 
 WHOLE = {
     "task": "a",

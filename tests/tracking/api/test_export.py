@@ -12,13 +12,13 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from rollbook import Episode, load_episodes_jsonl
+from rollbook.api.export import export_run
+from rollbook.errors import InputError
+from rollbook.records.run import Metric, Run
+from rollbook.store import runs
+from rollbook.store.episodes import supersede_episodes
 from tests.toys import record
 from tests.tracking import strategies
-from tracking.api.export import export_run
-from tracking.errors import InputError
-from tracking.run import Metric, Run
-from tracking.store import runs
-from tracking.store.episodes import supersede_episodes
 
 MIXED = [
     {"task": "a", "success": True, "steps": [{"terms": {"x": 1.0}}, {"terms": {"x": 2, "y": 1}}]},
@@ -141,8 +141,8 @@ def test_a_refused_export_leaves_the_file_as_it_was():
 
 @pytest.mark.parametrize("form", ["jsonl", "collector", "csv", "parquet"])
 def test_a_run_is_never_in_memory_whole(form, monkeypatch):
-    monkeypatch.setattr("tracking.store.episodes._READ_AT_ONCE", 5)
-    monkeypatch.setattr("tracking.reports.query_output._ROW_GROUP_TEXT", 500_000)
+    monkeypatch.setattr("rollbook.store.reader._READ_AT_ONCE", 5)
+    monkeypatch.setattr("rollbook.files.query_output._ROW_GROUP_TEXT", 500_000)
     turns = [{"completion": "x" * 100_000}]
     record([Episode(seed=seed, turns=turns, steps=[{}]) for seed in range(100)])
     export_run("run", "warm", format=form)

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 from rollbook import InputError, evaluate, query
+from rollbook.api.evaluate import replay_plan
+from rollbook.api.resume import resume
+from rollbook.rollout.fingerprint import fingerprint
+from rollbook.settings import Home
+from rollbook.store.database import Store
+from rollbook.store.runs import find_run, update_run
 from tests.toys import Counter, add_one, record
-from tracking.api.evaluate import replay_plan
-from tracking.api.resume import resume
-from tracking.rollout.fingerprint import fingerprint
-from tracking.settings import Home
-from tracking.store.database import Store
-from tracking.store.runs import find_run, update_run
 
 trouble = {}
 asked = []

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from tracking.publish import empty_database, local
-from tracking.publish.publisher import Publisher
-from tracking.settings import Home
+from rollbook.publish import empty_database, local
+from rollbook.publish.publisher import Publisher
+from rollbook.settings import Home
 
 
 def sql(database, statement):

@@ -2,8 +2,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from mlflow.utils.validation import path_not_unique, validate_param_and_metric_name
 
-from tracking.publish.description import as_text
-from tracking.publish.keys import mlflow_key
+from rollbook.publish.description import as_text
+from rollbook.publish.keys import mlflow_key
 
 names = st.text("a1/._@ :\n\0\ud800奖", min_size=1, max_size=8)
 

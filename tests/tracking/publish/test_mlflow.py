@@ -16,13 +16,13 @@ import pytest
 from mlflow import MlflowClient
 
 import rollbook
+from rollbook.api.sync import sync
+from rollbook.publish.keys import mlflow_key
+from rollbook.publish.local import database_uri
 from tests.cli.test_rollouts import key_paths, reference
 from tests.mlflow_ui import running_ui
 from tests.postgres import free_port
 from tests.toys import Counter, add_one, record
-from tracking.api.sync import sync
-from tracking.publish.keys import mlflow_key
-from tracking.publish.local import database_uri
 
 
 def connect(home=".rollbook"):

@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracking.publish.keys import MAX_TAG
-from tracking.publish.notes import add_notes, update_description
+from rollbook.publish.keys import MAX_TAG
+from rollbook.publish.notes import add_notes, update_description
 
 WITHOUT_CHECKSUMS = """\
 1,200 episodes of 40 tasks, 2 errored, 1 truncated. Mean reward **-0.5000** \

@@ -8,9 +8,9 @@ from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
 
 import rollbook
+from rollbook.publish.local import database_uri
 from tests.mlflow_ui import running_ui
 from tests.toys import record
-from tracking.publish.local import database_uri
 
 NOTE = "mlflow.note.content"
 AWKWARD = "a%20b %25 #1?x=é 奖+&;"
@@ -141,9 +141,9 @@ def test_sync_tries_again_for_each_file_that_failed(call, monkeypatch):
             for name, file in wanted.items()
         ]
 
-    from tracking.reports.evidence import pictures
-    from tracking.reports.figures import reward_by_step as figure
-    from tracking.reports.html import run_report as page
+    from rollbook.reports.evidence import pictures
+    from rollbook.reports.figures import reward_by_step as figure
+    from rollbook.reports.html import run_report as page
 
     def failing_for(name, real, label_of):
         return lambda *given: fail() if label_of(*given) == name else real(*given)

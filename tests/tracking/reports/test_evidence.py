@@ -14,14 +14,14 @@ from playwright.sync_api import expect
 from scipy import stats
 
 import rollbook
+from rollbook.analysis.training import Training
+from rollbook.api.evidence import evidence
+from rollbook.reports.evidence import pictures
+from rollbook.reports.evidence.folder import write_folder
+from rollbook.settings import Home
+from rollbook.store.database import Store
 from tests.mlflow_ui import open_page
 from tests.trainings import add_checkpoint, add_training, logged, trainer_log
-from tracking.analysis.training import Training
-from tracking.api.evidence import evidence
-from tracking.reports.evidence import pictures
-from tracking.reports.evidence.folder import write_folder
-from tracking.settings import Home
-from tracking.store.database import Store
 
 HEADERS = {
     "training_log.csv": "step,epoch,loss,reward,reward_std,kl,grad_norm,learning_rate,wall_time_s",

@@ -8,21 +8,21 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 from markdown_it import MarkdownIt
-from tracking.cli import main
+from rollbook.cli import main
 
+from rollbook.analysis.before_after import choose_samples
+from rollbook.analysis.training import Training
+from rollbook.api.evidence import evidence
+from rollbook.errors import InputError, RollbookError
+from rollbook.reports.evidence import pictures, words
+from rollbook.reports.evidence.claim import claim_folder
+from rollbook.reports.evidence.metrics import before_after_metrics
+from rollbook.settings import Home
+from rollbook.store import runs
+from rollbook.store.database import Store
 from tests.toys import record
 from tests.tracking.reports.test_evidence import HEADERS, read_rows, write_part
 from tests.trainings import add_checkpoint, add_training, logged, plain_rollout, trainer_log
-from tracking.analysis.before_after import choose_samples
-from tracking.analysis.training import Training
-from tracking.api.evidence import evidence
-from tracking.errors import InputError, RollbookError
-from tracking.reports.evidence import pictures, words
-from tracking.reports.evidence.claim import claim_folder
-from tracking.reports.evidence.metrics import before_after_metrics
-from tracking.settings import Home
-from tracking.store import runs
-from tracking.store.database import Store
 
 HOSTILE = "</pre><script>alert(1)</script> | ``` \\| ![a](b)\n```\n# $x^$ \x1b[2J"
 OUT = Path("out")

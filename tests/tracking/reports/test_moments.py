@@ -1,6 +1,6 @@
 from rollbook import Episode, collect_episode
+from rollbook.reports.timeline import without_history
 from tests.toys import Counter
-from tracking.reports.moments import without_history
 
 
 def test_a_trace_grows_in_step_with_its_turns():

@@ -4,8 +4,8 @@ import threading
 import pytest
 
 from rollbook import Environment, InputError, Start, Transition, check_env
+from rollbook.rollout.policies.function import FunctionPolicy
 from tests.toys import Counter, add_one
-from tracking.rollout.policies.function import FunctionPolicy
 
 
 class Unseeded(Counter):

@@ -10,9 +10,9 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 import rollbook
-from tracking.rollout.adapters.gym import GymEnvironment
-from tracking.rollout.adapters.spaces import describe_space, draw, read_action, resting_action
-from tracking.values import plain
+from rollbook.records.values import plain
+from rollbook.rollout.adapters.gym import GymEnvironment
+from rollbook.rollout.adapters.spaces import describe_space, draw, read_action, resting_action
 
 THREE = spaces.Discrete(3, start=1)
 PAIR = spaces.Box(-1, 1, (2,))

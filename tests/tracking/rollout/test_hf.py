@@ -24,13 +24,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import rollbook
+from rollbook.rollout.policies.base import PolicyError, Request, Sampling, flat_prompt
+from rollbook.rollout.policies.hf import HfPolicy
+from rollbook.rollout.policies.hf_decoding import Decoder
+from rollbook.rollout.reasoning import raw_completion
 from tests.conftest import ROLLBOOK, ROOT
 from tests.toys import Counter
 from tests.tracking.rollout import test_hf_models as tiny
-from tracking.rollout.policies.base import PolicyError, Request, Sampling, flat_prompt
-from tracking.rollout.policies.hf import HfPolicy
-from tracking.rollout.policies.hf_decoding import Decoder
-from tracking.rollout.reasoning import raw_completion
 
 CHAT = [{"role": "system", "content": "Rules."}, {"role": "user", "content": "Go."}]
 WARM = Sampling(temperature=1, max_tokens=12)

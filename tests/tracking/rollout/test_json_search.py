@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tracking.rollout import json_search
-from tracking.rollout.json_search import find_json
+from rollbook.rollout import json_search
+from rollbook.rollout.json_search import find_json
 
 PIECES = ["[", "]", "{", "}", '"', ",", ":", "1", "-", ".5", " ", "\n", "\\", "a", "null", '"k":']
 

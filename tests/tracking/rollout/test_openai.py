@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 
 import rollbook
+from rollbook.records.overflow import is_context_overflow
+from rollbook.rollout.policies import backoff
+from rollbook.rollout.policies.backoff import RETRIES
+from rollbook.rollout.policies.openai import OpenAIPolicy
+from rollbook.rollout.reasoning import raw_completion
 from tests.toys import Counter
-from tracking.overflow import is_context_overflow
-from tracking.rollout.policies import backoff
-from tracking.rollout.policies.backoff import RETRIES
-from tracking.rollout.policies.openai import OpenAIPolicy
-from tracking.rollout.reasoning import raw_completion
 
 KEY = "plain-words-that-open-doors"
 

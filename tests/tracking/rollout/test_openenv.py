@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import rollbook
+from rollbook.rollout.adapters import openenv_session
+from rollbook.rollout.adapters.openenv import OpenEnvEnvironment
 from tests.tracking.rollout.test_openenv_server import CRASHES, ENDS_SESSION, REFUSED, serving
-from tracking.rollout.adapters import openenv_session
-from tracking.rollout.adapters.openenv import OpenEnvEnvironment
 
 
 @pytest.fixture(scope="module")

@@ -11,12 +11,12 @@ import psutil
 import pytest
 
 from rollbook import evaluate
+from rollbook.errors import InputError
+from rollbook.rollout.ray_workers import check_address, run_on_ray
+from rollbook.rollout.settings import RolloutSettings
 from tests import programs
 from tests.ray_cluster import running_cluster
 from tests.toys import Counter, add_one
-from tracking.errors import InputError
-from tracking.rollout.ray_workers import check_address, play_on_ray
-from tracking.rollout.settings import RolloutSettings
 
 OWN_MODULE = """
 from tests.toys import Counter
@@ -51,7 +51,7 @@ def cluster(shared_cluster, monkeypatch):
 def play(address, env, policy, seeds, keep, command=None, directory=None):
     settings = RolloutSettings(seeds=list(seeds), mode="turns")
     jobs = enumerate(settings.specs())
-    play_on_ray(address, env, policy, command, settings, jobs, keep, directory=directory)
+    run_on_ray(address, env, policy, command, settings, jobs, keep, directory=directory)
 
 
 def without_times(result):

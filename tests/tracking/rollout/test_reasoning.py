@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rollbook
+from rollbook.rollout.reasoning import leading_reasoning, raw_completion, strip_reasoning
 from tests.toys import Counter
-from tracking.rollout.reasoning import leading_reasoning, raw_completion, strip_reasoning
 
 DRAFT, FINAL = '[{"add": 7}]', '[{"add": 1}]'
 PIECES = st.lists(st.sampled_from(["<think>", "</think>", " ", "\n", "a", "[0]", "<", "think>"]))

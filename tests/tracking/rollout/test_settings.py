@@ -2,10 +2,10 @@
 
 import pytest
 
+from rollbook.errors import InputError
+from rollbook.rollout.settings import RolloutSettings
+from rollbook.training.settings import TrainSettings
 from tests.toys import Counter
-from tracking.errors import InputError
-from tracking.rollout.settings import RolloutSettings
-from tracking.training.settings import TrainSettings
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import time
 import pytest
 
 from rollbook import InputError, RollbookError, evaluate, query
+from rollbook.runs.writer import RunWriter
 from tests.toys import Counter, add_one
-from tracking.api.recording import Recording
 
 
 def run(policy, env=Counter, **options):
@@ -63,7 +63,7 @@ def test_a_store_that_fails_stops_the_run(monkeypatch):
     def refuse(*_):
         raise RollbookError("the disk is full")
 
-    monkeypatch.setattr(Recording, "add", refuse)
+    monkeypatch.setattr(RunWriter, "add", refuse)
     with pytest.raises(RollbookError, match="disk is full"):
         run(add_one, seeds="0-99999")
 
@@ -95,14 +95,14 @@ def test_one_instance_is_played_by_one_worker():
 
 
 def test_a_fast_policy_is_never_more_than_an_episode_a_worker_ahead_of_the_store(monkeypatch):
-    add, begun, stored, leads = Recording.add, set(), [], []
+    add, begun, stored, leads = RunWriter.add, set(), [], []
 
     def slow_add(recording, batch):
         time.sleep(0.005)
         leads.append(len(begun) - len(stored))
         stored.extend(add(recording, batch))
 
-    monkeypatch.setattr(Recording, "add", slow_add)
+    monkeypatch.setattr(RunWriter, "add", slow_add)
     run(lambda messages, seed: begun.add(seed) or add_one(messages), seeds="0-199", workers=3)
     assert len(stored) == 200
     assert max(leads) <= 3

@@ -13,10 +13,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 import rollbook
+from rollbook.store import schema
 from tests import programs
 from tests.postgres import running_postgres
 from tests.toys import Counter, add_one, record
-from tracking.store import schema
 
 FOLDER = Path(__file__).parents[2] / "data" / "stores"
 EPISODES = [

@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 
 from rollbook import Episode
-from tracking.analysis.audit import audit_runs
-from tracking.run import Run
-from tracking.store import term_sums
-from tracking.store.audit_columns import NO_ANSWER, read_audit_columns
-from tracking.store.columns import read_columns
-from tracking.store.episodes import add_episodes, supersede_episodes
-from tracking.store.runs import add_run
+from rollbook.analysis.audit import audit_runs
+from rollbook.records.run import Run
+from rollbook.store import term_sums
+from rollbook.store.audit_columns import NO_ANSWER, read_audit_columns
+from rollbook.store.episodes import add_episodes, supersede_episodes
+from rollbook.store.reader import read_columns
+from rollbook.store.runs import add_run
+from rollbook.store.selection import Selection
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def test_terms_are_summed_alike_whether_usual_rare_or_not_finite(
     episodes = [Episode(task="t\0", steps=[{"terms": step} for step in steps]) for steps in paid]
     add_episodes(store, run.run_id, [(40 - index, item) for index, item in enumerate(episodes)])
 
-    columns = read_columns(store, run.run_id)
+    columns = read_columns(store, Selection.for_metrics(run.run_id))
     names = sorted({name for steps in paid for step in steps for name in step})
     assert list(columns.terms) == names
     assert (set(columns.tasks), columns.non_finite_count) == ({"t\0"}, 4 + 3)

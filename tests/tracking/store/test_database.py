@@ -11,12 +11,12 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import text
 
 from rollbook import InputError, RollbookError, query
+from rollbook.settings import Home
+from rollbook.store import schema, tables
+from rollbook.store.database import NoStoreError, Store
+from rollbook.store.runs import find_run, list_checkpoints
 from tests.postgres import free_port
 from tests.toys import record
-from tracking.settings import Home
-from tracking.store import schema, tables
-from tracking.store.database import NoStoreError, Store
-from tracking.store.runs import find_run, list_checkpoints
 
 ONE = [{"task": "a", "total_reward": 1}]
 
@@ -29,7 +29,7 @@ def test_the_migrations_make_exactly_the_tables(store):
 
 
 def test_the_stated_revision_is_the_newest():
-    scripts = ScriptDirectory(str(resources.files("tracking.migrations")))
+    scripts = ScriptDirectory(str(resources.files("rollbook.migrations")))
     assert scripts.get_current_head() == schema.REVISION
 
 

@@ -6,12 +6,14 @@ from hypothesis import given, settings
 from sqlalchemy import func, select
 
 from rollbook import Episode, RollbookError, collect_episode, query
+from rollbook.records.run import Metric, Run
+from rollbook.store import tables
+from rollbook.store.episodes import add_episodes, supersede_episodes
+from rollbook.store.reader import read_episodes
+from rollbook.store.runs import add_run, log_metrics
+from rollbook.store.selection import Selection
 from tests.toys import Counter, record
 from tests.tracking import strategies
-from tracking.run import Metric, Run
-from tracking.store import tables
-from tracking.store.episodes import add_episodes, iter_episodes, read_episodes, supersede_episodes
-from tracking.store.runs import add_run, log_metrics
 
 VIEWS = {
     "runs": "run_id label kind env env_version policy status parent_run_id checkpoint_step "
@@ -44,7 +46,7 @@ def column(sql):
 @given(episode=strategies.episodes)
 def test_any_episode_comes_back_exactly(store, run_id, episode):
     ids = add_episodes(store, run_id, [(None, episode)])
-    [(_, stored)] = read_episodes(store, ids)
+    [(_, stored)] = read_episodes(store, Selection.of_ids(ids))
     assert strategies.exactly(stored) == strategies.exactly(episode)
 
 
@@ -91,7 +93,9 @@ def test_a_history_that_slides_shrinks_or_is_edited_comes_back(store, run_id, od
         for messages in histories
     ]
     episode = Episode(task="a", turns=turns)
-    [(_, stored)] = read_episodes(store, add_episodes(store, run_id, [(0, episode)]))
+    [(_, stored)] = read_episodes(
+        store, Selection.of_ids(add_episodes(store, run_id, [(0, episode)]))
+    )
     assert stored == episode
     assert column("SELECT prompt FROM turns ORDER BY turn") == [t["prompt"] for t in turns]
 
@@ -139,13 +143,15 @@ def test_a_superseded_episode_is_kept_but_counts_nowhere(store, run_id):
     second = add_episodes(store, run_id, [(0, counting(seed=1))])
     for view in ("episodes", "episode_details", "turns", "steps", "reward_terms", "outcomes"):
         assert column(f"SELECT DISTINCT episode_id FROM {view}") == second
-    assert [episode.seed for _, episode in iter_episodes(store, run_id)] == [1]
-    assert [episode.seed for _, episode in read_episodes(store, first)] == [0]
+    assert [episode.seed for _, episode in read_episodes(store, Selection.of_run(run_id))] == [1]
+    assert [episode.seed for _, episode in read_episodes(store, Selection.of_ids(first))] == [0]
 
 
 def test_episodes_are_read_in_the_order_of_the_plan(store, run_id):
     add_episodes(store, run_id, [(seed, Episode(seed=seed)) for seed in reversed(range(450))])
-    assert [episode.seed for _, episode in iter_episodes(store, run_id)] == list(range(450))
+    assert [episode.seed for _, episode in read_episodes(store, Selection.of_run(run_id))] == list(
+        range(450)
+    )
 
 
 def test_a_metric_has_one_value_a_step(store, run_id):

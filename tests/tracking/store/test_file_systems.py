@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from rollbook import InputError, query, start_run
+from rollbook.settings import Home
 from tests.conftest import ROLLBOOK
 from tests.toys import record
-from tracking.settings import Home
 
 ONE = [{"task": "a", "total_reward": 1}]
 

@@ -5,21 +5,22 @@ from sqlalchemy import update
 
 import rollbook
 from rollbook import Episode
+from rollbook.records.run import Run
+from rollbook.store import tables
+from rollbook.store.database import Store
+from rollbook.store.episodes import add_episodes
+from rollbook.store.first_prompts import NO_PROMPT, prompt_hashes
+from rollbook.store.reader import read_columns
+from rollbook.store.runs import add_run, find_run
+from rollbook.store.selection import Selection
 from tests.toys import record
 from tests.tracking import strategies
 from tests.tracking.store.saved_stores import EPISODES
 from tests.tracking.store.test_upgrades import REVISIONS, restore
-from tracking.run import Run
-from tracking.store import tables
-from tracking.store.columns import read_columns
-from tracking.store.database import Store
-from tracking.store.episodes import add_episodes
-from tracking.store.first_prompts import NO_PROMPT, prompt_hashes
-from tracking.store.runs import add_run, find_run
 
 
 def hashes(store, run):
-    columns = read_columns(store, run.run_id)
+    columns = read_columns(store, Selection.for_metrics(run.run_id))
     return list(zip(columns.prompt_hashes.tolist(), columns.system_hashes.tolist(), strict=True))
 
 

@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 
 from rollbook import InputError, RollbookError, query, start_run
-from tracking.settings import Home
+from rollbook.settings import Home
 
 FORK = multiprocessing.get_context("fork")
 

@@ -6,18 +6,18 @@ import pytest
 from sqlalchemy import text, update
 
 from rollbook import Episode, InputError, RollbookError, query
+from rollbook.records.run import Run, now
+from rollbook.runs.writer import RunWriter
+from rollbook.store import processes, run_store, tables
+from rollbook.store.runs import find_run, settle_abandoned
 from tests.faults.harness import wait_until
-from tracking.api.recording import Recording
-from tracking.run import Run, now
-from tracking.store import processes, run_store, tables
-from tracking.store.runs import find_run, settle_abandoned
 
 ONE = [(None, Episode(task="a"))]
 
 
 @pytest.fixture
 def recording(store, home):
-    with Recording(Run(label="run", kind="log"), home, None) as opened:
+    with RunWriter(Run(label="run", kind="log"), home, None) as opened:
         yield opened
 
 
@@ -37,7 +37,7 @@ def test_a_process_here_is_looked_up(store, home, recording):
     pretend(store, silent_s=600)  # as after Ctrl-Z
     assert find_run(store, "run").status == "running"
     with pytest.raises(InputError, match="still running"):
-        Recording(recording.run, home, None, reopen=True).__enter__()
+        RunWriter(recording.run, home, None, reopen=True).__enter__()
     pretend(store, process_started=0.5)  # its id now belongs to another process
     assert statuses(store) == {"interrupted"}
 
@@ -60,7 +60,7 @@ def test_a_process_elsewhere_is_judged_by_its_silence(store, recording, silent_s
 
 def test_one_that_was_given_up_for_dead_comes_back(store, home, monkeypatch):
     monkeypatch.setattr(run_store, "RENEW_EVERY_S", 0.02)
-    with Recording(Run(label="run", kind="log"), home, None) as recording:
+    with RunWriter(Run(label="run", kind="log"), home, None) as recording:
         with recording.store._turn:
             pretend(store, machine="elsewhere", silent_s=70)
             assert [run.status for run in settle_abandoned(store)] == ["interrupted"]
@@ -69,9 +69,9 @@ def test_one_that_was_given_up_for_dead_comes_back(store, home, monkeypatch):
 
 
 def test_one_whose_run_was_taken_over_cannot_write(store, home):
-    first = Recording(Run(label="run", kind="log"), home, None).__enter__()
+    first = RunWriter(Run(label="run", kind="log"), home, None).__enter__()
     pretend(store, machine="elsewhere", silent_s=70)
-    with Recording(first.run, home, None, reopen=True) as second:
+    with RunWriter(first.run, home, None, reopen=True) as second:
         with pytest.raises(RollbookError, match="resumed by another process") as caught:
             first.add(ONE)
         first.__exit__(caught.type, caught.value, None)

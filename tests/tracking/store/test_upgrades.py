@@ -12,13 +12,13 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from rollbook import Episode, RollbookError, query
+from rollbook.api.look import list_runs, show_run
+from rollbook.api.resume import resume
+from rollbook.store import schema, tables
+from rollbook.store.database import Store
+from rollbook.store.query import VIEWS
 from tests.conftest import ROOT
 from tests.tracking.store.saved_stores import EPISODES, FOLDER
-from tracking.api.look import list_runs, show_run
-from tracking.api.resume import resume
-from tracking.store import schema, tables
-from tracking.store.database import Store
-from tracking.store.query import VIEWS
 
 REVISIONS = [f"{number:04}" for number in range(1, int(schema.REVISION) + 1)]
 

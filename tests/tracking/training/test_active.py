@@ -5,8 +5,8 @@ import random
 import pytest
 
 import rollbook
+from rollbook.api.look import list_checkpoints, show_run
 from tests.toys import Counter, add_one
-from tracking.api.look import list_checkpoints, show_run
 
 
 def hacked_group(step, group, rng):

@@ -19,6 +19,10 @@ import transformers
 from mlflow import MlflowClient
 
 import rollbook
+from rollbook.api.look import show_run
+from rollbook.api.sync import sync
+from rollbook.publish.local import database_uri
+from rollbook.training.trl.generation import Speaker
 from tests.conftest import ROOT
 from tests.tracking.rollout.test_hf_models import VOCABULARY, make_tokenizer, save_model
 from tests.tracking.training.trainers import (
@@ -31,10 +35,6 @@ from tests.tracking.training.trainers import (
     one_prompt_trainer,
     prompts,
 )
-from tracking.api.look import show_run
-from tracking.api.sync import sync
-from tracking.publish.local import database_uri
-from tracking.training.speaker import Speaker
 
 TRAINERS = "tests.tracking.training.trainers"
 

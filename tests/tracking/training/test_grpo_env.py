@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import rollbook
+from rollbook.api.look import show_run
+from rollbook.training.trl.generation import Speaker
 from tests.toys import Counter
 from tests.tracking.rollout.test_global_random import Dice, slow
 from tests.tracking.rollout.test_hf_models import TEMPLATE, make_tokenizer, save_model
 from tests.tracking.training.trainers import logged, make_trainer
-from tracking.api.look import show_run
-from tracking.training.speaker import Speaker
 
 DRAFT, FINAL = '[{"add": 9}]', '[{"add": 2}]'
 

@@ -1,1 +1,0 @@
-"""The tracker. Its public names are those of the `rollbook` package; everything here is private."""

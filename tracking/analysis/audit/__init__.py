@@ -1,6 +1,0 @@
-"""The reward audit: does reward pay for what is achieved?"""
-
-from tracking.analysis.audit.results import Audit, Change, Finding, Passed, Reweighting, Skipped
-from tracking.analysis.audit.run import audit_runs
-
-__all__ = ["Audit", "Change", "Finding", "Passed", "Reweighting", "Skipped", "audit_runs"]

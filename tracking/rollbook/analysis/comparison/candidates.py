@@ -1,0 +1,83 @@
+"""All that is found about each candidate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rollbook.analysis.comparison import breakdown
+from rollbook.analysis.comparison.breakdown import TaskDifference, TermDifference
+from rollbook.analysis.comparison.sides import REWARD, Measure, PromptMatch, Side
+from rollbook.analysis.comparison.verdicts import MetricComparison, judge
+from rollbook.analysis.estimates import Estimate
+from rollbook.records.run import Run
+
+
+@dataclass(frozen=True)
+class ComparedRun:
+    """A run in a comparison."""
+
+    run: Run
+    name: str
+    """Its label and step, with its id if another of the runs has the same."""
+    estimate: Estimate
+    """The deciding metric as in the run's own summary: over all its episodes, paired or not."""
+    error_share: float
+    """Of its episodes. No figure includes them, so errors can hide the very failures."""
+
+    @staticmethod
+    def of(side: Side, measure: Measure) -> "ComparedRun":
+        return ComparedRun(side.run, side.name, side.estimate(measure), side.error_share)
+
+
+@dataclass(frozen=True)
+class Candidate(ComparedRun):
+    """A run, and how it differs from the baseline."""
+
+    metrics: dict[str, MetricComparison]
+    """By name, the deciding metric first."""
+    tasks: tuple[TaskDifference, ...]
+    """The deciding metric on every paired task, from the greatest gain to the greatest loss."""
+    terms: tuple[TermDifference, ...]
+    """The difference in `total_reward` by term, largest first."""
+    unexplained: float | None
+    """The part of that difference which no known term explains."""
+    unknown_terms: dict[str, int]
+    """For a term that is None or not finite in some episodes: how many its means leave out."""
+    match: PromptMatch
+
+    @property
+    def deciding(self) -> MetricComparison:
+        return next(iter(self.metrics.values()))
+
+    def gained(self, limit: int) -> tuple[TaskDifference, ...]:
+        return self.tasks[: min(limit, self.deciding.wins)]
+
+    def lost(self, limit: int) -> tuple[TaskDifference, ...]:
+        return self.tasks[::-1][: min(limit, self.deciding.losses)]
+
+
+def compare_sides(
+    baseline: Side, sides: Sequence[Side], measures: Sequence[Measure]
+) -> list[Candidate]:
+    """Each side against the baseline. The first of `measures` decides."""
+    by_measure = [judge(baseline, sides, measure) for measure in measures]
+    candidates = []
+    for side, *results in zip(sides, *by_measure, strict=True):
+        metrics = {
+            result.metric: result
+            for result in results
+            if result is results[0] or baseline.has(result.metric) or side.has(result.metric)
+        }
+        terms = breakdown.term_differences(baseline, side)
+        is_split = bool(terms) and REWARD in metrics and metrics[REWARD].difference is not None
+        candidates.append(
+            Candidate(
+                **vars(ComparedRun.of(side, measures[0])),
+                metrics=metrics,
+                tasks=tuple(breakdown.task_differences(baseline, side, measures[0])),
+                terms=tuple(terms),
+                unexplained=breakdown.unexplained(baseline, side) if is_split else None,
+                unknown_terms=breakdown.count_unknown(terms, baseline, side),
+                match=side.match,
+            )
+        )
+    return candidates

@@ -1,0 +1,161 @@
+"""Two-sided tests of a difference, each with the 95% interval that agrees with it.
+
+Spreads are summed with `hypot`, because the square of a huge reward overflows.
+"""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from rollbook.analysis.comparison.tasks import average
+from rollbook.analysis.estimates import TAIL, Estimate, clopper_pearson, t_quantile
+from rollbook.store.columns import Floats, Integers
+
+ALPHA = 2 * TAIL
+Method = Literal["paired_t", "mcnemar", "sign", "within_tasks", "permutation", "welch", "none"]
+
+_SHUFFLES, _FEWEST_SHUFFLES, _MOST_DRAWS = 9_999, 999, 5_000_000
+
+
+class Evidence(NamedTuple):
+    """Candidate minus baseline, and how sure that is. None where the data cannot say."""
+
+    method: Method
+    difference: float | None = None
+    low: float | None = None
+    high: float | None = None
+    p_value: float | None = None
+    effect: float | None = None
+    """The size of the difference over the spread of one task, or of one sample of every task."""
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        return None if self.low is None or self.high is None else (self.low, self.high)
+
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate(self.difference, self.low, self.high)
+
+    def tested_by(self, method: Method, p_value: float) -> "Evidence":
+        """With another test's p-value, and without the interval if that contradicts it."""
+        tested = self._replace(method=method, p_value=p_value)
+        if self.interval and (self.interval[0] <= 0 <= self.interval[1]) == (p_value < ALPHA):
+            return tested._replace(low=None, high=None)
+        return tested
+
+
+def paired_t(gaps: Floats) -> Evidence:
+    """Student's paired t test, on two or more differences."""
+    return _student("paired_t", average(gaps), _standard_error(gaps), gaps.size - 1, gaps.size)
+
+
+def sign_test(wins: float, losses: float) -> float:
+    """The exact sign test's p-value. The beta function extends it to counts that are not whole."""
+    more, fewer = max(wins, losses), min(wins, losses)
+    return min(1.0, 2 * float(special.betainc(more, fewer + 1, 0.5))) if more else 1.0
+
+
+def mcnemar(gaps: Floats, samples: float = 1) -> Evidence:
+    """McNemar's exact test on differences of rates, with a square-and-add (MOVER) interval.
+
+    The difference is how much the runs disagree, times how far that leans to the candidate. Each
+    factor has a Clopper-Pearson interval, so the product's excludes 0 just when the test rejects.
+    With several `samples` a task, tasks that differ are counted by Kish's effective number.
+    """
+    sizes, difference = np.abs(gaps), average(gaps)
+    total, squares = float(sizes.sum()), float(sizes @ sizes)
+    differing = total**2 / squares if total else 0.0
+    disagreement = min(total / gaps.size, 1.0)
+    lean = max(-1.0, min(difference / disagreement, 1.0)) if total else 0.0
+    won = (1 + lean) / 2
+    leans = [2 * share - 1 for share in clopper_pearson(won, differing)] if total else [-1, 1]
+    least, most = clopper_pearson(disagreement, _effective_tasks(sizes, samples))
+
+    def reach(lean_limit: float, towards_zero: bool) -> float:
+        slip = disagreement - (least if towards_zero else most)
+        return math.hypot(disagreement * (lean - lean_limit), lean_limit * slip)
+
+    return Evidence(
+        "mcnemar",
+        difference,
+        max(-1.0, difference - reach(leans[0], leans[0] > 0)),
+        min(1.0, difference + reach(leans[1], leans[1] < 0)),
+        sign_test(won * differing, (1 - won) * differing),
+        abs(difference) / math.sqrt(squares / gaps.size) if total else None,
+    )
+
+
+def stratified_t(gaps: Floats, errors: Floats, counts: Integers) -> Evidence:
+    """The t test on a fixed set of tasks, with Satterthwaite's degrees of freedom.
+
+    `errors` and `counts` have an entry for each task's mean in each of the two runs.
+    """
+    error, freedom = _satterthwaite(errors / gaps.size, counts)
+    return _student("within_tasks", average(gaps), error, freedom, float(counts.mean()))
+
+
+def permutation_test(gaps: Floats, baseline_counts: Integers, candidate_counts: Integers) -> float:
+    """The p-value from shuffling the runs' samples within tasks, where a run's samples all agree.
+
+    A shuffle then comes down to how many samples change sides, which is hypergeometric.
+    """
+    if not (differ := gaps != 0).any():
+        return 1.0
+    gaps = gaps[differ] / np.abs(gaps).max()
+    ours, theirs = baseline_counts[differ], candidate_counts[differ]
+    shuffles = max(_FEWEST_SHUFFLES, min(_SHUFFLES, _MOST_DRAWS // gaps.size))
+    rng = np.random.default_rng(0)
+    shuffled = np.zeros(shuffles)
+    for gap, first, second in zip(gaps, ours, theirs, strict=True):
+        swapped = rng.hypergeometric(first, second, second, shuffles)
+        shuffled += gap * (1 - swapped / first - swapped / second)
+    as_extreme = int(np.sum(np.abs(shuffled) >= abs(gaps.sum()) - 1e-9))
+    return (as_extreme + 1) / (shuffles + 1)
+
+
+def welch(baseline: Floats, candidate: Floats, difference: float, is_flag: bool) -> Evidence:
+    """Welch's t test, on two or more task means a side.
+
+    The error of a rate counts one more success and failure, as Agresti and Caffo's does.
+    """
+    sides = [np.append(side, [0, 1]) if is_flag else side for side in (baseline, candidate)]
+    counts = np.array([baseline.size, candidate.size])
+    error, freedom = _satterthwaite(np.array([_standard_error(side) for side in sides]), counts)
+    return _student("welch", difference, error, freedom, 2 / float(np.sum(1 / counts)))
+
+
+def split_test(first: int, second: int) -> float:
+    """Fisher's exact p-value for two groups of these sizes with no value in common."""
+    return min(1.0, 2 / math.comb(first + second, first))
+
+
+def _student(method: Method, centre: float, error: float, freedom: float, size: float) -> Evidence:
+    if error == 0:
+        return Evidence(method, centre, centre, centre, effect=math.inf if centre else None)
+    reach, statistic = t_quantile(freedom) * error, abs(centre) / error
+    p_value = 2 * float(special.stdtr(freedom, -statistic))
+    effect = statistic / math.sqrt(size)
+    return Evidence(method, centre, centre - reach, centre + reach, p_value, effect)
+
+
+def _standard_error(values: Floats) -> float:
+    offsets = values - values[0]
+    scatter = np.hypot.reduce(offsets - offsets.sum() / values.size)
+    return float(scatter) / math.sqrt(values.size * (values.size - 1))
+
+
+def _satterthwaite(errors: Floats, counts: Integers) -> tuple[float, float]:
+    """The standard error of a sum of means, and its degrees of freedom."""
+    error = float(np.hypot.reduce(errors))
+    return error, float(1 / np.sum((errors / error) ** 4 / (counts - 1))) if error else math.inf
+
+
+def _effective_tasks(rates: Floats, samples: float) -> float:
+    """Korn and Graubard's effective sample size for the mean of the tasks' rates."""
+    if samples == 1 or not (error := _standard_error(rates)):
+        return rates.size
+    rate, episodes = float(rates.sum()) / rates.size, rates.size * samples
+    few_tasks = (t_quantile(episodes - 1) / t_quantile(rates.size - 1)) ** 2
+    return max(rates.size, min(rate * (1 - rate) / error**2 * few_tasks, episodes))

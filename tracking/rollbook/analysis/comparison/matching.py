@@ -1,0 +1,101 @@
+"""Making sure that paired tasks are the same problem, by their first prompts."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import zip_longest
+
+import numpy as np
+
+from rollbook.analysis import task_ids
+from rollbook.analysis.comparison.sides import PromptChange, PromptMatch, PromptPart, Side
+from rollbook.analysis.task_ids import TaskPrompts, hashes_differ
+from rollbook.rollout.policies.base import flat_prompt
+from rollbook.store.columns import Integers
+from rollbook.store.database import Store
+from rollbook.store.first_prompts import NO_PROMPT, read_first_prompts
+
+_CHANCE_FACTOR = 3
+_CHARACTERS_BEFORE, _CHARACTERS_SHOWN = 25, 80
+_FLAT_ENDING = "\n\n" + flat_prompt([])
+
+
+def match_tasks(store: Store, baseline: Side, candidate: Side) -> Side:
+    """The candidate with its tasks under the baseline's ids, and what differs within the pairs."""
+    ours, theirs = (task_ids.task_prompts(side.columns) for side in (baseline, candidate))
+    same_id = task_ids.by_id(ours, theirs)
+    is_different = hashes_differ(same_id[0].user, same_id[1].user)
+    ids_conflict = bool(is_different.any())
+    if moved := _moved(ours, theirs, ids_conflict):
+        # Once some ids are known to be wrong, only a prompt can vouch for the others.
+        kept = same_id[1].names[~is_different] if ids_conflict else candidate.columns.tasks
+        names = {name: name for name in set(kept.tolist()) - set(moved.values())} | moved
+        tasks = [names.get(name, f"{name}\0unpaired") for name in candidate.columns.tasks.tolist()]
+        columns = replace(candidate.columns, tasks=np.array(tasks, dtype=np.object_))
+        candidate = replace(candidate, columns=columns)
+        same_id = task_ids.by_id(ours, task_ids.task_prompts(columns))
+    paired = _completed_tasks(baseline) & _completed_tasks(candidate)
+    is_paired = np.array([name in paired for name in same_id[0].names.tolist()], dtype=np.bool_)
+    changes = _changes(store, *(side.take(is_paired) for side in same_id))
+    return replace(candidate, match=PromptMatch(len(paired), len(moved), tuple(changes)))
+
+
+def _completed_tasks(side: Side) -> set[str]:
+    return set(side.columns.tasks[~side.columns.errored].tolist())
+
+
+def _moved(ours: TaskPrompts, theirs: TaskPrompts, ids_conflict: bool) -> dict[str, str]:
+    """For each of their tasks whose prompt we have under another id: that id."""
+    # By the user's prompt, which outlasts a new system prompt, unless the problem is in the latter.
+    for with_system in (False, True):
+        (our_keys, our_places, our_repeats), (their_keys, their_places, their_repeats) = (
+            _unique(side, with_system) for side in (ours, theirs)
+        )
+        _, first, second = np.intersect1d(our_keys, their_keys, True, return_indices=True)
+        old, new = ours.take(our_places[first]), theirs.take(their_places[second])
+        moved = old.names != new.names
+        if not ids_conflict:  # another seed may hide another problem behind the same prompt
+            moved &= ~task_ids.seeds_differ(old.seeds, new.seeds)
+        # Prompts that can repeat by chance do so about as often within the runs as between them.
+        beyond_chance = moved.sum() > _CHANCE_FACTOR * (our_repeats + their_repeats)
+        is_complete = len(first) == min(len(ours.names), len(theirs.names)) > 1
+        if beyond_chance and (ids_conflict or is_complete or moved.sum() >= _CHANCE_FACTOR):
+            return dict(zip(new.names[moved].tolist(), old.names[moved].tolist(), strict=True))
+    return {}
+
+
+def _unique(prompts: TaskPrompts, with_system: bool) -> tuple[Integers, Integers, int]:
+    """The prompts that only one task has, where those tasks are, and how many repeat another's."""
+    known = np.flatnonzero(prompts.user != NO_PROMPT)
+    hashes = prompts.user ^ prompts.system if with_system else prompts.user
+    keys, first, counts = np.unique(hashes[known], return_index=True, return_counts=True)
+    return keys[counts == 1], known[first[counts == 1]], len(known) - len(keys)
+
+
+def _changes(store: Store, ours: TaskPrompts, theirs: TaskPrompts) -> Iterator[PromptChange]:
+    is_same = (ours.user == theirs.user) & (ours.system == theirs.system)
+    parts: dict[PromptPart, Integers] = {
+        "user": np.flatnonzero(hashes_differ(ours.user, theirs.user)),
+        "system": np.flatnonzero(hashes_differ(ours.system, theirs.system)),
+        # A chat template belongs to the run, so one pair with equal messages shows a change.
+        "rendered": np.flatnonzero(is_same & (ours.user != NO_PROMPT) & (ours.system != NO_PROMPT)),
+    }
+    for part, places in parts.items():
+        if not places.size:
+            continue
+        episodes = int(ours.episodes[places[0]]), int(theirs.episodes[places[0]])
+        prompts = read_first_prompts(store, episodes)
+        old, new = (getattr(prompts.get(episode), part, None) for episode in episodes)
+        if old is None or new is None or old == new:
+            continue
+        # The flat form stands in for a template that only the model's server knows.
+        if part != "rendered" or not (old.endswith(_FLAT_ENDING) or new.endswith(_FLAT_ENDING)):
+            yield PromptChange(part, len(places), episodes, _excerpts(old, new))
+
+
+def _excerpts(old: str, new: str) -> tuple[str, str]:
+    """Both texts from just before their first difference."""
+    differences = (at for at, (a, b) in enumerate(zip_longest(old, new)) if a != b)
+    start = max(next(differences) - _CHARACTERS_BEFORE, 0)
+    stop = start + _CHARACTERS_SHOWN
+    first, second = ("…" * (start > 0) + t[start:stop] + "…" * (len(t) > stop) for t in (old, new))
+    return first, second

@@ -1,0 +1,126 @@
+"""Means, rates and correlations as pure functions of arrays, in which NaN means missing.
+
+The unit of evidence is the task: episodes of one task are not independent.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special  # the functions behind scipy.stats, at a third of its import time
+
+from rollbook.store.columns import Floats
+
+TAIL = 0.025
+"""What a 95% interval leaves out on each side."""
+_ROUNDING = 1e-12
+
+
+class Estimate(NamedTuple):
+    """A figure and its 95% interval; None where the data cannot give one."""
+
+    value: float | None
+    low: float | None = None
+    high: float | None = None
+
+
+def finite(value: Any) -> float | None:
+    return float(value) if np.isfinite(value) else None
+
+
+def t_quantile(degrees_of_freedom: float) -> float:
+    """How many standard errors a 95% Student's t interval reaches to each side."""
+    return float(special.stdtrit(degrees_of_freedom, 1 - TAIL))
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def mean(values: Floats) -> float | None:
+    known = values[~np.isnan(values)]
+    return finite(known.mean()) if known.size else None
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def median(values: Floats) -> float | None:
+    known = values[~np.isnan(values)]
+    return finite(np.median(known)) if known.size else None
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def clustered_error(values: Floats, tasks: NDArray[Any]) -> tuple[float | None, int]:
+    """The cluster-robust (CR1) standard error of the mean, and the number of tasks."""
+    known = ~np.isnan(values)
+    names, codes = np.unique(tasks[known], return_inverse=True)
+    count = len(names)
+    if count < 2:
+        return None, count
+    residuals = np.bincount(codes, weights=values[known] - values[known].mean())
+    return finite(np.sqrt(count / (count - 1) * np.sum(residuals**2)) / known.sum()), count
+
+
+def mean_estimate(values: Floats, tasks: NDArray[Any]) -> Estimate:
+    """The mean, with Student's t interval on its clustered standard error.
+
+    Tasks whose means all agree give no interval: one of zero width would claim certainty.
+    """
+    centre = mean(values)
+    error, task_count = clustered_error(values, tasks)
+    if centre is None or error is None or error <= _ROUNDING * np.nanmax(np.abs(values)):
+        return Estimate(centre)
+    reach = t_quantile(task_count - 1) * error
+    return Estimate(centre, centre - reach, centre + reach)
+
+
+def rate_estimate(flags: Floats, tasks: NDArray[Any]) -> Estimate:
+    """The rate, with the Clopper-Pearson interval at Korn and Graubard's effective sample size."""
+    rate = mean(flags)
+    if rate is None:
+        return Estimate(None)
+    return Estimate(rate, *clopper_pearson(rate, effective_size(flags, tasks)))
+
+
+def is_binary(values: Floats) -> bool:
+    """Whether every known value is 0 or 1."""
+    return bool(np.all((values == 0) | (values == 1) | np.isnan(values)))
+
+
+def estimate(values: Floats, tasks: NDArray[Any], is_flag: bool = False) -> Estimate:
+    """A flag as a rate, and a number too if it is only ever 0 or 1 over two or more tasks."""
+    known = tasks[~np.isnan(values)]
+    is_rate = is_flag or (is_binary(values) and bool(np.any(known != known[:1])))
+    return (rate_estimate if is_rate else mean_estimate)(values, tasks)
+
+
+def clopper_pearson(rate: float, size: float) -> tuple[float, float]:
+    """The Clopper-Pearson interval of a rate among `size` flags, which need not be whole."""
+    hits, misses = rate * size, (1 - rate) * size
+    low = special.betaincinv(hits, misses + 1, TAIL) if rate > 0 else 0.0
+    high = special.betaincinv(hits + 1, misses, 1 - TAIL) if rate < 1 else 1.0
+    return float(low), float(high)
+
+
+def effective_size(flags: Floats, tasks: NDArray[Any]) -> float:
+    """How many independent flags these are worth: between their tasks and their number."""
+    known = flags[~np.isnan(flags)]
+    error, task_count = clustered_error(flags, tasks)
+    spread = float(known.var())
+    if error is None or spread == 0:
+        return task_count
+    if error == 0:
+        return known.size
+    few_tasks = (t_quantile(known.size - 1) / t_quantile(task_count - 1)) ** 2
+    return float(np.clip(spread / error**2 * few_tasks, task_count, known.size))
+
+
+@np.errstate(over="ignore", invalid="ignore", divide="ignore")
+def correlation(first: Floats, second: Floats) -> float | None:
+    """Pearson's r over the pairs that are known; None with fewer than two, or no variance."""
+    known = ~(np.isnan(first) | np.isnan(second))
+    first, second = first[known], second[known]
+    if not (varies(first) and varies(second)):
+        return None
+    return finite(np.corrcoef(first, second)[0, 1])
+
+
+def varies(values: Floats) -> bool:
+    """Whether the values differ by more than the rounding of a sum."""
+    return values.size > 1 and bool(np.ptp(values) > _ROUNDING * np.abs(values).max())

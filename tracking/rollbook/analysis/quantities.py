@@ -1,0 +1,161 @@
+"""What the evidence measures in an episode, under the names of its columns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from rollbook.analysis import estimates
+from rollbook.analysis.estimates import Estimate
+from rollbook.analysis.summary import TERM_PREFIX, Outcome
+from rollbook.records.run import Run
+from rollbook.store import training_columns
+from rollbook.store.arrays import numbered
+from rollbook.store.columns import EpisodeColumns, Floats, Integers
+from rollbook.store.database import Store
+from rollbook.store.reader import read_columns
+from rollbook.store.selection import Selection
+
+Kind = Literal["reward", "term", "rate", "number"]
+Outcomes = dict[str, bool]
+"""An environment's outcomes in its own order, and whether each is a flag."""
+
+CUMULATIVE, TERMINAL, SHAPING = "mean_cumulative", "mean_terminal", "mean_step_shaping"
+TOTAL, MEAN_REWARD, MEDIAN_REWARD = "mean_total_reward", "mean_reward", "median_reward"
+SUCCESS, STRICT_SUCCESS, SCORE = "success_rate", "success_rate_with_errors", "mean_score"
+PARSED, STEPS = "parsed_rate", "mean_n_steps"
+_OWN_NAMES = (CUMULATIVE, TERMINAL, SHAPING, TOTAL, MEAN_REWARD, SUCCESS, SCORE, PARSED, STEPS)
+_CORRECT = "_correct"
+
+
+@dataclass(frozen=True, eq=False)
+class Quantity:
+    name: str
+    kind: Kind
+    values: Floats
+    """One for each episode. NaN means missing."""
+    weights: Floats | None = None
+    """For a share of turns: how many turns each value stands for."""
+    outcome: str | None = None
+
+    @property
+    def is_known(self) -> bool:
+        return not np.isnan(self.values).all()
+
+    @cached_property
+    def is_rate(self) -> bool:
+        """Decided for the whole run, so that every step of a curve has one kind of interval."""
+        is_binary = self.name not in (STEPS, SHAPING) and estimates.is_binary(self.values)
+        return self.kind == "rate" or is_binary
+
+    def estimate(self, places: Integers, tasks: Integers) -> Estimate:
+        values = self.values[places]
+        if not self.is_rate:
+            return estimates.mean_estimate(values, tasks[places])
+        if self.weights is None:
+            return estimates.estimate(values, tasks[places], is_flag=self.kind == "rate")
+        turns = np.nan_to_num(self.weights[places]).astype(np.int64)
+        return estimates.rate_estimate(values.repeat(turns), tasks[places].repeat(turns))
+
+
+@dataclass(frozen=True, eq=False)
+class RunEpisodes:
+    """A training's rollouts, or a checkpoint's episodes."""
+
+    run: Run
+    columns: EpisodeColumns
+    """Its `reward` is the environment's own total, where an episode has one."""
+    total_reward: Floats
+    terminal_reward: Floats
+    train_step: Floats
+    outcome_names: Sequence[str]
+
+    @cached_property
+    def tasks(self) -> Integers:
+        return numbered(self.columns.tasks)[1]
+
+
+def read_played(store: Store, run: Run, *, with_terms: bool = False) -> RunEpisodes:
+    columns = read_columns(store, Selection.for_metrics(run.run_id), with_terms=with_terms)
+    extra = training_columns.read_training_columns(store, run.run_id, columns.ids)
+    own, terminal = np.where(columns.errored, np.nan, [extra.env_reward, extra.terminal_reward])
+    names = list(run.env_traits.outcomes)
+    if columns.outcomes.keys() - names:
+        names += training_columns.read_outcome_names(store, run.run_id)
+    cumulative = replace(columns, reward=np.where(np.isnan(own), columns.reward, own))
+    return RunEpisodes(run, cumulative, columns.reward, terminal, extra.train_step, names)
+
+
+def find_outcomes(everything: Sequence[RunEpisodes]) -> Outcomes:
+    def is_flag(name: str) -> bool:
+        seen = [name in p.columns.flags for p in everything if name in p.columns.outcomes]
+        declared = [p.run.env_traits.outcomes.get(name) for p in everything]
+        return all(seen) if seen else "number" not in declared
+
+    return {name: is_flag(name) for played in everything for name in played.outcome_names}
+
+
+@np.errstate(over="ignore")
+def of_rollouts(played: RunEpisodes, outcomes: Outcomes) -> list[Quantity]:
+    """In the order of reward_components.csv."""
+    columns = played.columns
+    return [
+        Quantity(CUMULATIVE, "reward", columns.reward),
+        Quantity(TERMINAL, "reward", played.terminal_reward),
+        Quantity(SHAPING, "reward", columns.reward - played.terminal_reward),
+        *_outcomes(columns, outcomes),
+        _parsed(columns),
+        Quantity(STEPS, "number", columns.step_count),
+        Quantity(TOTAL, "reward", played.total_reward),
+        Quantity(SUCCESS, "rate", columns.success),
+        Quantity(SCORE, "number", columns.score),
+        *(Quantity(TERM_PREFIX + name, "term", paid) for name, paid in columns.terms.items()),
+    ]
+
+
+def of_checkpoint(played: RunEpisodes, outcomes: Outcomes) -> list[Quantity]:
+    """In the order of checkpoint_evals.csv, where a flag `X_correct` is the accuracy `X_acc`."""
+    columns, accuracies, others = played.columns, [], []
+    for quantity in _outcomes(columns, outcomes):
+        if quantity.name.endswith(suffix := f"{_CORRECT}_rate") and quantity.kind == "rate":
+            accuracies.append(replace(quantity, name=quantity.name.removesuffix(suffix) + "_acc"))
+        else:
+            others.append(quantity)
+    reports_success = not np.isnan(columns.success).all()
+    strict = np.where(columns.errored & reports_success, 0.0, columns.success)
+    return [
+        Quantity(MEAN_REWARD, "reward", columns.reward),
+        Quantity(SUCCESS, "rate", columns.success),
+        *accuracies,
+        *others,
+        Quantity(SCORE, "number", columns.score),
+        _parsed(columns),
+        Quantity(STRICT_SUCCESS, "rate", strict),
+    ]
+
+
+def kind_by_name(name: str) -> Kind:
+    """For a column that came with no episodes."""
+    if name.startswith(TERM_PREFIX):
+        return "term"
+    if name in (CUMULATIVE, TERMINAL, SHAPING, TOTAL, MEAN_REWARD):
+        return "reward"
+    return "rate" if name.endswith(("_rate", "_acc", STRICT_SUCCESS)) else "number"
+
+
+def _outcomes(columns: EpisodeColumns, outcomes: Outcomes) -> Iterator[Quantity]:
+    taken = set(_OWN_NAMES)
+    for name, is_flag in outcomes.items():
+        values = columns.outcomes.get(name, np.full(len(columns.ids), np.nan))
+        outcome = Outcome(name, values, is_flag)
+        while outcome.clashes(taken):
+            outcome = outcome._replace(prefix=f"outcome/{outcome.prefix}")
+        taken.add(outcome.metric)
+        yield Quantity(outcome.metric, "rate" if is_flag else "number", values, outcome=name)
+
+
+def _parsed(columns: EpisodeColumns) -> Quantity:
+    judged = np.where(columns.judged_turns > 0, columns.judged_turns, np.nan)
+    return Quantity(PARSED, "rate", columns.parsed_turns / judged, weights=judged)

@@ -1,0 +1,150 @@
+"""A run's summary: the one source of the figures in the terminal, the files, SQL and MLflow."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from rollbook.analysis import estimates
+from rollbook.analysis.task_ids import SeveralPrompts, several_prompts
+from rollbook.records.run import EnvTraits
+from rollbook.store.arrays import numbered
+from rollbook.store.columns import EpisodeColumns, Floats
+
+TERM_PREFIX = "term/"
+
+
+class Outcome(NamedTuple):
+    """Something achieved, and the names of its metrics."""
+
+    name: str
+    values: Floats
+    is_flag: bool
+    prefix: str = ""
+    """Sets it apart when its metrics would otherwise take another's name."""
+
+    @property
+    def metric(self) -> str:
+        return self.prefix + (f"{self.name}_rate" if self.is_flag else f"mean_{self.name}")
+
+    @property
+    def count_metric(self) -> str:
+        return f"{self.prefix}{self.name}_episode_count"
+
+    @property
+    def correlation_metric(self) -> str:
+        return f"{self.prefix}reward_{self.name}_correlation"
+
+    def clashes(self, taken: Container[str]) -> bool:
+        names = (self.metric, self.count_metric, self.correlation_metric)
+        return self.metric.startswith(TERM_PREFIX) or any(name in taken for name in names)
+
+
+class Overflows(NamedTuple):
+    """The episodes that outgrew the model's context window. They are errors, and so in no mean."""
+
+    episodes: int
+    metric: str | None
+    """`success`, or else `total_reward` if that is only ever 0 or 1."""
+    rate: float | None
+    """Of that metric, over the episodes that did not error."""
+    rate_as_failures: float | None
+    """The same with the overflows counted as 0."""
+
+
+@dataclass
+class Summary:
+    """Figures by their metric names. Means leave out the episodes that errored."""
+
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    """None where the episodes give no value."""
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """95% intervals, clustered by task, of the means and rates that have one."""
+    unknown: dict[str, int] = field(default_factory=dict)
+    """For a mean or rate: how many episodes did not error and still had no value."""
+    correlations: dict[str, str] = field(default_factory=dict)
+    """For an outcome's mean or rate: the metric that holds its correlation with reward."""
+    overflows: Overflows | None = None
+    several_prompts: SeveralPrompts | None = None
+
+    @property
+    def terms(self) -> dict[str, float | None]:
+        """What each reward term paid per episode."""
+        return {
+            name.removeprefix(TERM_PREFIX): value
+            for name, value in self.metrics.items()
+            if name.startswith(TERM_PREFIX)
+        }
+
+    def count(self, name: str) -> int:
+        return int(self.metrics[name] or 0)
+
+
+def summarize(columns: EpisodeColumns, traits: EnvTraits) -> Summary:
+    errored = columns.errored
+    tasks = numbered(columns.tasks)[1]
+    summary = Summary(
+        overflows=count_overflows(columns), several_prompts=several_prompts(columns, tasks)
+    )
+    metrics = summary.metrics
+
+    def add(name: str, values: Floats, is_flag: bool = False) -> None:
+        estimate = estimates.estimate(values, tasks, is_flag)
+        metrics[name] = estimate.value
+        if estimate.low is not None and estimate.high is not None:
+            summary.intervals[name] = (estimate.low, estimate.high)
+        if missing := int(np.sum(np.isnan(values) & ~errored)):
+            summary.unknown[name] = missing
+
+    metrics["episode_count"] = len(errored)
+    metrics["error_episode_count"] = int(errored.sum())
+    metrics["context_overflow_count"] = int(columns.overflowed.sum())
+    metrics["truncated_episode_count"] = int(np.sum(columns.status == "truncated"))
+    metrics["task_count"] = len(np.unique(tasks[~errored]))
+    metrics["non_finite_count"] = columns.non_finite_count
+    add("mean_total_reward", columns.reward)
+    metrics["median_total_reward"] = estimates.median(columns.reward)
+    metrics["mean_n_steps"] = estimates.mean(columns.step_count)
+    judged = float(np.nansum(columns.judged_turns))
+    metrics["parsed_rate"] = float(np.nansum(columns.parsed_turns)) / judged if judged else None
+
+    # Where no episode reports success, errors alone must not make up a rate of zero.
+    reports_success = errored.all() or not np.isnan(columns.success).all()
+    strict = np.where(errored & reports_success, 0.0, columns.success)
+    add("success_rate_with_errors", strict, is_flag=True)
+
+    for name, paid in columns.terms.items():
+        add(TERM_PREFIX + name, paid)
+
+    for outcome in list_outcomes(columns, traits):
+        while outcome.clashes(metrics):
+            outcome = outcome._replace(prefix=f"outcome/{outcome.prefix}")
+        add(outcome.metric, outcome.values, outcome.is_flag)
+        if outcome.is_flag:
+            metrics[outcome.count_metric] = int(np.nansum(outcome.values))
+        metrics[outcome.correlation_metric] = estimates.correlation(columns.reward, outcome.values)
+        summary.correlations[outcome.metric] = outcome.correlation_metric
+    return summary
+
+
+def count_overflows(columns: EpisodeColumns) -> Overflows | None:
+    if not (count := int(columns.overflowed.sum())):
+        return None
+    for metric, values in (("success", columns.success), ("total_reward", columns.reward)):
+        if (rate := estimates.mean(values)) is not None and estimates.is_binary(values):
+            as_failures = estimates.mean(np.where(columns.overflowed, 0.0, values))
+            return Overflows(count, metric, rate, as_failures)
+    return Overflows(count, None, None, None)
+
+
+def list_outcomes(columns: EpisodeColumns, traits: EnvTraits) -> Iterator[Outcome]:
+    """Success and score, then the outcomes that were declared, then any others."""
+    yield Outcome("success", columns.success, is_flag=True)
+    yield Outcome("score", columns.score, is_flag=False)
+    for name in dict.fromkeys([*traits.outcomes, *columns.outcomes]):
+        if name in columns.outcomes:
+            yield Outcome(name, columns.outcomes[name], name in columns.flags)
+        else:
+            nothing = np.full(len(columns.ids), np.nan)
+            yield Outcome(name, nothing, traits.outcomes[name] == "flag")

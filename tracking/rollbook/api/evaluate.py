@@ -1,0 +1,132 @@
+"""Rollouts that become runs: `evaluate`, and `replay` and `monitor` for a plan in a file."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from rollbook.errors import InputError
+from rollbook.files.text import read_text
+from rollbook.records.run import Run, new_run
+from rollbook.rollout.environment import Mode
+from rollbook.rollout.loading import EnvLike, PolicyLike, load_env
+from rollbook.rollout.policies.function import FunctionPolicy
+from rollbook.rollout.settings import RolloutSettings
+from rollbook.runs.config import Given, Players
+from rollbook.runs.rollouts import play_run, usable_folder
+from rollbook.settings import Home, StrPath
+
+if TYPE_CHECKING:
+    from rollbook.runs.results import RunResult
+
+_MAX_PROBLEMS_SHOWN = 12
+
+log = logging.getLogger("rollbook")
+
+
+def evaluate(
+    env: EnvLike = "stellarator",
+    policy: PolicyLike | None = None,
+    *,
+    completion_command: str | None = None,
+    seeds: str | int | Iterable[int] = "0,1,2",
+    samples: int = 1,
+    scenario: str | None = None,
+    difficulty: str | None = None,
+    mode: Mode | None = None,
+    max_steps: int | None = None,
+    workers: int | None = None,
+    timeout: float | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    max_tokens: int | None = None,
+    label: str = "model",
+    checkpoint_step: int | None = None,
+    ray: str | None = None,
+    output_dir: StrPath | None = None,
+    home: StrPath | None = None,
+    mlflow: bool = True,
+) -> "RunResult":
+    """Play a policy on an environment's seeds, store the episodes and publish the run.
+
+    `env` is a name as for `--env`, an `Environment` class or factory, or one instance, which one
+    worker then plays. `policy` is a name as for `--policy`, or a function from the messages to
+    the completion. The other arguments are the options of `rollbook evaluate`.
+    """
+    if (policy is None) == (completion_command is None):
+        raise InputError("say who plays: give either --completion-command or --policy")
+    run = new_run(label, "evaluate", checkpoint_step)
+    source = load_env(env)
+    with source.open() as instance:
+        settings = RolloutSettings.check(
+            instance,
+            seeds,
+            samples=samples,
+            scenario=scenario,
+            difficulty=difficulty,
+            mode=mode,
+            max_steps=max_steps,
+            workers=source.limit_workers(workers),
+            timeout=timeout,
+            temperature=temperature,
+            top_p=top_p,
+            max_tokens=max_tokens,
+        )
+        given = Given(env, policy, completion_command, ray)
+        players = Players(source, given.load_policy(instance, settings), settings, given)
+        run = run.model_copy(update=source.describe(instance, scenario))
+    return _record(run, players, output_dir, home, mlflow)
+
+
+def replay_plan(
+    kind: Literal["replay", "monitor"],
+    *,
+    action_plan_file: Path | None,
+    completion_file: Path | None,
+    env: str,
+    label: str | None,
+    output_dir: StrPath | None,
+    home: StrPath | None,
+    mlflow: bool,
+    **options: Any,
+) -> "RunResult":
+    """Play the plan in a file: on one seed for `replay`, on several for `monitor`."""
+    path = action_plan_file or completion_file
+    if path is None:
+        raise InputError("say what to play: give --action-plan-file or --completion-file")
+    text = read_text(path, "--action-plan-file" if action_plan_file else "--completion-file")
+    source = load_env(env)
+    with source.open() as instance:
+        if "plan" not in instance.modes:
+            raise InputError(f"--env {env} takes no plans: use 'rollbook evaluate'")
+        settings = RolloutSettings.check(instance, mode="plan", **options)
+        facts = source.describe(instance, settings.scenario)
+        plan = instance.parse_plan(instance.strip_reasoning(text))
+    problems = "; ".join(plan.problems[:_MAX_PROBLEMS_SHOWN])
+    if len(plan.problems) > _MAX_PROBLEMS_SHOWN:
+        problems += f"; and {len(plan.problems) - _MAX_PROBLEMS_SHOWN} more"
+    if not plan.actions:
+        raise InputError(f"{path} has no usable action: {problems}")
+    if problems:
+        log.warning("left out of the plan in %s: %s", path, problems)
+    run = new_run(kind if label is None else label, kind).model_copy(update=facts)
+    run.params = {"source": str(path), "actions": list(plan.actions)}
+    players = Players(
+        source, FunctionPolicy(lambda: text, f"file:{path}"), settings, Given(env, None)
+    )
+    return _record(run, players, output_dir, home, mlflow, text)
+
+
+def _record(
+    run: Run,
+    players: Players,
+    output_dir: StrPath | None,
+    home: StrPath | None,
+    mlflow: bool,
+    text: str | None = None,
+) -> "RunResult":
+    with closing(players.policy):
+        place, folder = Home.locate(home), usable_folder(output_dir)
+        recipe = players.recipe(folder, text)
+        return play_run(players.described(run), players, recipe, place, folder, mlflow)

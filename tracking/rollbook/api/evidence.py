@@ -1,0 +1,115 @@
+"""`evidence`: the folder that shows what a training did. It only reads the store."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollbook.analysis.training import Training
+from rollbook.errors import InputError, RollbookError
+from rollbook.records.run import CHECKPOINTS, TRAINING, Run
+from rollbook.reports.evidence import words
+from rollbook.reports.evidence.claim import claim_folder
+from rollbook.reports.evidence.folder import REPORT, Written, write_folder
+from rollbook.reports.evidence.metrics import before_after_metrics
+from rollbook.runs.results import RunResult, locate_runs
+from rollbook.settings import StrPath
+from rollbook.store.database import Store
+from rollbook.store.runs import find_run, resolve_run
+from rollbook.text import one_line, plural
+
+
+@dataclass(frozen=True, repr=False)
+class Evidence:
+    """An evidence folder that has been written."""
+
+    run: Run
+    folder: Path
+    files: tuple[Path, ...]
+    left_out: dict[str, str]
+    """Why each file that the run's data cannot give is missing."""
+    held_out: bool | None
+    """Whether the checkpoints' tasks were kept out of training; None if nothing says."""
+    headline: str | None
+    """The verdict on the last checkpoint against the first, if there are two."""
+    before_after: dict[str, Any] | None
+    """What before_after_metrics.json holds."""
+    warnings: tuple[str, ...]
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {
+            "run_id": self.run.run_id,
+            "label": self.run.label,
+            "folder": str(self.folder),
+            "files": [file.name for file in self.files],
+            "left_out": self.left_out,
+            "held_out": self.held_out,
+            "headline": self.headline,
+            "before_after": self.before_after,
+            "warnings": list(self.warnings),
+        }
+
+    def __repr__(self) -> str:
+        by_reason = defaultdict(list)
+        for name, reason in self.left_out.items():
+            by_reason[reason].append(name)
+        lines = [
+            *filter(None, [self.headline]),
+            f"Wrote {plural(len(self.files), 'file')}; begin with {self.folder / REPORT}",
+            *(f"Left out {', '.join(names)}: {reason}." for reason, names in by_reason.items()),
+        ]
+        return "\n".join(map(one_line, lines))
+
+
+def evidence(
+    run: str | RunResult, *, output_dir: StrPath | None = None, home: StrPath | None = None
+) -> Evidence:
+    """Write the evidence of a training, or of a row of checkpoints: tables, pictures and a report.
+
+    `run` is a RUN as on the command line, and a checkpoint stands for what it belongs to. The
+    folder is `output_dir`, or else `evidence/LABEL` in the working directory.
+    """
+    place, [reference] = locate_runs([run], home)
+    with Store(place) as store:
+        found, warnings = resolve_run(store, reference)
+        training = _training(store, find_run(store, found.parent_run_id or found.run_id))
+        folder = _default_folder(training.run) if output_dir is None else Path(output_dir)
+        written = _write(training, folder)
+        ends, verdict = training.before_after, words.verdict(training)
+        return Evidence(
+            run=training.run,
+            folder=folder,
+            files=tuple(written.files),
+            left_out=written.left_out,
+            held_out=training.held_out,
+            headline=verdict,
+            before_after=before_after_metrics(training, ends) if ends else None,
+            warnings=(*warnings, *words.warnings(training)),
+        )
+
+
+def _training(store: Store, run: Run) -> Training:
+    if run.kind not in (TRAINING, CHECKPOINTS):
+        raise InputError(
+            f"{run.name!r} is not a training (its kind is {run.kind}), so it has no evidence: name "
+            "a training, or a label evaluated with --checkpoint-step. For this run's own report, "
+            f"use 'rollbook audit {run.run_id} --output report.html'"
+        )
+    return Training(store, run)
+
+
+def _write(training: Training, folder: Path) -> Written:
+    claim_folder(folder, training.run)
+    written = write_folder(training, folder, "all")
+    if written.failed:
+        failures = ", ".join(f"{name} ({reason})" for name, reason in written.failed.items())
+        raise RollbookError(f"could not make {failures}; the other files are in {folder}")
+    return written
+
+
+def _default_folder(run: Run) -> Path:
+    """A label can hold anything, and must not lead out of `evidence`."""
+    name = re.sub(r"[^\w.@+=-]+", "-", run.label).strip(".-")[:60]
+    return Path("evidence", name or run.run_id)

@@ -1,0 +1,46 @@
+"""Reading the store. Nothing here writes, creates a home or loads MLflow."""
+
+from rollbook.records.episode import Episode
+from rollbook.records.run import Run
+from rollbook.runs.results import RunResult, summarize_run
+from rollbook.settings import Home, StrPath
+from rollbook.store import runs
+from rollbook.store.database import NoStoreError, Store
+from rollbook.store.reader import find_episode
+
+
+def list_runs(
+    home: StrPath | None = None, limit: int | None = None
+) -> list[tuple[Run, dict[str, float | None]]]:
+    """The newest runs with their summaries' figures."""
+    try:
+        store = Store(Home.locate(home))
+    except NoStoreError:
+        return []
+    with store:
+        return [(run, _figures(store, run)) for run in runs.list_runs(store, limit=limit)]
+
+
+def show_run(reference: str, home: StrPath | None = None) -> RunResult:
+    with Store(Home.locate(home)) as store:
+        run = runs.find_run(store, reference)
+        return RunResult(run, summarize_run(store, run), store.home)
+
+
+def list_checkpoints(result: RunResult) -> list[tuple[Run, dict[str, float | None]]]:
+    with Store(result.home) as store:
+        return [(run, _figures(store, run)) for run in runs.list_checkpoints(store, result.run)]
+
+
+def show_episode(reference: str, episode_id: int, home: StrPath | None = None) -> Episode:
+    with Store(Home.locate(home)) as store:
+        run, _ = runs.resolve_run(store, reference)  # the episode's id leaves no doubt
+        return find_episode(store, run.run_id, episode_id)
+
+
+def _figures(store: Store, run: Run) -> dict[str, float | None]:
+    stored = [] if run.status == "running" else runs.read_metrics(store, run.run_id)
+    figures = {name: value for name, value, step in stored if step is None}
+    if not figures and run.status in ("running", "interrupted"):  # it never got to store them
+        return summarize_run(store, run).metrics
+    return figures

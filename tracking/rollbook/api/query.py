@@ -1,0 +1,46 @@
+"""SQL over the store."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from sys import getsizeof
+from typing import Any
+
+from rollbook.errors import InputError
+from rollbook.files.query_output import write_rows
+from rollbook.files.text import replacing
+from rollbook.settings import Home, StrPath
+from rollbook.store.database import Store
+from rollbook.store.query import Answer, run_query
+
+
+def query(sql: str, *, home: StrPath | None = None, max_mb: float = 1000) -> list[dict[str, Any]]:
+    """The rows of one SELECT over the views, each a dictionary. It cannot change the store.
+
+    A result that takes more than `max_mb` megabytes of memory is refused.
+    """
+    found: list[dict[str, Any]] = []
+    size = 0
+    with open_query(sql, home) as (columns, rows):
+        for row in rows:
+            found.append(record := dict(zip(columns, row, strict=True)))
+            size += sum(map(getsizeof, row), getsizeof(record))
+            if size > max_mb * 1e6:
+                found.clear()  # a notebook keeps the traceback, and with it this list
+                raise InputError(
+                    f"the query's result takes more than {max_mb:,} MB of memory: add a LIMIT, "
+                    "raise max_mb, or write it to a file with 'rollbook sql --output'"
+                )
+    return found
+
+
+@contextmanager
+def open_query(sql: str, home: StrPath | None) -> Iterator[Answer]:
+    with Store(Home.locate(home)) as store, run_query(store, sql) as answer:
+        yield answer
+
+
+def save_query(sql: str, form: str, path: Path, home: StrPath | None) -> None:
+    """Write the rows to a file, which stays as it was if the query fails half way."""
+    with open_query(sql, home) as answer, replacing(path, "--output") as file:
+        write_rows(*answer, form, file)

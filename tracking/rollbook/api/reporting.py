@@ -1,0 +1,71 @@
+"""The HTML report of a comparison or an audit: in a file, or in MLflow."""
+
+import hashlib
+import logging
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from rollbook.files.text import replacing
+from rollbook.records.run import Run
+from rollbook.settings import Home, StrPath
+from rollbook.store.database import Store
+
+FOLDER = "reports"
+
+log = logging.getLogger("rollbook")
+
+
+class Report(NamedTuple):
+    kind: str
+    html: str
+    runs: Sequence[Run]
+    settings: object
+    """What else tells it from another report of the same runs."""
+
+    @property
+    def file_name(self) -> str:
+        about = ascii([self.settings, *(run.run_id for run in self.runs)])
+        return f"{self.kind}-{hashlib.sha256(about.encode()).hexdigest()[:8]}.html"
+
+
+class Reportable(ABC):
+    """A result that has a report."""
+
+    home: Home
+
+    def save_report(self, path: StrPath) -> None:
+        """Write the report: one HTML file that works offline."""
+        with Store(self.home) as store, replacing(Path(path), "--output") as file:
+            file.write(self._report(store).html.encode())
+
+    def publish_report(self) -> str | None:
+        """Add the report to the MLflow artifacts of its runs, and return its path among them.
+
+        If MLflow cannot be reached, that is a warning and the result is None.
+        """
+        from rollbook.publish.publisher import Publisher, PublishError
+        from rollbook.publish.sync import publish_if_stale
+
+        with (
+            Publisher(self.home) as publisher,
+            Store(self.home, write=True) as store,
+            tempfile.TemporaryDirectory(prefix="rollbook-") as folder,
+        ):
+            publisher.connect()
+            report = self._report(store)
+            file = Path(folder, report.file_name)
+            file.write_bytes(report.html.encode())
+            try:
+                for run in report.runs:
+                    current = publish_if_stale(store, run, publisher, publisher.published())
+                    publisher.attach(str(current.mlflow_run_id), file, FOLDER)
+            except PublishError as error:
+                log.warning("%s. The report is not published: try again later", error)
+                return None
+        return f"{FOLDER}/{file.name}"
+
+    @abstractmethod
+    def _report(self, store: Store) -> Report: ...

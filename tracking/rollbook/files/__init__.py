@@ -1,0 +1,1 @@
+"""Reading and writing users' files, whatever they hold: text, JSON, CSV, Parquet and archives."""

@@ -1,0 +1,53 @@
+"""Parquet files, a few rows at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rollbook.errors import InputError, first_line
+from rollbook.files.json_files import Placed
+from rollbook.files.json_scanner import MAX_RECORD, too_large
+from rollbook.files.text import DamagedError, check_unpacked, starts_with
+
+_ROWS_AT_ONCE = 16
+
+
+def is_parquet(path: Path) -> bool:
+    return starts_with(path, b"PAR1")
+
+
+def columns(path: Path) -> set[str]:
+    with _opened(path) as file:
+        return set(file.schema_arrow.names)
+
+
+def read_rows(path: Path) -> Iterator[Placed]:
+    size = path.stat().st_size
+    with _opened(path) as file:
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        check_unpacked(path, sum(group.total_byte_size for group in groups), size)
+        count = unpacked = 0
+        for batch in file.iter_batches(_ROWS_AT_ONCE):
+            # A value that repeats is stored once, so the stated size is not the whole of it.
+            unpacked += batch.nbytes
+            check_unpacked(path, unpacked, size)
+            for index, row in enumerate(batch.to_pylist()):
+                count += 1
+                if batch.nbytes > MAX_RECORD and batch.slice(index, 1).nbytes > MAX_RECORD:
+                    raise too_large(f"{path}, row {count}")
+                yield f"{path}, row {count}", row
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import pyarrow as pa  # slow to load, and few imports need it
+    import pyarrow.parquet as pq
+
+    try:
+        with path.open("rb") as raw, pq.ParquetFile(raw) as file:
+            yield file
+    except InputError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise DamagedError(f"{path} cannot be read as Parquet ({first_line(error)})") from error

@@ -1,0 +1,93 @@
+"""The evidence folder of a training: its logs, and the evaluations before and after."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rollbook.analysis import estimates
+from rollbook.files.json_files import read_records
+from rollbook.files.tables import find_table
+from rollbook.files.text import DamagedError
+from rollbook.formats import csv_log, episode_lines
+from rollbook.formats.drafts import IMPORTED, Draft, Parts
+from rollbook.formats.source import Source, document, is_claim_wrong, reading
+from rollbook.formats.values import object_at
+from rollbook.records.run import TRAINING, Run
+
+_LOGS = {
+    "training_log.csv": "",
+    "reward_components.csv": "reward_components/",
+    "checkpoint_evals.csv": "checkpoint_evals/",
+}
+_EVALUATIONS = {"pre_eval.jsonl": "pre", "post_eval.jsonl": "post"}
+_SUMMARY = "before_after_metrics.json"
+_CLAIMS = {
+    "n": "episode_count",
+    "success_rate": "success_rate",
+    "mass_acc": "mass_correct_rate",
+    "channel_acc": "channel_correct_rate",
+}
+
+
+def members(files: Iterable[Path]) -> list[Path]:
+    """Those of a folder's files that make it an evidence folder. One alone does not."""
+    found = {_name(path): path for path in sorted(files, reverse=True)}
+    known = [found[name] for name in (*_LOGS, *_EVALUATIONS, _SUMMARY) if name in found]
+    return known if len(known) > 1 else []
+
+
+def _name(path: Path) -> str:
+    return path.name.lower().removesuffix(".gz")
+
+
+def read(source: Source) -> Parts:
+    files = {_name(path): path for path in source.files}
+    training = Draft(Run(label=source.name, kind=TRAINING))
+    for name, prefix in _LOGS.items():
+        if name in files and (table := find_table(files[name])):
+            training.metrics += csv_log.read_log(table, source, training.run.params, prefix)
+        elif name in files and files[name].stat().st_size:
+            source.damaged(DamagedError(f"{files[name]} has no header with a step column"))
+    yield training
+
+    # With no log the length is unknown, and the two evaluations still need an order.
+    last_step = max([1, *(metric.step or 0 for metric in training.metrics)])
+    claims = _claims(files[_SUMMARY], source) if _SUMMARY in files else {}
+    for (name, side), step in zip(_EVALUATIONS.items(), (0, last_step), strict=True):
+        if name in files:
+            run = Run(label=source.name, kind=IMPORTED, checkpoint_step=step)
+            draft = Draft(run, parent=training)
+            yield from _evaluation(source, files[name], draft, claims.get(side, {}))
+            training.run.env = training.run.env or run.env
+
+
+def _claims(path: Path, source: Source) -> dict[str, dict[str, Any]]:
+    summary = document(path)
+    source.damaged(summary.damage)
+    with reading(path):
+        return {side: object_at(summary.members, side) for side in _EVALUATIONS.values()}
+
+
+def _evaluation(source: Source, path: Path, draft: Draft, claims: dict[str, Any]) -> Parts:
+    draft.claims = {ours: claims[theirs] for theirs, ours in _CLAIMS.items() if theirs in claims}
+    totals = []
+    for index, episode in enumerate(source.convert(read_records(path), episode_lines.episode)):
+        if index == 0:
+            yield draft
+        episode_lines.note_environment(draft, episode)
+        if episode.status != "error":
+            totals.append(
+                episode.total_reward if episode.env_reward is None else episode.env_reward
+            )
+        yield episode
+    # The folder's figures are of the environment's own total, which our summary's are not.
+    known = np.array(totals, dtype=np.float64)
+    known = known[np.isfinite(known)]
+    for name, figure in (("mean_reward", estimates.mean), ("median_reward", estimates.median)):
+        if is_claim_wrong(claims.get(name), computed := figure(known)):
+            source.warn(
+                f"{_SUMMARY} says that the {name} of {path} is {claims[name]:.6g}, "
+                f"but the episodes give {computed:.6g}"
+            )

@@ -1,0 +1,53 @@
+"""The hashes that name what a file holds, and the file itself."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rollbook.files.archives import is_archive
+from rollbook.files.parquet import is_parquet
+from rollbook.files.text import DamagedError, open_text
+from rollbook.formats.conversations import new_messages
+from rollbook.records.episode import Episode
+
+_CHUNK = 2**20
+
+
+def canonical(value: Any) -> bytes:
+    return json.dumps(value, sort_keys=True, default=str).encode()
+
+
+def short_id(*parts: Any) -> str:
+    return hashlib.sha256(canonical(parts)).hexdigest()[:12]
+
+
+def episode_content(episode: Episode) -> bytes:
+    """All of an episode, but once: whole prompts grow with the square of the turns."""
+    turns, previous = [], ""
+    for turn, messages in zip(episode.turns, new_messages(episode.turns), strict=True):
+        prompt = turn.prompt and turn.prompt.removeprefix(previous)
+        turns.append(turn.model_copy(update={"messages": messages, "prompt": prompt}))
+        previous = turn.prompt or ""
+    return canonical(episode.model_copy(update={"turns": turns}).model_dump(exclude_defaults=True))
+
+
+def files_hash(paths: Iterable[Path]) -> str:
+    """Of the files' text, or else their bytes. Stores keep it, so it must never change."""
+    digest = hashlib.sha256()
+    for path in paths:
+        digest.update(_file_hash(path))
+    return digest.hexdigest()
+
+
+def _file_hash(path: Path) -> bytes:
+    if not (is_archive(path) or is_parquet(path)):
+        digest = hashlib.sha256()
+        with suppress(DamagedError), open_text(path, "the path") as text:
+            while chunk := text.read(_CHUNK):
+                digest.update(chunk.encode())
+            return digest.digest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

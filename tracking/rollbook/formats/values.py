@@ -1,0 +1,89 @@
+"""Values as other tools write them."""
+
+from collections.abc import Collection, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from rollbook.records.episode import Flag, Integer, Number
+
+_FLAG: TypeAdapter[bool | None] = TypeAdapter(Flag)
+_NUMBER: TypeAdapter[float | None] = TypeAdapter(Number)
+_INTEGER: TypeAdapter[int | None] = TypeAdapter(Integer)
+_MOMENT = TypeAdapter(datetime)
+_YEARS = range(1970, 3000)
+
+
+def as_object(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} must be a JSON object, not {value!r:.40}")
+    return value
+
+
+def object_at(record: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Empty if it is absent."""
+    return {} if record.get(key) is None else as_object(record[key], repr(key))
+
+
+def objects_at(record: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
+    """Empty if they are absent."""
+    items = record.get(key)
+    if not isinstance(items, list | None):
+        raise ValueError(f"{key!r} must be a list, not {items!r:.40}")
+    return [as_object(item, f"each of {key!r}") for item in items or ()]
+
+
+def flag(value: Any, name: str) -> bool | None:
+    return _checked(_FLAG, value, f"{name} must be true or false")  # type: ignore[no-any-return]
+
+
+def number(value: Any, name: str) -> float | None:
+    return _checked(_NUMBER, value, f"{name} must be a number")  # type: ignore[no-any-return]
+
+
+def integer(value: Any, name: str) -> int | None:
+    return _checked(_INTEGER, value, f"{name} must be a whole number")  # type: ignore[no-any-return]
+
+
+def _checked(adapter: TypeAdapter[Any], value: Any, rule: str) -> Any:
+    try:
+        return adapter.validate_python(None if value == "" else value)
+    except ValidationError:
+        raise ValueError(f"{rule}, not {value!r:.40}") from None
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def as_figure(value: Any) -> float | None:
+    """The number that a value is or spells, if it is one."""
+    try:
+        return number(value, "it")
+    except ValueError:
+        return None
+
+
+def identifier(value: Any) -> Any:
+    """A data frame turns the id 7 into 7.0, which must still name the same task."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+def moment(value: Any) -> datetime | None:
+    """An ISO date or a Unix time, in UTC unless it names a zone. Anything else is no date."""
+    try:
+        parsed = _MOMENT.validate_python(value)
+    except ValidationError:
+        return None
+    if parsed.year not in _YEARS:
+        return None
+    return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+
+
+def only(record: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if key in keys}
+
+
+def without(record: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if key not in keys}

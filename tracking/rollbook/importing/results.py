@@ -1,0 +1,103 @@
+"""What an import hands back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollbook.analysis.summary import Summary
+from rollbook.errors import InputError
+from rollbook.records.run import Run
+from rollbook.text import MISSING, number, one_line, plural, table
+
+_MAX_PASSED_OVER_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class ImportedRun:
+    run: Run
+    summary: Summary
+    path: Path
+    format: str
+    is_new: bool
+    """False if the store had it already."""
+    logged_steps: int
+    """How many training steps have a logged figure."""
+    mean_logged_reward: float | None
+    """The mean of the log's `reward` over those."""
+    skipped: int
+    """How many damaged parts of its source were left out."""
+    warnings: list[str]
+
+    @property
+    def run_id(self) -> str:
+        return self.run.run_id
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        return self.summary.metrics
+
+    def as_dict(self) -> dict[str, Any]:
+        own = ("format", "is_new", "logged_steps", "mean_logged_reward", "skipped", "warnings")
+        facts = {name: getattr(self, name) for name in own}
+        return self.run.as_dict() | {"summary": self.metrics, "path": str(self.path)} | facts
+
+
+@dataclass(frozen=True, repr=False)
+class ImportResult:
+    runs: list[ImportedRun]
+    """Each parent before its checkpoints."""
+    failures: list[str]
+    """Why each file that was refused was refused."""
+    passed_over: list[Path]
+    """The data files in a folder that are in no format of ours."""
+    dry_run: bool
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {
+            "runs": [one.as_dict() for one in self.runs],
+            "failures": self.failures,
+            "passed_over": [str(path) for path in self.passed_over],
+            "dry_run": self.dry_run,
+        }
+
+    def __repr__(self) -> str:
+        header = ("run", "label", "format", "episodes", "steps", "mean reward", "", "from")
+        lines = [table(header, map(self._row, self.runs), right=(3, 4, 5)), ""] if self.runs else []
+        new = [one for one in self.runs if one.is_new]
+        episodes = sum(one.summary.count("episode_count") for one in new)
+        known = len(self.runs) - len(new)
+        lines.append(
+            f"{'Would import' if self.dry_run else 'Imported'} {plural(len(new), 'run')}"
+            + (f" with {plural(episodes, 'episode')}" if episodes else "")
+            + (f"; {known:,} {'was' if known == 1 else 'were'} there already." if known else ".")
+        )
+        if skipped := sum({one.path: one.skipped for one in self.runs}.values()):
+            lines.append(f"Left out {plural(skipped, 'damaged record')}.")
+        if files := self.passed_over:
+            names = ", ".join(str(path) for path in files[:_MAX_PASSED_OVER_SHOWN])
+            more = ", ..." if len(files) > _MAX_PASSED_OVER_SHOWN else ""
+            lines.append(one_line(f"Passed over {plural(len(files), 'other file')}: {names}{more}"))
+        return "\n".join(lines)
+
+    @staticmethod
+    def _row(one: ImportedRun) -> list[str]:
+        logged = one.mean_logged_reward
+        return [
+            one.run_id,
+            one_line(one.run.name, 60),
+            one.format,
+            str(one.summary.count("episode_count") or MISSING),
+            str(one.logged_steps or MISSING),
+            number(one.metrics["mean_total_reward"] if logged is None else logged),
+            "new" if one.is_new else "known",
+            str(one.path),
+        ]
+
+
+class ImportFailedError(InputError):
+    """Some of the files were refused. `result` has the runs of the others."""
+
+    def __init__(self, result: ImportResult) -> None:
+        super().__init__("; ".join(result.failures))
+        self.result = result

@@ -1,0 +1,101 @@
+"""Episodes as MLflow traces: a span for each turn and step, and the results as assessments."""
+
+import math
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from rollbook.publish.keys import mlflow_key
+from rollbook.publish.messages import SpanRecord, TraceRecord
+from rollbook.records.episode import Episode
+from rollbook.records.values import replace_leaves
+from rollbook.reports.timeline import Call, timeline
+from rollbook.text import fenced, number, one_line, printable
+
+# A trace is for reading. The run's artifacts have every step of every episode.
+_MAX_SPANS = 200
+_MAX_TEXT = 20_000
+_ACTIVE_MARKDOWN = re.compile(r"!\[|\]\(|\]:|<\w")
+
+
+def episode_trace(episode_id: int, episode: Episode, reason: str) -> TraceRecord:
+    is_error = episode.status == "error"
+    results = {
+        name: value
+        for name, value in [
+            *episode.outcomes.items(),
+            *((name, getattr(episode, name)) for name in ("success", "score", "total_reward")),
+        ]
+        if value is not None and math.isfinite(value) and not is_error
+    }
+    root = SpanRecord(
+        name="episode",
+        kind="AGENT",
+        # The UI pairs the traces of two runs whose inputs are identical.
+        inputs=_readable(episode.model_dump(include={"task", "seed", "sample"})),
+        outputs=_readable(
+            episode.model_dump(include={"status", "error"}, exclude_none=True) | results
+        ),
+        seconds=0,
+        tokens=None,
+    )
+    return TraceRecord(
+        episode_id=episode_id,
+        chosen_as=reason,
+        request=one_line(f"{episode.task}, seed {number(episode.seed)}", 200),
+        response=one_line(episode.error or f"reward {number(episode.total_reward)}", 200),
+        error=one_line(episode.error or "error", 1000) if is_error else None,
+        spans=[root, *islice(_spans(episode), _MAX_SPANS)],
+        assessments={mlflow_key(name).replace(".", "_"): value for name, value in results.items()},
+    )
+
+
+def _spans(episode: Episode) -> Iterator[SpanRecord]:
+    for call, move in timeline(episode):
+        if call:
+            yield _turn_span(call)
+        if move:
+            yield SpanRecord(
+                name=one_line(f"step {move.index}: {move.action}", 80),
+                kind="TOOL",
+                inputs=_readable(move.step.model_dump(include={"action", "observation"})),
+                outputs=_readable(move.step.model_dump(include={"reward", "terms", "done"})),
+                seconds=0,
+                tokens=None,
+            )
+
+
+def _turn_span(call: Call) -> SpanRecord:
+    turn = call.turn
+    answer = [] if turn.completion is None else [_message("assistant", turn.completion)]
+    tokens_in, tokens_out = turn.input_tokens, turn.output_tokens
+    return SpanRecord(
+        name=f"turn {call.index}" + " (unparsed)" * (turn.parsed_ok is False),
+        kind="CHAT_MODEL",
+        inputs={"messages": [_message(role, text) for role, text in call.said]},
+        outputs={"choices": [{"message": message} for message in answer]},
+        seconds=turn.latency_s if turn.latency_s and 0 < turn.latency_s < 1e6 else 0,
+        tokens=None if tokens_in is None or tokens_out is None else (tokens_in, tokens_out),
+    )
+
+
+def _message(role: str, text: str) -> dict[str, str]:
+    known_role = role if role in ("system", "user", "assistant") else "user"
+    return {"role": known_role, "content": _fenced(text)}
+
+
+def _readable(value: Any) -> Any:
+    def leaf(item: Any) -> Any:
+        if isinstance(item, float) and not math.isfinite(item):
+            return str(item)
+        if isinstance(item, str):
+            return _fenced(item) if _ACTIVE_MARKDOWN.search(item) else printable(item[:_MAX_TEXT])
+        return item
+
+    return replace_leaves(value, leaf)
+
+
+def _fenced(text: str) -> str:
+    """The UI renders a span's texts as Markdown, and would fetch any image. Fenced, it is text."""
+    return fenced(text[:_MAX_TEXT])

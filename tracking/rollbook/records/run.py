@@ -1,0 +1,98 @@
+"""The record of a run: a set of episodes, and what made them."""
+
+import numbers
+import secrets
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, Field
+
+from rollbook.errors import InputError
+
+RunStatus = Literal["running", "finished", "failed", "interrupted"]
+LATEST = "latest"
+"""Names the newest run, and so cannot be a label."""
+CHECKPOINTS = "checkpoints"
+"""The kind of a run that has no episodes, and only holds the evaluations of one label."""
+TRAINING = "train"
+"""The kind of a run whose episodes are a trainer's rollouts, and whose children evaluate it."""
+ROLLOUT_KINDS = ("evaluate", "replay", "monitor")
+"""The kinds of run that play a plan of seeds, and so can be resumed."""
+TRAIN_SPLIT, EVAL_SPLIT = "train", "eval"
+"""A training's rollouts: those that it learnt from, and those of the trainer's own evaluation."""
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class EnvTraits(BaseModel):
+    """What an environment declared, kept so that analysis never has to load its code."""
+
+    outcomes: dict[str, Literal["flag", "number"]] = Field(default_factory=dict)
+    """Outcomes that belong in the summary even if no episode has them."""
+    lower_is_better: list[str] = Field(default_factory=list)
+    closed_tasks: list[str] | None = None
+    """Every task there is, where they are a closed set."""
+
+
+class Run(BaseModel):
+    """One evaluation, replay or training."""
+
+    run_id: str = Field(default_factory=lambda: secrets.token_hex(6))
+    label: str
+    kind: str
+    """The command or function that made it, such as `evaluate`."""
+    env: str | None = None
+    env_version: str | None = None
+    env_traits: EnvTraits = Field(default_factory=EnvTraits)
+    policy: str | None = None
+    status: RunStatus = "running"
+    error: str | None = None
+    """Why a failed run stopped."""
+    parent_run_id: str | None = None
+    """The training, or row of checkpoints, that this evaluation belongs to."""
+    checkpoint_step: int | None = None
+    checkpoint_path: str | None = None
+    """Where the weights that were evaluated are saved."""
+    mlflow_run_id: str | None = None
+    created_at: datetime = Field(default_factory=now)
+    finished_at: datetime | None = None
+    params: dict[str, Any] = Field(default_factory=dict)
+    """The settings, with secrets masked."""
+    provenance: dict[str, Any] = Field(default_factory=dict)
+    """Package versions, and the git commit of the working directory."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """The keys that `--json` prints."""
+        return self.model_dump(exclude={"env_traits"})
+
+    @property
+    def name(self) -> str:
+        """What to call it on a command line."""
+        step = self.checkpoint_step
+        return self.label if step is None else f"{self.label}@{step}"
+
+
+def new_run(label: str, kind: str, checkpoint_step: int | None = None) -> Run:
+    """A run under the name that a user gave it, if a command line could find it by that."""
+    if not isinstance(label, str) or not label.strip() or label == LATEST:
+        raise InputError(f"a run cannot be called {label!r}: choose another --label")
+    step = checkpoint_step
+    if step is not None and not (isinstance(step, numbers.Integral) and 0 <= step < 10**18):
+        raise InputError(f"--checkpoint-step is {step!r}: give a training step, from 0")
+    return Run(label=label, kind=kind, checkpoint_step=step and int(step))
+
+
+def parents_first(runs: Iterable[Run]) -> list[Run]:
+    """An order in which runs can be made again elsewhere: parents, then children, oldest first."""
+    return sorted(runs, key=lambda run: (bool(run.parent_run_id), run.created_at))
+
+
+class Metric(NamedTuple):
+    """One figure of a run: at a training step, or with no step if it sums up the whole run."""
+
+    name: str
+    value: float | None
+    step: int | None = None

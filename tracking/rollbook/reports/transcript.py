@@ -1,0 +1,74 @@
+"""One episode as it is printed: its steps alone, or the whole conversation."""
+
+import json
+import textwrap
+from collections.abc import Mapping
+
+from rollbook.records.episode import Episode
+from rollbook.reports.timeline import Call, Move, moves, timeline
+from rollbook.text import number, one_line, printable
+
+
+def episode_steps(episode_id: int, episode: Episode) -> str:
+    """An episode's result, and a few lines for each step."""
+    lines = [_heading(episode_id, episode)]
+    lines += [line for move in moves(episode) for line in _move_lines(move)]
+    if not episode.steps and episode.status != "error":
+        lines.append("  no steps" + (": the completion held no plan" if episode.turns else ""))
+    return "\n".join(lines)
+
+
+def transcript(episode_id: int, episode: Episode) -> str:
+    """Everything that was said and done, in order."""
+    lines = [_heading(episode_id, episode)]
+    for call, move in timeline(episode):
+        lines += _call_lines(call) if call else []
+        lines += _move_lines(move) if move else []
+    closing = [f"{name}: {one_line(text)}" for name, text in closing_facts(episode).items()]
+    return "\n".join([*lines, "", *closing]).rstrip()
+
+
+def closing_facts(episode: Episode) -> dict[str, str]:
+    facts = {
+        "Terms of no step": pairs(episode.terms, signed=True),
+        "Outcomes": pairs(episode.outcomes),
+        "Truth": "" if episode.truth is None else json.dumps(episode.truth, ensure_ascii=False),
+    }
+    return {name: text for name, text in facts.items() if text}
+
+
+def pairs(values: Mapping[str, float | None], *, signed: bool = False) -> str:
+    return ", ".join(f"{name} {number(value, signed=signed)}" for name, value in values.items())
+
+
+def _heading(episode_id: int, episode: Episode) -> str:
+    which = [f"task {one_line(str(episode.task), 80)}"]
+    if episode.seed is not None:
+        which.append(f"seed {episode.seed}, sample {number(episode.sample)}")
+    heading = f"Episode {episode_id} ({', '.join(which)}): {episode.status}"
+    if episode.status == "error":
+        return f"{heading}: {one_line(episode.error or 'no reason given')}"
+    figures = {"reward": episode.total_reward, "success": episode.success, "score": episode.score}
+    known = [f"{name} {number(value)}" for name, value in figures.items() if value is not None]
+    return ", ".join([heading, *known])
+
+
+def _move_lines(move: Move) -> list[str]:
+    paid = (
+        f"reward {number(move.step.reward, signed=True)}, total {number(move.total, signed=True)}"
+    )
+    details = (move.step.info.get("note"), pairs(move.terms, signed=True))
+    return [
+        f"  step {move.index}: {one_line(move.action, 200)}: {paid}",
+        *(f"      {one_line(str(text))}" for text in details if text),
+    ]
+
+
+def _call_lines(call: Call) -> list[str]:
+    facts = f" ({one_line(', '.join(call.facts), 200)})" if call.facts else ""
+    # The bar keeps a model's lines from passing for ours.
+    blocks = [
+        f"  {one_line(name, 40)}:\n{textwrap.indent(printable(text.strip()), '    | ', bool)}"
+        for name, text in (*call.said, *call.answered)
+    ]
+    return ["", f"Turn {call.index}{facts}", *blocks]

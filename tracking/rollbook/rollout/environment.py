@@ -1,0 +1,146 @@
+"""What an environment must offer, and what it may."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from rollbook.records.values import plain
+from rollbook.rollout.json_search import find_json
+from rollbook.rollout.reasoning import strip_reasoning
+
+Mode = Literal["plan", "turns"]
+
+
+@dataclass(frozen=True)
+class Start:
+    """The beginning of an episode."""
+
+    observation: Any
+    task: str | None = None
+    """Give it when several seeds face the same problem; by default each seed is its own task."""
+    scenario: str | None = None
+    """Give it, and the difficulty, when the environment chose it."""
+    difficulty: str | None = None
+    truth: Any = None
+    """What the policy must not see. It is stored with the episode."""
+
+
+@dataclass(frozen=True)
+class Transition:
+    """What one action led to."""
+
+    observation: Any
+    reward: float | None
+    terms: Mapping[str, float | None] = field(default_factory=dict)
+    """The reward by cause, adding up to it."""
+    done: bool = False
+    """The episode is over by the environment's rules."""
+    truncated: bool = False
+    """The episode is cut off before its end, as by a time limit."""
+    info: Mapping[str, Any] = field(default_factory=dict)
+    """Stored with the step. A `note` is printed beside it."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """What an episode achieved, as against what it was paid. The fields are `Episode`'s."""
+
+    success: bool | None = None
+    score: float | None = None
+    outcomes: Mapping[str, bool | float | None] = field(default_factory=dict)
+    env_reward: float | None = None
+    terminal_reward: float | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The actions read from one completion in `plan` mode."""
+
+    actions: Sequence[Any]
+    problems: Sequence[str] = ()
+    """Why each item that was left out was left out."""
+
+
+class Environment(ABC):
+    """A world for a model to act in. Only `reset` and `step` are required.
+
+    An instance plays one episode at a time, and may be reset for another. Workers each have
+    their own. Whatever is random must follow from the seed.
+    """
+
+    version: str = "1"
+    """Change it whenever results stop being comparable."""
+    goal: str = ""
+    """What the model is to do."""
+    default_action: Any = None
+    """Taken when a completion cannot be parsed."""
+    max_steps: int = 1000
+    """Where an episode is cut off, unless the user sets another limit."""
+    modes: ClassVar[Sequence[Mode]] = ("turns",)
+    """The first is the default. `plan` needs `parse_plan`."""
+    scenarios: ClassVar[Sequence[str]] = ()
+    difficulties: ClassVar[Sequence[str]] = ()
+    outcomes: ClassVar[Mapping[str, type[bool] | type[float]]] = {}
+    """Outcomes to list in every summary, even one in which they are all unknown."""
+    lower_is_better: ClassVar[Collection[str]] = ()
+    """The outcomes of which less is better."""
+    policies: ClassVar[Mapping[str, Callable[..., str]]] = {}
+    """Functions that `--policy NAME` can choose."""
+
+    @abstractmethod
+    def reset(self, seed: int, scenario: str | None = None, difficulty: str | None = None) -> Start:
+        """Begin an episode."""
+
+    @abstractmethod
+    def step(self, action: Any) -> Transition:
+        """Take one action."""
+
+    def result(self) -> Result:
+        """What has been achieved so far."""
+        return Result()
+
+    def instructions(self, mode: Mode) -> str:
+        """The system message."""
+        return self.goal
+
+    def describe(self, observation: Any) -> str:
+        """The user message that shows an observation."""
+        return _as_text(observation)
+
+    @staticmethod
+    def strip_reasoning(completion: str) -> str:
+        """The text that `parse` and `parse_plan` get: the completion without its `<think>` blocks.
+
+        Return the completion unchanged to read the reasoning too, as a format reward does.
+        """
+        return strip_reasoning(completion)
+
+    def parse(self, completion: str) -> Any:
+        """The action in a completion, or None. By default, its first JSON object."""
+        return find_json(completion, dict)
+
+    def parse_plan(self, completion: str) -> Plan:
+        """The actions in a completion. By default, the items of its first JSON list."""
+        actions = find_json(completion, list)
+        return Plan(actions) if actions else Plan([], ["there is no JSON list of actions"])
+
+    def label(self, action: Any) -> str:
+        """An action in a few words."""
+        return _as_text(action)
+
+    def prepare(self, actions: Sequence[Any]) -> None:  # noqa: B027
+        """Hear of a plan before it is played, so that a slow simulator can work ahead."""
+
+    def closed_tasks(self, scenario: str | None) -> Sequence[str] | None:
+        """Every task of a scenario, if there is only a fixed set of them."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever the instance holds."""
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False)

@@ -1,0 +1,149 @@
+"""Reading a model server's response. The client's own types are built without being checked."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic import BaseModel, Field
+
+from rollbook.records.overflow import is_context_overflow
+from rollbook.rollout.policies.base import Reply
+from rollbook.rollout.policies.model_text import finish_reason
+
+_FAILED_FINISHES = ("error", "abort", "network_error", "insufficient_system_resource")
+_RATE_LIMIT = re.compile(r"rate.?limit|too many requests", re.IGNORECASE)
+
+
+@dataclass
+class ServerError(Exception):
+    """A failure that the server reported, by its HTTP status or inside a 200 response."""
+
+    http_status: int
+    message: str
+    code: str = ""
+    """The error's `code` and `type`, which servers use in different ways."""
+    param: str | None = None
+    retry_after: float = 0.0
+
+    @classmethod
+    def from_body(cls, http_status: int, error: Any, retry_after: float = 0.0) -> Self:
+        fields = error if isinstance(error, dict) else {}
+        message = str(fields.get("message") or fields.get("detail") or error or "no reason given")
+        # A gateway's message may be only "Provider returned error".
+        if isinstance(metadata := fields.get("metadata"), dict) and metadata.get("raw"):
+            message += f": {metadata['raw']}"
+        code = " ".join(str(fields[name]) for name in ("code", "type") if fields.get(name))
+        return cls(http_status, message, code, fields.get("param"), retry_after)
+
+    @property
+    def status(self) -> int:
+        """The HTTP status, or the one that an error inside a 200 response stands for."""
+        if self.http_status != 200:
+            return self.http_status
+        if stated := re.match(r"[45]\d\d\b", self.code):
+            return int(stated[0])
+        return 429 if _RATE_LIMIT.search(f"{self.code} {self.message}") else 502
+
+    @property
+    def is_overflow(self) -> bool:
+        return self.status != 429 and is_context_overflow(f"{self.code} {self.message}")
+
+    @property
+    def is_out_of_credit(self) -> bool:
+        return self.status == 402 or "insufficient_quota" in self.code
+
+    @property
+    def is_transient(self) -> bool:
+        may_pass = self.status in (408, 409, 429) or self.status >= 500
+        return may_pass and not (self.is_overflow or self.is_out_of_credit)
+
+    @property
+    def unsupported_param(self) -> str | None:
+        return str(self.param) if self.code.startswith("unsupported") else None
+
+
+class _Part(BaseModel):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+    thinking: "str | list[_Part] | None" = None
+    reasoning: str | None = None
+
+
+class _Message(BaseModel):
+    content: str | list[_Part] | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class _Choice(BaseModel):
+    message: _Message
+    finish_reason: str | None = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Body(BaseModel):
+    choices: list[_Choice] = Field(min_length=1)
+    usage: _Usage | None = None
+
+
+def read_reply(text: str) -> Reply:
+    """Raises `ServerError` if the body reports a failure, and `ValueError` if it is malformed."""
+    if not text.strip():  # a server that sent blank lines while the request waited, then gave up
+        raise ServerError(200, "the response is empty")
+    data = json.loads(text)  # pydantic's parser refuses a lone surrogate
+    if error := _reported_error(data):
+        raise ServerError.from_body(200, error)
+    body = _Body.model_validate(data)
+    choice, usage = body.choices[0], body.usage or _Usage()
+    message = choice.message
+    parts = message.content if isinstance(message.content, list) else []
+    refusal = message.refusal or "".join(part.refusal or "" for part in parts)
+    completion = _text(message.content) or refusal
+    if (
+        not completion
+        and is_context_overflow(choice.finish_reason or "")
+        and not usage.completion_tokens
+    ):
+        raise ServerError(200, f"the finish reason is {choice.finish_reason!r}")
+    return Reply(
+        completion,
+        reasoning=message.reasoning_content or message.reasoning or _thinking(parts) or None,
+        finish_reason=finish_reason("refusal" if refusal else choice.finish_reason, completion),
+        input_tokens=usage.prompt_tokens,
+        output_tokens=usage.completion_tokens,
+    )
+
+
+def _reported_error(data: Any) -> Any:
+    """Looked for before validation, since such a body often has no choices or no message."""
+    match data:
+        case {"error": error} if error:
+            return error
+        case {"choices": [{"error": error}, *_]} if error:
+            return error
+        case {"object": "error"}:
+            return data
+        case {"choices": [{"finish_reason": reason}, *_]} if reason in _FAILED_FINISHES:
+            return f"the finish reason is {reason!r}"
+    return None
+
+
+def _text(content: str | list[_Part] | None) -> str:
+    if isinstance(content, list):
+        return "".join(part.text or "" for part in content if part.type in ("text", "output_text"))
+    return content or ""
+
+
+def _thinking(parts: list[_Part]) -> str:
+    return "\n".join(
+        _text(part.thinking) or part.reasoning or part.text or ""
+        for part in parts
+        if part.type.startswith(("thinking", "reasoning"))
+    )

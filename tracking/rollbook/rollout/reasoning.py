@@ -1,0 +1,70 @@
+"""Separating a model's `<think>` reasoning from its answer, and putting the two together again."""
+
+import re
+from typing import NamedTuple
+
+from rollbook.records.episode import Episode
+
+OPEN, CLOSE = "<think>", "</think>"
+THINK_TAGS = "think_tags"
+"""The key in an episode's metadata for the tags around each turn's reasoning, exactly as written.
+Turns with the usual tags are not listed."""
+USUAL_TAGS = (f"{OPEN}\n", f"\n{CLOSE}\n\n")
+
+# A tag within a JSON string is part of an action, so such strings are matched and skipped.
+_TAG = re.compile(r'(?P<tag></?think>)|[:\[,]\s*+"(?:[^"\\\n]++|\\.)*+"\s*+(?=[,\]}])')
+
+
+class Reasoning(NamedTuple):
+    """The text before an answer, in three parts."""
+
+    opening: str
+    text: str
+    closing: str
+
+
+def strip_reasoning(completion: str) -> str:
+    """The text outside the `<think>` blocks, which may nest or lack either tag."""
+    if "think>" not in completion:
+        return completion
+    tags = [match for match in _TAG.finditer(completion) if match["tag"]]
+    if not tags:
+        return completion
+    outside: list[str] = []
+    depth = position = 0
+    for tag in tags:
+        if tag[0] == OPEN:
+            if depth == 0:
+                outside.append(completion[position : tag.start()])
+            depth += 1
+        elif depth:
+            depth -= 1
+        else:  # the chat template opened this block, in the prompt
+            outside.clear()
+        position = tag.end()
+    # The last closing tag ends the reasoning even if the model wrote `<think>` twice.
+    if tags[-1][0] == CLOSE:
+        outside.append(completion[position:])
+    return "".join(outside).lstrip()
+
+
+def leading_reasoning(completion: str, answer: str) -> Reasoning | None:
+    """The reasoning of a completion that consists of reasoning and then this answer."""
+    if completion == answer or not completion.endswith(answer):
+        return None
+    head = completion.removesuffix(answer)
+    rest = head.lstrip().removeprefix(OPEN).lstrip()
+    text = rest.rstrip().removesuffix(CLOSE).rstrip()
+    return Reasoning(head.removesuffix(rest), text, rest.removeprefix(text))
+
+
+def raw_completion(episode: Episode, index: int) -> str | None:
+    """A turn's completion as the model wrote it, with its `<think>` block.
+
+    Reasoning that a server returned in a field of its own gets the usual tags.
+    """
+    turn = episode.turns[index]
+    if turn.completion is None or turn.reasoning is None:
+        return turn.completion
+    opening, closing = episode.metadata.get(THINK_TAGS, {}).get(str(index), USUAL_TAGS)
+    return f"{opening}{turn.reasoning}{closing}{turn.completion}"

@@ -1,0 +1,107 @@
+"""What the functions hand back about a run."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollbook.analysis.progress import Progress, read_progress
+from rollbook.analysis.summary import Summary, summarize
+from rollbook.errors import InputError
+from rollbook.records.episode import Episode
+from rollbook.records.run import TRAINING, Run
+from rollbook.reports.terminal import run_heading, summary_text
+from rollbook.settings import Home, StrPath
+from rollbook.store.database import Store
+from rollbook.store.reader import read_columns, read_episodes
+from rollbook.store.runs import resolve_run
+from rollbook.store.selection import Selection
+from rollbook.store.training_columns import read_latest_ids
+
+log = logging.getLogger("rollbook")
+
+
+def summarize_run(store: Store, run: Run) -> Summary:
+    """Whoever asks for a run's summary is warned if its task ids cannot be trusted."""
+    summary = summarize(read_columns(store, Selection.for_metrics(run.run_id)), run.env_traits)
+    if summary.several_prompts and summary.several_prompts.is_mixed_up:
+        log.warning("%s: %s", run.name, summary.several_prompts.describe())
+    return summary
+
+
+def resolve_runs(store: Store, references: Sequence[str]) -> tuple[list[Run], list[str]]:
+    """The runs that RUNs name, and a warning for each that names others too."""
+    found = [resolve_run(store, reference) for reference in references]
+    warnings = dict.fromkeys(warning for _, own in found for warning in own)
+    return [run for run, _ in found], list(warnings)
+
+
+@dataclass(frozen=True, repr=False)
+class RunResult:
+    """A stored run with its summary."""
+
+    run: Run
+    summary: Summary
+    home: Home
+    file: Path | None = None
+    """The command's JSON file."""
+
+    @property
+    def run_id(self) -> str:
+        return self.run.run_id
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """The summary's figures, by their names in MLflow and in the `metrics` view."""
+        return self.summary.metrics
+
+    def episodes(self) -> Iterator[Episode]:
+        """Read the episodes back from the store, in the order of their seeds."""
+        return (episode for _, episode in self.numbered_episodes())
+
+    def numbered_episodes(self) -> Iterator[tuple[int, Episode]]:
+        """The same, each after its `episode_id`."""
+        with Store(self.home) as store:
+            for episode_id, episode in read_episodes(store, Selection.of_run(self.run_id)):
+                yield episode_id, episode.mark_derived()
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return self.run.as_dict() | {
+            "summary": self.metrics,
+            "intervals": self.summary.intervals,
+            "unknown": self.summary.unknown,
+            **({"file": str(self.file)} if self.file else {}),
+        }
+
+    def __repr__(self) -> str:
+        has_episodes = self.summary.count("episode_count") > 0
+        return run_heading(self.run) + (f"\n{summary_text(self.summary)}" if has_episodes else "")
+
+
+def list_progress(runs: Iterable[Run], home: StrPath | None) -> dict[str, Progress]:
+    """Where each of these runs that is a training stands, by its id."""
+    if not (trainings := [run for run in runs if run.kind == TRAINING]):
+        return {}
+    with Store(Home.locate(home)) as store:
+        return {run.run_id: read_progress(store, run) for run in trainings}
+
+
+def latest_rollouts(result: RunResult, count: int) -> list[tuple[int, Episode]]:
+    with Store(result.home) as store:
+        return list(
+            read_episodes(store, Selection.of_ids(read_latest_ids(store, result.run_id, count)))
+        )
+
+
+def locate_runs(given: Sequence[str | RunResult], home: StrPath | None) -> tuple[Home, list[str]]:
+    """The home and the RUNs that a function was given. A result knows its own home."""
+    for item in given:
+        if not isinstance(item, str | RunResult):
+            raise InputError(
+                f"a {type(item).__name__} is not a run: give labels, ids or results, one by one"
+            )
+    homes = [item.home for item in given if isinstance(item, RunResult)]
+    references = [item if isinstance(item, str) else item.run_id for item in given]
+    return homes[0] if homes and home is None else Home.locate(home), references

@@ -1,0 +1,68 @@
+"""A query's answer as NumPy columns, with no work in Python for each row."""
+
+from collections.abc import Iterable
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+from sqlalchemy import Connection, Select
+
+from rollbook.store.encoding import unescape
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+Texts = NDArray[np.object_]
+
+
+def fetch(connection: Connection, query: Select[*tuple[Any, ...]], *kinds: type) -> list[Any]:
+    """An array of each kind: `int`, `float` (NaN for null), or `object` for text as stored."""
+    layout = np.dtype([("", kind) for kind in kinds])
+    with connection.execute(query) as result:
+        rows = np.fromiter(cast(Iterable[Any], result.cursor), layout)
+    return [rows[name].copy() for name in layout.names or ()]
+
+
+def numbered(texts: Texts) -> tuple[Texts, Integers]:
+    """As `np.unique` with its inverse, but sorting only the distinct texts."""
+    listed = texts.tolist()
+    codes = {text: code for code, text in enumerate(sorted(set(listed)))}
+    inverse = np.fromiter(map(codes.__getitem__, listed), np.int64, len(listed))
+    return np.array(list(codes), dtype=np.object_), inverse
+
+
+def decoded(stored: Texts) -> Texts:
+    """Stored texts as they were given. Equal ones become one object, which saves memory."""
+    listed = stored.tolist()
+    given = {text: text and unescape(text) for text in set(listed)}
+    return np.fromiter(map(given.__getitem__, listed), np.object_, len(listed))
+
+
+class Places:
+    """Where each of some episodes stands in their arrays."""
+
+    def __init__(self, ids: Integers) -> None:
+        self.count = len(ids)
+        self._order = np.argsort(ids)
+        self._sorted = ids[self._order]
+
+    def spread(self, ids: Integers, values: NDArray[Any], absent: Any) -> NDArray[Any]:
+        """The values of these ids in their places. Those of other episodes are passed over."""
+        places, is_ours = self._find(ids)
+        column = np.full(self.count, absent, dtype=values.dtype)
+        column[places] = values[is_ours]
+        return column
+
+    def by_name(
+        self, ids: Integers, stored_names: Texts, values: Floats, absent: float
+    ) -> dict[str, Floats]:
+        """The same, in a column for each name."""
+        places, is_ours = self._find(ids)
+        names, codes = numbered(decoded(stored_names[is_ours]))
+        table = np.full((len(names), self.count), absent)
+        table[codes, places] = values[is_ours]
+        return dict(zip(names, table, strict=True))
+
+    def _find(self, ids: Integers) -> tuple[Integers, Flags]:
+        is_ours = np.isin(ids, self._sorted)
+        return self._order[np.searchsorted(self._sorted, ids[is_ours])], is_ours

@@ -1,0 +1,167 @@
+"""Copying runs from a SQLite store into a PostgreSQL one, row for row.
+
+A run is copied in one transaction. Its episodes and metrics are only ever added to, and keep their
+order, so a copy that the source has since outgrown is recognised, and gets the rest.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from sqlalchemy import Column, Connection, Select, Table, Text, func, select, type_coerce, update
+from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy.exc import DBAPIError
+
+from rollbook.errors import RollbookError, writing_to
+from rollbook.settings import Home
+from rollbook.store import engines, leases, schema, tables
+from rollbook.store.database import Store
+from rollbook.store.encoding import AnyText, JsonText
+from rollbook.store.tables import episodes, metrics, runs
+
+Outcome = Literal["copied", "unchanged", "diverged"]
+
+_AT_ONCE = 500
+_GROWING = (episodes, metrics)
+# A lease belongs to a process, and stays with the store that the process writes.
+_OTHERS = [t for t in tables.metadata.sorted_tables if t not in (runs, tables.leases, *_GROWING)]
+_OF_EPISODES = [table for table in _OTHERS if "episode_id" in table.c]
+_OF_RUNS = [table for table in _OTHERS if table not in _OF_EPISODES]
+
+
+@contextmanager
+def at_our_revision(source: Store) -> Iterator[Store]:
+    """The store or, if it is an old one, an upgraded copy of it."""
+    with source.reading() as connection:
+        is_current = schema.stored_revision(connection) == schema.REVISION
+    if is_current:
+        yield source
+        return
+    with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
+        home = Home(Path(folder))
+        with writing_to(home.path, "TMPDIR"):
+            engines.back_up_sqlite(source.home.store_file, home.store_file)
+        engine = engines.connect(engines.store_url(home), write=True)
+        with engine.begin() as connection:
+            schema.upgrade(connection)
+        engine.dispose()
+        with Store(home) as upgraded:
+            yield upgraded
+
+
+def copy_run(
+    source: Store, target: Store, run_id: str, advance: Callable[[int], object]
+) -> Outcome:
+    """Give the target what it lacks of a run. `advance` hears of each batch of episodes."""
+    with source.reading() as here, target.writing() as there:
+        is_it = runs.c.run_id == run_id
+        found = here.execute(select(runs).where(is_it)).mappings().first()
+        if found is None:
+            raise RollbookError(f"run {run_id} was deleted during the copy: copy again")
+        # The target's MLflow is another, or `sync` finds the run there by its tag.
+        row = {name: value for name, value in found.items() if name != "mlflow_run_id"}
+        adding = insert(runs).values(row).on_conflict_do_nothing().returning(runs.c.run_id)
+        is_new = there.scalar(adding) is not None
+        there.execute(select(runs.c.run_id).where(is_it).with_for_update())
+        if not all(_begin_alike(here, there, table, run_id) for table in _GROWING):
+            return "diverged"
+        held = {table: _count(there, table, run_id) for table in _GROWING}
+        lacking = [_count(here, table, run_id) - held[table] for table in _GROWING]
+        if not is_new and max(lacking) <= 0:
+            return "unchanged"
+        writers = leases.read_leases(there, tables.leases.c.run_id == run_id)
+        if min(lacking) < 0 or any(lease.is_alive() for lease in writers):
+            return "diverged"
+        there.execute(update(runs).where(is_it).values(row))
+        for table in _GROWING:
+            _supersede_alike(here, there, table, run_id)
+        _add_episodes(here, there, run_id, held[episodes], advance)
+        unnumbered = [column for column in metrics.c if not column.primary_key]
+        rest = _in_order(metrics, run_id, unnumbered).offset(held[metrics])
+        _write(there, metrics, unnumbered, here.execute(rest))
+        for table in _OF_RUNS:
+            there.execute(table.delete().where(table.c.run_id == run_id))
+            _write(there, table, table.c, here.execute(_in_order(table, run_id, table.c)))
+        _verify(here, there, run_id)
+        return "copied"
+
+
+def _add_episodes(
+    here: Connection, there: Connection, run_id: str, held: int, advance: Callable[[int], object]
+) -> None:
+    """Under new ids, since the target may have given ours to others."""
+    next_id = func.nextval(func.pg_get_serial_sequence(episodes.name, "episode_id"))
+    rest = _in_order(episodes, run_id, episodes.primary_key).offset(held)
+    for ids in here.scalars(rest).partitions(_AT_ONCE):
+        fresh = there.scalars(select(next_id).select_from(func.generate_series(1, len(ids))))
+        renumbered = dict(zip(ids, sorted(fresh), strict=True))
+        for table in (episodes, *_OF_EPISODES):
+            key = table.c.episode_id
+            columns = [key, *(column for column in table.c if column is not key)]
+            rows = here.execute(select(*map(_as_stored, columns)).where(key.in_(ids)))
+            _write(there, table, columns, ((renumbered[row[0]], *row[1:]) for row in rows))
+        advance(len(ids))
+
+
+def _begin_alike(here: Connection, there: Connection, table: Table, run_id: str) -> bool:
+    """Whether one side's rows are the first of the other's."""
+    may_differ = (*table.primary_key.columns.keys(), "superseded", "logged_at")
+    query = _in_order(table, run_id, [c for c in table.c if c.name not in may_differ])
+    with here.execute(query) as ours, there.execute(query) as theirs:
+        return all(one == other for one, other in zip(ours, theirs, strict=False))
+
+
+def _supersede_alike(here: Connection, there: Connection, table: Table, run_id: str) -> None:
+    [key] = table.primary_key
+    query = _in_order(table, run_id, [key, table.c.superseded])
+    with here.execute(query) as ours, there.execute(query) as theirs:
+        pairs = zip(ours, theirs, strict=False)
+        behind = [other[0] for one, other in pairs if one.superseded and not other.superseded]
+    for start in range(0, len(behind), _AT_ONCE):
+        chosen = key.in_(behind[start : start + _AT_ONCE])
+        there.execute(update(table).where(chosen).values(superseded=True))
+
+
+def _verify(here: Connection, there: Connection, run_id: str) -> None:
+    for table in (*_GROWING, *_OTHERS):
+        wanted, found = (_count(side, table, run_id) for side in (here, there))
+        if wanted != found:
+            raise RollbookError(
+                f"run {run_id} has {wanted} rows in {table.name}, but its copy had {found}, and "
+                "was undone: check the database for triggers or rules on Rollbook's tables"
+            )
+
+
+def _count(connection: Connection, table: Table, run_id: str) -> int:
+    rows = table.join(episodes) if table in _OF_EPISODES else table
+    owner = episodes if table in _OF_EPISODES else table
+    query = select(func.count()).select_from(rows).where(owner.c.run_id == run_id)
+    return connection.scalar(query) or 0
+
+
+def _in_order(table: Table, run_id: str, columns: Iterable[Column[Any]]) -> Select[Any]:
+    query = select(*map(_as_stored, columns)).where(table.c.run_id == run_id)
+    return query.order_by(*table.primary_key).execution_options(yield_per=_AT_ONCE)
+
+
+def _as_stored(column: Column[Any]) -> Any:
+    """Text is escaped alike in both databases, and need not be decoded on its way."""
+    return type_coerce(column, Text) if isinstance(column.type, AnyText | JsonText) else column
+
+
+def _write(
+    there: Connection, table: Table, columns: Iterable[Column[Any]], rows: Iterable[Sequence[Any]]
+) -> None:
+    names = ", ".join(f'"{column.name}"' for column in columns)
+    driver: Any = there.connection.driver_connection
+    try:
+        with (
+            driver.cursor() as cursor,
+            cursor.copy(f"COPY {table.name} ({names}) FROM STDIN") as to,
+        ):
+            for row in rows:
+                to.write_row(row)
+    except there.dialect.loaded_dbapi.Error as error:  # as SQLAlchemy would have raised it
+        raise DBAPIError(None, None, error) from error

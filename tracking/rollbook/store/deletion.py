@@ -1,0 +1,106 @@
+"""Removing runs."""
+
+from collections.abc import Collection
+
+from sqlalchemy import Connection, delete, exists, false, func, literal, select, update
+
+from rollbook.errors import InputError
+from rollbook.records.run import CHECKPOINTS, TRAINING, Run
+from rollbook.store import tables
+from rollbook.store.database import Store
+from rollbook.store.engines import lock_out_others
+from rollbook.store.run_store import refuse_if_alive
+from rollbook.store.tables import metrics, runs
+
+CHECKPOINT_PREFIX = "checkpoint/"
+"""Of a checkpoint's metrics in its training, which has the same names for its own rollouts."""
+
+
+def delete_run(store: Store, run_id: str) -> None:
+    """Remove a run with its checkpoints, all their episodes and metrics, and what its parent has
+    from it. A row of checkpoints goes with its last one."""
+    with store.writing() as connection:
+        _remove(connection, _lock_family(connection, run_id))
+
+
+def delete_confirmed(store: Store, run_id: str, confirmed: Collection[str]) -> None:
+    """The same, unless that takes a run that is being written, or one beyond those confirmed."""
+    with store.writing() as connection:
+        family = _lock_family(connection, run_id)
+        for run in family:
+            refuse_if_alive(connection, run)
+            if run.run_id not in confirmed:
+                raise InputError(f"run {run_id} has just gained a checkpoint: delete it again")
+        _remove(connection, family)
+
+
+def refuse_any_alive(store: Store, family: Collection[Run]) -> None:
+    if store.has_leases:
+        with store.reading() as connection:
+            for run in family:
+                refuse_if_alive(connection, run)
+
+
+def count_episodes(store: Store, family: Collection[Run]) -> int:
+    episodes = tables.episodes
+    chosen = (episodes.c.run_id.in_([run.run_id for run in family]), ~episodes.c.superseded)
+    with store.reading() as connection:
+        return connection.scalar(select(func.count()).where(*chosen)) or 0
+
+
+def superseded_points(store: Store, run_id: str) -> list[tuple[str, int]]:
+    """The name and step of each metric that was deleted, abandoned or logged again."""
+    chosen = (metrics.c.run_id == run_id, metrics.c.superseded, metrics.c.step.is_not(None))
+    with store.reading() as connection:
+        rows = connection.execute(select(metrics.c.name, metrics.c.step).where(*chosen))
+        return [(name, step) for name, step in rows]
+
+
+def _lock_family(connection: Connection, run_id: str) -> list[Run]:
+    """The run's checkpoints and then the run, which nobody can now resume or add to."""
+    lock_out_others(connection)
+    own, children = [
+        connection.execute(select(runs).where(column == run_id).with_for_update()).mappings().all()
+        for column in (runs.c.run_id, runs.c.parent_run_id)
+    ]
+    return [Run(**row) for row in (*children, *own)]
+
+
+def _remove(connection: Connection, family: list[Run]) -> None:
+    if not family:
+        return
+    head = family[-1]
+    if head.parent_run_id and head.checkpoint_step is not None:
+        _unchart(connection, head)
+    for run in family:
+        connection.execute(delete(runs).where(runs.c.run_id == run.run_id))
+    is_childless = ~exists().where(runs.alias().c.parent_run_id == head.parent_run_id)
+    is_its_row = (runs.c.run_id == head.parent_run_id, runs.c.kind == CHECKPOINTS)
+    connection.execute(delete(runs).where(*is_its_row, is_childless))
+
+
+def _unchart(connection: Connection, run: Run) -> None:
+    """Take a checkpoint's figures from its parent. Another evaluation of that step moves up."""
+    parent, step = run.parent_run_id, run.checkpoint_step
+    kind = connection.scalar(select(runs.c.kind).where(runs.c.run_id == parent))
+    rivals = (runs.c.parent_run_id == parent, runs.c.checkpoint_step == step)
+    heir = connection.scalar(
+        select(runs.c.run_id)
+        .where(*rivals, runs.c.run_id != run.run_id, runs.c.status == "finished")
+        .order_by(runs.c.created_at.desc())
+    )
+    summary = metrics.alias()
+    name = literal(CHECKPOINT_PREFIX if kind == TRAINING else "") + summary.c.name
+    figures = select(name).where(summary.c.step.is_(None))
+    charted = metrics.c.name.in_(figures.where(summary.c.run_id.in_([run.run_id, heir])))
+    at_its_step = (metrics.c.run_id == parent, metrics.c.step == step)
+    # Superseded and not removed, which is how publishing knows that MLflow must lose them too.
+    connection.execute(update(metrics).where(*at_its_step, charted).values(superseded=True))
+    kept = ("value", "value_kind", "logged_at")
+    inherited = figures.add_columns(literal(parent), literal(step), false(), *summary.c[kept])
+    connection.execute(
+        metrics.insert().from_select(
+            ("name", "run_id", "step", "superseded", *kept),
+            inherited.where(summary.c.run_id == heir, ~summary.c.superseded),
+        )
+    )

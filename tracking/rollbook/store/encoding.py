@@ -1,0 +1,112 @@
+"""Values that SQL databases refuse, stored so that they come back exactly."""
+
+import json
+import math
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic_core import from_json
+from sqlalchemy import DateTime, Dialect, Text, TypeDecorator
+
+from rollbook.records.values import replace_leaves
+
+# PostgreSQL refuses NUL, and UTF-8 has no form for half a surrogate pair. Each is stored as this
+# mark, which Unicode reserves for such private use, and four hex digits.
+MARK = "\ufdd0"
+_UNSTORABLE = re.compile(f"[\0\ud800-\udfff{MARK}]")
+_ESCAPED = re.compile(f"{MARK}([0-9a-f]{{4}})")
+_NON_FINITE = {f"{MARK}{name}": float(name) for name in ("nan", "inf", "-inf")}
+_strict_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+
+
+def escape(text: str) -> str:
+    if text.isascii() and "\0" not in text:
+        return text
+    return _UNSTORABLE.sub(lambda match: f"{MARK}{ord(match[0]):04x}", text)
+
+
+def unescape(text: str) -> str:
+    return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), text) if MARK in text else text
+
+
+def dump_json(value: Any) -> str:
+    """JSON that both databases' own functions accept: no NaN, no NUL."""
+    try:
+        text = _strict_json(value)
+        if "\\u0000" not in text and (text.isascii() or not _UNSTORABLE.search(text)):
+            return text
+    except ValueError:
+        pass
+    return _strict_json(replace_leaves(value, _escape_leaf))
+
+
+def load_json(text: str) -> Any:
+    value = from_json(text)
+    return replace_leaves(value, _unescape_leaf) if MARK in text else value
+
+
+def _escape_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, float) and not math.isfinite(leaf):
+        return f"{MARK}{leaf}"
+    return escape(leaf) if isinstance(leaf, str) else leaf
+
+
+def _unescape_leaf(leaf: Any) -> Any:
+    return _NON_FINITE.get(leaf, unescape(leaf)) if isinstance(leaf, str) else leaf
+
+
+def split_number(value: float | None) -> tuple[float | None, str | None]:
+    """A number as two columns: its value where finite, and its kind where it is not ordinary."""
+    if value is True or value is False:
+        return float(value), "flag"
+    if value is None or math.isfinite(value):
+        return value, None
+    return None, str(value)
+
+
+def number_columns(name: str, value: float | None) -> dict[str, Any]:
+    return dict(zip((name, f"{name}_kind"), split_number(value), strict=True))
+
+
+def read_number(value: float | None, kind: str | None) -> float | None:
+    if kind is None:
+        return value
+    return bool(value) if kind == "flag" else float(kind)
+
+
+class AnyText(TypeDecorator[str]):
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return None if value is None else escape(value)
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> str | None:
+        return None if value is None else unescape(value)
+
+
+class JsonText(TypeDecorator[Any]):
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
+        return None if value is None else dump_json(value)
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
+        return None if value is None else load_json(value)
+
+
+class UtcTime(TypeDecorator[datetime]):
+    """SQLite forgets the zone, so only UTC goes in."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return None if value is None else value.astimezone(UTC)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        if value is None:
+            return None
+        return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)

@@ -1,0 +1,57 @@
+"""Episodes into the store. `add_episodes` is the one way in."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import ColumnElement, and_, update
+
+from rollbook.records.episode import Episode
+from rollbook.store import bulk, tables
+from rollbook.store.database import Store
+from rollbook.store.first_prompts import HASH_COLUMNS, prompt_hashes
+from rollbook.store.rows import COLUMNS, to_rows
+
+_WRITTEN = {table: ("episode_id", *columns) for table, columns in COLUMNS.items()} | {
+    tables.episodes: (
+        *("episode_id", "run_id", "position", "superseded"),
+        *HASH_COLUMNS,
+        *COLUMNS[tables.episodes],
+    )
+}
+
+PLAN_ORDER = (tables.episodes.c.position, tables.episodes.c.episode_id)
+
+
+def of_run(run_id: str) -> ColumnElement[bool]:
+    """The episodes that count for a run."""
+    return and_(tables.episodes.c.run_id == run_id, ~tables.episodes.c.superseded)
+
+
+def add_episodes(
+    store: Store, run_id: str, episodes: Sequence[tuple[int | None, Episode]]
+) -> list[int]:
+    """Store episodes, each after its position in the run's plan, and return their ids."""
+    if not episodes:
+        return []
+    # Before the transaction, so that other writers wait only for the database's own work.
+    heads, *parts = zip(*(to_rows(episode) for _, episode in episodes), strict=True)
+    heads = tuple(
+        [(run_id, position, False, *prompt_hashes(episode), *head)]
+        for (position, episode), [head] in zip(episodes, heads, strict=True)
+    )
+    with store.writing() as connection:
+        ids = bulk.new_episode_ids(connection, len(episodes))
+        for (table, columns), by_episode in zip(_WRITTEN.items(), (heads, *parts), strict=True):
+            numbered = [
+                (episode_id, *row)
+                for episode_id, rows in zip(ids, by_episode, strict=True)
+                for row in rows
+            ]
+            bulk.insert(connection, table, columns, numbered)
+    return ids
+
+
+def supersede_episodes(store: Store, episode_ids: Sequence[int]) -> None:
+    """Keep these episodes, but out of the views and of every figure."""
+    chosen = tables.episodes.c.episode_id.in_(episode_ids)
+    with store.writing() as connection:
+        connection.execute(update(tables.episodes).where(chosen).values(superseded=True))

@@ -1,0 +1,38 @@
+"""What the file system under a SQLite store can be trusted with."""
+
+from pathlib import Path
+
+import psutil
+
+from rollbook.errors import InputError
+
+# Every machine sees the same file locks on these, but not the write-ahead log's shared memory.
+_WITH_SHARED_LOCKS = {
+    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "lustre", "gpfs", "ceph", "wekafs", "panfs"),
+    *("9p", "virtiofs", "fuse.ceph-fuse", "fuse.glusterfs", "fuse.juicefs"),
+}
+_WITH_LOCAL_LOCKS = {
+    *("afs", "beegfs", "fuse.sshfs", "fuse.rclone", "fuse.s3fs", "fuse.gcsfuse", "fuse.goofys"),
+}
+_LOCAL_LOCK_OPTIONS = {
+    *("nolock", "nolocks", "locallocks", "local_lock=all", "local_lock=posix"),  # NFS
+    *("nobrl", "localflock", "noflock"),  # SMB and Lustre
+}
+
+
+def is_on_network(path: Path) -> bool:
+    """Whether other machines may open this file too. Where they cannot share locks, refuse."""
+    above = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
+    if not above:
+        return False
+    # Of two mounts at one place, the later hides the earlier.
+    mount = max(reversed(above), key=lambda mount: len(mount.mountpoint))
+    options = sorted(_LOCAL_LOCK_OPTIONS.intersection(mount.opts.split(",")))
+    if mount.fstype in _WITH_LOCAL_LOCKS or (mount.fstype in _WITH_SHARED_LOCKS and options):
+        raise InputError(
+            f"{path} is on a network file system whose locks other machines do not see "
+            f"({', '.join([mount.fstype, *options])}), where SQLite can lose episodes: put --home "
+            "on a local disk, or set ROLLBOOK_DATABASE_URL to sqlite:////LOCAL/rollbook.db or to "
+            "a PostgreSQL database"
+        )
+    return mount.fstype in _WITH_SHARED_LOCKS

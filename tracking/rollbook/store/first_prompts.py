@@ -1,0 +1,116 @@
+"""Each episode's first prompt and its hashes, which show whether a task id names one problem."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from sqlalchemy import ColumnElement, Connection, bindparam, func, literal, select
+
+from rollbook.records.episode import Episode, Message
+from rollbook.store import schema
+from rollbook.store.arrays import Integers, Places
+from rollbook.store.database import Store
+from rollbook.store.encoding import load_json
+from rollbook.store.tables import details, episodes, turns
+from rollbook.store.transcript import TranscriptReader
+
+HASH_COLUMNS = ("prompt_hash", "system_hash")
+NO_PROMPT = 0
+"""Both hashes of an episode that has no first prompt."""
+
+_FIRST_REVISION = "0003"
+_NOT_STORED = -1
+_READ_AT_ONCE = 500
+_SYSTEM_ROLES = ("system", "developer")
+
+
+class FirstPrompt(NamedTuple):
+    """What the model was first given, without what varies by tool, such as message ids."""
+
+    user: str
+    """Every message but the system's, or the whole prompt if it is not a conversation."""
+    system: str
+    rendered: str | None
+    """The messages as one string, if the episode has both."""
+
+    @classmethod
+    def of(cls, messages: Sequence[Message], prompt: str | None) -> "FirstPrompt":
+        if not messages:
+            return cls(prompt or "", "", None)
+        user: list[str] = []
+        system: list[str] = []
+        for message in messages:
+            part = system if message.get("role") in _SYSTEM_ROLES else user
+            part.append(_text(message.get("content")))
+        return cls("\n\n".join(user), "\n\n".join(system), prompt)
+
+    def hashes(self) -> tuple[int, int]:
+        """The values of `HASH_COLUMNS`. They are stored, so the function must never change."""
+        if not (self.user or self.system):
+            return NO_PROMPT, NO_PROMPT
+        return _hash(self.user), _hash(self.system)
+
+
+def prompt_hashes(episode: Episode) -> tuple[int, int]:
+    if not episode.turns:
+        return NO_PROMPT, NO_PROMPT
+    return FirstPrompt.of(episode.turns[0].messages, episode.turns[0].prompt).hashes()
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, str | None):
+        return content or ""
+    if isinstance(content, list):
+        return "\n".join(map(_text, content))
+    if isinstance(content, dict) and isinstance(text := content.get("text"), str):
+        return text
+    return json.dumps(content, sort_keys=True)  # an image, for one
+
+
+def _hash(text: str) -> int:
+    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1 or 1  # positive, and within a BIGINT
+
+
+def stored_hashes(connection: Connection) -> list[ColumnElement[Any]]:
+    """What to select for `HASH_COLUMNS`, also in an old store. Pass it on to `fill_hashes`."""
+    if (schema.stored_revision(connection) or "") < _FIRST_REVISION:
+        return [literal(_NOT_STORED).label(name) for name in HASH_COLUMNS]
+    return [func.coalesce(episodes.c[name], _NOT_STORED) for name in HASH_COLUMNS]
+
+
+def fill_hashes(connection: Connection, ids: Integers, user: Integers, system: Integers) -> None:
+    """Compute, in place, the hashes of the episodes that were stored without them."""
+    if not (missing := user == _NOT_STORED).any():
+        return
+    rows = [(owner, *prompt.hashes()) for owner, prompt in _read(connection, ids[missing].tolist())]
+    owners, *hashes = np.array(rows, dtype=np.int64).reshape(-1, 3).T
+    places = Places(ids[missing])
+    user[missing], system[missing] = (places.spread(owners, each, NO_PROMPT) for each in hashes)
+
+
+def read_first_prompts(store: Store, ids: Sequence[int]) -> dict[int, FirstPrompt]:
+    """By episode id, for those that have a turn."""
+    with store.reading() as connection:
+        return dict(_read(connection, ids))
+
+
+def _read(connection: Connection, ids: Sequence[int]) -> Iterator[tuple[int, FirstPrompt]]:
+    query = (
+        select(
+            *details.c["episode_id", "transcript", "messages"],
+            *turns.c["messages", "prompt_shared", "prompt_start", "prompt_length"],
+        )
+        .join_from(details, turns, turns.c.episode_id == details.c.episode_id)
+        .where(turns.c.turn == 0, details.c.episode_id.in_(bindparam("ids", expanding=True)))
+    )
+    for start in range(0, len(ids), _READ_AT_ONCE):
+        with connection.execute(query, {"ids": ids[start : start + _READ_AT_ONCE]}) as result:
+            rows = result.cursor.fetchall()
+        for episode_id, text, messages, *spans in rows:
+            # The first turn's messages are the first to be stored, and the rest need no decoding.
+            count = max((stop for _, stop in load_json(spans[0])), default=0)
+            reader = TranscriptReader(text, load_json(messages)[:count])
+            yield episode_id, FirstPrompt.of(*reader.turn_fields([*spans, None, 0, None, 0])[:2])

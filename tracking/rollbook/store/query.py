@@ -1,0 +1,101 @@
+"""Running a user's own SQL, which can read anything and change nothing."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from rollbook.errors import InputError, first_line
+from rollbook.redaction import redact
+from rollbook.store.database import Store
+from rollbook.store.encoding import escape, unescape
+
+VIEWS = "runs, episodes, episode_details, turns, steps, reward_terms, outcomes, metrics"
+_SQLITE_READS = {
+    sqlite3.SQLITE_SELECT,
+    sqlite3.SQLITE_READ,
+    sqlite3.SQLITE_FUNCTION,
+    sqlite3.SQLITE_RECURSIVE,
+}
+_SQLITE_DESCRIBING_PRAGMAS = {"table_info", "table_xinfo", "table_list"}
+
+
+class Answer(NamedTuple):
+    columns: list[str]
+    rows: Iterator[tuple[Any, ...]]
+
+
+@contextmanager
+def run_query(store: Store, sql: str) -> Iterator[Answer]:
+    """The rows of one SELECT, read as they are asked for."""
+    if not sql.strip():
+        raise InputError(f"the query is empty: SELECT from one of {VIEWS}")
+    with store.reading() as connection:
+        driver: Any = connection.connection.driver_connection
+        open_cursor = _sqlite_cursor if isinstance(driver, sqlite3.Connection) else _server_cursor
+        try:
+            with open_cursor(driver) as cursor:
+                cursor.execute(escape(sql))
+                names = _distinct([unescape(column[0]) for column in cursor.description or ()])
+                yield Answer(names, (tuple(map(_portable, row)) for row in cursor))
+        except connection.dialect.loaded_dbapi.Error as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_INTERRUPT:
+                raise KeyboardInterrupt from None
+            raise InputError(
+                f"bad SQL ({redact(first_line(error))}): give one SELECT, which only reads; "
+                f"the views are {VIEWS}, and 'SELECT * FROM VIEW LIMIT 1' shows one's columns"
+            ) from error
+
+
+@contextmanager
+def _sqlite_cursor(driver: sqlite3.Connection) -> Iterator[sqlite3.Cursor]:
+    # A read-only connection alone would still let ATTACH and VACUUM INTO write other files.
+    driver.set_authorizer(_only_reading)
+    driver.set_progress_handler(lambda: 0, 100_000)  # returns to Python, so that Ctrl-C is heard
+    try:
+        with closing(driver.cursor()) as cursor:
+            yield cursor
+    finally:
+        driver.set_authorizer(None)
+        driver.set_progress_handler(None, 0)
+
+
+def _only_reading(action: int, subject: str | None, *_: str | None) -> int:
+    is_allowed = (
+        action in _SQLITE_READS
+        or (action == sqlite3.SQLITE_PRAGMA and subject in _SQLITE_DESCRIBING_PRAGMAS)
+        # SQLite asks this when it first sets up json_each and its kin; no statement may do it.
+        or (action == sqlite3.SQLITE_UPDATE and subject == "sqlite_master")
+    )
+    return sqlite3.SQLITE_OK if is_allowed else sqlite3.SQLITE_DENY
+
+
+def _server_cursor(driver: Any) -> Any:
+    # PostgreSQL declares a cursor for one SELECT only, so "COMMIT; DROP ..." cannot leave the
+    # read-only transaction.
+    return driver.cursor(name="rollbook_query")
+
+
+def _portable(value: Any) -> Any:
+    """The same Python value from either database."""
+    if isinstance(value, str):
+        return unescape(value)
+    if isinstance(value, Decimal):
+        return int(value) if value.as_tuple().exponent == 0 else float(value)
+    if isinstance(value, datetime):
+        return f"{value.astimezone(UTC) if value.tzinfo else value:%Y-%m-%d %H:%M:%S.%f}"
+    return value
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """A join repeats names, and a JSON object would keep only the last of each."""
+    distinct: list[str] = []
+    for name in names:
+        candidate, count = name, 1
+        while candidate in distinct or (count > 1 and candidate in names):
+            count += 1
+            candidate = f"{name}_{count}"
+        distinct.append(candidate)
+    return distinct

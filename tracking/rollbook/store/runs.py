@@ -1,0 +1,220 @@
+"""Runs and their metrics."""
+
+import logging
+import re
+from collections.abc import Sequence
+
+from sqlalchemy import ColumnElement, Connection, delete, exists, func, or_, select, update
+
+from rollbook.errors import InputError
+from rollbook.records.run import CHECKPOINTS, LATEST, Metric, Run, now
+from rollbook.store import leases
+from rollbook.store.database import Store
+from rollbook.store.encoding import number_columns, read_number
+from rollbook.store.engines import lock_out_others
+from rollbook.store.tables import episodes, metrics, runs
+
+_OTHER_RUNS_NAMED = 5
+
+log = logging.getLogger("rollbook")
+
+
+def insert_run(connection: Connection, run: Run) -> Run:
+    """Store a new run. A checkpoint with no parent joins the row of its label and environment."""
+    if run.checkpoint_step is not None and run.parent_run_id is None:
+        run = run.model_copy(update={"parent_run_id": _row_of_checkpoints(connection, run)})
+    connection.execute(runs.insert(), run.model_dump())
+    return run
+
+
+def add_run(store: Store, run: Run) -> Run:
+    """Store a run that nobody goes on writing. One that is written needs a `RunStore`."""
+    with store.writing() as connection:
+        return insert_run(connection, run)
+
+
+def _row_of_checkpoints(connection: Connection, run: Run) -> str:
+    lock_out_others(connection)
+    same = (runs.c.kind == CHECKPOINTS, runs.c.label == run.label, runs.c.env == run.env)
+    if existing := connection.scalar(select(runs.c.run_id).where(*same)):
+        return str(existing)
+    shared = run.model_dump(include={"label", "env", "env_traits", "created_at"})
+    row = Run(kind=CHECKPOINTS, status="finished", finished_at=run.created_at, **shared)
+    connection.execute(runs.insert(), row.model_dump())
+    return row.run_id
+
+
+def list_checkpoints(store: Store, parent: Run) -> list[Run]:
+    """The evaluations under a parent by rising step: for each step, the newest that finished."""
+    children = list_runs(store, runs.c.parent_run_id == parent.run_id)
+    by_preference = sorted(children, key=lambda run: (run.status == "finished", run.created_at))
+    # One with no step was abandoned by a resumed training.
+    chosen = {step: run for run in by_preference if (step := run.checkpoint_step) is not None}
+    return [chosen[step] for step in sorted(chosen)]
+
+
+def update_run(store: Store, run: Run, **changes: object) -> Run:
+    with store.writing() as connection:
+        connection.execute(update(runs).where(runs.c.run_id == run.run_id).values(**changes))
+    return run.model_copy(update=changes)
+
+
+def discard_if_empty(store: Store, run: Run) -> bool:
+    """Remove a run that never got an episode, a metric or a child, and say whether it was one."""
+    has_children = exists().where(runs.alias().c.parent_run_id == run.run_id)
+    has_records = [exists().where(table.c.run_id == run.run_id) for table in (episodes, metrics)]
+    is_empty = ~or_(has_children, *has_records)
+    with store.writing() as connection:
+        removed = connection.execute(delete(runs).where(runs.c.run_id == run.run_id, is_empty))
+        if removed.rowcount and run.parent_run_id:
+            lock_out_others(connection)
+            siblings = runs.alias()
+            is_childless = ~exists().where(siblings.c.parent_run_id == run.parent_run_id)
+            is_its_row = (runs.c.run_id == run.parent_run_id, runs.c.kind == CHECKPOINTS)
+            connection.execute(delete(runs).where(*is_its_row, is_childless))
+        return removed.rowcount > 0
+
+
+def list_runs(
+    store: Store, *conditions: ColumnElement[bool], limit: int | None = None
+) -> list[Run]:
+    """Newest first. A run whose process has died is interrupted, whatever its row says."""
+    query = select(runs).where(*conditions).order_by(runs.c.created_at.desc()).limit(limit)
+    with store.reading() as connection:
+        found = [Run(**row) for row in connection.execute(query).mappings()]
+        if not (store.has_leases and any(run.status == "running" for run in found)):
+            return found
+        dead = leases.dead_tokens(connection)
+    with store.reading() as connection:
+        held = {lease.run_id: lease for lease in leases.read_leases(connection)}
+        found = [Run(**row) for row in connection.execute(query).mappings()]
+    return [_as_it_is(run, held.get(run.run_id), dead) for run in found]
+
+
+def _as_it_is(run: Run, lease: leases.Lease | None, dead: set[str]) -> Run:
+    if run.status != "running" or (lease and lease.token not in dead):
+        return run
+    last_seen = max(lease.renewed_at, run.created_at) if lease else run.created_at
+    return run.model_copy(update={"status": "interrupted", "finished_at": last_seen})
+
+
+def settle_abandoned(store: Store) -> list[Run]:
+    """Write down that the runs whose process has died are interrupted, and return them."""
+    query = select(runs).where(runs.c.status == "running").order_by(runs.c.run_id)
+    with store.writing() as connection:
+        # Locked, so that none of them is finished or resumed meanwhile.
+        rows = connection.execute(query.with_for_update(key_share=True)).mappings().all()
+        held = {lease.run_id: lease for lease in leases.read_leases(connection)}
+        dead = leases.dead_tokens(connection)
+        judged = (_as_it_is(Run(**row), held.get(row["run_id"]), dead) for row in rows)
+        abandoned = [run for run in judged if run.status == "interrupted"]
+        for run in abandoned:
+            ending = run.model_dump(include={"status", "finished_at"})
+            connection.execute(update(runs).where(runs.c.run_id == run.run_id).values(ending))
+    return abandoned
+
+
+def find_run(store: Store, reference: str) -> Run:
+    """As `resolve_run`, with its warning logged."""
+    run, warnings = resolve_run(store, reference)
+    for warning in warnings:
+        log.warning("%s", warning)
+    return run
+
+
+def resolve_run(store: Store, reference: str) -> tuple[Run, list[str]]:
+    """The run meant by `latest`, an id, a label, `label@step` or the beginning of an id.
+
+    A label means its newest run or, if that is one of a parent's checkpoints, the parent. It comes
+    with a warning if the label names other runs too.
+    """
+
+    def newest(*conditions: ColumnElement[bool]) -> Run | None:
+        return next(iter(list_runs(store, *conditions, limit=1)), None)
+
+    is_id = (runs.c.run_id == reference) | (runs.c.mlflow_run_id == reference)
+    if reference == LATEST and (run := newest(runs.c.kind != CHECKPOINTS)):
+        return run, []
+    if reference.isalnum() and (run := newest(is_id)):
+        return run, []
+    if run := newest(runs.c.label == reference):
+        run = newest(runs.c.run_id == run.parent_run_id, runs.c.label == reference) or run
+        parents = runs.alias()
+        is_child = exists().where(
+            parents.c.run_id == runs.c.parent_run_id, parents.c.label == reference
+        )
+        return run, _other_runs(store, reference, run, runs.c.label == reference, ~is_child)
+    if match := re.fullmatch(r"(.+)@([0-9]{1,18})", reference):
+        step = runs.c.checkpoint_step == int(match[2])
+        if run := newest(runs.c.label == match[1], step):
+            return run, _other_runs(store, reference, run, runs.c.label == match[1], step)
+    is_hex = re.fullmatch(r"[0-9a-f]+", reference)
+    found = list_runs(store, runs.c.run_id.startswith(reference), limit=3) if is_hex else []
+    if len(found) > 1:
+        ids = ", ".join(run.run_id for run in found)
+        raise InputError(f"{reference!r} begins several run ids ({ids}): give more of it")
+    if not found:
+        raise InputError(f"there is no run {reference!r}: 'rollbook runs' lists the labels and ids")
+    return found[0], []
+
+
+def _other_runs(store: Store, name: str, taken: Run, *named: ColumnElement[bool]) -> list[str]:
+    query = select(runs.c.run_id).where(*named, runs.c.run_id != taken.run_id)
+    with store.reading() as connection:
+        others = list(connection.scalars(query.order_by(runs.c.created_at.desc())))
+    if not others:
+        return []
+    listed = ", ".join(others[:_OTHER_RUNS_NAMED])
+    if (more := len(others) - _OTHER_RUNS_NAMED) > 0:
+        listed += f", and {more:,} more that 'rollbook runs' lists"
+    return [
+        f"{name!r} names {len(others) + 1:,} runs, and only the newest is used: {taken.run_id}. "
+        f"To use another, give its id: {listed}."
+    ]
+
+
+def count_records(store: Store, run_id: str) -> int:
+    """All the episodes and metrics that a run has ever been given."""
+    queries = (
+        select(func.count()).where(table.c.run_id == run_id) for table in (episodes, metrics)
+    )
+    with store.reading() as connection:
+        return sum(connection.scalar(query) or 0 for query in queries)
+
+
+def log_metrics(store: Store, run_id: str, values: Sequence[Metric]) -> None:
+    """Store metrics. One that has the name and step of an earlier one supersedes it."""
+    store.with_retry(lambda: _log_metrics(store, run_id, values))
+
+
+def _log_metrics(store: Store, run_id: str, values: Sequence[Metric]) -> None:
+    stamp = {"run_id": run_id, "superseded": False, "logged_at": now()}
+    latest = {(metric.name, metric.step): metric.value for metric in values}
+    rows = [
+        stamp | {"name": name, "step": step} | number_columns("value", value)
+        for (name, step), value in latest.items()
+    ]
+    with store.writing() as connection:
+        for step in {step for _, step in latest}:
+            names = [name for name, at in latest if at == step]
+            earlier = (
+                metrics.c.run_id == run_id,
+                metrics.c.step == step,
+                metrics.c.name.in_(names),
+            )
+            connection.execute(update(metrics).where(*earlier).values(superseded=True))
+        if rows:
+            connection.execute(metrics.insert(), rows)
+
+
+def read_metrics(store: Store, run_id: str) -> list[Metric]:
+    query = (
+        select(metrics.c.name, metrics.c.value, metrics.c.value_kind, metrics.c.step)
+        .where(metrics.c.run_id == run_id, ~metrics.c.superseded)
+        .order_by(metrics.c.metric_id)
+    )
+    with store.reading() as connection:
+        return [
+            Metric(name, read_number(value, kind), step)
+            for name, value, kind, step in connection.execute(query)
+        ]

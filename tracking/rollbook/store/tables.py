@@ -1,0 +1,201 @@
+"""The private tables. Users query the views, which the migrations define."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
+
+from rollbook.store.encoding import AnyText, JsonText, UtcTime
+
+metadata = MetaData()
+# SQLite numbers rows by itself only for a column that is declared exactly INTEGER.
+Id = BigInteger().with_variant(Integer, "sqlite")
+
+
+def _number(name: str) -> tuple[Column[Any], Column[Any]]:
+    return Column(name, Double), Column(f"{name}_kind", Text)
+
+
+def _span(name: str) -> tuple[Column[Any], Column[Any]]:
+    return Column(f"{name}_start", Integer), Column(f"{name}_length", Integer)
+
+
+def _run(*, primary_key: bool = False) -> Column[Any]:
+    key = ForeignKey("rb_runs.run_id", ondelete="CASCADE")
+    return Column("run_id", Text, key, nullable=False, primary_key=primary_key)
+
+
+def _episode() -> Column[Any]:
+    key = ForeignKey("rb_episodes.episode_id", ondelete="CASCADE")
+    return Column("episode_id", Id, key, primary_key=True, autoincrement=False)
+
+
+runs = Table(
+    "rb_runs",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("label", AnyText, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("env", AnyText),
+    Column("env_version", AnyText),
+    Column("env_traits", JsonText, nullable=False),
+    Column("policy", AnyText),
+    Column("status", Text, nullable=False),
+    Column("error", AnyText),
+    Column("parent_run_id", Text, ForeignKey("rb_runs.run_id")),
+    Column("checkpoint_step", BigInteger),
+    Column("checkpoint_path", AnyText),
+    Column("mlflow_run_id", Text),
+    Column("created_at", UtcTime, nullable=False),
+    Column("finished_at", UtcTime),
+    Column("params", JsonText, nullable=False),
+    Column("provenance", JsonText, nullable=False),
+)
+
+# A run has a lease while a process writes it, and after that process has died: see leases.py.
+leases = Table(
+    "rb_leases",
+    metadata,
+    _run(primary_key=True),
+    Column("token", Text, nullable=False),
+    Column("machine", Text, nullable=False),
+    Column("pid", BigInteger, nullable=False),
+    Column("process_started", Double, nullable=False),
+    Column("renewed_at", UtcTime, nullable=False),
+    # Names the holder's last transaction.
+    Column("receipt", Text),
+)
+
+# What `resume` needs. It is never exported, so no file can bring a command for it to run.
+plans = Table(
+    "rb_plans", metadata, _run(primary_key=True), Column("plan", JsonText, nullable=False)
+)
+
+# Narrow on purpose: aggregates over a million episodes read this table alone.
+episodes = Table(
+    "rb_episodes",
+    metadata,
+    Column("episode_id", Id, primary_key=True),
+    _run(),
+    # Its place in the run's plan, if there was one. Each place is filled once.
+    Column("position", BigInteger),
+    Column("superseded", Boolean, nullable=False),
+    Column("task", AnyText, nullable=False),
+    Column("seed", BigInteger),
+    Column("sample", BigInteger),
+    Column("scenario", AnyText),
+    Column("difficulty", AnyText),
+    Column("train_step", BigInteger),
+    Column("group_id", AnyText),
+    Column("split", AnyText),
+    Column("status", Text, nullable=False),
+    Column("error", AnyText),
+    *_number("total_reward"),
+    *_number("env_reward"),
+    *_number("terminal_reward"),
+    *_number("score"),
+    Column("success", Boolean),
+    Column("step_count", Integer, nullable=False),
+    # See first_prompts.py. Null for an episode that was stored before these columns existed.
+    Column("prompt_hash", BigInteger),
+    Column("system_hash", BigInteger),
+    Index("rb_episodes_by_run", "run_id"),
+    Index(
+        "rb_episodes_once",
+        "run_id",
+        "position",
+        unique=True,
+        sqlite_where=text("NOT superseded"),
+        postgresql_where=text("NOT superseded"),
+    ),
+    sqlite_autoincrement=True,  # so that a deleted episode's id never names another
+)
+
+details = Table(
+    "rb_details",
+    metadata,
+    _episode(),
+    # The episode's text, and its distinct messages: see transcript.py.
+    Column("transcript", Text, nullable=False),
+    Column("messages", JsonText, nullable=False),
+    Column("truth", JsonText),
+    Column("metadata", JsonText),
+)
+
+turns = Table(
+    "rb_turns",
+    metadata,
+    _episode(),
+    Column("turn", Integer, primary_key=True),
+    Column("messages", JsonText, nullable=False),
+    # A prompt is the transcript's first `prompt_shared` characters, then its own span.
+    Column("prompt_shared", Integer),
+    *_span("prompt"),
+    *_span("completion"),
+    *_span("reasoning"),
+    Column("finish_reason", AnyText),
+    Column("parsed_ok", Boolean),
+    *_number("latency_s"),
+    Column("input_tokens", BigInteger),
+    Column("output_tokens", BigInteger),
+    sqlite_with_rowid=False,
+)
+
+steps = Table(
+    "rb_steps",
+    metadata,
+    _episode(),
+    Column("step", Integer, primary_key=True),
+    Column("turn", BigInteger),
+    Column("action", JsonText),
+    Column("action_label", AnyText),
+    *_number("reward"),
+    Column("done", Boolean),
+    Column("observation", JsonText),
+    Column("info", JsonText),
+)
+
+terms = Table(
+    "rb_terms",
+    metadata,
+    _episode(),
+    Column("position", Integer, primary_key=True),
+    Column("step", Integer),
+    Column("term", AnyText, nullable=False),
+    *_number("value"),
+    sqlite_with_rowid=False,
+)
+
+outcomes = Table(
+    "rb_outcomes",
+    metadata,
+    _episode(),
+    Column("position", Integer, primary_key=True),
+    Column("name", AnyText, nullable=False),
+    *_number("value"),
+    sqlite_with_rowid=False,
+)
+
+metrics = Table(
+    "rb_metrics",
+    metadata,
+    Column("metric_id", Id, primary_key=True),
+    _run(),
+    Column("superseded", Boolean, nullable=False),
+    Column("name", AnyText, nullable=False),
+    Column("step", BigInteger),
+    *_number("value"),
+    Column("logged_at", UtcTime, nullable=False),
+    Index("rb_metrics_by_run", "run_id", "step"),
+)

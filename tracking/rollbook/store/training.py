@@ -1,0 +1,44 @@
+"""What only a training needs of the store."""
+
+from sqlalchemy import func, select, update
+
+from rollbook.records.run import Run
+from rollbook.store.database import Store
+from rollbook.store.episodes import of_run
+from rollbook.store.runs import list_runs
+from rollbook.store.tables import episodes, metrics, runs
+
+
+def list_evaluations(store: Store, training: Run) -> list[Run]:
+    """Oldest first, with those that were abandoned."""
+    return list_runs(store, runs.c.parent_run_id == training.run_id)[::-1]
+
+
+def abandon_after(store: Store, run_id: str, step: int) -> int | None:
+    """Supersede all that a training did after `step`, and return how far it had come beyond it.
+
+    Its later evaluations stay under it, but as checkpoints no more.
+    """
+    later = (runs.c.parent_run_id == run_id, runs.c.checkpoint_step > step)
+    evaluations = select(runs.c.run_id).where(*later)
+    with store.writing() as connection:
+        reached = []
+        for table, at in ((episodes, episodes.c.train_step), (metrics, metrics.c.step)):
+            own = (table.c.run_id == run_id) & (at > step) & ~table.c.superseded
+            reached.append(connection.scalar(select(func.max(at)).where(own)))
+            abandoned = own | table.c.run_id.in_(evaluations)
+            connection.execute(update(table).where(abandoned).values(superseded=True))
+        connection.execute(
+            update(runs)
+            .where(*later)
+            .values(checkpoint_step=None, status="interrupted", error="abandoned by a resume")
+        )
+    return max((last for last in reached if last is not None), default=None)
+
+
+def count_trained_tasks(store: Store, training_id: str, evaluation_id: str, split: str) -> int:
+    """How many of an evaluation's tasks the training has rollouts of, in that split."""
+    trained = select(episodes.c.task).where(of_run(training_id), episodes.c.split == split)
+    shared = (of_run(evaluation_id), episodes.c.task.in_(trained.correlate(None)))
+    with store.reading() as connection:
+        return connection.scalar(select(func.count(episodes.c.task.distinct())).where(*shared)) or 0

@@ -1,0 +1,82 @@
+"""`train`: GRPO through TRL on an environment, tracked."""
+
+import os
+import secrets
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollbook.errors import InputError, require_extra, writing_to
+from rollbook.publish.local import mlflow_environment
+from rollbook.records.run import TRAINING, new_run
+from rollbook.settings import Home, StrPath
+from rollbook.training.settings import TrainSettings
+
+if TYPE_CHECKING:
+    from rollbook.runs.results import RunResult
+
+_SETTINGS_FILE = "rollbook-train.json"
+
+
+def train(
+    *,
+    resume: str | None = None,
+    output_dir: StrPath | None = None,
+    home: StrPath | None = None,
+    mlflow: bool = True,
+    **options: Any,
+) -> "RunResult":
+    """Train a model on an environment. The arguments are the options of `rollbook train`."""
+    for module in ("torch", "trl"):
+        require_extra(module, "train", "rollbook train")
+    place = Home.locate(home)
+    if resume is None:
+        settings = TrainSettings.check(**options)
+        new_run(settings.label, TRAINING)
+        folder = _new_folder(output_dir, place)
+    elif any(value not in (None, {}) for value in options.values()) or output_dir:
+        raise InputError("--resume goes on with the training's own options: leave the others out")
+    else:
+        settings, folder = _stored(resume, place)
+    # TRL, and the MLflow that it imports, send telemetry unless they are told not to.
+    os.environ.update(
+        mlflow_environment(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
+    )
+    from rollbook.api.look import show_run
+    from rollbook.training.trl.job import GrpoJob
+
+    job = GrpoJob(settings, folder, place, mlflow)
+    with writing_to(folder, "--output-dir"):
+        if not output_dir:
+            place.create()
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _SETTINGS_FILE).write_text(settings.model_dump_json(indent=2))
+    return show_run(job.run(is_resumed=resume is not None), home)
+
+
+def _new_folder(output_dir: StrPath | None, home: Home) -> Path:
+    folder = Path(output_dir or home.path / "trainings" / secrets.token_hex(6)).resolve()
+    if any(folder.glob("checkpoint-*")):
+        raise InputError(
+            f"{folder} holds another training's checkpoints: choose another --output-dir, or go on "
+            "with that one by --resume RUN"
+        )
+    return folder
+
+
+def _stored(reference: str, home: Home) -> tuple[TrainSettings, Path]:
+    from rollbook.store.database import Store
+    from rollbook.store.runs import find_run
+
+    with Store(home) as store:
+        run = find_run(store, reference)
+        run = find_run(store, run.parent_run_id or run.run_id)
+    folder = Path(run.params.get("output_dir", ""))
+    if run.kind != TRAINING or not (folder / _SETTINGS_FILE).is_file():
+        raise InputError(
+            f"--resume {reference}: 'rollbook train' did not make this run, or its folder is gone. "
+            "Resume your own trainer with resume_from_checkpoint, and an evaluation with "
+            "'rollbook resume'"
+        )
+    if run.status in ("running", "finished"):
+        raise InputError(f"--resume {reference}: run {run.run_id} is {run.status}, so leave it be")
+    return TrainSettings.model_validate_json((folder / _SETTINGS_FILE).read_text()), folder

@@ -1,0 +1,53 @@
+"""What `rollbook train` is asked to do, checked before a model is loaded."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from rollbook.errors import InputError
+from rollbook.rollout.environment import Mode
+from rollbook.rollout.settings import describe_bad_option
+
+SCRATCH = "scratch"
+
+
+class TrainSettings(BaseModel):
+    """The options of the same names on the command line."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    env: str
+    model: str
+    label: str = "grpo"
+    scenario: str | None = None
+    difficulty: str | None = None
+    mode: Mode | None = None
+    max_steps: int | None = None
+    seeds: str = "0-999"
+    steps: int = Field(default=100, ge=1)
+    group_size: int = Field(default=8, ge=2)
+    groups: int = Field(default=4, ge=1)
+    learning_rate: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    temperature: float = Field(default=1.0, gt=0, allow_inf_nan=False)
+    max_tokens: int = Field(default=256, ge=1)
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    grpo: dict[str, Any] = Field(default_factory=dict)
+    eval_seeds: str | None = None
+    eval_every: int | None = Field(default=None, ge=1)
+    eval_samples: int = Field(default=1, ge=1)
+    warm_start: str | None = None
+    warm_start_steps: int = Field(default=2400, ge=1)
+
+    @classmethod
+    def check(cls, **options: Any) -> Self:
+        """An option that is None takes its default."""
+        try:
+            settings = cls(**{name: value for name, value in options.items() if value is not None})
+        except ValidationError as error:
+            opening = "say what to train: " if error.errors()[0]["type"] == "missing" else ""
+            raise InputError(opening + describe_bad_option(error)) from None
+        if settings.model == SCRATCH and not settings.warm_start:
+            raise InputError(
+                "--model scratch knows no language: give --warm-start POLICY for it to learn from"
+            )
+        return settings
