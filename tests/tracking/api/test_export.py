@@ -141,7 +141,7 @@ def test_a_refused_export_leaves_the_file_as_it_was():
 
 @pytest.mark.parametrize("form", ["jsonl", "collector", "csv", "parquet"])
 def test_a_run_is_never_in_memory_whole(form, monkeypatch):
-    monkeypatch.setattr("rollbook.store.reader._READ_AT_ONCE", 5)
+    monkeypatch.setattr("rollbook.store.episodes._READ_AT_ONCE", 5)
     monkeypatch.setattr("rollbook.files.query_output._ROW_GROUP_TEXT", 500_000)
     turns = [{"completion": "x" * 100_000}]
     record([Episode(seed=seed, turns=turns, steps=[{}]) for seed in range(100)])

@@ -1,6 +1,6 @@
-"""Episodes into the store. `add_episodes` is the one way in."""
+"""Whole episodes into the store and out of it. `add_episodes` is the one way in."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from sqlalchemy import ColumnElement, and_, update
 
@@ -8,8 +8,9 @@ from rollbook.records.episode import Episode
 from rollbook.store import bulk, tables
 from rollbook.store.database import Store
 from rollbook.store.first_prompts import HASH_COLUMNS, prompt_hashes
-from rollbook.store.rows import COLUMNS, to_rows
+from rollbook.store.rows import COLUMNS, from_rows, to_rows
 
+_READ_AT_ONCE = 200
 _WRITTEN = {table: ("episode_id", *columns) for table, columns in COLUMNS.items()} | {
     tables.episodes: (
         *("episode_id", "run_id", "position", "superseded"),
@@ -55,3 +56,12 @@ def supersede_episodes(store: Store, episode_ids: Sequence[int]) -> None:
     chosen = tables.episodes.c.episode_id.in_(episode_ids)
     with store.writing() as connection:
         connection.execute(update(tables.episodes).where(chosen).values(superseded=True))
+
+
+def load_episodes(store: Store, ids: Sequence[int]) -> Iterator[tuple[int, Episode]]:
+    for start in range(0, len(ids), _READ_AT_ONCE):
+        chunk = ids[start : start + _READ_AT_ONCE]
+        with store.reading() as connection:
+            found = [bulk.rows_by_episode(connection, *layout, chunk) for layout in COLUMNS.items()]
+        for episode_id in chunk:
+            yield episode_id, from_rows([rows[episode_id] for rows in found])

@@ -7,14 +7,11 @@ from sqlalchemy import select
 
 from rollbook.errors import InputError
 from rollbook.records.episode import Episode
-from rollbook.store import bulk, tables
+from rollbook.store import tables
 from rollbook.store.columns import EpisodeColumns, read_run_columns
 from rollbook.store.database import Store
-from rollbook.store.episodes import PLAN_ORDER, of_run
-from rollbook.store.rows import COLUMNS, from_rows
+from rollbook.store.episodes import PLAN_ORDER, load_episodes, of_run
 from rollbook.store.selection import Selection
-
-_READ_AT_ONCE = 200
 
 
 def read_columns(store: Store, selection: Selection, *, with_terms: bool = True) -> EpisodeColumns:
@@ -30,12 +27,7 @@ def read_episodes(store: Store, selection: Selection) -> Iterator[tuple[int, Epi
         query = select(tables.episodes.c.episode_id).where(of_run(run_id)).order_by(*PLAN_ORDER)
         with store.reading() as connection:
             ids = array("q", connection.scalars(query))  # 8 bytes an episode
-    for start in range(0, len(ids), _READ_AT_ONCE):
-        chunk = ids[start : start + _READ_AT_ONCE]
-        with store.reading() as connection:
-            found = [bulk.rows_by_episode(connection, *layout, chunk) for layout in COLUMNS.items()]
-        for episode_id in chunk:
-            yield episode_id, from_rows([rows[episode_id] for rows in found])
+    yield from load_episodes(store, ids)
 
 
 def find_episode(store: Store, run_id: str, episode_id: int) -> Episode:

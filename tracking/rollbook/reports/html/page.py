@@ -19,8 +19,7 @@ from matplotlib.figure import Figure
 from rollbook import text
 from rollbook.errors import first_line
 from rollbook.records.episode import Episode
-from rollbook.reports import timeline
-from rollbook.reports import transcript
+from rollbook.reports import timeline, transcript
 from rollbook.store.database import Store
 from rollbook.store.reader import read_episodes
 from rollbook.store.selection import Selection
