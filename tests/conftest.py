@@ -142,7 +142,7 @@ def postgres():
         yield server
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 def home(request, monkeypatch):
     """The default home, with its store in each of the two databases in turn."""
     if request.param == "postgresql":
