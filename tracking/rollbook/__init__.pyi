@@ -10,8 +10,8 @@ from .api.resume import resume as resume
 from .errors import InputError as InputError
 from .errors import RollbookError as RollbookError
 from .errors import require_extra as require_extra
-from .formats.collector_file import load_episodes_jsonl as load_episodes_jsonl
-from .formats.collector_file import save_episodes_jsonl as save_episodes_jsonl
+from .formats.collector import load_episodes_jsonl as load_episodes_jsonl
+from .formats.collector import save_episodes_jsonl as save_episodes_jsonl
 from .records.episode import Episode as Episode
 from .rollout.checker import check_env as check_env
 from .rollout.environment import Environment as Environment

@@ -8,8 +8,8 @@ from typing import IO, NamedTuple, cast
 
 from rollbook.errors import InputError, RollbookError
 from rollbook.files.text import replacing
-from rollbook.formats.export_lines import write_collector_lines, write_own_lines
 from rollbook.formats.export_table import write_csv, write_parquet
+from rollbook.formats.jsonl import write_collector_lines, write_own_lines
 from rollbook.records.run import Run
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store

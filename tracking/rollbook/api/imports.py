@@ -15,7 +15,7 @@ from rollbook.analysis import estimates
 from rollbook.analysis.summary import Summary
 from rollbook.errors import InputError, RollbookError
 from rollbook.formats.detection import Format
-from rollbook.formats.source import Source, is_claim_wrong
+from rollbook.formats.shared.source import Source, is_claim_wrong
 from rollbook.importing.finding import Search
 from rollbook.importing.recognition import EarlierImports, changed_fields
 from rollbook.importing.records import run_record

@@ -6,10 +6,9 @@ from typing import Any
 from rollbook.files import numerals
 from rollbook.files.tables import STEP, Table, find_table
 from rollbook.files.text import DamagedError
-from rollbook.formats.drafts import Draft, Parts
 from rollbook.formats.logs import Row, metrics_of, refuse_episode_rows
-from rollbook.formats.source import Source
-from rollbook.formats.values import integer
+from rollbook.formats.shared.source import Draft, Parts, Source
+from rollbook.formats.shared.values import integer
 from rollbook.records.run import TRAINING, Metric, Run
 
 _NAME_COLUMNS = ("name", "key", "metric", "tag")

@@ -12,17 +12,16 @@ from rollbook.files.text import DamagedError, check_gzip, open_text
 from rollbook.formats import (
     collector,
     csv_log,
-    episode_lines,
     evidence_folder,
     inspect_log,
+    jsonl,
     rollout_files,
     trl,
     trl_tables,
     verifiers_results,
     verifiers_traces,
 )
-from rollbook.formats.drafts import Parts
-from rollbook.formats.source import Source
+from rollbook.formats.shared.source import Parts, Source
 
 _GLANCE = 4096
 _RECORDS_TRIED = 50
@@ -48,9 +47,9 @@ _BY_DOCUMENT: _Tests = [
 ]
 _BY_RECORD: _Tests = [
     (verifiers_traces.recognises, Format("verifiers", verifiers_traces.read)),
-    (collector.recognises, Format("collector", episode_lines.read)),
+    (collector.recognises, Format("collector", jsonl.read)),
     (verifiers_results.recognises, Format("verifiers", verifiers_results.read)),
-    (episode_lines.recognises, Format("jsonl", episode_lines.read)),
+    (jsonl.recognises, Format("jsonl", jsonl.read)),
     (trl.recognises_row, Format("log", trl.read_rows)),
 ]
 

@@ -10,10 +10,17 @@ from rollbook.analysis import estimates
 from rollbook.files.json_files import read_records
 from rollbook.files.tables import find_table
 from rollbook.files.text import DamagedError
-from rollbook.formats import csv_log, episode_lines
-from rollbook.formats.drafts import IMPORTED, Draft, Parts
-from rollbook.formats.source import Source, document, is_claim_wrong, reading
-from rollbook.formats.values import object_at
+from rollbook.formats import csv_log, jsonl
+from rollbook.formats.shared.source import (
+    IMPORTED,
+    Draft,
+    Parts,
+    Source,
+    document,
+    is_claim_wrong,
+    reading,
+)
+from rollbook.formats.shared.values import object_at
 from rollbook.records.run import TRAINING, Run
 
 _LOGS = {
@@ -73,10 +80,10 @@ def _claims(path: Path, source: Source) -> dict[str, dict[str, Any]]:
 def _evaluation(source: Source, path: Path, draft: Draft, claims: dict[str, Any]) -> Parts:
     draft.claims = {ours: claims[theirs] for theirs, ours in _CLAIMS.items() if theirs in claims}
     totals = []
-    for index, episode in enumerate(source.convert(read_records(path), episode_lines.episode)):
+    for index, episode in enumerate(source.convert(read_records(path), jsonl.episode)):
         if index == 0:
             yield draft
-        episode_lines.note_environment(draft, episode)
+        jsonl.note_environment(draft, episode)
         if episode.status != "error":
             totals.append(
                 episode.total_reward if episode.env_reward is None else episode.env_reward

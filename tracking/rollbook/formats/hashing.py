@@ -10,7 +10,7 @@ from typing import Any
 from rollbook.files.archives import is_archive
 from rollbook.files.parquet import is_parquet
 from rollbook.files.text import DamagedError, open_text
-from rollbook.formats.conversations import new_messages
+from rollbook.formats.shared.conversations import new_messages
 from rollbook.records.episode import Episode
 
 _CHUNK = 2**20

@@ -9,10 +9,9 @@ from rollbook.files.archives import Archive, is_archive, open_archive
 from rollbook.files.json_files import Placed
 from rollbook.files.text import DamagedError
 from rollbook.formats import inspect_scores
-from rollbook.formats.drafts import IMPORTED, Draft, Parts
 from rollbook.formats.inspect_turns import read_turns, with_attachments
-from rollbook.formats.source import Source
-from rollbook.formats.values import (
+from rollbook.formats.shared.source import IMPORTED, Draft, Parts, Source
+from rollbook.formats.shared.values import (
     as_object,
     identifier,
     integer,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from rollbook.formats.values import as_figure, as_object, object_at, objects_at, only
+from rollbook.formats.shared.values import as_figure, as_object, object_at, objects_at, only
 
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 _WORDS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}

@@ -8,8 +8,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from rollbook.formats import conversations
-from rollbook.formats.values import integer, object_at, objects_at, only
+from rollbook.formats.shared import conversations
+from rollbook.formats.shared.values import integer, object_at, objects_at, only
 from rollbook.records.episode import Message, Turn
 from rollbook.records.values import replace_leaves
 

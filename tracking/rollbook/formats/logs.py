@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollbook.errors import InputError
-from rollbook.formats.source import Source
+from rollbook.formats.shared.source import Source
 from rollbook.records.run import Metric
 from rollbook.text import plural
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rollbook.formats.values import flag, integer, number, object_at
+from rollbook.formats.shared.values import flag, integer, number, object_at
 from rollbook.records.episode import Episode, Step
 from rollbook.records.run import Run
 

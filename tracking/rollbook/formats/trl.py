@@ -7,10 +7,9 @@ from typing import Any
 from rollbook.files.json_files import Document, read_records
 from rollbook.files.text import DamagedError
 from rollbook.formats import trl_tables
-from rollbook.formats.drafts import Draft, Parts
 from rollbook.formats.logs import Row, metrics_of, refuse_episode_rows
-from rollbook.formats.source import Source, document
-from rollbook.formats.values import as_figure, integer, without
+from rollbook.formats.shared.source import Draft, Parts, Source, document
+from rollbook.formats.shared.values import as_figure, integer, without
 from rollbook.records.run import TRAINING, Run
 
 _STATE = "trainer_state"

@@ -14,10 +14,9 @@ from rollbook.files import numerals, parquet
 from rollbook.files.json_files import Placed
 from rollbook.files.tables import find_table
 from rollbook.files.text import DamagedError
-from rollbook.formats.conversations import exchange
-from rollbook.formats.drafts import Draft
-from rollbook.formats.source import Source, reading
-from rollbook.formats.values import integer, number, without
+from rollbook.formats.shared.conversations import exchange
+from rollbook.formats.shared.source import Draft, Source, reading
+from rollbook.formats.shared.values import integer, number, without
 from rollbook.records.episode import Episode, Turn
 from rollbook.records.run import TRAIN_SPLIT, Metric
 

@@ -8,11 +8,10 @@ from typing import Any
 from rollbook.analysis.summary import TERM_PREFIX
 from rollbook.files.json_files import read_records
 from rollbook.files.text import DamagedError
-from rollbook.formats.conversations import exchange
-from rollbook.formats.drafts import IMPORTED, Draft, Parts
 from rollbook.formats.hashing import short_id
-from rollbook.formats.source import Source, document
-from rollbook.formats.values import (
+from rollbook.formats.shared.conversations import exchange
+from rollbook.formats.shared.source import IMPORTED, Draft, Parts, Source, document
+from rollbook.formats.shared.values import (
     as_figure,
     flag,
     identifier,

@@ -3,10 +3,9 @@
 from typing import Any
 
 from rollbook.files.json_files import read_records
-from rollbook.formats import conversations
-from rollbook.formats.drafts import IMPORTED, Draft, Parts
-from rollbook.formats.source import Source
-from rollbook.formats.values import (
+from rollbook.formats.shared import conversations
+from rollbook.formats.shared.source import IMPORTED, Draft, Parts, Source
+from rollbook.formats.shared.values import (
     flag,
     identifier,
     integer,

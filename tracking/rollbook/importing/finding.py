@@ -11,7 +11,7 @@ from rollbook.errors import InputError
 from rollbook.files.text import DamagedError
 from rollbook.formats import evidence_folder, trl
 from rollbook.formats.detection import EVIDENCE, TRL, Format, UnknownFormatError, detect
-from rollbook.formats.source import Source
+from rollbook.formats.shared.source import Source
 
 # Within a folder, so that weights, pictures and code are not even opened.
 _ENDINGS = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".eval", ".parquet"}

@@ -8,9 +8,9 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rollbook.formats.conversations import new_messages, parsed, text_of
 from rollbook.formats.hashing import canonical
-from rollbook.formats.values import only, without
+from rollbook.formats.shared.conversations import new_messages, parsed, text_of
+from rollbook.formats.shared.values import only, without
 from rollbook.records.episode import Episode, Turn
 from rollbook.records.values import total
 from rollbook.redaction import MASK

@@ -5,8 +5,7 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
-from rollbook.formats.drafts import Draft
-from rollbook.formats.source import Source
+from rollbook.formats.shared.source import Draft, Source
 from rollbook.records.run import LATEST, Run
 from rollbook.records.values import plain
 from rollbook.redaction import redact, redact_settings

@@ -15,9 +15,8 @@ from typing import IO
 from rollbook.errors import InputError
 from rollbook.files.text import DamagedError
 from rollbook.formats.detection import Format
-from rollbook.formats.drafts import Draft
 from rollbook.formats.hashing import canonical, episode_content, short_id
-from rollbook.formats.source import Source, reading
+from rollbook.formats.shared.source import Draft, Source, reading
 from rollbook.records.episode import Episode
 from rollbook.redaction import redact
 

@@ -9,8 +9,8 @@ from typing import Any
 from rollbook.analysis.summary import Summary
 from rollbook.errors import first_line
 from rollbook.files.strict_json import strict_json
-from rollbook.formats.export_lines import episode_line
-from rollbook.formats.rollout_files_writer import STEMS, write_rollout_file
+from rollbook.formats.jsonl import episode_line
+from rollbook.formats.rollout_files import STEMS, write_rollout_file
 from rollbook.records.episode import Episode
 from rollbook.records.run import Run
 from rollbook.reports.timeline import without_history

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rollbook.analysis.summary import Summary
 from rollbook.errors import RollbookError
-from rollbook.formats.rollout_files_writer import file_name, write_rollout_file
+from rollbook.formats.rollout_files import file_name, write_rollout_file
 from rollbook.records.run import TRAINING, Metric, Run
 from rollbook.reports.evidence.repeats import repeated_step
 from rollbook.store import runs

@@ -11,7 +11,7 @@ from typing import Any, Never, Self
 
 from rollbook.analysis.summary import Summary
 from rollbook.errors import InputError, RollbookError, first_line
-from rollbook.formats.rollout_files_writer import STEMS
+from rollbook.formats.rollout_files import STEMS
 from rollbook.publish.publisher import Publisher
 from rollbook.records.episode import Episode
 from rollbook.records.run import Run, RunStatus, now

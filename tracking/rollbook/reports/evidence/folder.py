@@ -12,7 +12,7 @@ from rollbook.analysis.training import Training
 from rollbook.errors import InputError, RollbookError, first_line, writing_to
 from rollbook.files.strict_json import strict_json
 from rollbook.files.text import replacing
-from rollbook.formats.collector_file import collector_record
+from rollbook.formats.collector import collector_record
 from rollbook.reports.evidence import tables
 from rollbook.reports.evidence.metrics import before_after_metrics
 from rollbook.store.reader import read_episodes

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rollbook.formats.values import as_object, without
+from rollbook.formats.shared.values import as_object, without
 from rollbook.records.episode import Message, Turn
 from rollbook.rollout.policies.base import flat_prompt
 

@@ -4,6 +4,8 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,8 +16,9 @@ from rollbook.errors import InputError, RollbookError
 from rollbook.files.json_files import Document, Placed, TornError, read_document
 from rollbook.files.text import DamagedError
 from rollbook.formats.hashing import files_hash
-from rollbook.formats.values import as_object
-from rollbook.records.episode import describe_invalid
+from rollbook.formats.shared.values import as_object
+from rollbook.records.episode import Episode, describe_invalid
+from rollbook.records.run import Metric, Run
 
 T = TypeVar("T")
 _LONG_LISTS = ("episodes", "seeds", "samples", "reductions", "log_history")
@@ -113,3 +116,30 @@ def reading(place: object) -> Iterator[None]:
         raise DamagedError(f"{place} lacks {error}") from error
     except (ValueError, TypeError, AttributeError, IndexError, OverflowError) as error:
         raise DamagedError(f"{place} is not valid ({error!s:.200})") from error
+
+
+IMPORTED = "import"
+"""The kind of a run whose file does not tell how it was made."""
+
+
+@dataclass(eq=False)
+class Draft:
+    """A run as its file describes it. A reader may go on filling it until it has finished."""
+
+    run: Run
+    date: datetime | None = None
+    """When it was made, if the file says."""
+    metrics: list[Metric] = field(default_factory=list)
+    """Those logged at a step."""
+    claims: dict[str, Any] = field(default_factory=dict)
+    """The file's own summary, under our names."""
+    parent: "Draft | None" = None
+    stamp: Any = None
+    """What tells it from another run with the very same episodes."""
+    origin_id: str | None = None
+    """The run that the file was written from, if Rollbook wrote it."""
+    is_export: bool = False
+    """The record is complete, and is stored as it is."""
+
+
+Parts = Iterator[Draft | Episode]

@@ -1,0 +1,1 @@
+"""What the formats' readers share. No module here is a format."""
