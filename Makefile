@@ -1,18 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEV := --editable ".[dev,fusion,openenv,postgres,ray,train]"
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # The development install compiles nothing, since most of it is never imported. What is imported
 # must then be allowed to keep its bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo check test lint bench
 
 demo: .venv/.demo
 	$(BIN)/rollbook demo
 
+# Before each commit: the linters, and the tests that need no server, browser or model.
+check: lint
+	$(PYTEST) -m "not slow"
+
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(PYTEST)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -18,8 +18,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from benchmarks.common import ROLLBOOK, ROOT, hardware, timed
-from rollbook.api.evaluate import evaluate
-from rollbook.api.resume import resume
+from rollbook.api.evaluate import evaluate, resume
 from rollbook.errors import InputError
 from rollbook.publish.local import mlflow_environment
 from rollbook.records.episode import Episode

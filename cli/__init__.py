@@ -31,7 +31,7 @@ from .options import home_option
 def main(home: str | None) -> None:
     """Track language models that act in RL environments.
 
-    A RUN is a label (its newest run), label@step, an id or its beginning, or 'latest'.
+    RUN is a label (meaning its newest run), LABEL@STEP, a run id or a prefix of one, or 'latest'.
     """
 
 

@@ -8,7 +8,7 @@ from .options import echo_json, home_option, json_option, tell, warn
 
 _LEFT = {
     "running": "is still being written: copy again when it has ended",
-    "diverged": "went on in both places, and the database keeps its own: "
+    "diverged": "was changed in both places, and the database keeps its own version: "
     "to replace that, delete it there and copy again",
 }
 

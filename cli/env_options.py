@@ -1,4 +1,4 @@
-"""Options that say what is played, in an evaluation and a training alike."""
+"""Options for the environment, in an evaluation and a training alike."""
 
 from functools import partial
 

@@ -13,15 +13,15 @@ if TYPE_CHECKING:
     from rollbook.records.run import Run
     from rollbook.runs.results import RunResult
 
-_EPISODES_LISTED, _ROLLOUTS_LISTED = 20, 8
+EPISODES_LISTED, _ROLLOUTS_LISTED = 20, 8
 
 
 def runs_json(
     found: Iterable[tuple["Run", object]], trainings: Mapping[str, "Progress"]
 ) -> list[dict[str, Any]]:
     return [
-        run.as_dict() | {"summary": figures} | _progress(trainings.get(run.run_id))
-        for run, figures in found
+        run.as_dict() | {"summary": metrics} | _progress(trainings.get(run.run_id))
+        for run, metrics in found
     ]
 
 
@@ -63,7 +63,7 @@ def runs(limit: int | None, as_json: bool, home: str | None) -> None:
 def show(run: str, episode_id: int | None, as_json: bool, home: str | None) -> None:
     """Show a run's summary, or one of its episodes."""
     from rollbook.api.look import list_checkpoints, show_episode, show_run
-    from rollbook.reports.terminal import episodes_table, runs_table
+    from rollbook.reports.terminal import runs_table
     from rollbook.reports.transcript import transcript
     from rollbook.runs.results import list_progress
 
@@ -85,12 +85,19 @@ def show(run: str, episode_id: int | None, as_json: bool, home: str | None) -> N
         _show_training(result, progress, runs_table(checkpoints) if checkpoints else "")
         return
     click.echo(repr(result) + (f"\n\n{runs_table(checkpoints)}" if checkpoints else ""))
-    if count := result.summary.count("episode_count"):
-        click.echo("\n" + episodes_table(islice(result.numbered_episodes(), _EPISODES_LISTED)))
-        if count > _EPISODES_LISTED:
-            everything = f"SELECT * FROM episodes WHERE run_id = '{result.run_id}'"
-            click.echo(f'and {count - _EPISODES_LISTED:,} more: rollbook sql "{everything}"')
+    if result.summary.count("episode_count"):
+        click.echo()
+        echo_episodes(result, EPISODES_LISTED)
         click.echo(f"\nTo read one: rollbook show {result.run_id} --episode ID")
+
+
+def echo_episodes(result: "RunResult", limit: int) -> None:
+    from rollbook.reports.terminal import episodes_table
+
+    click.echo(episodes_table(islice(result.numbered_episodes(), limit)))
+    if (more := result.summary.count("episode_count") - limit) > 0:
+        everything = f"SELECT * FROM episodes WHERE run_id = '{result.run_id}'"
+        click.echo(f'and {more:,} more: rollbook sql "{everything}"')
 
 
 def _show_training(result: "RunResult", progress: "Progress", checkpoints: str) -> None:

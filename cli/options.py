@@ -1,5 +1,6 @@
 """Options that several commands share, and the two ways to print."""
 
+import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from rollbook.api.reporting import Reportable
 
 GATE_FAILED = 3
+# A shell pastes a completion unquoted, and a label can come from anyone's file.
+_SHELL_WORD = re.compile(r"\w[\w.+@/-]*")
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)
 
@@ -32,12 +35,20 @@ def _own_or_inherited(context: click.Context, _: click.Parameter, value: str | N
 
 
 def complete_run(context: click.Context, _: click.Parameter, beginning: str) -> list[str]:
-    try:
-        from rollbook.api.completion import run_names
+    """The labels that begin so, newest first, and after an @ the checkpoints too."""
+    from rollbook.settings import Home
+    from rollbook.store.database import Store
+    from rollbook.store.runs import list_runs
 
-        return run_names(beginning, context.params.get("home"))
+    try:
+        with Store(Home.locate(context.params.get("home"))) as store:
+            runs = list_runs(store)
     except Exception:  # a message would land in the middle of the line being typed
         return []
+    names = dict.fromkeys(
+        [*(run.name if "@" in beginning else run.label for run in runs), "latest"]
+    )
+    return [name for name in names if name.startswith(beginning) and _SHELL_WORD.fullmatch(name)]
 
 
 run_argument = partial(click.argument, shell_complete=complete_run)
@@ -46,7 +57,7 @@ home_option = click.option(
     metavar="DIR",
     callback=_own_or_inherited,
     shell_complete=click.Path(file_okay=False).shell_complete,
-    help="Where runs are kept.  [default: $ROLLBOOK_HOME, or .rollbook]",
+    help="The folder where runs are stored.  [default: $ROLLBOOK_HOME, or .rollbook]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
 mlflow_option = click.option(
@@ -55,7 +66,7 @@ mlflow_option = click.option(
     is_flag=True,
     flag_value=False,
     default=True,
-    help="Leave publishing to 'rollbook sync'.",
+    help="Do not publish to MLflow. 'rollbook sync' can do that later.",
 )
 output_option = click.option(
     "--output",
@@ -84,7 +95,7 @@ def echo_json(value: Any) -> None:
 
 
 def tell(message: str) -> None:
-    """A word to the person, which a pipe does not get."""
+    """Print to stderr, so that a pipe gets only results."""
     click.echo(message, err=True)
 
 

@@ -1,4 +1,4 @@
-"""Commands that play episodes."""
+"""Commands that run episodes."""
 
 import sys
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .env_options import env_option, max_steps_option, mode_option, task_options
+from .look import EPISODES_LISTED, echo_episodes
 from .options import (
     PATH,
     combine,
@@ -24,31 +25,29 @@ from .options import (
 if TYPE_CHECKING:
     from rollbook.runs.results import RunResult
 
-_MAX_EPISODES_WITH_STEPS = 10
+_MAX_EPISODES_WITH_STEPS, _MAX_STEPS = 10, 200
 
 seed_option = click.option("--seed", type=int, default=0, show_default=True, help="The seed.")
 seeds_option = click.option(
     "--seeds",
     default="0,1,2",
     show_default=True,
-    help="Seeds and ranges, as in 0-99,200. A repeat is a further sample.",
+    help="Seeds and ranges, as in 0-99,200. A repeated seed is another sample of it.",
 )
 workers_option = click.option(
-    "--workers", type=int, help="Episodes played at once.  [default: 4 to 32, by the machine]"
+    "--workers", type=int, help="Episodes to run at once.  [default: 4 to 32, by the machine]"
 )
 ray_option = click.option(
-    "--ray", metavar="ADDRESS", help="Play on a running Ray cluster: HOST:PORT, ray://... or auto."
+    "--ray", metavar="ADDRESS", help="Run on an existing Ray cluster: HOST:PORT, ray://... or auto."
 )
 environment_options = combine(env_option(default="stellarator", show_default=True), task_options)
 plan_options = combine(
     click.option("--action-plan-file", type=PATH, help="A JSON list of actions."),
-    click.option(
-        "--completion-file", type=PATH, help="A model's answer, used if there is no plan file."
-    ),
-    click.option("--label", help="The run's name.  [default: the command's]"),
+    click.option("--completion-file", type=PATH, help="A model's completion that holds the plan."),
+    click.option("--label", help="The run's name.  [default: the command's name]"),
 )
 printing_options = combine(
-    click.option("--verbose", is_flag=True, help="Print the steps even of many episodes."),
+    click.option("--verbose", is_flag=True, help="Print every episode, with its steps."),
     json_option,
     mlflow_option,
     home_option,
@@ -80,9 +79,9 @@ output_options = combine(
     help="Seconds allowed for a completion, retries included.  "
     "[default: 600 for a command or a server, otherwise no limit]",
 )
-@click.option("--temperature", type=float, help="For sampling; 0 is greedy.")
-@click.option("--top-p", type=float, help="For nucleus sampling.")
-@click.option("--max-tokens", type=int, help="The longest completion allowed.")
+@click.option("--temperature", type=float, help="Sampling temperature; 0 is greedy.")
+@click.option("--top-p", type=float, help="Probability mass for nucleus sampling.")
+@click.option("--max-tokens", type=int, help="The most tokens that one completion may have.")
 @click.option("--label", default="model", show_default=True, help="The run's name.")
 @click.option("--checkpoint-step", type=int, help="The training step of the model under test.")
 @ray_option
@@ -91,25 +90,29 @@ def evaluate(verbose: bool, as_json: bool, **options: Any) -> None:
     """Evaluate a model, and record the run."""
     from rollbook.api.evaluate import evaluate
 
-    _play_and_report(partial(evaluate, **options), verbose, as_json)
+    _run_and_report(partial(evaluate, **options), verbose, as_json)
 
 
 @click.command()
 @run_argument("run")
-@click.option("--retry-errors", is_flag=True, help="Also play again the episodes that errored.")
-@click.option("--completion-command", metavar="COMMAND", help="Again, if a key in it was masked.")
-@click.option("--policy", help="Again, if the record cannot make it.")
-@click.option("--env", help="Again, if the record cannot make it.")
-@click.option("--workers", type=int, help="Episodes played at once.  [default: as before]")
+@click.option("--retry-errors", is_flag=True, help="Also rerun the episodes that errored.")
+@click.option(
+    "--completion-command",
+    metavar="COMMAND",
+    help="Pass the command again if a secret in it was masked.",
+)
+@click.option("--policy", help="Pass the policy again if it could not be saved with the run.")
+@click.option("--env", help="Pass the environment again if it could not be saved with the run.")
+@click.option("--workers", type=int, help="Episodes to run at once.  [default: as before]")
 @click.option("--timeout", type=float, help="Seconds for a completion.  [default: as before]")
 @ray_option
 @click.option("--output-dir", type=PATH, help="Where the JSON file goes.  [default: as before]")
 @printing_options
 def resume(verbose: bool, as_json: bool, **options: Any) -> None:
-    """Play the episodes that a run still lacks."""
-    from rollbook.api.resume import resume
+    """Continue an interrupted run."""
+    from rollbook.api.evaluate import resume
 
-    _play_and_report(partial(resume, **options), verbose, as_json)
+    _run_and_report(partial(resume, **options), verbose, as_json)
 
 
 @click.command()
@@ -137,10 +140,10 @@ def prompt(output_file: Path | None, **options: Any) -> None:
 @environment_options
 @output_options
 def replay(seed: int, verbose: bool, as_json: bool, **options: Any) -> None:
-    """Play the plan in a file on one seed."""
+    """Run the plan in a file on one seed."""
     from rollbook.api.evaluate import replay_plan
 
-    _play_and_report(partial(replay_plan, "replay", seeds=seed, **options), verbose, as_json)
+    _run_and_report(partial(replay_plan, "replay", seeds=seed, **options), verbose, as_json)
 
 
 @click.command()
@@ -150,17 +153,17 @@ def replay(seed: int, verbose: bool, as_json: bool, **options: Any) -> None:
 @workers_option
 @output_options
 def monitor(verbose: bool, as_json: bool, **options: Any) -> None:
-    """Play the plan in a file on several seeds."""
+    """Run the plan in a file on several seeds."""
     from rollbook.api.evaluate import replay_plan
 
-    _play_and_report(partial(replay_plan, "monitor", **options), verbose, as_json)
+    _run_and_report(partial(replay_plan, "monitor", **options), verbose, as_json)
 
 
-def _play_and_report(play: Callable[[], "RunResult"], verbose: bool, as_json: bool) -> None:
+def _run_and_report(run: Callable[[], "RunResult"], verbose: bool, as_json: bool) -> None:
     with redirect_stdout(sys.stderr):  # a user's own code may print, and stdout is for results
-        result = play()
+        result = run()
 
-    from rollbook.reports import terminal, transcript
+    from rollbook.reports import transcript
     from rollbook.text import one_line
 
     count, errors = map(result.summary.count, ("episode_count", "error_episode_count"))
@@ -168,13 +171,16 @@ def _play_and_report(play: Callable[[], "RunResult"], verbose: bool, as_json: bo
         echo_json(result.as_dict())
     else:
         click.echo(f"{result.file}\n{result!r}\n")
-        if verbose or count <= _MAX_EPISODES_WITH_STEPS:
+        # The stellarator's output is a fixed format, which lists every episode.
+        is_fixed = result.run.env == "stellarator"
+        is_short = is_fixed or count * (result.metrics["mean_n_steps"] or 0) <= _MAX_STEPS
+        if verbose or (is_short and count <= _MAX_EPISODES_WITH_STEPS):
             for numbered in result.numbered_episodes():
                 click.echo(transcript.episode_steps(*numbered))
         else:
-            click.echo(terminal.episodes_table(result.numbered_episodes()))
+            echo_episodes(result, count if is_fixed else EPISODES_LISTED)
     if errors:
         reason = next(episode.error for episode in result.episodes() if episode.error)
         tell(f"Error: {errors} of {count} episodes errored. The first: {one_line(reason, 300)}")
-        tell(f"'rollbook resume {result.run_id} --retry-errors' plays them again.")
+        tell(f"'rollbook resume {result.run_id} --retry-errors' reruns them.")
         sys.exit(1)

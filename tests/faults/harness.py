@@ -30,7 +30,7 @@ from tests.toys import add_one
 
 _FORKS = multiprocessing.get_context("forkserver")
 PRELOADED = [
-    *(__name__, "rollbook.api.evaluate", "rollbook.api.resume", "alembic.command", "psycopg"),
+    *(__name__, "rollbook.api.evaluate", "rollbook.runs.resuming", "alembic.command", "psycopg"),
     "tests.faults.process_faults",
     *("tqdm", "filelock", "sqlalchemy.dialects.postgresql", "sqlalchemy.dialects.sqlite"),
 ]

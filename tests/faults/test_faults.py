@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import rollbook
-from rollbook.api.resume import resume
+from rollbook.api.evaluate import resume
 from rollbook.api.sync import sync
 from rollbook.publish.publisher import Publisher, PublishError
 from rollbook.settings import Home

@@ -2,11 +2,10 @@ from .api.audit import audit as audit
 from .api.collect import collect_episode as collect_episode
 from .api.compare import compare as compare
 from .api.evaluate import evaluate as evaluate
+from .api.evaluate import resume as resume
 from .api.evidence import evidence as evidence
 from .api.imports import import_runs as import_runs
-from .api.own_loop import start_run as start_run
 from .api.query import query as query
-from .api.resume import resume as resume
 from .errors import InputError as InputError
 from .errors import RollbookError as RollbookError
 from .errors import require_extra as require_extra
@@ -21,6 +20,7 @@ from .rollout.environment import Start as Start
 from .rollout.environment import Transition as Transition
 from .rollout.json_search import find_json as find_json
 from .rollout.policies.base import flat_prompt as flat_prompt
+from .runs.active import start_run as start_run
 from .training.active import start_training as start_training
 from .training.command import train as train
 from .training.trl.inputs import grpo_inputs as grpo_inputs

@@ -89,3 +89,21 @@ def test_a_run_records_the_commit_and_whether_it_was_clean():
 def test_every_public_name_is_there_and_documented():
     assert all(getattr(rollbook, name).__doc__ for name in rollbook.__all__)
     assert not hasattr(rollbook, "nothing")
+
+
+def test_an_evaluation_logs_metrics_as_a_training_does():
+    with rollbook.start_run("own", mlflow=False) as run:
+        run.log_episode({"task": "a", "total_reward": 1})
+        run.log_metrics(0, {"tokens_per_s": np.float32(2.5), "unknown": None})
+        with pytest.raises(rollbook.InputError, match="give a step and a dictionary"):
+            run.log_metrics({"loss": 1}, 3)
+        with pytest.raises(rollbook.InputError, match="give a number, or None"):
+            run.log_metrics(1, {"loss": "low"})
+    logged = rollbook.query("SELECT name, step, value FROM metrics WHERE step IS NOT NULL")
+    assert sorted(tuple(row.values()) for row in logged) == [
+        ("tokens_per_s", 0, 2.5),
+        ("unknown", 0, None),
+    ]
+    assert run.finish().metrics["mean_total_reward"] == 1
+    with pytest.raises(rollbook.InputError, match="is finished"):
+        run.log_metrics(1, {"loss": 1})

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from rollbook import InputError, evaluate, query
-from rollbook.api.evaluate import replay_plan
-from rollbook.api.resume import resume
+from rollbook.api.evaluate import replay_plan, resume
 from rollbook.rollout.fingerprint import fingerprint
 from rollbook.settings import Home
 from rollbook.store.database import Store
@@ -88,7 +87,7 @@ def test_a_changed_environment_is_refused(monkeypatch):
     with pytest.raises(InputError, match=r"Moody, not tests\.toys:Counter"):
         go_on(env=Counter)
     monkeypatch.setattr(Moody, "version", "2")
-    with pytest.raises(InputError, match=r"played version 1 .* this is version 2"):
+    with pytest.raises(InputError, match=r"used version 1 .* this is version 2"):
         go_on()
     assert query("SELECT status FROM runs") == [{"status": "interrupted"}]
 
@@ -175,9 +174,9 @@ def test_a_plan_goes_on_without_its_file(kind, seeds):
     ("fields", "words"),
     [
         ({"kind": "train"}, "resume_from_checkpoint"),
-        ({"kind": "log"}, "no plan to resume"),
-        ({"kind": "import"}, "no plan to resume"),
-        ({"checkpoint_step": 5}, "name one of them"),
+        ({"kind": "log"}, "cannot be resumed"),
+        ({"kind": "import"}, "cannot be resumed"),
+        ({"checkpoint_step": 5}, "name one checkpoint"),
     ],
 )
 def test_a_run_without_a_plan_is_explained(fields, words):
@@ -207,5 +206,5 @@ def test_a_run_is_not_sent_to_another_server_for_want_of_a_variable():
     with Store(Home.locate(), write=True) as store:
         asked_a_server = {"policy": "openai:m", "params": {"base_url": "http://ours/v1"}}
         update_run(store, find_run(store, "latest"), **asked_a_server)
-    with pytest.raises(InputError, match="asked the server at http://ours/v1"):
+    with pytest.raises(InputError, match="used the server at http://ours/v1"):
         go_on()

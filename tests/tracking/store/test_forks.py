@@ -97,7 +97,7 @@ def test_a_child_is_refused_once_the_parent_has_finished(home):
 def test_nobody_adds_an_episode_between_the_summary_and_the_end(home):
     with start_run("run", mlflow=False) as run:
         run.log_episode({"task": "a"})
-        run._recording.store.stop_taking_episodes()
+        run._writer.store.stop_taking_episodes()
         assert isinstance(in_child(lambda: run.log_episode({"task": "child"}))(), InputError)
         with pytest.raises(InputError, match="is finished"):
             run.log_episode({"task": "thread"})

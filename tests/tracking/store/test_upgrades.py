@@ -12,8 +12,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from rollbook import Episode, RollbookError, query
+from rollbook.api.evaluate import resume
 from rollbook.api.look import list_runs, show_run
-from rollbook.api.resume import resume
 from rollbook.store import schema, tables
 from rollbook.store.database import Store
 from rollbook.store.query import VIEWS

@@ -38,7 +38,7 @@ def collect_episode(
     max_steps: int | None = None,
     mode: Mode | None = None,
 ) -> Episode:
-    """Play one episode and return it, without storing it.
+    """Run one episode and return it, without storing it.
 
     `prompt_fn(messages)` makes the prompt string, as a tokenizer's chat template does, and
     `generate_fn(prompt, config)` returns the completion. If either of them or the environment
@@ -63,7 +63,7 @@ def first_prompt(env: EnvLike, seed: int, **options: Any) -> dict[str, Any]:
             raise
         except Exception as error:
             reason = describe_failure(error)
-            raise RollbookError(f"the environment could not begin ({reason})") from error
+            raise RollbookError(f"the environment could not be reset ({reason})") from error
         state = observation if isinstance(observation, dict) else {}
         return {
             "created_at_utc": now().isoformat(timespec="seconds"),

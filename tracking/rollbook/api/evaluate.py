@@ -1,4 +1,4 @@
-"""Rollouts that become runs: `evaluate`, and `replay` and `monitor` for a plan in a file."""
+"""`evaluate` and `resume`, and `replay` and `monitor` for a plan in a file."""
 
 import logging
 from collections.abc import Iterable
@@ -13,8 +13,8 @@ from rollbook.rollout.environment import Mode
 from rollbook.rollout.loading import EnvLike, PolicyLike, load_env
 from rollbook.rollout.policies.function import FunctionPolicy
 from rollbook.rollout.settings import RolloutSettings
-from rollbook.runs.config import Given, Players
-from rollbook.runs.rollouts import play_run, usable_folder
+from rollbook.runs.config import PolicyConfig, RunConfig
+from rollbook.runs.rollouts import Evaluation
 from rollbook.settings import Home, StrPath
 
 if TYPE_CHECKING:
@@ -48,14 +48,14 @@ def evaluate(
     home: StrPath | None = None,
     mlflow: bool = True,
 ) -> "RunResult":
-    """Play a policy on an environment's seeds, store the episodes and publish the run.
+    """Run a policy on an environment's seeds, store the episodes and publish the run.
 
-    `env` is a name as for `--env`, an `Environment` class or factory, or one instance, which one
-    worker then plays. `policy` is a name as for `--policy`, or a function from the messages to
+    `env` is a name as for `--env`, an `Environment` class or factory, or one instance, which limits
+    the run to one worker. `policy` is a name as for `--policy`, or a function from the messages to
     the completion. The other arguments are the options of `rollbook evaluate`.
     """
     if (policy is None) == (completion_command is None):
-        raise InputError("say who plays: give either --completion-command or --policy")
+        raise InputError("give the policy to evaluate: either --completion-command or --policy")
     run = new_run(label, "evaluate", checkpoint_step)
     source = load_env(env)
     with source.open() as instance:
@@ -73,10 +73,41 @@ def evaluate(
             top_p=top_p,
             max_tokens=max_tokens,
         )
-        given = Given(env, policy, completion_command, ray)
-        players = Players(source, given.load_policy(instance, settings), settings, given)
+        config = PolicyConfig(policy, completion_command, ray)
+        evaluation = Evaluation(source, config.load(instance, settings), settings, env, config)
         run = run.model_copy(update=source.describe(instance, scenario))
-    return _record(run, players, output_dir, home, mlflow)
+    return _start(run, evaluation, Home.locate(home), mlflow, output_dir)
+
+
+def resume(
+    run: "str | RunResult",
+    policy: PolicyLike | None = None,
+    *,
+    completion_command: str | None = None,
+    env: EnvLike | None = None,
+    retry_errors: bool = False,
+    workers: int | None = None,
+    timeout: float | None = None,
+    ray: str | None = None,
+    output_dir: StrPath | None = None,
+    home: StrPath | None = None,
+    mlflow: bool = True,
+) -> "RunResult":
+    """Run the episodes that a run lacks, and with `retry_errors` those that errored.
+
+    Pass `policy`, `completion_command` or `env` again if it could not be saved with the run: a
+    Python object, or a name with a masked key. It must be the same as before.
+    """
+    from rollbook.runs.results import locate_runs
+    from rollbook.runs.resuming import resume_run
+
+    if policy is not None and completion_command is not None:
+        raise InputError("give either --completion-command or --policy, as the run had")
+    place, [reference] = locate_runs([run], home)
+    config = RunConfig(place, mlflow, None if output_dir is None else Path(output_dir))
+    again = PolicyConfig(policy, completion_command, ray)
+    changes = {"workers": workers, "timeout": timeout}
+    return resume_run(reference, env, again, config, changes, retry_errors)
 
 
 def replay_plan(
@@ -91,10 +122,10 @@ def replay_plan(
     mlflow: bool,
     **options: Any,
 ) -> "RunResult":
-    """Play the plan in a file: on one seed for `replay`, on several for `monitor`."""
+    """Run the plan in a file: on one seed for `replay`, on several for `monitor`."""
     path = action_plan_file or completion_file
     if path is None:
-        raise InputError("say what to play: give --action-plan-file or --completion-file")
+        raise InputError("give the plan to run: --action-plan-file or --completion-file")
     text = read_text(path, "--action-plan-file" if action_plan_file else "--completion-file")
     source = load_env(env)
     with source.open() as instance:
@@ -112,21 +143,18 @@ def replay_plan(
         log.warning("left out of the plan in %s: %s", path, problems)
     run = new_run(kind if label is None else label, kind).model_copy(update=facts)
     run.params = {"source": str(path), "actions": list(plan.actions)}
-    players = Players(
-        source, FunctionPolicy(lambda: text, f"file:{path}"), settings, Given(env, None)
-    )
-    return _record(run, players, output_dir, home, mlflow, text)
+    evaluation = Evaluation(source, FunctionPolicy(lambda: text, f"file:{path}"), settings, env)
+    return _start(run, evaluation, Home.locate(home), mlflow, output_dir, text)
 
 
-def _record(
+def _start(
     run: Run,
-    players: Players,
-    output_dir: StrPath | None,
-    home: StrPath | None,
+    evaluation: Evaluation,
+    home: Home,
     mlflow: bool,
+    output_dir: StrPath | None,
     text: str | None = None,
 ) -> "RunResult":
-    with closing(players.policy):
-        place, folder = Home.locate(home), usable_folder(output_dir)
-        recipe = players.recipe(folder, text)
-        return play_run(players.described(run), players, recipe, place, folder, mlflow)
+    with closing(evaluation.policy):
+        config = RunConfig.check(home, mlflow, output_dir)
+        return evaluation.start(run, config, evaluation.resume_plan(config, text))

@@ -12,13 +12,13 @@ from rollbook.store.reader import find_episode
 def list_runs(
     home: StrPath | None = None, limit: int | None = None
 ) -> list[tuple[Run, dict[str, float | None]]]:
-    """The newest runs with their summaries' figures."""
+    """The newest runs with their summary metrics."""
     try:
         store = Store(Home.locate(home))
     except NoStoreError:
         return []
     with store:
-        return [(run, _figures(store, run)) for run in runs.list_runs(store, limit=limit)]
+        return [(run, _summary_metrics(store, run)) for run in runs.list_runs(store, limit=limit)]
 
 
 def show_run(reference: str, home: StrPath | None = None) -> RunResult:
@@ -29,7 +29,9 @@ def show_run(reference: str, home: StrPath | None = None) -> RunResult:
 
 def list_checkpoints(result: RunResult) -> list[tuple[Run, dict[str, float | None]]]:
     with Store(result.home) as store:
-        return [(run, _figures(store, run)) for run in runs.list_checkpoints(store, result.run)]
+        return [
+            (run, _summary_metrics(store, run)) for run in runs.list_checkpoints(store, result.run)
+        ]
 
 
 def show_episode(reference: str, episode_id: int, home: StrPath | None = None) -> Episode:
@@ -38,9 +40,9 @@ def show_episode(reference: str, episode_id: int, home: StrPath | None = None) -
         return find_episode(store, run.run_id, episode_id)
 
 
-def _figures(store: Store, run: Run) -> dict[str, float | None]:
+def _summary_metrics(store: Store, run: Run) -> dict[str, float | None]:
     stored = [] if run.status == "running" else runs.read_metrics(store, run.run_id)
-    figures = {name: value for name, value, step in stored if step is None}
-    if not figures and run.status in ("running", "interrupted"):  # it never got to store them
+    metrics = {name: value for name, value, step in stored if step is None}
+    if not metrics and run.status in ("running", "interrupted"):  # it never got to store them
         return summarize_run(store, run).metrics
-    return figures
+    return metrics

@@ -9,15 +9,12 @@ from rollbook.analysis.summary import Summary
 from rollbook.errors import InputError, RollbookError
 from rollbook.formats.hashing import short_id
 from rollbook.importing.staging import Staged
-from rollbook.records.run import CHECKPOINTS, Run
-from rollbook.runs.finishing import store_summary
-from rollbook.runs.results import summarize_run
+from rollbook.records.run import Run
+from rollbook.runs.writer import RunWriter
 from rollbook.settings import Home
 from rollbook.store import runs
 from rollbook.store.database import Store
-from rollbook.store.episodes import add_episodes
-from rollbook.store.rollback import roll_back_run
-from rollbook.store.run_store import RunStore
+from rollbook.store.deletion import roll_back_run
 
 # In a run's provenance until its last write, so that the next import knows a killed one.
 _UNFINISHED = "unfinished_import"
@@ -101,30 +98,23 @@ class Writer:
             "finished_at": None,
             "provenance": record.provenance | {_UNFINISHED: True},
         }
-        with RunStore(self._home) as store:
-            begun = store.begin(record.model_copy(update=unfinished))
-            self._begun.append(begun)
-            run = record.model_copy(update={"parent_run_id": begun.parent_run_id})
+        with RunWriter(record.model_copy(update=unfinished), self._home, imported=True) as writer:
+            self._begun.append(writer.run)
+            run = record.model_copy(update={"parent_run_id": writer.run.parent_run_id})
             positions = count()
             for batch in staged.batches():
-                add_episodes(store, run.run_id, [(next(positions), one) for one in batch])
+                writer.add([(next(positions), episode) for episode in batch])
                 self._tick(len(batch))
             metrics = staged.draft.metrics
             for start in range(0, len(metrics), _METRICS_AT_ONCE):
-                runs.log_metrics(store, run.run_id, metrics[start : start + _METRICS_AT_ONCE])
+                writer.log_metrics(metrics[start : start + _METRICS_AT_ONCE])
             for other in others:
                 if other.run.parent_run_id == run.run_id:
                     self._write(other, others)
-            summary = summarize_run(store, run)
-            # An exported parent brings the chart of its checkpoints along.
-            is_charted = staged.draft.is_export and any(
-                other.run.run_id == run.parent_run_id for other in others
-            )
-            if run.kind != CHECKPOINTS:
-                alone = run.model_copy(update={"parent_run_id": None})
-                store_summary(store, alone if is_charted else run, summary)
-            store.end(run.model_dump(include=set(unfinished)))
-        self.written[run.run_id] = run, summary
+            # An exported parent already has its checkpoints' metrics.
+            has_parent = any(other.run.run_id == run.parent_run_id for other in others)
+            writer.finish(run, update_parent=not (staged.draft.is_export and has_parent))
+        self.written[run.run_id] = run, writer.result.summary
 
 
 def _clear_killed(store: Store, run_id: str) -> None:

@@ -18,7 +18,7 @@ CHECKPOINTS = "checkpoints"
 TRAINING = "train"
 """The kind of a run whose episodes are a trainer's rollouts, and whose children evaluate it."""
 ROLLOUT_KINDS = ("evaluate", "replay", "monitor")
-"""The kinds of run that play a plan of seeds, and so can be resumed."""
+"""The kinds of run that roll out a list of seeds, and so can be resumed."""
 TRAIN_SPLIT, EVAL_SPLIT = "train", "eval"
 """A training's rollouts: those that it learnt from, and those of the trainer's own evaluation."""
 
@@ -52,7 +52,7 @@ class Run(BaseModel):
     error: str | None = None
     """Why a failed run stopped."""
     parent_run_id: str | None = None
-    """The training, or row of checkpoints, that this evaluation belongs to."""
+    """The training, or checkpoint series, that this evaluation belongs to."""
     checkpoint_step: int | None = None
     checkpoint_path: str | None = None
     """Where the weights that were evaluated are saved."""
@@ -91,7 +91,7 @@ def parents_first(runs: Iterable[Run]) -> list[Run]:
 
 
 class Metric(NamedTuple):
-    """One figure of a run: at a training step, or with no step if it sums up the whole run."""
+    """One metric of a run: at a training step, or with no step if it sums up the whole run."""
 
     name: str
     value: float | None

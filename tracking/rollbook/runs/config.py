@@ -1,81 +1,52 @@
-"""Who plays a run's episodes and where, and the recipe from which `resume` makes them again."""
+"""The settings of an evaluation: its policy, where its results go, and what `resume` needs."""
 
 import re
-from collections.abc import Callable, Iterable
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel
 
-from rollbook.errors import require_extra
+from rollbook.errors import require_extra, writing_to
 from rollbook.records.run import Run
-from rollbook.redaction import MASK, redact
+from rollbook.redaction import MASK
 from rollbook.rollout.environment import Environment
-from rollbook.rollout.loading import EnvLike, EnvSource, PolicyLike, is_named, load_policy
+from rollbook.rollout.loading import PolicyLike, load_policy
 from rollbook.rollout.policies.base import Policy, Reply, Request
 from rollbook.rollout.policies.command import CommandPolicy
-from rollbook.rollout.seeds import format_seeds, parse_seeds
+from rollbook.rollout.seeds import parse_seeds
 from rollbook.rollout.settings import RolloutSettings
-from rollbook.rollout.workers import Finished, Job, run_episodes
-
-
-class Recipe(BaseModel):
-    """What a run's record does not say, or says only as masked."""
-
-    settings: dict[str, Any]
-    env_is_named: bool
-    """Whether the record's name for it is enough to make it again."""
-    policy_is_named: bool
-    fingerprint: str | None = None
-    env_fingerprint: str | None = None
-    text: str | None = None
-    """The plan that `replay` or `monitor` plays."""
-    directory: str | None = None
-    output_dir: str | None = None
-
-    @classmethod
-    def of_stored(cls, run: Run, plan: dict[str, Any]) -> Self:
-        """A run from before recipes were kept has only its record to go by."""
-        if plan:
-            return cls(**plan)
-        env, policy = (
-            not re.search(rf"{re.escape(MASK)}|^__main__:|<(locals|lambda)>", name or "")
-            for name in (run.env, run.policy)
-        )
-        settings = {k: v for k, v in run.params.items() if k in RolloutSettings.model_fields}
-        return cls(settings=settings, env_is_named=env, policy_is_named=policy)
-
-    def seeds(self) -> list[int]:
-        return parse_seeds(self.settings["seeds"])
+from rollbook.settings import Home, StrPath
 
 
 @dataclass(frozen=True)
-class Given:
-    """The environment and the policy as the user gave them, which is how Ray's workers get them."""
+class PolicyConfig:
+    """The policy as the user gave it, which is also how Ray's workers get it."""
 
-    env: EnvLike
-    policy: PolicyLike | None
+    policy: PolicyLike | None = None
     command: str | None = None
     ray: str | None = None
+    """The address of the cluster to run it on."""
+    directory: Path | None = None
+    """Where a resumed run began. Its modules, models and files were named from there."""
 
-    def load_policy(
-        self, env: Environment, settings: RolloutSettings, directory: Path | None = None
-    ) -> Policy:
+    def load(self, env: Environment, settings: RolloutSettings) -> Policy:
         if self.ray is not None:
             require_extra("ray", "ray", "--ray")
             from rollbook.rollout.ray_workers import check_address
 
             check_address(self.ray)
             if isinstance(self.policy, str) and self.policy.startswith("hf:"):
-                return _OnTheCluster(self.policy)
+                return _RemoteModel(self.policy)
         if self.policy is None:
-            return CommandPolicy(str(self.command), settings.sampling, settings.timeout, directory)
+            command = str(self.command)
+            return CommandPolicy(command, settings.sampling, settings.timeout, self.directory)
         return load_policy(self.policy, env, settings)
 
 
-class _OnTheCluster(Policy):
-    """Stands in the record for a model that only the workers load."""
+class _RemoteModel(Policy):
+    """Names a model that only Ray's workers load."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -85,52 +56,52 @@ class _OnTheCluster(Policy):
 
 
 @dataclass(frozen=True)
-class Players:
-    source: EnvSource
-    policy: Policy
-    settings: RolloutSettings
-    given: Given | None = None
-    directory: Path | None = None
-    """Where the run began, if that is not here."""
+class RunConfig:
+    """Where a run's results go."""
+
+    home: Home
+    mlflow: bool = False
+    output_dir: Path | None = None
+
+    @classmethod
+    def check(cls, home: Home, mlflow: bool, output_dir: StrPath | None) -> Self:
+        """Refuse a folder that cannot be written now, and not after hours of rollouts."""
+        if output_dir is None:
+            return cls(home, mlflow)
+        folder = Path(output_dir)
+        with writing_to(folder, "--output-dir"):
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        return cls(home, mlflow, folder)
+
+
+class ResumePlan(BaseModel):
+    """What `resume` needs beyond the stored run. It is stored, so its fields keep their names."""
+
+    settings: dict[str, Any]
+    env_is_named: bool
+    """Whether the environment can be loaded again from the name that the run stores."""
+    policy_is_named: bool
+    fingerprint: str | None = None
+    """Of the policy."""
+    env_fingerprint: str | None = None
+    text: str | None = None
+    """The completion that `replay` or `monitor` gives on every seed."""
+    directory: str | None = None
+    output_dir: str | None = None
+
+    @classmethod
+    def of_stored(cls, run: Run, plan: dict[str, Any]) -> Self:
+        """A run of schema 0001 has an empty plan, and its parameters stand in for it."""
+        if plan:
+            return cls(**plan)
+        env, policy = (
+            not re.search(rf"{re.escape(MASK)}|^__main__:|<(locals|lambda)>", name or "")
+            for name in (run.env, run.policy)
+        )
+        settings = {k: v for k, v in run.params.items() if k in RolloutSettings.model_fields}
+        return cls(settings=settings, env_is_named=env, policy_is_named=policy)
 
     @property
-    def ray(self) -> str | None:
-        return self.given.ray if self.given else None
-
-    def play(self, jobs: Iterable[Job], keep: Callable[[list[Finished]], None]) -> None:
-        given, settings = self.given, self.settings
-        if given is None or given.ray is None:
-            run_episodes(self.source, self.policy, jobs, settings.worker_count(self.policy), keep)
-            return
-        from rollbook.rollout.ray_workers import run_on_ray
-
-        cast = (given.env, given.policy, given.command)
-        run_on_ray(given.ray, *cast, settings, jobs, keep, directory=self.directory)
-
-    def described(self, run: Run) -> Run:
-        params = run.params | self.settings.as_params(self.policy)
-        if self.ray is not None and self.settings.workers is None:
-            del params["workers"]  # the cluster's size decides
-        return run.model_copy(update={"policy": self.policy.name, "params": params})
-
-    def recipe(self, output_dir: Path | None, text: str | None = None) -> Recipe:
-        assert self.given
-        given, settings = self.given, self.settings
-        # A cluster's number of workers would swamp one machine.
-        left_out = {"seeds"} if self.ray is None else {"seeds", "workers"}
-        return Recipe(
-            settings=settings.model_dump(exclude=left_out)
-            | {"seeds": format_seeds(settings.seeds)},
-            env_is_named=_is_rebuilt(given.env, self.source.name),
-            policy_is_named=text is not None
-            or _is_rebuilt(given.policy or given.command, self.policy.name),
-            fingerprint=self.policy.fingerprint(),
-            env_fingerprint=self.source.fingerprint(),
-            text=text,
-            directory=str(Path.cwd()),
-            output_dir=str(output_dir.resolve()) if output_dir else None,
-        )
-
-
-def _is_rebuilt(given: object, name: str) -> bool:
-    return is_named(given) and redact(name) == name
+    def episode_count(self) -> int:
+        return len(parse_seeds(self.settings["seeds"])) * int(self.settings["samples"])

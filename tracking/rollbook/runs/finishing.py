@@ -1,4 +1,4 @@
-"""What follows a run's last episode: its summary in the store, its file, and MLflow."""
+"""What follows a run's last episode: its summary in the store, and its JSON file."""
 
 import logging
 import shutil
@@ -18,14 +18,13 @@ from rollbook.store.families import with_checkpoints
 log = logging.getLogger("rollbook")
 
 
-def store_summary(store: Store, run: Run, summary: Summary) -> None:
-    figures = summary.metrics.items()
-    runs.log_metrics(store, run.run_id, [Metric(*figure) for figure in figures])
-    if run.parent_run_id and run.status == "finished":
-        _chart_in_parent(store, run, summary)
+def store_summary(store: Store, run: Run, summary: Summary, *, update_parent: bool = True) -> None:
+    runs.log_metrics(store, run.run_id, [Metric(*metric) for metric in summary.metrics.items()])
+    if update_parent and run.parent_run_id and run.status == "finished":
+        _log_in_parent(store, run, summary)
 
 
-def _chart_in_parent(store: Store, run: Run, summary: Summary) -> None:
+def _log_in_parent(store: Store, run: Run, summary: Summary) -> None:
     """Of several evaluations of one step, the parent has the newest one's metrics and no others."""
     parent, step = runs.find_run(store, str(run.parent_run_id)), run.checkpoint_step
     others = [

@@ -53,7 +53,7 @@ class RunResult:
 
     @property
     def metrics(self) -> dict[str, float | None]:
-        """The summary's figures, by their names in MLflow and in the `metrics` view."""
+        """The summary's metrics, by their names in MLflow and in the `metrics` view."""
         return self.summary.metrics
 
     def episodes(self) -> Iterator[Episode]:

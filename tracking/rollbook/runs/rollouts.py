@@ -1,28 +1,135 @@
-"""Playing a run's episodes into the store."""
+"""Rolling out a policy in an environment, into a run."""
 
 import logging
 import shlex
-import tempfile
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rollbook.errors import RollbookError, writing_to
+from rollbook.errors import RollbookError
 from rollbook.publish.publisher import Publisher
 from rollbook.records.run import Run
-from rollbook.redaction import MASK
-from rollbook.rollout.loading import EnvSource
+from rollbook.redaction import MASK, redact
+from rollbook.rollout.loading import EnvLike, EnvSource, is_named
 from rollbook.rollout.policies.base import Policy
+from rollbook.rollout.seeds import format_seeds
 from rollbook.rollout.settings import RolloutSettings
-from rollbook.rollout.workers import Finished
-from rollbook.runs.config import Players, Recipe
-from rollbook.settings import Home, StrPath
+from rollbook.rollout.workers import Finished, Job, run_episodes
+from rollbook.runs.config import PolicyConfig, ResumePlan, RunConfig
+from rollbook.settings import Home
 
 if TYPE_CHECKING:
     from rollbook.runs.results import RunResult
     from rollbook.runs.writer import RunWriter
 
 log = logging.getLogger("rollbook")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A loaded environment and policy, and which episodes to run."""
+
+    source: EnvSource
+    policy: Policy
+    settings: RolloutSettings
+    env: EnvLike = ""
+    """As the user gave it. Only Ray and `resume` need this and the next."""
+    policy_config: PolicyConfig = field(default_factory=PolicyConfig)
+
+    def start(self, run: Run, config: RunConfig, plan: ResumePlan | None = None) -> "RunResult":
+        """Run every episode, as this new run. With a plan it can be resumed."""
+        params = run.params | self.settings.as_params(self.policy)
+        if self.policy_config.ray is not None and self.settings.workers is None:
+            del params["workers"]  # the cluster's size decides
+        run = run.model_copy(update={"policy": self.policy.name, "params": params})
+        return self.run_missing(run, config, plan)
+
+    def run_missing(
+        self,
+        run: Run,
+        config: RunConfig,
+        plan: ResumePlan | None,
+        *,
+        reopen: bool = False,
+        retry_errors: bool = False,
+    ) -> "RunResult":
+        with ExitStack() as stack:
+            publisher = stack.enter_context(Publisher(config.home)) if config.mlflow else None
+            # Only now, so that MLflow loads on another core meanwhile.
+            from rollbook.runs.writer import RunWriter
+
+            stored = plan.model_dump() if plan else None
+            writer = RunWriter(
+                run,
+                config.home,
+                publisher,
+                reopen=reopen,
+                plan=stored,
+                output_dir=config.output_dir,
+            )
+            has_begun = False
+            try:
+                with writer:
+                    has_begun = True
+                    self._fill(writer, retry_errors)
+            except (KeyboardInterrupt, RollbookError):
+                if plan and has_begun and not writer.is_discarded:
+                    command = _resume_command(writer.run, self.policy_config.ray, plan, config)
+                    log.warning(
+                        "run %s keeps its stored episodes. To go on: %s", run.run_id, command
+                    )
+                raise
+            return writer.result
+
+    def resume_plan(self, config: RunConfig, text: str | None = None) -> ResumePlan:
+        policy, settings = self.policy_config, self.settings
+        # A cluster's number of workers would overload one machine.
+        left_out = {"seeds"} if policy.ray is None else {"seeds", "workers"}
+        return ResumePlan(
+            settings=settings.model_dump(exclude=left_out)
+            | {"seeds": format_seeds(settings.seeds)},
+            env_is_named=_can_reload(self.env, self.source.name),
+            policy_is_named=text is not None
+            or _can_reload(policy.policy or policy.command, self.policy.name),
+            fingerprint=self.policy.fingerprint(),
+            env_fingerprint=self.source.fingerprint(),
+            text=text,
+            directory=str(Path.cwd()),
+            output_dir=str(config.output_dir.resolve()) if config.output_dir else None,
+        )
+
+    def _fill(self, writer: "RunWriter", retry_errors: bool) -> None:
+        from tqdm import tqdm
+
+        from rollbook.store.plans import filled_positions, supersede_errors
+
+        store, run_id, size = writer.store, writer.run.run_id, self.settings.episode_count
+        if retry_errors:
+            supersede_errors(store, run_id)
+        # Read under the lease, so that nobody adds to them afterwards.
+        filled = store.with_retry(lambda: filled_positions(store, run_id, size))
+        done = filled.count(1)
+        if done == size:
+            return
+        with tqdm(total=size, initial=done, unit="episode", disable=None, leave=False) as bar:
+
+            def keep(batch: list[Finished]) -> None:
+                writer.add(batch)
+                bar.update(len(batch))
+
+            self._run_jobs(self.settings.jobs(filled), keep)
+
+    def _run_jobs(self, jobs: Iterable[Job], keep: Callable[[list[Finished]], None]) -> None:
+        policy, settings = self.policy_config, self.settings
+        if policy.ray is None:
+            run_episodes(self.source, self.policy, jobs, settings.worker_count(self.policy), keep)
+            return
+        from rollbook.rollout.ray_workers import run_on_ray
+
+        given = (self.env, policy.policy, policy.command)
+        run_on_ray(policy.ray, *given, settings, jobs, keep, directory=policy.directory)
 
 
 def record_rollouts(
@@ -32,93 +139,29 @@ def record_rollouts(
     settings: RolloutSettings,
     home: Home,
     *,
-    output_dir: StrPath | None = None,
     mlflow: bool = False,
 ) -> "RunResult":
-    """Play the settings' episodes as this new run. The policy stays the caller's to close."""
-    if run.env is None:
-        with source.open() as instance:
-            run = run.model_copy(update=source.describe(instance, settings.scenario))
-    players = Players(source, policy, settings)
-    return play_run(players.described(run), players, None, home, usable_folder(output_dir), mlflow)
+    """Run the settings' episodes as this new run. The caller closes the policy."""
+    with source.open() as instance:
+        run = run.model_copy(update=source.describe(instance, settings.scenario))
+    return Evaluation(source, policy, settings).start(run, RunConfig(home, mlflow))
 
 
-def play_run(
-    run: Run,
-    players: Players,
-    recipe: Recipe | None,
-    home: Home,
-    folder: Path | None,
-    mlflow: bool,
-    *,
-    reopen: bool = False,
-    retry_errors: bool = False,
-) -> "RunResult":
-    """Play what the run lacks. With a recipe it can be resumed, and says so if it stops."""
-    with ExitStack() as stack:
-        publisher = stack.enter_context(Publisher(home)) if mlflow else None
-        # Only now, so that MLflow loads on another core meanwhile.
-        from rollbook.runs.writer import RunWriter
-
-        plan = recipe.model_dump() if recipe else None
-        recording = RunWriter(run, home, publisher, folder, reopen=reopen, plan=plan)
-        has_begun = False
-        try:
-            with recording:
-                has_begun = True
-                _play_missing(recording, players, retry_errors)
-        except (KeyboardInterrupt, RollbookError):
-            if recipe and has_begun and not recording.is_discarded:
-                command = _resume_command(recording.run, players.ray, recipe, home, mlflow)
-                log.warning("run %s keeps its stored episodes. To go on: %s", run.run_id, command)
-            raise
-        return recording.result
+def _can_reload(given: object, name: str) -> bool:
+    return is_named(given) and redact(name) == name
 
 
-def _play_missing(recording: "RunWriter", players: Players, retry_errors: bool) -> None:
-    from tqdm import tqdm
-
-    from rollbook.store.plans import filled_positions, supersede_errors
-
-    store, run_id, size = recording.store, recording.run.run_id, players.settings.episode_count
-    if retry_errors:
-        supersede_errors(store, run_id)
-    # Read under the lease, so that nobody adds to them afterwards.
-    filled = store.with_retry(lambda: filled_positions(store, run_id, size))
-    done = filled.count(1)
-    if done == size:
-        return
-    with tqdm(total=size, initial=done, unit="episode", disable=None, leave=False) as bar:
-
-        def keep(batch: list[Finished]) -> None:
-            recording.add(batch)
-            bar.update(len(batch))
-
-        players.play(players.settings.jobs(filled), keep)
-
-
-def _resume_command(run: Run, ray: str | None, recipe: Recipe, home: Home, mlflow: bool) -> str:
-    place = None if home.path == Home.locate().path else str(home.path)
+def _resume_command(run: Run, ray: str | None, plan: ResumePlan, config: RunConfig) -> str:
+    home = None if config.home.path == Home.locate().path else str(config.home.path)
     policy = "completion_command" if "completion_command" in run.params else "policy"
-    again = {"env": run.env} if not recipe.env_is_named else {}
-    again |= {policy: run.policy} if not recipe.policy_is_named else {}
-    options = {name: value for name, value in {"ray": ray, "home": place}.items() if value}
+    again = {"env": run.env} if not plan.env_is_named else {}
+    again |= {policy: run.policy} if not plan.policy_is_named else {}
+    options = {name: value for name, value in {"ray": ray, "home": home}.items() if value}
     if any(MASK not in str(name) for name in again.values()):  # an object, which no shell can give
         arguments = [repr(run.run_id), *(f"{name}=..." for name in again)]
         arguments += [f"{name}={value!r}" for name, value in options.items()]
-        return f"rollbook.resume({', '.join(arguments + ['mlflow=False'] * (not mlflow))})"
+        return f"rollbook.resume({', '.join(arguments + ['mlflow=False'] * (not config.mlflow))})"
     words = ["rollbook", "resume", run.run_id]
     for name, value in (options | dict.fromkeys(again, "AS_BEFORE")).items():
         words += [f"--{name.replace('_', '-')}", value]
-    return shlex.join(words + ["--no-mlflow"] * (not mlflow))
-
-
-def usable_folder(output_dir: StrPath | None) -> Path | None:
-    """Found out now, and not after hours of rollouts."""
-    if output_dir is None:
-        return None
-    folder = Path(output_dir)
-    with writing_to(folder, "--output-dir"):
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    return folder
+    return shlex.join(words + ["--no-mlflow"] * (not config.mlflow))

@@ -1,9 +1,9 @@
-"""The life of a run: begun, filled with episodes, summarised, published."""
+"""The one way to write a run, for evaluations, trainings, users' own loops and imports."""
 
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -14,7 +14,7 @@ from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.formats.rollout_files import STEMS
 from rollbook.publish.publisher import Publisher
 from rollbook.records.episode import Episode
-from rollbook.records.run import Run, RunStatus, now
+from rollbook.records.run import CHECKPOINTS, Metric, Run, RunStatus, now
 from rollbook.records.values import plain
 from rollbook.redaction import redact, redact_settings
 from rollbook.runs.finishing import store_summary, write_file
@@ -25,53 +25,40 @@ from rollbook.store import runs
 from rollbook.store.database import StoreError
 from rollbook.store.run_store import RunStore
 
+_ALL_ERRORED = "every episode errored"
+
 log = logging.getLogger("rollbook")
 
 
-class OwnerExitStack(ExitStack):
-    """Unwinds only in the process that made it. A forked child that leaves its parent's `with`
-    block, as by `sys.exit`, must not end the parent's run."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._owner = os.getpid()
-
-    @property
-    def is_inherited(self) -> bool:
-        return os.getpid() != self._owner
-
-    def __exit__(self, *details: Any) -> bool | None:
-        return None if self.is_inherited else super().__exit__(*details)
-
-
 class RunWriter:
-    """A run being written. However the `with` block ends, what was added is kept.
+    """Starts a run, stores its episodes and metrics, and then summarises and publishes it.
 
-    While it is open the run is this process's alone. If the process dies, the run is interrupted.
+    However the `with` block ends, what was added is kept. No other process can write the run
+    meanwhile, and if this one dies the run shows as interrupted.
     """
 
     result: RunResult
-    """Set when the block ends."""
+    """Set when the run is finished."""
 
     def __init__(
         self,
         run: Run,
         home: Home,
-        publisher: Publisher | None,
-        output_dir: Path | None = None,
+        publisher: Publisher | None = None,
         *,
         reopen: bool = False,
+        imported: bool = False,
         plan: dict[str, Any] | None = None,
+        output_dir: Path | None = None,
     ) -> None:
-        """With `reopen`, the run is a stored one that goes on; one that is alive is refused.
+        """`reopen` continues a stored run, and `plan` is stored for `resume`.
 
-        A `plan` is kept for `resume`.
+        An `imported` run is stored as it is given, and its importer calls `finish` or removes it.
         """
-        self.run = run if reopen else _for_the_record(run)
+        self.run = run if reopen or imported else _with_provenance(run)
         self.is_discarded = False
-        self._reopen, self._plan = reopen, plan
-        self._home, self._publisher = home, publisher
-        self._output_dir = output_dir
+        self._home, self._publisher, self._output_dir = home, publisher, output_dir
+        self._reopen, self._imported, self._plan = reopen, imported, plan
 
     def __enter__(self) -> Self:
         if self._publisher:
@@ -95,7 +82,32 @@ class RunWriter:
         return self._stores[pid]
 
     def add(self, episodes: Sequence[tuple[int | None, Episode]]) -> list[int]:
+        """Store episodes, each with its position in the run's plan, and return their ids."""
         return self.store.add_episodes(self.run.run_id, episodes)
+
+    def log_metrics(self, metrics: Sequence[Metric]) -> None:
+        runs.log_metrics(self.store, self.run.run_id, metrics)
+
+    def finish(
+        self, run: Run, summary: Summary | None = None, *, update_parent: bool = True
+    ) -> None:
+        """Store the summary, and then the final status and provenance that `run` has."""
+        store, file = self.store, None
+        summary = summary or summarize_run(store, run)
+        if run.kind != CHECKPOINTS:
+            store_summary(store, run, summary, update_parent=update_parent)
+        ending = run.model_dump(include={"status", "error", "finished_at", "provenance"})
+        try:
+            # Before the status, so that a run which says it is finished has its file.
+            if self._needs_file(run):
+                file = write_file(store, run, summary, self._output_dir)
+        except StoreError:
+            raise
+        except RollbookError:
+            store.end(ending)
+            raise
+        store.end(ending)
+        self.run, self.result = run, RunResult(run, summary, self._home, file)
 
     def __exit__(
         self,
@@ -104,8 +116,10 @@ class RunWriter:
         traceback: TracebackType | None,
     ) -> None:
         with self.store as store:
+            if self._imported:
+                return
             if error is None:
-                store.with_retry(lambda: self._finish(None))
+                store.with_retry(lambda: self._finish_after(None))
             elif not self._stop(error):
                 return
             if self._publisher:
@@ -120,21 +134,29 @@ class RunWriter:
             "that started it, or start a run in each"
         )
 
-    def result_so_far(self) -> RunResult:
-        return RunResult(self.run, summarize_run(self.store, self.run), self._home)
+    def _needs_file(self, run: Run) -> bool:
+        is_complete = run.status == "finished" or run.error == _ALL_ERRORED
+        return run.kind in STEMS and is_complete and not self._imported
+
+    def _finish_after(self, error: BaseException | None) -> None:
+        self.store.stop_taking_episodes()
+        summary = summarize_run(self.store, self.run)
+        status, reason = _final_status(summary, error)
+        ending = {"status": status, "error": reason, "finished_at": now()}
+        self.finish(self.run.model_copy(update=ending), summary)
 
     def _stop(self, error: BaseException) -> bool:
-        """End a run that was cut short, and say whether to publish it."""
+        """End a run that was cut short, and return whether to publish it."""
         is_interrupt = isinstance(error, KeyboardInterrupt)
         if is_interrupt or isinstance(error, StoreError):
             self.store.stop_waiting()
-        is_wanted = self._reopen or (is_interrupt and self._plan is not None)
+        can_resume = self._reopen or (is_interrupt and self._plan is not None)
         # If the store is what failed, the first error says so, and the run shows as interrupted.
         with suppress(RollbookError):
-            self.is_discarded = not is_wanted and runs.discard_if_empty(self.store, self.run)
+            self.is_discarded = not can_resume and runs.discard_if_empty(self.store, self.run)
             if self.is_discarded:
                 return False
-            self.store.with_retry(lambda: self._finish(error))
+            self.store.with_retry(lambda: self._finish_after(error))
             if not is_interrupt:
                 return True
             if self._plan is None:
@@ -144,39 +166,19 @@ class RunWriter:
                 )
         return False
 
-    def _finish(self, error: BaseException | None) -> None:
-        store = self.store
-        store.stop_taking_episodes()
-        summary = summarize_run(store, self.run)
-        status, reason = _verdict(summary, error)
-        ending = {"status": status, "error": reason, "finished_at": now()}
-        run = self.run.model_copy(update=ending)
-        store_summary(store, run, summary)
-        file = None
-        try:
-            # Before the status, so that a run which says it is finished has its file.
-            if run.kind in STEMS and error is None:
-                file = write_file(store, run, summary, self._output_dir)
-        except StoreError:
-            raise
-        except RollbookError:
-            store.end(ending)
-            raise
-        store.end(ending)
-        self.run, self.result = run, RunResult(run, summary, self._home, file)
 
-
-def _verdict(summary: Summary, error: BaseException | None) -> tuple[RunStatus, str | None]:
+def _final_status(summary: Summary, error: BaseException | None) -> tuple[RunStatus, str | None]:
     if isinstance(error, KeyboardInterrupt):
         return "interrupted", None
     if error is not None:
         return "failed", redact(first_line(error))
     if 0 < summary.count("episode_count") == summary.count("error_episode_count"):
-        return "failed", "every episode errored"
+        return "failed", _ALL_ERRORED
     return "finished", None
 
 
-def _for_the_record(run: Run) -> Run:
+def _with_provenance(run: Run) -> Run:
+    """The run as it is stored: with what made it, and with secrets masked."""
     return run.model_copy(
         update={
             "env": run.env and redact(run.env),

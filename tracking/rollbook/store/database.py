@@ -93,11 +93,11 @@ class Store:
         except failures as error:
             cause = getattr(error, "orig", error)
             setting = "ROLLBOOK_DATABASE_URL" if self.home.database_url else "--home"
-            is_full = engines.is_out_of_room(cause)
-            cure = "make room on its disk" if is_full else f"check it, or change {setting}"
-            kind = StoreUnavailableError if engines.may_pass(cause) else StoreError
+            is_full = engines.is_disk_full(cause)
+            fix = "make room on its disk" if is_full else f"check it, or change {setting}"
+            kind = StoreUnavailableError if engines.is_transient(cause) else StoreError
             raise kind(
-                f"cannot use the store at {self.location} ({redact(first_line(cause))}): {cure}"
+                f"cannot use the store at {self.location} ({redact(first_line(cause))}): {fix}"
             ) from error
 
     def _revision(self) -> str | None:

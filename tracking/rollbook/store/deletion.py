@@ -1,30 +1,48 @@
 """Removing runs."""
 
+import time
 from collections.abc import Collection
 
 from sqlalchemy import Connection, delete, exists, false, func, literal, select, update
 
 from rollbook.errors import InputError
 from rollbook.records.run import CHECKPOINTS, TRAINING, Run
-from rollbook.store import tables
 from rollbook.store.database import Store
 from rollbook.store.engines import lock_out_others
 from rollbook.store.run_store import refuse_if_alive
-from rollbook.store.tables import metrics, runs
+from rollbook.store.tables import episodes, metrics, runs
 
 CHECKPOINT_PREFIX = "checkpoint/"
 """Of a checkpoint's metrics in its training, which has the same names for its own rollouts."""
+_AT_ONCE = 5000
+# SQLite has no queue of writers: one that waits looks again every tenth of a second.
+_PAUSE_S = 0.11
 
 
 def delete_run(store: Store, run_id: str) -> None:
     """Remove a run with its checkpoints, all their episodes and metrics, and what its parent has
-    from it. A row of checkpoints goes with its last one."""
+    from it. A checkpoint series goes with its last checkpoint."""
     with store.writing() as connection:
         _remove(connection, _lock_family(connection, run_id))
 
 
+def roll_back_run(store: Store, run_id: str) -> None:
+    """`delete_run` in short transactions, so that other runs are written meanwhile."""
+    family = select(runs.c.run_id).where(
+        (runs.c.run_id == run_id) | (runs.c.parent_run_id == run_id)
+    )
+    some = select(episodes.c.episode_id).where(episodes.c.run_id.in_(family)).limit(_AT_ONCE)
+    while True:
+        with store.writing() as connection:
+            removed = connection.execute(delete(episodes).where(episodes.c.episode_id.in_(some)))
+        if removed.rowcount < _AT_ONCE:
+            break
+        time.sleep(_PAUSE_S)
+    delete_run(store, run_id)
+
+
 def delete_confirmed(store: Store, run_id: str, confirmed: Collection[str]) -> None:
-    """The same, unless that takes a run that is being written, or one beyond those confirmed."""
+    """`delete_run`, unless that takes a run that is being written or was not confirmed."""
     with store.writing() as connection:
         family = _lock_family(connection, run_id)
         for run in family:
@@ -42,7 +60,6 @@ def refuse_any_alive(store: Store, family: Collection[Run]) -> None:
 
 
 def count_episodes(store: Store, family: Collection[Run]) -> int:
-    episodes = tables.episodes
     chosen = (episodes.c.run_id.in_([run.run_id for run in family]), ~episodes.c.superseded)
     with store.reading() as connection:
         return connection.scalar(select(func.count()).where(*chosen)) or 0
@@ -71,36 +88,38 @@ def _remove(connection: Connection, family: list[Run]) -> None:
         return
     head = family[-1]
     if head.parent_run_id and head.checkpoint_step is not None:
-        _unchart(connection, head)
+        _withdraw_from_parent(connection, head)
     for run in family:
         connection.execute(delete(runs).where(runs.c.run_id == run.run_id))
     is_childless = ~exists().where(runs.alias().c.parent_run_id == head.parent_run_id)
-    is_its_row = (runs.c.run_id == head.parent_run_id, runs.c.kind == CHECKPOINTS)
-    connection.execute(delete(runs).where(*is_its_row, is_childless))
+    is_its_series = (runs.c.run_id == head.parent_run_id, runs.c.kind == CHECKPOINTS)
+    connection.execute(delete(runs).where(*is_its_series, is_childless))
 
 
-def _unchart(connection: Connection, run: Run) -> None:
-    """Take a checkpoint's figures from its parent. Another evaluation of that step moves up."""
+def _withdraw_from_parent(connection: Connection, run: Run) -> None:
+    """Take a checkpoint's metrics from its parent. Another evaluation of that step moves up."""
     parent, step = run.parent_run_id, run.checkpoint_step
     kind = connection.scalar(select(runs.c.kind).where(runs.c.run_id == parent))
-    rivals = (runs.c.parent_run_id == parent, runs.c.checkpoint_step == step)
-    heir = connection.scalar(
+    same_step = (runs.c.parent_run_id == parent, runs.c.checkpoint_step == step)
+    replacement = connection.scalar(
         select(runs.c.run_id)
-        .where(*rivals, runs.c.run_id != run.run_id, runs.c.status == "finished")
+        .where(*same_step, runs.c.run_id != run.run_id, runs.c.status == "finished")
         .order_by(runs.c.created_at.desc())
     )
     summary = metrics.alias()
     name = literal(CHECKPOINT_PREFIX if kind == TRAINING else "") + summary.c.name
-    figures = select(name).where(summary.c.step.is_(None))
-    charted = metrics.c.name.in_(figures.where(summary.c.run_id.in_([run.run_id, heir])))
+    names = select(name).where(summary.c.step.is_(None))
+    from_checkpoint = metrics.c.name.in_(
+        names.where(summary.c.run_id.in_([run.run_id, replacement]))
+    )
     at_its_step = (metrics.c.run_id == parent, metrics.c.step == step)
     # Superseded and not removed, which is how publishing knows that MLflow must lose them too.
-    connection.execute(update(metrics).where(*at_its_step, charted).values(superseded=True))
+    connection.execute(update(metrics).where(*at_its_step, from_checkpoint).values(superseded=True))
     kept = ("value", "value_kind", "logged_at")
-    inherited = figures.add_columns(literal(parent), literal(step), false(), *summary.c[kept])
+    inherited = names.add_columns(literal(parent), literal(step), false(), *summary.c[kept])
     connection.execute(
         metrics.insert().from_select(
             ("name", "run_id", "step", "superseded", *kept),
-            inherited.where(summary.c.run_id == heir, ~summary.c.superseded),
+            inherited.where(summary.c.run_id == replacement, ~summary.c.superseded),
         )
     )

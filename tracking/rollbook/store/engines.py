@@ -21,14 +21,14 @@ _TIME_LIMITS = {
     "keepalives_count": 4,
     "tcp_user_timeout": 60_000,
 }
-_PASSING_IN_SQLITE = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+_TRANSIENT_IN_SQLITE = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 # SQLSTATE: connections, deadlocks, full disks, shutdowns, file errors, an idle transaction.
-_PASSING_IN_POSTGRESQL = ("08", "40", "53", "57P", "58", "25P03")
+_TRANSIENT_IN_POSTGRESQL = ("08", "40", "53", "57P", "58", "25P03")
 _CANNOT_WRITE_BESIDE = (
     *(sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN),
     *(sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR),
 )
-_URL_CURE = "give postgresql://USER@HOST/DATABASE or sqlite:///PATH, or unset it"
+_URL_FIX = "give postgresql://USER@HOST/DATABASE or sqlite:///PATH, or unset it"
 
 
 def store_url(home: Home) -> URL:
@@ -37,7 +37,7 @@ def store_url(home: Home) -> URL:
     try:
         url = make_url(home.database_url)
     except (ArgumentError, ValueError):
-        raise InputError(f"ROLLBOOK_DATABASE_URL is not a URL: {_URL_CURE}") from None
+        raise InputError(f"ROLLBOOK_DATABASE_URL is not a URL: {_URL_FIX}") from None
     if url.get_backend_name() in ("postgres", "postgresql"):
         # The rest of the password would be looked up as a host.
         if "@" in f"{url.host}{url.database}":
@@ -46,7 +46,7 @@ def store_url(home: Home) -> URL:
         return url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
         return URL.create("sqlite", database=str(Path(str(url.database)).resolve()))
-    raise InputError(f"ROLLBOOK_DATABASE_URL names no store that Rollbook can use: {_URL_CURE}")
+    raise InputError(f"ROLLBOOK_DATABASE_URL names no store that Rollbook can use: {_URL_FIX}")
 
 
 def sqlite_file(url: URL) -> Path | None:
@@ -92,16 +92,16 @@ def back_up_sqlite(path: Path, backup: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def may_pass(error: BaseException) -> bool:
-    """Whether a driver's error is of the moment, so that the same work could succeed later."""
+def is_transient(error: BaseException) -> bool:
+    """Whether a driver's error is temporary, so that the same work could succeed later."""
     if isinstance(error, sqlite3.Error):
-        return _primary_code(error) in _PASSING_IN_SQLITE
+        return _primary_code(error) in _TRANSIENT_IN_SQLITE
     if state := getattr(error, "sqlstate", None):
-        return bool(state.startswith(_PASSING_IN_POSTGRESQL))
+        return bool(state.startswith(_TRANSIENT_IN_POSTGRESQL))
     return type(error).__name__ in ("OperationalError", "ConnectionTimeout")  # no answer came
 
 
-def is_out_of_room(error: BaseException) -> bool:
+def is_disk_full(error: BaseException) -> bool:
     codes = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
     return getattr(error, "sqlite_errorcode", 0) in codes or (
         getattr(error, "sqlstate", None) == "53100"

@@ -1,4 +1,4 @@
-"""Who is writing a run, and whether they still live.
+"""Who is writing a run, and whether that process is still alive.
 
 A process on this machine is looked up. One elsewhere counts as dead when it has not renewed its
 lease for a minute, by the database's clock. That can be wrong, so every write checks its lease.
@@ -24,7 +24,7 @@ from rollbook.store.encoding import UtcTime
 from rollbook.store.tables import leases, runs
 
 EXPIRY = timedelta(seconds=60)
-"""The `runs` view has the same figure."""
+"""The `runs` view has the same limit."""
 FIRST_REVISION = "0002"
 
 

@@ -1,4 +1,4 @@
-"""What a run set out to play, and how far it got."""
+"""Which episodes a run is to have, and which it has."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The store as the one process that writes a run sees it."""
+"""The store of the one process that writes a run: its lease, and retries that never write twice."""
 
 import logging
 import secrets
@@ -37,7 +37,7 @@ class RunStore(Store):
         self._turn = threading.RLock()
         self._released = threading.Event()
         self._give_up_at: float | None = None
-        self._is_patient = True
+        self._retries = True
         self._takes_episodes = True
         super().__init__(home, write=True)
 
@@ -88,7 +88,7 @@ class RunStore(Store):
         return _ForkedRunStore(self)
 
     def end(self, changes: dict[str, Any]) -> None:
-        """Set the run's last status and let go of it, with no renewal in between."""
+        """Set the run's final status and release its lease, with no renewal in between."""
         ending = update(tables.runs).where(tables.runs.c.run_id == self._run_id).values(changes)
         with self._turn:
             with self.writing() as connection:
@@ -96,7 +96,7 @@ class RunStore(Store):
             self.release()
 
     def release(self) -> None:
-        """Let go of the run. If the store is out of reach, that happens when it is back."""
+        """Release the lease. If the store is out of reach, that happens when it is back."""
         with self._turn:
             if self._run_id:
                 self._run_id = None
@@ -115,7 +115,7 @@ class RunStore(Store):
                     if self._run_id and not leases.renew(connection, self._token, receipt=receipt):
                         raise RollbookError(
                             f"run {self._run_id} was deleted, or resumed by another process "
-                            "while this one was silent: see 'rollbook runs'"
+                            "while this one was not responding: see 'rollbook runs'"
                         )
                     yield connection
                     is_sent = self._run_id is not None
@@ -127,20 +127,20 @@ class RunStore(Store):
                 self._give_up_at = None
 
     def with_retry(self, work: Callable[[], T]) -> T:
-        """Outlast a restart of the server, or a disk that is full for a moment."""
+        """Keep trying through a restart of the server, or a disk that is full for a moment."""
         while True:
             try:
                 return work()
             except StoreUnavailableError as error:
-                if self._is_patient and self._give_up_at is None:
+                if self._retries and self._give_up_at is None:
                     self._give_up_at = time.monotonic() + PATIENCE_S
                     log.warning("%s. Trying again for %g s", error, PATIENCE_S)
-                if not self._is_patient or time.monotonic() >= (self._give_up_at or 0):
+                if not self._retries or time.monotonic() >= (self._give_up_at or 0):
                     raise StoreError(str(error)) from error
                 time.sleep(_RETRY_EVERY_S)
 
     def stop_waiting(self) -> None:
-        self._is_patient = False
+        self._retries = False
 
     def _last_receipt(self) -> str | None:
         with super().writing() as connection:
@@ -159,7 +159,7 @@ class RunStore(Store):
                     continue
                 with super().writing() as connection:
                     if leases.renew(connection, self._token):
-                        # 'sync' on another machine may have taken a silence for death.
+                        # 'sync' on another machine may have taken a pause for a crash.
                         given_up = (runs.c.run_id == self._run_id, runs.c.status == "interrupted")
                         connection.execute(update(runs).where(*given_up).values(_RUNNING))
 

@@ -20,28 +20,28 @@ log = logging.getLogger("rollbook")
 
 
 def insert_run(connection: Connection, run: Run) -> Run:
-    """Store a new run. A checkpoint with no parent joins the row of its label and environment."""
+    """Store a new run. A checkpoint with no parent joins its label's series."""
     if run.checkpoint_step is not None and run.parent_run_id is None:
-        run = run.model_copy(update={"parent_run_id": _row_of_checkpoints(connection, run)})
+        run = run.model_copy(update={"parent_run_id": _checkpoint_series(connection, run)})
     connection.execute(runs.insert(), run.model_dump())
     return run
 
 
 def add_run(store: Store, run: Run) -> Run:
-    """Store a run that nobody goes on writing. One that is written needs a `RunStore`."""
+    """Store a run that is already complete. One that is still to be written needs a `RunWriter`."""
     with store.writing() as connection:
         return insert_run(connection, run)
 
 
-def _row_of_checkpoints(connection: Connection, run: Run) -> str:
+def _checkpoint_series(connection: Connection, run: Run) -> str:
     lock_out_others(connection)
     same = (runs.c.kind == CHECKPOINTS, runs.c.label == run.label, runs.c.env == run.env)
     if existing := connection.scalar(select(runs.c.run_id).where(*same)):
         return str(existing)
     shared = run.model_dump(include={"label", "env", "env_traits", "created_at"})
-    row = Run(kind=CHECKPOINTS, status="finished", finished_at=run.created_at, **shared)
-    connection.execute(runs.insert(), row.model_dump())
-    return row.run_id
+    series = Run(kind=CHECKPOINTS, status="finished", finished_at=run.created_at, **shared)
+    connection.execute(runs.insert(), series.model_dump())
+    return series.run_id
 
 
 def list_checkpoints(store: Store, parent: Run) -> list[Run]:
@@ -70,8 +70,8 @@ def discard_if_empty(store: Store, run: Run) -> bool:
             lock_out_others(connection)
             siblings = runs.alias()
             is_childless = ~exists().where(siblings.c.parent_run_id == run.parent_run_id)
-            is_its_row = (runs.c.run_id == run.parent_run_id, runs.c.kind == CHECKPOINTS)
-            connection.execute(delete(runs).where(*is_its_row, is_childless))
+            is_its_series = (runs.c.run_id == run.parent_run_id, runs.c.kind == CHECKPOINTS)
+            connection.execute(delete(runs).where(*is_its_series, is_childless))
         return removed.rowcount > 0
 
 
@@ -88,10 +88,10 @@ def list_runs(
     with store.reading() as connection:
         held = {lease.run_id: lease for lease in leases.read_leases(connection)}
         found = [Run(**row) for row in connection.execute(query).mappings()]
-    return [_as_it_is(run, held.get(run.run_id), dead) for run in found]
+    return [_with_live_status(run, held.get(run.run_id), dead) for run in found]
 
 
-def _as_it_is(run: Run, lease: leases.Lease | None, dead: set[str]) -> Run:
+def _with_live_status(run: Run, lease: leases.Lease | None, dead: set[str]) -> Run:
     if run.status != "running" or (lease and lease.token not in dead):
         return run
     last_seen = max(lease.renewed_at, run.created_at) if lease else run.created_at
@@ -99,14 +99,14 @@ def _as_it_is(run: Run, lease: leases.Lease | None, dead: set[str]) -> Run:
 
 
 def settle_abandoned(store: Store) -> list[Run]:
-    """Write down that the runs whose process has died are interrupted, and return them."""
+    """Record that the runs whose process has died are interrupted, and return them."""
     query = select(runs).where(runs.c.status == "running").order_by(runs.c.run_id)
     with store.writing() as connection:
         # Locked, so that none of them is finished or resumed meanwhile.
         rows = connection.execute(query.with_for_update(key_share=True)).mappings().all()
         held = {lease.run_id: lease for lease in leases.read_leases(connection)}
         dead = leases.dead_tokens(connection)
-        judged = (_as_it_is(Run(**row), held.get(row["run_id"]), dead) for row in rows)
+        judged = (_with_live_status(Run(**row), held.get(row["run_id"]), dead) for row in rows)
         abandoned = [run for run in judged if run.status == "interrupted"]
         for run in abandoned:
             ending = run.model_dump(include={"status", "finished_at"})

@@ -27,7 +27,7 @@ def evaluation_of(training: Run, step: int, path: StrPath) -> Run:
 
 
 def check_held_out(store: Store, training: Run) -> None:
-    """Any evaluation may lose that name, as training can come to its tasks later."""
+    """An evaluation stops being held out when the training reaches one of its tasks."""
     checkpoints = runs.list_checkpoints(store, training)
     trusted = [child for child in checkpoints if child.params.get("held_out")]
     is_known = len(trusted) < len(checkpoints)
@@ -45,7 +45,7 @@ def go_back(store: Store, training: Run, step: int) -> Run:
     if reached is None:
         return training
     undone = f"what it did from step {step + 1} to {reached} is superseded"
-    log.warning("run %s goes on from step %d: %s", training.run_id, step, undone)
+    log.warning("run %s resumes from step %d: %s", training.run_id, step, undone)
     replayed = [*training.provenance.get("replayed_steps", []), [step + 1, reached]]
     provenance = training.provenance | {"replayed_steps": replayed}
     return runs.update_run(store, training, provenance=provenance)

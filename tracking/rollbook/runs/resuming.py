@@ -1,0 +1,182 @@
+"""Continuing an evaluation that was cut short, with the same environment and policy."""
+
+import json
+import logging
+import os
+import re
+from contextlib import chdir, closing, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rollbook.errors import InputError
+from rollbook.publish.publisher import Publisher
+from rollbook.records.run import CHECKPOINTS, TRAINING, Run
+from rollbook.records.values import plain
+from rollbook.redaction import MASK, redact, redact_settings
+from rollbook.rollout.loading import EnvLike, load_env
+from rollbook.rollout.policies.base import Policy
+from rollbook.rollout.settings import RolloutSettings
+from rollbook.runs.config import PolicyConfig, ResumePlan, RunConfig
+from rollbook.runs.finishing import write_file
+from rollbook.runs.results import RunResult, summarize_run
+from rollbook.runs.rollouts import Evaluation
+from rollbook.store.database import Store
+from rollbook.store.plans import filled_positions, read_plan
+from rollbook.store.run_store import refuse_if_alive
+from rollbook.store.runs import find_run, list_checkpoints
+from rollbook.text import plural
+
+log = logging.getLogger("rollbook")
+
+
+def resume_run(
+    reference: str,
+    env: EnvLike | None,
+    policy: PolicyConfig,
+    config: RunConfig,
+    changes: dict[str, Any],
+    retry_errors: bool,
+) -> RunResult:
+    """`env` and `policy` are what the user gave again, and `changes` their new rollout settings."""
+    Store(config.home).close()  # opening it to write would create one
+    with Store(config.home, write=True) as store:
+        run, plan = _find(store, reference)
+        size = plan.episode_count
+        missing = filled_positions(store, run.run_id, size, errors=not retry_errors).count(0)
+        config = RunConfig.check(config.home, config.mlflow, config.output_dir or plan.output_dir)
+        if run.status == "finished" and not missing:
+            log.info("Run %s has all its episodes: there is nothing to resume.", run.run_id)
+            return _write_and_publish(store, run, config)
+    env = env or _stored_name(run, run.env, plan.env_is_named, "--env")
+    evaluation = _load(run, plan, env, _same_policy(run, plan, policy), changes)
+    with closing(evaluation.policy):
+        if run.kind == "evaluate":
+            _check_policy(run, plan, evaluation.policy)
+        left = f"{missing:,} of {plural(size, 'episode')}"
+        log.info("Resuming run %s: %s to run with %s", run.run_id, left, run.policy)
+        return evaluation.run_missing(run, config, plan, reopen=True, retry_errors=retry_errors)
+
+
+def _find(store: Store, reference: str) -> tuple[Run, ResumePlan]:
+    run = find_run(store, reference)
+    if run.kind == CHECKPOINTS:
+        names = [child.name for child in list_checkpoints(store, run) if child.status != "finished"]
+        raise InputError(
+            f"{run.label} is a checkpoint series: name one checkpoint, as in "
+            f"{(names or [f'{run.label}@STEP'])[-1]}"
+        )
+    if run.kind == TRAINING:
+        raise InputError(
+            f"run {run.run_id} is a training, which only its trainer can resume: use the "
+            "trainer's resume_from_checkpoint, or 'rollbook train --resume'"
+        )
+    plan = read_plan(store, run.run_id)
+    if plan is None:
+        raise InputError(
+            f"run {run.run_id} cannot be resumed, because its episodes were imported or logged "
+            "by your own code: run that import or code again"
+        )
+    with store.reading() as connection:
+        refuse_if_alive(connection, run)
+    return run, ResumePlan.of_stored(run, plan)
+
+
+def _write_and_publish(store: Store, run: Run, config: RunConfig) -> RunResult:
+    """A complete run may still lack its JSON file, or its MLflow run."""
+    with Publisher(store.home) if config.mlflow else nullcontext() as publisher:
+        summary = summarize_run(store, run)
+        file = write_file(store, run, summary, config.output_dir)
+        if publisher:
+            from rollbook.publish.sync import sync_or_warn  # slow to load
+
+            run = sync_or_warn(store, run, summary, publisher)
+    return RunResult(run, summary, store.home, file)
+
+
+def _same_policy(run: Run, plan: ResumePlan, again: PolicyConfig) -> PolicyConfig:
+    """The policy that was given again, or else the stored one."""
+    is_given = again.policy is not None or again.command is not None
+    if run.kind != "evaluate":
+        if is_given:
+            raise InputError(f"run {run.run_id} replays the plan that it stored: give no policy")
+        text = plan.text or json.dumps(run.params["actions"])
+        return replace(again, policy=lambda: text)
+    # Otherwise a key that happens to be set would send the rest of the run to OpenAI.
+    server = str(run.params.get("base_url", "")) if str(run.policy).startswith("openai:") else ""
+    if server and "//api.openai.com" not in server and not os.environ.get("OPENAI_BASE_URL"):
+        raise InputError(f"run {run.run_id} used the server at {server}: set OPENAI_BASE_URL")
+    # A command that was copied from the stored run may have masks in place of its secrets.
+    if is_given and again.command != run.policy:
+        return again
+    if "completion_command" in run.params:
+        command = _stored_name(run, run.policy, plan.policy_is_named, "--completion-command")
+        return replace(again, command=command)
+    return replace(again, policy=_stored_name(run, run.policy, plan.policy_is_named, "--policy"))
+
+
+def _stored_name(run: Run, name: str | None, is_named: bool, option: str) -> str:
+    if is_named:
+        return str(name)
+    if MASK in str(name):
+        raise InputError(
+            f"run {run.run_id} was stored with a secret masked in {name!r}: "
+            f"give {option} again, with the secret"
+        )
+    raise InputError(
+        f"run {run.run_id} was given {name} as a Python object: give it again, as in "
+        f"rollbook.resume({run.run_id!r}, {option[2:]}=...) or {option} module:name"
+    )
+
+
+def _load(
+    run: Run, plan: ResumePlan, env: EnvLike, policy: PolicyConfig, changes: dict[str, Any]
+) -> Evaluation:
+    directory = Path(plan.directory or ".").resolve()
+    policy = replace(policy, directory=directory if directory.is_dir() else Path.cwd())
+    with chdir(str(policy.directory)):
+        source = load_env(env)
+        if not _is_same_name(run.env, source.name):
+            raise InputError(
+                f"run {run.run_id} used {run.env}, not {redact(source.name)}: give that one"
+            )
+        with source.open() as instance:
+            if str(instance.version) != run.env_version:
+                raise InputError(
+                    f"run {run.run_id} used version {run.env_version} of {run.env}, and this is "
+                    f"version {instance.version}: go back to that one, or start a new run"
+                )
+            if plan.env_fingerprint not in (None, source.fingerprint()):
+                log.warning(
+                    "the file of %s has changed since the run began: if its behaviour has, the "
+                    "run now mixes old and new",
+                    run.env,
+                )
+            options = plan.settings | {k: v for k, v in changes.items() if v is not None}
+            if source.is_single:
+                options["workers"] = source.limit_workers(changes["workers"])
+            settings = RolloutSettings.check(instance, **options)
+            return Evaluation(source, policy.load(instance, settings), settings, env, policy)
+
+
+def _check_policy(run: Run, plan: ResumePlan, policy: Policy) -> None:
+    is_changed = plan.fingerprint not in (None, policy.fingerprint())
+    if not _is_same_name(run.policy, policy.name) or (is_changed and not plan.policy_is_named):
+        differs = "code or settings differ" if is_changed else f"name is {redact(policy.name)}"
+        raise InputError(
+            f"run {run.run_id} used the policy {run.policy}, and this policy's {differs}: "
+            "give the same one, or start a new run"
+        )
+    # Only warnings, because people often resume after fixing a function or moving a server.
+    if is_changed:
+        log.warning("the code of %s has changed since the run began", run.policy)
+    for name, value in redact_settings(plain(policy.params())).items():
+        if name != "completion_command" and run.params.get(name, value) != value:
+            log.warning("the policy's %s was %s, and is now %s", name, run.params[name], value)
+
+
+def _is_same_name(stored: str | None, name: str) -> bool:
+    """A masked key may have been replaced, and a script may now be named as a module."""
+    pattern = re.escape(str(stored)).replace(re.escape(MASK), r"(?:\*\*\*|[\w.~+/=-]+)")
+    pattern = re.sub("^__main__:", r"[\\w.]+:", pattern)
+    return name == stored or re.fullmatch(pattern, redact(name)) is not None
