@@ -1,4 +1,4 @@
-"""A stdout that says when it cannot be written, so that this is told from any other OSError."""
+"""A stdout whose write failures are reported as such, and not as an unexplained OSError."""
 
 import io
 import os
@@ -20,7 +20,7 @@ class _Stdout(io.FileIO):
             return super().write(data)
         except OSError as error:
             self.has_failed = True
-            if isinstance(error, BrokenPipeError):  # the reader has had enough, as `head` has
+            if isinstance(error, BrokenPipeError):  # the reader has exited, as `head` does
                 raise SystemExit(1) from error
             raise RollbookError(
                 f"cannot write to stdout ({error.strerror}), so the output is incomplete: "

@@ -1,10 +1,13 @@
 """Output that cannot be written, and results that have no end."""
 
 import os
+import signal
 import subprocess
+import time
 import tracemalloc
 from pathlib import Path
 
+import psutil
 import pyarrow.parquet
 import pytest
 
@@ -21,6 +24,7 @@ def shell(line, **variables):
     return subprocess.run(line, shell=True, capture_output=True, env=environment, timeout=600)
 
 
+@pytest.mark.slow
 @full_disk
 @pytest.mark.parametrize(
     "line",
@@ -41,6 +45,7 @@ def test_a_stdout_that_cannot_be_written_is_one_message(line):
     assert (done.returncode, message[:30]) == (1, "Error: cannot write to stdout ")
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_early_is_no_error_and_any_encoding_will_do():
     record([{"task": "a"}], "奖")
     done = shell(f"$R sql '{ENDLESS} SELECT i FROM n' | head -3")
@@ -74,10 +79,69 @@ def test_an_endless_result_is_refused_in_python(home):
     assert len(rollbook.query(ENDLESS + "SELECT i FROM n LIMIT 1000", max_mb=1)) == 1000
 
 
+@pytest.mark.slow
 def test_the_default_limit_counts_the_size_of_values():
     record([{"task": "a"}])
     with pytest.raises(rollbook.InputError, match="more than 1,000 MB"):
         rollbook.query(ENDLESS + "SELECT zeroblob(50000000) FROM n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("selected", ["COUNT(*)", "i"], ids=["no-rows", "endless-rows"])
+def test_ctrl_c_stops_an_endless_query_and_keeps_the_old_output(home, selected):
+    record([{"task": "a"}])
+    Path("out.csv").write_text("old")
+    query = f"{ENDLESS} SELECT {selected} FROM n"
+    with subprocess.Popen(
+        [ROLLBOOK, "sql", query, "--output", "out.csv"],
+        stderr=subprocess.PIPE,
+        # A background job of a shell inherits SIGINT as ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            wait_until_querying(process)
+            process.send_signal(signal.SIGINT)
+            _, stderr = process.communicate(timeout=30)
+        finally:
+            process.kill()
+    assert (process.returncode, stderr) == (130, b"Interrupted.\n")
+    assert [path.read_text() for path in Path().glob("*out.csv*")] == ["old"]
+
+
+def wait_until_querying(process):
+    """Wait a second after the command has opened its output or its database."""
+    child, deadline = psutil.Process(process.pid), time.monotonic() + 60
+    while not (
+        any(Path().glob(".out.csv*"))
+        or any(file.path.endswith(".db") for file in child.open_files())
+    ):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    time.sleep(1)
+
+
+def from_stdin(data):
+    Path("query").write_bytes(data)
+    done = shell("$R sql - --json < query")
+    return done.returncode, (done.stdout + done.stderr).decode()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.slow
+def test_a_query_is_read_from_stdin(encoding):
+    record([{"task": "é"}])
+    query = "-- a comment\r\nSELECT task FROM episodes\r\nWHERE task = 'é';\r\n"
+    assert from_stdin(query.encode(encoding)) == (0, '[{"task":"\\u00e9"}]\n')
+
+
+@pytest.mark.parametrize(
+    ("size", "cause"), [(0, "is empty"), (9, "not valid text"), (2**24 + 1, "limit of 16 MB")]
+)
+@pytest.mark.slow
+def test_a_bad_query_on_stdin_is_one_message(size, cause):
+    record([{"task": "a"}])
+    code, output = from_stdin(b"\xe9" * size)
+    assert (code, cause in output, output.count("\n")) == (2, True, 1)
 
 
 INTERRUPTED_WHILE_COLLECTING = """
@@ -93,6 +157,7 @@ time.sleep(30)
 """
 
 
+@pytest.mark.slow
 def test_an_interrupt_during_a_garbage_collection_still_ends_the_command(cli):
     Path("slow.py").write_text(INTERRUPTED_WHILE_COLLECTING)
     assert cli("prompt", "--env", "slow:Env", code=130).stderr == "Interrupted.\n"

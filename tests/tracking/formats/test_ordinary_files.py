@@ -5,25 +5,21 @@ import json
 import math
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from rollbook import InputError
-from rollbook.files import json_scanner
-from rollbook.files.json_files import read_records
-from tests.tracking import strategies
+from tests.tracking.files.common import COMPRESSORS
 from tests.tracking.formats.common import FORMATS, LOG, LOGGED, Read, collected, lines, write
 
 RECORDS = [collected(1), collected(2, 3.0)]
 SAVED = {
-    "mark": lambda text: text.encode("utf-8-sig"),
+    "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-be": lambda text: text.encode("utf-16-be"),
-    "ansi": lambda text: text.encode("cp1252"),
+    "cp1252": lambda text: text.encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "blank-lines": lambda text: "\n" + text.replace("\n", "\n \n"),
     "no-last-newline": str.rstrip,
-    "gzip": lambda text: gzip.compress(text.encode()),
+    **{name: lambda text, by=by: by(text.encode()) for name, by in COMPRESSORS.items()},
     "all": lambda text: gzip.compress(text.replace("\n", "\r\n\r\n").encode("utf-16")),
 }
 
@@ -49,7 +45,7 @@ def test_however_it_was_saved_it_is_the_same_run(saved):
     ],
     ids=["list", "sorted", "indented", "python", "ones", "quoted", "joined"],
 )
-def test_json_in_another_spelling(text):
+def test_json_in_another_layout(text):
     assert Read(write("other", text)).key == Read(write("clean", lines(*RECORDS))).key
 
 
@@ -99,7 +95,7 @@ def test_a_log_in_another_layout(text):
         (["1 234,5", "True"], [1234.5, 1]),
     ],
 )
-def test_the_rest_of_a_file_settles_what_a_mark_means(cells, values):
+def test_the_rest_of_a_file_decides_the_decimal_mark(cells, values):
     text = "step;n\n" + "".join(f"{step};{cell}\n" for step, cell in enumerate(cells))
     assert list(Read(write("log", text)).log["n"].values()) == values
 
@@ -112,7 +108,7 @@ def test_the_rest_of_a_file_settles_what_a_mark_means(cells, values):
         ("step,loss,Loss\n1,2,3\n", "line 1 has two columns named 'loss'"),
         ("step,loss\n1,2\n2,#DIV/0!\n3,1\n", "line 3 .*loss must be a number, not '#DIV/0!'"),
         ("step,loss\n1.5,2\n", "line 2 .*step must be a whole number"),
-        ('step,loss\n1,"2\n2,1\n', "line 2 opens a quotation"),
+        ('step,loss\n1,"2\n2,1\n', "line 2 opens a quote"),
         ("epoch,loss\n1,2\n", "table with a step column"),
         ("task,train_step,total_reward\na,1,2\n", "table of episodes.*--format jsonl"),
     ],
@@ -127,10 +123,10 @@ def test_a_resumed_log_takes_the_later_rows_and_says_so():
     assert read.log == {"loss": {1: 9, 2: 5, 3: 5, 4: 5}, "kl": {1: 9, 3: 5, 4: 5}}
     [warning] = read.warnings
     assert "starts over at step 2" in warning
-    assert "later rows win, at 2 steps" in warning
+    assert "replace the earlier ones at 2 steps" in warning
 
 
-def test_an_evaluations_row_beside_a_steps_own_is_no_resumption():
+def test_an_evaluation_row_at_the_same_step_is_not_a_restart():
     read = Read(write("log", "step,epoch,loss,eval_loss\n1,1,9,\n1,1,,7\n"))
     assert (read.log["loss"], read.log["eval_loss"], read.warnings) == ({1: 9}, {1: 7}, [])
 
@@ -138,18 +134,4 @@ def test_an_evaluations_row_beside_a_steps_own_is_no_resumption():
 def test_columns_of_text_are_kept_as_settings_or_named():
     read = Read(write("log", "step,loss,model,phase\n1,2,tiny,warm\n2,1,tiny,hot\n"))
     assert (list(read.log), read.draft.run.params) == (["loss"], {"model": "tiny"})
-    assert read.warnings == ["log has columns of text, which are left out: phase"]
-
-
-@settings(max_examples=60)
-@given(
-    values=st.lists(strategies.jsons, max_size=8),
-    indent=st.sampled_from([None, 1]),
-    chunk=st.integers(1, 40),
-)
-def test_a_list_read_in_pieces_is_the_list_read_whole(values, indent, chunk):
-    text = json.dumps(values * 5, indent=indent)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_scanner, "_CHUNK", chunk)
-        read = [value for _, value in read_records(write("file", text))]
-    assert repr(read) == repr(json.loads(text))
+    assert read.warnings == ["log has text columns, which are not imported: phase"]

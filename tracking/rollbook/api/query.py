@@ -1,14 +1,11 @@
-"""SQL over the store."""
+"""Read-only SQL queries on the store."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from sys import getsizeof
 from typing import Any
 
 from rollbook.errors import InputError
-from rollbook.files.query_output import write_rows
-from rollbook.files.text import replacing
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
 from rollbook.store.query import Answer, run_query
@@ -38,9 +35,3 @@ def query(sql: str, *, home: StrPath | None = None, max_mb: float = 1000) -> lis
 def open_query(sql: str, home: StrPath | None) -> Iterator[Answer]:
     with Store(Home.locate(home)) as store, run_query(store, sql) as answer:
         yield answer
-
-
-def save_query(sql: str, form: str, path: Path, home: StrPath | None) -> None:
-    """Write the rows to a file, which stays as it was if the query fails half way."""
-    with open_query(sql, home) as answer, replacing(path, "--output") as file:
-        write_rows(*answer, form, file)

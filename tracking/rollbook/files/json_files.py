@@ -1,80 +1,76 @@
-"""The two shapes of a JSON file: a series of records, and one object with a long list in it."""
+"""Streaming JSON files: a series of records, or one object with long lists in it.
+
+`json` parses every value. Streaming parsers such as ijson refuse NaN, Infinity and big integers,
+and replace lone surrogates, all of which Python writes.
+"""
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from rollbook.files.json_scanner import (
+from rollbook.files.text import (
+    BOM,
+    MAX_LINE,
     MAX_RECORD,
-    Scanner,
-    is_cut_short,
-    parse,
+    DamagedError,
+    open_text,
+    read_lines,
     too_large,
-    unreadable,
 )
-from rollbook.files.text import MARK, DamagedError, open_text
+from rollbook.files.text import Placed as Placed
+from rollbook.files.text import TornError as TornError
 
-Placed = tuple[str, Any]
-"""A value, after the file and line that it came from."""
-_OPTION = "the path"
-_GLANCE = 4096
-
-
-class TornError(DamagedError):
-    """The last line stops halfway, as a crash leaves it."""
+MAX_NESTING = 100
+_CHUNK = 2**18
+# Longer than any number or constant, so that one which the end of the buffer cuts is noticed.
+_MARGIN = 64
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]++|\\.)*+"?|\b(?:True|False|None)\b')
+_decode = json.JSONDecoder().raw_decode
 
 
 def read_records(path: Path) -> Iterator[Placed]:
     """The values of JSON Lines, of one JSON list, or of indented objects one after another.
 
-    A line that cannot be read gives a `DamagedError` as its value. Damage that leaves no way to
-    go on is raised.
+    A line that cannot be parsed has a `DamagedError` as its value. Damage that hides the rest of
+    the file is raised.
     """
-    with open_text(path, _OPTION) as file:
-        opening = file.read(_GLANCE).lstrip(f"{MARK} \t\n")
-    with open_text(path, _OPTION) as file:
+    with open_text(path) as file:
+        opening = file.read(4096).lstrip(f"{BOM} \t\n")
+    with open_text(path) as file:
         if not opening.startswith(("[", "{\n ", "{\n\t", '{\n"')):
-            yield from _parsed_lines(path, file)
+            yield from _parse_lines(path, file)
             return
-        scanner = Scanner(path, file)
-        while first := scanner.peek():
-            yield from scanner.items() if first == "[" else [(scanner.place(), scanner.value())]
+        stream = _Stream(path, file)
+        while first := stream.peek():
+            yield from stream.items() if first == "[" else [(stream.place(), stream.value())]
 
 
-def bounded_lines(path: Path, file: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), start=1):
-        if len(line) > MAX_RECORD:
-            raise too_large(f"{path}, line {number}")
-        yield line.lstrip(MARK)
-
-
-def _parsed_lines(path: Path, file: IO[str]) -> Iterator[Placed]:
-    cut: tuple[str, str] | None = None  # torn if nothing follows it, and otherwise damaged
-    for number, line in enumerate(bounded_lines(path, file), start=1):
+def _parse_lines(path: Path, file: IO[str]) -> Iterator[Placed]:
+    incomplete: tuple[str, str] | None = None  # torn if it is the last line, or else damaged
+    for number, line in enumerate(read_lines(path, file, MAX_LINE), start=1):
         if not (text := line.strip()):
             continue
-        if cut:
-            yield cut[0], DamagedError(cut[1])
-        place, cut = f"{path}, line {number}", None
+        if incomplete:
+            yield incomplete[0], DamagedError(incomplete[1])
+        place, incomplete = f"{path}, line {number}", None
         try:
             value, end = parse(text)
             if text[end:] not in ("", ","):
                 raise json.JSONDecodeError("more follows the first value", text, end)
         except json.JSONDecodeError as error:
-            stops_within_word = text[error.pos :].lstrip("-.").isalpha() and text.startswith("{")
-            if is_cut_short(error) or stops_within_word or _is_unfinished(line):
-                cut = place, unreadable(place, error)
+            ends_in_word = text[error.pos :].lstrip("-.").isalpha() and text.startswith("{")
+            if _is_incomplete(error) or ends_in_word or not line.endswith(("\n", "}")):
+                incomplete = place, invalid_json(place, error.msg)
                 continue
-            value = DamagedError(unreadable(place, error))
+            value = DamagedError(invalid_json(place, error.msg))
         yield place, value
-    if cut:
-        yield cut[0], TornError(cut[1])
-
-
-def _is_unfinished(line: str) -> bool:
-    return not line.endswith(("\n", "}"))
+    if incomplete:
+        yield incomplete[0], TornError(incomplete[1])
 
 
 @dataclass
@@ -83,54 +79,178 @@ class Document:
 
     path: Path
     members: dict[str, Any] = field(default_factory=dict)
-    """Of each long list, only the first item."""
+    """Each long list has only its first item here: `items` reads them all."""
     damage: DamagedError | None = None
     """What ended the reading early. `members` are then those that came before it."""
 
     def items(self, key: str) -> Iterator[Placed]:
-        """Read one of the long lists again, as far as it is sound."""
+        """The items of one long list, up to any damage."""
         if not self.members.get(key):
             return
         if not isinstance(self.members[key], list):
             raise DamagedError(f"{self.path} has no list under {key!r}")
-        with open_text(self.path, _OPTION) as file:
-            scanner = Scanner(self.path, file)
-            try:
-                for name in scanner.keys():  # noqa: SIM118
+        try:
+            with open_text(self.path) as file:
+                stream = _Stream(self.path, file)
+                for name in stream.names():
                     if name == key:
-                        yield from scanner.items()
+                        yield from stream.items()
                         return
-                    _skim(scanner)
-            except DamagedError:
-                if not self.damage:  # or else the caller has heard of it
-                    raise
+                    stream.skip()
+        except DamagedError:
+            if not self.damage:  # otherwise the caller has reported it already
+                raise
 
 
 def read_document(path: Path, long_lists: Collection[str]) -> Document:
-    """The first object of a file, which has no members if the file begins with anything else."""
+    """The first object of a file. It has no members if the file begins with anything else."""
     document = Document(path)
     try:
-        with open_text(path, _OPTION) as file:
-            scanner = Scanner(path, file)
-            if scanner.peek() != "{":
+        with open_text(path) as file:
+            stream = _Stream(path, file)
+            if stream.peek() != "{":
                 return document
-            for key in scanner.keys():  # noqa: SIM118
-                if key in long_lists and scanner.peek() == "[":
-                    first = document.members[key] = []
-                    for _, item in scanner.items():
+            for name in stream.names():
+                if name in long_lists and stream.peek() == "[":
+                    first = document.members[name] = []
+                    for _, item in stream.items():
                         first[:] = first or [item]
                 else:
-                    document.members[key] = scanner.value()
-            if scanner.peek():
-                raise scanner.unexpected("nothing after the first object")
+                    document.members[name] = stream.value()
+            if stream.peek():
+                raise stream.unexpected("nothing after the first object")
     except DamagedError as error:
         document.damage = error
     return document
 
 
-def _skim(scanner: Scanner) -> None:
-    if scanner.peek() == "[":
-        for _ in scanner.items():
+def parse(text: str, start: int = 0) -> tuple[Any, int]:
+    """The value at `start`, and where it ends. Every failure is a JSONDecodeError."""
+    try:
+        try:
+            value, end = _decode(text, start)
+        except json.JSONDecodeError as error:
+            if not text.startswith(tuple(_PYTHON_CONSTANTS), error.pos):
+                raise
+            # Each replacement has the same length, so positions stay valid.
+            rest = _STRING_OR_CONSTANT.sub(
+                lambda m: _PYTHON_CONSTANTS.get(m[0], m[0]), text[start:]
+            )
+            value, end = _decode(text[:start] + rest, start)
+        if text.count("{", start, end) + text.count("[", start, end) > MAX_NESTING:
+            _check_nesting(value)
+    except json.JSONDecodeError:
+        raise
+    except RecursionError:
+        problem = f"it nests deeper than the limit of {MAX_NESTING} levels"
+        raise json.JSONDecodeError(problem, text, start) from None
+    except ValueError:
+        raise json.JSONDecodeError("a number has thousands of digits", text, start) from None
+    return value, end
+
+
+def invalid_json(place: str, reason: str) -> str:
+    return f"{place} cannot be read as JSON ({re.sub('( starting)? at$', '', reason)})"
+
+
+def _is_incomplete(error: json.JSONDecodeError, margin: int = 0) -> bool:
+    """Whether more text could have made the value valid."""
+    is_near_end = error.pos >= len(error.doc) - margin and "\n" not in error.doc[error.pos :]
+    return is_near_end or error.msg.startswith("Unterminated")
+
+
+def _check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        if not (level := [item for item in level if isinstance(item, list | dict)]):
+            return
+        level = [x for item in level for x in (item.values() if type(item) is dict else item)]
+    raise RecursionError
+
+
+class _Stream:
+    """Steps through a file's outer list or object, with one of its values in memory at a time."""
+
+    def __init__(self, path: Path, file: IO[str]) -> None:
+        self._path, self._file = path, file
+        self._text, self._at, self._line = "", 0, 1
+
+    def place(self) -> str:
+        self.peek()
+        return f"{self._path}, line {self._line}"
+
+    def peek(self) -> str:
+        """The next character that is not a space, or "" at the end of the file."""
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            self._move(len(self._text))
+            if not self._read_more():
+                return ""
+        self._move(found.start())
+        return found[0]
+
+    def value(self) -> Any:
+        may_be_number = self.peek() not in '"[{'
+        while True:
+            try:
+                value, end = parse(self._text, self._at)
+            except json.JSONDecodeError as error:
+                if not (_is_incomplete(error, _MARGIN) and self._read_more()):
+                    self._move(error.pos)
+                    raise DamagedError(invalid_json(self.place(), error.msg)) from None
+            else:
+                if not (may_be_number and end > len(self._text) - _MARGIN and self._read_more()):
+                    self._move(end)
+                    return value
+
+    def skip(self) -> None:
+        for _ in self.items() if self.peek() == "[" else [self.value()]:
             pass
-    else:
-        scanner.value()
+
+    def items(self) -> Iterator[Placed]:
+        """The items of the list that comes next."""
+        for number, _ in enumerate(self._parts("[", "]"), start=1):
+            yield f"{self.place()} (item {number})", self.value()
+
+    def names(self) -> Iterator[str]:
+        """The keys of the object that comes next. The caller reads the value after each."""
+        for _ in self._parts("{", "}"):
+            if self.peek() != '"':
+                raise self.unexpected("a name in double quotes")
+            name = self.value()
+            self._take(":")
+            yield name
+
+    def unexpected(self, wanted: str) -> DamagedError:
+        reason = f"Expecting {wanted}" if self.peek() else "the file ends too soon"
+        return DamagedError(invalid_json(self.place(), reason))
+
+    def _parts(self, opening: str, closing: str) -> Iterator[None]:
+        self._take(opening)
+        while self.peek() != closing:
+            yield
+            if self.peek() != closing:
+                self._take(",")
+        self._take(closing)
+
+    def _take(self, wanted: str) -> None:
+        if self.peek() != wanted:
+            raise self.unexpected(repr(wanted))
+        self._at += 1
+
+    def _move(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        rest, place = self._text[self._at :], f"{self._path}, line {self._line}"
+        if len(rest) <= MAX_RECORD:  # doubling keeps the repeated parsing of a long value linear
+            more = self._file.read(min(max(_CHUNK, len(rest)), MAX_RECORD + 1 - len(rest)))
+        elif "\n" in rest:
+            raise too_large(place, MAX_RECORD)
+        else:  # a long line is measured before it is parsed, which takes far more time and memory
+            more = self._file.readline(MAX_LINE + 1 - len(rest))
+            if len(rest) + len(more) > MAX_LINE:
+                raise too_large(place, MAX_LINE)
+        if more:
+            self._text, self._at = rest + more, 0
+        return bool(more)

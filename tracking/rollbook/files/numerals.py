@@ -1,4 +1,4 @@
-"""The numbers in a table's cells, whose commas and points can mean two things."""
+"""Numbers in CSV cells, where a comma or a point may be a decimal or a thousands separator."""
 
 import re
 from collections.abc import Iterable
@@ -6,8 +6,8 @@ from collections.abc import Iterable
 _MISSING = {"", "-", "–", "—", "na", "n/a", "#n/a", "<na>", "none", "null"}  # noqa: RUF001
 _FLAGS = {"true": 1.0, "false": 0.0}
 _SPACING = re.compile(r"(?<=\d)[ \xa0\u202f'’](?=\d{3}\b)|\s+(?=%$)")  # noqa: RUF001
-_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}%?")
-_WRITTEN_WITH = {
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}%?")
+_BY_DECIMAL_MARK = {
     decimal: re.compile(
         rf"[-+]?(?=[{decimal}]?\d)(\d*|[1-9]\d{{0,2}}([{group}]\d{{3}})+)([{decimal}]\d*)?"
         r"(e[-+]?\d+)?%?",
@@ -18,8 +18,12 @@ _WRITTEN_WITH = {
 _NOT_FINITE = re.compile(r"[-+]?(nan|inf|infinity)")
 
 
-def _tidy(cell: str) -> str:
+def _normalise(cell: str) -> str:
     return _SPACING.sub("", cell.strip().lower().replace("−", "-").replace("∞", "inf"))
+
+
+def _possible_marks(text: str) -> set[str]:
+    return {mark for mark, pattern in _BY_DECIMAL_MARK.items() if pattern.fullmatch(text)}
 
 
 def is_missing(cell: str) -> bool:
@@ -27,35 +31,31 @@ def is_missing(cell: str) -> bool:
 
 
 def is_numeral(cell: str) -> bool:
-    text = _tidy(cell)
-    return text in _FLAGS or any(p.fullmatch(text) for p in (*_WRITTEN_WITH.values(), _NOT_FINITE))
+    text = _normalise(cell)
+    return text in _FLAGS or bool(_possible_marks(text) or _NOT_FINITE.fullmatch(text))
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
-    """The marks that some cell can only be using as its decimal mark."""
-    marks = set()
-    for text in map(_tidy, cells):
-        fitting = [mark for mark, pattern in _WRITTEN_WITH.items() if pattern.fullmatch(text)]
-        if len(fitting) == 1:
-            marks.add(fitting[0])
-    return marks
+    """The decimal marks of those cells that can be read in only one way."""
+    possible = (_possible_marks(_normalise(cell)) for cell in cells)
+    return {marks.pop() for marks in possible if len(marks) == 1}
 
 
 def read_numeral(cell: str, marks: set[str], column: str) -> float:
-    """`marks` are the file's `decimal_marks`, which settle what 1,234 means."""
-    text = _tidy(cell)
+    """`marks` are the file's `decimal_marks`, which decide what 1,234 means."""
+    text = _normalise(cell)
     if text in _FLAGS or _NOT_FINITE.fullmatch(text):
         return _FLAGS[text] if text in _FLAGS else float(text)
-    fitting = {mark for mark, pattern in _WRITTEN_WITH.items() if pattern.fullmatch(text)}
-    if not fitting:
+    possible = _possible_marks(text)
+    if not possible:
         raise ValueError(f"{column} must be a number, not {cell!r:.40}")
-    if _EITHER.fullmatch(text):
-        fitting = marks or ({"."} if "." in text else fitting)
-        if len(fitting) > 1:
+    if _AMBIGUOUS.fullmatch(text):
+        possible = marks or ({"."} if "." in text else possible)
+        if len(possible) > 1:
             raise ValueError(
-                f"{column} is {cell!r}, which is ambiguous: its mark may be a decimal one or set "
-                "off thousands; write every number with a decimal point and no grouping"
+                f"{column} is {cell!r}, which is ambiguous: the separator may mark decimals or "
+                "thousands; write every number with a decimal point and no thousands separator"
             )
-    decimal = min(fitting)
+    decimal = min(possible)
     digits = text.replace("," if decimal == "." else ".", "").replace(",", ".")
     return float(digits[:-1]) / 100 if digits.endswith("%") else float(digits)

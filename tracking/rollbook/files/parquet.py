@@ -6,9 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from rollbook.errors import InputError, first_line
-from rollbook.files.json_files import Placed
-from rollbook.files.json_scanner import MAX_RECORD, too_large
-from rollbook.files.text import DamagedError, check_unpacked, starts_with
+from rollbook.files.text import (
+    MAX_RECORD,
+    DamagedError,
+    Placed,
+    check_ratio,
+    starts_with,
+    too_large,
+)
 
 _ROWS_AT_ONCE = 16
 
@@ -23,19 +28,18 @@ def columns(path: Path) -> set[str]:
 
 
 def read_rows(path: Path) -> Iterator[Placed]:
-    size = path.stat().st_size
     with _opened(path) as file:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
-        check_unpacked(path, sum(group.total_byte_size for group in groups), size)
-        count = unpacked = 0
+        check_ratio(path, sum(group.total_byte_size for group in groups))
+        count = size = 0
         for batch in file.iter_batches(_ROWS_AT_ONCE):
-            # A value that repeats is stored once, so the stated size is not the whole of it.
-            unpacked += batch.nbytes
-            check_unpacked(path, unpacked, size)
+            # A repeated value is stored once, so the rows can be larger than the file states.
+            size += batch.nbytes
+            check_ratio(path, size)
             for index, row in enumerate(batch.to_pylist()):
                 count += 1
                 if batch.nbytes > MAX_RECORD and batch.slice(index, 1).nbytes > MAX_RECORD:
-                    raise too_large(f"{path}, row {count}")
+                    raise too_large(f"{path}, row {count}", MAX_RECORD)
                 yield f"{path}, row {count}", row
 
 

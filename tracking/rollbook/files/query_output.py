@@ -1,4 +1,4 @@
-"""Rows in the formats that `sql` and `export` offer. None holds all the rows in memory."""
+"""Writing rows as a table, CSV, JSON or Parquet, without holding them all in memory."""
 
 import codecs
 import csv
@@ -104,23 +104,23 @@ def _write_json(columns: Sequence[str], rows: Rows, output: IO[bytes]) -> None:
 
 
 def _write_parquet(columns: Sequence[str], rows: Rows, output: IO[bytes]) -> None:
-    """A column's type is known only after its last row, so the rows wait in a temporary file."""
+    """A column's type is known only after its last row, so the rows go to a temporary file."""
     target = Path(output.name)
     # Beside the output, because /tmp is often held in memory.
-    with tempfile.TemporaryFile(dir=target.parent if target.is_file() else None) as waiting:
+    with tempfile.TemporaryFile(dir=target.parent if target.is_file() else None) as spool:
         types, count = [_ColumnType() for _ in columns], 0
         for group in _row_groups(rows):
             for column, values in zip(types, zip(*group, strict=True), strict=True):
                 column.widen(values)
-            pickle.dump(group, waiting)
+            pickle.dump(group, spool)
             count += 1
-        waiting.seek(0)
+        spool.seek(0)
         found = {name: column.type for name, column in zip(columns, types, strict=True)}
-        _write_row_groups(found, (pickle.load(waiting) for _ in range(count)), output)
+        _write_row_groups(found, (pickle.load(spool) for _ in range(count)), output)
 
 
 class _ColumnType:
-    """The Arrow type that holds every value so far. Text, if SQLite mixed types in one column."""
+    """The Arrow type that holds every value so far. It is text if SQLite mixed types."""
 
     def __init__(self) -> None:
         import pyarrow

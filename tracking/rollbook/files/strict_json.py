@@ -14,7 +14,7 @@ def strict_json(value: Any, *, indent: int | None = None) -> str:
     try:
         return to_json(value, indent=indent, ensure_ascii=True, inf_nan_mode="null").decode()
     except (PydanticSerializationError, UnicodeError):
-        # Python's encoder is many times slower when it indents, but takes half a surrogate pair.
+        # Python's encoder is many times slower when it indents, but accepts a lone surrogate.
         return json.dumps(replace_leaves(plain(value, str), _finite_or_none), indent=indent)
 
 

@@ -1,40 +1,48 @@
-"""CSV files with a step column, as spreadsheets and people save them."""
+"""CSV files as spreadsheets and people save them. Every cell is read as text."""
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from rollbook.files.json_files import Placed, TornError, bounded_lines
-from rollbook.files.json_scanner import MAX_RECORD
-from rollbook.files.text import DamagedError, open_text
+from rollbook.files.text import MAX_RECORD, DamagedError, Placed, TornError, open_text, read_lines
 
 STEP = "step"
-# By preference: where a table has several, the first is its step.
+# In order of preference, for a table that has several.
 _STEP_NAMES = (STEP, "global_step", "train_step", "training_step", "_step", "steps")
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 30
-_GLANCE = 2**18
+_MAX_HEADER = 2**17  # the csv module's default limit for a cell
 
 
 @dataclass(frozen=True)
 class Table:
     path: Path
-    delimiter: str
     header_line: int
-    columns: list[str]
-    """In lower case, with `_` for a space. One of them is `STEP`."""
+    delimiter: str
     is_padded: bool
-    """Whether a space follows each delimiter, which is then no part of the cell."""
+    """Whether a space follows each delimiter. It is then not part of the cell."""
+    columns: list[str]
+    """A column without a name, such as pandas' index, is left out of the rows."""
 
     def rows(self) -> Iterator[Placed]:
-        """Each row as a dictionary of texts, or a `DamagedError`."""
+        """Each row as a dictionary of strings, or a `DamagedError`."""
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-        with open_text(self.path, "the path") as file:
-            lines = _Lines(islice(bounded_lines(self.path, file), self.header_line, None))
-            reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.is_padded)
+        last_line, is_at_end = "", False  # `csv` does not say how a row ended
+
+        def lines() -> Iterator[str]:
+            nonlocal last_line, is_at_end
+            for line in islice(read_lines(self.path, file, MAX_RECORD), self.header_line, None):
+                last_line = line
+                yield line
+            is_at_end = True
+
+        width = len(self.columns)
+        needed = max(index for index, name in enumerate(self.columns) if name) + 1
+        with open_text(self.path) as file:
+            reader = csv.reader(lines(), delimiter=self.delimiter, skipinitialspace=self.is_padded)
             while True:
                 place = f"{self.path}, line {self.header_line + reader.line_num + 1}"
                 try:
@@ -43,63 +51,90 @@ class Table:
                     return
                 except csv.Error as error:
                     raise DamagedError(f"{place} cannot be read as CSV ({error})") from None
-                if lines.is_used_up and lines.last.endswith("\n"):
-                    yield place, DamagedError(f"{place} opens a quotation that never closes")
-                elif not self._is_filler(cells):
-                    yield place, self._row(place, cells, lines)
+                may_be_torn = len(cells) <= width and not last_line.endswith("\n")
+                error_type = TornError if may_be_torn else DamagedError
+                if is_at_end:
+                    yield place, error_type(f"{place} opens a quote that is never closed")
+                elif self._is_skipped(cells):
+                    continue
+                elif len(cells) < needed or "".join(cells[width:]).strip():
+                    problem = f"{place} has {len(cells)} cells, but the header has {width}"
+                    if len(cells) > width and self.delimiter == ",":
+                        problem += " (text with a comma, or a decimal comma, needs quotes)"
+                    yield place, error_type(problem)
+                else:
+                    pairs = zip(self.columns, cells, strict=False)
+                    yield place, {name: cell for name, cell in pairs if name}
 
-    def _is_filler(self, cells: list[str]) -> bool:
-        """A blank row, a comment, or the header again where two logs were joined."""
+    def _is_skipped(self, cells: list[str]) -> bool:
+        return not "".join(cells).strip()
+
+
+class _Log(Table):
+    def _is_skipped(self, cells: list[str]) -> bool:
+        """A blank row, a comment, or the header again where two logs were concatenated."""
         text = "".join(cells).strip()
-        is_header = len(cells) > 1 and not cells[0][:1].isdigit() and _named(cells) == self.columns
-        return not text or (text.startswith("#") and not text.startswith("#N/A")) or is_header
-
-    def _row(self, place: str, cells: list[str], lines: "_Lines") -> object:
-        width = len(self.columns)
-        needed = max(index for index, name in enumerate(self.columns) if name) + 1
-        if len(cells) >= needed and not lines.is_used_up and not "".join(cells[width:]).strip():
-            return {name: cell for name, cell in zip(self.columns, cells, strict=False) if name}
-        problem = f"{place} has {len(cells)} cells, and the header has {width}"
-        if len(cells) > width and self.delimiter == ",":
-            problem += " (a number with a decimal comma needs quotes around it)"
-        is_torn = len(cells) <= width and not lines.last.endswith("\n")
-        return TornError(problem) if is_torn else DamagedError(problem)
+        if not text or (text.startswith("#") and not text.startswith("#N/A")):
+            return True
+        return len(cells) > 1 and not cells[0][:1].isdigit() and _log_names(cells) == self.columns
 
 
-class _Lines:
-    """Lines that remember how the last one ended, which `csv` does not tell."""
+def read_rows(path: Path, expected: Collection[str] = ()) -> Iterator[Placed]:
+    """The rows of any CSV file, under the names in its header.
 
-    def __init__(self, lines: Iterator[str]) -> None:
-        self._lines = lines
-        self.last, self.is_used_up = "", False
-
-    def __iter__(self) -> Iterator[str]:
-        for line in self._lines:
-            self.last = line
-            yield line
-        self.is_used_up = True
+    The header is the first line, or the line under a title if it has one of the `expected` names.
+    """
+    headers = [table for table in _possible_headers(path) if any(table.columns)]
+    if not headers:
+        raise DamagedError(f"{path} has no header with the names of its columns")
+    for table in headers:
+        if any(name in expected for name in table.columns):
+            return _checked(table).rows()
+        if sum(map(bool, table.columns)) > 1:  # not a title, so the lines below it are data
+            break
+    return _checked(headers[0]).rows()
 
 
 def find_table(path: Path) -> Table | None:
-    """The table under the first line that has a step column among others."""
-    with open_text(path, "the path") as file:
-        lines = file.read(_GLANCE).split("\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES]
-    for number, line in enumerate(lines, start=1):
-        if STEP not in line.lower() or len(line) >= _GLANCE // 2 or line.lstrip()[:1] == "{":
-            continue
-        splits = {
-            d: next(csv.reader([line], delimiter=d, skipinitialspace=True)) for d in _DELIMITERS
-        }
-        for delimiter in sorted(splits, key=lambda d: -len(splits[d])):
-            columns = _named(splits[delimiter])
-            if STEP in columns and sum(map(bool, columns)) > 1:
-                if twice := [name for name in columns if name and columns.count(name) > 1]:
-                    raise DamagedError(f"{path}, line {number} has two columns named {twice[0]!r}")
-                return Table(path, delimiter, number, columns, f"{delimiter} " in line)
+    """The log under the first line that has a step column and another, with normalised names."""
+    for table in _possible_headers(path):
+        names = _log_names(table.columns)
+        if STEP in names and sum(map(bool, names)) > 1:
+            return _checked(_Log(path, table.header_line, table.delimiter, table.is_padded, names))
     return None
 
 
-def _named(cells: list[str]) -> list[str]:
+def _possible_headers(path: Path) -> Iterator[Table]:
+    """Each of the first lines split by each delimiter, the one that gives most columns first.
+
+    Sniffers look at the rows too, where decimal commas and prose mislead them.
+    """
+    with open_text(path) as file:
+        lines = file.read(2 * _MAX_HEADER).split("\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES]
+    for number, line in enumerate(lines, start=1):
+        if len(line) >= _MAX_HEADER:
+            return
+        if line.lstrip().startswith("{") or line[:-1] == "sep=":
+            continue
+        splits = []
+        for delimiter in _DELIMITERS:
+            [cells] = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+            names = [cell.strip() for cell in cells]
+            splits.append(Table(path, number, delimiter, f"{delimiter} " in line, names))
+        yield from sorted(splits, key=lambda table: -len(table.columns))
+
+
+def _checked(table: Table) -> Table:
+    seen = set()
+    for name in filter(None, table.columns):
+        if name in seen:
+            place = f"{table.path}, line {table.header_line}"
+            raise DamagedError(f"{place} has two columns named {name!r}")
+        seen.add(name)
+    return table
+
+
+def _log_names(cells: list[str]) -> list[str]:
     names = [re.sub(r"\s+", "_", cell.strip("\ufeff# \t\xa0").lower()) for cell in cells]
     # Weights & Biases and TensorBoard put a trainer's names under "train/"; pandas names its index.
     names = ["" if name == "unnamed:_0" else name.removeprefix("train/") for name in names]

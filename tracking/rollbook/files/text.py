@@ -1,104 +1,180 @@
-"""Users' files: read as editors and shells really save them, and replaced whole or not at all."""
+"""Reading text files however they were encoded or compressed, and replacing files atomically."""
 
 import codecs
-import gzip
 import io
 import json
+import logging
 import os
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import count
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
-from rollbook.errors import InputError, writing_to
+from rollbook.errors import InputError, first_line, writing_to
 
-MARK = "\ufeff"
-"""The byte-order mark."""
-FREELY_UNPACKED = 128 * 2**20
-MAX_PACKING = 500
-"""Past `FREELY_UNPACKED` bytes, how many times its own size a file may unpack to."""
-_SNIFFED = 4096
-_ANSI = "rollbook.ansi"
-_GZIP_HEADER = b"\x1f\x8b"
-_SQLITE_HEADER = b"SQLite format 3\0"
+BOM = "\ufeff"
+COMPRESSION_SUFFIXES = (".gz", ".xz", ".zst", ".bz2")
+MAX_LINE = 2**30
+"""Characters in one line of JSON Lines, which can hold a very long episode."""
+MAX_RECORD = 64 * 2**20
+"""Characters in any other record: a table's row, an archive's entry, or indented JSON."""
+MAX_RATIO, RATIO_APPLIES_FROM = 500, 128 * 2**20
+"""A file may not decompress to over this many times its size and also over this many bytes."""
+
+Placed = tuple[str, Any]
+"""A place in a file, such as "a.jsonl, line 3", and the value that was read there."""
 
 
 class DamagedError(InputError):
-    """A part of a file cannot be read. The message says where and why; the caller adds the cure."""
+    """A part of a file cannot be read. The message says where and why; the caller adds the fix."""
 
 
-class _Unpacking(gzip.GzipFile):
-    """Stops a small file from unpacking to an endless one."""
-
-    def read1(self, size: int = -1) -> bytes:
-        data = super().read1(size)
-        check_unpacked(self.name, self.tell(), cast(IO[bytes], self.fileobj).tell())
-        return data
+class TornError(DamagedError):
+    """The last line is incomplete, as when the program that wrote the file crashed."""
 
 
-def check_unpacked(path: object, unpacked: int, packed: int) -> None:
-    if unpacked > max(FREELY_UNPACKED, MAX_PACKING * packed):
+def too_large(place: str, limit: int) -> InputError:
+    return InputError(f"{place} is over the limit of {limit // 2**20:,} MB: shorten or remove it")
+
+
+def check_ratio(path: Path, decompressed: int) -> None:
+    if decompressed > RATIO_APPLIES_FROM and decompressed > MAX_RATIO * path.stat().st_size:
         raise InputError(
-            f"{path} unpacks to over {MAX_PACKING} times its size, which is past the limit: "
-            "if it is sound, unpack it yourself"
+            f"{path} decompresses to over {MAX_RATIO} times its size, which is the limit: "
+            "if you trust the file, decompress it first"
         )
 
 
-def _encoding(data: bytes) -> str:
-    # Wide encodings pad each ASCII character with zeros. Without any, two bytes that look like
-    # a mark are only garbage.
-    is_marked = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    is_wide = data.count(0) * (200 if is_marked else 8) >= len(data)
-    return json.detect_encoding(data) if is_wide else "utf-8"
+def uncompressed_name(path: Path) -> str:
+    """`a.jsonl` for `a.jsonl.xz`."""
+    return path.stem if path.suffix.lower() in COMPRESSION_SUFFIXES else path.name
+
+
+def starts_with(path: Path, header: bytes) -> bool:
+    with _reading(path), path.open("rb") as file:
+        return file.read(len(header)) == header
 
 
 def decode(data: bytes) -> str:
-    """UTF-8, 16 or 32, with or without a byte-order mark; anything else is a UnicodeError."""
-    return data.decode(_encoding(data)).lstrip(MARK)
+    """UTF-8, 16 or 32, with or without a byte-order mark. Anything else is a UnicodeError."""
+    return data.decode(_encoding(data)).lstrip(BOM)
 
 
-def _as_ansi(error: UnicodeError) -> tuple[str, int]:
-    """Bytes that are not UTF-8, read as what Windows editors call ANSI."""
+def _encoding(data: bytes) -> str:
+    # Not a statistical detector, which takes short UTF-8 and Windows-1252 files for other
+    # encodings. `json` looks at four bytes only, so one stray NUL would make a file UTF-16.
+    has_bom = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_wide = data.count(0) * (200 if has_bom else 8) >= len(data)
+    return json.detect_encoding(data) if is_wide else "utf-8"
+
+
+def _as_cp1252(error: UnicodeError) -> tuple[str, int]:
     bad = cast(UnicodeDecodeError, error)
     return bad.object[bad.start : bad.end].decode("cp1252", errors="replace"), bad.end
 
 
-codecs.register_error(_ANSI, _as_ansi)
+codecs.register_error("rollbook.cp1252", _as_cp1252)
+
+
+@cache  # an import opens each file several times
+def _warn_of_cp1252(path: Path, _modified_at: int) -> None:
+    logging.getLogger("rollbook").warning(
+        "%s is not valid UTF-8, so it is read as Windows-1252: if it has another encoding, "
+        "save it as UTF-8",
+        path,
+    )
+
+
+class _CheckedBytes(io.RawIOBase):
+    """A file's decompressed bytes, checked against the size limit and for invalid UTF-8."""
+
+    def __init__(self, path: Path, data: IO[bytes], is_compressed: bool) -> None:
+        self._path, self._data, self.is_compressed = path, data, is_compressed
+        self._size, self.encoding = 0, "utf-8"
+        self._utf8 = codecs.getincrementaldecoder("utf-8")()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            chunk = cast(io.BufferedIOBase, self._data).read1(len(buffer))
+        except Exception as error:  # each decompressor has error classes of its own
+            reason = first_line(error)
+            raise DamagedError(f"{self._path} cannot be read to its end ({reason})") from error
+        if not self._size:
+            self.encoding = _encoding(chunk[:4096])
+        self._size += len(chunk)
+        if self.is_compressed:
+            check_ratio(self._path, self._size)
+        if self.encoding.startswith("utf-8") and b"\0" not in chunk:  # binary files get an error
+            try:
+                self._utf8.decode(chunk)
+            except UnicodeDecodeError:
+                self._utf8.reset()
+                _warn_of_cp1252(self._path, self._path.stat().st_mtime_ns)
+        buffer[: len(chunk)] = chunk
+        return len(chunk)
 
 
 @contextmanager
-def open_text(path: Path, option: str) -> Iterator[IO[str]]:
-    """A file's text, unpacked and with plain newlines. `option` is how the user named the file."""
+def _open_bytes(path: Path, option: str = "the path") -> Iterator[_CheckedBytes]:
+    from xopen import xopen
+
+    with (
+        _reading(path, option),
+        # xopen trusts a name over the content, and browsers decompress a .gz without renaming it.
+        path.open("rb") as file,
+        open(file.fileno(), "rb", closefd=False) as nameless,
+        xopen(nameless, "rb", threads=0) as data,
+    ):
+        yield _CheckedBytes(path, data, is_compressed=data is not nameless)
+
+
+@contextmanager
+def _reading(path: Path, option: str = "the path") -> Iterator[None]:
     try:
-        with path.open("rb") as raw:
-            data = _Unpacking(fileobj=raw) if raw.peek().startswith(_GZIP_HEADER) else raw
-            encoding = _encoding(data.peek(_SNIFFED)[:_SNIFFED])
-            if encoding.startswith("utf-8"):
-                yield io.TextIOWrapper(data, "utf-8-sig", _ANSI)
-            else:
-                yield io.TextIOWrapper(data, encoding, "replace")
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise DamagedError(f"{path} cannot be unpacked to its end ({error})") from error
+        yield
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read {path} ({reason}): check {option}") from error
 
 
+@contextmanager
+def open_text(path: Path, option: str = "the path") -> Iterator[IO[str]]:
+    """A file's text, with universal newlines. `option` is how the user named the file."""
+    with _open_bytes(path, option) as raw:
+        data = io.BufferedReader(raw)
+        data.peek()  # the first read finds the encoding
+        if raw.encoding.startswith("utf-8"):
+            yield io.TextIOWrapper(data, "utf-8-sig", "rollbook.cp1252")
+        else:
+            yield io.TextIOWrapper(data, raw.encoding, "replace")
+
+
 def check_gzip(path: Path) -> None:
-    """Refuse at once what would otherwise be refused after minutes of reading it line by line."""
-    if starts_with(path, _GZIP_HEADER):
-        with suppress(OSError, EOFError, zlib.error), _Unpacking(path) as file:
-            while file.read1(2**20):
-                pass
+    """Refuse a file of any compression that is over the limit now, not after minutes of parsing."""
+    with suppress(DamagedError), _open_bytes(path) as raw:
+        while raw.is_compressed and raw.read(2**20):
+            pass
+
+
+def read_lines(path: Path, file: IO[str], limit: int) -> Iterator[str]:
+    for number in count(1):
+        if not (line := file.readline(limit + 1)):
+            return
+        if len(line) > limit:
+            raise too_large(f"{path}, line {number}", limit)
+        yield line.lstrip(BOM)  # concatenated files have one at each start
 
 
 def read_text(path: Path, option: str) -> str:
-    """The same, all at once."""
     try:
         with open_text(path, option) as file:
-            return "".join(file).lstrip(MARK)
+            return "".join(file).lstrip(BOM)
     except DamagedError as error:
         raise InputError(f"cannot read {path} ({error.__cause__}): check {option}") from error
 
@@ -112,7 +188,8 @@ def replacing(path: Path, option: str) -> Iterator[IO[bytes]]:
                 yield file
             return
         path = path.resolve()
-        if _is_database(path):
+        database = path.with_name(re.sub(r"-(wal|shm|journal)$", "", path.name))
+        if database.is_file() and starts_with(database, b"SQLite format 3\0"):
             raise InputError(f"{path} is part of a database: choose another {option}")
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
@@ -122,17 +199,3 @@ def replacing(path: Path, option: str) -> Iterator[IO[bytes]]:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-
-
-def _is_database(path: Path) -> bool:
-    """Whether writing here would destroy a SQLite database, such as the store itself."""
-    main = path.with_name(re.sub(r"-(wal|shm|journal)$", "", path.name))
-    return main.is_file() and starts_with(main, _SQLITE_HEADER)
-
-
-def starts_with(path: Path, header: bytes) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(header)) == header
-    except OSError as error:
-        raise InputError(f"cannot read {path} ({error.strerror}): check the path") from error

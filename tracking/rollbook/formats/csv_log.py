@@ -27,7 +27,7 @@ def read_log(
     table: Table, source: Source, params: dict[str, Any], prefix: str = ""
 ) -> list[Metric]:
     """The numbers as metrics. A column of text that never changes goes into `params`."""
-    texts, marks = _survey(table)
+    texts, marks = _classify_columns(table)
     name_column = next((name for name in _NAME_COLUMNS if name in texts), None)
     is_long = "value" in table.columns and name_column is not None  # a row for each metric
 
@@ -51,29 +51,30 @@ def read_log(
     params |= {prefix + name: min(seen) for name, seen in texts.items() if len(seen) == 1}
     varying = [name for name, seen in texts.items() if len(seen) > 1]
     if lost := [name for name in varying if not (is_long and name == name_column)]:
-        source.warn(f"{table.path} has columns of text, which are left out: {', '.join(lost)}")
+        source.warn(f"{table.path} has text columns, which are not imported: {', '.join(lost)}")
     return metrics
 
 
-def _survey(table: Table) -> tuple[dict[str, set[str]], set[str]]:
-    """The columns that are mostly text, each with up to two of its values; the decimal marks."""
+def _classify_columns(table: Table) -> tuple[dict[str, set[str]], set[str]]:
+    """The columns that are mostly text, with up to two values of each, and the decimal marks."""
     texts: dict[str, set[str]] = {}
-    lead = dict.fromkeys(table.columns, 0)  # of numbers over texts
+    balance = dict.fromkeys(table.columns, 0)  # numbers minus texts
     marks: set[str] = set()
-    for cells in _sound_rows(table):
+    for cells in _valid_rows(table):
         for name, cell in cells.items():
             if numerals.is_numeral(cell):
-                lead[name] += 1
+                balance[name] += 1
                 marks |= numerals.decimal_marks([cell])
             elif not numerals.is_missing(cell):
-                lead[name] -= 1
+                balance[name] -= 1
                 if len(seen := texts.setdefault(name, set())) < 2:
                     seen.add(cell.strip())
-    return {name: seen for name, seen in texts.items() if lead[name] < 0 and name != STEP}, marks
+    texts.pop(STEP, None)
+    return {name: seen for name, seen in texts.items() if balance[name] < 0}, marks
 
 
-def _sound_rows(table: Table) -> Iterator[dict[str, str]]:
+def _valid_rows(table: Table) -> Iterator[dict[str, str]]:
     try:
         yield from (cells for _, cells in table.rows() if isinstance(cells, dict))
-    except DamagedError:  # the second reading reports it
+    except DamagedError:  # the second pass reports it
         return

@@ -9,7 +9,7 @@ import numpy as np
 from rollbook.analysis import estimates
 from rollbook.files.json_files import read_records
 from rollbook.files.tables import find_table
-from rollbook.files.text import DamagedError
+from rollbook.files.text import DamagedError, uncompressed_name
 from rollbook.formats import csv_log, jsonl
 from rollbook.formats.shared.source import (
     IMPORTED,
@@ -39,14 +39,14 @@ _CLAIMS = {
 
 
 def members(files: Iterable[Path]) -> list[Path]:
-    """Those of a folder's files that make it an evidence folder. One alone does not."""
+    """The evidence files among `files`. It takes at least two to make an evidence folder."""
     found = {_name(path): path for path in sorted(files, reverse=True)}
     known = [found[name] for name in (*_LOGS, *_EVALUATIONS, _SUMMARY) if name in found]
     return known if len(known) > 1 else []
 
 
 def _name(path: Path) -> str:
-    return path.name.lower().removesuffix(".gz")
+    return uncompressed_name(path).lower()
 
 
 def read(source: Source) -> Parts:
@@ -89,11 +89,11 @@ def _evaluation(source: Source, path: Path, draft: Draft, claims: dict[str, Any]
                 episode.total_reward if episode.env_reward is None else episode.env_reward
             )
         yield episode
-    # The folder's figures are of the environment's own total, which our summary's are not.
+    # The folder's summary uses the environment's own total reward, unlike Rollbook's.
     known = np.array(totals, dtype=np.float64)
     known = known[np.isfinite(known)]
-    for name, figure in (("mean_reward", estimates.mean), ("median_reward", estimates.median)):
-        if is_claim_wrong(claims.get(name), computed := figure(known)):
+    for name, statistic in (("mean_reward", estimates.mean), ("median_reward", estimates.median)):
+        if is_claim_wrong(claims.get(name), computed := statistic(known)):
             source.warn(
                 f"{_SUMMARY} says that the {name} of {path} is {claims[name]:.6g}, "
                 f"but the episodes give {computed:.6g}"

@@ -1,4 +1,4 @@
-"""The hashes that name what a file holds, and the file itself."""
+"""Content hashes, by which an import recognises runs and files that are already stored."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ def short_id(*parts: Any) -> str:
 
 
 def episode_content(episode: Episode) -> bytes:
-    """All of an episode, but once: whole prompts grow with the square of the turns."""
+    """An episode without its repeated prompts, whose size is quadratic in the turns."""
     turns, previous = [], ""
     for turn, messages in zip(episode.turns, new_messages(episode.turns), strict=True):
         prompt = turn.prompt and turn.prompt.removeprefix(previous)
@@ -35,7 +35,7 @@ def episode_content(episode: Episode) -> bytes:
 
 
 def files_hash(paths: Iterable[Path]) -> str:
-    """Of the files' text, or else their bytes. Stores keep it, so it must never change."""
+    """Hash the decoded text, or a binary file's bytes. It is stored, so it must never change."""
     digest = hashlib.sha256()
     for path in paths:
         digest.update(_file_hash(path))
@@ -45,7 +45,7 @@ def files_hash(paths: Iterable[Path]) -> str:
 def _file_hash(path: Path) -> bytes:
     if not (is_archive(path) or is_parquet(path)):
         digest = hashlib.sha256()
-        with suppress(DamagedError), open_text(path, "the path") as text:
+        with suppress(DamagedError), open_text(path) as text:
             while chunk := text.read(_CHUNK):
                 digest.update(chunk.encode())
             return digest.digest()

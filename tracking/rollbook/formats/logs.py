@@ -1,4 +1,4 @@
-"""A trainer's log, a row at a time, as metrics under TRL's current names."""
+"""Turning the rows of a training log into metrics, under TRL's current names."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ from rollbook.formats.shared.source import Source
 from rollbook.records.run import Metric
 from rollbook.text import plural
 
-# The last four are a preference trainer's, which never had a mean in their names.
+# The four exceptions are DPO's metrics, which have no "/mean" in any version.
 _OLD_REWARD = re.compile(r"(eval_)?rewards/(?!(chosen|rejected|accuracies|margins)$)[^/]+")
 _RENAMED = {
     "completion_length": "completions/mean_length",
@@ -25,7 +25,7 @@ class Row(NamedTuple):
     values: dict[str, float]
 
 
-def current_name(name: str) -> str:
+def _current_name(name: str) -> str:
     return f"{name}/mean" if _OLD_REWARD.fullmatch(name) else _RENAMED.get(name, name)
 
 
@@ -42,13 +42,13 @@ def refuse_episode_rows(rows: Sequence[Row], path: Path) -> None:
     if irregular > (0 if len(numbers) == len(rows) else max(1, len(rows) * _MAX_IRREGULAR)):
         raise InputError(
             f"{path} looks like a table of episodes and not a training log: its steps repeat or "
-            "are out of order. To import it as a log, name a column that counts the rows 'step'. "
+            "are out of order. To import it as a log, name a column that numbers the rows 'step'. "
             "To import episodes, write JSON Lines with a task and a total_reward on each line"
         )
 
 
 def _successive(rows: Iterable[Row]) -> Iterator[tuple[Row, Row]]:
-    """Each row after the last one that had any of its metrics. A log can be sorted by metric."""
+    """Pair each row with the last one that shares a metric, as a log may be sorted by metric."""
     latest: dict[str, tuple[int, Row]] = {}
     for index, row in enumerate(rows):
         if earlier := [latest[name] for name in row.values if name in latest]:
@@ -65,7 +65,7 @@ def _restarts(rows: Iterable[Row]) -> list[int]:
 
 
 def metrics_of(rows: Sequence[Row], source: Source, path: Path, prefix: str = "") -> list[Metric]:
-    """Rows of one step add to one another. A step that is logged again is replaced."""
+    """Consecutive rows of one step are merged. A step that is logged again is replaced."""
     by_step: dict[int, dict[str, float]] = {}
     replaced = set()
     last = None
@@ -81,12 +81,12 @@ def metrics_of(rows: Sequence[Row], source: Source, path: Path, prefix: str = ""
     if (restarts := _restarts(rows)) or replaced:
         kept = sum(step > rows[-1].step for step in by_step) if restarts else 0
         source.warn(
-            f"{path} starts over at step {(restarts or sorted(replaced))[0]}, as a resumed "
-            f"training does: the later rows win, at {plural(len(replaced), 'step')}"
-            + (f". The earlier attempt's {plural(kept, 'step')} beyond them stay" if kept else "")
+            f"{path} starts over at step {(restarts or sorted(replaced))[0]}, as if training was "
+            f"resumed: the later rows replace the earlier ones at {plural(len(replaced), 'step')}"
+            + (f". Kept from before the restart: {plural(kept, 'later step')}" if kept else "")
         )
     return [
-        Metric(prefix + current_name(name), value, step)
+        Metric(prefix + _current_name(name), value, step)
         for step in sorted(by_step)
         for name, value in by_step[step].items()
     ]
