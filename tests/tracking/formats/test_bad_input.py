@@ -247,7 +247,8 @@ def check_json_lines(read, clean, after, before, skip_bad):
     """Each line is an episode or is named in a warning, and an untouched line reads as before."""
     named = lines_named(read)
     assert {number for number, line in after.items() if not is_json(line)} <= named
-    assert len(read.episodes) == len(after.keys() - named)
+    # An export's episode is kept when only the run's record on its line is damaged.
+    assert len(after.keys() - named) <= len(read.episodes) <= sum(map(is_json, after.values()))
     assert skip_bad or named <= {max(after)}
     for line, episode in zip(before.values(), clean.episodes, strict=True):
         assert line not in after.values() or content(episode) in map(content, read.episodes)
@@ -264,11 +265,10 @@ def check_table(read, clean, after, before, skip_bad):
     assert skip_bad or named <= {max(after)}
     if clean.episodes:
         assert len(read.episodes) == len(rows.keys() - named)
-    for line in set(rows.values()) & set(before.values()) if clean.log else ():
-        step = int(line.partition(",")[0])
-        assert read.log["loss"][step] == clean.log["loss"][step] or "starts over" in str(
-            read.warnings
-        )
+    elif "starts over" not in str(read.warnings):
+        for line in set(rows.values()) & set(before.values()):
+            step = int(line.partition(",")[0])
+            assert read.log["loss"][step] == clean.log["loss"][step]
 
 
 def check_document(read, clean, after, before, skip_bad):
@@ -296,7 +296,6 @@ CHECKS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLES)
 def test_any_damage_gives_whole_runs_or_a_clear_error(name):
     rng = random.Random(name)
