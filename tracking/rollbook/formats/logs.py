@@ -80,10 +80,11 @@ def metrics_of(rows: Sequence[Row], source: Source, path: Path, prefix: str = ""
         last = step
     if (restarts := _restarts(rows)) or replaced:
         kept = sum(step > rows[-1].step for step in by_step) if restarts else 0
+        note = f". The earlier attempt's {plural(kept, 'step')} beyond them stay in the run"
         source.warn(
             f"{path} starts over at step {(restarts or sorted(replaced))[0]}, as if training was "
             f"resumed: the later rows replace the earlier ones at {plural(len(replaced), 'step')}"
-            + (f". Kept from before the restart: {plural(kept, 'later step')}" if kept else "")
+            + (note if kept else "")
         )
     return [
         Metric(prefix + _current_name(name), value, step)
