@@ -1,5 +1,8 @@
 """How every command ends: one line on stderr and an exit code, never a traceback for bad input."""
 
+import atexit
+import gc
+import io
 import logging
 import os
 import signal
@@ -14,7 +17,6 @@ import click
 from rollbook.errors import RollbookError
 from rollbook.text import one_line
 
-from .garbage import sparing_imports
 from .stdout import checked_stdout
 
 INTERRUPTED = 130
@@ -39,7 +41,9 @@ class RollbookGroup(click.Group):
         for stop in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(stop) is signal.SIG_DFL:  # and not ignored, as under nohup
                 signal.signal(stop, signal.default_int_handler)
-        with _short_errors(), _repeating_lost_interrupts(), sparing_imports():
+        atexit.unregister(_skip_last_collection)
+        atexit.register(_skip_last_collection)
+        with _short_errors(), _repeating_lost_interrupts():
             return super().invoke(ctx)
 
 
@@ -78,6 +82,19 @@ def _repeating_lost_interrupts() -> Iterator[None]:
         yield
     finally:
         sys.unraisablehook = usual
+
+
+def _skip_last_collection() -> None:
+    """Collecting the libraries' objects at exit is a quarter of a short command's CPU time.
+
+    It still happens if the user's code has left a file open, which only it may flush.
+    """
+    for item in gc.get_objects():
+        if type(item) in (io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):  # closed, or not a file at all
+                if item.fileno() > 2:
+                    return
+    gc.freeze()
 
 
 class _Printer(logging.Handler):

@@ -61,7 +61,7 @@ def test_every_example_parses_and_every_mention_exists(page):
         if mention := re.match(r"rollbook\s+([a-z]+)", span):
             assert set(re.findall(r"--[a-z-]+", span)) <= flags(mention[1]), span
     names = re.findall(r"(?<![\w./\"])rollbook\.(\w+)\(", page.read_text())
-    assert set(names) <= set(rollbook._MODULES)
+    assert set(names) <= set(dir(rollbook))
 
 
 @pytest.fixture(scope="module")
