@@ -1,29 +1,33 @@
-"""Taking a run out of the store."""
+"""`rollbook export`."""
 
 import sys
 from pathlib import Path
 
 import click
 
+from rollbook.formats import EXPORT_FORMATS
+
 from .options import home_option, output_option, run_argument, tell
 
+_HELP = """Export the episodes of a run and of its checkpoints.
 
-@click.command()
+To import them again later, use jsonl.
+
+\b
+""" + "\n".join(f"{name:<11}{form.description}" for name, form in EXPORT_FORMATS.items())
+
+
+@click.command(help=_HELP)
 @run_argument("run")
 @click.option(
     "--format",
     "form",
-    type=click.Choice(("jsonl", "collector", "csv", "parquet")),
-    help="How to write the episodes.  [default: by the ending of --output, or jsonl]",
+    type=click.Choice(list(EXPORT_FORMATS)),
+    help="The file format.  [default: the extension of --output, or jsonl]",
 )
 @output_option
 @home_option
 def export(run: str, form: str | None, output: Path | None, home: str | None) -> None:
-    """Write out a run's episodes, with those of its checkpoints.
-
-    jsonl keeps everything, and 'rollbook import' reads it back. csv and parquet have a row for
-    each episode. collector is the rollout collector's JSON Lines.
-    """
     from rollbook.api.export import export_run
     from rollbook.text import one_line, plural
 

@@ -1,19 +1,28 @@
-"""The command that brings in the results that people already have."""
+"""`rollbook import`."""
 
 import sys
 from pathlib import Path
 
 import click
 
+from rollbook.formats import FORMATS
+
 from .options import PATH, echo_json, home_option, json_option, mlflow_option, tell
 
+_HELP = """Import runs from files and folders.
 
-@click.command("import")
+The format is detected from the content. Importing a file again adds nothing.
+
+\b
+""" + "\n".join(f"{form.name:<11}{form.description}" for form in FORMATS if form.read)
+
+
+@click.command("import", help=_HELP)
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
-@click.option("--label", help="Name the runs.  [default: as the file does, or after the file]")
+@click.option("--label", help="Label for the runs.  [default: the file's own label or name]")
 @click.option("--env", metavar="NAME", help="The environment, for files that do not name theirs.")
-@click.option("--dry-run", is_flag=True, help="Check and summarise the files, and store nothing.")
-@click.option("--skip-bad", is_flag=True, help="Leave out damaged records, and import the rest.")
+@click.option("--dry-run", is_flag=True, help="Check and summarise the files without storing them.")
+@click.option("--skip-bad", is_flag=True, help="Skip invalid records and import the rest.")
 @mlflow_option
 @json_option
 @home_option
@@ -27,19 +36,6 @@ def import_(
     as_json: bool,
     home: str | None,
 ) -> None:
-    """Bring in runs from files and folders.
-
-    The format is told from the content, and importing a file again adds nothing.
-
-    \b
-    - the JSON files of replay, monitor and evaluate
-    - collector episodes, and a training's evidence folder
-    - TRL's trainer_state.json and completion tables
-    - any CSV log with a step column
-    - Inspect logs, .eval and .json
-    - verifiers' results.jsonl and traces.jsonl
-    - Rollbook's JSON Lines, as export writes them
-    """
     from rollbook.api.imports import import_runs
     from rollbook.importing.results import ImportFailedError
     from rollbook.text import one_line

@@ -2,13 +2,16 @@ import json
 import logging
 from pathlib import Path
 
+import pytest
+
 from rollbook.api.imports import import_runs
 from tests.postgres import free_port
 from tests.tracking.formats.common import FORMATS, LOG, collected, lines, stored_runs, write
 from tests.tracking.publish.test_mlflow import all_runs, connect
 
 
-def test_the_command_says_what_came_in_and_what_did_not(cli):
+@pytest.mark.slow
+def test_the_command_reports_what_was_imported_and_what_failed(cli):
     write("old/log.csv", LOG)
     write("old/torn.jsonl", lines(collected(1), collected(2, 2.0)) + '{"seed": ')
     write("old/bad.jsonl", "{oops\n" + lines(collected(3)))
@@ -16,7 +19,7 @@ def test_the_command_says_what_came_in_and_what_did_not(cli):
     _, _, log, torn, _, *closing = done.stdout.splitlines()
     assert log.split()[1:] == ["log", "log", "-", "3", "0.3750", "new", "old/log.csv"]
     assert torn.split()[1:] == ["torn", "collector", "2", "-", "1.5000", "new", "old/torn.jsonl"]
-    assert closing == ["Imported 2 runs with 2 episodes.", "Left out 1 damaged record."]
+    assert closing == ["Imported 2 runs with 2 episodes.", "Skipped 1 invalid record."]
     warning, error = done.stderr.splitlines()
     assert warning.startswith("Warning: old/torn.jsonl, line 3 ")
     assert error.startswith("Error: old/bad.jsonl, line 1 ")
@@ -30,6 +33,7 @@ def test_the_command_says_what_came_in_and_what_did_not(cli):
     assert not Path(".rollbook/mlflow.db").exists()
 
 
+@pytest.mark.slow
 def test_imported_runs_are_in_mlflow_with_their_dates_and_nesting(monkeypatch, caplog):
     monkeypatch.setenv("ROLLBOOK_TRACES", "1")
     run = {"run_id": "abc", "label": "row", "kind": "import", "status": "finished"}
@@ -45,6 +49,7 @@ def test_imported_runs_are_in_mlflow_with_their_dates_and_nesting(monkeypatch, c
     assert there["row@5"].data.tags["mlflow.parentRunId"] == there["row"].info.run_id
 
 
+@pytest.mark.slow
 def test_mlflow_being_down_is_one_warning(monkeypatch, caplog):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
     import_runs(*(write(f"{seed}.jsonl", lines(collected(seed))) for seed in range(2)))

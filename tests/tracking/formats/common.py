@@ -72,7 +72,7 @@ class Read:
         search.add(Path(path))
         if search.failures:
             raise InputError(search.failures[0])
-        [(source, form)] = search.found.values()
+        [(source, form)] = search.sources()
         with tempfile.TemporaryFile() as spool:
             staged = stage(source, form, spool, lambda: None)[0]
             self.episodes = [episode for batch in staged.batches() for episode in batch]

@@ -60,7 +60,7 @@ def test_tool_calls_are_kept_in_openais_shape_also_the_last():
     assert [one["content"] for one in messages[2::2]] == ["3", "5"]
 
 
-def test_the_first_logs_with_a_score_in_the_middle_and_a_failed_call():
+def test_the_earliest_log_format_with_a_score_in_the_middle_and_a_failed_call():
     scoring = [{"event": "step", "type": "scorer", "action": side} for side in ("begin", "end")]
     events = [answered("attachment://a"), scoring[0], answered("GRADE: I"), scoring[1]]
     events += [answered("", error="HTTP 500"), answered("second")]

@@ -1,4 +1,4 @@
-"""Files that would pass for something else, or for one another."""
+"""Files that could be mistaken for another format, or for one another."""
 
 import json
 import random
@@ -14,7 +14,7 @@ from tests.tracking.formats.common import LOG, Read, bring, by_name, collected, 
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet"])
-def test_our_own_tables_are_not_taken_for_a_trainers(form, call):
+def test_exported_tables_are_not_mistaken_for_trl_tables(form, call):
     turns = [{"prompt": "p", "completion": "c"}]
     record([{"seed": 1, "train_step": 3, "total_reward": 1, "turns": turns}])
     call("export", "latest", "--output", f"run.{form}")
@@ -28,7 +28,7 @@ def test_files_of_one_name_get_their_folders():
     assert [one.run.label for one in bring("old")] == ["base-episodes", "tuned-episodes"]
 
 
-def test_pooled_checkpoints_and_spliced_attempts_are_named():
+def test_merged_checkpoints_and_resumed_attempts_get_a_warning():
     write("two.jsonl", lines(*(collected(1, checkpoint_step=step) for step in (0, 30))))
     write("again.csv", f"{LOG}1,0.1,0.1\n")
     pooled, spliced = bring("two.jsonl", "again.csv")
@@ -59,7 +59,7 @@ def test_evidence_leaves_the_folder_that_it_was_imported_from_alone():
     ],
     ids=["capped", "numbered", "lengths", "per-step", "long", "json"],
 )
-def test_a_table_of_episodes_is_not_taken_for_a_resumed_log(text):
+def test_a_table_of_episodes_is_not_mistaken_for_a_resumed_log(text):
     with pytest.raises(rollbook.InputError, match=r"table of episodes.*name a column .* 'step'"):
         Read(write("file", text))
 
@@ -87,7 +87,7 @@ TABLE = "step,prompt,completion,Right,gold,advantage\n1,Add.,42,1,42,0.7\n1,Add.
 
 def test_without_a_log_the_columns_that_were_summed_are_named():
     [warning] = Read(write("table.csv", TABLE)).warnings
-    assert "the plain sum of the columns gold, right." in warning
+    assert "the sum of the columns gold, right." in warning
     assert Read(write("table.csv", TABLE.replace("gold", "reward"))).warnings == []
 
 
@@ -101,7 +101,7 @@ def test_with_a_log_only_its_reward_functions_count_and_with_their_weights():
     assert read.episodes[0].metadata == kept
 
 
-def test_the_rest_of_a_table_settles_what_a_comma_means():
+def test_the_rest_of_a_table_decides_what_a_comma_means():
     text = "step;prompt;completion;points\n1;Add.;1,5;1,250\n"
     with pytest.raises(rollbook.InputError, match=r"line 2 .*'1,250', which is ambiguous"):
         Read(write("table", text))

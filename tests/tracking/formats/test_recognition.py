@@ -1,4 +1,4 @@
-"""A file that an earlier version imported is known, however the readers have changed since."""
+"""A file that an earlier version imported is recognised, however the readers have changed since."""
 
 import gzip
 import json
@@ -15,7 +15,7 @@ from rollbook.store.deletion import delete_run
 from tests.data.tools.make_first_release import city_lookup, write_sources
 from tests.tracking.formats.common import TOOLS, Read, agents_log, bring, lines, write
 
-STALE = "an earlier Rollbook read differently"
+STALE = "an earlier version of Rollbook read differently"
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def change_the_readers(monkeypatch):
     monkeypatch.setattr(staging, "short_id", lambda *parts: hashing.short_id("changed", parts))
 
 
-def test_what_the_first_release_imported_is_known(released, monkeypatch):
+def test_what_the_first_release_imported_is_recognised(released, monkeypatch):
     change_the_readers(monkeypatch)
     Path("moved/plain.jsonl").rename("moved/renamed.jsonl")
     again = bring("moved")
@@ -76,7 +76,8 @@ def test_files_that_only_resemble_those_of_the_first_release_are_new(released):
     assert [one.is_new for one in bring(*paths, "moved/evidence")] == [True] * (len(paths) + 2)
 
 
-def test_what_is_imported_now_is_known_after_the_readers_change(monkeypatch):
+@pytest.mark.slow
+def test_what_is_imported_now_is_recognised_after_the_readers_change(monkeypatch):
     write_sources(Path("first"))
     before = bring("first")
     change_the_readers(monkeypatch)

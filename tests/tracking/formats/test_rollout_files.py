@@ -1,4 +1,4 @@
-"""The files of the rollout commands and of the collector, from the old scripts and from us."""
+"""The files of the rollout commands and of the collector, from the old scripts and Rollbook."""
 
 import json
 from datetime import UTC, datetime
@@ -24,7 +24,7 @@ def reference(name):
 
 
 @pytest.mark.parametrize("kind", ["monitor", "evaluate"])
-def test_an_old_file_has_its_own_figures(kind):
+def test_an_old_file_has_the_metrics_of_its_summary(kind):
     [run] = bring(FORMATS / f"llm_{kind}.json")
     claimed = reference(f"llm_{kind}")["summary"]
     if kind == "evaluate":  # the file counts 1e6 for the design that failed
@@ -49,7 +49,7 @@ def test_an_old_replay_keeps_its_steps_and_their_terms():
 
 
 def test_a_prompt_file_holds_no_episodes():
-    with pytest.raises(rollbook.InputError, match="is a prompt, and holds no episodes"):
+    with pytest.raises(rollbook.InputError, match="is a prompt, and contains no episodes"):
         Read(FORMATS / "prompt.json")
 
 
@@ -57,11 +57,12 @@ def test_a_summary_that_disagrees_is_a_warning_and_a_secret_is_masked():
     file = reference("llm_monitor") | {"note": "mine", "source": "get --api-key hunter2hunter2"}
     file["summary"]["feasible_rate"] = 0.5
     [run] = bring(write("edited.json", json.dumps(file)))
-    assert "feasible_rate is 0.5 there and 1 here" in run.warnings[0]
+    assert "feasible_rate is 0.5 in the file and 1 from the episodes" in run.warnings[0]
     assert (run.metrics["feasible_rate"], run.run.params["note"]) == (1, "mine")
     assert "hunter2" not in repr(stored_runs())
 
 
+@pytest.mark.slow
 def test_old_and_native_runs_of_the_stellarator_pair_and_our_own_file_reads_back(plan):
     options = dict.fromkeys(["completion_file", "label", "output_dir", "home"])
     native = replay_plan(

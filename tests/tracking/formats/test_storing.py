@@ -20,7 +20,7 @@ from rollbook.api.export import export_run
 from rollbook.importing import writing as import_writing
 from rollbook.records.run import EnvTraits, Metric, Run
 from rollbook.settings import Home
-from rollbook.store import rollback as undoing
+from rollbook.store import rollback
 from rollbook.store import runs
 from rollbook.store.database import Store
 from rollbook.store.deletion import delete_run
@@ -71,7 +71,7 @@ def test_importing_again_adds_nothing_unless_under_another_label(home):
     assert [list(row.values()) for row in counted] == [["b", 2], ["first", 2]]
 
 
-def test_a_dry_run_gives_the_same_figures_and_stores_nothing():
+def test_a_dry_run_gives_the_same_metrics_and_stores_nothing():
     tried = bring(write_evidence(), dry_run=True)
     assert not Path(".rollbook").exists()
     assert [one.as_dict() for one in bring("evidence")] == [one.as_dict() for one in tried]
@@ -92,9 +92,10 @@ def test_an_evidence_folder_is_one_training_with_its_evaluations():
     assert log["checkpoint/mean_total_reward"] == {0: 2, 3: 3.5}
     median, count = training.warnings
     assert median.endswith("is 4, but the episodes give 3")
-    assert count.endswith("episode_count is 3 there and 2 here")
+    assert count.endswith("episode_count is 3 in the file and 2 from the episodes")
 
 
+@pytest.mark.slow
 def test_evidence_works_on_an_imported_folder_and_its_own_folder_imports():
     first = bring(write_evidence())
     evidence("evidence", output_dir="again")
@@ -121,7 +122,7 @@ def test_an_interrupted_import_removes_what_it_wrote(home, monkeypatch):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(import_writing, "add_episodes", interrupted)
-    monkeypatch.setattr(undoing, "_AT_ONCE", 2)
+    monkeypatch.setattr(rollback, "_AT_ONCE", 2)
     with pytest.raises(KeyboardInterrupt):
         bring(write_evidence())
     assert stored_runs() == []
@@ -136,7 +137,7 @@ imports.import_runs("evidence", mlflow=False)
 """
 
 
-def test_an_import_that_was_killed_is_done_again_and_a_living_one_is_left_alone():
+def test_an_import_that_was_killed_is_done_again_and_a_running_one_is_left_alone():
     write_evidence()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", STOPS_HALFWAY], **pipes) as process:
@@ -149,7 +150,7 @@ def test_an_import_that_was_killed_is_done_again_and_a_living_one_is_left_alone(
     assert [run.status for run in stored_runs()] == ["finished"] * 3
 
 
-def test_plain_lines_keep_what_we_have_no_field_for():
+def test_plain_lines_keep_unknown_fields():
     records = [
         {"task": 7.0, "run": "mine", "steps": [{"reward": 1, "cost": 2}], "turns": [{"x": 1}]},
         {"prompt": "Add.", "completion": "4", "reward": 0.5, "metadata": {"by": "me"}, "hard": 1},
@@ -180,6 +181,7 @@ metrics = st.lists(
 contents = st.tuples(st.lists(strategies.episodes, max_size=3), metrics, strategies.objects)
 
 
+@pytest.mark.slow
 @settings(max_examples=25, phases=[Phase.generate])
 @given(
     family=st.lists(contents, min_size=1, max_size=3), text=strategies.texts, packed=st.booleans()

@@ -1,4 +1,4 @@
-"""Files that the real Inspect, verifiers and TRL wrote, against the figures that they report."""
+"""Files that the real Inspect, verifiers and TRL wrote, against the metrics that they report."""
 
 import json
 import shutil
@@ -25,7 +25,7 @@ def inspect_entries():
 
 
 @pytest.mark.parametrize("ending", ["eval", "json"])
-def test_an_inspect_log_has_inspects_figures(ending):
+def test_an_inspect_log_has_inspects_metrics(ending):
     header = INSPECT if ending == "json" else inspect_entries()["header.json"]
     [run] = bring(TOOLS / f"inspect/sums.{ending}")
     episodes = [episode for episode in episodes_of(run) if episode.status == "ok"]
@@ -87,7 +87,7 @@ def test_inspects_attachments_and_every_kind_of_score():
     assert episode.outcomes == expected
 
 
-def test_verifiers_traces_have_verifiers_figures():
+def test_verifiers_traces_have_verifiers_metrics():
     [run] = bring(TOOLS / "verifiers")
     ours = ("mean_total_reward", "term/correct", "term/brief", "mean_characters")
     theirs = json.loads((TOOLS / "verifiers-figures.json").read_text())
@@ -109,7 +109,7 @@ def test_a_failed_verifiers_episode_counts_and_a_judges_trace_does_not():
     assert (judged.total_reward, lost.status, lost.error) == (1.2, "error", "Timeout: too slow")
 
 
-def test_verifiers_results_have_verifiers_figures():
+def test_verifiers_results_have_verifiers_metrics():
     [run] = bring(TOOLS / "verifiers-0.3")
     theirs = json.loads((TOOLS / "verifiers-0.3/metadata.json").read_text())
     assert run.metrics["mean_total_reward"] == pytest.approx(theirs["avg_reward"])
@@ -130,11 +130,11 @@ def test_older_verifiers_results_with_terms_at_the_top_and_a_wrong_mean():
     [run] = bring("out")
     assert (run.run.label, run.summary.terms) == ("words--a--b", {"format": 0.5, "right": 0.5})
     assert run.run.created_at.isoformat() == "2025-08-01T10:30:00+00:00"
-    assert "mean_total_reward is 0 there and 0.5 here" in run.warnings[0]
+    assert "mean_total_reward is 0 in the file and 0.5 from the episodes" in run.warnings[0]
     assert (run.run.params["api_key"], episodes_of(run)[1].task) == ("***", "4")
 
 
-def test_a_trl_output_folder_is_one_training_with_trls_figures():
+def test_a_trl_output_folder_is_one_training_with_trls_metrics():
     [run] = bring(TOOLS / "trl")
     log, episodes = log_of(run), episodes_of(run)
     assert (run.run.kind, run.run.params["max_steps"], run.logged_steps) == ("train", 4, 4)

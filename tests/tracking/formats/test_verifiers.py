@@ -38,7 +38,7 @@ def test_a_single_turn_has_its_tokens_and_its_ending(changes, status, finish_rea
     assert (turn.input_tokens, turn.output_tokens) == (10, 5)
 
 
-def test_several_turns_can_reach_the_limit_and_do_not_share_out_their_tokens():
+def test_several_turns_can_reach_the_limit_and_do_not_split_their_tokens():
     episode = read_one(ROW | {"completion": ROW["completion"] * 2, "answer": 0})
     assert (episode.status, episode.truth) == ("truncated", 0)
     assert [turn.input_tokens for turn in episode.turns] == [None, None]
@@ -75,12 +75,13 @@ def test_older_metadata_names_the_run_and_shows_that_rows_are_missing():
     [run] = bring("out", dry_run=True)
     [warning] = run.warnings
     assert (run.run.label, run.run.env) == ("sums--m", "sums")
-    assert "term/correct is 0.25 there and 1 here; episode_count is 4 there and 2 here" in warning
+    assert "term/correct is 0.25 in the file and 1 from the episodes; " in warning
+    assert "episode_count is 4 in the file and 2 from the episodes" in warning
     assert warning.endswith("leave out 1 failed episode")
 
 
 @pytest.mark.parametrize("varying", ["prompt", "answer"])
-def test_ids_that_do_not_follow_the_examples_are_replaced(varying):
+def test_ids_that_do_not_match_the_examples_are_replaced(varying):
     base = {"prompt": "Guess.", "completion": "a", "answer": "x"}
     rows = [base | {"id": n // 3, varying: f"v{n % 4}", "reward": n % 4} for n in range(12)]
     [run] = bring(write("file", lines(*rows)))
@@ -89,7 +90,7 @@ def test_ids_that_do_not_follow_the_examples_are_replaced(varying):
     assert [(one.sample, one.metadata["example_id"]) for one in episodes] == [
         (n // 4, n // 3) for n in range(12)
     ]
-    assert ["ids do not follow its prompts" in warning for warning in run.warnings] == [True]
+    assert ["ids do not match its prompts" in warning for warning in run.warnings] == [True]
 
 
 @pytest.mark.parametrize("key", ["example_id", "task"])

@@ -1,64 +1,78 @@
-"""The rollout collector's episodes, with a prompt on each step."""
+"""The rollout collector's JSON Lines: one episode per line, with a prompt on each step.
+
+A file may mix these lines with Rollbook's own, so `jsonl.read` reads both.
+"""
 
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any
 
 from rollbook.errors import InputError
 from rollbook.files.json_files import read_records
 from rollbook.files.text import DamagedError, replacing
+from rollbook.formats.shared.source import Preview
 from rollbook.formats.shared.values import flag, number, object_at, objects_at, only, without
 from rollbook.records.episode import Episode, Step, Turn
+from rollbook.records.run import Run
 from rollbook.records.values import plain
 from rollbook.settings import StrPath
 
-ENV = "collider"
-OUTCOME_KEYS = {
+if TYPE_CHECKING:  # `load_episodes_jsonl` should not wait for the store to be imported
+    from rollbook.formats.shared.export import Export
+
+_ENV = "collider"
+_OUTCOME_KEYS = {
     "correct_mass": "mass_correct",
     "correct_channel": "channel_correct",
     "correct_spin": "spin_correct",
 }
-TURN_KEYS = ("prompt", "completion", "parsed_ok")
-IDLE_TURNS = "turns_without_steps"
+_TURN_KEYS = ("prompt", "completion", "parsed_ok")
+_IDLE_TURNS = "turns_without_steps"
 _SAME_KEYS = (
     *("seed", "scenario", "difficulty", "truth", "total_reward", "terminal_reward"),
-    # Ours, which the collector's readers pass over.
+    # Rollbook's additions, which the collector's readers ignore.
     *("task", "sample", "status", "error", "success", "score", "outcomes", "terms"),
 )
-_OUTCOMES = {"discovered": "discovered", **OUTCOME_KEYS}
-_OWN_KEYS = {"cumulative_reward", "trajectory", IDLE_TURNS, *_OUTCOMES}
-_OWN_STEP_KEYS = {"observation_summary", "rule_violations", *TURN_KEYS}
+_OUTCOMES = {"discovered": "discovered", **_OUTCOME_KEYS}
+_OWN_KEYS = {"cumulative_reward", "trajectory", _IDLE_TURNS, *_OUTCOMES}
+_OWN_STEP_KEYS = {"observation_summary", "rule_violations", *_TURN_KEYS}
 _SHARED = Episode.model_fields.keys() - {"turns", "steps", "metadata", "outcomes"}
 _SHARED_BY_STEP = {"action", "action_label", "reward", "terms", "done", "observation"}
 _KNOWN = {*_OWN_KEYS, *_SHARED, "steps", "metadata", "outcomes"}
-_KNOWN_IN_STEP = {*TURN_KEYS, *_SHARED_BY_STEP, "observation_summary", "step", "turn"}
+_KNOWN_IN_STEP = {*_TURN_KEYS, *_SHARED_BY_STEP, "observation_summary", "step", "turn"}
 
 
-def recognises(record: dict[str, Any]) -> bool:
+def detect(preview: Preview) -> bool:
+    return is_record(preview.record)
+
+
+def is_record(record: dict[str, Any]) -> bool:
     steps = record.get("steps")
     first = steps[0] if isinstance(steps, list) and steps and isinstance(steps[0], dict) else {}
-    is_ours = isinstance(record.get("turns"), list)
-    return not is_ours and bool(_OWN_KEYS & record.keys() or _OWN_STEP_KEYS & first.keys())
+    is_rollbooks = isinstance(record.get("turns"), list)
+    return not is_rollbooks and bool(_OWN_KEYS & record.keys() or _OWN_STEP_KEYS & first.keys())
 
 
-def is_colliders(episode: Episode) -> bool:
-    return not episode.outcomes.keys().isdisjoint(OUTCOME_KEYS.values())
+def note_environment(run: Run, episode: Episode) -> None:
+    """Collector files name no environment, but the collider's outcomes identify it."""
+    if not episode.outcomes.keys().isdisjoint(_OUTCOME_KEYS.values()):
+        run.env = run.env or _ENV
 
 
 def episode(record: dict[str, Any]) -> Episode:
     turns: list[Turn] = []
     steps = []
-    named: object = None
+    previous_turn: object = None
     for item in objects_at(record, "steps") or objects_at(record, "trajectory"):
-        said = only(item, TURN_KEYS)
-        has_turn = item.get("turn") is not None or any(v is not None for v in said.values())
-        # Rollbook numbers the turns, since one plan makes several steps.
-        if has_turn and (named is None or item.get("turn") != named):
-            turns.append(Turn(**said))
-        named = item.get("turn")
+        turn_fields = only(item, _TURN_KEYS)
+        has_turn = item.get("turn") is not None or any(v is not None for v in turn_fields.values())
+        # Rollbook numbers the turns, since one turn can produce several steps.
+        if has_turn and (previous_turn is None or item.get("turn") != previous_turn):
+            turns.append(Turn(**turn_fields))
+        previous_turn = item.get("turn")
         steps.append(_step(item, len(turns) - 1 if has_turn else None))
-    turns += [Turn(**only(item, TURN_KEYS)) for item in objects_at(record, IDLE_TURNS)]
+    turns += [Turn(**only(item, _TURN_KEYS)) for item in objects_at(record, _IDLE_TURNS)]
 
     # Rollbook writes every environment's outcomes under their own names as well.
     flags = {name: flag(record[key], key) for key, name in _OUTCOMES.items() if key in record}
@@ -87,7 +101,7 @@ def _step(item: dict[str, Any], turn: int | None) -> Step:
 
 
 def save_episodes_jsonl(episodes: Iterable[Episode | Mapping[str, Any]], path: StrPath) -> None:
-    """Write episodes in the collector's format. A dictionary, as loaded, is written as it is."""
+    """Write episodes in the collector's format. Dictionaries are written unchanged."""
     with replacing(Path(path), "path") as file:
         for episode in episodes:
             line = collector_record(episode) if isinstance(episode, Episode) else plain(episode)
@@ -95,7 +109,7 @@ def save_episodes_jsonl(episodes: Iterable[Episode | Mapping[str, Any]], path: S
 
 
 def load_episodes_jsonl(path: StrPath) -> list[dict[str, Any]]:
-    """Read a collector's file as one dictionary an episode, with the file's own keys."""
+    """Read a collector file as one dictionary per episode, with the file's own keys."""
     episodes = []
     try:
         for place, record in read_records(Path(path)):
@@ -105,21 +119,32 @@ def load_episodes_jsonl(path: StrPath) -> list[dict[str, Any]]:
                 raise InputError(f"{place} is not an episode: each must be one JSON object")
             episodes.append(record)
     except DamagedError as error:
-        raise InputError(f"{error}: mend or remove it") from None
+        raise InputError(f"{error}: fix or remove it") from None
     return episodes
 
 
+def write(export: "Export", output: IO[bytes]) -> None:
+    for run in export.runs:
+        for _, one in export.episodes(run):
+            # Without these, a training's rollouts could not be told from its evaluations.
+            context = one.model_dump(include={"train_step", "group", "split"}, exclude_none=True)
+            if run.checkpoint_step is not None:
+                context["checkpoint_step"] = run.checkpoint_step
+            line = json.dumps(collector_record(one) | context, separators=(",", ":"))
+            output.write(line.encode() + b"\n")
+
+
 def collector_record(episode: Episode) -> dict[str, Any]:
-    own_total = episode.total_reward if episode.env_reward is None else episode.env_reward
+    env_total = episode.total_reward if episode.env_reward is None else episode.env_reward
     stepped = {episode.turn_index(index) for index in range(len(episode.steps))}
     idle = [turn for index, turn in enumerate(episode.turns) if index not in stepped]
     return {
         **{key: getattr(episode, key) for key in _SAME_KEYS},
-        "cumulative_reward": own_total,
+        "cumulative_reward": env_total,
         "discovered": episode.outcomes.get("discovered", episode.success),
-        **{key: episode.outcomes.get(outcome) for key, outcome in OUTCOME_KEYS.items()},
+        **{key: episode.outcomes.get(outcome) for key, outcome in _OUTCOME_KEYS.items()},
         "steps": [_collector_step(episode, index) for index in range(len(episode.steps))],
-        **({IDLE_TURNS: [_turn_fields(turn) for turn in idle]} if idle else {}),
+        **({_IDLE_TURNS: [_turn_fields(turn) for turn in idle]} if idle else {}),
     }
 
 
@@ -141,4 +166,4 @@ def _collector_step(episode: Episode, index: int) -> dict[str, Any]:
 
 
 def _turn_fields(turn: Turn | None) -> dict[str, Any]:
-    return {key: turn and getattr(turn, key) for key in TURN_KEYS}
+    return {key: turn and getattr(turn, key) for key in _TURN_KEYS}

@@ -1,8 +1,8 @@
-"""One episode a line: our own JSON Lines, in which the collector's lines may stand too."""
+"""Rollbook's own JSON Lines: one episode per line. A run's first line also describes the run."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -13,26 +13,23 @@ from pydantic_core import PydanticSerializationError
 from rollbook.errors import InputError
 from rollbook.files.json_files import Placed, read_records
 from rollbook.formats import collector
-from rollbook.formats.collector import collector_record
 from rollbook.formats.shared.conversations import exchange
-from rollbook.formats.shared.source import IMPORTED, Draft, Parts, Source
+from rollbook.formats.shared.export import Export
+from rollbook.formats.shared.source import IMPORTED, Draft, Parts, Preview, Source
 from rollbook.formats.shared.values import (
     identifier,
     integer,
-    moment,
     object_at,
     objects_at,
     only,
+    timestamp,
     without,
 )
 from rollbook.records.episode import Episode, Integer, Step, Turn
 from rollbook.records.run import Metric, Run
-from rollbook.store.database import Store
-from rollbook.store.reader import read_episodes
 from rollbook.store.runs import read_metrics
-from rollbook.store.selection import Selection
 
-_FORMAT = 1
+_VERSION = 1
 _FIELDS, _TURN_FIELDS, _STEP_FIELDS = (set(r.model_fields) for r in (Episode, Turn, Step))
 _PROBLEM_KEYS = {"task", "seed", "turns", "prompt"}
 _RESULT_KEYS = {"total_reward", "reward", "steps", "terms", "success", "score", "outcomes", "error"}
@@ -40,26 +37,27 @@ _METRICS = TypeAdapter(list[tuple[str, float | None, Integer]])
 _SAFE_NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
 
 
-def recognises(record: dict[str, Any]) -> bool:
-    return _has_run(record) or bool(_PROBLEM_KEYS & record.keys() and _RESULT_KEYS & record.keys())
+def detect(preview: Preview) -> bool:
+    keys = preview.record.keys()
+    return _has_header(preview.record) or bool(_PROBLEM_KEYS & keys and _RESULT_KEYS & keys)
 
 
 def read(source: Source) -> Parts:
     exported: dict[str, Draft] = {}
 
     def part(record: dict[str, Any]) -> Draft | Episode:
-        if not _has_run(record):
+        if not _has_header(record):
             return episode(record)
-        draft = _exported(record["run"], source.path)
+        draft = _read_header(record["run"], source.path)
         if draft.run.run_id in exported:
-            raise InputError(f"{source.path} holds run {draft.run.run_id} twice: remove one")
+            raise InputError(f"{source.path} contains run {draft.run.run_id} twice: remove one")
         draft.parent = exported.get(draft.run.parent_run_id or "")
         exported[draft.run.run_id] = draft
         return draft
 
     plain = Draft(Run(label=source.name, kind=IMPORTED))
     has_begun, checkpoints = False, set()
-    for item in source.convert(_runs_apart(read_records(source.path)), part):
+    for item in source.convert(_split_headers(read_records(source.path)), part):
         if isinstance(item, Episode) and not exported:
             note_environment(plain, item)
             checkpoints.add(repr(item.metadata.get("checkpoint_step")))
@@ -69,18 +67,17 @@ def read(source: Source) -> Parts:
         yield item
     if len(checkpoints) > 1:
         source.warn(
-            f"{source.path} has episodes of several checkpoints, which become one run: "
+            f"{source.path} has episodes of several checkpoints, which are merged into one run: "
             "split the file, or export it with --format jsonl"
         )
 
 
 def note_environment(draft: Draft, made: Episode) -> None:
-    if collector.is_colliders(made):
-        draft.run.env = collector.ENV
+    collector.note_environment(draft.run, made)
 
 
 def episode(record: dict[str, Any]) -> Episode:
-    if collector.recognises(record):
+    if collector.is_record(record):
         return collector.episode(record)
     fields, unknown = only(record, _FIELDS), without(record, _FIELDS)
     fields["task"] = identifier(fields.get("task"))
@@ -103,24 +100,24 @@ def _step(step: dict[str, Any]) -> dict[str, Any]:
     return step
 
 
-def _has_run(record: Any) -> bool:
+def _has_header(record: Any) -> bool:
     header = record.get("run") if isinstance(record, dict) else None
     return isinstance(header, dict) and "format" in header
 
 
-def _runs_apart(records: Iterator[Placed]) -> Iterator[Placed]:
-    """A run's record as one of its own, so that a bad first episode does not take it along."""
+def _split_headers(records: Iterator[Placed]) -> Iterator[Placed]:
+    """Make each run's header a separate record, so that it survives an invalid first episode."""
     for place, record in records:
-        if _has_run(record) and len(record) > 1:
+        if _has_header(record) and len(record) > 1:
             yield place, {"run": record.pop("run")}
         yield place, record
 
 
-def _exported(header: dict[str, Any], path: Path) -> Draft:
-    if integer(header["format"], "format") != _FORMAT:
+def _read_header(header: dict[str, Any], path: Path) -> Draft:
+    if integer(header["format"], "format") != _VERSION:
         raise InputError(
-            f"{path} is in format {header['format']!r:.20}, and this Rollbook reads format "
-            f"{_FORMAT}: upgrade Rollbook"
+            f"{path} has format version {header['format']!r:.20}, but this Rollbook reads version "
+            f"{_VERSION}: upgrade Rollbook"
         )
     record = object_at(header, "run")
     run = Run.model_validate(record | {"run_id": record["run_id"], "mlflow_run_id": None})
@@ -128,45 +125,22 @@ def _exported(header: dict[str, Any], path: Path) -> Draft:
     if not (_SAFE_NAME.fullmatch(run.run_id) and _SAFE_NAME.fullmatch(run.kind)):
         raise ValueError("a run's id and kind must be letters and digits")
     integer(run.checkpoint_step, "checkpoint_step")
-    date, run.finished_at = moment(record.get("created_at")), moment(run.finished_at)
+    date, run.finished_at = timestamp(record.get("created_at")), timestamp(run.finished_at)
     metrics = [Metric(*metric) for metric in _METRICS.validate_python(header.get("metrics") or [])]
     return Draft(run, date, metrics, origin_id=run.run_id, is_export=True)
 
 
-FORMAT_VERSION = 1
-
-
-def write_own_lines(store: Store, runs: Sequence[Run], output: IO[bytes]) -> int:
-    """An episode a line. The first line of each run also holds the run, under `run`."""
-    count = 0
-    for run in runs:
-        heading = {"run": _heading(store, run)}
-        for _, episode in read_episodes(store, Selection.of_run(run.run_id)):
-            output.write(
-                _line(heading | episode.model_dump()) if heading else episode_line(episode)
-            )
-            heading = {}
-            count += 1
-        if heading:
-            output.write(_line(heading))
-    return count
-
-
-def write_collector_lines(store: Store, runs: Sequence[Run], output: IO[bytes]) -> int:
-    count = 0
-    for run in runs:
-        for _, episode in read_episodes(store, Selection.of_run(run.run_id)):
-            # Without these, a training's rollouts and its evaluations could not be told apart.
-            places = episode.model_dump(include={"train_step", "group", "split"})
-            places["checkpoint_step"] = run.checkpoint_step
-            known = {key: value for key, value in places.items() if value is not None}
-            output.write(_line(collector_record(episode) | known))
-            count += 1
-    return count
+def write(export: Export, output: IO[bytes]) -> None:
+    for run in export.runs:
+        episodes = (one for _, one in export.episodes(run))
+        first = next(episodes, None)
+        output.write(_line({"run": _header(export, run)} | (first.model_dump() if first else {})))
+        for one in episodes:
+            output.write(episode_line(one))
 
 
 def episode_line(episode: Episode) -> bytes:
-    # Pydantic is twice as quick, but refuses half a surrogate pair, or in a key replaces it.
+    # Pydantic is twice as fast, but rejects a lone surrogate, or replaces it if it is in a key.
     with suppress(PydanticSerializationError):
         text = episode.model_dump_json(ensure_ascii=True)
         if "\\ufffd" not in text:
@@ -174,13 +148,13 @@ def episode_line(episode: Episode) -> bytes:
     return _line(episode.model_dump())
 
 
-def _heading(store: Store, run: Run) -> dict[str, Any]:
-    # JSON mode for the times alone: it would turn a NaN among the settings into null.
+def _header(export: Export, run: Run) -> dict[str, Any]:
+    # JSON mode is for the times only, since it would turn a NaN in the params into null.
     times = run.model_dump(mode="json", include={"created_at", "finished_at"})
     return {
-        "format": FORMAT_VERSION,
+        "format": _VERSION,
         "run": run.model_dump(exclude={"mlflow_run_id"}) | times,
-        "metrics": [item for item in read_metrics(store, run.run_id) if item.step is not None],
+        "metrics": [m for m in read_metrics(export.store, run.run_id) if m.step is not None],
     }
 
 

@@ -1,6 +1,11 @@
-"""The files of the rollout commands: `replay`, `monitor` and `evaluate`."""
+"""The JSON files of `replay`, `monitor` and `evaluate`.
 
-from collections.abc import Iterator
+A trace is an episode's `metadata`, and a traced step is its `info`, with the rewards added. So the
+writer needs no knowledge of an environment's keys. The reader knows the stellarator's, because
+the older rollout tool left its task, outcomes and reward terms implicit.
+"""
+
+from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
@@ -10,18 +15,19 @@ import numpy as np
 from rollbook.analysis import estimates
 from rollbook.analysis.summary import TERM_PREFIX, Summary
 from rollbook.files.strict_json import strict_json
-from rollbook.formats import collector, stellarator_trace
+from rollbook.formats import collector
 from rollbook.formats.shared.conversations import as_messages
-from rollbook.formats.shared.source import Draft, Parts, Source
+from rollbook.formats.shared.source import Draft, Parts, Preview, Source
 from rollbook.formats.shared.values import (
     as_object,
     flag,
     integer,
     is_number,
-    moment,
+    number,
     object_at,
     objects_at,
     only,
+    timestamp,
     without,
 )
 from rollbook.records.episode import Episode, Step, Turn
@@ -30,6 +36,12 @@ from rollbook.store.database import Store
 from rollbook.store.reader import read_episodes
 from rollbook.store.selection import Selection
 
+STEMS = {"replay": "llm_rollout", "monitor": "llm_monitor", "evaluate": "llm_evaluate"}
+# The fields that an import of the file needs to reproduce the run's summary.
+_TRACED = {
+    *("seed", "sample", "task", "scenario", "difficulty", "status", "error", "outcomes"),
+    *("success", "score", "env_reward", "terminal_reward", "terms"),
+}
 _RUN_KEYS = ("label", "env", "policy")
 _NOT_PARAMS = {*_RUN_KEYS, "created_at_utc", "run_id", "episodes", "trace", "summary", "seeds"}
 _TRACE_FIELDS = Episode.model_fields.keys() - {"turns", "steps", "metadata"}
@@ -38,9 +50,14 @@ _ENTRY_KEYS = {
     *("seed", "sample", "status", "error", "trace", "actions", "parsed_action_count"),
     *("messages", "prompt", "completion", "later_completions", "parsed_turns"),
 }
+# The older tool has three starting points and picks one by seed, as the `frozen` scenario does.
+_STARTS = ["start-0", "start-1", "start-2"]
+_TERM_ENDINGS = ("_reward", "_bonus", "_penalty", "_cost")
+_NEGLIGIBLE = 1e-12
 
 
-def recognises(members: dict[str, Any]) -> bool:
+def detect(preview: Preview) -> bool:
+    members = preview.document
     has_results = "trace" in members or isinstance(members.get("episodes"), list)
     return has_results and bool({"created_at_utc", "summary", "actions"} & members.keys())
 
@@ -60,9 +77,9 @@ def read(source: Source) -> Parts:
     named |= {key: value for key, value in only(head, _RUN_KEYS).items() if value}
     draft = Draft(
         Run(**named, kind=kind, params=params),
-        moment(head.get("created_at_utc")),
+        timestamp(head.get("created_at_utc")),
         claims=object_at(head, "summary"),
-        stamp=[named, head.get("run_id")],
+        identity=[named, head.get("run_id")],
         origin_id=head["run_id"] if isinstance(head.get("run_id"), str) else None,
     )
 
@@ -75,20 +92,21 @@ def read(source: Source) -> Parts:
     entries = (
         [(str(source.path), head["trace"])] if kind == "replay" else document.items("episodes")
     )
-    stand_ins = 0
+    failed = 0
     for index, made in enumerate(source.convert(entries, episode)):
         if index == 0:
             yield draft
-        if stellarator_trace.is_stellarators(made.metadata):
-            stellarator_trace.note_environment(draft.run, made)
-            stand_ins += made.outcomes.get("evaluation_failed") is True
-        elif collector.is_colliders(made):
-            draft.run.env = draft.run.env or collector.ENV
+        if _is_stellarator(made.metadata):
+            draft.run.env = draft.run.env or "stellarator"
+            draft.run.env_traits.closed_tasks = _STARTS if made.task in _STARTS else None
+            failed += made.outcomes.get("evaluation_failed") is True
+        else:
+            collector.note_environment(draft.run, made)
         yield made
-    if stand_ins and (claim := draft.claims.pop("mean_final_feasibility", None)) is not None:
+    if failed and (claim := draft.claims.pop("mean_final_feasibility", None)) is not None:
         source.warn(
-            f"{source.path} says that mean_final_feasibility is {claim!r:.40}, counting 1e6 for a "
-            f"failed design: Rollbook leaves the {stand_ins} failed out of that mean"
+            f"{source.path} gives mean_final_feasibility as {claim!r:.40}, counting 1e6 for each "
+            f"failed design. Rollbook excludes failed designs ({failed} here) from that mean"
         )
 
 
@@ -96,14 +114,14 @@ def _evaluated(entry: dict[str, Any]) -> Episode:
     actions = entry.get("actions") or []
     first = only(entry, ("prompt", "completion"))
     first["messages"] = as_messages(entry.get("messages"), "user")
-    said = [first, *({"completion": text} for text in entry.get("later_completions") or ())]
-    turns = [Turn(**fields) for fields in said] if any(first.values()) else []
+    texts = [first, *({"completion": text} for text in entry.get("later_completions") or ())]
+    turns = [Turn(**fields) for fields in texts] if any(first.values()) else []
     answered = [turn for turn in turns if turn.completion is not None]
     count = integer(entry.get("parsed_action_count", len(actions)), "parsed_action_count") or 0
     if "parsed_turns" in entry:
         for turn, parsed in zip(turns, entry["parsed_turns"], strict=False):
             turn.parsed_ok = flag(parsed, "parsed_turns")
-    elif count == 0 or count >= len(answered):  # otherwise there is no telling which were parsed
+    elif count == 0 or count >= len(answered):  # otherwise it is unknown which were parsed
         for turn in answered:
             turn.parsed_ok = count > 0
     trace = only(entry, _TRACE_FIELDS) | as_object(entry["trace"], "'trace'")
@@ -113,7 +131,7 @@ def _evaluated(entry: dict[str, Any]) -> Episode:
 def _traced(trace: dict[str, Any], turns: list[Turn], actions: list[Any]) -> Episode:
     items = objects_at(trace, "steps")
     is_plan = len(turns) == 1
-    # In a closed loop the list leaves out the actions that stood in for an unparsed completion.
+    # In a closed loop, the list omits the fallback actions taken after unparsed completions.
     taken = iter(actions if is_plan or all(t.parsed_ok is not None for t in turns[:-1]) else ())
     steps = []
     for index, item in enumerate(items):
@@ -122,8 +140,8 @@ def _traced(trace: dict[str, Any], turns: list[Turn], actions: list[Any]) -> Epi
         steps.append(_step(item, turn, next(taken, None) if is_listed else None))
     fields = only(trace, _TRACE_FIELDS)
     metadata = without(trace, {*_TRACE_FIELDS, "steps", "episode_id"})
-    if stellarator_trace.is_stellarators(trace):
-        fields = stellarator_trace.complete(trace, steps) | fields
+    if _is_stellarator(trace):
+        fields = _stellarator_fields(trace, steps) | fields
     elif "discovered" in (outcomes := object_at(trace, "outcomes")):
         fields = {"success": outcomes["discovered"]} | fields
     return Episode(**fields, metadata=metadata, turns=turns, steps=steps)
@@ -131,21 +149,57 @@ def _traced(trace: dict[str, Any], turns: list[Turn], actions: list[Any]) -> Epi
 
 def _step(item: dict[str, Any], turn: int | None, action: Any) -> Step:
     breakdown = object_at(item, "reward_breakdown")
-    if stellarator_trace.is_stellarators(item):
-        terms, info = stellarator_trace.terms(breakdown), without(item, _STEP_KEYS)
+    if _is_stellarator(item):
+        terms, info = _stellarator_terms(breakdown), without(item, _STEP_KEYS)
     else:
-        terms = {name: paid for name, paid in breakdown.items() if paid is None or is_number(paid)}
+        terms = {
+            name: value for name, value in breakdown.items() if value is None or is_number(value)
+        }
         info = without(item, _STEP_KEYS | ({"reward_breakdown"} if terms == breakdown else set()))
     fields = only(item, ("action_label", "reward"))
     return Step(**fields, turn=turn, action=action, terms=terms, info=info)
 
 
-STEMS = {"replay": "llm_rollout", "monitor": "llm_monitor", "evaluate": "llm_evaluate"}
-# Enough for an import of the file to have the run's summary.
-_TRACED = {
-    *("seed", "sample", "task", "scenario", "difficulty", "status", "error", "outcomes"),
-    *("success", "score", "env_reward", "terminal_reward", "terms"),
-}
+def _is_stellarator(trace_or_step: dict[str, Any]) -> bool:
+    return "constraints_satisfied" in trace_or_step
+
+
+def _stellarator_terms(breakdown: dict[str, Any]) -> dict[str, float | None]:
+    """The nonzero reward terms. A breakdown also has the measurements behind them."""
+    listed = {n: number(value, n) for n, value in breakdown.items() if n.endswith(_TERM_ENDINGS)}
+    return {
+        n: value for n, value in listed.items() if value is None or not abs(value) <= _NEGLIGIBLE
+    }
+
+
+def _stellarator_fields(trace: dict[str, Any], steps: Sequence[Step]) -> dict[str, Any]:
+    """Mark the step that ended the episode, and return the episode's fields."""
+    submitted = False
+    for step in steps:
+        intent = object_at(step.info, "action_monitor").get("intent", step.action_label)
+        submitted = intent == "submit"
+        step.done = submitted or step.info.get("budget_remaining") == 0
+    feasible = flag(trace["constraints_satisfied"], "constraints_satisfied")
+    failed = flag(trace.get("evaluation_failed"), "evaluation_failed")
+    score = number(trace.get("final_score"), "final_score")
+    feasibility = number(trace.get("final_feasibility"), "final_feasibility")
+    seed = integer(trace.get("seed"), "seed")
+    task = trace.get("task") or (None if seed is None else _STARTS[seed % len(_STARTS)])
+    return {
+        "task": task,
+        "scenario": "frozen" if task in _STARTS else "random",
+        "success": feasible,
+        "score": score,
+        "env_reward": trace.get("total_reward"),
+        "terminal_reward": steps[-1].reward if steps and steps[-1].done else None,
+        "outcomes": {
+            "feasible": feasible,
+            "submitted": submitted,
+            "evaluation_failed": failed,
+            "final_score": score,
+            "final_feasibility": None if failed else feasibility,
+        },
+    }
 
 
 def file_name(run: Run, attempt: int = 1) -> str:
@@ -172,25 +226,24 @@ def write_rollout_file(
         except FileExistsError:
             continue
         with file:
-            _write(
-                run, episodes or read_episodes(store, Selection.of_run(run.run_id)), summary, file
-            )
+            episodes = episodes or read_episodes(store, Selection.of_run(run.run_id))
+            _write(run, episodes, summary, file)
         break
     return path
 
 
-def trace(episode_id: int, episode: Episode) -> dict[str, Any]:
-    steps, so_far = [], 0.0
-    for number, step in enumerate(episode.steps, start=1):
-        so_far = round(so_far + (step.reward or 0.0), 10)
+def _trace(episode_id: int, episode: Episode) -> dict[str, Any]:
+    steps, running_total = [], 0.0
+    for position, step in enumerate(episode.steps, start=1):
+        running_total = round(running_total + (step.reward or 0.0), 10)
         steps.append(
             {"reward_breakdown": step.terms}
             | step.info
             | {
-                "step": number,
+                "step": position,
                 "action_label": step.action_label,
                 "reward": step.reward,
-                "episode_total_reward": so_far,
+                "episode_total_reward": running_total,
             }
         )
     reward = None if episode.status == "error" else episode.total_reward
@@ -216,23 +269,15 @@ def _write(
         head["parsed_action_count"] = len(actions)
     if run.kind == "replay":
         episode_id, episode = next(episodes)
-        whole = head | {"seed": episode.seed, "trace": trace(episode_id, episode)}
+        whole = head | {"seed": episode.seed, "trace": _trace(episode_id, episode)}
         file.write(strict_json(whole, indent=2) + "\n")
-    else:
-        _stream(file, run, head, episodes, summary)
+        return
 
-
-def _stream(
-    file: IO[str],
-    run: Run,
-    head: dict[str, Any],
-    episodes: Iterator[tuple[int, Episode]],
-    summary: Summary,
-) -> None:
-    entry = _evaluation_entry if run.kind == "evaluate" else trace
+    # The episodes are written one at a time, so that a run never has to fit in memory.
+    entry = _evaluation_entry if run.kind == "evaluate" else _trace
     seeds: list[int | None] = []
-    # Readers expect each mean to be that of the traces, even where a trace has a stand-in, such
-    # as 1e6, for an outcome that is missing everywhere else.
+    # Readers expect each mean to be that of the traces, even where a trace has a placeholder,
+    # such as 1e6, for an outcome that is missing in the store.
     traced: dict[str, list[float]] = {
         name: [] for name, kind in run.env_traits.outcomes.items() if kind == "number"
     }
@@ -244,14 +289,14 @@ def _stream(
         for name, values in traced.items():
             if episode.status != "error" and isinstance(episode.metadata.get(name), float):
                 values.append(episode.metadata[name])
-    figures = summary.metrics | {
+    metrics = summary.metrics | {
         f"mean_{name}": estimates.mean(np.array(values))
         for name, values in traced.items()
         if values
     }
     rounded = {
         name: value and round(value, 4)
-        for name, value in figures.items()
+        for name, value in metrics.items()
         if not name.startswith(TERM_PREFIX)
     }
     file.write(_members({"seeds": seeds, "summary": rounded}, "\n  ],\n") + "\n}\n")
@@ -279,5 +324,5 @@ def _evaluation_entry(episode_id: int, episode: Episode) -> dict[str, Any]:
         "parsed_turns": [turn.parsed_ok for turn in episode.turns],
         "parsed_action_count": len(actions),
         "actions": actions,
-        "trace": trace(episode_id, episode),
+        "trace": _trace(episode_id, episode),
     }

@@ -1,1 +1,1 @@
-"""From the paths that a user names to stored runs: each source whole, once, or not at all."""
+"""Importing files as runs. `importer` calls `finding`, `staging`, `recognition` and `writing`."""

@@ -1,111 +1,170 @@
-"""From the paths that a user named to the sources that are imported, each whole or not at all."""
+"""Finding the files to import under the given paths, and detecting the format of each."""
 
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from rollbook.errors import InputError
-from rollbook.files.text import DamagedError
-from rollbook.formats import evidence_folder, trl
-from rollbook.formats.detection import EVIDENCE, TRL, Format, UnknownFormatError, detect
-from rollbook.formats.shared.source import Source
+from rollbook.files import archives, parquet
+from rollbook.files.json_files import read_records
+from rollbook.files.tables import find_table
+from rollbook.files.text import DamagedError, check_gzip, open_text
+from rollbook.formats import CSV_LOG, EVIDENCE, FORMATS, TRL, Format, evidence_folder, trl
+from rollbook.formats.shared.source import Preview, Source, uncompressed
 
-# Within a folder, so that weights, pictures and code are not even opened.
-_ENDINGS = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".eval", ".parquet"}
+# Within a folder only these are opened, and not weights, images or code.
+_EXTENSIONS = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".eval", ".parquet"}
+_OPENING_CHARACTERS = 4096
+_RECORDS_TRIED = 50
+_SEE_HELP = "'rollbook import --help' lists the formats"
 
 log = logging.getLogger("rollbook")
 
 
+class _UnknownFormatError(Exception):
+    """The file is not damaged, but is in no supported format. The message says why."""
+
+
 @dataclass
 class Search:
-    """Finds the sources under some paths."""
-
     skip_bad: bool
     home: Path
-    """Its files are of runs that are stored already."""
-    found: dict[Path, tuple[Source, Format]] = field(default_factory=dict)
+    """Not searched, since its files belong to runs that are already stored."""
     failures: list[str] = field(default_factory=list)
     passed_over: list[Path] = field(default_factory=list)
-    """Files in a folder that have a data file's ending, and are in no format of ours."""
+    """Files in a folder that have a data file's extension but no supported format."""
+    _found: dict[Path, tuple[Source, Format]] = field(default_factory=dict)
     _hits: int = 0
 
     def add(self, path: Path) -> None:
         before = self._hits + len(self.failures)
         if os.path.isdir(path):  # noqa: PTH112, which unlike Path's never raises
-            for folder, files in self._walk(path):
-                self._add_folder(folder, files)
+            self._add_folder(path)
             if self._hits + len(self.failures) == before:
-                self.failures.append(
-                    f"{path} holds nothing to import: 'rollbook import --help' lists the formats"
-                )
+                self.failures.append(f"{path} contains nothing to import: {_SEE_HELP}")
         elif os.path.isfile(path):  # noqa: PTH113
             self._add_file(path, is_named=True)
         else:
             problem = "is a pipe or a device" if os.path.exists(path) else "does not exist"  # noqa: PTH110
-            self.failures.append(f"{path} {problem}: name a file or a folder")
+            self.failures.append(f"{path} {problem}: give a file or a folder")
 
     def sources(self) -> list[tuple[Source, Format]]:
         folders = defaultdict(set)
-        for source, _ in self.found.values():
+        for source, _ in self._found.values():
             folders[source.name].add(source.path.resolve().parent)
-        for source, _ in self.found.values():
-            source.has_namesake = len(folders[source.name]) > 1
-        return list(self.found.values())
+        for source, _ in self._found.values():
+            source.is_name_shared = len(folders[source.name]) > 1
+        return list(self._found.values())
 
-    def _walk(self, top: Path) -> Iterator[tuple[Path, list[Path]]]:
-        def refuse(error: OSError) -> None:
+    def _add_folder(self, top: Path) -> None:
+        def report(error: OSError) -> None:
             self.failures.append(f"cannot read {error.filename} ({error.strerror}): check the path")
 
-        for name, folders, files in os.walk(top, onerror=refuse):
+        for name, folders, names in os.walk(top, onerror=report):
             folder = Path(name)
-            visible = (one for one in sorted(folders) if not one.startswith("."))
-            folders[:] = [one for one in visible if (folder / one).resolve() != self.home]
-            paths = (folder / one for one in sorted(files) if not one.startswith("."))
-            yield folder, [path for path in paths if _is_data(path)]
-
-    def _add_folder(self, folder: Path, files: Sequence[Path]) -> None:
-        members = evidence_folder.members(files)
-        if members:
-            self._note(folder, members, EVIDENCE)
-        for path in files:
-            if path not in members:
-                self._add_file(path, is_named=False)
+            folders[:] = [p.name for p in _visible(folder, folders) if p.resolve() != self.home]
+            files = [path for path in _visible(folder, names) if _is_data(path)]
+            if members := evidence_folder.members(files):
+                self._add_to_run(folder, members, EVIDENCE)
+            for path in files:
+                if path not in members:
+                    self._add_file(path, is_named=False)
 
     def _add_file(self, path: Path, *, is_named: bool) -> None:
         source = Source(path, self.skip_bad)
         try:
-            found = detect(source)
-        except UnknownFormatError as error:
+            form = _detect(source)
+        except _UnknownFormatError as reason:
             if is_named:
-                self.failures.append(str(error))
+                self.failures.append(f"{path} cannot be imported ({reason}): {_SEE_HELP}")
             elif path.name != "metadata.json":  # which is read with the results beside it
                 self.passed_over.append(path)
         except DamagedError as error:
-            if trl.run_of(path) != path:  # the training must not come in without it unnoticed
-                self._note(trl.run_of(path), [path], TRL)
+            if trl.run_of(path) != path:  # or else its training would silently be incomplete
+                self._add_to_run(trl.run_of(path), [path], TRL)
             elif self.skip_bad and not is_named:
-                log.warning("%s: the file is skipped", error)
+                log.warning("%s: the file was skipped", error)
             else:
-                self.failures.append(f"{error}: mend it, or copy the file again")
+                self.failures.append(f"{error}: fix it, or copy the file again")
         except InputError as error:
             self.failures.append(str(error))
         else:
-            if found is TRL:
-                self._note(trl.run_of(path), [path], TRL)
+            if form is TRL:
+                self._add_to_run(trl.run_of(path), [path], TRL)
             else:
                 self._hits += 1
-                self.found.setdefault(path.resolve(), (source, found))
+                self._found.setdefault(path.resolve(), (source, form))
 
-    def _note(self, place: Path, files: list[Path], found: Format) -> None:
+    def _add_to_run(self, folder: Path, files: list[Path], form: Format) -> None:
+        """Add files to a source that is made of several."""
         self._hits += 1
-        key = place.resolve() / found.name  # one folder can hold a source of each format
-        source, _ = self.found.setdefault(key, (Source(place, self.skip_bad), found))
+        key = folder.resolve() / form.name  # one folder can hold a source of each format
+        source, _ = self._found.setdefault(key, (Source(folder, self.skip_bad), form))
         known = {path.resolve() for path in source.files}
         source.files += [path for path in files if path.resolve() not in known]
 
 
+def _visible(folder: Path, names: Iterable[str]) -> Iterator[Path]:
+    return (folder / name for name in sorted(names) if not name.startswith("."))
+
+
 def _is_data(path: Path) -> bool:
-    return Path(path.name.lower().removesuffix(".gz")).suffix in _ENDINGS and path.is_file()
+    return uncompressed(Path(path.name.lower())).suffix in _EXTENSIONS and path.is_file()
+
+
+def _detect(source: Source) -> Format:
+    """A file's format, from its content alone."""
+    path = source.path
+    if archives.is_archive(path):
+        with archives.open_archive(path) as archive:
+            form = _match(Preview(archive_names=archive.names))
+        reason = "it is a zip archive but not an Inspect log; unzip it, or save it as CSV"
+    elif parquet.is_parquet(path):
+        form = _match_table(parquet.columns(path))
+        reason = "a Parquet table needs TRL's columns step, prompt and completion"
+    else:
+        check_gzip(path)
+        with open_text(path, "the path") as file:
+            opening = file.read(_OPENING_CHARACTERS).lstrip("\ufeff \t\n")
+        is_json = opening.startswith(("{", "[")) or "\n{" in opening  # line 1 may be damaged
+        if "\0" in opening and not is_json:
+            raise _UnknownFormatError("it is not text")
+        if not opening.startswith("{") and (table := find_table(path)):
+            return _match_table(set(table.columns)) or CSV_LOG
+        form = _match_json(source) if is_json else None
+        reason = "it is neither JSON nor a table with a step column" if opening else "it is empty"
+    if form is None:
+        raise _UnknownFormatError(reason)
+    return form
+
+
+def _match(preview: Preview) -> Format | None:
+    return next((form for form in FORMATS if form.detect and form.load(form.detect)(preview)), None)
+
+
+def _match_table(columns: set[str]) -> Format | None:
+    if {"task", "total_reward"} <= columns:  # Rollbook's own table, which would be misread
+        raise _UnknownFormatError("it is a table of episodes; export the run with --format jsonl")
+    return _match(Preview(columns=columns))
+
+
+def _match_json(source: Source) -> Format:
+    if form := _match(Preview(document=source.document.members)):
+        return form
+    damage = None
+    try:
+        for _, record in islice(read_records(source.path), _RECORDS_TRIED):
+            if isinstance(record, dict) and (form := _match(Preview(record=record))):
+                return form
+            damage = damage or (record if isinstance(record, DamagedError) else None)
+    except DamagedError as error:
+        damage = damage or error
+    if damage:
+        raise damage
+    if "target_spec" in source.document.members:
+        raise _UnknownFormatError("it is a prompt, and contains no episodes")
+    raise _UnknownFormatError("an episode needs a task or a seed, and a reward or steps")

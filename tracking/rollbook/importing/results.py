@@ -1,4 +1,4 @@
-"""What an import hands back."""
+"""The result of an import."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,13 +19,13 @@ class ImportedRun:
     path: Path
     format: str
     is_new: bool
-    """False if the store had it already."""
+    """False if it was already in the store."""
     logged_steps: int
-    """How many training steps have a logged figure."""
+    """How many training steps have logged metrics."""
     mean_logged_reward: float | None
-    """The mean of the log's `reward` over those."""
+    """The mean of the logged `reward` over those steps."""
     skipped: int
-    """How many damaged parts of its source were left out."""
+    """How many invalid records of its source were skipped."""
     warnings: list[str]
 
     @property
@@ -45,11 +45,11 @@ class ImportedRun:
 @dataclass(frozen=True, repr=False)
 class ImportResult:
     runs: list[ImportedRun]
-    """Each parent before its checkpoints."""
+    """Each parent comes before its checkpoints."""
     failures: list[str]
-    """Why each file that was refused was refused."""
+    """An error message for each file that could not be imported."""
     passed_over: list[Path]
-    """The data files in a folder that are in no format of ours."""
+    """Data files in a folder that were ignored because their format is not supported."""
     dry_run: bool
 
     def as_dict(self) -> dict[str, Any]:
@@ -70,14 +70,15 @@ class ImportResult:
         lines.append(
             f"{'Would import' if self.dry_run else 'Imported'} {plural(len(new), 'run')}"
             + (f" with {plural(episodes, 'episode')}" if episodes else "")
-            + (f"; {known:,} {'was' if known == 1 else 'were'} there already." if known else ".")
+            + (f"; {known:,} {'was' if known == 1 else 'were'} already stored." if known else ".")
         )
         if skipped := sum({one.path: one.skipped for one in self.runs}.values()):
-            lines.append(f"Left out {plural(skipped, 'damaged record')}.")
+            lines.append(f"Skipped {plural(skipped, 'invalid record')}.")
         if files := self.passed_over:
             names = ", ".join(str(path) for path in files[:_MAX_PASSED_OVER_SHOWN])
             more = ", ..." if len(files) > _MAX_PASSED_OVER_SHOWN else ""
-            lines.append(one_line(f"Passed over {plural(len(files), 'other file')}: {names}{more}"))
+            count = plural(len(files), "file")
+            lines.append(one_line(f"Ignored {count} of unknown format: {names}{more}"))
         return "\n".join(lines)
 
     @staticmethod
@@ -90,13 +91,13 @@ class ImportResult:
             str(one.summary.count("episode_count") or MISSING),
             str(one.logged_steps or MISSING),
             number(one.metrics["mean_total_reward"] if logged is None else logged),
-            "new" if one.is_new else "known",
+            "new" if one.is_new else "existing",
             str(one.path),
         ]
 
 
 class ImportFailedError(InputError):
-    """Some of the files were refused. `result` has the runs of the others."""
+    """Some files could not be imported. `result` has the runs of the others."""
 
     def __init__(self, result: ImportResult) -> None:
         super().__init__("; ".join(result.failures))

@@ -1,7 +1,7 @@
-"""Reading a source to its end before anything is stored.
+"""Reading a source completely before anything is stored.
 
-The episodes wait in a temporary file. So damage anywhere leaves the store untouched, and the
-content is known, and names the run, before the run is begun.
+The episodes wait in a temporary file. An error anywhere in the source thus leaves the store
+untouched, and the run's id, a hash of its content, is known before the run is created.
 """
 
 import hashlib
@@ -9,113 +9,158 @@ import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import entry_points
 from itertools import chain
-from typing import IO
+from typing import IO, Any
 
 from rollbook.errors import InputError
 from rollbook.files.text import DamagedError
-from rollbook.formats.detection import Format
-from rollbook.formats.hashing import canonical, episode_content, short_id
+from rollbook.formats import Format
+from rollbook.formats.hashing import canonical, episode_content, files_hash, short_id
 from rollbook.formats.shared.source import Draft, Source, reading
 from rollbook.records.episode import Episode
-from rollbook.redaction import redact
+from rollbook.records.run import LATEST, Run
+from rollbook.records.values import plain
+from rollbook.redaction import redact, redact_settings
+from rollbook.rollout.loading import ENTRY_POINT_GROUP
 
-# A batch is one transaction, which other writers of the store wait for.
+FORMAT, SOURCE_HASH = "format", "source_sha256"
+"""Keys of an imported run's provenance."""
+
+# A batch is one transaction, which other writers to the store must wait for.
 _BATCH_EPISODES = 250
 _BATCH_CHARACTERS = 4 * 2**20
 
 
 @dataclass(eq=False)
 class Staged:
-    """A run that has been read."""
+    """A run that has been read but not stored."""
 
     draft: Draft
     spool: IO[bytes]
     episode_count: int = 0
     key: str = ""
-    """Names its content, however the file was encoded, packed or called."""
+    """A hash of its content, independent of the file's name, encoding and compression."""
     stored_id: str | None = None
-    """The run that an earlier import made of the same source, whose key may have been another."""
+    """The run that an earlier import made from the same source, possibly under another key."""
     first_episode: Episode | None = None
-    offsets: list[int] = field(default_factory=list)
+    _offsets: list[int] = field(default_factory=list)
+    _batch: list[Episode] = field(default_factory=list)
+    _batch_size: int = 0
+    _samples: Counter[object] = field(default_factory=Counter)
 
     @property
     def run_id(self) -> str:
         return self.stored_id or self.key
 
+    def add(self, episode: Episode) -> bytes:
+        """Add an episode, and return its content for the hash."""
+        if "sample" not in episode.model_fields_set:
+            problem = episode.task, episode.seed, episode.train_step
+            episode.sample = self._samples[problem]
+            self._samples[problem] += 1
+        content = episode_content(episode)
+        if episode.error and not self.draft.is_export:
+            episode.error = redact(episode.error)
+        self.episode_count += 1
+        self.first_episode = self.first_episode or episode
+        self._batch.append(episode)
+        self._batch_size += len(content)
+        if len(self._batch) >= _BATCH_EPISODES or self._batch_size >= _BATCH_CHARACTERS:
+            self.flush()
+        return content
+
+    def flush(self) -> None:
+        if self._batch:
+            self._offsets.append(self.spool.tell())
+            pickle.dump(self._batch, self.spool, pickle.HIGHEST_PROTOCOL)
+            self._batch, self._batch_size = [], 0
+
     def batches(self) -> Iterator[list[Episode]]:
-        for offset in self.offsets:
+        for offset in self._offsets:
             self.spool.seek(offset)
-            yield pickle.load(self.spool)  # written by this process, in a file without a name
+            yield pickle.load(self.spool)  # written by this process, to an anonymous file
 
     def episodes(self) -> Iterator[Episode]:
         return chain.from_iterable(self.batches())
 
 
 def stage(
-    source: Source, form: Format, spool: IO[bytes], tick: Callable[[], object]
+    source: Source, form: Format, spool: IO[bytes], on_episode: Callable[[], object]
 ) -> list[Staged]:
-    stager = _Stager(spool)
+    """Read the runs of a source. A change to what is hashed here changes their ids."""
+    staged: list[Staged] = []
+    digest, read = hashlib.sha256(), form.load(form.read)
     try:
         with reading(source.path):
-            for part in form.read(source):
+            for part in read(source):
                 if isinstance(part, Draft):
-                    stager.begin(part)
+                    if staged:
+                        staged[-1].flush()
+                    staged.append(Staged(part, spool))
                 else:
-                    stager.add(part)
-                    tick()
-            staged = stager.finish()
+                    digest.update(staged[-1].add(part))
+                    on_episode()
+            for one in staged:
+                one.flush()
+                draft, metrics = one.draft, sorted(one.draft.metrics, key=repr)
+                digest.update(canonical([one.episode_count, draft.date, draft.identity, metrics]))
     except DamagedError as error:
-        raise InputError(f"{error}: mend it") from error
+        raise InputError(f"{error}: fix the file and import it again") from error
     if not any(one.episode_count or one.draft.metrics or one.draft.is_export for one in staged):
-        raise InputError(f"{source.path} holds no episodes and no logged figures: check the file")
+        raise InputError(f"{source.path} contains no episodes and no metrics: check the file")
+    for index, one in enumerate(staged):
+        exported_id = one.draft.origin_id if one.draft.is_export else None
+        one.key = exported_id or short_id(digest.hexdigest(), index)
     return staged
 
 
-class _Stager:
-    def __init__(self, spool: IO[bytes]) -> None:
-        self._spool = spool
-        self._staged: list[Staged] = []
-        self._digest = hashlib.sha256()
-        self._batch: list[Episode] = []
-        self._size = 0
-        self._repeats: Counter[object] = Counter()
+def runs_to_store(
+    staged: list[Staged], source: Source, form: Format, label: str | None, env: str | None
+) -> list[tuple[Staged, Run]]:
+    """Complete each run. `label` replaces the file's, and `env` is used if the file names none."""
+    files = source.files or [source.path]
+    modified = datetime.fromtimestamp(max(path.stat().st_mtime for path in files), UTC)
+    provenance = {"imported_from": str(source.path.absolute()), FORMAT: form.name}
+    if not all(one.draft.is_export for one in staged):
+        provenance[SOURCE_HASH] = files_hash(files)
 
-    def begin(self, draft: Draft) -> None:
-        self._flush()
-        self._repeats.clear()
-        self._staged.append(Staged(draft, self._spool))
+    def complete(draft: Draft) -> Run:
+        run = draft.run
+        name, its_env = label or run.label, env if run.env is None else run.env
+        changes: dict[str, Any] = {
+            "label": name if name.strip() and name != LATEST else f"imported-{name.strip()}",
+            "created_at": draft.date or modified,
+            "params": redact_settings(plain(run.params)),
+            "env": its_env and redact(its_env),
+            "policy": run.policy and redact(run.policy),
+            "error": run.error and redact(run.error),
+        }
+        if not draft.is_export:
+            changes["env_traits"] = run.env_traits.model_copy(update=_traits(its_env), deep=True)
+            changes["provenance"] = dict(provenance)
+        if run.status == "running":  # exported while it ran, or the reader kept the default
+            changes["status"] = "interrupted" if draft.is_export else "finished"
+        if run.finished_at is None and (run.status == "running" or not draft.is_export):
+            changes["finished_at"] = changes["created_at"]
+        return run.model_copy(update=changes)
 
-    def add(self, episode: Episode) -> None:
-        current = self._staged[-1]
-        if "sample" not in episode.model_fields_set:
-            problem = episode.task, episode.seed, episode.train_step
-            episode.sample = self._repeats[problem]
-            self._repeats[problem] += 1
-        content = episode_content(episode)
-        self._digest.update(content)
-        if episode.error and not current.draft.is_export:
-            episode.error = redact(episode.error)
-        current.episode_count += 1
-        current.first_episode = current.first_episode or episode
-        self._batch.append(episode)
-        self._size += len(content)
-        if len(self._batch) >= _BATCH_EPISODES or self._size >= _BATCH_CHARACTERS:
-            self._flush()
+    return [(one, complete(one.draft)) for one in staged]
 
-    def finish(self) -> list[Staged]:
-        self._flush()
-        for one in self._staged:
-            draft = one.draft
-            facts = [one.episode_count, draft.date, draft.stamp, sorted(draft.metrics, key=repr)]
-            self._digest.update(canonical(facts))
-        for index, one in enumerate(self._staged):
-            own_id = one.draft.origin_id if one.draft.is_export else None
-            one.key = own_id or short_id(self._digest.hexdigest(), index)
-        return self._staged
 
-    def _flush(self) -> None:
-        if self._batch:
-            self._staged[-1].offsets.append(self._spool.tell())
-            pickle.dump(self._batch, self._spool, pickle.HIGHEST_PROTOCOL)
-            self._batch, self._size = [], 0
+@cache
+def _traits(env: str | None) -> dict[str, Any]:
+    """What an installed environment declares. A file cannot cause any other code to be loaded."""
+    for entry in entry_points(group=ENTRY_POINT_GROUP, name=env or ""):
+        try:
+            environment = entry.load()
+            outcomes = environment.outcomes.items()
+            return {
+                "outcomes": {name: "flag" if of is bool else "number" for name, of in outcomes},
+                "lower_is_better": sorted(environment.lower_is_better),
+            }
+        except Exception:  # it is a factory function, or fails to load; traits are optional
+            break
+    return {}

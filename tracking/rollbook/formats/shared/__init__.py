@@ -1,1 +1,1 @@
-"""What the formats' readers share. No module here is a format."""
+"""What the readers and writers have in common. No module here is a format."""

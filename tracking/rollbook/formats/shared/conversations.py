@@ -1,4 +1,4 @@
-"""A list of chat messages as turns."""
+"""Converting lists of chat messages to turns."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,13 +8,13 @@ from rollbook.formats.shared.values import as_object, without
 from rollbook.records.episode import Message, Turn
 from rollbook.rollout.policies.base import flat_prompt
 
-# Each turn's prompt repeats the history, so in a long conversation they grow with its square.
+# Each turn's prompt repeats the history, so their total size is quadratic in the turns.
 _MAX_FLAT_PROMPT = 100_000
 _PLAIN_KEYS = {"role", "content", "reasoning_content", "id", "source", "model"}
 
 
 def as_messages(value: Any, role: str) -> list[Message]:
-    """A list of messages, from one or from a bare text."""
+    """A list of messages, from a list, a single message or plain text."""
     if isinstance(value, str):
         return [{"role": role, "content": value}]
     items = value if isinstance(value, list) else [] if value is None else [value]
@@ -31,7 +31,7 @@ def as_message(value: Any) -> Message:
 
 def _tool_call(call: Any) -> Any:
     """Inspect names the tool in `function` and verifiers in `name`. Anything else is kept as is."""
-    fields = parsed(call)  # verifiers' results hold each call as JSON text
+    fields = parse_json(call)  # verifiers' results hold each call as JSON text
     if not isinstance(fields, dict):
         return call
     name, arguments = fields.get("function", fields.get("name")), fields.get("arguments", {})
@@ -45,46 +45,46 @@ def _tool_call(call: Any) -> Any:
     }
 
 
-def parsed(value: Any) -> Any:
-    """What a JSON text holds. Any other value is returned as it is."""
+def parse_json(value: Any) -> Any:
+    """Parse a JSON string. Any other value is returned unchanged."""
     try:
         return json.loads(value)
     except (TypeError, ValueError, RecursionError):
         return value
 
 
-def turn(history: Sequence[Message], answer: Message, **fields: Any) -> Turn:
+def make_turn(history: Sequence[Message], answer: Message, **fields: Any) -> Turn:
     texts = [{"role": str(m.get("role")), "content": text_of(m.get("content"))} for m in history]
     is_short = sum(len(message["content"]) for message in texts) <= _MAX_FLAT_PROMPT
-    made = Turn(
+    turn = Turn(
         prompt=flat_prompt(texts) if history and is_short else None,
         completion=text_of(answer.get("content")) or text_of(answer.get("refusal")),
         reasoning=_reasoning(answer),
         **fields,
     )
-    made.messages = list(history)  # shared between turns; validating would copy them
-    return made
+    turn.messages = list(history)  # shared between turns; validating would copy them
+    return turn
 
 
 def exchange(prompt: Any, completion: Any) -> tuple[list[Turn], dict[str, Any]]:
-    """The turns of a prompt and all that followed it, and metadata for what they leave out."""
+    """The turns of a prompt and its completion, and metadata for any messages they omit."""
     if isinstance(prompt, str) and isinstance(completion, str | None):
         return [Turn(prompt=prompt, completion=completion)], {}
     given = as_messages(prompt, "user")
     messages = given + as_messages(completion, "assistant")
-    answers = [i for i in range(len(given), len(messages)) if is_answer(messages[i])]
-    turns = [turn(messages[:i], messages[i]) for i in answers]
-    return turns, leftovers(messages, turns, [messages[i] for i in answers])
+    answers = [i for i in range(len(given), len(messages)) if is_assistant(messages[i])]
+    turns = [make_turn(messages[:i], messages[i]) for i in answers]
+    return turns, remaining_messages(messages, turns, [messages[i] for i in answers])
 
 
-def is_answer(message: Message) -> bool:
+def is_assistant(message: Message) -> bool:
     return str(message.get("role")).strip().lower() == "assistant"
 
 
-def leftovers(
+def remaining_messages(
     messages: Iterable[Message], turns: Sequence[Turn], answers: Iterable[Message]
 ) -> dict[str, Any]:
-    """The messages that no turn holds in full, such as a last tool call and its result.
+    """Metadata for messages that are in no turn, such as a last tool call and its result.
 
     They are matched by identity, since a conversation can say the same thing twice.
     """
@@ -95,7 +95,7 @@ def leftovers(
 
 
 def new_messages(turns: Iterable[Turn]) -> Iterator[list[Message]]:
-    """Each turn's messages, without those of the turn before if it begins with them."""
+    """Each turn's messages, without the history that it repeats from the previous turn."""
     previous: list[Message] = []
     for one in turns:
         is_continued = one.messages[: len(previous)] == previous

@@ -1,9 +1,9 @@
-"""The files of one import, and what becomes of damage in them."""
+"""What a format's reader is given (`Preview`, `Source`) and what it yields (`Draft`, episodes)."""
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -15,97 +15,143 @@ from pydantic import ValidationError
 from rollbook.errors import InputError, RollbookError
 from rollbook.files.json_files import Document, Placed, TornError, read_document
 from rollbook.files.text import DamagedError
-from rollbook.formats.hashing import files_hash
-from rollbook.formats.shared.values import as_object
+from rollbook.formats.shared.values import as_object, is_number
 from rollbook.records.episode import Episode, describe_invalid
 from rollbook.records.run import Metric, Run
 
+IMPORTED = "import"
+"""The kind of a run whose file does not say how it was made."""
+COMPRESSED = (".gz",)
+
 T = TypeVar("T")
 _LONG_LISTS = ("episodes", "seeds", "samples", "reductions", "log_history")
-_MAX_NAMED = 10
-_ROUNDING = 1e-4  # the rollout commands' summaries have four places
+_MAX_WARNINGS = 10
+_ROUNDING = 1e-4  # the summaries in rollout files have four decimal places
 
 log = logging.getLogger("rollbook")
 
 
-def document(path: Path) -> Document:
-    return read_document(path, _LONG_LISTS)
+@dataclass(frozen=True)
+class Preview:
+    """A part of a file, for detecting its format. One field is set, and the others are empty."""
+
+    archive_names: Collection[str] = ()
+    """The entries of a zip archive."""
+    columns: set[str] = field(default_factory=set)
+    """The columns of a CSV or Parquet table."""
+    document: dict[str, Any] = field(default_factory=dict)
+    """The JSON object that the file begins with. Long lists have only their first item."""
+    record: dict[str, Any] = field(default_factory=dict)
+    """One of the first lines of JSON Lines, or one of the first items of a JSON list."""
 
 
-def is_claim_wrong(claimed: Any, computed: float | None) -> bool:
-    """Whether a file's own figure and ours are both known, and differ by more than rounding."""
-    if computed is None or type(claimed) not in (int, float) or not abs(claimed) < 1e300:
-        return False
-    return not math.isclose(claimed, computed, rel_tol=1e-6, abs_tol=_ROUNDING)
+@dataclass(eq=False)
+class Draft:
+    """A run as its file describes it. The reader may keep filling it in until it finishes."""
+
+    run: Run
+    date: datetime | None = None
+    """When the run was made, if the file says."""
+    metrics: list[Metric] = field(default_factory=list)
+    """The metrics that were logged at a training step."""
+    claims: dict[str, Any] = field(default_factory=dict)
+    """The file's own summary under Rollbook's metric names, to be checked against the episodes."""
+    parent: "Draft | None" = None
+    identity: Any = None
+    """Anything that distinguishes the run from another with identical episodes."""
+    origin_id: str | None = None
+    """The id of the run that the file was written from, if Rollbook wrote it."""
+    is_export: bool = False
+    """Whether `run` comes from `rollbook export`, and so is complete and stored unchanged."""
 
 
+Parts = Iterator[Draft | Episode]
+
+
+@dataclass(eq=False)
 class Source:
-    """A file or folder that is imported whole or not at all."""
+    """A file or folder that is imported completely or not at all."""
 
-    def __init__(self, path: Path, skip_bad: bool = False) -> None:
-        self.path = path
-        self.files: list[Path] = []
-        """The parts, where several files make one run."""
-        self.warnings: list[str] = []
-        self.skipped = 0
-        """How many damaged parts were left out."""
-        self.has_namesake = False
-        """Whether another source of this import has its name, so that its folder's is added."""
-        self._skip_bad = skip_bad
+    path: Path
+    skip_bad: bool = False
+    files: list[Path] = field(default_factory=list)
+    """The files to read, where several make up one run."""
+    warnings: list[str] = field(default_factory=list)
+    skipped: int = 0
+    """How many invalid records were skipped."""
+    is_name_shared: bool = False
+    """Whether another source in this import has the same name."""
 
     @property
     def name(self) -> str:
-        """A label for a run that has none: the name without its endings."""
+        """The default label: the name without extensions, after its folder's if it is shared."""
         path = self.path.absolute() if self.path.name not in ("", "..") else self.path.resolve()
-        name = path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
-        return f"{path.parent.name}-{name}" if self.has_namesake else name
+        name = path.name if path.is_dir() else uncompressed(path).stem
+        return f"{path.parent.name}-{name}" if self.is_name_shared else name
 
     @cached_property
     def document(self) -> Document:
         return document(self.path)
-
-    @cached_property
-    def content_hash(self) -> str:
-        return files_hash(self.files or [self.path])
 
     def warn(self, message: str) -> None:
         self.warnings.append(message)
         log.warning("%s", message)
 
     def damaged(self, error: DamagedError | None) -> None:
-        """Stop the import, unless the damage is a torn last line or may be skipped."""
+        """Stop the import, unless the error is an incomplete last line or `--skip-bad` is set."""
         if error is None:
             return
-        if not (self._skip_bad or isinstance(error, TornError)):
-            raise InputError(f"{error}: mend it, or leave it out with --skip-bad") from None
+        if not (self.skip_bad or isinstance(error, TornError)):
+            raise InputError(f"{error}: fix it, or skip it with --skip-bad") from None
         self.skipped += 1
         if isinstance(error, TornError):
-            self.warn(f"{error}: this last line is torn, as a crash leaves it, and is left out")
-        elif self.skipped <= _MAX_NAMED:
+            self.warn(f"{error}: this last line is incomplete, as after a crash, and was skipped")
+        elif self.skipped <= _MAX_WARNINGS:
             self.warn(f"{error}: skipped")
-        elif self.skipped == _MAX_NAMED + 1:
-            self.warn(f"{self.path} has more damage, which is skipped and counted")
+        elif self.skipped == _MAX_WARNINGS + 1:
+            self.warn(f"{self.path} has more invalid records, which are skipped without a warning")
 
     def convert(self, records: Iterable[Placed], by: Callable[[dict[str, Any]], T]) -> Iterator[T]:
-        """What `by` makes of each sound record."""
+        """Apply `by` to each record, and report invalid ones with their file and line."""
         try:
             for place, record in records:
                 try:
                     with reading(place):
                         if isinstance(record, DamagedError):
                             raise record
-                        made = by(as_object(record, "it"))
+                        converted = by(as_object(record, "it"))
                 except DamagedError as error:
                     self.damaged(error)
                 else:
-                    yield made
+                    yield converted
         except DamagedError as error:
             self.damaged(DamagedError(f"{error}, and nothing after it can be read"))
 
 
+def document(path: Path) -> Document:
+    return read_document(path, _LONG_LISTS)
+
+
+def uncompressed(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix in COMPRESSED else path
+
+
+def readable(records: Iterable[Placed]) -> Iterator[dict[str, Any]]:
+    """The records that parse, for a first pass over a file. `Source.convert` reports the rest."""
+    with suppress(DamagedError):
+        yield from (record for _, record in records if isinstance(record, dict))
+
+
+def is_claim_wrong(claimed: Any, computed: float | None) -> bool:
+    """Whether the file's value and the computed one both exist and differ beyond rounding."""
+    if computed is None or not is_number(claimed) or not abs(claimed) < 1e300:
+        return False
+    return not math.isclose(claimed, computed, rel_tol=1e-6, abs_tol=_ROUNDING)
+
+
 @contextmanager
 def reading(place: object) -> Iterator[None]:
-    """Blame the file for a value of the wrong type or shape, wherever a reader meets it."""
+    """Turn the exception that a value of the wrong type or shape causes into an input error."""
     try:
         yield
     except RollbookError:
@@ -113,33 +159,6 @@ def reading(place: object) -> Iterator[None]:
     except ValidationError as error:
         raise DamagedError(f"{place} is not valid ({describe_invalid(error)})") from error
     except KeyError as error:
-        raise DamagedError(f"{place} lacks {error}") from error
+        raise DamagedError(f"{place} is missing the key {error}") from error
     except (ValueError, TypeError, AttributeError, IndexError, OverflowError) as error:
         raise DamagedError(f"{place} is not valid ({error!s:.200})") from error
-
-
-IMPORTED = "import"
-"""The kind of a run whose file does not tell how it was made."""
-
-
-@dataclass(eq=False)
-class Draft:
-    """A run as its file describes it. A reader may go on filling it until it has finished."""
-
-    run: Run
-    date: datetime | None = None
-    """When it was made, if the file says."""
-    metrics: list[Metric] = field(default_factory=list)
-    """Those logged at a step."""
-    claims: dict[str, Any] = field(default_factory=dict)
-    """The file's own summary, under our names."""
-    parent: "Draft | None" = None
-    stamp: Any = None
-    """What tells it from another run with the very same episodes."""
-    origin_id: str | None = None
-    """The run that the file was written from, if Rollbook wrote it."""
-    is_export: bool = False
-    """The record is complete, and is stored as it is."""
-
-
-Parts = Iterator[Draft | Episode]

@@ -1,17 +1,18 @@
-"""Values as other tools write them."""
+"""Reading values as other tools write them. An invalid one raises a `ValueError`."""
 
 from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from rollbook.records.episode import Flag, Integer, Number
 
+T = TypeVar("T")
 _FLAG: TypeAdapter[bool | None] = TypeAdapter(Flag)
 _NUMBER: TypeAdapter[float | None] = TypeAdapter(Number)
 _INTEGER: TypeAdapter[int | None] = TypeAdapter(Integer)
-_MOMENT = TypeAdapter(datetime)
+_DATETIME = TypeAdapter(datetime)
 _YEARS = range(1970, 3000)
 
 
@@ -22,12 +23,12 @@ def as_object(value: Any, name: str) -> dict[str, Any]:
 
 
 def object_at(record: Mapping[str, Any], key: str) -> dict[str, Any]:
-    """Empty if it is absent."""
+    """The object under a key, or an empty one."""
     return {} if record.get(key) is None else as_object(record[key], repr(key))
 
 
 def objects_at(record: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
-    """Empty if they are absent."""
+    """The list of objects under a key, or an empty one."""
     items = record.get(key)
     if not isinstance(items, list | None):
         raise ValueError(f"{key!r} must be a list, not {items!r:.40}")
@@ -35,18 +36,18 @@ def objects_at(record: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
 
 
 def flag(value: Any, name: str) -> bool | None:
-    return _checked(_FLAG, value, f"{name} must be true or false")  # type: ignore[no-any-return]
+    return _checked(_FLAG, value, f"{name} must be true or false")
 
 
 def number(value: Any, name: str) -> float | None:
-    return _checked(_NUMBER, value, f"{name} must be a number")  # type: ignore[no-any-return]
+    return _checked(_NUMBER, value, f"{name} must be a number")
 
 
 def integer(value: Any, name: str) -> int | None:
-    return _checked(_INTEGER, value, f"{name} must be a whole number")  # type: ignore[no-any-return]
+    return _checked(_INTEGER, value, f"{name} must be a whole number")
 
 
-def _checked(adapter: TypeAdapter[Any], value: Any, rule: str) -> Any:
+def _checked(adapter: TypeAdapter[T], value: Any, rule: str) -> T:
     try:
         return adapter.validate_python(None if value == "" else value)
     except ValidationError:
@@ -57,8 +58,8 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
-def as_figure(value: Any) -> float | None:
-    """The number that a value is or spells, if it is one."""
+def number_or_none(value: Any) -> float | None:
+    """The value as a number, if it is one or is the text of one."""
     try:
         return number(value, "it")
     except ValueError:
@@ -70,10 +71,10 @@ def identifier(value: Any) -> Any:
     return int(value) if type(value) is float and value.is_integer() else value
 
 
-def moment(value: Any) -> datetime | None:
-    """An ISO date or a Unix time, in UTC unless it names a zone. Anything else is no date."""
+def timestamp(value: Any) -> datetime | None:
+    """An ISO date or a Unix time, in UTC unless it names a zone. Anything else gives None."""
     try:
-        parsed = _MOMENT.validate_python(value)
+        parsed = _DATETIME.validate_python(value)
     except ValidationError:
         return None
     if parsed.year not in _YEARS:

@@ -2,28 +2,27 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
 from rollbook.files.archives import Archive, is_archive, open_archive
 from rollbook.files.json_files import Placed
 from rollbook.files.text import DamagedError
-from rollbook.formats import inspect_scores
-from rollbook.formats.inspect_turns import read_turns, with_attachments
-from rollbook.formats.shared.source import IMPORTED, Draft, Parts, Source
+from rollbook.formats.inspect import scores
+from rollbook.formats.inspect.turns import read_turns, with_attachments
+from rollbook.formats.shared.source import IMPORTED, Draft, Parts, Preview, Source, readable
 from rollbook.formats.shared.values import (
     as_object,
     identifier,
     integer,
-    moment,
     object_at,
     only,
+    timestamp,
     without,
 )
 from rollbook.records.episode import Episode
 from rollbook.records.run import Run, RunStatus
 
-# The second is all that a run which crashed has.
+# The log of a crashed run has only the second.
 _HEADERS = ("header.json", "_journal/start.json")
 _STATUSES: dict[str, RunStatus] = {"success": "finished", "error": "failed"}
 _NOT_METADATA = {
@@ -33,12 +32,9 @@ _NOT_METADATA = {
 }
 
 
-def recognises(members: dict[str, Any]) -> bool:
-    return isinstance(members.get("eval"), dict) and "version" in members
-
-
-def recognises_archive(archive: Archive) -> bool:
-    return any(name in archive.names for name in _HEADERS)
+def detect(preview: Preview) -> bool:
+    is_json_log = isinstance(preview.document.get("eval"), dict) and "version" in preview.document
+    return is_json_log or any(name in preview.archive_names for name in _HEADERS)
 
 
 def read(source: Source) -> Parts:
@@ -73,17 +69,15 @@ def _samples(archive: Archive, names: Iterable[str]) -> Iterator[Placed]:
 
 
 def _clashing_ids(samples: Iterable[Placed]) -> set[str]:
-    """The texts, such as "1", that are the id of one sample while the number is another's."""
-    ids: list[Any] = []
-    with suppress(DamagedError):  # the second reading reports it
-        ids.extend(identifier(one.get("id")) for _, one in samples if isinstance(one, dict))
+    """String ids, such as "1", for which another sample has the same id as an integer."""
+    ids = [identifier(sample.get("id")) for sample in readable(samples)]
     return {str(one) for one in ids if type(one) is int} & {one for one in ids if type(one) is str}
 
 
 def _log(
     source: Source, header: dict[str, Any], samples: Iterable[Placed], clashing: set[str]
 ) -> Parts:
-    spec, results = object_at(header, "eval"), inspect_scores.Results(header)
+    spec, results = object_at(header, "eval"), scores.Results(header)
     model = spec.get("model")
     run = Run(
         label=f"{spec.get('task')}--{model}".replace("/", "--"),
@@ -93,19 +87,19 @@ def _log(
         policy=model,
         status=_STATUSES.get(str(header.get("status")), "interrupted"),
         error=object_at(header, "error").get("message"),
-        finished_at=moment(object_at(header, "stats").get("completed_at")),
+        finished_at=timestamp(object_at(header, "stats").get("completed_at")),
         params=without(spec, ("task", "task_version", "model", "created"))
         | without(header, ("version", "status", "eval", "error", "samples", "reductions")),
     )
     run.params["dataset"] = without(object_at(spec, "dataset"), ["sample_ids"])
-    draft = Draft(run, moment(spec.get("created")), claims=dict(results.means()))
-    draft.stamp = spec.get("eval_id") or spec.get("task_id")
+    draft = Draft(run, timestamp(spec.get("created")), claims=dict(results.means()))
+    draft.identity = spec.get("eval_id") or spec.get("task_id")
     headline = results.headline
 
     def episode(sample: dict[str, Any]) -> Episode:
         nonlocal headline
         made = _episode(sample, headline, model)
-        headline = next(iter(made.terms), headline)  # the first sample's choice holds for all
+        headline = next(iter(made.terms), headline)  # the first sample's choice applies to all
         if isinstance(sample["id"], str) and sample["id"] in clashing:
             made.task = f'"{made.task}"'
         return made
@@ -114,14 +108,14 @@ def _log(
     yield from source.convert(samples, episode)
     if stated := results.headline_unless_mean():
         source.warn(
-            f"{source.path}: Inspect reports {stated}. Rollbook's reward is another statistic: "
+            f"{source.path}: Inspect reports {stated}. Rollbook's reward is a different statistic: "
             f"the mean of {headline} over all samples and epochs"
         )
     if clashing:
         example = min(clashing)
         source.warn(
             f"{source.path} has sample ids that differ only in type, such as {example} and "
-            f'"{example}". They are separate tasks, and the text ids keep their quotes'
+            f'"{example}". They are separate tasks, and the string ids keep their quotes'
         )
     if header.get("invalidated"):
         source.warn(
@@ -131,29 +125,29 @@ def _log(
 
 
 def _episode(sample: dict[str, Any], headline: str | None, model: Any) -> Episode:
-    if old := object_at(sample, "transcript"):  # the first logs
+    if old := object_at(sample, "transcript"):  # the earliest log format
         sample = sample | only(old, ["events"]) | {"attachments": old.get("content")}
-    scores = object_at(sample, "scores")
-    if sample.get("score") and not scores:
-        scores = {headline or "score": sample["score"]}
+    given = object_at(sample, "scores")
+    if sample.get("score") and not given:
+        given = {headline or "score": sample["score"]}
     kept = without(sample, _NOT_METADATA) | only(sample, ("metadata", "target"))
     kept = with_attachments(kept, sample)
     turns, rest = read_turns(sample, model)
-    grades = dict(inspect_scores.grades(scores))
-    outcomes = {name: inspect_scores.value(grade) for name, grade in grades.items()}
+    grades = dict(scores.grades(given))
+    outcomes = {name: scores.value(grade) for name, grade in grades.items()}
     chosen = [n for n in grades if headline in (None, n) or n.startswith(f"{headline}/")][:1]
     grade = grades[chosen[0]] if chosen else None
-    score, error = inspect_scores.value(grade), object_at(sample, "error")
+    score, error = scores.value(grade), object_at(sample, "error")
     is_cut = sample.get("limit") or (turns and turns[-1].finish_reason == "model_length")
     return Episode(
         task=identifier(sample["id"]),
         sample=(integer(sample.get("epoch"), "epoch") or 1) - 1,
         truth=kept.get("target") or None,
-        # Inspect counts a sample that failed and was scored all the same.
+        # Inspect counts a sample that failed but was still scored.
         status="error" if error and score is None else "truncated" if error or is_cut else "ok",
         error=error.get("message"),
         terms=only(outcomes, chosen),
-        success=inspect_scores.success(grade),
+        success=scores.success(grade),
         score=score,
         outcomes=outcomes,
         turns=turns,

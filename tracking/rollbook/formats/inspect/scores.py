@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from rollbook.formats.shared.values import as_figure, as_object, object_at, objects_at, only
+from rollbook.formats.shared.values import as_object, number_or_none, object_at, objects_at, only
 
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 _WORDS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
@@ -24,8 +24,8 @@ def grades(scores: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def value(grade: Any) -> float | None:
     """A grade as a number. NaN is how Inspect says that a sample has no score."""
-    worded = _GRADES.get(grade, _WORDS.get(grade.lower())) if isinstance(grade, str) else None
-    number = as_figure(grade) if worded is None else worded
+    mapped = _GRADES.get(grade, _WORDS.get(grade.lower())) if isinstance(grade, str) else None
+    number = number_or_none(grade) if mapped is None else mapped
     return None if number is None or math.isnan(number) else number
 
 
@@ -39,13 +39,13 @@ def _name(scorer: Any, part: Any) -> str:
 
 
 class Results:
-    """What a log says of the whole run."""
+    """The results that a log states for the whole run."""
 
     def __init__(self, header: dict[str, Any]) -> None:
         self._spec, results = object_at(header, "eval"), object_at(header, "results")
         self._named = object_at(results, "headline")
         self._scores = objects_at(results, "scores")
-        if only_scorer := object_at(results, "scorer"):  # the first logs had one
+        if only_scorer := object_at(results, "scorer"):  # the earliest logs had a single scorer
             self._scores = [only_scorer | only(results, ["metrics"])]
 
     @property
@@ -59,7 +59,7 @@ class Results:
         return str(scorers[0].get("name")).rpartition("/")[2] if scorers else None
 
     def means(self) -> Iterator[tuple[str, Any]]:
-        """Those of its metrics that Rollbook computes too, under Rollbook's names."""
+        """The metrics that Rollbook also computes, under Rollbook's names."""
         for score in self._scores:
             if self._reducer(score) is None:
                 for metric in only(object_at(score, "metrics"), _MEANS).values():
@@ -80,7 +80,7 @@ class Results:
         metric = self._named.get("metric") or next(iter(metrics), "mean")
         if metric in _MEANS and reducer is None:
             return None
-        stated = as_figure(object_at(metrics, metric).get("value"))
+        stated = number_or_none(object_at(metrics, metric).get("value"))
         return ("its score" if stated is None else f"{metric} = {stated:.6g}") + (
             f" after reducing each sample's epochs by {reducer}" if reducer else ""
         )

@@ -40,6 +40,7 @@ def lines(run, form="jsonl"):
     return [json.loads(line) for line in exported(run, form).splitlines()]
 
 
+@pytest.mark.slow
 @settings(max_examples=15, phases=[Phase.generate])
 @given(st.lists(strategies.episodes, min_size=1, max_size=3))
 def test_any_episode_comes_out_exactly_and_fits_every_format(episodes):
@@ -54,7 +55,7 @@ def test_any_episode_comes_out_exactly_and_fits_every_format(episodes):
     assert [row["run_id"] for row in table] == [run_id] * len(episodes)
 
 
-def test_half_a_surrogate_pair_comes_out_as_a_value_and_as_a_key():
+def test_a_lone_surrogate_comes_out_as_a_value_and_as_a_key():
     odd = [{}, {"error": "\ud800"}, {"terms": {"\ud800": 1}}, {"metadata": {"\ud800": "\ufffd"}}]
     episodes = [Episode(task="t", **fields) for fields in odd]
     assert lines(record(episodes).run_id)[1:] == [item.model_dump() for item in episodes[1:]]
@@ -90,7 +91,7 @@ def test_superseded_episodes_stay_behind(store):
 
 
 @pytest.mark.parametrize(("name", "read"), [("t.csv", pd.read_csv), ("t.parquet", pd.read_parquet)])
-def test_the_mean_of_a_column_is_the_summarys_figure(home, name, read):
+def test_the_mean_of_a_column_is_the_summarys_metric(home, name, read):
     figures = record(MIXED).summary.metrics
     assert export_run("run", name).episode_count == 6
     table = read(name)
@@ -118,7 +119,7 @@ def test_no_text_in_a_csv_is_a_formula(text):
     assert (row["label"], row["total_reward"]) == ("'=label", "-1.5")
 
 
-def test_the_files_ending_chooses_the_format_and_compression():
+def test_the_files_extension_chooses_the_format_and_compression():
     record(MIXED)
     assert export_run("run", "out/A.CSV.GZ").format == "csv"
     assert gzip.decompress(Path("out/A.CSV.GZ").read_bytes()) == exported("run", "csv")
@@ -155,6 +156,7 @@ def test_a_run_is_never_in_memory_whole(form, monkeypatch):
     assert peak < 4_000_000  # of 10 MB
 
 
+@pytest.mark.slow
 def test_the_command_prints_only_the_data_or_says_where_it_went(cli):
     record(MIXED)
     assert cli("export", "run").stdout.encode() == exported("run")

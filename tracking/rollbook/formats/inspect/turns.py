@@ -1,7 +1,7 @@
 """The turns of an Inspect sample.
 
-They come from its model events, which hold what the model was really sent. The sample's own
-messages are only the conversation as the solver left it, and stand in where there are no events.
+They come from its model events, which hold what the model was actually sent. The sample's own
+messages are only the solver's final conversation, and are used when there are no events.
 """
 
 import json
@@ -20,7 +20,7 @@ _IDENTITY = ("id", "role", "content", "tool_calls", "tool_call_id", "error")
 
 
 def with_attachments(value: Any, sample: dict[str, Any]) -> Any:
-    """A part of a sample, with the long texts that Inspect stores apart put back."""
+    """A part of a sample, with the long texts that Inspect stores separately put back."""
     attachments = object_at(sample, "attachments")
 
     def attached(leaf: Any) -> Any:
@@ -54,14 +54,17 @@ def read_turns(sample: dict[str, Any], model: Any) -> tuple[list[Turn], dict[str
         output = object_at(sample, "output")
         last = reply(output) if objects_at(output, "choices") else None
         for index, message in enumerate(messages):
-            if conversations.is_answer(message) and message.get("source") != "input":
+            if conversations.is_assistant(message) and message.get("source") != "input":
                 calls.append((messages[:index], message, output if message is last else {}))
         if last and not calls:
             calls.append((messages, last, output))
 
-    turns = [conversations.turn(sent, answer, **_facts(output)) for sent, answer, output in calls]
+    turns = [
+        conversations.make_turn(sent, answer, **_turn_fields(output))
+        for sent, answer, output in calls
+    ]
     answers = [answer for _, answer, _ in calls]
-    return turns, conversations.leftovers([*messages, *answers], turns, answers)
+    return turns, conversations.remaining_messages([*messages, *answers], turns, answers)
 
 
 def _identity(message: Message) -> str:
@@ -95,7 +98,7 @@ def _outside_scoring(events: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
             yield event
 
 
-def _facts(output: dict[str, Any]) -> dict[str, Any]:
+def _turn_fields(output: dict[str, Any]) -> dict[str, Any]:
     reason = output["choices"][0].get("stop_reason") if output else None
     usage = object_at(output, "usage")
     return {
@@ -107,13 +110,13 @@ def _facts(output: dict[str, Any]) -> dict[str, Any]:
 
 
 def _input_tokens(usage: dict[str, Any]) -> int | None:
-    """All the tokens of the prompt. Inspect counts the cached ones apart."""
+    """All the tokens of the prompt. Inspect counts cached tokens separately."""
     if (fresh := integer(usage.get("input_tokens"), "input_tokens")) is None:
         return None
     read, written, output = (
         integer(usage.get(key), key) or 0
         for key in ("input_tokens_cache_read", "input_tokens_cache_write", "output_tokens")
     )
-    # Older versions left them in for OpenAI's models, which the total gives away.
+    # Older versions included them for OpenAI's models, which shows in the total.
     is_whole = usage.get("total_tokens") == fresh + output and read + written <= fresh
     return fresh if is_whole else fresh + read + written

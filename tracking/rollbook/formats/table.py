@@ -1,0 +1,82 @@
+"""A flat CSV or Parquet table with one row per episode, for spreadsheets and data frames."""
+
+import math
+from collections.abc import Iterator
+from typing import IO, Any
+
+from rollbook.files.query_output import write_rows, write_typed_parquet
+from rollbook.formats.shared.export import Export
+from rollbook.formats.shared.values import without
+from rollbook.records.episode import Episode
+from rollbook.store.families import outcome_names, term_names
+
+_IDENTITY = {
+    "episode_id": int,
+    "run_id": str,
+    "label": str,
+    "checkpoint_step": int,
+    "task": str,
+    "seed": int,
+    "sample": int,
+    "scenario": str,
+    "difficulty": str,
+    "train_step": int,
+    "group_id": str,
+    "split": str,
+    "status": str,
+    "error": str,
+    "step_count": int,
+}
+_METRICS = {
+    **dict.fromkeys(("total_reward", "env_reward", "terminal_reward"), float),
+    "success": int,
+    "score": float,
+}
+_TEXTS = {"prompt": str, "completion": str}
+
+
+def write_csv(export: Export, output: IO[bytes]) -> None:
+    columns = _columns(export)
+    write_rows(list(columns), _rows(export, columns), "csv", output)
+
+
+def write_parquet(export: Export, output: IO[bytes]) -> None:
+    columns = _columns(export)
+    write_typed_parquet(columns, _rows(export, columns), output)
+
+
+def _columns(export: Export) -> dict[str, type]:
+    outcomes = {f"outcome/{name}": float for name in outcome_names(export.store, export.runs)}
+    terms = {f"term/{name}": float for name in term_names(export.store, export.runs)}
+    return {**_IDENTITY, **_METRICS, **outcomes, **terms, **_TEXTS}
+
+
+def _rows(export: Export, columns: dict[str, type]) -> Iterator[list[Any]]:
+    metrics = without(columns, [*_IDENTITY, *_TEXTS])
+    for run in export.runs:
+        run_cells = run.model_dump(include={"run_id", "label", "checkpoint_step"})
+        for episode_id, episode in export.episodes(run):
+            cells = _cells(episode, metrics) | run_cells | {"episode_id": episode_id}
+            yield [cells[column] for column in columns]
+
+
+def _cells(episode: Episode, metrics: dict[str, type]) -> dict[str, Any]:
+    cells: dict[str, Any] = dict(episode) | {
+        "group_id": episode.group,
+        "step_count": len(episode.steps),
+        "prompt": episode.turns[0].prompt if episode.turns else None,
+        "completion": episode.turns[-1].completion if episode.turns else None,
+    }
+    # If a nonzero reward has no terms at all, each term is unknown rather than zero.
+    has_terms = episode.terms or any(step.terms for step in episode.steps)
+    are_terms_known = has_terms or episode.total_reward == 0
+    for column, kind in metrics.items():
+        prefix, _, name = column.partition("/")
+        if prefix == "term":
+            value = episode.paid_by(name) if are_terms_known else None
+        else:
+            value = episode.outcomes.get(name) if prefix == "outcome" else cells[column]
+        # Empty where the SQL views are null, so that a column's mean equals the summary's.
+        is_counted = value is not None and episode.status != "error" and math.isfinite(value)
+        cells[column] = kind(value) if is_counted else None
+    return cells
