@@ -58,6 +58,8 @@ def test_the_help_lists_the_formats_without_importing_them():
         "main(['import', '--help'], standalone_mode=False)\n"
         "print([name for name in sys.modules if name.startswith('rollbook.formats.')])"
     )
-    *help_lines, loaded = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    *help_lines, loaded = subprocess.check_output(
+        [sys.executable, "-c", code], text=True
+    ).splitlines()
     assert loaded == "[]"
     assert all(form.description in "\n".join(help_lines) for form in FORMATS if form.read)

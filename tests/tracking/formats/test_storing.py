@@ -20,8 +20,7 @@ from rollbook.api.export import export_run
 from rollbook.importing import writing as import_writing
 from rollbook.records.run import EnvTraits, Metric, Run
 from rollbook.settings import Home
-from rollbook.store import rollback
-from rollbook.store import runs
+from rollbook.store import rollback, runs
 from rollbook.store.database import Store
 from rollbook.store.deletion import delete_run
 from rollbook.store.episodes import add_episodes
