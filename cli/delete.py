@@ -23,12 +23,12 @@ def delete(run: str, yes: bool, no_mlflow: bool, home: str | None) -> None:
     """
     from rollbook.api.delete import delete_run
 
-    def confirm(doomed: "Deletion") -> bool:
+    def confirm(plan: "Deletion") -> bool:
         if yes:
             return True
-        tell("\n  ".join(["This deletes, for good:", *_listed(doomed)]))
+        tell("\n  ".join(["This permanently deletes:", *_listed(plan)]))
         if not (sys.stdin and sys.stdin.isatty()):
-            raise click.UsageError("there is no terminal to ask: give --yes to delete.")
+            raise click.UsageError("cannot ask for confirmation without a terminal: give --yes.")
         return click.confirm("Delete?", err=True)
 
     done = delete_run(run, confirm=confirm, home=home, mlflow=not no_mlflow)
@@ -38,14 +38,14 @@ def delete(run: str, yes: bool, no_mlflow: bool, home: str | None) -> None:
     click.echo("\n  ".join(["Deleted:", *_listed(done)]))
 
 
-def _listed(doomed: "Deletion") -> list[str]:
+def _listed(plan: "Deletion") -> list[str]:
     from rollbook.text import one_line, plural
 
-    run = doomed.run
+    run = plan.run
     lines = [f"run {run.name} ({run.run_id}, {run.kind}, {run.created_at:%Y-%m-%d %H:%M} UTC)"]
-    lines += [f"its checkpoint {one.name} ({one.run_id})" for one in doomed.checkpoints]
-    if row := doomed.emptied_row:
-        lines.append(f"the row {row.name} ({row.run_id}), which has no other checkpoint")
-    lines.append(plural(doomed.episode_count, "episode"))
-    lines += [f"the folder {folder}, with all that is in it" for folder in doomed.folders]
+    lines += [f"its checkpoint {one.name} ({one.run_id})" for one in plan.checkpoints]
+    if series := plan.emptied_series:
+        lines.append(f"the series {series.name} ({series.run_id}), which has no other checkpoint")
+    lines.append(plural(plan.episode_count, "episode"))
+    lines += [f"the folder {folder} and its contents" for folder in plan.folders]
     return [one_line(line) for line in lines]

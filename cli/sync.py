@@ -18,4 +18,6 @@ def sync(as_json: bool, home: str | None) -> None:
         groups = {"published": published, "unchanged": unchanged}
         echo_json({name: [run.run_id for run in group] for name, group in groups.items()})
     else:
-        click.echo(f"Published {plural(len(published), 'run')}; {len(unchanged)} needed nothing.")
+        click.echo(
+            f"Published {plural(len(published), 'run')}; {len(unchanged)} already up to date."
+        )

@@ -12,7 +12,8 @@ from .options import home_option, tell
 @home_option
 def ui(port: int | None, home: str | None) -> None:
     """Start the MLflow UI, and print the link to the runs."""
-    from rollbook.api.ui import serve_ui
+    from rollbook.publish.server import serve_ui
+    from rollbook.settings import Home
 
     tell("Starting MLflow; Ctrl-C stops it.")
-    serve_ui(home, port, click.echo)
+    serve_ui(Home.locate(home), port, click.echo)

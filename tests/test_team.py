@@ -67,6 +67,7 @@ def test_the_services_are_pinned_checked_and_on_loopback():
     assert f"mlflow=={version('mlflow').partition('.')[0]}." in recipe
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PASSWORDS)
 def test_no_password_has_a_default(name):
     done = compose_config(PASSWORDS | {name: ""})
@@ -74,6 +75,7 @@ def test_no_password_has_a_default(name):
     assert "choose a password" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_evaluation_reaches_both_services_and_no_password_does(team, join, capfd):
     join()
     # A careless command: it prints the settings as its answer, and on one seed as its error.
@@ -98,6 +100,7 @@ def test_an_evaluation_reaches_both_services_and_no_password_does(team, join, ca
         assert quote(password[:7], safe="") not in everything
 
 
+@pytest.mark.slow
 def test_an_analyst_reads_every_view_and_can_change_nothing(team, join, monkeypatch):
     join()
     record([{"task": "a", "total_reward": 2.0}], "for-analysts")
@@ -131,6 +134,7 @@ def test_an_analyst_reads_every_view_and_can_change_nothing(team, join, monkeypa
     delete_run("for-analysts", mlflow=False)
 
 
+@pytest.mark.slow
 def test_a_copied_home_fills_the_server_and_deleting_empties_it(team, join, monkeypatch, caplog):
     for step in (1, 2):
         record([{"task": "a", "total_reward": step}], "sft", checkpoint_step=step)

@@ -42,11 +42,11 @@ def curve(name):
     return sorted((row["step"], row["value"]) for row in rows)
 
 
-def paying(reward):
+def with_reward(reward):
     return [{"task": "a", "total_reward": reward}]
 
 
-def test_a_parent_goes_with_all_that_is_its_own_and_nothing_else(store):
+def test_deleting_a_parent_removes_its_checkpoints_and_nothing_else(store):
     kept = record([WHOLE], "kept").run
     before = row_counts(store)
     made = [record([WHOLE] * 2, "sft", checkpoint_step=step).run for step in (1, 2, 2)]
@@ -64,25 +64,25 @@ def test_a_parent_goes_with_all_that_is_its_own_and_nothing_else(store):
     assert not Path(".rollbook/mlflow.db").exists()
 
 
-def test_a_checkpoint_leaves_its_row_and_the_last_takes_the_row_along(store):
+def test_a_checkpoint_leaves_its_series_and_the_last_one_deletes_the_series(store):
     empty = row_counts(store)
-    record(paying(1), "sft", checkpoint_step=1)
-    record(paying(2), "sft", checkpoint_step=2)
+    record(with_reward(1), "sft", checkpoint_step=1)
+    record(with_reward(2), "sft", checkpoint_step=2)
     record([WHOLE | {"total_reward": 3}], "sft", checkpoint_step=2)
     assert (curve("mean_total_reward"), curve("won_rate")) == ([(1, 1), (2, 3)], [(2, 1)])
 
     delete_run("sft@2")  # the earlier evaluation of that step counts again
     assert (curve("mean_total_reward"), curve("won_rate")) == ([(1, 1), (2, 2)], [])
-    assert delete_run("sft@2").emptied_row is None
+    assert delete_run("sft@2").emptied_series is None
     assert curve("mean_total_reward") == [(1, 1)]
-    assert delete_run("sft@1").emptied_row.label == "sft"
+    assert delete_run("sft@1").emptied_series.label == "sft"
     assert row_counts(store) == empty
 
 
-def test_a_training_keeps_its_own_figures_when_its_evaluation_goes(store):
-    training = record(paying(1), "grpo", kind=TRAINING).run
+def test_a_training_keeps_its_own_metrics_when_its_evaluation_is_deleted(store):
+    training = record(with_reward(1), "grpo", kind=TRAINING).run
     runs.log_metrics(store, training.run_id, [Metric("mean_total_reward", 7.0, 5)])
-    record(paying(2), "grpo", checkpoint_step=5, parent_run_id=training.run_id)
+    record(with_reward(2), "grpo", checkpoint_step=5, parent_run_id=training.run_id)
     assert curve("checkpoint/mean_total_reward") == [(5, 2)]
     delete_run("grpo@5")
     assert (curve("checkpoint/mean_total_reward"), curve("mean_total_reward")) == ([], [(5, 7)])
@@ -98,7 +98,7 @@ def test_a_run_that_is_alive_is_refused_and_so_is_its_parent(home):
     assert delete_run("sft").episode_count == 1
 
 
-def test_only_what_was_confirmed_goes(home):
+def test_only_what_was_confirmed_is_deleted(home):
     record([WHOLE], "sft", checkpoint_step=1)
     assert delete_run("sft", confirm=lambda _: False) is None
     with pytest.raises(InputError, match="just gained a checkpoint"):
@@ -106,6 +106,7 @@ def test_only_what_was_confirmed_goes(home):
     assert labels() == ["sft"] * 3
 
 
+@pytest.mark.slow
 def test_with_mlflow_down_the_run_stays_or_what_is_left_is_named(monkeypatch, caplog):
     run = record([WHOLE]).run
     with Store(Home.locate(), write=True) as store:
@@ -133,6 +134,7 @@ def test_no_home_is_made_to_find_that_it_is_empty():
     assert not Path(".rollbook").exists()
 
 
+@pytest.mark.slow
 def test_the_command_wants_a_yes_from_a_terminal():
     def delete(answer, at_terminal):
         ends = pty.openpty() if at_terminal else os.pipe()[::-1]

@@ -2,8 +2,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from mlflow.utils.validation import path_not_unique, validate_param_and_metric_name
 
-from rollbook.publish.description import as_text
-from rollbook.publish.keys import mlflow_key
+from rollbook.publish.messages import mlflow_key
+from rollbook.publish.report import escape_markdown
 
 names = st.text("a1/._@ :\n\0\ud800奖", min_size=1, max_size=8)
 
@@ -30,5 +30,5 @@ def test_ordinary_names_are_unchanged():
 
 
 def test_a_description_has_no_markup_but_ours():
-    assert as_text("term_a: 5% (of 3).") == "term_a: 5% (of 3)."
-    assert as_text("<b>![_x_](h://y)") == "&#60;b&#62;&#33;&#91;&#95;x&#95;&#93;(h&#58;//y)"
+    assert escape_markdown("term_a: 5% (of 3).") == "term_a: 5% (of 3)."
+    assert escape_markdown("<b>![_x_](h://y)") == "&#60;b&#62;&#33;&#91;&#95;x&#95;&#93;(h&#58;//y)"

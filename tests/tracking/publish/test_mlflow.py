@@ -17,12 +17,14 @@ from mlflow import MlflowClient
 
 import rollbook
 from rollbook.api.sync import sync
-from rollbook.publish.keys import mlflow_key
 from rollbook.publish.local import database_uri
+from rollbook.publish.messages import mlflow_key
 from tests.cli.test_rollouts import key_paths, reference
 from tests.mlflow_ui import running_ui
 from tests.postgres import free_port
 from tests.toys import Counter, add_one, record
+
+pytestmark = pytest.mark.slow
 
 
 def connect(home=".rollbook"):
@@ -93,11 +95,11 @@ def test_an_evaluation_agrees_in_its_file_in_mlflow_and_in_sql(cli, call, plan):
 
     assert call("show", run.info.run_id).stdout.startswith(f"Run {file['run_id']}")
     before = everything()
-    assert cli("sync").stdout == "Published 0 runs; 1 needed nothing.\n"
+    assert cli("sync").stdout == "Published 0 runs; 1 already up to date.\n"
     assert everything() == before
 
 
-def test_a_publication_that_was_cut_short_is_completed_without_doubles():
+def test_a_publication_that_was_interrupted_is_completed_without_duplicates():
     rollbook.evaluate(Counter, add_one)
     client = connect()
     [run] = all_runs(client)

@@ -15,6 +15,8 @@ from tests.conftest import ROLLBOOK
 from tests.faults.harness import wait_until
 from tests.toys import record
 
+pytestmark = pytest.mark.slow
+
 
 def run_names(uri):
     client = MlflowClient(uri)

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollbook.publish.keys import MAX_TAG
+from rollbook.publish.messages import MAX_TAG
 from rollbook.publish.notes import add_notes, update_description
 
 WITHOUT_CHECKSUMS = """\
@@ -56,7 +56,7 @@ def test_a_line_of_ours_that_was_edited_is_the_users():
     ]
 
 
-def test_a_description_from_before_checksums_is_told_from_its_notes():
+def test_a_description_from_before_checksums_is_separated_from_its_notes():
     new = update_description("", generated(1))
     assert update_description(WITHOUT_CHECKSUMS, generated(1)) == new
     edited = WITHOUT_CHECKSUMS.replace("5 skipped.", "5 skipped. Why?\n- todo: ask Ada.")

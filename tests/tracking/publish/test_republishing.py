@@ -12,6 +12,8 @@ from rollbook.publish.local import database_uri
 from tests.mlflow_ui import running_ui
 from tests.toys import record
 
+pytestmark = pytest.mark.slow
+
 NOTE = "mlflow.note.content"
 AWKWARD = "a%20b %25 #1?x=é 奖+&;"
 
@@ -103,8 +105,10 @@ def test_a_training_follows_a_leak_and_a_deletion(call):
         client = connect()
         before = shown(client)
         assert before["grpo@1"].data.params["held_out"] == "true"
+        assert curve(client, before["grpo"], "loss") == [(1, 0.5)]
+        assert not client.list_artifacts(before["grpo"].info.run_id)  # it is still running
         for name, run in before.items():
-            client.set_tag(run.info.run_id, NOTE, f"On {name}.\n{run.data.tags[NOTE]}")
+            client.set_tag(run.info.run_id, NOTE, f"On {name}.\n{run.data.tags.get(NOTE, '')}")
         training.log_rollouts(2, episodes(0, "later"))
     call("sync")
     after = shown(client)
@@ -156,9 +160,9 @@ def test_sync_tries_again_for_each_file_that_failed(call, monkeypatch):
         patch.setattr(pictures, "reward_components", fail)
         assert call("sync").stderr.count("'rollbook sync' tries again") == 3
     assert has_file() == [False] * 3
-    assert call("sync").stdout == "Published 3 runs; 0 needed nothing.\n"
+    assert call("sync").stdout == "Published 3 runs; 0 already up to date.\n"
     assert has_file() == [True] * 3
-    assert call("sync").stdout == "Published 0 runs; 3 needed nothing.\n"
+    assert call("sync").stdout == "Published 0 runs; 3 already up to date.\n"
 
 
 def test_any_character_may_be_in_the_homes_path(call):

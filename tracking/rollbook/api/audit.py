@@ -1,4 +1,4 @@
-"""Auditing a reward. Auditing only reads."""
+"""`audit`: whether a reward can be trusted. It only reads the store."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ class AuditResult(Audit, Reportable):
     """An audit, which prints as `rollbook audit` does."""
 
     home: Home
-    """Where its episodes are."""
+    """Where the runs are stored."""
 
     def _report(self, store: Store) -> Report:
         from rollbook.reports.html.run_report import run_report
@@ -34,7 +34,7 @@ def audit(
     reweight: Mapping[str, float] | None = None,
     home: StrPath | None = None,
 ) -> AuditResult:
-    """Ask whether the reward of these runs pays for what is achieved.
+    """Check whether the reward of these runs tracks their outcomes.
 
     Each run is a RUN as on the command line, or what `evaluate` returned. They are audited
     together, pooled by task. `reweight` maps terms to weights, and adds what those would change.

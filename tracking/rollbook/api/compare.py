@@ -1,84 +1,21 @@
-"""`compare`: whether runs are better than a baseline. Comparing only reads."""
+"""`compare`: whether runs are better than a baseline. It only reads the store."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-from rollbook.analysis.comparison.candidates import Candidate, ComparedRun, compare_sides
-from rollbook.analysis.comparison.matching import match_tasks
-from rollbook.analysis.comparison.sides import REWARD, Side, choose_measures, name_sides
-from rollbook.analysis.progress import overlaps_training
+from rollbook.analysis.comparison.sides import REWARD
 from rollbook.api.reporting import Report, Reportable
-from rollbook.errors import InputError
-from rollbook.records.run import TRAINING, Run
-from rollbook.reports import comparison_text as words
-from rollbook.reports.terminal import NOT_HELD_OUT
+from rollbook.reports.comparing import ComparisonResult, compare_runs
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
 from rollbook.settings import Home, StrPath
-from rollbook.store import runs
-from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
-from rollbook.store.reader import read_columns
-from rollbook.store.selection import Selection
-from rollbook.text import one_line
-
-_MOST = 0.5
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison(Reportable):
-    """Candidates against a baseline."""
+class Comparison(ComparisonResult, Reportable):
+    """Candidates against a baseline. It prints as `rollbook compare` does."""
 
-    baseline: ComparedRun
-    candidates: tuple[Candidate, ...]
-    metric: str
-    """The metric that decides the headlines and the gate."""
-    warnings: tuple[str, ...]
-    """What a reader must know before trusting the verdicts."""
     home: Home
     """Where the runs are stored."""
-
-    @property
-    def headlines(self) -> tuple[str, ...]:
-        """For each candidate, its verdict in one sentence. Labels in it are not escaped."""
-        return tuple(words.headline(self.baseline, candidate) for candidate in self.candidates)
-
-    @property
-    def gate_failures(self) -> tuple[str, ...]:
-        """The headlines of the candidates that are worse, or that errors leave unjudged."""
-        return tuple(
-            headline
-            for candidate, headline in zip(self.candidates, self.headlines, strict=True)
-            if candidate.deciding.verdict == "worse"
-            or candidate.deciding.difference is None
-            or candidate.error_share > _MOST
-        )
-
-    def as_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        return {
-            "baseline": _identity(self.baseline.run),
-            "metric": self.metric,
-            "warnings": list(self.warnings),
-            "comparisons": [
-                {"candidate": _identity(candidate.run)}
-                | {key: _named(value) for key, value in vars(result).items()}
-                for candidate in self.candidates
-                for result in candidate.metrics.values()
-            ],
-            "candidates": [
-                _identity(candidate.run)
-                | {
-                    "headline": headline,
-                    "notes": list(words.notes(candidate)),
-                    "terms": _named(candidate.terms),
-                    "unexplained": candidate.unexplained,
-                    "gained": _named(candidate.gained(words.TASKS_SHOWN)),
-                    "lost": _named(candidate.lost(words.TASKS_SHOWN)),
-                }
-                for candidate, headline in zip(self.candidates, self.headlines, strict=True)
-            ],
-        }
 
     def _report(self, store: Store) -> Report:
         from rollbook.reports.html.comparison_report import comparison_report
@@ -86,12 +23,6 @@ class Comparison(Reportable):
         page = comparison_report(store, self.baseline, self.candidates, self.warnings)
         runs = [side.run for side in (self.baseline, *self.candidates)]
         return Report("compare", page, runs, self.metric)
-
-    def __repr__(self) -> str:
-        warnings = "".join(f"\nWarning: {one_line(warning)}" for warning in self.warnings)
-        return words.comparison_text(self.baseline, self.candidates) + (
-            warnings and f"\n{warnings}"
-        )
 
 
 def compare(
@@ -103,75 +34,14 @@ def compare(
 ) -> Comparison:
     """Compare each candidate with the baseline, paired by task.
 
-    A run is a RUN as on the command line, or what `evaluate` returned. A training or a row of
-    checkpoints stands for its last checkpoint; given alone, each later checkpoint is compared
+    A run is a RUN as on the command line, or what `evaluate` returned. A training or a checkpoint
+    series stands for its last checkpoint; given alone, each later checkpoint is compared
     with its first. `metric` decides the headline: `total_reward`, `success`, `score` or an
-    outcome. `lower_is_better` turns that metric round, if its environment has not already.
+    outcome. `lower_is_better` reverses that metric, unless its environment already does.
     """
     place, references = locate_runs((baseline, *candidates), home)
     with Store(place) as store:
-        return compare_in(store, references, metric, lower_is_better)
-
-
-def compare_in(
-    store: Store, references: Sequence[str], metric: str = REWARD, lower_is_better: bool = False
-) -> Comparison:
-    """`compare` in a store that is already open."""
-    named, warnings = resolve_runs(store, references)
-    first, *others = sides = name_sides(_load(store, named, references[0]))
-    measures = choose_measures(sides, metric, lower_is_better)
-    others = [match_tasks(store, first, side) for side in others]
-    found = compare_sides(first, others, measures)
-    warnings += [warning for side in sides for warning in _training_warnings(side)]
-    warnings += [warning for side in sides for warning in words.run_warnings(side)]
-    for side, candidate in zip(others, found, strict=True):
-        warnings += words.pair_warnings(first, side, candidate)
-    return Comparison(
-        baseline=ComparedRun.of(first, measures[0]),
-        candidates=tuple(found),
-        metric=metric,
-        warnings=tuple(dict.fromkeys(warnings)),
-        home=store.home,
-    )
-
-
-def _load(store: Store, named: Sequence[Run], reference: str) -> list[tuple[Run, EpisodeColumns]]:
-    """The baseline, then each candidate once: a repeat would count against it in Holm's method."""
-    rows = [runs.list_checkpoints(store, run) or [run] for run in named]
-    baseline, *candidates = rows[0] if len(rows) == 1 else [row[-1] for row in rows]
-    if not candidates:
-        raise InputError(
-            f"there is nothing to compare {reference!r} with: name a CANDIDATE, "
-            "or a label that has two or more checkpoints"
-        )
-    candidates = [run if run in named else _unless_failed_since(store, run) for run in candidates]
-    chosen = [baseline, *{run.run_id: run for run in candidates}.values()]
-    return [(run, read_columns(store, Selection.for_metrics(run.run_id))) for run in chosen]
-
-
-def _unless_failed_since(store: Store, checkpoint: Run) -> Run:
-    """A gate must not pass on an older evaluation of a step whose newest has failed."""
-    newest, _ = runs.resolve_run(store, checkpoint.name)
-    is_retry = newest.parent_run_id == checkpoint.parent_run_id and newest.status == "failed"
-    return newest if is_retry else checkpoint
-
-
-def _training_warnings(side: Side) -> Iterator[str]:
-    if overlaps_training(side.run):
-        yield f"{side.run.label}: {NOT_HELD_OUT}"
-    if side.run.kind == TRAINING and len(side.columns.ids):
-        yield (
-            f"{side.name} has no evaluated checkpoint, so its training rollouts are compared: "
-            "they are not held out, and come from a policy that kept changing."
-        )
-
-
-def _identity(run: Run) -> dict[str, Any]:
-    return {"run_id": run.run_id, "label": run.label, "checkpoint_step": run.checkpoint_step}
-
-
-def _named(value: Any) -> Any:
-    """Named tuples as objects, which JSON would otherwise write as lists."""
-    if hasattr(value, "_asdict"):
-        return {key: _named(item) for key, item in value._asdict().items()}
-    return [_named(item) for item in value] if isinstance(value, tuple) else value
+        runs, warnings = resolve_runs(store, references)
+        result = compare_runs(store, runs, metric, lower_is_better)
+    result = replace(result, warnings=(*warnings, *result.warnings))
+    return Comparison(**vars(result), home=place)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollbook.errors import first_line
+from rollbook.publish.local import database_file
 from rollbook.publish.publisher import Publisher, PublishError
 from rollbook.records.run import CHECKPOINTS, Run
 from rollbook.redaction import redact
@@ -22,19 +23,19 @@ log = logging.getLogger("rollbook")
 
 @dataclass(frozen=True)
 class Deletion:
-    """What goes."""
+    """Everything that deleting a run removes."""
 
     run: Run
     checkpoints: list[Run]
-    emptied_row: Run | None
-    """The row of checkpoints of which this run is the last."""
+    emptied_series: Run | None
+    """The checkpoint series, if this run is its only checkpoint."""
     episode_count: int
     folders: list[Path]
 
     @property
     def runs(self) -> list[Run]:
         """Each before its parent."""
-        return [*self.checkpoints, self.run, *filter(None, [self.emptied_row])]
+        return [*self.checkpoints, self.run, *filter(None, [self.emptied_series])]
 
 
 def delete_run(
@@ -44,29 +45,29 @@ def delete_run(
     home: StrPath | None = None,
     mlflow: bool = True,
 ) -> Deletion | None:
-    """Delete a run and its checkpoints for good, unless `confirm` says no.
+    """Delete a run and its checkpoints permanently, unless `confirm` returns False.
 
-    MLflow goes first. If it is down, the store keeps the run, which is the only way to find it
-    there again. With `mlflow=False` the run stays in MLflow, and a warning says so.
+    MLflow comes first. If it is down, the store keeps the run, so that it can be deleted in both
+    later. With `mlflow=False` the run stays in MLflow, and a warning says so.
     """
     place = Home.locate(home)
     with Store(place) as store:
-        doomed = _plan(store, find_run(store, run))
-    if not confirm(doomed):
+        plan = _plan(store, find_run(store, run))
+    if not confirm(plan):
         return None
     with ExitStack() as stack:
         store = stack.enter_context(Store(place, write=True))
-        deletion.refuse_any_alive(store, doomed.runs)
+        deletion.refuse_any_alive(store, plan.runs)
         publisher = None
-        if mlflow and (place.tracking_uri or (place.path / "mlflow.db").exists()):
+        if mlflow and (place.tracking_uri or database_file(place.path).exists()):
             publisher = stack.enter_context(Publisher(place))
-        removed = _remove_from_mlflow(doomed, publisher) if publisher else set()
-        deletion.delete_confirmed(store, doomed.run.run_id, [one.run_id for one in doomed.runs])
-        _remove_folders(doomed.folders)
-        _name_leftovers(doomed, removed)
-        if doomed.run.parent_run_id and not doomed.emptied_row:
-            _refresh_parent(store, doomed.run, publisher)
-    return doomed
+        removed = _remove_from_mlflow(plan, publisher) if publisher else set()
+        deletion.delete_confirmed(store, plan.run.run_id, [one.run_id for one in plan.runs])
+        _remove_folders(plan.folders)
+        _warn_of_leftovers(plan, removed)
+        if plan.run.parent_run_id and not plan.emptied_series:
+            _refresh_parent(store, plan.run, publisher)
+    return plan
 
 
 def _plan(store: Store, run: Run) -> Deletion:
@@ -74,25 +75,26 @@ def _plan(store: Store, run: Run) -> Deletion:
     deletion.refuse_any_alive(store, family)
     parent = find_run(store, run.parent_run_id) if run.parent_run_id else None
     is_last = parent and parent.kind == CHECKPOINTS and len(with_checkpoints(store, parent)) == 2
+    emptied_series = parent if is_last else None
     return Deletion(
         run=run,
         checkpoints=family[1:],
-        emptied_row=parent if is_last else None,
+        emptied_series=emptied_series,
         episode_count=deletion.count_episodes(store, family),
         folders=[
             folder
-            for one in [*family, *([parent] if parent and is_last else [])]
+            for one in filter(None, [*family, emptied_series])
             # An id can come from a file or a shared database, and must not act as a path.
             if one.run_id.isalnum() and (folder := store.home.run_folder(one.run_id)).exists()
         ],
     )
 
 
-def _remove_from_mlflow(doomed: Deletion, publisher: Publisher) -> set[str]:
+def _remove_from_mlflow(plan: Deletion, publisher: Publisher) -> set[str]:
     """Return the MLflow ids of the runs that were there."""
     try:
         known = publisher.published()
-        found = [run.run_id for run in doomed.runs if run.run_id in known]
+        found = [run.run_id for run in plan.runs if run.run_id in known]
         for run_id in found:
             for uri in publisher.delete(run_id):
                 log.warning(
@@ -100,7 +102,7 @@ def _remove_from_mlflow(doomed: Deletion, publisher: Publisher) -> set[str]:
                 )
     except PublishError as error:
         raise PublishError(
-            f"{error}. The store still has run {doomed.run.run_id}: delete it when MLflow is "
+            f"{error}. The store still has run {plan.run.run_id}: delete it when MLflow is "
             "back, or now with --no-mlflow, which leaves it in MLflow"
         ) from error
     return {known[run_id]["mlflow_run_id"] for run_id in found}
@@ -114,11 +116,11 @@ def _remove_folders(folders: list[Path]) -> None:
             log.warning("cannot remove %s (%s): remove it yourself", folder, error.strerror)
 
 
-def _name_leftovers(doomed: Deletion, removed: set[str]) -> None:
-    published = [run.mlflow_run_id for run in doomed.runs if run.mlflow_run_id]
+def _warn_of_leftovers(plan: Deletion, removed: set[str]) -> None:
+    published = [run.mlflow_run_id for run in plan.runs if run.mlflow_run_id]
     if left := [its_id for its_id in published if its_id not in removed]:
         log.warning(
-            "not deleted in MLflow: %s. Delete that in the MLflow where it was published",
+            "not deleted in MLflow: %s. Delete it yourself in the MLflow that it was published to",
             ", ".join(left),
         )
 
@@ -142,7 +144,7 @@ def _refresh_parent(store: Store, run: Run, publisher: Publisher | None) -> None
         log.warning("MLflow shows the metrics of %s until the training ends", run.name)
     elif renewed.mlflow_run_id != parent.mlflow_run_id:
         log.info(
-            "MLflow cannot remove a metric, so %s is a new run there, with your notes and tags. "
+            "MLflow cannot remove a metric, so %s now has a new run, with your notes and tags. "
             "Anything else that you added stays with the deleted run %s",
             parent.name,
             parent.mlflow_run_id,

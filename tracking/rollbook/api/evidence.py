@@ -28,9 +28,9 @@ class Evidence:
     folder: Path
     files: tuple[Path, ...]
     left_out: dict[str, str]
-    """Why each file that the run's data cannot give is missing."""
+    """Each file that the run has no data for, with the reason."""
     held_out: bool | None
-    """Whether the checkpoints' tasks were kept out of training; None if nothing says."""
+    """Whether the checkpoints' tasks were kept out of training; None if unknown."""
     headline: str | None
     """The verdict on the last checkpoint against the first, if there are two."""
     before_after: dict[str, Any] | None
@@ -66,9 +66,9 @@ class Evidence:
 def evidence(
     run: str | RunResult, *, output_dir: StrPath | None = None, home: StrPath | None = None
 ) -> Evidence:
-    """Write the evidence of a training, or of a row of checkpoints: tables, pictures and a report.
+    """Write the tables, charts and report of a training or a checkpoint series.
 
-    `run` is a RUN as on the command line, and a checkpoint stands for what it belongs to. The
+    `run` is a RUN as on the command line, and a checkpoint stands for its parent. The
     folder is `output_dir`, or else `evidence/LABEL` in the working directory.
     """
     place, [reference] = locate_runs([run], home)
@@ -76,15 +76,14 @@ def evidence(
         found, warnings = resolve_run(store, reference)
         training = _training(store, find_run(store, found.parent_run_id or found.run_id))
         folder = _default_folder(training.run) if output_dir is None else Path(output_dir)
-        written = _write(training, folder)
-        ends, verdict = training.before_after, words.verdict(training)
+        written, ends = _write(training, folder), training.before_after
         return Evidence(
             run=training.run,
             folder=folder,
             files=tuple(written.files),
             left_out=written.left_out,
             held_out=training.held_out,
-            headline=verdict,
+            headline=words.verdict(training),
             before_after=before_after_metrics(training, ends) if ends else None,
             warnings=(*warnings, *words.warnings(training)),
         )
@@ -110,6 +109,6 @@ def _write(training: Training, folder: Path) -> Written:
 
 
 def _default_folder(run: Run) -> Path:
-    """A label can hold anything, and must not lead out of `evidence`."""
+    """A label may contain anything, and must not form a path outside `evidence`."""
     name = re.sub(r"[^\w.@+=-]+", "-", run.label).strip(".-")[:60]
     return Path("evidence", name or run.run_id)

@@ -23,7 +23,7 @@ class Report(NamedTuple):
     html: str
     runs: Sequence[Run]
     settings: object
-    """What else tells it from another report of the same runs."""
+    """Distinguishes it from other reports on the same runs."""
 
     @property
     def file_name(self) -> str:
@@ -47,7 +47,7 @@ class Reportable(ABC):
         If MLflow cannot be reached, that is a warning and the result is None.
         """
         from rollbook.publish.publisher import Publisher, PublishError
-        from rollbook.publish.sync import publish_if_stale
+        from rollbook.publish.sync import sync
 
         with (
             Publisher(self.home) as publisher,
@@ -60,7 +60,7 @@ class Reportable(ABC):
             file.write_bytes(report.html.encode())
             try:
                 for run in report.runs:
-                    current = publish_if_stale(store, run, publisher, publisher.published())
+                    current = sync(store, run, publisher)
                     publisher.attach(str(current.mlflow_run_id), file, FOLDER)
             except PublishError as error:
                 log.warning("%s. The report is not published: try again later", error)

@@ -1,4 +1,4 @@
-"""The files of an MLflow run, made from the store."""
+"""A run's artifacts: its settings, its episodes and its reward chart."""
 
 import logging
 from collections.abc import Generator
@@ -26,7 +26,7 @@ PATTERNS = (
     *("run.json", EPISODE_TABLE, FIGURE, "traces/episodes.jsonl", "traces/episode-*.json"),
     *(f"{stem}_*Z.json" for stem in STEMS.values()),
 )
-"""Of all the files that `write_artifacts` can make."""
+"""Match every file that `write_artifacts` can write."""
 # Beyond these MLflow's artifact browser stalls; traces/episodes.jsonl always has every episode.
 MAX_SINGLE_TRACES = 100
 MAX_TABLE_ROWS = 10_000
@@ -36,37 +36,40 @@ log = logging.getLogger("rollbook")
 
 
 def write_artifacts(store: Store, run: Run, summary: Summary, folder: Path) -> bool:
-    """Say whether every file could be made."""
-    record = run.model_dump(exclude={"mlflow_run_id"})
-    whole = record | {"metrics": summary.metrics, "intervals": summary.intervals}
-    (folder / "run.json").write_text(strict_json(whole, indent=2))
+    """Return whether every file could be written."""
+    results = {"metrics": summary.metrics, "intervals": summary.intervals}
+    record = run.model_dump(exclude={"mlflow_run_id"}) | results
+    (folder / "run.json").write_text(strict_json(record, indent=2))
     if not summary.count("episode_count"):
         return True
-    with closing(_written_episodes(store, run, folder)) as episodes:
+    with closing(_write_episodes(store, run, folder)) as episodes:
         if run.kind in STEMS:
             write_rollout_file(store, run, summary, folder, episodes)
-        for _ in episodes:  # whatever that did not read
+        for _ in episodes:  # write any that were not consumed above
             pass
     try:
         _write_figure(store, run, summary, folder / FIGURE)
-    except Exception as error:  # a picture is not worth the rest of the run
-        reason = first_line(error)
-        log.warning("%s could not be drawn (%s): 'rollbook sync' tries again", FIGURE, reason)
+    except Exception as error:  # the rest of the run is still worth publishing
+        warn_of_missing(run, FIGURE, first_line(error))
         return False
     return True
 
 
-def _written_episodes(
+def warn_of_missing(run: Run, artifact: str, reason: str) -> None:
+    message = "run %s is published without %s (%s): 'rollbook sync' tries again"
+    log.warning(message, run.run_id, artifact, reason)
+
+
+def _write_episodes(
     store: Store, run: Run, folder: Path
 ) -> Generator[tuple[int, Episode], None, None]:
-    """Hands on each episode that it has written, so that the store is read only once."""
+    """Yield each episode after writing it, so that the store is read only once."""
     traces = folder / "traces"
     traces.mkdir()
     rows: list[dict[str, Any]] = []
     with (traces / "episodes.jsonl").open("wb") as lines:
-        for index, (episode_id, episode) in enumerate(
-            read_episodes(store, Selection.of_run(run.run_id))
-        ):
+        episodes = read_episodes(store, Selection.of_run(run.run_id))
+        for index, (episode_id, episode) in enumerate(episodes):
             short = without_history(episode)
             lines.write(episode_line(short))
             if index < MAX_SINGLE_TRACES:
@@ -84,14 +87,14 @@ def _written_episodes(
 def _table_row(episode_id: int, episode: Episode) -> dict[str, Any]:
     """The UI shows only the first four columns until it is asked for more."""
     row: dict[str, Any] = {"episode_id": episode_id, "task": episode.task}
-    figures = {name: getattr(episode, name) for name in ("total_reward", "success", "score")}
-    figures |= {f"outcome/{printable(name)}": value for name, value in episode.outcomes.items()}
+    results = {name: getattr(episode, name) for name in ("total_reward", "success", "score")}
+    results |= {f"outcome/{printable(name)}": value for name, value in episode.outcomes.items()}
     texts = {
         "actions": "; ".join(step.action_label or "" for step in episode.steps),
         "last_completion": episode.turns[-1].completion if episode.turns else None,
         "error": episode.error,
     }
-    row |= dict.fromkeys(figures) if episode.status == "error" else figures
+    row |= dict.fromkeys(results) if episode.status == "error" else results
     row |= {name: getattr(episode, name) for name in ("status", "seed", "sample")}
     row |= {"step_count": len(episode.steps), **texts}
     return {

@@ -1,20 +1,25 @@
-"""Experiments and runs in MLflow. Only the publisher's process imports this module."""
+"""Applying publications to the runs of an MLflow experiment."""
 
+import time
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
+from posixpath import dirname
 
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import LifecycleStage, Metric, Param, Run, RunTag, ViewType
 
-from rollbook.publish import client_artifacts, local
-from rollbook.publish.client_metrics import new_points
-from rollbook.publish.client_traces import log_traces
+from rollbook.publish import internals, local
+from rollbook.publish.client_traces import set_traces
 from rollbook.publish.database import open_database
-from rollbook.publish.messages import REVISION_TAG, RUN_TAG, Destination, Publication, Published
+from rollbook.publish.messages import INCOMPLETE, Destination, Publication, Published
 from rollbook.publish.notes import DESCRIPTION_TAG, add_notes, update_description
 from rollbook.publish.watchdog import Watchdog
+from rollbook.records.run import ROLLOUT_KINDS, TRAINING
 
+_RUN_TAG = "rollbook.run_id"
+_REVISION_TAG = "rollbook.revision"
 _PARENT_TAG = "mlflow.parentRunId"
 _REPLACED_TAG = "rollbook.replaced_run_id"
 
@@ -24,7 +29,7 @@ def is_server(uri: str | None) -> bool:
 
 
 class Experiment:
-    """Our experiment, made if need be."""
+    """Rollbook's experiment, created if it is missing."""
 
     def __init__(self, destination: Destination, watchdog: Watchdog) -> None:
         home, remote = Path(destination["home"]), destination["tracking_uri"]
@@ -42,34 +47,34 @@ class Experiment:
         return self.id
 
     def published(self) -> dict[str, Published]:
-        """What is there, by our run id."""
+        """Every run in the experiment, by its Rollbook id."""
         return {
-            run.data.tags[RUN_TAG]: Published(
+            run.data.tags[_RUN_TAG]: Published(
                 mlflow_run_id=run.info.run_id,
-                revision=run.data.tags.get(REVISION_TAG),
+                revision=run.data.tags.get(_REVISION_TAG),
                 is_deleted=_is_deleted(run),
             )
-            for run in self._search(f"tags.`{RUN_TAG}` != ''")
+            for run in self._search(f"tags.`{_RUN_TAG}` != ''")
         }
 
     def publish(self, publication: Publication) -> str:
         """Bring one run up to date, and return its MLflow id.
 
-        MLflow cannot take back a metric or a parameter, so a run with a wrong one is replaced.
+        MLflow cannot remove a metric or change a parameter, so a run with a wrong one is replaced.
         """
-        with self._lock():  # or two processes would each add the points that neither found there
-            found = self._runs_of(publication["run_id"])
+        with self._lock():  # or two processes would both add the same missing points
+            found, revision = self._runs_of(publication["run_id"]), publication["revision"]
             for known in found:
-                is_current = known.data.tags.get(REVISION_TAG) == publication["revision"]
+                is_current = known.data.tags.get(_REVISION_TAG) == revision != INCOMPLETE
                 if is_current or _is_deleted(known):
                     return str(known.info.run_id)
-            changes = [(run, new_points(self._client, run, publication)) for run in found]
+            changes = [(run, self._new_points(run, publication)) for run in found]
             run, points = next((c for c in changes if c[1] is not None), (None, None))
             if run is None:
-                tags = {RUN_TAG: publication["run_id"]}
+                tags = {_RUN_TAG: publication["run_id"]}
                 name = found[0].info.run_name if found else publication["name"]
                 run = self._client.create_run(self.id, publication["start_ms"], tags, name)
-                points = new_points(self._client, run, publication)
+                points = self._new_points(run, publication)
             for outdated in (other for other in found if other is not run):
                 self._replace(outdated, run, publication)
             self._update(run, points or [], publication)
@@ -79,86 +84,120 @@ class Experiment:
         with self._lock():
             for run in self._runs_of(run_id):
                 if not _is_deleted(run):
-                    # Without its revision, `sync` mends the status if this process dies.
-                    self._client.set_tag(run.info.run_id, REVISION_TAG, "", synchronous=True)
+                    # So that `sync` corrects the status if this process dies.
+                    self._set_tags(run, {_REVISION_TAG: INCOMPLETE})
                     self._client.update_run(run.info.run_id, "RUNNING")
 
     def attach(self, mlflow_run_id: str, file: str, folder: str) -> None:
         self._client.log_artifact(mlflow_run_id, file, folder)
 
     def delete(self, run_id: str) -> list[str]:
-        """Also empty the runs that it replaced. Returns the URIs of artifacts that had to stay."""
+        """Also empties the runs that it replaced. Returns the artifact URIs that remain."""
         with self._lock():
             found = self._runs_of(run_id)
             runs = [*self._search(f"tags.`{_REPLACED_TAG}` = '{run_id}'"), *found]
-            left = [run for run in runs if not client_artifacts.delete_all(self._client, run)]
+            remaining = [
+                run.info.artifact_uri
+                for run in runs
+                if not internals.delete_artifacts(self._client, run, [""], lambda _: True)
+            ]
             for run in found:
-                if _is_deleted(run):  # in which state it takes no changes
+                if _is_deleted(run):  # MLflow refuses changes to a deleted run
                     self._client.restore_run(run.info.run_id)
                 self._remove(run)
-            return [run.info.artifact_uri for run in left]
+            return remaining
 
-    def _replace(self, old: Run, new: Run, publication: Publication) -> None:
-        """Move the children, and users' notes and tags. Files that users added stay behind."""
-        old_id, new_id = old.info.run_id, new.info.run_id
-        for child in list(self._search(f"tags.`{_PARENT_TAG}` = '{old_id}'")):
-            if not _is_deleted(child):
-                self._client.set_tag(child.info.run_id, _PARENT_TAG, new_id, synchronous=True)
-        had, has = self._tags(old_id), self._tags(new_id)
-        tags = {key: value for key, value in had.items() if not key.startswith("rollbook.")} | has
-        tags[DESCRIPTION_TAG] = add_notes(
-            has.get(DESCRIPTION_TAG, ""), had.get(DESCRIPTION_TAG, "")
+    def _new_points(self, run: Run, publication: Publication) -> list[Metric] | None:
+        """The points that the run lacks, or None if it has an outdated point or parameter."""
+        kind, status = publication["tags"]["rollbook.kind"], publication["status"]
+        is_resumable = status == "KILLED" and kind in ROLLOUT_KINDS
+        if is_resumable or (status == "RUNNING" and kind != TRAINING):
+            return []  # the summary will change, so for now only the description shows it
+        wanted = {(key, step): value for key, value, step in publication["metrics"]}
+        withdrawn = {(key, step) for key, step in publication["withdrawn"]}
+        existing = {}
+        for key in run.data.metrics.keys() & {key for key, _ in (*wanted, *withdrawn)}:
+            history = self._client.get_metric_history(run.info.run_id, key)
+            for point in sorted(history, key=lambda point: point.timestamp):
+                existing[key, point.step] = point.value
+        is_wrong = bool(withdrawn & existing.keys()) or any(
+            publication["params"].get(key, value) != value for key, value in run.data.params.items()
         )
-        self._client.log_batch(new_id, tags=_as_entities(tags), synchronous=True)
-        client_artifacts.delete_matching(self._client, old, publication["generated"])
-        self._client.set_tag(old_id, _REPLACED_TAG, publication["run_id"], synchronous=True)
-        self._remove(old)
-
-    def _remove(self, run: Run) -> None:
-        """MLflow only hides a deleted run, so it first loses its traces and our tag."""
-        log_traces(self._client.tracking_uri, self.id, run.info.run_id, 0, [])
-        self._client.delete_tag(run.info.run_id, RUN_TAG)
-        self._client.delete_run(run.info.run_id)
-
-    def _tags(self, mlflow_run_id: str) -> dict[str, str]:
-        """Read anew just before a write, since a user may be editing them."""
-        return dict(self._client.get_run(mlflow_run_id).data.tags)
+        has_changed = any(wanted.get(point, value) != value for point, value in existing.items())
+        # A training keeps its run while people watch it, and a repeated step gets a second point.
+        if (is_wrong and status != "RUNNING") or (has_changed and kind != TRAINING):
+            return None
+        now_ms = int(time.time() * 1000)
+        return [
+            Metric(key, value, now_ms, step)
+            for (key, step), value in wanted.items()
+            if existing.get((key, step)) != value
+        ]
 
     def _update(self, run: Run, points: list[Metric], publication: Publication) -> None:
         run_id, params, tags = run.info.run_id, publication["params"], dict(publication["tags"])
-        generated = tags.pop(DESCRIPTION_TAG, None)
-        self._client.log_batch(
-            run_id,
-            metrics=points,
-            params=[Param(key, params[key]) for key in params if key not in run.data.params],
-            tags=_as_entities(tags),
-            synchronous=True,
-        )
-        if generated:
-            description = update_description(self._tags(run_id).get(DESCRIPTION_TAG, ""), generated)
-            self._client.set_tag(run_id, DESCRIPTION_TAG, description, synchronous=True)
+        if generated := tags.get(DESCRIPTION_TAG):
+            current = self._read_tags(run).get(DESCRIPTION_TAG, "")
+            tags[DESCRIPTION_TAG] = update_description(current, generated)
+        self._set_tags(run, tags)
+        new_params = [Param(key, params[key]) for key in params if key not in run.data.params]
+        self._client.log_batch(run_id, metrics=points, params=new_params, synchronous=True)
         self._client.log_artifacts(run_id, publication["artifacts"])
         if run.data.params:  # it has been published before
-            folder = Path(publication["artifacts"])
-            client_artifacts.delete_matching(self._client, run, publication["generated"], folder)
+            self._delete_generated(run, publication["generated"], Path(publication["artifacts"]))
         if publication["traces"]:
-            uri, start_ms = self._client.tracking_uri, publication["start_ms"]
-            log_traces(uri, self.id, run_id, start_ms, publication["traces"])
+            set_traces(self._client, run, publication["traces"])
         if publication["end_ms"] is not None:
             self._client.set_terminated(run_id, publication["status"], publication["end_ms"])
         elif run.info.status != publication["status"]:
             self._client.update_run(run_id, publication["status"])
-        self._client.set_tag(run_id, REVISION_TAG, publication["revision"], synchronous=True)
+        self._set_tags(run, {_REVISION_TAG: publication["revision"]})
+
+    def _replace(self, old: Run, new: Run, publication: Publication) -> None:
+        """Move the children, and users' notes and tags. Files that users added stay behind."""
+        for child in list(self._search(f"tags.`{_PARENT_TAG}` = '{old.info.run_id}'")):
+            if not _is_deleted(child):
+                self._set_tags(child, {_PARENT_TAG: new.info.run_id})
+        old_tags, new_tags = self._read_tags(old), self._read_tags(new)
+        moved = {key: value for key, value in old_tags.items() if not key.startswith("rollbook.")}
+        notes = add_notes(new_tags.get(DESCRIPTION_TAG, ""), old_tags.get(DESCRIPTION_TAG, ""))
+        self._set_tags(new, moved | new_tags | {DESCRIPTION_TAG: notes})
+        self._delete_generated(old, publication["generated"])
+        self._set_tags(old, {_REPLACED_TAG: publication["run_id"]})
+        self._remove(old)
+
+    def _remove(self, run: Run) -> None:
+        """MLflow only hides a deleted run, so it first loses its traces and our tag."""
+        set_traces(self._client, run, [])
+        self._client.delete_tag(run.info.run_id, _RUN_TAG)
+        self._client.delete_run(run.info.run_id)
+
+    def _delete_generated(self, run: Run, patterns: list[str], keep: Path | None = None) -> None:
+        """Delete the artifacts that match, except those that the folder `keep` has too."""
+
+        def is_outdated(path: str) -> bool:
+            is_generated = any(fnmatchcase(path, pattern) for pattern in patterns)
+            return is_generated and not (keep and (keep / path).exists())
+
+        internals.delete_artifacts(self._client, run, set(map(dirname, patterns)), is_outdated)
+
+    def _read_tags(self, run: Run) -> dict[str, str]:
+        """Read them again just before a write, since a user may be editing them."""
+        return dict(self._client.get_run(run.info.run_id).data.tags)
+
+    def _set_tags(self, run: Run, tags: dict[str, str]) -> None:
+        entities = [RunTag(key, value) for key, value in tags.items()]
+        self._client.log_batch(run.info.run_id, tags=entities, synchronous=True)
 
     def _find_or_create(self, name: str, home: Path | None) -> str:
         experiment = self._client.get_experiment_by_name(name)
         if experiment is None:
-            # Left to itself, MLflow puts artifacts under whatever the working directory is.
+            # By default MLflow puts artifacts under the working directory.
             root = local.artifact_root(home).as_uri() if home else None
             tags = {"mlflow.experimentKind": "custom_model_development"}
             try:
                 created: str = self._client.create_experiment(
-                    name, root, tags | ({local.ROOT_TAG: root} if root else {})
+                    name, root, tags | ({internals.ROOT_TAG: root} if root else {})
                 )
                 return created
             except MlflowException:  # another process may have been quicker
@@ -171,8 +210,8 @@ class Experiment:
         return str(experiment.experiment_id)
 
     def _runs_of(self, run_id: str) -> list[Run]:
-        """At most one, unless replacing it was cut short."""
-        return list(self._search(f"tags.`{RUN_TAG}` = '{run_id}'"))
+        """At most one, unless a replacement was interrupted."""
+        return list(self._search(f"tags.`{_RUN_TAG}` = '{run_id}'"))
 
     def _search(self, condition: str) -> Iterator[Run]:
         token = None
@@ -181,10 +220,6 @@ class Experiment:
             yield from page
             if not (token := page.token):
                 return
-
-
-def _as_entities(tags: dict[str, str]) -> list[RunTag]:
-    return [RunTag(key, value) for key, value in tags.items()]
 
 
 def _is_deleted(run: Run) -> bool:

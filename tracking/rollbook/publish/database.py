@@ -4,15 +4,19 @@ MLflow creates its tables on first use, in many steps and under no lock. Two pro
 together both fail. A SQLite database is then broken for good, as it is if one is killed half way.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+import sqlite3
+import tempfile
+from contextlib import closing, suppress
 from pathlib import Path
 
+import mlflow
 from filelock import FileLock, Timeout
 from mlflow import MlflowClient
 from sqlalchemy import NullPool, create_engine, func, select
 
-from rollbook.publish import local
+from rollbook.publish import internals, local
+from rollbook.settings import cache_folder
 
 _ADVISORY_LOCK = int.from_bytes(b"mlflow")
 
@@ -23,25 +27,81 @@ class DatabaseBusyError(Exception):
 
 
 def open_database(uri: str, home: Path) -> MlflowClient:
-    """Raises `DatabaseBusyError` where it would have to wait, which looks like a hang."""
+    """Raises `DatabaseBusyError` instead of waiting, which the watchdog would take for a hang."""
     if uri.startswith("postgresql"):
-        with _advisory_lock(uri):
+        # A transaction-level lock: a session-level one would outlive us behind a connection pooler.
+        with create_engine(uri, poolclass=NullPool).begin() as connection:
+            if not connection.scalar(select(func.pg_try_advisory_xact_lock(_ADVISORY_LOCK))):
+                raise DatabaseBusyError
             return MlflowClient(uri)
     if file := local.sqlite_file(uri):
-        local.repair_if_own(file, home)
-        if local.is_empty(file):
+        if file == local.database_file(home).resolve():
+            _repair(file, home)
+        if _is_empty(file):
             try:
                 with FileLock(f"{file}.lock", blocking=False):
-                    local.create_database(file, home, migrate=MlflowClient)
+                    _create(file, home)
             except Timeout:
                 raise DatabaseBusyError from None
     return MlflowClient(uri)
 
 
-@contextmanager
-def _advisory_lock(uri: str) -> Iterator[None]:
-    """The transaction's lock, as one of the session would outlive us behind a connection pooler."""
-    with create_engine(uri, poolclass=NullPool).begin() as connection:
-        if not connection.scalar(select(func.pg_try_advisory_xact_lock(_ADVISORY_LOCK))):
-            raise DatabaseBusyError
-        yield
+def cached_database() -> Path:
+    """An empty database. MLflow's migrations take seconds, and copying it takes milliseconds."""
+    return cache_folder() / "mlflow" / f"empty-{mlflow.__version__}.db"
+
+
+def _repair(database: Path, home: Path) -> None:
+    # An earlier release created the database in place, and left this marker if it was killed.
+    if (unfinished := home / "mlflow.db.unfinished").exists():
+        for file in (database, Path(f"{database}-journal"), unfinished):
+            file.unlink(missing_ok=True)
+    if not _is_empty(database):
+        internals.move_artifact_root(database, local.artifact_root(home))
+
+
+def _create(database: Path, home: Path) -> None:
+    """Prepare the tables elsewhere, and fill the database in one transaction."""
+    with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
+        draft = _copy_from_cache(Path(folder, "copy.db")) or _migrate(Path(folder, "new.db"))
+        internals.set_default_artifact_root(draft, local.artifact_root(home))
+        if _is_empty(database):  # another program may have started to use it
+            _copy(draft, database)
+
+
+def _copy_from_cache(draft: Path) -> Path | None:
+    """None if the cached database is missing, damaged or refused by MLflow."""
+    with suppress(Exception):
+        _copy(cached_database(), draft)
+        if _query(draft, "PRAGMA quick_check") == [("ok",)] and not _is_empty(draft):
+            MlflowClient(local.sqlite_uri(draft))
+            return draft
+    return None
+
+
+def _migrate(draft: Path) -> Path:
+    MlflowClient(local.sqlite_uri(draft))
+    with suppress(OSError, sqlite3.Error):  # the cache only saves time
+        cached = cached_database()
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        temporary = cached.with_suffix(f".{os.getpid()}")
+        _copy(draft, temporary)
+        temporary.replace(cached)
+    return draft
+
+
+def _copy(source: Path, target: Path) -> None:
+    with (
+        closing(sqlite3.connect(f"{source.absolute().as_uri()}?mode=ro", uri=True)) as original,
+        closing(sqlite3.connect(target, timeout=60)) as copy,
+    ):
+        original.backup(copy)
+
+
+def _is_empty(database: Path) -> bool:
+    return not (database.exists() and _query(database, "SELECT 1 FROM sqlite_master LIMIT 1"))
+
+
+def _query(database: Path, statement: str) -> list[tuple[object, ...]]:
+    with closing(sqlite3.connect(database, timeout=60)) as connection:
+        return connection.execute(statement).fetchall()

@@ -1,9 +1,17 @@
-"""What passes between Rollbook and the process that talks to MLflow."""
+"""What is sent to the process that talks to MLflow, and MLflow's limits on it."""
 
-from typing import Any, TypedDict
+import hashlib
+import posixpath
+import re
+from typing import Any, NotRequired, TypedDict
 
-RUN_TAG = "rollbook.run_id"
-REVISION_TAG = "rollbook.revision"
+from rollbook.text import printable
+
+MAX_KEY = 250
+MAX_PARAM = 6000
+MAX_TAG = 8000
+INCOMPLETE = ""
+"""The revision of a publication that lacks something. It matches no state, so `sync` redoes it."""
 UNANSWERED = ("connect", "reopen")
 """Requests that nobody waits for."""
 
@@ -20,9 +28,9 @@ class SpanRecord(TypedDict):
     kind: str
     inputs: Any
     outputs: Any
-    seconds: float
-    tokens: tuple[int, int] | None
-    """In and out."""
+    seconds: NotRequired[float]
+    """Only calls of the model have a measured duration."""
+    usage: NotRequired[dict[str, int]]
 
 
 class TraceRecord(TypedDict):
@@ -42,7 +50,7 @@ class Publication(TypedDict):
 
     run_id: str
     revision: str
-    """Changes when the run does. It is set last, so it also says that publishing got through."""
+    """Changes when the run does. It is set last, so it also shows that publishing completed."""
     name: str
     status: str
     start_ms: int
@@ -52,15 +60,33 @@ class Publication(TypedDict):
     metrics: list[tuple[str, float, int]]
     """Key, value and step."""
     withdrawn: list[tuple[str, int]]
-    """The key and step of each point that the run once had, and has no more."""
+    """The key and step of each metric point that has been removed from the run."""
     traces: list[TraceRecord]
     artifacts: str
-    """A folder."""
+    """The folder to upload."""
     generated: list[str]
-    """Patterns of the files that Rollbook makes. Those that the folder lacks are out of date."""
+    """Patterns of Rollbook's own artifacts. Any that is not in the folder is deleted."""
 
 
 class Published(TypedDict):
     mlflow_run_id: str
     revision: str | None
     is_deleted: bool
+
+
+def mlflow_key(name: str) -> str:
+    """The name if MLflow accepts it, else a sanitised one, kept unique by a hash: `pass_1-1a2b`."""
+    key = re.sub(r"[^\w/. -]", "_", name)
+    if key == "." or key.startswith(("..", "/")) or posixpath.normpath(key) != key:
+        head, slash, tail = key.partition("/")  # MLflow refuses what looks like a relative path
+        key = (head.strip(".") or "_") + slash + re.sub(r"[/.]", "_", tail)
+    elif key == name and len(name) <= MAX_KEY:
+        return name
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
+    return f"{key[: MAX_KEY - 9]}-{digest}"
+
+
+def truncate(text: str, limit: int) -> str:
+    # Rewording this would change published parameters, and so replace their runs.
+    text, ending = printable(text), "… (cut; whole in run.json)"
+    return text if len(text) <= limit else text[: limit - len(ending)] + ending

@@ -1,20 +1,20 @@
 """Sharing a run's description in MLflow with the notes that users type into it.
 
 A closing comment, which MLflow does not display, holds a checksum of each line that Rollbook wrote.
-Any other line is a user's, one of ours that was edited too. The checksums are in the text, and not
-in a tag, so that they still fit it when an editor that was opened long ago is saved.
+Every other line is the user's, including one of ours that they edited. The checksums are in the
+text rather than in a tag, so that they still match when a user saves an editor opened long ago.
 """
 
 import hashlib
 import re
 from itertools import groupby
 
-from rollbook.publish.keys import MAX_TAG
+from rollbook.publish.messages import MAX_TAG
 
 DESCRIPTION_TAG = "mlflow.note.content"
 _COMMENT = "<!-- Rollbook updates its own lines and keeps yours: {} -->"
 _CHECKSUMS = re.compile(_COMMENT.format("([0-9a-f ]*)"))
-# Descriptions that were published without checksums are told by their wording.
+# Earlier releases wrote no checksums, so their lines are recognised by the wording they used.
 _OLD_ENDING = r"(Open `report\.html` among the artifacts, or run|Run) `rollbook show \w+`\."
 _REST_OF_SENTENCE = r"((?!\. ).)*[.…]"
 _OLD_LINE = re.compile(
@@ -35,7 +35,7 @@ _OLD_LINE = re.compile(
 
 
 def update_description(current: str, generated: str) -> str:
-    """`current` with Rollbook's lines replaced. Where room is short, ours are left out."""
+    """`current` with Rollbook's lines replaced. If it is too long, ours are left out."""
     before, after = _notes_around(current)
     lines = generated.splitlines()
     for count in range(len(lines), 0, -1):
@@ -47,7 +47,7 @@ def update_description(current: str, generated: str) -> str:
 
 
 def add_notes(current: str, other: str) -> str:
-    """`current`, followed by the notes of another description unless it has them."""
+    """`current`, followed by any notes of another description that it lacks."""
     return _paragraphs(current, *(note for note in _notes_around(other) if note not in current))
 
 

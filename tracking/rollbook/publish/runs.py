@@ -1,38 +1,42 @@
-"""A stored run as an MLflow run."""
+"""Turning a stored run into a `Publication`."""
 
 import hashlib
 import json
 import math
 import shutil
-import tempfile
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from rollbook.analysis.progress import overlaps_training
 from rollbook.analysis.sampling import choose_episodes
-from rollbook.analysis.summary import Summary
+from rollbook.analysis.summary import Summary, summarize
 from rollbook.publish.artifacts import EPISODE_TABLE, PATTERNS, write_artifacts
-from rollbook.publish.description import REPORT, describe, replayed_steps
-from rollbook.publish.keys import MAX_KEY, MAX_PARAM, MAX_TAG, fit, mlflow_key
-from rollbook.publish.messages import Publication, TraceRecord
+from rollbook.publish.messages import (
+    INCOMPLETE,
+    MAX_KEY,
+    MAX_PARAM,
+    MAX_TAG,
+    Publication,
+    TraceRecord,
+    mlflow_key,
+    truncate,
+)
 from rollbook.publish.notes import DESCRIPTION_TAG
-from rollbook.publish.publisher import Publisher
+from rollbook.publish.report import EVIDENCE, describe, replayed_steps, write_report
 from rollbook.publish.traces import episode_trace
 from rollbook.records.run import CHECKPOINTS, TRAINING, Metric, Run
-from rollbook.reports.evidence.folder import FILE_NAMES
+from rollbook.reports.evidence.folder import FILE_NAMES, REPORT, Written
 from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.deletion import CHECKPOINT_PREFIX, superseded_points
 from rollbook.store.families import with_checkpoints
-from rollbook.store.reader import read_episodes
-from rollbook.store.runs import count_records, read_metrics, update_run
+from rollbook.store.reader import read_columns, read_episodes
+from rollbook.store.runs import count_records, read_metrics
 from rollbook.store.selection import Selection
 from rollbook.text import one_line
 
-EVIDENCE = "evidence"
 _GENERATED = [*PATTERNS, REPORT, *(f"{EVIDENCE}/{name}" for name in FILE_NAMES)]
 _STATUSES = {
     "running": "RUNNING",
@@ -42,21 +46,10 @@ _STATUSES = {
 }
 
 
-class Verdicts(NamedTuple):
-    """What an audit or a comparison concluded: a sentence each, and the whole report."""
-
-    sentences: Sequence[str]
-    html: str | None
-    evidence: Sequence[Path] = ()
-    """The files that a training's verdicts rest on."""
-    is_complete: bool = True
-    """False if a part failed that may succeed another time."""
-
-
 def revision(store: Store, run: Run) -> str:
-    """Names the state of a run. Records never change, so their number stands for them.
+    """A hash of the run's state. Episodes and metrics never change, so counting them is enough.
 
-    What can change without a new record is named too: `held_out`, and a parent's checkpoints.
+    It also covers what can change without them: `held_out`, and a parent's checkpoints.
     """
     state = f"{run.status} {run.finished_at} {count_records(store, run.run_id)}"
     if overlaps_training(run):
@@ -68,53 +61,38 @@ def revision(store: Store, run: Run) -> str:
     return hashlib.sha256(state.encode()).hexdigest()[:12]
 
 
-def publish_run(
-    store: Store,
-    run: Run,
-    parent: Run | None,
-    columns: EpisodeColumns,
-    summary: Summary,
-    verdicts: Verdicts | None,
-    publisher: Publisher,
-) -> Run:
-    """Make MLflow agree with the store about this run. Doing it again changes nothing."""
-    tags = {DESCRIPTION_TAG: describe(run, summary, verdicts.sentences if verdicts else ())}
+def build_publication(
+    store: Store, run: Run, folder: Path, summary: Summary | None, evidence: Written | None
+) -> Publication:
+    """Write the run's artifacts into `folder`, and return all that MLflow should have of it."""
+    publication = _settings_and_curves(store, run, folder)
+    if evidence:
+        (folder / EVIDENCE).mkdir()
+        for file in evidence.files:
+            shutil.copy(file, folder / EVIDENCE)
+    if run.kind == TRAINING and run.status == "running":  # the rest is too slow to do often
+        if evidence:  # which can change while the run's revision does not
+            publication["revision"] = INCOMPLETE
+        return publication
+
+    columns = read_columns(store, Selection.for_metrics(run.run_id))
+    summary = summary or summarize(columns, run.env_traits)
+    verdicts, has_report = write_report(store, run, columns, folder, evidence)
+    if not (write_artifacts(store, run, summary, folder) and has_report):
+        publication["revision"] = INCOMPLETE
+    tags = publication["tags"]
+    tags[DESCRIPTION_TAG] = truncate(describe(run, summary, verdicts), MAX_TAG)
     if summary.count("episode_count"):
         tags["mlflow.loggedArtifacts"] = json.dumps([{"path": EPISODE_TABLE, "type": "table"}])
-    if parent and parent.mlflow_run_id:
-        tags["mlflow.parentRunId"] = parent.mlflow_run_id
-    with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
-        publication = _publication(store, run, tags, folder)
-        if run.kind not in (CHECKPOINTS, TRAINING):  # whose curves have the same names
-            figures = summary.metrics.items()
-            publication["metrics"] += _points(Metric(*f, run.checkpoint_step) for f in figures)
-        publication["traces"] = _traces(store, columns)
-        publication["generated"] = _GENERATED
-        has_all_files = write_artifacts(store, run, summary, Path(folder))
-        if not has_all_files or (verdicts and not verdicts.is_complete):
-            publication["revision"] = _partial_revision()
-        if verdicts:
-            _copy_evidence(verdicts.evidence, Path(folder))
-            if verdicts.html:
-                Path(folder, REPORT).write_text(verdicts.html, encoding="utf-8")
-        return update_run(store, run, mlflow_run_id=publisher.publish(publication))
+    if run.kind not in (CHECKPOINTS, TRAINING):  # whose curves have the same names
+        metrics = (Metric(*metric, run.checkpoint_step) for metric in summary.metrics.items())
+        publication["metrics"] += _points(metrics)
+    publication["traces"] = _traces(store, columns)
+    publication["generated"] = _GENERATED
+    return publication
 
 
-def publish_progress(store: Store, run: Run, evidence: Sequence[Path], publisher: Publisher) -> Run:
-    """Only the curves and the evidence of a training under way, which is cheap to do often."""
-    with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
-        publication = _publication(store, run, {}, folder)
-        publication["revision"], publication["withdrawn"] = _partial_revision(), []
-        _copy_evidence(evidence, Path(folder))
-        return update_run(store, run, mlflow_run_id=publisher.publish(publication))
-
-
-def _partial_revision() -> str:
-    """One that matches no state of the run, so that `sync` does the rest."""
-    return f"partial-{time.time_ns()}"
-
-
-def _publication(store: Store, run: Run, tags: dict[str, str], folder: str) -> Publication:
+def _settings_and_curves(store: Store, run: Run, folder: Path) -> Publication:
     # In this order, so that what another process adds meanwhile is neither missed nor withdrawn.
     state, superseded = revision(store, run), superseded_points(store, run.run_id)
     points = _points(m for m in read_metrics(store, run.run_id) if m.step is not None)
@@ -124,24 +102,18 @@ def _publication(store: Store, run: Run, tags: dict[str, str], folder: str) -> P
     return Publication(
         run_id=run.run_id,
         revision=state,
-        name=fit(one_line(run.name), MAX_KEY),
+        name=truncate(one_line(run.name), MAX_KEY),
         status=_STATUSES[run.status],
         start_ms=_milliseconds(run.created_at),
         end_ms=_milliseconds(run.finished_at) if run.finished_at else None,
         params=_params(run),
-        tags={key: fit(value, MAX_TAG) for key, value in (_tags(run) | tags).items()},
+        tags={key: truncate(value, MAX_TAG) for key, value in _tags(run).items()},
         metrics=points,
         withdrawn=sorted(former - {(key, step) for key, _, step in points}),
         traces=[],
-        artifacts=folder,
+        artifacts=str(folder),
         generated=[],
     )
-
-
-def _copy_evidence(files: Sequence[Path], artifacts: Path) -> None:
-    for file in files:
-        (artifacts / EVIDENCE).mkdir(exist_ok=True)
-        shutil.copy(file, artifacts / EVIDENCE)
 
 
 def _points(metrics: Iterable[Metric]) -> list[tuple[str, float, int]]:
@@ -162,12 +134,8 @@ def _traces(store: Store, columns: EpisodeColumns) -> list[TraceRecord]:
 
 def _params(run: Run) -> dict[str, str]:
     identity = run.model_dump(include={"label", "env", "env_version", "policy", "checkpoint_step"})
-    return {
-        mlflow_key(name): fit(_as_text(value), MAX_PARAM)
-        for name, value in (
-            run.params | {k: v for k, v in identity.items() if v is not None}
-        ).items()
-    }
+    params = run.params | {name: value for name, value in identity.items() if value is not None}
+    return {mlflow_key(k): truncate(_as_text(value), MAX_PARAM) for k, value in params.items()}
 
 
 def _tags(run: Run) -> dict[str, str]:
@@ -188,5 +156,5 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _milliseconds(moment: datetime) -> int:
-    return int(moment.timestamp() * 1000)
+def _milliseconds(time: datetime) -> int:
+    return int(time.timestamp() * 1000)

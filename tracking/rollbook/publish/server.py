@@ -1,4 +1,4 @@
-"""The real MLflow server over the home's database, on loopback only."""
+"""`rollbook ui`: an MLflow server for the home's database, on loopback only."""
 
 import http.client
 import os
@@ -7,34 +7,60 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from rollbook.errors import InputError, RollbookError
 from rollbook.publish import local
+from rollbook.publish.publisher import Publisher
 from rollbook.settings import Home
 
 HOST = "127.0.0.1"
-USUAL_PORT = 5000
+DEFAULT_PORT = 5000
 _START_TIMEOUT_S = 180
 
 
-def choose_port(wanted: int | None) -> int:
-    """The port asked for; or else MLflow's usual one if it is free, or any that is."""
-    for port in (USUAL_PORT, 0) if wanted is None else (wanted,):
+def serve_ui(home: Home, port: int | None, announce: Callable[[str], object]) -> None:
+    """Pass the experiment's link to `announce`, and serve it until interrupted.
+
+    If MLFLOW_TRACKING_URI names a server, there is nothing to start: the link points there.
+    """
+    remote = urlsplit(home.tracking_uri or "")
+    if remote.scheme in ("http", "https"):
+        without_password = remote._replace(netloc=remote.netloc.rpartition("@")[2])
+        announce(without_password.geturl().rstrip("/") + _experiment_page(home))
+        return
+    port, page = _choose_port(port), _experiment_page(home)
+    log = home.path / "mlflow-server.log"
+    with _running_server(home, port, log) as server:
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        while not _is_healthy(port):
+            if server.poll() is not None or time.monotonic() > deadline:
+                raise RollbookError(f"the MLflow server did not start: see {log}")
+            time.sleep(0.2)
+        announce(f"http://{HOST}:{port}{page}")
+        server.wait()
+    raise RollbookError(f"the MLflow server stopped unexpectedly: see {log}")
+
+
+def _choose_port(wanted: int | None) -> int:
+    for port in (DEFAULT_PORT, 0) if wanted is None else (wanted,):
         with suppress(OSError), socket.create_server((HOST, port)) as probe:
             return int(probe.getsockname()[1])
     raise InputError(f"port {wanted} is in use or not allowed: choose another --port")
 
 
-def experiment_link(server: str, experiment_id: str) -> str:
-    return f"{server.rstrip('/')}/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
+def _experiment_page(home: Home) -> str:
+    """This also creates the database and the experiment, if they are missing."""
+    with Publisher(home) as publisher:
+        return f"/#/experiments/{publisher.experiment_id()}/runs?workflowType=machine_learning"
 
 
 @contextmanager
-def running_server(home: Home, port: int) -> Iterator[subprocess.Popen[bytes]]:
-    """Start the server, wait until it answers, and stop it and its workers afterwards."""
+def _running_server(home: Home, port: int, log_file: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """Start the server, and stop it and its workers afterwards."""
     command = [
         *(sys.executable, "-P", "-m", "mlflow", "server", "--host", HOST, "--port", str(port)),
         # Relative, because MLflow fails to delete under a path that has a % in it.
@@ -43,11 +69,11 @@ def running_server(home: Home, port: int) -> Iterator[subprocess.Popen[bytes]]:
     # The job runner would start several more processes, for features that need a model provider.
     environment = local.mlflow_environment(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
     uri = home.tracking_uri or local.database_uri(home.path)
-    if file := local.sqlite_file(uri):  # a relative path is of our directory, not the server's
+    if file := local.sqlite_file(uri):  # made absolute, as the server has another directory
         uri = local.sqlite_uri(file)
     # Not as an argument, which anyone can list: it may hold a password.
     environment |= {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_TRACKING_URI": uri}
-    with log_path(home).open("wb") as log:
+    with log_file.open("wb") as log:
         server = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -58,11 +84,6 @@ def running_server(home: Home, port: int) -> Iterator[subprocess.Popen[bytes]]:
             start_new_session=True,
         )
     try:
-        deadline = time.monotonic() + _START_TIMEOUT_S
-        while not _answers(port):
-            if server.poll() is not None or time.monotonic() > deadline:
-                raise RollbookError(f"the MLflow server did not start: see {log_path(home)}")
-            time.sleep(0.2)
         yield server
     finally:
         with suppress(ProcessLookupError, subprocess.TimeoutExpired):
@@ -72,11 +93,7 @@ def running_server(home: Home, port: int) -> Iterator[subprocess.Popen[bytes]]:
             os.killpg(server.pid, signal.SIGKILL)
 
 
-def log_path(home: Home) -> Path:
-    return home.path / "mlflow-server.log"
-
-
-def _answers(port: int) -> bool:
+def _is_healthy(port: int) -> bool:
     try:
         with closing(http.client.HTTPConnection(HOST, port, timeout=2)) as connection:
             connection.request("GET", "/health")

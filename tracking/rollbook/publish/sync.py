@@ -1,35 +1,50 @@
-"""Putting a run, with its report and its verdicts, into MLflow."""
+"""Bringing MLflow up to date with the store."""
 
 import logging
 import tempfile
-from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
-from rollbook.analysis.audit import Audit, audit_runs
-from rollbook.analysis.summary import Summary, summarize
-from rollbook.api.compare import compare_in
-from rollbook.errors import InputError, first_line
+from rollbook.analysis.summary import Summary
 from rollbook.publish.messages import Published
 from rollbook.publish.publisher import Publisher, PublishError
-from rollbook.publish.runs import Verdicts, publish_run, revision
-from rollbook.records.run import CHECKPOINTS, TRAINING, Run
-from rollbook.reports.audit_text import audit_headline
-from rollbook.reports.terminal import NOT_HELD_OUT
-from rollbook.store import runs
-from rollbook.store.columns import EpisodeColumns
+from rollbook.publish.runs import build_publication, revision
+from rollbook.records.run import Run
+from rollbook.reports.evidence.folder import Written
 from rollbook.store.database import Store
-from rollbook.store.reader import read_columns
-from rollbook.store.selection import Selection
+from rollbook.store.runs import find_run, update_run
 
 log = logging.getLogger("rollbook")
 
 
-def sync(store: Store, run: Run, publisher: Publisher, summary: Summary | None = None) -> Run:
-    """Publish a run, after the parent that it nests under."""
-    parent = None
-    if run.parent_run_id:
-        parent = sync(store, runs.find_run(store, run.parent_run_id), publisher)
-    return publish_alone(store, run, parent, publisher, summary)
+@dataclass
+class _Cache:
+    """What one publisher knows to be in MLflow: the runs that it published, and one listing."""
+
+    runs: dict[str, Published] = field(default_factory=dict)
+    has_listing: bool = False
+
+
+_caches: WeakKeyDictionary[Publisher, _Cache] = WeakKeyDictionary()
+
+
+def sync(
+    store: Store,
+    run: Run,
+    publisher: Publisher,
+    summary: Summary | None = None,
+    *,
+    evidence: Written | None = None,
+) -> Run:
+    """Publish a run unless it is up to date in MLflow, and return it with its `mlflow_run_id`.
+
+    An outdated parent is published first. A training in progress gets only its settings and
+    curves. `summary` and a training's newly written `evidence` save computing them again.
+    """
+    if run.mlflow_run_id and not evidence:  # a new run does not wait for a listing
+        _list_once(publisher)
+    return _sync(store, run, publisher, summary, evidence)
 
 
 def sync_or_warn(store: Store, run: Run, summary: Summary, publisher: Publisher) -> Run:
@@ -41,94 +56,47 @@ def sync_or_warn(store: Store, run: Run, summary: Summary, publisher: Publisher)
         return run
 
 
-def publish_if_stale(
-    store: Store, run: Run, publisher: Publisher, known: Mapping[str, Published]
-) -> Run:
-    """As `sync`, but making nothing for a run that MLflow is `known` to have as it stands."""
-    parent = None
-    if run.parent_run_id:
-        parent = publish_if_stale(store, runs.find_run(store, run.parent_run_id), publisher, known)
-    there = known.get(run.run_id)
-    if there and there["revision"] == revision(store, run):
-        return runs.update_run(store, run, mlflow_run_id=there["mlflow_run_id"])
-    return publish_alone(store, run, parent, publisher)
+def is_up_to_date(store: Store, run: Run, publisher: Publisher) -> bool:
+    _list_once(publisher)
+    return _current_id(store, run, publisher) is not None
 
 
-def publish_alone(
+def _sync(
     store: Store,
     run: Run,
-    parent: Run | None,
     publisher: Publisher,
     summary: Summary | None = None,
-    *,
-    evidence: Sequence[Path] | None = None,
+    evidence: Written | None = None,
 ) -> Run:
-    """`evidence` is a training's files, if they have just been written."""
-    columns = read_columns(store, Selection.for_metrics(run.run_id))
-    verdicts: Verdicts | None
-    with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
-        try:
-            if run.kind == TRAINING:
-                verdicts = _trained(store, run, evidence, Path(folder))
-            elif run.kind == CHECKPOINTS:
-                verdicts = _compared(store, run)
-            else:
-                verdicts = _audited(store, run, columns)
-        except Exception as error:  # the figures and episodes are worth publishing without it
-            _warn_of_failure(run, "its report", first_line(error))
-            verdicts = Verdicts((), None, is_complete=False)
-        summary = summary or summarize(columns, run.env_traits)
-        return publish_run(store, run, parent, columns, summary, verdicts, publisher)
+    mlflow_run_id = None if evidence else _current_id(store, run, publisher)
+    if mlflow_run_id is None:
+        parent = run.parent_run_id and _sync(store, find_run(store, run.parent_run_id), publisher)
+        state = revision(store, run)
+        with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
+            publication = build_publication(store, run, Path(folder), summary, evidence)
+            if parent:
+                publication["tags"]["mlflow.parentRunId"] = str(parent.mlflow_run_id)
+            mlflow_run_id = publisher.publish(publication)
+        # Even if a file was missing, or each of a parent's checkpoints would try again and warn.
+        published = Published(mlflow_run_id=mlflow_run_id, revision=state, is_deleted=False)
+        _cache(publisher).runs[run.run_id] = published
+    if mlflow_run_id == run.mlflow_run_id:
+        return run
+    return update_run(store, run, mlflow_run_id=mlflow_run_id)
 
 
-def _warn_of_failure(run: Run, part: str, reason: str) -> None:
-    message = "run %s is published without %s (%s): 'rollbook sync' tries again"
-    log.warning(message, run.run_id, part, reason)
+def _current_id(store: Store, run: Run, publisher: Publisher) -> str | None:
+    """The run's MLflow id, if it is known to be up to date. One deleted there stays deleted."""
+    known = _cache(publisher).runs.get(run.run_id)
+    if known and (known["is_deleted"] or known["revision"] == revision(store, run)):
+        return known["mlflow_run_id"]
+    return None
 
 
-def _audited(store: Store, run: Run, columns: EpisodeColumns) -> Verdicts:
-    from rollbook.reports.html.run_report import run_report  # Matplotlib loads slowly
-
-    at_hand = {run.run_id: columns}
-    audit = audit_runs(store, [run], at_hand=at_hand)
-    return Verdicts(_sentences(audit), run_report(store, audit, at_hand))
+def _list_once(publisher: Publisher) -> None:
+    if not (cache := _cache(publisher)).has_listing:
+        cache.runs, cache.has_listing = publisher.published() | cache.runs, True
 
 
-def _sentences(audit: Audit) -> list[str]:
-    findings = [
-        f"{finding.kind}{' (weaker)' * finding.weaker}: {finding.evidence}"
-        for finding in audit.findings
-    ]
-    return [f"Reward audit: {audit_headline(audit)}", *findings]
-
-
-def _trained(store: Store, run: Run, files: Sequence[Path] | None, folder: Path) -> Verdicts:
-    from rollbook.analysis.training import Training
-    from rollbook.reports.evidence import words
-    from rollbook.reports.evidence.folder import REPORT, write_folder
-
-    training = Training(store, run)
-    failed: dict[str, str] = {}
-    if files is None:
-        files, _, failed = write_folder(training, folder, "all")
-    for name, reason in failed.items():
-        _warn_of_failure(run, name, reason)
-    report = next((file.read_text("utf-8") for file in files if file.name == REPORT), None)
-    caveat = NOT_HELD_OUT if training.held_out is False else None
-    audit = _sentences(audit_runs(store, [run]))
-    sentences = [*filter(None, [words.verdict(training), caveat]), *audit]
-    return Verdicts(sentences, report, files, is_complete=not failed)
-
-
-def _compared(store: Store, parent: Run) -> Verdicts | None:
-    from rollbook.reports.html.comparison_report import comparison_report
-
-    if len(runs.list_checkpoints(store, parent)) < 2:
-        return None
-    try:
-        result = compare_in(store, [parent.run_id])
-    except InputError as error:  # they cannot be compared, however often we try
-        log.warning("run %s is published without its report (%s)", parent.run_id, error)
-        return None
-    page = comparison_report(store, result.baseline, result.candidates, result.warnings)
-    return Verdicts(result.headlines[::-1], page)
+def _cache(publisher: Publisher) -> _Cache:
+    return _caches.setdefault(publisher, _Cache())

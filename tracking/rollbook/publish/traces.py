@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from rollbook.publish.keys import mlflow_key
-from rollbook.publish.messages import SpanRecord, TraceRecord
+from rollbook.publish.messages import SpanRecord, TraceRecord, mlflow_key
 from rollbook.records.episode import Episode
 from rollbook.records.values import replace_leaves
 from rollbook.reports.timeline import Call, timeline
@@ -37,8 +36,6 @@ def episode_trace(episode_id: int, episode: Episode, reason: str) -> TraceRecord
         outputs=_readable(
             episode.model_dump(include={"status", "error"}, exclude_none=True) | results
         ),
-        seconds=0,
-        tokens=None,
     )
     return TraceRecord(
         episode_id=episode_id,
@@ -61,23 +58,23 @@ def _spans(episode: Episode) -> Iterator[SpanRecord]:
                 kind="TOOL",
                 inputs=_readable(move.step.model_dump(include={"action", "observation"})),
                 outputs=_readable(move.step.model_dump(include={"reward", "terms", "done"})),
-                seconds=0,
-                tokens=None,
             )
 
 
 def _turn_span(call: Call) -> SpanRecord:
     turn = call.turn
     answer = [] if turn.completion is None else [_message("assistant", turn.completion)]
-    tokens_in, tokens_out = turn.input_tokens, turn.output_tokens
-    return SpanRecord(
+    span = SpanRecord(
         name=f"turn {call.index}" + " (unparsed)" * (turn.parsed_ok is False),
         kind="CHAT_MODEL",
         inputs={"messages": [_message(role, text) for role, text in call.said]},
         outputs={"choices": [{"message": message} for message in answer]},
         seconds=turn.latency_s if turn.latency_s and 0 < turn.latency_s < 1e6 else 0,
-        tokens=None if tokens_in is None or tokens_out is None else (tokens_in, tokens_out),
     )
+    if turn.input_tokens is not None and turn.output_tokens is not None:
+        usage = {"input_tokens": turn.input_tokens, "output_tokens": turn.output_tokens}
+        span["usage"] = usage | {"total_tokens": sum(usage.values())}
+    return span
 
 
 def _message(role: str, text: str) -> dict[str, str]:
@@ -97,5 +94,5 @@ def _readable(value: Any) -> Any:
 
 
 def _fenced(text: str) -> str:
-    """The UI renders a span's texts as Markdown, and would fetch any image. Fenced, it is text."""
+    """The UI renders span text as Markdown, and would fetch any image outside a code fence."""
     return fenced(text[:_MAX_TEXT])

@@ -1,4 +1,4 @@
-"""What is done beside a training: its tables, its curves, its audit and its MLflow run."""
+"""Background work during a training: its evidence files, its reward audit and its MLflow run."""
 
 import logging
 import time
@@ -12,33 +12,32 @@ from rollbook.analysis.audit import audit_runs
 from rollbook.analysis.training import Training
 from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.publish.publisher import Publisher, PublishError
-from rollbook.publish.runs import publish_progress
-from rollbook.publish.sync import publish_alone
+from rollbook.publish.sync import sync
 from rollbook.records.run import Run
 from rollbook.reports.evidence.claim import claim_folder
-from rollbook.reports.evidence.folder import Parts, write_folder
+from rollbook.reports.evidence.folder import Parts, Written, write_folder
 from rollbook.settings import Home
 from rollbook.store import runs
 from rollbook.store.database import Store
 from rollbook.store.training import list_evaluations
 
-# A chore rests this many times as long as it took, so that its cost stays a fixed small share
-# however long the run grows.
-_REST_FACTOR = 20
-_MIN_REST_S = 1.0
-# An MLflow that has just failed would only make the trainer wait again.
+# After a job, wait this many times as long as it took, so that its share of the CPU stays small
+# however long the training grows.
+_PAUSE_FACTOR = 20
+_MIN_PAUSE_S = 1.0
+# At the end, do not make the trainer wait for an MLflow that failed this recently.
 _RETRY_AFTER_S = 15.0
 
 log = logging.getLogger("rollbook")
 
 
 @dataclass
-class _Chore:
+class _Job:
     do: Callable[[], None]
     failure: str
-    """What to say, once, if it fails."""
+    """The warning to log, once, if it fails."""
     is_stale: bool = False
-    rests_until: float = 0.0
+    due_at: float = 0.0
     is_warm: bool = False
 
 
@@ -47,35 +46,35 @@ class Upkeep:
         self._store, self._run_id, self._folder = Store(home, write=True), run_id, folder
         self._publisher = Publisher(home) if mlflow else None
         self._files: set[Path] = set()
-        self._published: set[tuple[str, str]] = set()
+        self._final_evidence: Written | None = None
         self._mlflow_failed_at = -_RETRY_AFTER_S
-        self._said: set[Hashable] = set()
+        self._warned: set[Hashable] = set()
         unwritten = "the evidence is incomplete ({}): 'rollbook evidence' writes it again"
-        self._tables = _Chore(lambda: self._write("tables"), unwritten)
-        self._audit = _Chore(self._warn_of_findings, "the reward could not be audited ({})")
-        self._mlflow = _Chore(
-            self._publish, "{}. Training goes on: 'rollbook sync' publishes it later"
+        self._tables = _Job(lambda: self._write("tables"), unwritten)
+        self._audit = _Job(self._warn_of_findings, "the reward could not be audited ({})")
+        self._mlflow = _Job(
+            self._publish_progress, "{}. Training continues: 'rollbook sync' publishes it later"
         )
-        curves = _Chore(lambda: self._write("curves"), unwritten)
-        self._chores = [self._tables, curves, self._audit, *([self._mlflow] if mlflow else [])]
+        curves = _Job(lambda: self._write("curves"), unwritten)
+        self._jobs = [self._tables, curves, self._audit, *([self._mlflow] if mlflow else [])]
 
     def note_news(self) -> None:
-        for chore in self._chores:
-            chore.is_stale = True
+        for job in self._jobs:
+            job.is_stale = True
 
     def do_next_chore(self) -> bool:
-        """Do the chore that has been due the longest, and say whether there was one."""
+        """Run the job that has been due the longest, and return whether there was one."""
         began = time.monotonic()
-        due = [chore for chore in self._chores if chore.is_stale and chore.rests_until <= began]
+        due = [job for job in self._jobs if job.is_stale and job.due_at <= began]
         if not due:
             return False
-        chore = min(due, key=lambda chore: chore.rests_until)
-        chore.is_stale = False
-        self._attempt(chore.do, chore.failure)
+        job = min(due, key=lambda job: job.due_at)
+        job.is_stale = False
+        self._attempt(job.do, job.failure)
         ended = time.monotonic()
         # The first time is mostly spent in loading libraries.
-        rest = (ended - began) * _REST_FACTOR if chore.is_warm else 0.0
-        chore.rests_until, chore.is_warm = ended + max(rest, _MIN_REST_S), True
+        pause = (ended - began) * _PAUSE_FACTOR if job.is_warm else 0.0
+        job.due_at, job.is_warm = ended + max(pause, _MIN_PAUSE_S), True
         return True
 
     def finish(self) -> None:
@@ -86,10 +85,11 @@ class Upkeep:
                 self._attempt(partial(self._publisher.delete, self._run_id), self._mlflow.failure)
             return
         self._attempt(self._audit.do, self._audit.failure)
-        if not self._attempt(lambda: self._write("all"), self._tables.failure):
-            self._files.clear()  # so that publishing makes its own, and knows if any are missing
+        self._attempt(lambda: self._write("all"), self._tables.failure)
         if self._publisher and time.monotonic() - self._mlflow_failed_at >= _RETRY_AFTER_S:
-            self._attempt(partial(self._publish, is_final=True), self._mlflow.failure)
+            self._attempt(
+                lambda: self._publish(self._run, self._final_evidence), self._mlflow.failure
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -103,23 +103,23 @@ class Upkeep:
     def _run(self) -> Run:
         return runs.find_run(self._store, self._run_id)
 
-    def _attempt(self, do: Callable[[], object], failure: str) -> bool:
+    def _attempt(self, do: Callable[[], object], failure: str) -> None:
         try:
             do()
         except Exception as error:
-            self._say_once(failure, failure.format(first_line(error)))
-            return False
-        return True
+            self._warn_once(failure, failure.format(first_line(error)))
 
-    def _say_once(self, topic: Hashable, warning: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
+    def _warn_once(self, topic: Hashable, warning: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
             log.warning("%s", warning)
 
     def _write(self, parts: Parts) -> None:
         claim_folder(self._folder, self._run)
         written = write_folder(Training(self._store, self._run), self._folder, parts)
         self._files |= set(written.files)
+        if parts == "all":
+            self._final_evidence = written
         self._mlflow.is_stale = True
         for name, reason in written.failed.items():
             raise RollbookError(f"{name}: {reason}")
@@ -127,24 +127,22 @@ class Upkeep:
     def _warn_of_findings(self) -> None:
         for finding in audit_runs(self._store, [self._run]).findings:
             warning = f"the audit finds {finding.kind}: {finding.evidence}"
-            self._say_once((finding.kind, finding.term), warning)
+            self._warn_once((finding.kind, finding.term), warning)
 
-    def _publish(self, is_final: bool = False) -> None:
+    def _publish_progress(self) -> None:
+        if (run := self._run).status == "running":  # otherwise `finish` is about to publish it
+            self._publish(run, Written(sorted(filter(Path.is_file, self._files)), {}, {}))
+
+    def _publish(self, run: Run, evidence: Written | None) -> None:
         assert self._publisher
-        store, run = self._store, self._run
-        files = sorted(filter(Path.is_file, self._files))
         try:
-            if is_final:
-                run = publish_alone(store, run, None, self._publisher, evidence=files or None)
-            else:
-                run = publish_progress(store, run, files, self._publisher)
-            for child in list_evaluations(store, run):
-                state = (child.run_id, f"{child.status} {child.params.get('held_out')}")
-                if child.status != "running" and state not in self._published:
-                    publish_alone(store, child, run, self._publisher)
-                    self._published.add(state)
+            sync(self._store, run, self._publisher, evidence=evidence)
+            for child in list_evaluations(self._store, run):
+                # If the training has just ended, `finish` publishes the rest with its evidence.
+                if child.status != "running" and self._run.status == run.status:
+                    sync(self._store, child, self._publisher)
         except PublishError:
             self._mlflow_failed_at = time.monotonic()
             self._publisher.close()
-            self._publisher = Publisher(store.home)
+            self._publisher = Publisher(self._store.home)
             raise

@@ -1,0 +1,54 @@
+"""`sync` does each piece of work once."""
+
+import pytest
+
+from rollbook.publish import runs
+from rollbook.publish.publisher import Publisher
+from rollbook.publish.sync import sync
+from rollbook.settings import Home
+from rollbook.store.database import Store
+from tests.toys import record
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def sync_each(monkeypatch):
+    """Sync runs through one publisher. Returns them, and what was asked of MLflow."""
+    monkeypatch.setenv("ROLLBOOK_TRACES", "0")
+
+    class Recording(Publisher):
+        def published(self):
+            requests.append("list")
+            return super().published()
+
+        def publish(self, publication):
+            requests.append(publication["name"])
+            return super().publish(publication)
+
+    def sync_each(given):
+        requests.clear()
+        with Recording(Home.locate()) as publisher, Store(Home.locate(), write=True) as store:
+            return [sync(store, run, publisher) for run in given], list(requests)
+
+    requests = []
+    return sync_each
+
+
+def checkpoints(*steps):
+    return [record([{"task": "a", "total_reward": n}], "sft", checkpoint_step=n).run for n in steps]
+
+
+def test_a_parent_is_published_once_and_mlflow_is_listed_at_most_once(sync_each):
+    published, requests = sync_each(checkpoints(1, 2) * 2)
+    assert requests == ["sft", "sft@1", "sft@2"]
+    assert published[:2] == published[2:]
+    assert sync_each(published) == (published, ["list"])
+    assert sync_each([*published, *checkpoints(3)])[1] == ["list", "sft", "sft@3"]
+
+
+def test_a_parent_that_lacks_a_file_is_not_tried_again_for_each_checkpoint(sync_each, monkeypatch):
+    monkeypatch.setattr(runs, "write_report", lambda *_: ([], False))
+    published, requests = sync_each(checkpoints(1, 2))
+    assert requests == ["sft", "sft@1", "sft@2"]
+    assert sync_each(published[:1])[1] == ["list", "sft", "sft@1"]

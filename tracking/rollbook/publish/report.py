@@ -1,0 +1,124 @@
+"""A run's HTML report, and its conclusions for the run's description in MLflow."""
+
+import logging
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from rollbook.analysis.audit import Audit, audit_runs
+from rollbook.analysis.summary import Summary
+from rollbook.errors import InputError, first_line
+from rollbook.publish.artifacts import warn_of_missing
+from rollbook.records.run import CHECKPOINTS, TRAINING, Run
+from rollbook.reports.audit_text import audit_headline
+from rollbook.reports.evidence.folder import REPORT, Written, write_folder
+from rollbook.reports.terminal import NOT_HELD_OUT, episode_counts
+from rollbook.store.columns import EpisodeColumns
+from rollbook.store.database import Store
+from rollbook.store.runs import list_checkpoints
+from rollbook.text import interval, number, one_line
+
+EVIDENCE = "evidence"
+_MAX_VERDICTS = 10
+# All that could begin a tag, a link, an image or emphasis. An underscore inside a word cannot.
+_MARKUP = re.compile(r"[<>&\[\]*`\\~|#@!]|:(?=\S)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])")
+
+log = logging.getLogger("rollbook")
+
+
+def write_report(
+    store: Store, run: Run, columns: EpisodeColumns, folder: Path, evidence: Written | None
+) -> tuple[list[str], bool]:
+    """Returns the report's verdicts, and False if a part failed that may succeed another time."""
+    try:
+        if run.kind == TRAINING:
+            return _training_report(store, run, folder, evidence)
+        if run.kind == CHECKPOINTS:
+            return _comparison_report(store, run, folder), True
+        return _audit_report(store, run, columns, folder), True
+    except Exception as error:  # the metrics and episodes are still worth publishing
+        warn_of_missing(run, "its report", first_line(error))
+        return [], False
+
+
+def describe(run: Run, summary: Summary, verdicts: Sequence[str]) -> str:
+    """The description on the run's page, in Markdown: key metrics, then the verdicts."""
+    headline = [f"{episode_counts(summary)}."] if summary.count("episode_count") else []
+    for title, name in (("Mean reward", "mean_total_reward"), ("Success rate", "success_rate")):
+        if summary.metrics[name] is not None:
+            bounds = interval(summary.intervals.get(name))
+            headline.append(
+                f"{title} **{number(summary.metrics[name])}**"
+                + (f" (95% interval {bounds})." if bounds else ".")
+            )
+    points = [f"- {escape_markdown(verdict)}" for verdict in verdicts[:_MAX_VERDICTS]]
+    if replayed := replayed_steps(run):
+        points.append(
+            f"- Steps {replayed} were replayed after a resume, and the charts here may have two "
+            "points for each. The later one is correct."
+        )
+    where = f"Open `{REPORT}` among the artifacts, or run" if verdicts else "Run"
+    paragraphs = [" ".join(headline), "\n".join(points), f"{where} `rollbook show {run.run_id}`."]
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def replayed_steps(run: Run) -> str:
+    """The steps that a resumed training ran twice, as in `11-13, 21`."""
+    spans = run.provenance.get("replayed_steps", [])
+    return ", ".join(f"{first}-{last}" if last > first else f"{first}" for first, last in spans)
+
+
+def escape_markdown(text: str) -> str:
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", one_line(text, 500))
+
+
+def _audit_report(store: Store, run: Run, columns: EpisodeColumns, folder: Path) -> list[str]:
+    from rollbook.reports.html.run_report import run_report  # Matplotlib loads slowly
+
+    loaded = {run.run_id: columns}
+    audit = audit_runs(store, [run], at_hand=loaded)
+    (folder / REPORT).write_bytes(run_report(store, audit, loaded).encode())
+    return _audit_verdicts(audit)
+
+
+def _audit_verdicts(audit: Audit) -> list[str]:
+    findings = [
+        f"{finding.kind}{' (weaker)' * finding.weaker}: {finding.evidence}"
+        for finding in audit.findings
+    ]
+    return [f"Reward audit: {audit_headline(audit)}", *findings]
+
+
+def _training_report(
+    store: Store, run: Run, folder: Path, evidence: Written | None
+) -> tuple[list[str], bool]:
+    from rollbook.analysis.training import Training
+    from rollbook.reports.evidence import words
+
+    training = Training(store, run)
+    if evidence is None:  # otherwise its writer has already warned of any failure
+        evidence = write_folder(training, folder / EVIDENCE, "all")
+        for name, reason in evidence.failed.items():
+            warn_of_missing(run, name, reason)
+    if (report := folder / EVIDENCE / REPORT).exists():
+        shutil.copy(report, folder)
+    verdicts = [words.verdict(training), NOT_HELD_OUT if training.held_out is False else None]
+    audit = _audit_verdicts(audit_runs(store, [run]))
+    return [*filter(None, verdicts), *audit], not evidence.failed
+
+
+def _comparison_report(store: Store, parent: Run, folder: Path) -> list[str]:
+    from rollbook.reports.comparing import compare_runs
+    from rollbook.reports.html.comparison_report import comparison_report
+
+    if len(list_checkpoints(store, parent)) < 2:
+        return []
+    try:
+        result = compare_runs(store, [parent])
+    except InputError as error:  # trying again would not make them comparable
+        log.warning("run %s is published without its report (%s)", parent.run_id, error)
+        return []
+    page = comparison_report(store, result.baseline, result.candidates, result.warnings)
+    (folder / REPORT).write_bytes(page.encode())
+    return list(reversed(result.headlines))
