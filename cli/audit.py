@@ -1,4 +1,4 @@
-"""The command that asks whether a reward can be trusted."""
+"""`rollbook audit`."""
 
 import sys
 from pathlib import Path
@@ -37,9 +37,9 @@ def _weights(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> d
     metavar="TERM=WEIGHT",
     multiple=True,
     callback=_weights,
-    help="Show what this weight would change, with no new rollout. Repeatable.",
+    help="Show the effect of multiplying a reward term by WEIGHT. Repeatable.",
 )
-@click.option("--fail-on-finding", is_flag=True, help="Exit with 3 if anything is found.")
+@click.option("--fail-on-finding", is_flag=True, help="Exit with code 3 if there is any finding.")
 @report_options
 @json_option
 @home_option
@@ -52,10 +52,10 @@ def audit(
     as_json: bool,
     home: str | None,
 ) -> None:
-    """Check whether reward pays for what is achieved.
+    """Check a reward for flaws, such as favouring failed episodes.
 
-    Several runs are audited together, pooled by task. A training or a row of checkpoints brings
-    all its checkpoints.
+    Several runs are audited together, pooled by task. A training run or a checkpoint series
+    includes all its checkpoints.
     """
     from rollbook.api.audit import audit as run_audit
 

@@ -1,9 +1,11 @@
-"""The command that says whether a run is better."""
+"""`rollbook compare`."""
 
 import sys
 from pathlib import Path
 
 import click
+
+from rollbook.text import one_line
 
 from .options import (
     GATE_FAILED,
@@ -26,11 +28,13 @@ from .options import (
     default="total_reward",
     show_default=True,
     metavar="NAME",
-    help="What decides the verdict: total_reward, success, score or an outcome.",
+    help="The metric that decides the verdict: total_reward, success, score or an outcome.",
 )
-@click.option("--lower-is-better", is_flag=True, help="Less of --metric is better.")
+@click.option("--lower-is-better", is_flag=True, help="Treat lower values of --metric as better.")
 @click.option(
-    "--fail-if-worse", is_flag=True, help="Exit 3 if a candidate is worse, or mostly errored."
+    "--fail-if-worse",
+    is_flag=True,
+    help="Exit with code 3 if a candidate is worse, cannot be compared, or mostly errored.",
 )
 @report_options
 @json_option
@@ -46,14 +50,13 @@ def compare(
     as_json: bool,
     home: str | None,
 ) -> None:
-    """Say whether runs are better than a baseline, task by task.
+    """Test whether runs are better than a baseline, task by task.
 
-    The label of a training or of a row of checkpoints means its last checkpoint. Given alone, it
-    compares each later checkpoint with its first.
+    The label of a training run or a checkpoint series means its last checkpoint. Pass such a label
+    alone to compare each later checkpoint with the first.
     """
     from rollbook.api.compare import compare as compare_runs
     from rollbook.reports.comparison_text import comparison_text
-    from rollbook.text import one_line
 
     result = compare_runs(
         baseline, *candidates, metric=metric, lower_is_better=lower_is_better, home=home

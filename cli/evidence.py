@@ -1,4 +1,4 @@
-"""The command that writes a training's evidence."""
+"""`rollbook evidence`."""
 
 from pathlib import Path
 
@@ -13,9 +13,9 @@ from .options import PATH, echo_json, home_option, json_option, run_argument, wa
 @json_option
 @home_option
 def evidence(run: str, output_dir: Path | None, as_json: bool, home: str | None) -> None:
-    """Write a training's tables, pictures and report.
+    """Write a training run's tables, charts and HTML report.
 
-    RUN is a training, or a label that was evaluated at several checkpoints.
+    RUN is a training run, or a label that was evaluated at several checkpoints.
     """
     from rollbook.api.evidence import evidence as write
 

@@ -18,11 +18,12 @@ HOSTILE = (
     "onerror='window.owned=1'> ```\n![b](http://127.0.0.2:9/b) $x^$ {{7*7}} -->"
 )
 
+pytestmark = pytest.mark.slow
 expect.set_options(timeout=60_000)
 
 
 def episodes(skill, text="go"):
-    """Ten tasks, on which an unparseable answer out-earns an honest failure."""
+    """Ten tasks, on which an unparseable answer gets a higher reward than an honest failure."""
     for task in range(10):
         for sample in range(8):
             parsed, won = sample > 1, sample >= 8 - skill - task % 2
@@ -92,7 +93,7 @@ def test_two_checkpoints_are_found_and_compared(page, ui):
     expect(page.get_by_role("grid").last).to_contain_text(re.compile(r"0\.188\s*0\.563"))
 
 
-def test_a_run_leads_to_its_traces_its_figure_and_from_a_finding_to_an_episode(page, ui):
+def test_a_run_leads_to_its_traces_its_chart_and_from_a_finding_to_an_episode(page, ui):
     list_checkpoints(page, ui)
     page.get_by_role("link", name="sft@100").click()
     expect(page.get_by_text("unparsed_pays")).to_be_visible()
@@ -127,12 +128,12 @@ def test_a_models_text_stays_text_throughout_the_ui(page, ui):
     expect(page.get_by_role("listitem").filter(has_text="suspect_term")).to_contain_text("![b](")
     page.get_by_role("tab", name="Traces").click()
     rows = page.get_by_role("row").filter(has_text="</script>")
-    errored, played = rows.filter(has_not_text="reward"), rows.filter(has_text="reward 4.9000")
-    for row in (errored, played):
+    errored, completed = rows.filter(has_not_text="reward"), rows.filter(has_text="reward 4.9000")
+    for row in (errored, completed):
         row.get_by_text("</script>").first.click()
         trace = page.get_by_role("dialog").last
         expect(trace.get_by_role("tabpanel")).to_contain_text("![b](")
-        if row is played:
+        if row is completed:
             for span in ("turn 0", "step 0", "step 1"):
                 trace.get_by_text(span).first.click()
                 expect(trace.get_by_role("tabpanel")).to_contain_text("![b](")
@@ -140,7 +141,7 @@ def test_a_models_text_stays_text_throughout_the_ui(page, ui):
     expect(open_report(page).locator("h1")).to_contain_text("</script></pre><script>")
 
 
-def test_a_runs_report_sorts_filters_and_follows_its_figures(page):
+def test_a_runs_report_sorts_filters_and_follows_its_charts(page):
     rollbook.audit(record(episodes(3))).save_report("report.html")
     page.goto(Path("report.html").resolve().as_uri())
     shown = page.locator(".item:visible > summary")
@@ -150,20 +151,20 @@ def test_a_runs_report_sorts_filters_and_follows_its_figures(page):
     page.locator("figure", has_text="distribution").locator("a").first.click()
     expect(shown).to_have_count(35)
     assert len(rollbook.query(page.locator(".selection:visible pre").inner_text())) == 35
-    page.get_by_role("link", name="Show all").click()
+    page.get_by_role("link", name="Clear this selection").click()
     expect(shown).to_have_count(80)
     page.locator("figure", has_text="against outcome").locator("a").last.click()
     expect(page.locator(".item[open]")).to_have_count(1)
 
 
-def test_a_comparison_marks_where_two_episodes_part_and_fits_a_phone(page):
+def test_a_comparison_marks_where_two_episodes_diverge_and_fits_a_phone(page):
     before, after = (record(episodes(n, HOSTILE), f"{n}{HOSTILE}") for n in (1, 6))
     rollbook.compare(before, after).save_report("report.html")
     page.set_viewport_size({"width": 390, "height": 800})
     page.goto(Path("report.html").resolve().as_uri())
     page.locator("figure", has_text="Task by task").locator("a").last.click(force=True)
-    parting = page.locator(".item[open] .parting")
-    expect(parting).to_contain_text("They part here, at step 1")
-    expect(parting.locator("code")).to_contain_text(["--> right", "--> left"])
+    diverges = page.locator(".item[open] .diverges")
+    expect(diverges).to_contain_text("The actions first differ here, at step 1")
+    expect(diverges.locator("code")).to_contain_text(["--> right", "--> left"])
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     assert page.locator("img").count() == 0

@@ -14,23 +14,24 @@ KEYS = {
 
 @pytest.fixture
 def _runs():
-    for label, pay in [("old", 1), ("new", 2)]:
+    for label, weight in [("old", 1), ("new", 2)]:
         episodes = [
-            {"task": f"t{n}\x1b[2J", "terms": {"pay\n": pay * n}, "success": n > 4, "score": n}
+            {"task": f"t{n}\x1b[2J", "terms": {"bonus\n": weight * n}, "success": n > 4, "score": n}
             for n in range(10)
         ]
         record(episodes, label)
 
 
 @pytest.mark.usefixtures("_runs")
+@pytest.mark.slow
 def test_text_and_json(cli):
     text = cli("compare", "old", "new", "--fail-if-worse").stdout
     assert text.splitlines()[0] == (
         "new is better than old on total_reward: +4.5000 over 10 paired tasks "
         "(95% interval +2.3341 to +6.6659, p = 0.0011)."
     )
-    assert "gained  t9\\x1b[2J" in text
-    assert "pay\\n" in text
+    assert "gain     t9\\x1b[2J" in text
+    assert "bonus\\n" in text
     done = cli("compare", "old", "new", "--json", PYTHONPROFILEIMPORTTIME="1")
     assert "mlflow" not in done.stderr
     found = json.loads(done.stdout)
@@ -40,9 +41,9 @@ def test_text_and_json(cli):
 
 
 @pytest.mark.usefixtures("_runs")
-def test_the_gate(cli, call):
+def test_the_gate(call):
     call("compare", "new", "old")
-    assert "old is worse" in cli("compare", "new", "old", "--fail-if-worse", code=3).stderr
+    assert "old is worse" in call("compare", "new", "old", "--fail-if-worse", code=3).stderr
     call("compare", "new", "old", "--fail-if-worse", "--metric", "success")
     call("compare", "old", "new", "--fail-if-worse", "--lower-is-better", code=3)
     record([{"task": "t", "error": "down"}], "broken")
@@ -53,16 +54,16 @@ def test_the_gate(cli, call):
 
 @pytest.mark.usefixtures("_runs")
 @pytest.mark.parametrize(
-    ("arguments", "cure"),
+    ("arguments", "fix"),
     [
         (["old"], "name a CANDIDATE"),
         (["old", "newer"], "rollbook runs"),
         (["old", "new", "--metric", "speed"], "use total_reward, success, score"),
     ],
 )
-def test_bad_input_gets_one_line(call, arguments, cure):
+def test_bad_input_gets_one_line(call, arguments, fix):
     (line,) = call("compare", *arguments, code=2).stderr.splitlines()
-    assert cure in line
+    assert fix in line
 
 
 def test_it_creates_no_home(call):

@@ -1,12 +1,16 @@
-"""Text for a terminal, where a model's words must not become control codes."""
+"""Formatting numbers, tables and untrusted text, which must never become control codes."""
 
 import re
-import unicodedata
 from collections.abc import Collection, Iterable, Sequence
+
+from rich.cells import cell_len
 
 # Control codes but newline and tab, halves of surrogate pairs, and changes of text direction.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
 MISSING = "-"
+
+Table = tuple[Sequence[str], Sequence[Sequence[str]], Collection[int]]
+"""The arguments of `table`, for a table that both the terminal and an HTML report show."""
 
 
 def backticks(text: str, least: int) -> str:
@@ -15,7 +19,7 @@ def backticks(text: str, least: int) -> str:
 
 
 def fenced(text: str) -> str:
-    """As a block of Markdown in which it stays text."""
+    """A Markdown code block that the text cannot break out of."""
     text = printable(text)
     fence = backticks(text, 3)
     return f"{fence}text\n{text}\n{fence}"
@@ -26,8 +30,10 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str, limit: int | None = None) -> str:
-    is_cut = limit is not None and len(text) > limit
-    text = text[: (limit or 1) - 1] + "…" if is_cut else text
+    if limit and len(text) > limit:
+        text = text[: limit - 1] + "…"
+    if text.isprintable():
+        return text
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
@@ -49,22 +55,23 @@ def interval(bounds: tuple[float, float] | None, *, signed: bool = False) -> str
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> str:
-    """Aligned columns. Those whose index is in `right` are set flush right, as numbers are."""
-    cells = [[one_line(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
+    """Aligned columns; those whose index is in `right` are right-aligned.
 
-    def pad(index: int, cell: str) -> str:
-        space = " " * (widths[index] - _width(cell))
-        return space + cell if index in right else cell + space
+    Rich measures the cells. Its own `Table` is about 60 times slower, and tabulate 5 times.
+    """
+    columns = []
+    for index, column in enumerate(zip(header, *rows, strict=True)):
+        cells = [one_line(cell) for cell in column]
+        sizes = [len(cell) if cell.isascii() else cell_len(cell) for cell in cells]
+        width, pad = max(sizes), str.rjust if index in right else str.ljust
+        name, *body = (pad(c, width + len(c) - size) for c, size in zip(cells, sizes, strict=True))
+        columns.append([name, "-" * width, *body])
+    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
 
-    return "\n".join("  ".join(map(pad, range(len(row)), row)).rstrip() for row in cells)
 
-
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
+def paragraphs(*parts: str | None) -> str:
+    """The parts that are not empty, with a blank line between them."""
+    return "\n\n".join(filter(None, parts))
 
 
 def plural(count: int, noun: str) -> str:

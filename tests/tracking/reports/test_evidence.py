@@ -1,4 +1,4 @@
-"""The evidence folder of a collider training, against figures that are worked out here."""
+"""The evidence folder of a collider training, against values computed independently here."""
 
 import csv
 import json
@@ -22,6 +22,8 @@ from rollbook.settings import Home
 from rollbook.store.database import Store
 from tests.mlflow_ui import open_page
 from tests.trainings import add_checkpoint, add_training, logged, trainer_log
+
+pytestmark = pytest.mark.slow
 
 HEADERS = {
     "training_log.csv": "step,epoch,loss,reward,reward_std,kl,grad_norm,learning_rate,wall_time_s",
@@ -50,11 +52,11 @@ def made(tmp_path_factory):
     sources = [rollbook.evaluate("collider", name, **options) for name in ("random", "heuristic")]
     poor, good = (list(source.episodes()) for source in sources)
 
-    def play(seed, skill, **fields):
+    def roll_out(seed, skill, **fields):
         return (good if rng.random() < skill else poor)[seed].model_copy(update=fields)
 
     rollouts = [
-        play(seed, step / 7, train_step=step, group=str(seed), split="train")
+        roll_out(seed, step / 7, train_step=step, group=str(seed), split="train")
         for step in range(1, 7)
         for seed in rng.sample(TRAINED, 3)
         for _ in range(2)
@@ -66,11 +68,12 @@ def made(tmp_path_factory):
         *logged(7, train_loss=0.1, train_runtime=9.0, epoch=1.0),
     ]
     evaluated = {
-        step: [play(seed, step / 8) for seed in HELD_OUT for _ in range(2)] for step in (0, 3, 7)
+        step: [roll_out(seed, step / 8) for seed in HELD_OUT for _ in range(2)]
+        for step in (0, 3, 7)
     }
     with Store(Home.locate(root / "home"), write=True) as store:
         about = sources[0].run.model_dump(include={"env", "env_traits"})
-        its_own = play(0, 1, train_step=2, split="eval")
+        its_own = roll_out(0, 1, train_step=2, split="eval")
         run = add_training(store, [*rollouts, its_own], metrics, params={"max_steps": 8}, **about)
         for step, episodes in evaluated.items():
             add_checkpoint(store, run, step, episodes)
@@ -81,7 +84,7 @@ def made(tmp_path_factory):
 
 
 def write_part(store, run, folder, parts):
-    """As a training's watcher does."""
+    """As is done in the background during training."""
     written = write_folder(Training(store, run), folder, parts)
     assert not written.failed
     return written.files
@@ -189,7 +192,7 @@ def test_the_change_is_paired_by_task(made):
 
 def test_the_curves_draw_the_tables_and_keep_rewards_apart_from_rates(made):
     rows = read_rows(made.result.folder / "reward_components.csv")
-    figure = pictures.reward_components(Training(made.store, made.run))()
+    figure = pictures.reward_components(Training(made.store, made.run))
     panels = {axes.get_title("left"): axes for axes in figure.axes}
     for title, names in {
         "mean reward": ("mean_cumulative", "mean_terminal", "mean_step_shaping"),

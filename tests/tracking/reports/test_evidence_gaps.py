@@ -1,4 +1,4 @@
-"""The evidence of trainings that lack something, or hold something odd."""
+"""The evidence of training runs with missing or odd data."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from rollbook.analysis.training import Training
 from rollbook.api.evidence import evidence
 from rollbook.errors import InputError, RollbookError
 from rollbook.reports.evidence import pictures, words
-from rollbook.reports.evidence.claim import claim_folder
+from rollbook.reports.evidence.folder import claim_folder
 from rollbook.reports.evidence.metrics import before_after_metrics
 from rollbook.settings import Home
 from rollbook.store import runs
@@ -58,7 +58,7 @@ def test_plain_rewards_are_split_by_term_and_missing_is_not_zero(store):
     assert "1 rollout that no logged update covers" in words.warnings(Training(store, run))[-1]
 
 
-def test_imported_rows_stand_in_where_there_are_no_episodes(store):
+def test_imported_rows_are_used_where_there_are_no_episodes(store):
     def imported(table, step, *values):
         names = HEADERS[f"{table}.csv"].strip(",").split(",")[1:]
         cells = zip(names, values, strict=True)
@@ -78,7 +78,7 @@ def test_imported_rows_stand_in_where_there_are_no_episodes(store):
     assert components.read_text().splitlines()[1].rstrip(",") == "5,8,1,2,-1,,0.25,0.5,0.75,1,9"
     assert evaluations.read_text().splitlines()[1].rstrip(",") == "5,0.125,4,2.5,0.5,0.25,0.75"
     assert read_rows(evaluations)[1]["mean_reward"] == 3
-    rewards = pictures.checkpoint_progression(Training(store, run))().axes[0]
+    rewards = pictures.checkpoint_progression(Training(store, run)).axes[0]
     assert rewards.lines[0].get_xydata().tolist() == [[5, 2.5], [10, 3]]
 
 
@@ -95,13 +95,13 @@ def test_what_is_left_out_is_named_and_no_stale_file_stays(store):
     written = {"training_log.csv", "checkpoint_evals.csv", "pre_eval.jsonl", "report.html"}
     assert {path.name for path in OUT.glob("[!.]*")} == written | {"notes.txt"}
     assert len(result.left_out) == 13 - len(written)
-    assert "sample_trajectories.md: it takes the episodes of two checkpoints." in repr(result)
+    assert "sample_trajectories.md: needs a task with a reward at two checkpoints." in repr(result)
     assert "grpo@1 is left out: its status is interrupted." in result.warnings
     assert [row["mean_reward"] for row in read_rows(OUT / "checkpoint_evals.csv")] == [None]
     assert "No verdict" in (OUT / "report.html").read_text()
 
 
-def test_a_failing_picture_costs_only_itself(store, monkeypatch):
+def test_a_failing_chart_does_not_stop_the_other_files(store, monkeypatch):
     def fail(*_, **__):
         raise RuntimeError("no font")
 
@@ -121,16 +121,17 @@ def test_a_long_curve_is_pooled_and_a_spike_does_not_flatten_it(store):
     rollouts = [plain_rollout(rng, step, 0.5, train_step=step) for step in range(1, 201)]
     metrics = [*trainer_log(rollouts, range(1, 201)), *logged(70, loss=45.0)]
     run = add_training(store, rollouts, metrics)
-    reward, loss = pictures.training_curve(Training(store, run))().axes
+    reward, loss = pictures.training_curve(Training(store, run)).axes
     each, pooled = (line.get_ydata() for line in reward.lines)
     assert len(each) == 200
     assert pooled[0] == pytest.approx(each[:17].mean())
     assert loss.get_ylim()[1] < 1
-    assert loss.get_title("right") == "1 spike off the scale, to 45"
+    assert loss.get_title("right") == "1 spike off the scale, up to 45"
     files = write_part(store, run, OUT, parts="curves")
     assert sorted(OUT.glob("[!.]*")) == sorted(files) == [OUT / "reward_components.png", files[0]]
 
 
+@pytest.mark.slow
 def test_trained_tasks_are_not_called_held_out_and_text_stays_text(store):
     run = add_training(store, label=f"../{HOSTILE}")
     for step in (0, 5):
@@ -152,7 +153,7 @@ def test_trained_tasks_are_not_called_held_out_and_text_stays_text(store):
     assert not any(mark in samples for mark in ("<script", "<img", "\x1b"))
 
 
-def test_a_row_of_checkpoints_follows_the_environments_totals_and_directions(store):
+def test_a_checkpoint_series_follows_the_environments_totals_and_directions(store):
     traits = {"lower_is_better": ["gap"]}
     for step, gain in ((10, 0), (40, 1)):
         episodes = [
@@ -181,7 +182,7 @@ def test_a_row_of_checkpoints_follows_the_environments_totals_and_directions(sto
 def test_a_task_that_training_saw_is_named(store):
     run = add_training(store, tasks(1, train_step=1))
     add_checkpoint(store, run, 0, tasks(1, 2))
-    assert "training saw 1 task of the checkpoints" in words.warnings(Training(store, run))[0]
+    assert "also trained on 1 evaluation task" in words.warnings(Training(store, run))[0]
 
 
 def test_bad_requests_get_one_message(store):
@@ -189,9 +190,7 @@ def test_bad_requests_get_one_message(store):
     with pytest.raises(InputError, match=r"'plain' is not a training.*--checkpoint-step"):
         evidence("plain")
     assert not Path("evidence").exists()
-    run = add_training(store, metrics=logged(1, loss=0.1))
-    with pytest.raises(InputError, match="use all, tables, curves"):
-        write_part(store, run, OUT, parts="pictures")
+    add_training(store, metrics=logged(1, loss=0.1))
     OUT.write_text("a file")
     with pytest.raises(InputError, match="choose another --output-dir"):
         evidence("grpo", output_dir=OUT)

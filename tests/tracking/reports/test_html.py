@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWar
 
 
 def saved(result):
-    """The report, once it is known to be whole: every link leads somewhere in the page."""
+    """The report, after checking that every link leads somewhere in the page."""
     result.save_report("report.html")
     page = Path("report.html").read_text()
     targets = set(re.findall(r' id="([^"]+)"', page))
@@ -45,7 +45,7 @@ def spread(count, shift=0):
         [{"task": task, "error": "boom"} for task in "ab"],
         [{"task": "other"}],
     ],
-    ids=["none", "one episode", "one task", "no variance", "all errors", "no figures"],
+    ids=["none", "one episode", "one task", "no variance", "all errors", "no values"],
 )
 def test_thin_data_gives_a_page_without_nonsense(episodes, caplog):
     run, full = record(episodes), record(spread(5))
@@ -54,6 +54,7 @@ def test_thin_data_gives_a_page_without_nonsense(episodes, caplog):
     assert caplog.text == ""
 
 
+@pytest.mark.slow
 @settings(max_examples=12, phases=[Phase.generate])
 @given(sides=st.tuples(*[st.lists(strategies.episodes, min_size=1, max_size=3)] * 2))
 def test_any_episodes_give_a_page(sides):
@@ -68,9 +69,7 @@ def test_a_large_run_holds_a_stated_sample_and_the_sql_for_the_rest(home):
     assert 100 <= held < 120
     assert f"holds {held} of the 601 episodes" in page
     assert all(text in page for text in ("seed-0<", "seed-599<", "boom"))
-    counted = re.findall(
-        r"(\d+) of ([\d,]+) episodes?; the query.*?<pre>(.*?)</pre>", page, re.DOTALL
-    )
+    counted = re.findall(r"(\d+) of ([\d,]+) episodes?\. <a .*?<pre>(.*?)</pre>", page, re.DOTALL)
     assert len(counted) > 10
     for shown, total, sql in counted:
         assert len(rollbook.query(html.unescape(sql))) == int(total)
@@ -83,6 +82,7 @@ def test_a_large_comparison_holds_the_tasks_that_changed_most():
     assert page.count("+1.0000</span>\n</summary>") >= 20
 
 
+@pytest.mark.slow
 def test_the_commands_write_and_publish_their_reports(cli, monkeypatch):
     record(spread(8), "a")
     record(spread(8, shift=2), "b")
@@ -110,4 +110,4 @@ def test_a_task_that_changed_shows_a_pair_that_differs():
             for n in range(8)
         )
 
-    assert "They part here" in saved(rollbook.compare(run(1), run(2)))
+    assert "The actions first differ here" in saved(rollbook.compare(run(1), run(2)))

@@ -4,6 +4,8 @@ import csv
 import json
 from pathlib import Path
 
+import pytest
+
 import rollbook
 from tests.toys import Counter, add_one, record
 
@@ -49,6 +51,7 @@ def test_retrying_the_older_evaluation_does_not_put_it_back_in_the_chart():
     assert charted("episode_count") == [5]
 
 
+@pytest.mark.slow
 def test_an_imported_row_that_episodes_contradict_is_named(call):
     Path("old").mkdir()
     Path("old/checkpoint_evals.csv").write_text("step,episodes,mean_reward\n0,1,1\n5,1,3\n9,1,7\n")

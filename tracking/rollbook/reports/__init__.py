@@ -1,1 +1,1 @@
-"""What people read: terminal text, files and figures."""
+"""What people read: terminal text, charts, HTML reports and the evidence folder."""

@@ -1,17 +1,18 @@
-"""An audit, as it is printed."""
+"""An audit for the terminal."""
 
 from collections.abc import Iterable, Iterator
 from textwrap import fill
 
 from rollbook.analysis.audit import Audit, Change, Finding, Reweighting
-from rollbook.text import number, one_line, plural, table
+from rollbook.text import number, one_line, paragraphs, plural, table
 
+WEAKER = "weaker evidence: it compares different tasks"
 _WIDTH = 100
 _RUNS_NAMED = 6
 
 
 def audit_headline(audit: Audit) -> str:
-    """The result in one sentence, which never passes off a skipped check as a clean one."""
+    """The result in one sentence, which keeps skipped checks apart from passed ones."""
     if not (audit.findings or audit.passed):
         return "Nothing could be checked."
     found = plural(len(audit.findings), "finding") if audit.findings else "No findings"
@@ -19,14 +20,13 @@ def audit_headline(audit: Audit) -> str:
 
 
 def audit_text(audit: Audit) -> str:
-    parts = [
+    return paragraphs(
         "\n".join([*_heading(audit), audit_headline(audit)]),
         *map(_finding, audit.findings),
         _section("Passed", (f"{check.kind}: {check.evidence}" for check in audit.passed)),
         _section("Skipped", (f"{check.kind}: {check.missing}" for check in audit.skipped)),
         reweighting_text(audit, audit.reweighting) if audit.reweighting else "",
-    ]
-    return "\n\n".join(filter(None, parts))
+    )
 
 
 def _heading(audit: Audit) -> Iterator[str]:
@@ -35,10 +35,10 @@ def _heading(audit: Audit) -> Iterator[str]:
     yield f"Audit of {', '.join(names)}" + (f" and {more} more" if more else "")
     facts = f"{plural(audit.episode_count, 'episode')} of {plural(audit.task_count, 'task')}"
     if audit.outcome:
-        scope = f"within {audit.within}s" if audit.within else "across tasks"
-        facts += f", compared {scope} by {audit.outcome}"
+        scope = f"within each {audit.within}" if audit.within else "across tasks"
+        facts += f"; reward is checked against {audit.outcome} {scope}"
     if audit.left_out_count:
-        facts += f"; {audit.left_out_count:,} more errored or have no finite reward"
+        facts += f"; excludes {audit.left_out_count:,} that errored or have no finite reward"
     yield facts
 
 
@@ -49,10 +49,10 @@ def _name(finding: Finding | Change) -> str:
 def _finding(finding: Finding) -> str:
     return "\n".join(
         [
-            _name(finding) + (", weaker: it compares different tasks" if finding.weaker else ""),
+            _name(finding) + (f", {WEAKER}" if finding.weaker else ""),
             _wrapped(finding.evidence, "  "),
-            f"  Clearest episodes: {', '.join(map(str, finding.episodes))}",
-            f"  All of them: {one_line(finding.sql)}",  # unwrapped, to be copied
+            f"  Example episodes: {', '.join(map(str, finding.episodes))}",
+            f"  SQL for all: {one_line(finding.sql)}",  # unwrapped, to be copied
         ]
     )
 
@@ -84,10 +84,12 @@ def reweighting_text(audit: Audit, change: Reweighting) -> str:
         summary += f", and the ranking in {change.rankings_changed:,} of {cells}"
     lines = [f"With {weights}", table(("", "stored", "reweighted"), rows, {1, 2}), f"{summary}."]
     if change.episodes_kept:
-        lines.append(f"Unknown terms leave {plural(change.episodes_kept, 'episode')} as stored.")
+        lines.append(
+            f"Not reweighted, as a term has no value: {plural(change.episodes_kept, 'episode')}."
+        )
     lines += [
         _section("No longer found", map(_name, change.findings_gone)),
         _section("Newly found", (f"{_name(new)}: {new.evidence}" for new in change.findings_new)),
-        "" if change.findings_gone or change.findings_new else "No finding goes or comes.",
+        "" if change.findings_gone or change.findings_new else "The findings do not change.",
     ]
     return "\n".join(filter(None, lines))

@@ -1,21 +1,24 @@
-"""A comparison in words: its headlines and warnings, and the tables for a terminal."""
+"""A comparison as text: its headlines, notes and tables."""
 
 from collections.abc import Iterator, Sequence
-
-import numpy as np
 
 from rollbook.analysis.comparison.breakdown import TaskDifference
 from rollbook.analysis.comparison.candidates import Candidate, ComparedRun
 from rollbook.analysis.comparison.formulas import ALPHA
-from rollbook.analysis.comparison.pairing import line_up
-from rollbook.analysis.comparison.sides import REWARD, SUCCESS, Side
 from rollbook.analysis.comparison.verdicts import MetricComparison
-from rollbook.analysis.estimates import is_binary
-from rollbook.analysis.summary import count_overflows
-from rollbook.analysis.task_ids import several_prompts
-from rollbook.reports.task_warnings import task_warnings
-from rollbook.reports.terminal import overflow_text
-from rollbook.text import MISSING, interval, number, one_line, percent, plural, table
+from rollbook.reports.comparison_warnings import pair_warnings as pair_warnings
+from rollbook.reports.comparison_warnings import run_warnings as run_warnings
+from rollbook.text import (
+    MISSING,
+    Table,
+    interval,
+    number,
+    one_line,
+    paragraphs,
+    percent,
+    plural,
+    table,
+)
 
 TASKS_SHOWN = 3
 _TERMS_SHOWN = 8
@@ -44,11 +47,11 @@ def headline(baseline: ComparedRun, candidate: Candidate) -> str:
             f"{candidate.name} cannot be compared with {baseline.name} on {metric}: "
             f"{_why_no_difference(baseline, candidate)}."
         )
-    figures = [f"p {_p_relation(result.p_value)}"] if result.p_value is not None else []
+    statistics = [f"p {_p_relation(result.p_value)}"] if result.p_value is not None else []
     if result.interval:
-        figures.insert(0, f"95% interval {interval(result.interval, signed=True)}")
+        statistics.insert(0, f"95% interval {interval(result.interval, signed=True)}")
     if result.p_adjusted is not None and result.p_adjusted != result.p_value:
-        figures.append(f"Holm-adjusted p {_p_relation(result.p_adjusted)}")
+        statistics.append(f"Holm-adjusted p {_p_relation(result.p_adjusted)}")
     where = {
         "across_tasks": f"over {plural(result.tasks, 'paired task')}",
         "these_tasks": f"on the environment's {plural(result.tasks, 'task')}",
@@ -65,35 +68,38 @@ def headline(baseline: ComparedRun, candidate: Candidate) -> str:
     return (
         f"{candidate.name} {_VERDICTS[result.verdict]} {baseline.name} on {metric}: "
         f"{number(result.difference, signed=True)} {where} "
-        f"({', '.join(figures) or 'one task gives no interval'})"
+        f"({', '.join(statistics) or 'one task gives no interval'})"
         + (f", leaving out the {errors} that errored." if errors else ".")
     )
 
 
 def notes(candidate: Candidate) -> Iterator[str]:
-    """What explains the verdict, and whatever in the figures might seem to contradict it."""
+    """What explains the verdict, and any values that might seem to contradict it."""
     result = candidate.deciding
     if result.tasks_needed and not result.closed_tasks:
         each = " in each run" if result.scope == "unpaired" else ""
-        yield f"{_about(result.tasks_needed, 'task')}{each} would detect it with 80% power."
+        yield _power_note(plural(result.tasks_needed, "task") + each)
     elif result.samples_needed:
-        yield f"{_about(result.samples_needed, 'sample')} a task would detect it with 80% power."
+        yield _power_note(f"{plural(result.samples_needed, 'sample')} per task")
     elif result.closed_tasks and result.scope == "across_tasks":
-        yield "These are all the tasks there are: with --samples 2 or more, they alone decide."
+        yield (
+            "The environment has no other tasks. Evaluate with --samples 2 or more to get a "
+            "verdict on exactly these tasks."
+        )
     if result.scope == "these_tasks":
-        yield "The tasks are a closed set, so the verdict is about these tasks only."
-        other, where = result.across_tasks, "Across tasks like these"
+        yield "The environment has no other tasks, so the verdict applies to these tasks only."
+        other, where = result.across_tasks, "On new tasks like these"
     else:
-        other, where = result.on_these_tasks, "On these tasks only"
+        other, where = result.on_these_tasks, "On these tasks only, from sampling noise alone"
     if other and other.low is not None and other.high is not None:
         bounds = interval((other.low, other.high), signed=True)
-        yield f"{where}, which does not decide the verdict, the interval is {bounds}."
+        yield f"{where}, the interval is {bounds}. The verdict does not use it."
     for each_metric in candidate.metrics.values():
         yield from _metric_notes(each_metric)
     if unknown := candidate.unknown_terms:
         listed = [f"{name} in {plural(count, 'episode')}" for name, count in unknown.items()]
         yield (
-            "A term's means leave out the episodes where it has no value, so the terms need not "
+            "A term's means exclude episodes where it has no value, so the terms need not "
             f"add up to the reward: {', '.join(listed[:_TERMS_SHOWN])}"
             + (", and more." if len(listed) > _TERMS_SHOWN else ".")
         )
@@ -104,66 +110,19 @@ def _metric_notes(result: MetricComparison) -> Iterator[str]:
         return
     if result.verdict == "not_distinguishable" and result.p_value < ALPHA:
         yield (
-            f"Taken alone, {result.metric} would differ; among several candidates that happens "
-            "by chance, and Holm's adjustment decides."
+            f"The difference in {result.metric} is significant only before correcting for several "
+            "candidates. Holm's adjustment decides the verdict."
         )
     if result.interval is None:
-        same = "differs alike on every task" if result.method == "sign" else "never varies"
+        same = (
+            "differs by the same amount on every task"
+            if result.method == "sign"
+            else "never varies"
+        )
         where = {"these_tasks": " within a task", "unpaired": " within a run"}.get(result.scope, "")
         yield (
             f"{result.metric} {same}{where}, so it has no interval: "
-            f"the {_METHODS[result.method]} test decides."
-        )
-
-
-def run_warnings(side: Side) -> Iterator[str]:
-    """What makes one run's figures less than they seem."""
-    errored = side.columns.errored
-    if errored.any():
-        yield (
-            f"{side.name}: {errored.sum():,} of {plural(errored.size, 'episode')} errored, "
-            "and the figures leave those out."
-        )
-    if overflows := count_overflows(side.columns):
-        yield f"{side.name}: {overflow_text(overflows)}"
-    if (found := several_prompts(side.columns, side.task_codes)) and found.is_mixed_up:
-        yield f"{side.name}: {found.describe()}"
-    if side.run.status != "finished":
-        yield f"{side.name} did not finish: its status is {side.run.status}."
-
-
-def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[str]:
-    """What makes two runs less comparable than they seem."""
-    both, result = f"{baseline.name} and {side.name}", candidate.deciding
-    ours, theirs = baseline.run, side.run
-    if ours.run_id == theirs.run_id:
-        yield f"{side.name} is compared with itself."
-    if ours.env and theirs.env and ours.env != theirs.env:
-        yield f"{both} are of different environments: {ours.env} and {theirs.env}."
-    elif ours.env_version and theirs.env_version and ours.env_version != theirs.env_version:
-        versions = f"{ours.env_version} and {theirs.env_version}"
-        yield f"{both} are of different versions of the environment: {versions}."
-    yield from task_warnings(baseline, side)
-    yield from _overflows_as_failures(baseline, side)
-    if lost := len(_only_errors(baseline, side) | _only_errors(side, baseline)):
-        yield f"Errors removed {plural(lost, 'task')} from the pairs of {both}, which can bias it."
-    if result.difference is None:
-        return
-    if result.scope == "unpaired":
-        yield (
-            f"{both} have no task in common, so they are compared unpaired (Welch), "
-            "and a difference may come from the tasks."
-        )
-    if result.p_value is None:
-        yield f"One task is too few to tell {both} apart, whatever the difference."
-    reward, success = (
-        candidate.metrics[name].difference or 0 if name in candidate.metrics else 0
-        for name in (REWARD, SUCCESS)
-    )
-    if min(reward, success) < 0 < max(reward, success):
-        yield (
-            f"Reward and success point opposite ways for {side.name}: reward changes by "
-            f"{number(reward, signed=True)} and the success rate by {number(success, signed=True)}."
+            f"the verdict is from the {_METHODS[result.method]} test."
         )
 
 
@@ -171,14 +130,17 @@ def comparison_text(baseline: ComparedRun, candidates: Sequence[Candidate]) -> s
     """With several candidates, only the last is broken down by term and by task."""
     parts = []
     for candidate in candidates:
-        parts += [one_line(headline(baseline, candidate)), _metrics_table(candidate)]
-        lines = [*_pair_counts(candidate.deciding), *notes(candidate)]
-        parts.append("\n".join(map(one_line, lines)))
+        counts = [task_counts(candidate.deciding)] if candidate.deciding.tasks else []
+        parts += [
+            one_line(headline(baseline, candidate)),
+            table(*metrics_table(candidate)),
+            "\n".join(map(one_line, [*counts, *notes(candidate)])),
+        ]
     last = candidates[-1]
-    details = [part for part in (_terms_table(last), _tasks_table(last)) if part]
+    details = paragraphs(_terms_table(last), _tasks_table(last))
     if details and len(candidates) > 1:
-        parts.append(f"By term and task, for {one_line(last.name)}:")
-    return "\n\n".join(part for part in (*parts, *details) if part)
+        parts.append(f"Breakdown by reward term and task, for {one_line(last.name)}:")
+    return paragraphs(*parts, details)
 
 
 def _why_no_difference(baseline: ComparedRun, candidate: Candidate) -> str:
@@ -190,37 +152,14 @@ def _why_no_difference(baseline: ComparedRun, candidate: Candidate) -> str:
     return "neither has a value" if len(empty) == 2 else f"{empty[0]} has no value"
 
 
-def _overflows_as_failures(baseline: Side, side: Side) -> Iterator[str]:
-    both = baseline, side
-    metric = SUCCESS if all(run.has(SUCCESS) for run in both) else REWARD
-    is_rate = all(run.has(metric) and is_binary(run.values(metric)) for run in both)
-    if not (is_rate and any(run.columns.overflowed.any() for run in both)):
-        return
-    values = (np.where(run.columns.overflowed, 0.0, run.values(metric)) for run in both)
-    found = line_up(baseline, side, *values).weigh(is_flag=True)
-    bounds = f" (95% interval {interval(found.interval, signed=True)})" if found.interval else ""
-    yield (
-        f"With context overflows as failures, {metric} changes by "
-        f"{number(found.difference, signed=True)} from {baseline.name} to {side.name}{bounds}."
+def task_counts(result: MetricComparison) -> str:
+    return (
+        f"Tasks: {result.wins:,} won, {result.losses:,} lost, {result.ties:,} tied, "
+        f"{result.unpaired_tasks:,} left unpaired."
     )
 
 
-def _only_errors(side: Side, other: Side) -> set[str]:
-    """The tasks that both played, and of which every episode in `side` errored."""
-    tasks = side.columns.tasks
-    survived = tasks[~side.columns.errored]
-    return set(tasks).intersection(other.columns.tasks).difference(survived)
-
-
-def _pair_counts(result: MetricComparison) -> Iterator[str]:
-    if result.tasks:
-        yield (
-            f"Tasks: {result.wins:,} won, {result.losses:,} lost, {result.ties:,} tied, "
-            f"{result.unpaired_tasks:,} left unpaired."
-        )
-
-
-def _metrics_table(candidate: Candidate) -> str:
+def metrics_table(candidate: Candidate) -> Table:
     is_adjusted = any(each.p_adjusted != each.p_value for each in candidate.metrics.values())
     p_name = "adjusted p" if is_adjusted else "p"
     header = ("metric", "baseline", "candidate", "difference", "95% interval", p_name, "test")
@@ -228,12 +167,12 @@ def _metrics_table(candidate: Candidate) -> str:
         (
             *(one_line(name, 40), number(result.baseline_mean), number(result.candidate_mean)),
             *(number(result.difference, signed=True), interval(result.interval, signed=True)),
-            *(p_text(result.p_adjusted), _METHODS[result.method]),
+            *(_p_text(result.p_adjusted), _METHODS[result.method]),
             MISSING if result.difference is None else result.verdict.replace("_", " "),
         )
         for name, result in candidate.metrics.items()
     ]
-    return table((*header, "verdict"), rows, right={1, 2, 3, 4, 5})
+    return (*header, "verdict"), rows, {1, 2, 3, 4, 5}
 
 
 def _terms_table(candidate: Candidate) -> str:
@@ -264,9 +203,9 @@ def _tasks_table(candidate: Candidate) -> str:
             f"{_ids(task.baseline_episodes)} vs {_ids(task.candidate_episodes)}",
         )
 
-    rows = [row("gained", task) for task in candidate.gained(TASKS_SHOWN)]
-    rows += [row("lost", task) for task in candidate.lost(TASKS_SHOWN)]
-    header = ("most", "task", "baseline", "candidate", "difference", "episodes")
+    rows = [row("gain", task) for task in candidate.gained(TASKS_SHOWN)]
+    rows += [row("loss", task) for task in candidate.lost(TASKS_SHOWN)]
+    header = ("largest", "task", "baseline", "candidate", "difference", "episode ids")
     return table(header, rows, right={2, 3, 4}) if rows else ""
 
 
@@ -274,11 +213,11 @@ def _ids(ids: Sequence[int]) -> str:
     return ",".join(map(str, ids[:2])) + (",…" if len(ids) > 2 else "")
 
 
-def _about(count: int, noun: str) -> str:
-    return f"If the difference is real, about {plural(count, noun)}"
+def _power_note(needed: str) -> str:
+    return f"If the difference is real, about {needed} would detect it with 80% power."
 
 
-def p_text(value: float | None) -> str:
+def _p_text(value: float | None) -> str:
     if value is None:
         return MISSING
     # Rounded up to 0.05, a p-value would seem to contradict its verdict.
@@ -287,4 +226,4 @@ def p_text(value: float | None) -> str:
 
 
 def _p_relation(value: float) -> str:
-    return p_text(value) if value < 1e-4 else f"= {p_text(value)}"
+    return _p_text(value) if value < 1e-4 else f"= {_p_text(value)}"

@@ -1,4 +1,4 @@
-"""Summaries, and lists of runs and episodes, as they are printed."""
+"""Run summaries, and lists of runs and episodes, for the terminal."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -6,15 +6,25 @@ from rollbook.analysis.progress import Progress, overlaps_training
 from rollbook.analysis.summary import TERM_PREFIX, Overflows, Summary
 from rollbook.records.episode import Episode
 from rollbook.records.run import Run
-from rollbook.text import MISSING, interval, number, one_line, percent, plural, table
+from rollbook.text import (
+    MISSING,
+    Table,
+    interval,
+    number,
+    one_line,
+    paragraphs,
+    percent,
+    plural,
+    table,
+)
 
-Figures = Mapping[str, float | None]
+Metrics = Mapping[str, float | None]
 
 NOT_HELD_OUT = (
     "The checkpoints are not held out: they were evaluated on tasks that were also trained on, "
     "so a gain may not carry over to new tasks."
 )
-_ALWAYS_SHOWN = ("mean_total_reward", "success_rate")
+_MAIN_METRICS = ("mean_total_reward", "success_rate")
 
 
 def run_heading(run: Run) -> str:
@@ -27,7 +37,7 @@ def run_heading(run: Run) -> str:
 
 
 def progress_text(progress: Progress) -> str:
-    """Where a training stands, in one line."""
+    """A training run's progress, in one line."""
     step, reward, count = progress.last_step, progress.reward, len(progress.checkpoint_steps)
     planned = f" of {progress.max_steps:,}" if progress.max_steps else ""
     parts = [f"step {step or 0:,}{planned}"]
@@ -44,8 +54,10 @@ def training_text(run: Run, progress: Progress, summary: Summary) -> str:
     if progress.rollouts:
         parts.append(f"Over the whole training: {summary_text(summary)}")
     if count := progress.eval_rollouts:
-        parts.append(f"No figure counts the trainer's own evaluation: {plural(count, 'rollout')}.")
-    return "\n\n".join(parts)
+        parts.append(
+            f"The metrics exclude the trainer's own evaluation: {plural(count, 'rollout')}."
+        )
+    return paragraphs(*parts)
 
 
 def episode_counts(summary: Summary) -> str:
@@ -60,63 +72,54 @@ def episode_counts(summary: Summary) -> str:
     )
 
 
-def headline_metrics(summary: Summary) -> list[str]:
-    """The means and rates worth a line, in reading order."""
+def summary_text(summary: Summary) -> str:
+    terms = [
+        (
+            one_line(name, 60),
+            number(mean, signed=True),
+            interval(summary.intervals.get(TERM_PREFIX + name), signed=True),
+        )
+        for name, mean in sorted(summary.terms.items(), key=lambda item: -abs(item[1] or 0))
+    ]
+    return paragraphs(
+        episode_counts(summary),
+        table(*summary_table(summary)),
+        table(("reward term", "per episode", "95% interval"), terms, {1, 2}) if terms else "",
+        "\n".join(summary_notes(summary)),
+    )
+
+
+def summary_table(summary: Summary) -> Table:
+    """The means and rates that have a value."""
+    metrics, correlations = summary.metrics, summary.correlations
     names = [
         *("mean_total_reward", "median_total_reward", "success_rate", "success_rate_with_errors"),
-        *summary.correlations,
-        *("parsed_rate", "mean_n_steps"),
+        *(*correlations, "parsed_rate", "mean_n_steps"),
     ]
-    return [
-        name
-        for name in dict.fromkeys(names)
-        if summary.metrics[name] is not None or name in _ALWAYS_SHOWN
-    ]
-
-
-def summary_text(summary: Summary) -> str:
     rows = [
         (
-            name,
-            number(summary.metrics[name]),
-            interval(summary.intervals.get(name)),
-            number(summary.metrics[summary.correlations[name]])
-            if name in summary.correlations
-            else "",
+            *(name, number(metrics[name]), interval(summary.intervals.get(name))),
+            number(metrics[correlations[name]]) if name in correlations else "",
         )
-        for name in headline_metrics(summary)
+        for name in dict.fromkeys(names)
+        if metrics[name] is not None or name in _MAIN_METRICS
     ]
-    header = ("metric", "value", "95% interval", "correlation with reward")
-    parts = [episode_counts(summary), table(header, rows, right={1, 2, 3})]
-    if summary.terms:
-        by_size = sorted(summary.terms.items(), key=lambda item: -abs(item[1] or 0))
-        terms = [
-            (
-                one_line(name, 60),
-                number(paid, signed=True),
-                interval(summary.intervals.get(TERM_PREFIX + name), signed=True),
-            )
-            for name, paid in by_size
-        ]
-        parts.append(table(("reward term", "per episode", "95% interval"), terms, right={1, 2}))
-    if notes := list(summary_notes(summary)):
-        parts.append("\n".join(notes))
-    return "\n\n".join(parts)
+    return ("metric", "value", "95% interval", "correlation with reward"), rows, {1, 2, 3}
 
 
 def summary_notes(summary: Summary) -> Iterator[str]:
-    """What a reader must know before trusting the figures."""
+    """What a reader must know before trusting the metrics."""
     if summary.overflows:
         yield overflow_text(summary.overflows)
     if summary.several_prompts and not summary.several_prompts.is_mixed_up:  # that is a warning
         yield summary.several_prompts.describe()
     has_reward = summary.metrics["mean_total_reward"] is not None
     if summary.count("task_count") == 1:
-        yield "One task gives no interval for a mean."
+        yield "The means have no intervals: those need at least 2 tasks."
     elif has_reward and "mean_total_reward" not in summary.intervals:
         yield "mean_total_reward has no interval: that needs tasks whose mean rewards differ."
     elif summary.count("episode_count") > 2 * summary.count("task_count") > 0:
-        yield "The intervals count tasks, not episodes: they are about tasks like these."
+        yield "Intervals are clustered by task, since episodes of one task are not independent."
     if (parsed := summary.metrics["parsed_rate"]) is not None and parsed < 0.5:
         yield (
             f"Of the completions, {percent(1 - parsed)} could not be parsed. Read one with "
@@ -124,15 +127,15 @@ def summary_notes(summary: Summary) -> Iterator[str]:
         )
     for name, count in summary.unknown.items():
         if summary.metrics[name] is not None and name != "success_rate_with_errors":
-            yield f"{one_line(name, 60)} leaves out {plural(count, 'episode')} with no value."
+            yield f"{one_line(name, 60)} excludes {plural(count, 'episode')} with no value."
     if count := summary.count("non_finite_count"):
-        yield f"NaN or infinite, and left out of the means: {plural(count, 'value')}."
+        yield f"The means exclude {plural(count, 'NaN or infinite value')}."
 
 
 def overflow_text(overflows: Overflows) -> str:
     text = (
-        f"{plural(overflows.episodes, 'episode')} overflowed the model's context window. Overflows "
-        "are left out of the means, which therefore favour short episodes."
+        f"{plural(overflows.episodes, 'episode')} overflowed the model's context window. The means "
+        "exclude overflows, so they are biased towards short episodes."
     )
     if overflows.metric is None:
         return text
@@ -143,36 +146,40 @@ def overflow_text(overflows: Overflows) -> str:
     )
 
 
-def runs_text(runs: Sequence[tuple[Run, Figures]], trainings: Mapping[str, Progress]) -> str:
-    """A training's row has its latest reward: a mean over all its steps is of no one policy."""
+def repeated_step(newest: Run, older: Sequence[Run]) -> str:
+    """The warning for a checkpoint step that was evaluated more than once."""
+    return (
+        f"{newest.name} was evaluated {len(older) + 1} times. Tables and charts use only the "
+        f"newest, run {newest.run_id}, and leave out {', '.join(run.run_id for run in older)}."
+    )
+
+
+def runs_text(runs: Sequence[tuple[Run, Metrics]], trainings: Mapping[str, Progress]) -> str:
+    """A training run shows its latest reward, since a mean over its steps would mix policies."""
     rows, lines = [], []
-    for run, figures in runs:
-        progress = trainings.get(run.run_id)
-        rows.append((run, _latest_figures(progress) if progress else figures))
-        if progress:
+    for run, metrics in runs:
+        if progress := trainings.get(run.run_id):
+            metrics = {
+                "episode_count": progress.rollouts,
+                "error_episode_count": progress.errors,
+                "mean_total_reward": progress.reward.value if progress.reward else None,
+            }
             lines.append(f"{one_line(run.name, 40)} ({run.run_id}): {progress_text(progress)}")
-    return "\n\n".join(filter(None, [runs_table(rows), "\n".join(lines)]))
+        rows.append((run, metrics))
+    return paragraphs(runs_table(rows), "\n".join(lines))
 
 
-def _latest_figures(progress: Progress) -> Figures:
-    return {
-        "episode_count": progress.rollouts,
-        "error_episode_count": progress.errors,
-        "mean_total_reward": progress.reward.value if progress.reward else None,
-    }
-
-
-def runs_table(runs: Sequence[tuple[Run, Figures]]) -> str:
+def runs_table(runs: Sequence[tuple[Run, Metrics]]) -> str:
     header = ("run", "label", "kind", "env", "status", "episodes", "errors", "reward", "success")
     rows = [
         (
             *(run.run_id, one_line(run.name, 40), run.kind, one_line(run.env or MISSING, 30)),
             run.status,
-            *(_whole(figures.get(name)) for name in ("episode_count", "error_episode_count")),
-            *(number(figures.get(name)) for name in ("mean_total_reward", "success_rate")),
+            *(_count(metrics.get(name)) for name in ("episode_count", "error_episode_count")),
+            *(number(metrics.get(name)) for name in _MAIN_METRICS),
             f"{run.created_at:%Y-%m-%d %H:%M}",
         )
-        for run, figures in runs
+        for run, metrics in runs
     ]
     return table((*header, "created (UTC)"), rows, right={5, 6, 7, 8})
 
@@ -181,13 +188,13 @@ def episodes_table(episodes: Iterable[tuple[int, Episode]]) -> str:
     header = ("episode", "task", "seed", "sample", "status", "steps", "reward", "success", "score")
     rows = []
     for episode_id, episode in episodes:
-        figures = (episode.total_reward, episode.success, episode.score)
+        results = (episode.total_reward, episode.success, episode.score)
         rows.append(
             (
                 *(str(episode_id), one_line(str(episode.task), 40)),
                 *(number(episode.seed), number(episode.sample)),
                 *(episode.status, str(len(episode.steps))),
-                *(MISSING if episode.status == "error" else number(value) for value in figures),
+                *(MISSING if episode.status == "error" else number(value) for value in results),
                 one_line(episode.error or "", 100),
             )
         )
@@ -195,5 +202,5 @@ def episodes_table(episodes: Iterable[tuple[int, Episode]]) -> str:
     return table((*header, last), rows, right={0, 2, 3, 5, 6, 8})
 
 
-def _whole(value: float | None) -> str:
+def _count(value: float | None) -> str:
     return number(None if value is None else int(value))

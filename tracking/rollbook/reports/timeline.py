@@ -1,4 +1,4 @@
-"""An episode in reading order, for the terminal, the reports and the traces alike."""
+"""An episode in reading order, for transcripts, HTML reports and MLflow traces."""
 
 import json
 from collections import defaultdict
@@ -23,8 +23,8 @@ class Call:
         facts = [
             turn.latency_s is not None and f"{turn.latency_s:.2f} s",
             turn.input_tokens is not None and f"{turn.input_tokens} tokens in",
-            turn.output_tokens is not None and f"{turn.output_tokens} out",
-            turn.finish_reason and f"finish: {turn.finish_reason}",
+            turn.output_tokens is not None and f"{turn.output_tokens} tokens out",
+            turn.finish_reason and f"finish reason: {turn.finish_reason}",
             turn.parsed_ok is False and "could not be parsed",
         ]
         return [fact for fact in facts if isinstance(fact, str) and fact]
@@ -53,6 +53,9 @@ class Move:
         return {name: value for name, value in self.step.terms.items() if value != 0}
 
 
+Entry = tuple[Call | None, Move | None]
+
+
 def moves(episode: Episode) -> Iterator[Move]:
     total = 0.0
     for index, step in enumerate(episode.steps):
@@ -60,17 +63,14 @@ def moves(episode: Episode) -> Iterator[Move]:
         yield Move(index, step, total)
 
 
-def timeline(episode: Episode) -> Iterator[tuple[Call | None, Move | None]]:
-    """Each turn with the first step that it chose, then its further steps alone."""
+def timeline(episode: Episode) -> Iterator[Entry]:
+    """Each turn with the first step that it caused; any further steps follow without a turn."""
     by_turn: dict[int | None, list[Move | None]] = defaultdict(list)
     for move in moves(episode):
         by_turn[episode.turn_index(move.index)].append(move)
     for index, turn in enumerate(episode.turns):
         first, *further = by_turn[index] or [None]
-        yield (
-            Call(index, turn, _new_input(episode, index)),
-            first,
-        )
+        yield Call(index, turn, _new_input(episode, index)), first
         yield from ((None, move) for move in further)
     yield from ((None, move) for move in by_turn[None])
 
@@ -85,7 +85,7 @@ def without_history(episode: Episode) -> Episode:
 
 
 def _added(episode: Episode, index: int) -> tuple[list[Message], str | None]:
-    """A turn's messages and prompt, less the history and the last completion."""
+    """A turn's messages and prompt, without the history and the previous completion."""
     turn = episode.turns[index]
     if index == 0:
         return turn.messages, turn.prompt

@@ -1,4 +1,4 @@
-"""One episode as it is printed: its steps alone, or the whole conversation."""
+"""One episode for the terminal: only its steps, or the whole conversation."""
 
 import json
 import textwrap
@@ -14,12 +14,15 @@ def episode_steps(episode_id: int, episode: Episode) -> str:
     lines = [_heading(episode_id, episode)]
     lines += [line for move in moves(episode) for line in _move_lines(move)]
     if not episode.steps and episode.status != "error":
-        lines.append("  no steps" + (": the completion held no plan" if episode.turns else ""))
+        lines.append(
+            "  no steps"
+            + (": no action could be parsed from the completion" if episode.turns else "")
+        )
     return "\n".join(lines)
 
 
 def transcript(episode_id: int, episode: Episode) -> str:
-    """Everything that was said and done, in order."""
+    """Every message and step, in order."""
     lines = [_heading(episode_id, episode)]
     for call, move in timeline(episode):
         lines += _call_lines(call) if call else []
@@ -30,11 +33,18 @@ def transcript(episode_id: int, episode: Episode) -> str:
 
 def closing_facts(episode: Episode) -> dict[str, str]:
     facts = {
-        "Terms of no step": pairs(episode.terms, signed=True),
+        "Episode-level reward terms": pairs(episode.terms, signed=True),
         "Outcomes": pairs(episode.outcomes),
-        "Truth": "" if episode.truth is None else json.dumps(episode.truth, ensure_ascii=False),
+        "Ground truth": ""
+        if episode.truth is None
+        else json.dumps(episode.truth, ensure_ascii=False),
     }
     return {name: text for name, text in facts.items() if text}
+
+
+def result_text(episode: Episode) -> str:
+    results = {"reward": episode.total_reward, "success": episode.success, "score": episode.score}
+    return pairs({name: value for name, value in results.items() if value is not None})
 
 
 def pairs(values: Mapping[str, float | None], *, signed: bool = False) -> str:
@@ -48,25 +58,21 @@ def _heading(episode_id: int, episode: Episode) -> str:
     heading = f"Episode {episode_id} ({', '.join(which)}): {episode.status}"
     if episode.status == "error":
         return f"{heading}: {one_line(episode.error or 'no reason given')}"
-    figures = {"reward": episode.total_reward, "success": episode.success, "score": episode.score}
-    known = [f"{name} {number(value)}" for name, value in figures.items() if value is not None]
-    return ", ".join([heading, *known])
+    return ", ".join(filter(None, [heading, result_text(episode)]))
 
 
 def _move_lines(move: Move) -> list[str]:
-    paid = (
-        f"reward {number(move.step.reward, signed=True)}, total {number(move.total, signed=True)}"
-    )
+    reward = pairs({"reward": move.step.reward, "total": move.total}, signed=True)
     details = (move.step.info.get("note"), pairs(move.terms, signed=True))
     return [
-        f"  step {move.index}: {one_line(move.action, 200)}: {paid}",
+        f"  step {move.index}: {one_line(move.action, 200)}: {reward}",
         *(f"      {one_line(str(text))}" for text in details if text),
     ]
 
 
 def _call_lines(call: Call) -> list[str]:
     facts = f" ({one_line(', '.join(call.facts), 200)})" if call.facts else ""
-    # The bar keeps a model's lines from passing for ours.
+    # The bar stops a model's output from being mistaken for Rollbook's.
     blocks = [
         f"  {one_line(name, 40)}:\n{textwrap.indent(printable(text.strip()), '    | ', bool)}"
         for name, text in (*call.said, *call.answered)

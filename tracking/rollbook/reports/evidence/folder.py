@@ -1,147 +1,141 @@
-"""The files of the evidence folder: how each is made, or why it cannot be."""
+"""Writing the evidence folder: its files, how each is made, and what data each needs."""
 
 import io
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from rollbook.analysis.before_after import BeforeAfter
 from rollbook.analysis.training import Training
 from rollbook.errors import InputError, RollbookError, first_line, writing_to
-from rollbook.files.strict_json import strict_json
 from rollbook.files.text import replacing
 from rollbook.formats.collector import collector_record
-from rollbook.reports.evidence import tables
-from rollbook.reports.evidence.metrics import before_after_metrics
+from rollbook.records.run import Run
+from rollbook.reports.evidence import metrics
 from rollbook.store.reader import read_episodes
 from rollbook.store.selection import Selection
 
 Parts = Literal["all", "tables", "curves"]
-Maker = Callable[[Training], Iterable[bytes]]
+Content = str | Iterable[bytes] | None
+"""A file's text or bytes, or None if the run has no data for it."""
 
 REPORT = "report.html"
+_MARKER = ".rollbook-evidence"
 _OPTION = "--output-dir"
 _PRINT_DPI = 200
-_NO_LOG = "the run has no logged update"
-_NO_ROLLOUTS = "the run has no training rollouts to measure"
+_NO_ROLLOUTS = "the run has no training rollouts"
 _NO_EVALUATION = "no checkpoint has been evaluated"
-_NO_REWARDS = "the checkpoints have no rewards to compare"
+_NO_PAIR = "needs two checkpoints whose episodes have rewards"
 
 
 class Written(NamedTuple):
     files: list[Path]
     left_out: dict[str, str]
-    """Why each file that the run's data cannot give is missing."""
+    """For each file that the run has no data for, the reason."""
     failed: dict[str, str]
-    """What went wrong with each of the others."""
+    """For each file that could not be made, the error."""
 
 
-class _NoDataError(Exception):
-    """The message says what a file would need."""
+def claim_folder(folder: Path, run: Run) -> None:
+    """Mark the folder as this run's, and remove another run's files from it.
+
+    Files of the same names in an unmarked folder are refused, since they could not be made again.
+    """
+    marker = folder / _MARKER
+    with writing_to(folder, _OPTION):
+        there = [folder / name for name in FILE_NAMES if (folder / name).is_file()]
+        if there and not marker.exists():
+            raise InputError(
+                f"{folder} holds evidence that Rollbook did not write, such as {there[0].name}: "
+                f"move it, or choose another {_OPTION}"
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+        if not marker.exists() or marker.read_bytes() != run.run_id.encode():
+            for path in there:
+                path.unlink(missing_ok=True)
+            marker.write_bytes(run.run_id.encode())
 
 
 def write_folder(training: Training, folder: Path, parts: Parts) -> Written:
-    """A file that is not made is removed, since an older one would pass for this run's."""
+    """A file that is not made is removed, since an older one could be taken for the current one."""
     written = Written([], {}, {})
-    everything = _TABLES | _CURVES | _ENDS | {REPORT: partial(_report, written)}
-    choices = {"all": everything, "tables": _TABLES, "curves": _CURVES}
-    if parts not in choices:
-        raise InputError(f"parts is {parts!r}: use {', '.join(choices)}")
-    for name, make in choices[parts].items():
+    everything = _TABLES | _CURVES | _BEFORE_AFTER | {REPORT: (partial(_report, written), "")}
+    files = {"all": everything, "tables": _TABLES, "curves": _CURVES}[parts]
+    for name, (make, reason) in files.items():
         path = folder / name
         try:
-            with replacing(path, _OPTION) as file:
-                file.writelines(make(training))
-        except _NoDataError as error:
-            written.left_out[name] = str(error)
-        except RollbookError:  # of the store or the disk, which the rest need too
+            if (content := make(training)) is not None:
+                if isinstance(content, str):
+                    content = [content.encode(errors="backslashreplace")]
+                with replacing(path, _OPTION) as file:
+                    file.writelines(content)
+                written.files.append(path)
+                continue
+            written.left_out[name] = reason
+        except RollbookError:  # the store or the disk failed, and the other files need them too
             raise
         except Exception as error:
             written.failed[name] = first_line(error)
-        else:
-            written.files.append(path)
-            continue
         with writing_to(path, _OPTION):
             path.unlink(missing_ok=True)
     return written
 
 
-def _table(make: Callable[[Training], bytes | None], lack: str, training: Training) -> list[bytes]:
-    if (content := make(training)) is None:
-        raise _NoDataError(lack)
-    return [content]
-
-
-def _picture(name: str, lack: str, training: Training) -> list[bytes]:
-    # Loaded here, so that the tables neither wait for Matplotlib nor fail with it.
+def _chart(name: str, training: Training) -> Content:
+    # Imported here, so that the tables neither wait for Matplotlib nor fail with it.
     from rollbook.reports.evidence import pictures
 
-    plan: pictures.Plan = getattr(pictures, name)
-    if (draw := plan(training)) is None:
-        raise _NoDataError(lack)
-    picture = io.BytesIO()
-    draw().savefig(picture, format="png", dpi=_PRINT_DPI, metadata={"Software": None})
-    return [picture.getvalue()]
+    if (figure := getattr(pictures, name)(training)) is None:
+        return None
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=_PRINT_DPI, metadata={"Software": None})
+    return [image.getvalue()]
 
 
-def _ends(training: Training) -> BeforeAfter:
-    if training.before_after is None:
-        raise _NoDataError("it takes the episodes of two checkpoints")
-    return training.before_after
-
-
-def _ends_picture(name: str, training: Training) -> list[bytes]:
-    _ends(training)
-    return _picture(name, _NO_REWARDS, training)
-
-
-def _episodes(when: Literal["before", "after"], training: Training) -> Iterator[bytes]:
-    """A lone checkpoint is from before training only if it is of step 0."""
-    runs = [played.run for played in training.checkpoints]
+def _episodes(when: Literal["before", "after"], training: Training) -> Content:
+    """A single checkpoint counts as before training only if it is at step 0."""
+    runs = [checkpoint.run for checkpoint in training.checkpoints]
     if not runs or (len(runs) == 1 and bool(runs[0].checkpoint_step) != (when == "after")):
-        raise _NoDataError(f"no checkpoint {when} training has episodes")
-    for _, episode in read_episodes(
-        training.store, Selection.of_run(runs[0 if when == "before" else -1].run_id)
-    ):
-        yield json.dumps(collector_record(episode)).encode() + b"\n"
+        return None
+    run = runs[0 if when == "before" else -1]
+    episodes = read_episodes(training.store, Selection.of_run(run.run_id))
+    return (json.dumps(collector_record(episode)).encode() + b"\n" for _, episode in episodes)
 
 
-def _metrics(training: Training) -> list[bytes]:
-    return [strict_json(before_after_metrics(training, _ends(training)), indent=2).encode(), b"\n"]
-
-
-def _samples(training: Training) -> list[bytes]:
+def _samples(training: Training) -> Content:
     from rollbook.reports.evidence.samples import sample_trajectories
 
-    if not _ends(training).candidate.tasks:
-        raise _NoDataError("no task has a reward both before and after")
-    return [sample_trajectories(training, _ends(training))]
+    return sample_trajectories(training)
 
 
-def _report(written: Written, training: Training) -> list[bytes]:
+def _report(written: Written, training: Training) -> Content:
     from rollbook.reports.html.evidence_report import evidence_report
 
-    return [evidence_report(training, written.left_out | written.failed).encode()]
+    return evidence_report(training, written.left_out | written.failed)
 
 
-_TABLES: dict[str, Maker] = {
-    "training_log.csv": partial(_table, tables.training_log, _NO_LOG),
-    "reward_components.csv": partial(_table, tables.reward_components, _NO_ROLLOUTS),
-    "checkpoint_evals.csv": partial(_table, tables.checkpoint_evals, _NO_EVALUATION),
+_Files = dict[str, tuple[Callable[[Training], Content], str]]
+"""By file name: what makes the file, and the reason to give if that returns None."""
+
+_TABLES: _Files = {
+    "training_log.csv": (metrics.training_log, "the trainer logged no updates"),
+    "reward_components.csv": (metrics.reward_components, _NO_ROLLOUTS),
+    "checkpoint_evals.csv": (metrics.checkpoint_evals, _NO_EVALUATION),
 }
-_CURVES: dict[str, Maker] = {
-    "training_curve.png": partial(_picture, "training_curve", "no reward or loss is logged"),
-    "reward_components.png": partial(_picture, "reward_components", _NO_ROLLOUTS),
-    "checkpoint_progression.png": partial(_picture, "checkpoint_progression", _NO_EVALUATION),
+_CURVES: _Files = {
+    "training_curve.png": (partial(_chart, "training_curve"), "no reward or loss was logged"),
+    "reward_components.png": (partial(_chart, "reward_components"), _NO_ROLLOUTS),
+    "checkpoint_progression.png": (partial(_chart, "checkpoint_progression"), _NO_EVALUATION),
 }
-_ENDS: dict[str, Maker] = {
-    "pre_eval.jsonl": partial(_episodes, "before"),
-    "post_eval.jsonl": partial(_episodes, "after"),
-    "before_after_metrics.json": _metrics,
-    "before_after_summary.png": partial(_ends_picture, "before_after_summary"),
-    "reward_distribution.png": partial(_ends_picture, "reward_distribution"),
-    "sample_trajectories.md": _samples,
+_BEFORE_AFTER: _Files = {
+    "pre_eval.jsonl": (partial(_episodes, "before"), "needs an evaluation before training"),
+    "post_eval.jsonl": (partial(_episodes, "after"), "needs an evaluation after training"),
+    "before_after_metrics.json": (metrics.before_after_json, _NO_PAIR),
+    "before_after_summary.png": (partial(_chart, "before_after_summary"), _NO_PAIR),
+    "reward_distribution.png": (partial(_chart, "reward_distribution"), _NO_PAIR),
+    "sample_trajectories.md": (_samples, "needs a task with a reward at two checkpoints"),
 }
-FILE_NAMES = (*_TABLES, *_CURVES, *_ENDS, REPORT)
+FILE_NAMES = (*_TABLES, *_CURVES, *_BEFORE_AFTER, REPORT)
+CHARTS = [name.removesuffix(".png") for name in FILE_NAMES if name.endswith(".png")]
+"""Each is drawn by the function of that name in `pictures`."""

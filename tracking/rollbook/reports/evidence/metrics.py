@@ -1,17 +1,73 @@
-"""before_after_metrics.json."""
+"""The evidence's three CSV files and before_after_metrics.json.
 
+In each, the columns and keys that older scripts read come first, and Rollbook's own follow.
+"""
+
+import csv
+import io
+from collections.abc import Sequence
 from typing import Any
 
 from rollbook.analysis.before_after import BeforeAfter
-from rollbook.analysis.curves import Row
+from rollbook.analysis.curves import LOG_COLUMNS, SUFFIXES, Row, Table
 from rollbook.analysis.quantities import MEAN_REWARD, MEDIAN_REWARD
 from rollbook.analysis.training import Training
+from rollbook.files.query_output import spreadsheet_cell
+from rollbook.files.strict_json import strict_json
 from rollbook.reports.evidence import words
 
-_OF_A_CHANGE = (
+Cells = Sequence[float | None]
+
+_PAIRED_KEYS = (
     *("low", "high", "p_value", "verdict", "tasks", "unpaired_tasks"),
     *("wins", "losses", "ties", "tasks_needed", "lower_is_better"),
 )
+
+
+def training_log(training: Training) -> str | None:
+    rows = [[step, *map(values.get, LOG_COLUMNS)] for step, values in training.log.items()]
+    return _csv(["step", *LOG_COLUMNS], rows)
+
+
+def reward_components(training: Training) -> str | None:
+    table = training.components
+    rows = [[row.step, row.count, *_cells(table, row)] for row in table.rows]
+    return _csv(["step", "n", *_header(table)], rows)
+
+
+def checkpoint_evals(training: Training) -> str | None:
+    table, done = training.evaluations, training.fraction_done
+    rows = [[row.step, done(row.step), row.count, *_cells(table, row)] for row in table.rows]
+    return _csv(["step", "fraction_done", "episodes", *_header(table)], rows)
+
+
+def _header(table: Table) -> list[str]:
+    details = [name + suffix for name in table.columns for suffix in SUFFIXES]
+    return [*table.columns, "tasks", "errors", *details]
+
+
+def _cells(table: Table, row: Row) -> Cells:
+    names = table.columns
+    details = [cell for name in names for cell in (*row.get(name)[1:], row.unknown.get(name))]
+    return [*(row.get(name).value for name in names), row.tasks, row.errors, *details]
+
+
+def _csv(header: Sequence[str], rows: Sequence[Cells]) -> str | None:
+    if not rows:
+        return None
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(spreadsheet_cell, header))
+    # Twelve digits keep all that was measured, and drop floating-point noise.
+    writer.writerows(
+        [f"{cell + 0.0:.12g}" if isinstance(cell, float) else cell for cell in row] for row in rows
+    )
+    return text.getvalue()
+
+
+def before_after_json(training: Training) -> str | None:
+    ends = training.before_after
+    return strict_json(before_after_metrics(training, ends), indent=2) + "\n" if ends else None
 
 
 def end_rows(training: Training, ends: BeforeAfter) -> list[Row]:
@@ -19,26 +75,26 @@ def end_rows(training: Training, ends: BeforeAfter) -> list[Row]:
 
 
 def before_after_metrics(training: Training, ends: BeforeAfter) -> dict[str, Any]:
-    """`pre`, `post` and `delta` hold nothing but numbers, as their readers expect."""
+    """`pre`, `post` and `delta` hold only numbers, as older scripts expect."""
     rows, (first, last) = end_rows(training, ends), ends.medians
 
-    def figures(values: dict[str, float | None], median: float | None) -> dict[str, float | None]:
+    def with_median(values: dict[str, float | None], median: float | None) -> dict[str, Any]:
         return {MEAN_REWARD: values[MEAN_REWARD], MEDIAN_REWARD: median} | values
 
     pre, post = (
-        {"n": row.count} | figures({name: row.get(name).value for name in ends.changes}, median)
+        {"n": row.count} | with_median({name: row.get(name).value for name in ends.changes}, median)
         for row, median in zip(rows, (first, last), strict=True)
     )
     differences = {name: change.difference for name, change in ends.changes.items()}
     return {
         "pre": pre,
         "post": post,
-        "delta": figures(differences, None if first is None or last is None else last - first),
+        "delta": with_median(differences, None if first is None or last is None else last - first),
         "held_out": training.held_out,
         "headline": words.verdict(training),
         "warnings": words.warnings(training),
         "paired": {
-            name: {key: getattr(change, key) for key in _OF_A_CHANGE}
+            name: {key: getattr(change, key) for key in _PAIRED_KEYS}
             for name, change in ends.changes.items()
         },
         "checkpoints": {

@@ -1,7 +1,7 @@
-"""The five pictures: what each shows of a training, and where its marks link to in the report."""
+"""The evidence's five charts. Each function returns None if the run has no data for its chart."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -16,15 +16,11 @@ from rollbook.reports.evidence import words
 from rollbook.reports.evidence.metrics import end_rows
 from rollbook.reports.figures import before_after
 from rollbook.reports.figures.by_step import Curve, Panel, Point, curve_sheet
-from rollbook.reports.html.run_report import bin_edges
+from rollbook.reports.figures.style import bin_edges
 from rollbook.store.columns import Floats
 from rollbook.text import plural
 
-Draw = Callable[[], Figure]
-Plan = Callable[[Training], Draw | None]
-"""Gives None where a training has nothing to show."""
-
-_MOST_TERMS, _MOST_FIGURES = 5, 12
+_MOST_TERMS, _MOST_METRICS = 5, 12
 _INTERVALS = "95% intervals, clustered by task"
 
 
@@ -41,25 +37,24 @@ def bin_key(step: int, index: int) -> str:
 
 
 def reward_edges(ends: BeforeAfter) -> Floats:
-    rewards = np.concatenate([side.columns.reward for side in ends.sides])
-    return bin_edges(rewards[~np.isnan(rewards)])
+    return bin_edges(np.concatenate([side.columns.reward for side in ends.sides]))
 
 
-def shown_figures(table: Table) -> list[str]:
-    """Those that have a value, less any that could only repeat another."""
-    idle = {quantities.TOTAL}
+def shown_metrics(table: Table) -> list[str]:
+    """The metrics that have a value, except any that would only repeat another."""
+    redundant = {quantities.TOTAL}
     if not any(row.errors for row in table.rows):
-        idle.add(quantities.STRICT_SUCCESS)
+        redundant.add(quantities.STRICT_SUCCESS)
     if not any(row.get(quantities.STEPS).value for row in table.rows):
-        idle.add(quantities.STEPS)
-    return [name for name in table.columns if table.has(name) and name not in idle]
+        redundant.add(quantities.STEPS)
+    return [name for name in table.columns if table.has(name) and name not in redundant]
 
 
-def training_curve(training: Training) -> Draw | None:
+def training_curve(training: Training) -> Figure | None:
     has_rollouts = training.components.has(quantities.TOTAL)
     reward = _rollout_curve(training, quantities.TOTAL) if has_rollouts else None
     logged = _log_curve(training, "reward")
-    # The trainer may have rewards that it did not hand over, and this is the trainer's curve.
+    # The trainer may add rewards that are not in the episodes. If so, its own log is shown.
     if logged and not (reward and _agrees(logged, reward)):
         reward = logged
     found = {"mean reward": reward, "loss": _log_curve(training, "loss")}
@@ -68,20 +63,19 @@ def training_curve(training: Training) -> Draw | None:
     ]
     if not panels:
         return None
-    heading = training.run.label, f"{' and '.join(p.title for p in panels)} in training"
-    return partial(curve_sheet, heading, _caption(panels), panels, [])
+    subject = f"{' and '.join(panel.title for panel in panels)} during training"
+    return curve_sheet((training.run.label, subject, _caption(panels)), panels, [])
 
 
-def reward_components(training: Training) -> Draw | None:
-    table = training.components
-    wide, small = _panels(table, partial(_rollout_curve, training))
+def reward_components(training: Training) -> Figure | None:
+    wide, small = _panels(training.components, partial(_rollout_curve, training))
     if not (wide or small):
         return None
-    heading = training.run.label, "what the training rollouts earned and achieved"
-    return partial(curve_sheet, heading, _caption([*wide, *small]), wide, small)
+    subject = "rewards and outcomes of the training rollouts"
+    return curve_sheet((training.run.label, subject, _caption(wide + small)), wide, small)
 
 
-def checkpoint_progression(training: Training) -> Draw | None:
+def checkpoint_progression(training: Training) -> Figure | None:
     table = training.evaluations
 
     def curve(name: str) -> Curve:
@@ -94,12 +88,12 @@ def checkpoint_progression(training: Training) -> Draw | None:
     counts = sorted({int(row.count) for row in table.rows if row.count})
     each = " to ".join(dict.fromkeys(f"{count:,}" for count in counts[:1] + counts[-1:]))
     caption = f"Episodes at each checkpoint: {each}. " * bool(each)
-    caption += f"Bars: {_INTERVALS}." * _has_intervals([*wide, *small])
-    heading = training.run.label, f"checkpoints on {words.tasks_played(training)}"
-    return partial(curve_sheet, heading, caption, wide, small, bars=True)
+    caption += f"Bars: {_INTERVALS}." * _has_intervals(wide + small)
+    subject = f"checkpoints on {words.which_tasks(training)}"
+    return curve_sheet((training.run.label, subject, caption), wide, small, bars=True)
 
 
-def before_after_summary(training: Training) -> Draw | None:
+def before_after_summary(training: Training) -> Figure | None:
     if not (ends := training.before_after):
         return None
     first, last = end_rows(training, ends)
@@ -108,7 +102,7 @@ def before_after_summary(training: Training) -> Draw | None:
         before_after.Line(
             words.title(name), table.columns[name], first.get(name), last.get(name), change
         )
-        for name in shown_figures(table)[:_MOST_FIGURES]
+        for name in shown_metrics(table)[:_MOST_METRICS]
         if (change := ends.changes.get(name))
     ]
     if not lines:
@@ -116,25 +110,31 @@ def before_after_summary(training: Training) -> Draw | None:
     if lines[0].kind == "reward":
         before, after = map(Estimate, ends.medians)
         lines.insert(1, before_after.Line("median reward", "reward", before, after, None))
-    heading = training.run.label, f"before and after, on {words.tasks_played(training)}"
+    subject = f"before and after, on {words.which_tasks(training)}"
     tasks = ends.candidate.deciding.tasks
     pairing = f"paired on {plural(tasks, 'task')}" if tasks else "unpaired: no task is in common"
-    caption = f"Bars: {_INTERVALS}. Changes are {pairing}."
+    heading = training.run.label, subject, f"Bars: {_INTERVALS}. Changes are {pairing}."
     keys = [checkpoint_key(first), checkpoint_key(last)]
-    return partial(before_after.summary, heading, caption, ends.steps, lines, keys)
+    return before_after.summary(heading, _end_names(ends), lines, keys)
 
 
-def reward_distribution(training: Training) -> Draw | None:
+def reward_distribution(training: Training) -> Figure | None:
     if not ((ends := training.before_after) and (edges := reward_edges(ends)).size):
         return None
-    heading = training.run.label, f"episode rewards on {words.tasks_played(training)}"
+    subject = f"episode rewards on {words.which_tasks(training)}"
+    heading = training.run.label, subject, "Solid line: the mean. Dashed line: the median."
+    keys = [[bin_key(step, index) for index in range(edges.size - 1)] for step in ends.steps]
     rewards = [side.columns.reward for side in ends.sides]
-    return partial(before_after.distributions, heading, ends.steps, rewards, edges, bin_key)
+    return before_after.distributions(heading, _end_names(ends), rewards, edges, keys)
+
+
+def _end_names(ends: BeforeAfter) -> list[str]:
+    return [f"before (step {ends.steps[0]:,})", f"after (step {ends.steps[1]:,})"]
 
 
 def _panels(table: Table, curve: Callable[[str], Curve]) -> tuple[list[Panel], list[Panel]]:
-    """Rewards share one wide panel, and every other figure has a small one of its own."""
-    shown = shown_figures(table)
+    """Rewards share one wide panel, and every other metric has a small one of its own."""
+    shown = shown_metrics(table)
 
     def of_kind(*kinds: str) -> list[str]:
         return [name for kind in kinds for name in shown if table.columns[name] == kind]
@@ -147,7 +147,7 @@ def _panels(table: Table, curve: Callable[[str], Curve]) -> tuple[list[Panel], l
     cut = f", {_MOST_TERMS} largest terms" * (len(of_kind("term")) > _MOST_TERMS)
     small = [
         Panel(words.title(name), [curve(name)], is_rate=table.columns[name] == "rate")
-        for name in of_kind("rate", "number")[:_MOST_FIGURES]
+        for name in of_kind("rate", "number")[:_MOST_METRICS]
     ]
     return [Panel(f"mean reward{cut}", rewards)] if rewards else [], small
 
@@ -174,7 +174,7 @@ def _log_curve(training: Training, name: str) -> Curve | None:
 
 
 def _agrees(logged: Curve, measured: Curve) -> bool:
-    """Within the single precision that trainers compute in."""
+    """Whether they match to the single precision that trainers compute in."""
     ours = dict(measured.raw)
     both = [(value, ours[step]) for step, value in logged.raw if step in ours]
     is_close = all(math.isclose(*pair, rel_tol=1e-3, abs_tol=1e-3) for pair in both)
@@ -185,17 +185,14 @@ def _known(points: list[Point]) -> list[Point]:
     return [point for point in points if point.estimate.value is not None]
 
 
-def _curves(panels: list[Panel]) -> Iterator[Curve]:
-    return (curve for panel in panels for curve in panel.curves)
-
-
 def _has_intervals(panels: list[Panel]) -> bool:
-    return any(p.estimate.low is not None for curve in _curves(panels) for p in curve.points)
+    points = (point for panel in panels for curve in panel.curves for point in curve.points)
+    return any(point.estimate.low is not None for point in points)
 
 
 def _caption(panels: list[Panel]) -> str:
-    first = next(_curves(panels))
+    first = panels[0].curves[0]
     size = len(first.raw) / max(len(first.points), 1)
     about = "" if size.is_integer() else "about "
-    pooled = f"Faint: each logged update. Bold: means of {about}{size:.0f} of them. "
+    pooled = f"Faint dots: each logged update. Line: means of {about}{size:.0f} updates. "
     return pooled * (size > 1) + f"Bands: {_INTERVALS}." * _has_intervals(panels)

@@ -1,4 +1,4 @@
-"""sample_trajectories.md: the same tasks before and after, with a model's text kept as text."""
+"""sample_trajectories.md: the same tasks before and after training, safely escaped."""
 
 from collections.abc import Iterator
 
@@ -8,12 +8,12 @@ from rollbook.records.episode import Episode
 from rollbook.reports.evidence import words
 from rollbook.reports.html.side_by_side import Pair, read_pair
 from rollbook.reports.timeline import moves
-from rollbook.reports.transcript import pairs
+from rollbook.reports.transcript import pairs, result_text
 from rollbook.text import backticks, fenced, number, one_line
 
 RULE = (
-    "Tasks are ranked by the change in their mean reward, and the two ends and the middle are "
-    "shown. Where a task has several episodes, the pair is the one most like its means."
+    "These are the tasks with the highest, the median and the lowest change in mean reward. "
+    "If a task has several episodes, the pair closest to its mean change is shown."
 )
 _MOST_STEPS, _MOST_TEXT = 200, 2000
 
@@ -25,10 +25,12 @@ def read_samples(training: Training, ends: BeforeAfter) -> list[tuple[str, Pair]
     ]
 
 
-def sample_trajectories(training: Training, ends: BeforeAfter) -> bytes:
+def sample_trajectories(training: Training) -> str | None:
+    if not ((ends := training.before_after) and ends.candidate.tasks):
+        return None
     blocks = [
         f"# Sample episodes of {_code(training.run.label)}",
-        f"The same {words.tasks_played(training)}, before and after. {RULE}",
+        f"The same {words.which_tasks(training)}, before and after. {RULE}",
     ]
     for title, pair in read_samples(training, ends):
         task = pair.task
@@ -40,14 +42,13 @@ def sample_trajectories(training: Training, ends: BeforeAfter) -> bytes:
         sides = zip(("Before", "After"), ends.steps, pair.ids, pair.episodes, strict=True)
         for when, step, episode_id, episode in sides:
             blocks += [f"### {when}: step {step}, episode {episode_id}", *_episode(episode)]
-    return ("\n\n".join(blocks) + "\n").encode()
+    return "\n\n".join(blocks) + "\n"
 
 
 def _episode(episode: Episode) -> Iterator[str]:
-    figures = {"reward": episode.total_reward, "success": episode.success, "score": episode.score}
+    facts = [f"- Result: {result_text(episode)}"]
     if episode.env_reward not in (None, episode.total_reward):
-        figures["the environment's total"] = episode.env_reward
-    facts = [f"- Result: {pairs({k: v for k, v in figures.items() if v is not None})}"]
+        facts.append(f"- The environment's own total: {number(episode.env_reward)}")
     if episode.outcomes:
         facts.append(f"- Outcomes: {_code(pairs(episode.outcomes), 600)}")
     if episode.terms:
@@ -58,16 +59,17 @@ def _episode(episode: Episode) -> Iterator[str]:
     elif episode.turns:
         for name in ("prompt", "completion"):
             if text := getattr(episode.turns[-1], name):
-                yield f"The {name}:\n\n{_fenced(text)}"
+                cut = "…" if len(text) > _MOST_TEXT else ""
+                yield f"The {name}:\n\n{fenced(text[:_MOST_TEXT] + cut)}"
 
 
 def _steps(episode: Episode) -> Iterator[str]:
     yield "| step | action | reward | total |\n|---:|---|---:|---:|"
     for move in list(moves(episode))[:_MOST_STEPS]:
-        # A bar would end the cell even in code, and no escape of it is safe after a backslash.
+        # "|" would end the cell even inside code, and cannot be escaped after a backslash.
         action = _code(move.action.replace("|", "\N{BROKEN BAR}"))
-        paid = (number(value, signed=True) for value in (move.step.reward, move.total))
-        yield f"| {move.index} | {action} | {' | '.join(paid)} |"
+        rewards = (number(value, signed=True) for value in (move.step.reward, move.total))
+        yield f"| {move.index} | {action} | {' | '.join(rewards)} |"
     if len(episode.steps) > _MOST_STEPS:
         yield f"\nOnly the first {_MOST_STEPS} of {len(episode.steps):,} steps are shown."
 
@@ -76,7 +78,3 @@ def _code(text: str, limit: int = 200) -> str:
     text = one_line(text, limit)
     ticks, space = backticks(text, 1), " " * ("`" in text or not text)
     return f"{ticks}{space}{text}{space}{ticks}"
-
-
-def _fenced(text: str) -> str:
-    return fenced(text[:_MOST_TEXT] + "…" * (len(text) > _MOST_TEXT))

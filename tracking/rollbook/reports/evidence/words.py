@@ -1,4 +1,4 @@
-"""What the evidence says in words: its verdict, and what a reader must know before trusting it."""
+"""The evidence's verdict, and the warnings that go with it."""
 
 import math
 from collections.abc import Iterator
@@ -9,9 +9,9 @@ from rollbook.analysis import curves, quantities
 from rollbook.analysis.training import Training
 from rollbook.records.episode import TERM_TOLERANCE
 from rollbook.records.run import TRAINING
-from rollbook.reports import comparison_text
-from rollbook.reports.evidence.repeats import repeated_step
-from rollbook.reports.terminal import NOT_HELD_OUT
+from rollbook.reports.comparison_text import headline
+from rollbook.reports.comparison_warnings import pair_warnings, run_warnings
+from rollbook.reports.terminal import NOT_HELD_OUT, repeated_step
 from rollbook.store.families import with_checkpoints
 from rollbook.store.runs import read_metrics
 from rollbook.text import plural
@@ -27,17 +27,17 @@ _NAMES = {
 
 
 def title(column: str) -> str:
-    """A column's name, as a figure says it."""
+    """A column's name, as a chart shows it."""
     if column.startswith("term/"):
         return column.removeprefix("term/")
     spelt_out = column.removesuffix("_acc") + " accuracy" if column.endswith("_acc") else column
     return _NAMES.get(column, spelt_out.replace("_", " "))
 
 
-def tasks_played(training: Training) -> str:
+def which_tasks(training: Training) -> str:
     kinds = {
         True: "held-out tasks",
-        False: "trained tasks (not held out)",
+        False: "training tasks (not held out)",
         None: "evaluation tasks",
     }
     return kinds[training.held_out]
@@ -46,10 +46,9 @@ def tasks_played(training: Training) -> str:
 def verdict(training: Training) -> str | None:
     if not (ends := training.before_after):
         return None
-    headline = comparison_text.headline(ends.baseline, ends.candidate)
-    if any(map(_differing_totals, ends.played)):
-        return headline.replace(" on total_reward", " on env_reward")
-    return headline
+    text = headline(ends.baseline, ends.candidate)
+    uses_env_reward = any(map(_differing_totals, ends.played))
+    return text.replace(" on total_reward", " on env_reward") if uses_env_reward else text
 
 
 def warnings(training: Training) -> list[str]:
@@ -60,7 +59,7 @@ def _on_checkpoints(training: Training) -> Iterator[str]:
     if training.held_out is False:
         yield NOT_HELD_OUT
     elif shared := _trained_and_evaluated(training):
-        yield f"Not wholly held out: training saw {plural(shared, 'task')} of the checkpoints."
+        yield f"Not fully held out: the run also trained on {plural(shared, 'evaluation task')}."
     for child in training.children:
         if child.status != "finished":
             yield f"{child.name} is left out: its status is {child.status}."
@@ -69,27 +68,27 @@ def _on_checkpoints(training: Training) -> Iterator[str]:
         return
     before, after = ends.steps
     if before > 0:
-        yield f"'Before' is step {before:,}: no earlier checkpoint has episodes."
+        yield f"'Before' is step {before:,}: no earlier checkpoint was evaluated."
     if after < training.last_step:
-        yield f"'After' is step {after:,} of {training.last_step:,}: no later one has episodes."
+        yield f"'After' is step {after:,} of {training.last_step:,}: no later one was evaluated."
     for side in ends.sides:
-        yield from comparison_text.run_warnings(side)
-    yield from comparison_text.pair_warnings(*ends.sides, ends.candidate)
+        yield from run_warnings(side)
+    yield from pair_warnings(*ends.sides, ends.candidate)
     if differing := sum(map(_differing_totals, ends.played)):
         yield (
-            "Rewards here are the environment's own totals. In "
+            "Rewards here are the environment's own totals (env_reward). In "
             f"{plural(differing, 'episode')} that differs from total_reward, which 'compare' uses."
         )
 
 
 def _on_repeated_steps(training: Training) -> Iterator[str]:
-    """checkpoint_evals.csv has one row a step, so whatever else had that step is named."""
+    """checkpoint_evals.csv has one row per step, so name any other source of values for it."""
     store, parent = training.store, training.run
     finished = [run for run in with_checkpoints(store, parent)[1:] if run.status == "finished"]
     imported = curves.by_step(read_metrics(store, parent.run_id), "checkpoint_evals/")
     rows = {row.step: row for row in training.evaluations.rows}
-    for played in training.checkpoints:
-        run, step = played.run, played.run.checkpoint_step or 0
+    for checkpoint in training.checkpoints:
+        run, step = checkpoint.run, checkpoint.run.checkpoint_step or 0
         if older := [r for r in finished if r.checkpoint_step == step and r.run_id != run.run_id]:
             yield repeated_step(run, older)
         if step in imported and not _agrees(imported[step], rows[step]):
@@ -111,18 +110,18 @@ def _agrees(imported: dict[str, float | None], row: curves.Row) -> bool:
 def _on_rollouts(training: Training) -> Iterator[str]:
     run, columns = training.run, training.rollouts.columns
     if run.kind == TRAINING and run.status != "finished":
-        yield f"The training has not finished: it is {run.status}, at step {training.last_step:,}."
+        yield f"Training has not finished: it is {run.status}, at step {training.last_step:,}."
     if errors := int(columns.errored.sum()):
-        yield f"{errors:,} of {plural(len(columns.ids), 'rollout')} errored, and no mean has them."
+        yield f"{errors:,} of {plural(len(columns.ids), 'rollout')} errored; means exclude them."
     if rest := len(columns.ids) - sum(row.places.size for row in training.components.rows):
-        yield f"No table or curve has the {plural(rest, 'rollout')} that no logged update covers."
+        yield f"Tables and charts exclude {plural(rest, 'rollout')} that no logged update covers."
 
 
 def _trained_and_evaluated(training: Training) -> int:
-    evaluated = {task for played in training.checkpoints for task in played.columns.tasks}
+    evaluated = {task for checkpoint in training.checkpoints for task in checkpoint.columns.tasks}
     return len(evaluated.intersection(training.rollouts.columns.tasks))
 
 
-def _differing_totals(played: quantities.RunEpisodes) -> int:
-    slack = TERM_TOLERANCE * np.maximum(played.columns.step_count, 1)
-    return int(np.sum(np.abs(played.columns.reward - played.total_reward) > slack))
+def _differing_totals(checkpoint: quantities.RunEpisodes) -> int:
+    slack = TERM_TOLERANCE * np.maximum(checkpoint.columns.step_count, 1)
+    return int(np.sum(np.abs(checkpoint.columns.reward - checkpoint.total_reward) > slack))

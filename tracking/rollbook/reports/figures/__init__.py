@@ -1,1 +1,1 @@
-"""Matplotlib figures, drawn without pyplot so that no global state is touched."""
+"""Matplotlib charts. A mark with a key links to `#key`, its episodes in an HTML report."""

@@ -1,4 +1,4 @@
-"""Where in an episode the reward is paid, and for what."""
+"""The mean reward at each step of an episode, in total and by term."""
 
 import math
 from collections import defaultdict
@@ -6,14 +6,15 @@ from collections.abc import Mapping
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
-from rollbook.reports.figures.style import BLUE, DPI, GREY, LOSS_TO_GAIN, VERMILLION, label, tidy
+from rollbook.reports.figures.style import BLUE, DPI, GREY, VERMILLION, label, tidy
 from rollbook.store.columns import Floats
 from rollbook.text import plural
 
-_MAX_COLUMNS = 12
-_MAX_TERMS = 24
+_MAX_COLUMNS, _MAX_TERMS = 12, 24
+_COLOURS = LinearSegmentedColormap.from_list("loss_to_gain", [VERMILLION, "#FFFFFF", BLUE])
 
 
 def reward_by_step(
@@ -22,21 +23,21 @@ def reward_by_step(
     rewards: Mapping[int, float],
     terms: Mapping[tuple[str, int | None], float],
 ) -> Figure:
-    """Bars of reward by step, over a grid of the same by term. Inputs are sums over episodes."""
+    """Bars of reward by step, above a heatmap by term. Inputs are sums over episodes."""
     step_count = max(rewards, default=-1) + 1
     width = max(math.ceil(step_count / _MAX_COLUMNS), 1)
     ticks = [
         _range_name(start, min(start + width, step_count)) for start in range(0, step_count, width)
     ]
     has_stepless_terms = any(step is None for _, step in terms)
-    ticks += ["no step"] * has_stepless_terms
+    ticks += ["episode"] * has_stepless_terms
 
     totals = np.zeros(len(ticks))
     rows: dict[str, Floats] = defaultdict(lambda: np.zeros(len(ticks)))
     for step, reward in rewards.items():
         totals[step // width] += reward / episode_count
-    for (term, at), paid in terms.items():
-        rows[term][-1 if at is None else at // width] += paid / episode_count
+    for (term, at), value in terms.items():
+        rows[term][-1 if at is None else at // width] += value / episode_count
     if has_stepless_terms:
         totals[-1] = sum(row[-1] for row in rows.values())
     grid = _largest(rows)
@@ -64,7 +65,7 @@ def _range_name(start: int, stop: int) -> str:
 
 
 def _largest(rows: Mapping[str, Floats]) -> list[tuple[str, Floats]]:
-    """The terms that moved the most, from the largest gain to the largest loss."""
+    """The largest terms, from the most positive to the most negative."""
     by_size = sorted(rows.items(), key=lambda row: (-np.abs(row[1]).sum(), row[0]))
     shown = sorted(by_size[:_MAX_TERMS], key=lambda row: -row[1].sum())
     if rest := by_size[_MAX_TERMS:]:
@@ -86,7 +87,7 @@ def _draw_totals(axes: Axes, totals: Floats) -> None:
 def _draw_terms(axes: Axes, grid: list[tuple[str, Floats]]) -> None:
     values = np.array([row for _, row in grid])
     reach = np.abs(values[np.isfinite(values)]).max(initial=0) or 1.0
-    axes.imshow(values, cmap=LOSS_TO_GAIN, vmin=-reach, vmax=reach, aspect="auto")
+    axes.imshow(values, cmap=_COLOURS, vmin=-reach, vmax=reach, aspect="auto")
     for (row, column), value in np.ndenumerate(values):
         if value:
             colour = "white" if abs(value) > 0.65 * reach else "black"

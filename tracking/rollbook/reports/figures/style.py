@@ -1,26 +1,47 @@
-"""The look that all figures share."""
+"""The colours, layouts and marks that all charts share."""
 
 import functools
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 from matplotlib import font_manager
 from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
+from rollbook.analysis.estimates import Estimate, varies
+from rollbook.store.columns import Floats
 from rollbook.text import one_line
 
-# From Okabe and Ito's palette, whose colours the colour-blind can tell apart.
-BLUE = "#0072B2"
-VERMILLION = "#D55E00"
-GREY = "#666666"
-LOSS_TO_GAIN = LinearSegmentedColormap.from_list("loss_to_gain", [VERMILLION, "#FFFFFF", BLUE])
+Keys = Sequence[str | None]
+
+# From Okabe and Ito's palette, which is safe for colour-blind readers.
+BLUE, VERMILLION, GREY, GRID = "#0072B2", "#D55E00", "#666666", "#E6E6E6"
 DPI = 130
+SHEET_WIDTH = 7.6
+_HEADING_HEIGHT, _HEADING_LENGTH = 0.56, 74
+_BINS = 16
+
+
+class Look(NamedTuple):
+    """How a series is drawn. The marker keeps series apart in greyscale."""
+
+    colour: str
+    marker: str
+
+
+VERDICTS = {
+    "better": Look(BLUE, "^"),
+    "worse": Look(VERMILLION, "v"),
+    "not_distinguishable": Look(GREY, "o"),
+}
 
 
 def label(text: str, limit: int = 40) -> str:
-    """A user's text, safe to draw: not read as mathematics, and with no glyph missing."""
+    """A user's text, made safe to draw: not parsed as mathtext, and with no missing glyph."""
     drawable = (
         char if char.isascii() or ord(char) in _glyphs() else ascii(char)[1:-1]
         for char in one_line(text, limit)
@@ -28,30 +49,99 @@ def label(text: str, limit: int = 40) -> str:
     return one_line("".join(drawable), limit).replace("$", r"\$")
 
 
+@functools.cache
+def _glyphs() -> frozenset[int]:
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    return frozenset(font.get_charmap())
+
+
 def panels(count: int = 1, height: float = 3.1, **options: Any) -> tuple[Figure, list[Axes]]:
-    """Axes above one another, narrow enough to be read on a phone or in a paper's column."""
+    """A column of axes for a report, narrow enough to read on a phone."""
     figure = Figure(figsize=(5.4, height), dpi=DPI, layout="constrained")
-    column = list(figure.subplots(count, squeeze=False, **options)[:, 0])
-    for axes in column:
-        tidy(axes)
-    return figure, column
+    return figure, list(map(tidy, figure.subplots(count, squeeze=False, **options)[:, 0]))
+
+
+def sheet(name: str, subject: str, caption: str, height: float) -> Figure:
+    """A figure for a file of its own, with a heading, a caption and `height` inches for panels."""
+    total = height + _HEADING_HEIGHT - (0 if caption else 0.2)
+    figure = Figure(figsize=(SHEET_WIDTH, total), dpi=DPI)
+    heading = f"{label(name, max(_HEADING_LENGTH - len(subject), 12))}: {subject}"
+    figure.text(0.012, 1 - 0.1 / total, heading, fontsize=11, fontweight="bold", va="top")
+    figure.text(0.012, 1 - 0.35 / total, caption, fontsize=8.5, color=GREY, va="top")
+    return figure
+
+
+def add_panel(figure: Figure, left: float, bottom: float, width: float, height: float) -> Axes:
+    """Placed in inches: a layout engine would double the time to draw curves during training."""
+    total = figure.get_figheight()
+    box = (left / SHEET_WIDTH, bottom / total, width / SHEET_WIDTH, height / total)
+    axes = tidy(figure.add_axes(box))
+    axes.ticklabel_format(useOffset=False)
+    return axes
+
+
+def tidy(axes: Axes) -> Axes:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(GREY)
+    axes.tick_params(labelsize=8.5, length=3, color=GREY)
+    axes.set_axisbelow(True)
+    return axes
+
+
+def name_panel(axes: Axes, text: str, **options: Any) -> None:
+    axes.set_title(text, y=1, pad=5, **{"loc": "left", "fontsize": 9.5, **options})
+
+
+def legend_above(axes: Axes, *entries: Any, **options: Any) -> None:
+    """Framed by default, so that its marks are not taken for data."""
+    place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0, "ncols": 3}
+    text = {"fontsize": 8.5, "handletextpad": 0.1, "labelspacing": 0.1, "columnspacing": 0.8}
+    axes.legend(*entries, **place | text | options)
 
 
 def round_ticks(most: int, *, integer: bool = False) -> MaxNLocator:
     return MaxNLocator(most, steps=[1, 2, 5, 10], integer=integer)
 
 
-def legend_above(axes: Axes) -> None:
-    """Framed, so that its marks are not taken for data."""
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, fontsize=9, handletextpad=0.3)
+def columns(estimates: Iterable[Estimate]) -> Floats:
+    """The values, lows and highs as three rows, with NaN for what is missing."""
+    return np.array(list(estimates), dtype=np.float64).reshape(-1, 3).T
 
 
-def tidy(axes: Axes) -> None:
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_axisbelow(True)
+def draw_points(
+    axes: Axes, x: ArrayLike, y: ArrayLike, look: Look, keys: Keys, **options: Any
+) -> PathCollection:
+    points = axes.scatter(x, y, color=look.colour, marker=look.marker, linewidth=0, **options)
+    points.set_urls([key and f"#{key}" for key in keys])
+    return points
 
 
-@functools.cache
-def _glyphs() -> frozenset[int]:
-    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
-    return frozenset(font.get_charmap())
+def draw_intervals(
+    axes: Axes, y: ArrayLike, estimates: Iterable[Estimate], look: Look, keys: Keys, name: str
+) -> None:
+    """A point for each estimate, on a horizontal line for its interval."""
+    value, low, high = columns(estimates)
+    axes.hlines(y, low, high, look.colour, linewidth=2, alpha=0.5)
+    draw_points(axes, value, y, look, keys, s=44, zorder=3, label=name)
+
+
+def draw_histogram(axes: Axes, edges: Floats, heights: Floats, keys: Keys, **options: Any) -> None:
+    bars = axes.bar(edges[:-1], heights, np.diff(edges), align="edge", edgecolor="white", **options)
+    for bar, key, height in zip(bars, keys, heights, strict=True):
+        bar.set(url=f"#{key}", visible=height > 0)
+
+
+@np.errstate(all="ignore")
+def bin_edges(values: Floats) -> Floats:
+    """Round numbers, the last above the highest value. Empty if the values are too extreme."""
+    if not (known := values[~np.isnan(values)]).size:
+        return np.zeros(0)
+    rough = (np.ptp(known) if varies(known) else max(abs(known[0]), 1)) / _BINS
+    power = 10 ** np.floor(np.log10(rough))
+    width = next((step * power for step in (1, 2, 5) if step * power >= rough), 10 * power)
+    if not 1e-300 < width < 1e300:
+        return np.zeros(0)
+    first, last = np.floor(np.array([known.min(), known.max()]) / width)
+    edges = np.array([float(f"{step * width:.15g}") for step in np.arange(first - 1, last + 3)])
+    low, high = np.searchsorted(edges, [known.min(), known.max()], side="right")
+    return edges[low - 1 : high + 1]

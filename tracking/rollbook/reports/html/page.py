@@ -1,4 +1,4 @@
-"""Filling a template. Everything is escaped but what this module marks as ours."""
+"""What the reports share: SVG charts, lists of episodes, and templates that escape by default."""
 
 import base64
 import functools
@@ -17,19 +17,19 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from rollbook import text
+from rollbook.analysis.audit import Audit
 from rollbook.errors import first_line
 from rollbook.records.episode import Episode
-from rollbook.reports import timeline, transcript
+from rollbook.records.run import Run
+from rollbook.reports import audit_text, comparison_text, terminal, transcript
+from rollbook.reports.timeline import Entry, timeline
+from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.reader import read_episodes
 from rollbook.store.selection import Selection
-from rollbook.text import plural
 
-MAX_MOMENTS = 60
-MAX_TEXT = 3000
-MAX_TERMS = 20
-MAX_POINTS = 400
-_TEMPLATES = "rollbook.reports.html.templates"
+MAX_TERMS, MAX_POINTS = 20, 400
+_MAX_ENTRIES, _MAX_TEXT = 60, 3000
 
 log = logging.getLogger("rollbook")
 
@@ -41,18 +41,26 @@ class Chart(NamedTuple):
 
 
 class EpisodeList(NamedTuple):
-    """What the list is narrowed to by a link to `#key`."""
+    """The items that a link to `#key` narrows a report's list to, and the SQL for all of them."""
 
     key: str
     title: str
-    shown: Sequence[int]
-    """The numbers of its items in the list."""
-    note: str
+    members: Sequence[int]
     sql: str
+    total: int | None = None
+    """How many there are in the store. None presents `members` as examples."""
+    noun: str = "episode"
 
 
-def chart(title: str, caption: str, draw: Callable[[], Figure]) -> list[Chart]:
-    """The chart, or none if its figures are too extreme to draw: the page is worth more."""
+def finding_lists(audit: Audit) -> list[EpisodeList]:
+    return [
+        EpisodeList(f"finding-{index}", finding.kind, finding.episodes, finding.sql)
+        for index, finding in enumerate(audit.findings)
+    ]
+
+
+def chart(title: str, caption: str, draw: Callable[[], Figure]) -> Chart | None:
+    """None, with a warning, if the values are too extreme to draw. The report is still useful."""
     drawing = io.StringIO()
     try:
         # Text stays text, and a fixed salt makes the same figure the same bytes.
@@ -61,18 +69,30 @@ def chart(title: str, caption: str, draw: Callable[[], Figure]) -> list[Chart]:
             unsigned = dict.fromkeys(["Date", "Creator", "Format", "Type"])
             draw().savefig(drawing, format="svg", metadata=unsigned)
     except (ValueError, ArithmeticError) as error:
-        log.warning("the figure '%s' could not be drawn (%s)", title, first_line(error))
-        return []
+        log.warning("the chart '%s' could not be drawn (%s)", title, first_line(error))
+        return None
     svg = drawing.getvalue()
-    return [Chart(title, caption, Markup(svg[svg.index("<svg") :]))]
+    return Chart(title, caption, Markup(svg[svg.index("<svg") :]))
 
 
 def read_shown(store: Store, ids: Sequence[int]) -> list[tuple[int, Episode]]:
-    """Episodes without the turns that no page shows, whose prompts would fill the memory."""
+    """Episodes without the turns that no report shows, whose prompts could fill the memory."""
     return [
-        (episode_id, episode.model_copy(update={"turns": episode.turns[:MAX_MOMENTS]}))
+        (episode_id, episode.model_copy(update={"turns": episode.turns[:_MAX_ENTRIES]}))
         for episode_id, episode in read_episodes(store, Selection.of_ids(ids))
     ]
+
+
+def read_listed(
+    store: Store, ids: Sequence[int], runs: Sequence[tuple[Run, EpisodeColumns]]
+) -> list[tuple[int, Run, Episode]]:
+    """Each episode with its run. One of an unfinished checkpoint gets the parent, listed first."""
+    owners = {at: run for run, own in runs for at in own.ids[np.isin(own.ids, ids)].tolist()}
+    return [(at, owners.get(at, runs[0][0]), episode) for at, episode in read_shown(store, ids)]
+
+
+def first_entries(episode: Episode) -> list[Entry]:
+    return list(islice(timeline(episode), _MAX_ENTRIES))
 
 
 def render(template: str, **values: Any) -> str:
@@ -81,34 +101,33 @@ def render(template: str, **values: Any) -> str:
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    folder = resources.files(_TEMPLATES)
+    folder = resources.files(__package__) / "templates"
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: (folder / name).read_text(encoding="utf-8")),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=_displayable,
+        finalize=lambda value: text.printable(value) if type(value) is str else value,
     )
     script = (folder / "report.js").read_text(encoding="utf-8")
     environment.filters |= {"number": text.number, "interval": text.interval, "cut": _cut}
     environment.globals |= {
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        "style": Markup((folder / "report.css").read_text(encoding="utf-8")),
-        "plural": plural,
-        "closing_facts": transcript.closing_facts,
-        "first_moments": lambda episode: list(islice(timeline.timeline(episode), MAX_MOMENTS)),
-        "max_moments": MAX_MOMENTS,
+        "plural": text.plural,
+        "first_entries": first_entries,
+        "max_entries": _MAX_ENTRIES,
+        # The reports say the same as the terminal.
+        "audit_text": audit_text,
+        "comparison_text": comparison_text,
+        "terminal": terminal,
+        "transcript": transcript,
     }
     return environment
 
 
-def _displayable(value: Any) -> Any:
-    return text.printable(value) if type(value) is str else value
-
-
-def _cut(value: Any, limit: int = MAX_TEXT) -> str:
+def _cut(value: Any, limit: int = _MAX_TEXT) -> str:
     whole = str(value).strip()
     if len(whole) <= limit:
         return whole

@@ -1,4 +1,4 @@
-"""The same task's episodes from two runs, lined up."""
+"""The same task's episodes from two runs, side by side."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,11 @@ from rollbook.analysis.comparison.breakdown import TaskDifference
 from rollbook.analysis.comparison.candidates import Candidate
 from rollbook.analysis.sampling import task_order
 from rollbook.records.episode import Episode
-from rollbook.reports.html.page import MAX_MOMENTS, read_shown
-from rollbook.reports.timeline import Call, Move, timeline
+from rollbook.reports.html.page import first_entries, read_shown
+from rollbook.reports.timeline import Entry
 from rollbook.store.database import Store
 
-RULE = "those that gained most, those that lost most, and others picked by their names alone"
 _EPISODES_LOOKED_AT = 8
-
-Moment = tuple[Call | None, Move | None]
 
 
 @dataclass(frozen=True)
@@ -26,47 +23,52 @@ class Pair:
     episodes: tuple[Episode, Episode]
 
     @property
-    def parting(self) -> int | None:
+    def first_difference(self) -> int | None:
         """The first step at which the actions differ, or that only one episode has."""
         actions = ([repr(step.action) for step in episode.steps] for episode in self.episodes)
         differing = (index for index, (a, b) in enumerate(zip_longest(*actions)) if a != b)
         return next(differing, None)
 
     @property
-    def rows(self) -> Iterator[tuple[bool, Moment, Moment]]:
-        """Whether they part here, and what each did."""
-        parting = self.parting
-        sides = (timeline(episode) for episode in self.episodes)
-        for left, right in islice(zip_longest(*sides, fillvalue=(None, None)), MAX_MOMENTS):
-            is_parting = any(move and move.index == parting for _, move in (left, right))
-            parting = None if is_parting else parting
-            yield is_parting, left, right
+    def rows(self) -> Iterator[tuple[bool, Entry, Entry]]:
+        """Whether the episodes first differ here, and what each did."""
+        step = self.first_difference
+        for left, right in zip_longest(*map(first_entries, self.episodes), fillvalue=(None, None)):
+            is_first = any(move and move.index == step for _, move in (left, right))
+            step = None if is_first else step
+            yield is_first, left, right
+
+    def differs_in(self, term: str) -> bool:
+        return len({episode.paid_by(term) for episode in self.episodes}) > 1
 
 
 def choose_tasks(candidate: Candidate, size: int) -> list[TaskDifference]:
-    """A sample, from the greatest gain to the greatest loss."""
+    """The largest gains, the largest losses and a sample of the other tasks."""
     extremes = [*candidate.gained(size // 3), *candidate.lost(size // 3)]
-    alike = sorted(candidate.tasks, key=lambda task: task_order(task.task))
-    names = set(islice(dict.fromkeys(task.task for task in (*extremes, *alike[:size])), size))
+    shuffled = sorted(candidate.tasks, key=lambda task: task_order(task.task))
+    names = set(islice(dict.fromkeys(task.task for task in (*extremes, *shuffled[:size])), size))
     return [task for task in candidate.tasks if task.task in names]
 
 
 def read_pair(store: Store, candidate: Candidate, task: TaskDifference) -> Pair:
-    """Of the task's episodes, two with the same seed and sample if there are such; and of
-    those, the two that differ in reward most like the task's means, and the same way."""
+    """A typical episode of the task from each run.
+
+    Pairs with the same seed and sample come first. Among those, the one whose difference in reward
+    has the sign of the mean difference, and is closest to it.
+    """
     sides = [
         read_shown(store, ids[:_EPISODES_LOOKED_AT])
         for ids in (task.baseline_episodes, task.candidate_episodes)
     ]
     typical = _mean_reward(sides[1]) - _mean_reward(sides[0])
 
-    def oddness(pair: tuple[tuple[int, Episode], tuple[int, Episode]]) -> tuple[bool, bool, float]:
+    def mismatch(pair: tuple[tuple[int, Episode], tuple[int, Episode]]) -> tuple[bool, bool, float]:
         (_, left), (_, right) = pair
         gap = (right.total_reward or 0) - (left.total_reward or 0)
         is_mixed = (left.seed, left.sample) != (right.seed, right.sample)
         return is_mixed, gap * typical <= 0, abs(gap - typical)
 
-    left, right = min(((a, b) for a in sides[0] for b in sides[1]), key=oddness)
+    left, right = min(((a, b) for a in sides[0] for b in sides[1]), key=mismatch)
     return Pair(candidate, task, (left[0], right[0]), (left[1], right[1]))
 
 

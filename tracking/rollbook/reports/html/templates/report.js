@@ -1,5 +1,5 @@
 "use strict";
-// The page is whole without this script, which only sorts, filters and follows links.
+// The page is complete without this script, which only sorts, filters and follows links.
 const list = document.querySelector(".list");
 const items = [...document.querySelectorAll(".item")];
 const filter = document.getElementById("filter");

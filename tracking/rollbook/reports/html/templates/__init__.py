@@ -1,1 +1,0 @@
-"""The Jinja templates, style and script of the reports."""
