@@ -37,7 +37,7 @@ def reward_histogram(reward: Floats, success: Floats, edges: Floats, keys: Keys)
         counts = np.histogram(reward[chosen & ~np.isnan(reward)], edges)[0]
         if counts.any():
             look = {"color": _RESULTS[name].colour, "hatch": "///" if name == "failed" else None}
-            style.draw_histogram(axes, edges, counts, keys, bottom=bottom, label=name, **look)
+            style.draw_histogram(axes, edges, counts, keys, bottom, label=name, **look)
         bottom = bottom + counts
     axes.set(xlabel="total reward", ylabel="episodes", ylim=(0, bottom.max() * 1.05))
     axes.yaxis.set_major_locator(style.round_ticks(5, integer=True))
@@ -86,6 +86,7 @@ def task_scatter(
 
 def term_bars(rows: Sequence[Row], quantity: str) -> Figure:
     figure, [axes] = style.panels(height=0.75 + 0.25 * max(len(rows), 3))
+    axes.use_sticky_edges = False
     value, low, high = style.columns(row.estimate for row in rows)
     places, links = range(len(rows)), [f"#{row.key}" for row in rows]
     bars = axes.barh(places, np.nan_to_num(value), 0.7, color=np.where(value < 0, VERMILLION, BLUE))
@@ -98,7 +99,6 @@ def term_bars(rows: Sequence[Row], quantity: str) -> Figure:
     values.set_ticks(places, [number(row.estimate.value, signed=True) for row in rows])
     values.tick_params(length=0, labelsize=8, labelcolor=GREY)
     values.spines[:].set_visible(False)
-    axes.use_sticky_edges = False
     return figure
 
 

@@ -94,7 +94,7 @@ def name_panel(axes: Axes, text: str, **options: Any) -> None:
 
 def legend_above(axes: Axes, *entries: Any, **options: Any) -> None:
     """Framed by default, so that its marks are not taken for data."""
-    place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0, "ncols": 3}
+    place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0.2, "ncols": 3}
     text = {"fontsize": 8.5, "handletextpad": 0.1, "labelspacing": 0.1, "columnspacing": 0.8}
     axes.legend(*entries, **place | text | options)
 
@@ -125,10 +125,14 @@ def draw_intervals(
     draw_points(axes, value, y, look, keys, s=44, zorder=3, label=name)
 
 
-def draw_histogram(axes: Axes, edges: Floats, heights: Floats, keys: Keys, **options: Any) -> None:
-    bars = axes.bar(edges[:-1], heights, np.diff(edges), align="edge", edgecolor="white", **options)
-    for bar, key, height in zip(bars, keys, heights, strict=True):
-        bar.set(url=f"#{key}", visible=height > 0)
+def draw_histogram(
+    axes: Axes, edges: Floats, heights: Floats, keys: Keys, bottom: ArrayLike = 0, **options: Any
+) -> None:
+    filled = np.flatnonzero(heights)
+    bars = np.array([edges[:-1], heights, np.diff(edges), np.broadcast_to(bottom, heights.shape)])
+    drawn = axes.bar(*bars[:, filled], align="edge", edgecolor="white", **options)
+    for bar, index in zip(drawn, filled.tolist(), strict=True):
+        bar.set_url(f"#{keys[index]}")
 
 
 @np.errstate(all="ignore")
