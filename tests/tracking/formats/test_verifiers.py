@@ -1,6 +1,7 @@
 """The fields of verifiers' files that are easily misread."""
 
 import json
+import lzma
 
 import pytest
 
@@ -134,3 +135,10 @@ def test_a_user_who_outlived_the_policy_is_no_success_and_mixed_agents_are_named
     rival = TRACE | {"agent": {"name": "rival"}}
     [warning] = Read(write("file", lines(LINE | {"traces": [TRACE, rival]}))).warnings
     assert "several agents (agent, rival)" in warning
+
+
+def test_compressed_results_in_a_folder_are_found_with_their_metadata():
+    for name in ("results.jsonl", "metadata.json"):
+        write(f"out/{name}.xz", lzma.compress((TOOLS / "verifiers-0.3" / name).read_bytes()))
+    [compressed], [plain] = bring("out"), bring(TOOLS / "verifiers-0.3", home="other")
+    assert (compressed.run_id, compressed.run.label) == (plain.run_id, plain.run.label)

@@ -11,7 +11,8 @@ from pydantic import TypeAdapter
 from pydantic_core import PydanticSerializationError
 
 from rollbook.errors import InputError
-from rollbook.files.json_files import Placed, read_records
+from rollbook.files.json_files import read_records
+from rollbook.files.text import Placed
 from rollbook.formats import collector
 from rollbook.formats.shared.conversations import exchange
 from rollbook.formats.shared.export import Export

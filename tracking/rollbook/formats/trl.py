@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from rollbook.files import numerals, parquet
-from rollbook.files.json_files import Document, Placed, read_records
+from rollbook.files.json_files import Document, read_records
 from rollbook.files.tables import find_table
-from rollbook.files.text import DamagedError
+from rollbook.files.text import DamagedError, Placed
 from rollbook.formats.logs import Row, metrics_of, refuse_episode_rows
 from rollbook.formats.shared.conversations import exchange
 from rollbook.formats.shared.source import (

@@ -10,10 +10,10 @@ from typing import Any
 
 from rollbook.analysis.summary import TERM_PREFIX
 from rollbook.files.json_files import read_records
+from rollbook.files.text import COMPRESSION_SUFFIXES
 from rollbook.formats.hashing import short_id
 from rollbook.formats.shared import conversations
 from rollbook.formats.shared.source import (
-    COMPRESSED,
     IMPORTED,
     Draft,
     Parts,
@@ -60,8 +60,8 @@ def _label(env: Any, model: Any) -> str | None:
 
 def read_results(source: Source) -> Parts:
     metadata: dict[str, Any] = {}
-    candidates = (source.path.with_name(f"metadata.json{ending}") for ending in ("", *COMPRESSED))
-    if path := next(filter(Path.is_file, candidates), None):
+    names = (f"metadata.json{suffix}" for suffix in ("", *COMPRESSION_SUFFIXES))
+    if path := next(filter(Path.is_file, map(source.path.with_name, names)), None):
         beside = document(path)
         source.damaged(beside.damage)
         metadata, source.files = beside.members, [source.path, path]

@@ -12,9 +12,9 @@ from rollbook.errors import InputError
 from rollbook.files import archives, parquet
 from rollbook.files.json_files import read_records
 from rollbook.files.tables import find_table
-from rollbook.files.text import DamagedError, check_gzip, open_text
+from rollbook.files.text import DamagedError, check_gzip, open_text, uncompressed_name
 from rollbook.formats import CSV_LOG, EVIDENCE, FORMATS, TRL, Format, evidence_folder, trl
-from rollbook.formats.shared.source import Preview, Source, uncompressed
+from rollbook.formats.shared.source import Preview, Source
 
 # Within a folder only these are opened, and not weights, images or code.
 _EXTENSIONS = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".eval", ".parquet"}
@@ -113,7 +113,7 @@ def _visible(folder: Path, names: Iterable[str]) -> Iterator[Path]:
 
 
 def _is_data(path: Path) -> bool:
-    return uncompressed(Path(path.name.lower())).suffix in _EXTENSIONS and path.is_file()
+    return Path(uncompressed_name(path)).suffix.lower() in _EXTENSIONS and path.is_file()
 
 
 def _detect(source: Source) -> Format:

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rollbook.files.archives import Archive, is_archive, open_archive
-from rollbook.files.json_files import Placed
-from rollbook.files.text import DamagedError
+from rollbook.files.text import DamagedError, Placed
 from rollbook.formats.inspect import scores
 from rollbook.formats.inspect.turns import read_turns, with_attachments
 from rollbook.formats.shared.source import IMPORTED, Draft, Parts, Preview, Source, readable

@@ -13,15 +13,14 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from rollbook.errors import InputError, RollbookError
-from rollbook.files.json_files import Document, Placed, TornError, read_document
-from rollbook.files.text import DamagedError
+from rollbook.files.json_files import Document, read_document
+from rollbook.files.text import DamagedError, Placed, TornError, uncompressed_name
 from rollbook.formats.shared.values import as_object, is_number
 from rollbook.records.episode import Episode, describe_invalid
 from rollbook.records.run import Metric, Run
 
 IMPORTED = "import"
 """The kind of a run whose file does not say how it was made."""
-COMPRESSED = (".gz",)
 
 T = TypeVar("T")
 _LONG_LISTS = ("episodes", "seeds", "samples", "reductions", "log_history")
@@ -86,7 +85,7 @@ class Source:
     def name(self) -> str:
         """The default label: the name without extensions, after its folder's if it is shared."""
         path = self.path.absolute() if self.path.name not in ("", "..") else self.path.resolve()
-        name = path.name if path.is_dir() else uncompressed(path).stem
+        name = path.name if path.is_dir() else Path(uncompressed_name(path)).stem
         return f"{path.parent.name}-{name}" if self.is_name_shared else name
 
     @cached_property
@@ -130,10 +129,6 @@ class Source:
 
 def document(path: Path) -> Document:
     return read_document(path, _LONG_LISTS)
-
-
-def uncompressed(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix in COMPRESSED else path
 
 
 def readable(records: Iterable[Placed]) -> Iterator[dict[str, Any]]:
