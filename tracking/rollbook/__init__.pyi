@@ -21,6 +21,7 @@ from .rollout.environment import Transition as Transition
 from .rollout.json_search import find_json as find_json
 from .rollout.policies.base import flat_prompt as flat_prompt
 from .runs.active import start_run as start_run
+from .subprocesses import Subprocess as Subprocess
 from .training.active import start_training as start_training
 from .training.command import train as train
 from .training.trl.inputs import grpo_inputs as grpo_inputs
