@@ -53,8 +53,8 @@ class Bench:
 
     def evaluate(self, label: str, *options: str) -> subprocess.Popen[bytes]:
         (self.folder / "stderr").write_text("")
-        game = ("--env", "collider", "--policy", "random", "--seeds", f"0-{self.episodes - 1}")
-        return self.start("evaluate", *game, "--label", label, *options)
+        rollout = ("--env", "collider", "--policy", "random", "--seeds", f"0-{self.episodes - 1}")
+        return self.start("evaluate", *rollout, "--label", label, *options)
 
     def wait_for(self, process: subprocess.Popen[bytes], label: str, share: float) -> None:
         """Until that share of the episodes is stored."""
@@ -84,20 +84,20 @@ class Bench:
         print(
             f"{label}: exit {code}, {len(found)} episodes, {len(set(local) - set(found))} lost or "
             f"changed, {len(found) - len(set(found))} doubled, "
-            f"{self.errors().count('runs again')} played again. {note}",
+            f"{self.errors().count('retrying seed')} retried. {note}",
             flush=True,
         )
         return found == local
 
 
 def _kill_nodes(bench: Bench, cluster: Any, node: int, kills: int) -> bool:
-    """Each kill waits for a worker on the new node, and then for a random moment."""
-    moments = random.Random(0)
+    """Each kill waits for a worker on the new node, and then for a random delay."""
+    delays = random.Random(0)
     process = bench.evaluate("nodes-killed", "--ray", cluster.address)
     done = 0
     while done < kills and process.poll() is None:
-        if any("Player.play" in _title(child) for child in psutil.Process(node).children()):
-            time.sleep(moments.uniform(0, 0.5))
+        if any("Worker.run" in _title(child) for child in psutil.Process(node).children()):
+            time.sleep(delays.uniform(0, 0.5))
             cluster.kill_node(node)
             done += process.poll() is None
             node = cluster.add_node()

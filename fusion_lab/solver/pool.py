@@ -1,19 +1,21 @@
-"""Each distinct design solved once, on all cores."""
+"""A pool of VMEC++ processes that solves each distinct design once."""
 
 import atexit
-import functools
 import os
 import queue
 import threading
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, cast
 
 from fusion_lab.models import Design, Evaluation
 from fusion_lab.solver.cache import DesignCache, cache_root
-from fusion_lab.solver.process import SolverCrashError, SolverProcess
 from fusion_lab.solver.settings import solver_version
-from rollbook import require_extra
+from rollbook import RollbookError, Subprocess, require_extra
+
+# There is one process for each core, so no library may start threads of its own.
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"}
 
 
 class Solver(Protocol):
@@ -22,23 +24,22 @@ class Solver(Protocol):
     def evaluate(self, design: Design) -> Evaluation: ...
 
     def prefetch(self, design: Design) -> object:
-        """Start on a design that will be asked for soon."""
+        """Start solving a design that will be needed soon."""
 
 
 class SolverPool:
-    """Processes are started only as cache misses need them, up to one a core."""
+    """Processes are started only as cache misses need them, up to one for each core."""
 
     def __init__(self, cache_folder: Path, processes: int | None = None) -> None:
         require_extra("vmecpp", "fusion", "the stellarator")
         self.version = solver_version()
         self._cache = DesignCache(cache_folder / "stellarator" / self.version)
+        self._max_processes = processes or _usable_cores()
         self._lock = threading.Lock()
-        self._answers: dict[Design, Future[Evaluation]] = {}
-        self._waiting: queue.SimpleQueue[Design | None] = queue.SimpleQueue()
-        self._processes: list[SolverProcess | None] = [None] * (processes or _usable_cores())
-        self._threads = 0
+        self._results: dict[Design, Future[Evaluation]] = {}
+        self._queue: queue.SimpleQueue[Design | None] = queue.SimpleQueue()
+        self._processes: list[Subprocess] = []
         self._unsolved = 0
-        self._closed = False
 
     def evaluate(self, design: Design) -> Evaluation:
         return self.prefetch(design).result()
@@ -46,62 +47,51 @@ class SolverPool:
     def prefetch(self, design: Design) -> Future[Evaluation]:
         design = design.rounded()
         with self._lock:
-            if design not in self._answers:
-                self._answers[design] = Future()
+            if design not in self._results:
+                result: Future[Evaluation] = Future()
                 if cached := self._cache.read(design):
-                    self._answers[design].set_result(cached)
+                    result.set_result(cached)
                 else:
                     self._enqueue(design)
-            return self._answers[design]
+                self._results[design] = result
+            return self._results[design]
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-        for slot in range(self._threads):
-            self._waiting.put(None)
-            self._stop(slot)
+        for process in self._processes:
+            self._queue.put(None)
+            process.close()
 
     def _enqueue(self, design: Design) -> None:
-        self._waiting.put(design)
-        self._unsolved += 1
-        if self._threads < min(self._unsolved, len(self._processes)):
+        if len(self._processes) < min(self._unsolved + 1, self._max_processes):
+            process = Subprocess("fusion_lab.solver.vmec", env=os.environ | _ONE_THREAD)
+            self._processes.append(process)
             # Not a ThreadPoolExecutor, which would finish its whole queue after Ctrl-C.
-            threading.Thread(target=self._serve, args=[self._threads], daemon=True).start()
-            self._threads += 1
+            threading.Thread(target=self._work, args=[process], daemon=True).start()
+        self._queue.put(design)
+        self._unsolved += 1
 
-    def _serve(self, slot: int) -> None:
-        while design := self._waiting.get():
-            answer = self._answers[design]
+    def _work(self, process: Subprocess) -> None:
+        while design := self._queue.get():
             try:
-                evaluation = self._cache.read_or_solve(design, functools.partial(self._solve, slot))
+                evaluation = self._cache.read_or_solve(design, partial(_solve, process))
             except Exception as error:
                 with self._lock:
-                    del self._answers[design]  # so that the next episode tries again
                     self._unsolved -= 1
-                answer.set_exception(error)
+                    self._results.pop(design).set_exception(error)  # the next episode tries again
             else:
                 with self._lock:
                     self._unsolved -= 1
-                answer.set_result(evaluation)
+                    self._results[design].set_result(evaluation)
 
-    def _solve(self, slot: int, design: Design, retries: int = 1) -> Evaluation:
-        with self._lock:
-            if self._closed:
-                raise SolverCrashError("the solver has been shut down")
-            process = self._processes[slot] = self._processes[slot] or SolverProcess()
+
+def _solve(process: Subprocess, design: Design) -> Evaluation:
+    """A crash says nothing about the design, so it is retried once, and never cached."""
+    for _ in range(2):
         try:
-            return process.solve(design)
-        except SolverCrashError:
-            self._stop(slot)
-            if not retries:
-                raise
-        return self._solve(slot, design, retries - 1)
-
-    def _stop(self, slot: int) -> None:
-        with self._lock:
-            process, self._processes[slot] = self._processes[slot], None
-        if process:
-            process.close()
+            return cast(Evaluation, process.call("solve", design))
+        except Exception as error:
+            reason = str(error) or type(error).__name__
+    raise RollbookError(f"the solver crashed on {tuple(design)} ({reason})")
 
 
 def _usable_cores() -> int:

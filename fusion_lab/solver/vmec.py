@@ -1,9 +1,6 @@
-"""One solve. Run as a program, this is a solver process: designs in, evaluations out."""
+"""One VMEC++ solve. The pool calls it in a subprocess, since the C++ core can crash."""
 
-import json
-import os
-import sys
-from dataclasses import asdict, astuple
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -37,7 +34,7 @@ def solve(design: Design, settings: dict[str, Any] = SETTINGS) -> Evaluation:
             edge_iota_over_nfp=float(wout.iotaf[-1] / FIELD_PERIODS),
             vacuum_well=geometry.vacuum_well(wout.gmnc[0, 1:]),
         )
-    except (RuntimeError, ValueError) as error:  # anything else is the machine's fault: a crash
+    except (RuntimeError, ValueError) as error:  # any other error is not the design's fault
         return Evaluation(failure_reason=" ".join(str(error).split()) or type(error).__name__)
     if not np.isfinite(astuple(evaluation)[:-1]).all():
         return Evaluation(failure_reason="the solver's result is not finite")
@@ -49,15 +46,3 @@ def _dense(coefficients: dict[tuple[int, int], float], settings: dict[str, Any])
     for (m, n), value in coefficients.items():
         table[m, settings["ntor"] + n] = value
     return table
-
-
-def main() -> None:
-    # The C++ core may print, so answers get a descriptor of their own.
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    for line in sys.stdin:
-        print(json.dumps(asdict(solve(Design(*json.loads(line))))), file=answers, flush=True)
-
-
-if __name__ == "__main__":
-    main()

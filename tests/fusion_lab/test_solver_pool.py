@@ -11,8 +11,9 @@ from fusion_lab.models import Design
 from fusion_lab.solver import settings
 from fusion_lab.solver.cache import DesignCache
 from fusion_lab.solver.pool import SolverPool, shared_solver
-from fusion_lab.solver.process import SolverProcess
-from rollbook import evaluate
+from rollbook import Subprocess, evaluate
+
+pytestmark = pytest.mark.slow
 
 START = Design(3.6, 1.4, 1.5, 0.55)
 OTHER = Design(3.4, 1.4, 1.6, 0.55)
@@ -28,19 +29,19 @@ def pool(tmp_path):
 @pytest.fixture
 def solves(monkeypatch):
     """The designs that reach a real solver process."""
-    seen, solve = [], SolverProcess.solve
-    monkeypatch.setattr(SolverProcess, "solve", lambda *a: seen.append(a[1]) or solve(*a))
+    seen, call = [], Subprocess.call
+    monkeypatch.setattr(Subprocess, "call", lambda *a: seen.append(a[2]) or call(*a))
     return seen
 
 
 @contextmanager
 def killing_new_solvers(limit):
     """Kill the solver processes that this process starts, up to a number of them."""
-    spared, killed, stop = set(psutil.Process().children()), [], threading.Event()
+    existing, killed, stop = set(psutil.Process().children()), [], threading.Event()
 
     def watch():
         while len(killed) < limit and not stop.wait(0.02):
-            for child in set(psutil.Process().children()) - spared - set(killed):
+            for child in set(psutil.Process().children()) - existing - set(killed):
                 with suppress(psutil.Error):
                     if "fusion_lab.solver.vmec" in child.cmdline():
                         child.kill()
@@ -90,7 +91,7 @@ assert cache.read_or_solve(Design(1, 2, 3, 4), slow).max_elongation == 7
 
 
 @pytest.mark.parametrize("damage", [b"", b'{"max_elo', b"{}", b"[1]", b"\xff\xfe\x00"])
-def test_a_damaged_cache_entry_is_not_believed(tmp_path, damage):
+def test_a_damaged_cache_entry_is_solved_again(tmp_path, damage):
     cache, real = DesignCache(tmp_path), shared_solver().evaluate
     expected = cache.read_or_solve(START, real)
     [entry] = tmp_path.glob("*.json")

@@ -134,7 +134,9 @@ class Subprocess:
             self._stop()
             self._child = _Child(self._title, self._env)
             self._child.send(self._setup)
-        if self._is_closed or not self._child:  # checked last, since `close` does not wait to set it
+        if (
+            self._is_closed or not self._child
+        ):  # checked last, since `close` does not wait to set it
             raise ChildProcessError("the subprocess is closed")
         return self._child
 
@@ -250,7 +252,10 @@ def _serve() -> None:
     while request := parent.requests.get():
         reply: tuple[_Kind, bytes]
         try:
-            method, args = getattr(load_target(), request.method), pickle.loads(request.pickled_args)
+            method, args = (
+                getattr(load_target(), request.method),
+                pickle.loads(request.pickled_args),
+            )
             if request.timeout is not None:
                 parent.send("started")
                 # A call that holds the GIL keeps `_read` from noticing that the parent has died.

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from rollbook import evaluate
-from rollbook.errors import InputError
+from rollbook.errors import InputError, RollbookError
 from rollbook.rollout.ray_workers import check_address, run_on_ray
 from rollbook.rollout.settings import RolloutSettings
 from tests import programs
@@ -48,8 +48,8 @@ def cluster(shared_cluster, monkeypatch):
     return shared_cluster
 
 
-def play(address, env, policy, seeds, keep, command=None, directory=None):
-    settings = RolloutSettings(seeds=list(seeds), mode="turns")
+def run(address, env, policy, seeds, keep, command=None, directory=None, workers=None):
+    settings = RolloutSettings(seeds=list(seeds), mode="turns", workers=workers)
     jobs = enumerate(settings.specs())
     run_on_ray(address, env, policy, command, settings, jobs, keep, directory=directory)
 
@@ -66,22 +66,23 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_two_nodes_give_the_local_episodes_though_one_is_killed(cluster, caplog):
     Path("own_levels.py").write_text(OWN_MODULE)
-    Path("tracking.py").write_text("raise SystemExit('a module of the user, never named')")
+    Path("rollbook.py").write_text("raise SystemExit('a module of the user, never named')")
     doomed = cluster.add_node()
 
     def policy(messages, seed):
         if (
             os.getppid() == doomed
-            and Path("played").exists()
-            and seed != int(Path("played").read_text())
+            and Path("seen").exists()
+            and seed != int(Path("seen").read_text())
         ):
             Path("stuck").touch()
             time.sleep(600)
         if os.getppid() == doomed:
-            Path("played").write_text(str(seed))
-        else:  # or the head might play them all
+            Path("seen").write_text(str(seed))
+        else:  # or the head might run them all
             wait_for(Path("stuck").exists)
         return add_one(messages)
 
@@ -92,7 +93,7 @@ def test_two_nodes_give_the_local_episodes_though_one_is_killed(cluster, caplog)
     killer = threading.Thread(target=kill, daemon=True)
     killer.start()
     handler = signal.getsignal(signal.SIGTERM)
-    options = {"seeds": "0-149", "samples": 2, "mlflow": False}  # more than are sent at once
+    options = {"seeds": "0-149", "samples": 2, "mlflow": False}
     found = evaluate("own_levels:Fragile", policy, ray=cluster.address, **options)
     killer.join()
 
@@ -100,48 +101,88 @@ def test_two_nodes_give_the_local_episodes_though_one_is_killed(cluster, caplog)
     assert without_times(found) == without_times(expected)
     counts = [found.summary.count(name) for name in ("episode_count", "error_episode_count")]
     assert counts == [300, 2]
-    assert caplog.text.count("runs again") == 1
+    assert caplog.text.count("retrying seed") == 1
     assert signal.getsignal(signal.SIGTERM) == handler
 
 
-def test_an_episode_that_kills_every_worker_is_an_error_and_the_rest_go_on(cluster):
+@pytest.mark.slow
+def test_an_episode_that_kills_every_worker_is_an_error_and_the_rest_continue(cluster):
     def policy(messages, seed):
         return os._exit(1) if seed == 0 else add_one(messages)
 
     found = []
-    play(cluster.address, Counter, policy, [0, 1], found.extend)
+    run(cluster.address, Counter, policy, [0, 1], found.extend)
     assert [(position, episode.error) for position, episode in found] == [
-        (0, "its Ray worker died each of 3 times: see Ray's logs"),
+        (0, "its Ray worker died in all 3 attempts: see Ray's logs"),
         (1, None),
     ]
 
 
+@pytest.mark.slow
 def test_a_module_that_a_node_lacks_stops_the_run_and_is_named(cluster, tmp_path):
     Path("only_here.py").write_text(OWN_MODULE)
     sys.path.append(str(tmp_path))
     module = importlib.import_module("only_here")
     Path("only_here.py").unlink()
     with pytest.raises(InputError, match=r"on the Ray node .*'only_here'.*every node needs"):
-        play(cluster.address, module.Fragile, add_one, [0], pytest.fail)
+        run(cluster.address, module.Fragile, add_one, [0], pytest.fail)
 
 
-def test_a_failure_to_store_stops_the_run_and_the_command_under_way(cluster, tmp_path):
-    began_in = tmp_path / "elsewhere"
-    began_in.mkdir()
-    (began_in / "answer").write_text('{"add": 9}')
-    command = 'if [ "$ROLLBOOK_SEED" = 1 ]; then echo $$ > pid; exec sleep 600; fi; cat answer'
-    pid = began_in / "pid"
+HANGS_ON_SEED_1 = """
+if [ "$ROLLBOOK_SEED" = 1 ]; then echo $$ > pid; exec sleep 600; fi
+until [ -s pid ]; do sleep 0.1; done; cat answer
+"""
+
+
+@pytest.fixture
+def two_nodes(cluster):
+    node = cluster.add_node()
+    yield cluster
+    cluster.kill_node(node)
+
+
+@pytest.mark.slow
+def test_a_failure_to_store_stops_the_run_and_the_command_in_progress(two_nodes, tmp_path):
+    folder = tmp_path / "elsewhere"
+    folder.mkdir()
+    (folder / "answer").write_text('{"add": 9}')
 
     def keep(batch):
         assert [(position, episode.steps[0].action) for position, episode in batch] == [
             (0, {"add": 9})
         ]
-        wait_for(lambda: pid.exists() and pid.read_text())
         raise OSError("the disk is full")
 
     with pytest.raises(OSError, match="disk is full"):
-        play(cluster.address, Counter, None, range(5), keep, command, began_in)
-    wait_for(lambda: not psutil.pid_exists(int(pid.read_text())))
+        run(two_nodes.address, Counter, None, range(5), keep, HANGS_ON_SEED_1, folder, workers=2)
+    wait_for(lambda: not psutil.pid_exists(int((folder / "pid").read_text())))
+
+
+@pytest.mark.slow
+def test_an_episode_starts_only_after_the_one_before_is_stored(cluster):
+    def policy(messages, seed):
+        Path(f"started-{seed}").touch()
+        return add_one(messages)
+
+    def keep(batch):
+        time.sleep(0.3)
+        started.append(len(list(Path().glob("started-*"))))
+
+    started = []
+    run(cluster.address, Counter, policy, range(3), keep, workers=1)
+    assert started == [1, 2, 3]
+
+
+@pytest.mark.slow
+def test_a_driver_that_dies_between_calls_stops_the_run(cluster):
+    def keep(batch):
+        for child in psutil.Process().children():
+            if "rollbook.rollout.ray_driver:Driver" in child.cmdline():
+                child.kill()
+        time.sleep(0.5)
+
+    with pytest.raises(RollbookError, match="lost the Ray cluster"):
+        run(cluster.address, Counter, add_one, range(3), keep, workers=1)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +192,7 @@ def test_a_failure_to_store_stops_the_run_and_the_command_under_way(cluster, tmp
 def test_no_address_starts_a_cluster(address, monkeypatch):
     programs.require_module("ray")
     monkeypatch.setenv("RAY_ADDRESS", "local")
-    with pytest.raises(InputError, match="Rollbook starts none"):
+    with pytest.raises(InputError, match="Rollbook does not start one"):
         check_address(address)
 
 
@@ -162,7 +203,7 @@ def test_an_address_where_nothing_listens_is_refused(scheme):
         closed.bind(("127.0.0.1", 0))
         address = f"{scheme}127.0.0.1:{closed.getsockname()[1]}"
         with pytest.raises(InputError, match=f"no Ray cluster answers at {address}"):
-            play(address, Counter, add_one, [0], pytest.fail)
+            run(address, Counter, add_one, [0], pytest.fail)
 
 
 def test_what_cannot_be_sent_is_refused_before_joining():
@@ -171,4 +212,4 @@ def test_what_cannot_be_sent_is_refused_before_joining():
     with socket.create_server(("127.0.0.1", 0)) as open_port:
         address = f"127.0.0.1:{open_port.getsockname()[1]}"
         with pytest.raises(InputError, match=r"cannot be sent to Ray.*module:name"):
-            play(address, Counter, lambda messages: str(lock), [0], pytest.fail)
+            run(address, Counter, lambda messages: str(lock), [0], pytest.fail)

@@ -1,91 +1,91 @@
-"""MLflow, reached through a process of its own.
+"""The MLflow client, run in a subprocess.
 
-There its seconds of start-up overlap with the rollout, its global state stays apart from the
-caller's, and a failure of any kind is only an answer that does not come.
+There, MLflow's slow import overlaps with the rollout, its global state stays separate from the
+caller's, and the watchdog can end it when a server hangs.
 """
 
-import json
-import subprocess
+import gc
+import os
 import sys
-import tempfile
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
-from rollbook.errors import RollbookError
+from rollbook.errors import RollbookError, first_line
 from rollbook.publish.local import mlflow_environment
 from rollbook.publish.messages import Destination, Publication, Published
 from rollbook.redaction import redact
 from rollbook.settings import Home
+from rollbook.subprocesses import Subprocess
 
-_REST_S = 120
+if TYPE_CHECKING:
+    from rollbook.publish.client import Experiment
+
+_DATABASE_CREATION_S = 180
+"""How long to wait for another process that is creating MLflow's tables."""
+_BACKOFF_S = 120
 _hangs: dict[tuple[Path, str | None], tuple[float, str]] = {}
-"""Until when to leave an MLflow alone, and why: a command of many runs waits for it only once."""
+"""Until when to skip an MLflow that hung, and why, so that a command waits for it only once."""
 
 
 class PublishError(RollbookError):
-    """MLflow could not be reached, or refused. The store is not affected."""
+    """MLflow could not be reached, or rejected a request. The store is not affected."""
 
 
 class Publisher:
-    """Any thread may use it. After a hang its process is started again, but not at once."""
-
-    _is_connected: bool
+    """Thread-safe. After a hang, requests fail at once for two minutes."""
 
     def __init__(self, home: Home) -> None:
-        """Begin to load MLflow. Nothing is touched until `connect` or a request."""
+        """Start importing MLflow. Nothing is read or written until `connect` or a request."""
         self._home = home
-        self._place = (home.path, home.tracking_uri)
-        self._is_closed = False
-        self._turn = threading.RLock()
-        self._start()
+        self._key = (home.path, home.tracking_uri)
+        self._is_connected = self._is_closed = False
+        self._lock = threading.Lock()
+        destination = Destination(
+            home=str(home.path), tracking_uri=home.tracking_uri, experiment=home.experiment
+        )
+        # With MLflow's default retries, a dead server blocks one call for four minutes.
+        env = mlflow_environment(MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
+        self._process = Subprocess(f"{__name__}:_Client", destination, env=env)
 
     def connect(self) -> None:
-        """Have the database and the experiment opened or made, without waiting for it."""
-        with self._turn:
-            if not self._is_connected:
-                self._is_connected = True
-                home = self._home
-                home.create()
-                destination = Destination(
-                    home=str(home.path), tracking_uri=home.tracking_uri, experiment=home.experiment
-                )
-                self._send("connect", destination)
+        """Open or create the database and the experiment, in the background."""
+        if not self._is_connected:
+            self._home.create()
+            self._is_connected = True
+            self._send("experiment_id")
 
     def forget_hang(self) -> None:
-        """Ask MLflow even if it hung a moment ago."""
-        _hangs.pop(self._place, None)
+        """Contact MLflow even if it hung a moment ago."""
+        _hangs.pop(self._key, None)
 
     def experiment_id(self) -> str:
-        return cast(str, self._ask("experiment_id"))
+        return cast(str, self._call("experiment_id"))
 
     def published(self) -> dict[str, Published]:
-        return cast(dict[str, Published], self._ask("published"))
+        return cast(dict[str, Published], self._call("published"))
 
     def publish(self, publication: Publication) -> str:
-        return cast(str, self._ask("publish", publication))
+        return cast(str, self._call("publish", publication))
 
     def attach(self, mlflow_run_id: str, file: Path, folder: str) -> None:
-        """Add a file to a run's artifacts, in place of any of the same name."""
-        self._ask("attach", mlflow_run_id, str(file), folder)
+        """Add a file to a run's artifacts, replacing any of the same name."""
+        self._call("attach", mlflow_run_id, str(file), folder)
 
     def reopen(self, run_id: str) -> None:
-        """Have a run that goes on shown as running again, without waiting for it."""
-        with self._turn:
-            self.connect()
-            self._send("reopen", run_id)
+        """Mark a resumed run as running again, in the background."""
+        self.connect()
+        self._send("reopen", run_id)
 
     def delete(self, run_id: str) -> list[str]:
-        """Remove our run of this id, if it is there. Returns the URIs of artifacts that stay."""
-        return cast(list[str], self._ask("delete", run_id))
+        """Delete the run, if MLflow has it. Returns the URIs of artifacts that remain."""
+        return cast(list[str], self._call("delete", run_id))
 
     def close(self) -> None:
         self._is_closed = True
-        self._process.kill()  # which ends another thread's wait for an answer
-        with self._turn:
-            self._stop()
+        self._process.close()
 
     def __enter__(self) -> Self:
         return self
@@ -93,64 +93,71 @@ class Publisher:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self) -> None:
-        self._is_connected = False
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rollbook.publish.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            # With MLflow's own defaults a dead server holds up one call for four minutes.
-            env=mlflow_environment(MLFLOW_HTTP_REQUEST_MAX_RETRIES="0"),
-            start_new_session=True,
-        )
+    def _send(self, method: str, *args: Any) -> None:
+        with suppress(ChildProcessError):  # it is closed
+            self._process.send("request", method, *args)
 
-    def _stop(self) -> None:
-        with suppress(BrokenPipeError), self._process:
-            self._process.kill()
-            self._process.wait()
-        self._log.close()
-
-    def _send(self, call: str, *arguments: Any) -> None:
-        requests = cast(IO[bytes], self._process.stdin)
-        with suppress(BrokenPipeError):  # the missing answer reports it
-            requests.write(json.dumps([call, arguments]).encode() + b"\n")
-            requests.flush()
-
-    def _ask(self, call: str, *arguments: Any) -> Any:
-        with self._turn:
-            answer = self._refusal() or self._exchange(call, arguments)
-        if "error" in answer:
-            where = self._home.tracking_uri or self._home.path
-            raise PublishError(redact(f"MLflow at {where} failed ({answer['error']})"))
-        return answer["result"]
-
-    def _refusal(self) -> dict[str, Any] | None:
-        until, reason = _hangs.get(self._place, (0.0, ""))
-        if self._is_closed:
-            return {"error": "publishing was stopped"}
-        return {"error": reason} if time.monotonic() < until else None
-
-    def _exchange(self, call: str, arguments: tuple[Any, ...]) -> dict[str, Any]:
-        if self._process.poll() is not None:
-            self._stop()
-            self._start()
-        try:
+    def _call(self, method: str, *args: Any) -> Any:
+        with self._lock:  # so that a thread that queued behind a hang does not wait again
+            until, reason = _hangs.get(self._key, (0.0, ""))
+            if time.monotonic() < until:
+                raise self._error(reason)
             self.connect()
-            self._send(call, *arguments)
-            line = cast(IO[bytes], self._process.stdout).readline()
-        except BaseException:  # its late answer must not be taken for that to the next request
-            self._stop()
-            raise
-        if line.endswith(b"\n"):
-            return cast(dict[str, Any], json.loads(line))
-        reason = self._last_words()
-        self._stop()
-        if not self._is_closed:
-            _hangs[self._place] = (time.monotonic() + _REST_S, reason)
-        return {"error": reason}
+            try:
+                return self._process.call("request", method, *args)
+            except ChildProcessError as error:
+                if self._is_closed:
+                    raise self._error("publishing was stopped") from None
+                reason = str(error).removeprefix("exit status 1: ")  # the watchdog's message
+                _hangs[self._key] = (time.monotonic() + _BACKOFF_S, reason)
+                raise self._error(reason) from None
+            except Exception as error:
+                raise self._error(first_line(error)) from None
 
-    def _last_words(self) -> str:
-        self._log.seek(0)
-        return self._log.read().decode(errors="replace").strip().rpartition("\n")[2] or "it died"
+    def _error(self, reason: str) -> PublishError:
+        where = self._home.tracking_uri or self._home.path
+        return PublishError(redact(f"MLflow at {where} failed ({reason})"))
+
+
+class _Client:
+    """Runs in the subprocess, and forwards requests to the `Experiment`."""
+
+    def __init__(self, destination: Destination) -> None:
+        # Importing MLflow creates a million objects and no garbage; collecting would only slow it.
+        gc.disable()
+        if not (uri := os.environ.get("MLFLOW_TRACKING_URI")):
+            # MLflow imports these if it can, which takes a second, but works without them. A
+            # plug-in for another server might need them, so they are hidden only for a local one.
+            sys.modules.update(dict.fromkeys(["pandas", "scipy"]))  # type: ignore[arg-type]
+        from rollbook.publish.client import is_server
+        from rollbook.publish.watchdog import Watchdog, take_over_timeout
+
+        self._destination = destination
+        self._watchdog = Watchdog(take_over_timeout(), is_server(uri))
+        self._experiment: Experiment | None = None
+
+    def request(self, method: str, *args: Any) -> Any:
+        try:
+            if self._experiment is None:  # also after a failure, which may have been hours ago
+                self._experiment = self._open_experiment()
+                gc.freeze()
+            with self._watchdog.watching():
+                return getattr(self._experiment, method)(*args)
+        except Exception as error:  # unpickling MLflow's own would import it in the parent
+            raise PublishError(first_line(error)) from None
+        finally:
+            gc.enable()
+
+    def _open_experiment(self) -> "Experiment":
+        from rollbook.publish.client import Experiment
+        from rollbook.publish.database import DatabaseBusyError
+
+        deadline = time.monotonic() + _DATABASE_CREATION_S
+        while True:
+            try:
+                with self._watchdog.watching():
+                    return Experiment(self._destination, self._watchdog)
+            except DatabaseBusyError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.25)

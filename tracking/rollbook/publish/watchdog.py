@@ -1,8 +1,8 @@
-"""Ending the publisher's process when MLflow hangs, but never while work is getting done.
+"""Ends the publisher's process when MLflow hangs, but not while it is making progress.
 
-A time-out for each request would not do: a server that trickles never trips it, and fifty slow
-answers add up. So the process has a few seconds in hand. Waiting spends them, and progress earns
-them back: a request begun, bytes sent, or time on the CPU.
+A time-out for each request is not enough: a server that sends a byte at a time never triggers it,
+and fifty slow responses add up. So the process has a time budget of a few seconds. Waiting uses it
+up, and progress refills it: a request started, bytes sent, or CPU time.
 """
 
 import os
@@ -16,26 +16,35 @@ from typing import Any
 
 from filelock import FileLock
 
-LIMIT_S = 8.0
-LIMIT_SETTING = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+_TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+_DEFAULT_LIMIT_S = 8.0
 _TICK_S = 0.1
 _REQUESTS_PER_LIMIT = 16
-_SLOWEST_UPLOAD = 50_000
-_SLOWEST_FILING = 10_000_000
-"""In bytes a second: a server may pass an upload on to its artifact store before it answers."""
-_METHODS = (b"GET ", b"POST ", b"PUT ", b"PATCH ", b"DELETE ", b"HEAD ")
+_MIN_UPLOAD_BYTES_PER_S = 50_000
+_MIN_STORAGE_BYTES_PER_S = 10_000_000
+"""A server may copy an upload to its artifact store before it responds."""
+_HTTP_METHODS = (b"GET ", b"POST ", b"PUT ", b"PATCH ", b"DELETE ", b"HEAD ")
+
+
+def take_over_timeout() -> float:
+    """Return the user's limit, and lift MLflow's own, which takes a large upload for a hang."""
+    limit = _DEFAULT_LIMIT_S
+    with suppress(KeyError, ValueError):
+        limit = max(float(os.environ[_TIMEOUT_VARIABLE]), 1)
+    os.environ[_TIMEOUT_VARIABLE] = "86400"
+    return limit
 
 
 class Watchdog:
     def __init__(self, limit_s: float, is_server: bool) -> None:
-        self._limit = self._in_hand = limit_s
-        # A database's answers cannot be counted from here, but each takes a little CPU.
-        self._cpu_worth = 2 if is_server else 100
+        self._limit = self._budget = limit_s
+        # A database's responses cannot be counted from here, but each takes a little CPU.
+        self._cpu_weight = 2 if is_server else 100
         self._request_bytes = 0
         self._is_armed = False
-        self._beacon: Path | None = None
+        self._heartbeat: Path | None = None
         self._has_lock = False
-        sys.addaudithook(self._hear)
+        sys.addaudithook(self._on_audit_event)
         threading.Thread(target=self._watch, daemon=True).start()
 
     @contextmanager
@@ -48,42 +57,43 @@ class Watchdog:
 
     @contextmanager
     def holding(self, lock: Path) -> Iterator[None]:
-        """Take turns with other publishers. Waiting for one that is getting on costs nothing."""
-        self._beacon = lock.with_suffix(".busy")
+        """Hold a lock that publishers share. Waiting is free while its holder makes progress."""
+        self._heartbeat = lock.with_suffix(".busy")
         try:
             with FileLock(lock).acquire(poll_interval=0.25):
                 self._has_lock = True
                 yield
         finally:
-            self._beacon, self._has_lock = None, False
+            self._heartbeat, self._has_lock = None, False
 
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "http.client.send" and isinstance(data := arguments[1], bytes):
-            if data.startswith(_METHODS):
+            if data.startswith(_HTTP_METHODS):
                 self._request_bytes = 0
-                self._earn(self._limit / _REQUESTS_PER_LIMIT)
+                self._add_time(self._limit / _REQUESTS_PER_LIMIT)
             self._request_bytes += len(data)
-            self._earn(len(data) / _SLOWEST_UPLOAD)
+            self._add_time(len(data) / _MIN_UPLOAD_BYTES_PER_S)
 
-    def _earn(self, seconds: float) -> None:
-        most = self._limit + self._request_bytes / _SLOWEST_FILING
-        self._in_hand = min(self._in_hand + seconds, most)
+    def _add_time(self, seconds: float) -> None:
+        most = self._limit + self._request_bytes / _MIN_STORAGE_BYTES_PER_S
+        self._budget = min(self._budget + seconds, most)
 
     def _watch(self) -> None:
-        worked, signalled = 0.0, 0
-        while self._in_hand > 0:
+        cpu_s, last_beat = 0.0, 0
+        while self._budget > 0:
             time.sleep(_TICK_S)
-            before, worked = worked, time.process_time() - time.thread_time()
-            # Ticks, and not the clock, so that a suspended or overloaded machine is no hang.
-            self._earn((worked - before) * self._cpu_worth - _TICK_S if self._is_armed else _TICK_S)
+            before, cpu_s = cpu_s, time.process_time() - time.thread_time()
+            # Count ticks, not clock time, so that a suspended or overloaded machine is no hang.
+            change = (cpu_s - before) * self._cpu_weight - _TICK_S
+            self._add_time(change if self._is_armed else _TICK_S)
             with suppress(OSError):
-                if (beacon := self._beacon) is None:
+                if (heartbeat := self._heartbeat) is None:
                     continue
                 if self._has_lock:
-                    if self._in_hand > 0.8 * self._limit:
-                        beacon.touch()
-                elif (stamp := beacon.stat().st_mtime_ns) != signalled:
-                    signalled, self._in_hand = stamp, self._limit
-        reason = f"it kept us waiting for {self._limit:g} s; raise {LIMIT_SETTING} if it is slow"
+                    if self._budget > 0.8 * self._limit:
+                        heartbeat.touch()
+                elif (beat := heartbeat.stat().st_mtime_ns) != last_beat:
+                    last_beat, self._budget = beat, self._limit
+        reason = f"no progress for {self._limit:g} s; if it is only slow, raise {_TIMEOUT_VARIABLE}"
         os.write(2, f"\n{reason}\n".encode())
         os._exit(1)

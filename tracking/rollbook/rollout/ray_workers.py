@@ -1,38 +1,91 @@
-"""Playing episodes on a Ray cluster that the user names.
+"""Running episodes on a Ray cluster that the user names.
 
-Ray's driver runs in a process of its own (`ray_driver`). Joining a cluster changes a process's
-signal handlers and logging, allows one cluster only, and ends the process if the cluster is lost.
-This way the caller keeps its own Ray connection, and lives to record what happened.
+Ray's driver (`ray_driver`) runs in a subprocess. Joining a cluster changes a process's signal
+handlers and logging, allows only one cluster, and ends the process if the cluster is lost. This way
+the caller keeps its own Ray connection, and survives to record what happened.
 """
 
-import logging
 import os
 import socket
-import subprocess
 import sys
+import sysconfig
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from itertools import islice
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from itertools import islice, takewhile
 from pathlib import Path
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from rollbook.errors import InputError, RollbookError, first_line, require_extra
 from rollbook.redaction import redact
-from rollbook.rollout.loading import EnvLike, PolicyLike
-from rollbook.rollout.ray_player import Assignment
+from rollbook.rollout.environment import Environment
+from rollbook.rollout.loading import EnvLike, PolicyLike, load_env
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.rollout.workers import Finished, Job
+from rollbook.subprocesses import Subprocess
 
 _CLIENT_PORT = 10001
 _CONNECT_S = 5
-_LEAVE_S = 15
-_JOBS_AT_ONCE = 256
+_JOIN_S = 20
+_JOIN_AS_CLIENT_S = 90  # the client server first starts a process for us
+_STOP_S = 15
+_OPENAI_VARIABLES = ("OPENAI_BASE_URL", "OPENAI_API_KEY")
+_DRIVER_VARIABLES = {
+    # With this, Ray does not aim a socket at a public DNS server to learn this machine's address.
+    # A driver is told its address by the node that it joins.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a call without a connection would start a cluster
+}
 
-log = logging.getLogger("rollbook")
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """Everything that a worker needs, in a form that it can unpickle without the user's modules."""
+
+    pickled: bytes = field(repr=False)
+    """The environment, policy and completion command as the user gave them."""
+    settings: RolloutSettings
+    versions: str
+    folder: str
+    module_path: tuple[list[str], list[str]]
+    """The caller's `sys.path`: the entries before the standard library, and the rest."""
+    variables: dict[str, str] = field(repr=False)
+
+    @classmethod
+    def of(
+        cls,
+        env: EnvLike,
+        policy: PolicyLike | None,
+        command: str | None,
+        settings: RolloutSettings,
+        folder: Path,
+    ) -> Self:
+        import cloudpickle  # type: ignore[import-untyped]
+
+        with load_env(env).open() as instance:
+            versions = describe_versions(instance)
+        try:
+            pickled = cloudpickle.dumps((env, policy, command))
+        except Exception as error:
+            raise InputError(
+                f"the environment or policy cannot be sent to Ray ({first_line(error)}): "
+                "name it as module:name"
+            ) from error
+        # These name the policy's server. No other variable leaves this machine.
+        is_served = isinstance(policy, str) and policy.startswith("openai:")
+        variables = {name: os.environ.get(name, "") for name in _OPENAI_VARIABLES if is_served}
+        first = list(takewhile(lambda entry: entry != sysconfig.get_path("stdlib"), sys.path))
+        module_path = (first, sys.path[len(first) :])
+        return cls(pickled, settings, versions, str(folder), module_path, variables)
+
+
+def describe_versions(env: Environment) -> str:
+    return f"Rollbook {version('rollbook')} with version {env.version} of the environment"
 
 
 def run_on_ray(
@@ -46,36 +99,33 @@ def run_on_ray(
     *,
     directory: Path | None = None,
 ) -> None:
-    """Play every job on the cluster, calling `keep` from one thread with each episode once.
+    """Run every job on the cluster, and pass each episode to `keep` once, from one thread.
 
-    `settings.workers` episodes are played at once, or else one for each of the cluster's CPUs.
-    Workers work in `directory`, by default the working directory, if their node has it.
-    On Ctrl-C or a fatal error, finished episodes are still kept and those under way are dropped.
+    `settings.workers` episodes run at once, or else one for each of the cluster's CPUs. Workers
+    run in `directory`, by default the working directory, if their node has it. On Ctrl-C or a
+    fatal error, finished episodes are still stored and those in progress are dropped.
     """
     address = check_address(address)
-    assignment = Assignment.of(env, policy, completion_command, settings, directory or Path.cwd())
-    ours, theirs = Pipe()
-
-    def serve() -> bool:
-        with ours:  # so that the driver never waits for a reader that has failed
-            return _serve(ours, assignment, iter(jobs), keep)
-
-    # Ctrl-C lands in this thread, so it only waits: a write is never torn.
-    with ours, tempfile.TemporaryDirectory() as empty, ThreadPoolExecutor(1) as thread:
-        with theirs:
-            driver = _start_driver(address, theirs, empty)
+    config = WorkerConfig.of(env, policy, completion_command, settings, directory or Path.cwd())
+    variables = _DRIVER_VARIABLES | dict(os.environ)
+    stopped = threading.Event()
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        ThreadPoolExecutor(1) as thread,
+        Subprocess("rollbook.rollout.ray_driver:Driver", empty, env=variables) as driver,
+    ):
+        workers = _join(driver, address, config)
+        # Ctrl-C is raised in this thread, so it only waits, and no write is interrupted.
+        running = thread.submit(_run_jobs, driver, address, workers, iter(jobs), keep, stopped)
         try:
-            is_done = thread.submit(serve).result()
+            running.result()
         finally:
-            _stop(driver)
-    if not is_done:
-        raise RollbookError(
-            f"lost the Ray cluster at {address}: check its head node, and this machine's own"
-        )
+            stopped.set()
+            wait([running], _STOP_S)
 
 
 def check_address(address: str) -> str:
-    """The address of a cluster that is running. Given some others, Ray would start one."""
+    """Return the address of a running cluster. For some other values, Ray would start one."""
     require_extra("ray", "ray", "--ray")
     address = address.strip()
     if address == "auto":
@@ -85,13 +135,13 @@ def check_address(address: str) -> str:
     is_client = address.startswith("ray://")
     host = port = None
     with suppress(ValueError):
-        place = urlsplit(address if is_client else f"//{address}")
-        if not (place.path or place.query or place.fragment or "@" in place.netloc):
-            host, port = place.hostname, place.port or (_CLIENT_PORT if is_client else None)
+        url = urlsplit(address if is_client else f"//{address}")
+        if not (url.path or url.query or url.fragment or "@" in url.netloc):
+            host, port = url.hostname, url.port or (_CLIENT_PORT if is_client else None)
     if not (host and port):
         raise InputError(
-            f"--ray {redact(address)!r} names no running cluster, and Rollbook starts none: "
-            "give HOST:PORT as 'ray start --head' prints it, ray://HOST:PORT or auto"
+            f"--ray {redact(address)!r} is not the address of a cluster, and Rollbook does not "
+            "start one: pass HOST:PORT as 'ray start --head' prints it, ray://HOST:PORT or auto"
         )
     try:
         socket.create_connection((host, port), _CONNECT_S).close()
@@ -103,70 +153,51 @@ def check_address(address: str) -> str:
     return address
 
 
-def _start_driver(address: str, line: Connection, empty: str) -> subprocess.Popen[bytes]:
-    environment = {
-        # With this, Ray does not aim a socket at a public DNS server to learn this machine's
-        # address. A driver is told its address by the node that it joins.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        **os.environ,
-    }
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", "rollbook.rollout.ray_driver", address, str(line.fileno())],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,  # Ray keeps its own logs
-        pass_fds=[line.fileno()],
-        env=environment,
-        # Ray puts this folder first on the workers' module path, where a file could hide ours.
-        cwd=empty,
-        start_new_session=True,
-    )
-
-
-def _stop(driver: subprocess.Popen[bytes]) -> None:
-    """The end of its input tells the driver to leave, so it also does if this process is killed."""
+def _join(driver: Subprocess, address: str, config: WorkerConfig) -> int:
+    """Connect the driver, and return the number of workers. Ray itself would retry for minutes."""
+    is_client = "://" in address
+    limit = _JOIN_AS_CLIENT_S if is_client else _JOIN_S
     try:
-        with suppress(subprocess.TimeoutExpired):
-            driver.communicate(timeout=_LEAVE_S)
-    finally:
-        driver.kill()
-        driver.wait()
+        return int(driver.call("join", address, config, timeout=limit))
+    except Exception as error:
+        reason = redact(" ".join(str(error).split()))
+        hint = "" if is_client else ". From outside the cluster, use ray://HOST:PORT"
+        raise InputError(
+            f"cannot join the Ray cluster at {address} ({reason}): check --ray{hint}"
+        ) from None
 
 
-def _serve(
-    line: Connection,
-    assignment: Assignment,
+def _run_jobs(
+    driver: Subprocess,
+    address: str,
+    workers: int,
     jobs: Iterator[Job],
     keep: Callable[[list[Finished]], None],
-) -> bool:
-    """Answer the driver until it ends, and say whether it played every job."""
+    stopped: threading.Event,
+) -> None:
+    """A job counts as pending until it is stored, so a kill costs at most one episode a worker."""
 
-    def answer(value: object) -> None:
-        with suppress(ConnectionError):  # the next read reports it
-            line.send(value)
-
-    batch: list[Finished] = []
-    while True:
+    def call(method: str, *args: object) -> Any:
         try:
-            kind, value = line.recv()
-        except (EOFError, OSError):
-            kind, value = "lost", None
-        if kind == "finished":
-            _, episode = value
-            # The node masked the secrets that it knows of, which may not be all of ours.
-            episode.error = episode.error and redact(episode.error)
-            batch.append(value)
-        elif kind == "warning":
-            log.warning("%s", value)
-        elif kind == "stored":
-            keep(batch)
-            batch = []
-            answer(True)
-        elif kind in ("assignment", "jobs"):
-            answer(list(islice(jobs, _JOBS_AT_ONCE)) if kind == "jobs" else assignment)
-        else:
-            if batch:
-                keep(batch)
-            if kind == "failed":
-                raise value
-            return bool(kind == "done")
+            return driver.call(method, *args)
+        except ChildProcessError:
+            raise RollbookError(
+                f"lost the Ray cluster at {address}: check its head node and this machine's node"
+            ) from None
+
+    pending = 0
+    try:
+        while not stopped.is_set():
+            new_jobs = list(islice(jobs, workers - pending))
+            if not (pending or new_jobs):
+                return
+            finished: list[Finished] = call("poll", new_jobs)
+            for _, episode in finished:
+                # The node masked the secrets that it knows of, which may not be all of ours.
+                episode.error = episode.error and redact(episode.error)
+            if finished:
+                keep(finished)
+            pending += len(new_jobs) - len(finished)
+    finally:
+        with suppress(RollbookError):
+            call("close")

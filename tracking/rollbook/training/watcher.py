@@ -1,66 +1,77 @@
-"""The trainer's end of the process that keeps a training's evidence and MLflow run current.
+"""Keeps a training run's evidence folder and MLflow run up to date, from a subprocess.
 
-There plots, the audit and MLflow take none of the trainer's time, and cannot fail it.
+There, plots, the audit and MLflow take none of the trainer's time, and cannot make it fail. The
+trainer only signals that the store has changed, and gets back only warnings.
 """
 
-import json
 import logging
-import subprocess
-import sys
+import os
 import threading
-from contextlib import suppress
-from dataclasses import asdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Self, cast
+from typing import Self
 
+from rollbook.errors import first_line
+from rollbook.redaction import redact
 from rollbook.settings import Home
+from rollbook.subprocesses import Subprocess
 
-NUDGE, FINISH = b".", b"!"
+_NICENESS = 10
+_IDLE_S = 0.2
 
 log = logging.getLogger("rollbook")
 
 
 class Watcher:
     def __init__(self, home: Home, run_id: str, folder: Path, mlflow: bool) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rollbook.training.watch"],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            process_group=0,  # Ctrl-C is the trainer's to answer
-        )
-        # Not as arguments, which anyone can list: the home's addresses may hold passwords.
-        order = {"home": asdict(home), "run_id": run_id, "folder": folder, "mlflow": mlflow}
-        self._send(json.dumps(order, default=str).encode() + b"\n")
-        self._relay = threading.Thread(target=self._relay_warnings, daemon=True)
-        self._relay.start()
+        self._process = Subprocess(f"{__name__}:_Updater", home, run_id, folder, mlflow)
 
     def nudge(self) -> None:
-        """Say that the store has something new."""
-        self._send(NUDGE)
+        """Signal that the store has new data."""
+        self._process.send("nudge")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with suppress(BrokenPipeError), self._process as process:
+        with self._process:
+            if kind is KeyboardInterrupt:
+                return
             try:
-                if kind is not KeyboardInterrupt:
-                    self._send(FINISH)
-                    if process.wait():
-                        log.warning(
-                            "the evidence and MLflow were not kept current. The run is stored: "
-                            "'rollbook evidence' and 'rollbook sync' make up for it"
-                        )
-            finally:
-                process.kill()
-                self._relay.join()
+                self._process.call("finish")
+            except Exception as error:
+                log.warning(
+                    "the evidence folder and MLflow may be out of date (%s). The run is stored: "
+                    "update them with 'rollbook evidence' and 'rollbook sync'",
+                    redact(first_line(error)),
+                )
 
-    def _send(self, message: bytes) -> None:
-        with suppress(BrokenPipeError):  # its exit code reports it
-            cast(IO[bytes], self._process.stdin).write(message)
 
-    def _relay_warnings(self) -> None:
-        for line in cast(IO[bytes], self._process.stdout):
-            log.warning("%s", json.loads(line))
+class _Updater:
+    """Runs in the subprocess. The work has a thread of its own, so that calls return at once."""
+
+    def __init__(self, home: Home, run_id: str, folder: Path, mlflow: bool) -> None:
+        os.nice(_NICENESS)
+        self._has_changed, self._is_finishing = threading.Event(), threading.Event()
+        self._work = ThreadPoolExecutor(1).submit(self._run, home, run_id, folder, mlflow)
+
+    def nudge(self) -> None:
+        self._has_changed.set()
+
+    def finish(self) -> None:
+        self._is_finishing.set()
+        self._has_changed.set()
+        self._work.result()
+
+    def _run(self, home: Home, run_id: str, folder: Path, mlflow: bool) -> None:
+        from rollbook.training.background import Upkeep
+
+        self._has_changed.wait()  # until then the store may not exist
+        with Upkeep(home, run_id, folder, mlflow) as upkeep:
+            while not self._is_finishing.is_set():
+                if self._has_changed.is_set():
+                    self._has_changed.clear()
+                    upkeep.note_news()
+                if not upkeep.do_next_chore():
+                    self._is_finishing.wait(_IDLE_S)
+            upkeep.finish()
