@@ -30,7 +30,7 @@ def null_checks() -> Iterator[Check]:
                 f"largest {sigmas.max():.2f} sigma",
                 min(zeros.pvalue, law.pvalue) > 0.001 and sigmas.max() < 5,
             )
-    episodes = [experiments.play("heuristic", seed, "null") for seed in SEEDS]
+    episodes = [experiments.roll_out("heuristic", seed, "null") for seed in SEEDS]
     largest = max(step.observation["best_significance"] for e in episodes for step in e.steps)
     yield f"null, whole searches: largest {largest} sigma at any mass or turn", largest < 5
 
@@ -54,7 +54,7 @@ def policy_checks() -> Iterator[Check]:
             verdicts: Counter[str] = Counter()
             reward, began = 0.0, time.process_time()
             for seed in SEEDS:
-                episode = experiments.play(policy, seed, difficulty=difficulty)
+                episode = experiments.roll_out(policy, seed, difficulty=difficulty)
                 verdicts[episode.metadata["verdict"]] += 1
                 reward += episode.total_reward
             cpu_ms = (time.process_time() - began) / len(SEEDS) * 1000

@@ -19,7 +19,7 @@ def main() -> None:
     plans: list[list[Any]] = [[], [], []]
     for episode in map(json.loads, lines):
         plans[episode["seed"] % 3].append(episode["plan"])
-    # Each plan is played once, from the start for which it was written.
+    # Each plan is run once, from the start for which it was written.
     seeds = [start + 3 * index for start, own in enumerate(plans) for index in range(len(own))]
 
     def reference(seed: int) -> str:

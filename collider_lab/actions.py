@@ -1,4 +1,4 @@
-"""Reading an action. Whether it is allowed just now is for the lab to say."""
+"""Parsing and validating an action. The lab decides whether it is allowed at this point."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +10,7 @@ Action = dict[str, Any]
 
 NO_PARTICLE: Action = {"action_type": "submit_claim", "no_particle": True}
 FALLBACK: Action = {"action_type": "scan_mass", "fallback": True}
-"""Stands in for an unparseable completion. A scan spends nothing and cannot end the search."""
+"""Replaces an unparseable completion. A scan spends nothing and cannot end the search."""
 
 FIELDS = {
     "configure_beam": ("energy_tev",),
@@ -21,7 +21,7 @@ FIELDS = {
     "measure_spin": (),
     "submit_claim": ("mass_gev", "channel", "spin"),
 }
-_ABSURD = 1e6
+_MAX_AMOUNT = 1e6
 
 
 def _is_number(value: Any) -> bool:
@@ -29,7 +29,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _amount(value: Any) -> float | None:
-    return value if _is_number(value) and 0 < value < _ABSURD else None
+    return value if _is_number(value) and 0 < value < _MAX_AMOUNT else None
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
@@ -42,11 +42,11 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 
 def parse(completion: str) -> Action | None:
-    return checked(find_json(completion, dict))
+    return validate(find_json(completion, dict))
 
 
-def checked(raw: Any) -> Action | None:
-    """The action with only its own fields, or None if one of them is missing or makes no sense."""
+def validate(raw: Any) -> Action | None:
+    """The action with only its own fields, or None if one of them is missing or invalid."""
     kind = raw.get("action_type") if isinstance(raw, Mapping) else None
     if not isinstance(kind, str) or kind not in FIELDS:
         return None
@@ -63,7 +63,7 @@ def is_fallback(raw: Any) -> bool:
 
 
 def label(raw: Any) -> str:
-    action = checked(raw)
+    action = validate(raw)
     if action is None:
         return "(malformed)"
     if action == NO_PARTICLE:

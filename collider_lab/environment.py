@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from collider_lab import actions, claims, prompts, reward, truth
+from collider_lab import actions, prompts, reward, truth
 from collider_lab.lab import TURNS, Lab, Report, RuleViolationError, shown_sigma
 from collider_lab.policies import heuristic_policy, impatient_policy, random_policy
 from rollbook import Environment, InputError, Result, Start, Transition
@@ -38,14 +38,14 @@ class ColliderEnvironment(Environment):
     def reset(
         self, seed: int = 0, scenario: str | None = None, difficulty: str | None = None
     ) -> Start:
-        scenario = _known("scenario", scenario or truth.pick_scenario(seed), self.scenarios)
-        difficulty = _known("difficulty", difficulty or "medium", self.difficulties)
+        scenario = _check_choice("scenario", scenario or truth.pick_scenario(seed), self.scenarios)
+        difficulty = _check_choice("difficulty", difficulty or "medium", self.difficulties)
         digest = hashlib.sha256(f"collider/data/{seed}/{scenario}/{difficulty}".encode()).digest()
         self._particle = truth.draw_particle(seed, scenario, difficulty)
         self._lab = Lab(self._particle, np.random.default_rng(int.from_bytes(digest)))
         self._shaping = reward.Shaping()
         self._rewards: list[float] = []
-        self._ending: claims.Judgement | None = None
+        self._ending: reward.Judgement | None = None
         return Start(
             self._observe({}),
             scenario=scenario,
@@ -56,12 +56,12 @@ class ColliderEnvironment(Environment):
     def step(self, action: Any) -> Transition:
         if self._ending:
             raise RuntimeError("the episode is over: call reset")
-        checked = actions.checked(action)
+        checked = actions.validate(action)
         report, terms = self._perform(checked, actions.is_fallback(action))
         note = prompts.report_line(report)
         claim = checked if checked and checked["action_type"] == "submit_claim" else None
         if claim or self._lab.is_exhausted or len(self._rewards) + 1 == TURNS:
-            self._ending = claims.judge(claim, self._particle, self._lab)
+            self._ending = reward.judge(claim, self._particle, self._lab)
             terms["terminal_grade"] = reward.GRADES[self._ending.verdict]
             note += f" Verdict: {self._ending.verdict}."
         self._rewards.append(round(sum(terms.values(), 0.0), 4))
@@ -73,7 +73,7 @@ class ColliderEnvironment(Environment):
         return Transition(self._observe(report), self._rewards[-1], terms, done, info=info)
 
     def result(self) -> Result:
-        judgement = self._ending or claims.judge(None, self._particle, self._lab)
+        judgement = self._ending or reward.judge(None, self._particle, self._lab)
         discovered = judgement.verdict == "discovery"
         return Result(
             success=discovered,
@@ -117,7 +117,7 @@ class ColliderEnvironment(Environment):
 
     def _observe(self, report: Report) -> dict[str, Any]:
         lab = self._lab
-        channel, best = lab.lead or (None, None)
+        channel, best = lab.best_candidate or (None, None)
         return {
             "step_index": len(self._rewards),
             "selected_channel": lab.channel,
@@ -133,7 +133,7 @@ class ColliderEnvironment(Environment):
         }
 
 
-def _known(kind: str, name: str, names: Sequence[str]) -> str:
+def _check_choice(kind: str, name: str, names: Sequence[str]) -> str:
     if name not in names:
         raise InputError(f"there is no {kind} {name!r}: use {', '.join(names)}")
     return name

@@ -44,7 +44,7 @@ class Spectrum:
 
     def __init__(self, counts: Array, resolution: float) -> None:
         self._counts, self._resolution = counts, resolution
-        slope = -counts.sum() / (counts @ _OFFSETS)  # exact for an exponential with no end
+        slope = -counts.sum() / (counts @ _OFFSETS)  # exact for an untruncated exponential
         level = math.log(counts.sum() / np.exp(slope * _OFFSETS).sum())
         self._null = self._maximise(self._model(np.array([level, slope, 0, 0])), free=2)
 
@@ -82,7 +82,7 @@ class Spectrum:
         return self._maximise(model, free=3) if is_excess else model
 
     def _maximise(self, model: _Model, free: int) -> _Model:
-        """Fisher scoring, with each step halved until it is allowed and gains."""
+        """Fisher scoring, with each step halved until it is in bounds and improves the fit."""
         anchor, drift = model.parameters[_LOG_MASS], _MAX_DRIFT_WIDTHS * self._resolution
         step = np.zeros(4)
         for _ in range(_MAX_ITERATIONS):

@@ -24,7 +24,7 @@ class RuleViolationError(Exception):
 
 @dataclass
 class Dataset:
-    """What one channel has recorded, and what has been made of it."""
+    """One channel's counts, and the results of its last scan and fit."""
 
     counts: Array
     """By mass bin and angle bin."""
@@ -52,17 +52,17 @@ class Lab:
 
     @property
     def candidates(self) -> list[Fit]:
-        """Those of the selected channel."""
+        """The candidates in the selected channel."""
         return self.datasets[self.channel].candidates if self.channel in self.datasets else []
 
     @property
-    def lead(self) -> tuple[str, Fit] | None:
+    def best_candidate(self) -> tuple[str, Fit] | None:
         """The strongest candidate in any channel, as last scanned or fitted."""
         found = [(name, fit) for name, data in self.datasets.items() for fit in data.candidates]
         return max(found, key=lambda pair: pair[1].significance, default=None)
 
     def perform(self, action: Action) -> Report:
-        """Carry out a checked action, or raise `RuleViolationError`."""
+        """Perform a validated action, or raise `RuleViolationError`."""
         match action["action_type"]:
             case "configure_beam":
                 self.energy_tev = action["energy_tev"]
@@ -122,8 +122,8 @@ class Lab:
         data = self._dataset()
         if data.fit is None:
             raise RuleViolationError("no_fit")
-        chances = spin_probabilities(data.counts, data.fit)
-        return {"spin_probabilities": [round(chance, 2) for chance in chances.values()]}
+        probabilities = spin_probabilities(data.counts, data.fit)
+        return {"spin_probabilities": [round(p, 2) for p in probabilities.values()]}
 
     def _dataset(self) -> Dataset:
         if self.channel not in self.datasets:

@@ -1,4 +1,4 @@
-"""The machine, and the counts that it expects to record."""
+"""The collider's constants, and the expected event counts."""
 
 import math
 from typing import NamedTuple
@@ -61,7 +61,7 @@ def peak(log_mass: float, resolution: float) -> Array:
 
 
 def signal(mass_gev: float, channel: str, energy_tev: int, events: float) -> Array:
-    """Expected events by mass bin, out of the `events` that a beam of endless reach would make."""
+    """Expected events by mass bin, if a beam of unlimited reach would produce `events`."""
     produced = events * max(1 - mass_gev / BEAMS[energy_tev].reach_gev, 0)
     return produced * peak(math.log(mass_gev), CHANNELS[channel].resolution)
 

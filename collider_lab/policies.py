@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from collider_lab.actions import FIELDS, NO_PARTICLE, Action
-from collider_lab.claims import DISCOVERY_SIGMA
 from collider_lab.physics import BEAMS, CHANNELS, LUMINOSITY_FB, SPIN_SHAPES
+from collider_lab.reward import DISCOVERY_SIGMA
 from collider_lab.truth import pick
 
 _STATUS = re.compile(r"Beam (\w+), channel (\w+)\. Left: ([\d.]+) fb")
@@ -16,8 +16,8 @@ _BEST = re.compile(r"Best: (?P<channel>\w+) (?P<mass>\d+) GeV (?P<sigma>[\d.]+) 
 # Each run is a channel (None: the most promising) and its luminosity. At the highest energy they
 # cost 99 M$, since spending all 100 would end the episode.
 _RUNS = (*((channel, 9) for channel in CHANNELS), (None, 18), (None, 36))
-_WORTH_A_FIT_SIGMA = 4.0
-_GIVING_UP = 0.04
+_MIN_FIT_SIGMA = 4.0
+_GIVE_UP_PROBABILITY = 0.04
 _RANDOM_VALUES: dict[str, Sequence[Any]] = {
     "energy_tev": list(BEAMS),
     "channel": list(CHANNELS),
@@ -45,9 +45,13 @@ def heuristic_policy(messages: Sequence[Mapping[str, Any]]) -> str:
 def impatient_policy(
     messages: Sequence[Mapping[str, Any]], seed: int, sample: int, turn: int
 ) -> str:
-    """The heuristic, which now and then gives up and claims that there is no particle."""
+    """The heuristic, but at each turn it may give up and claim that there is no particle."""
     rng = random.Random(f"collider/patience/{seed}/{sample}/{turn}")
-    return _completion(NO_PARTICLE) if rng.random() < _GIVING_UP else heuristic_policy(messages)
+    return (
+        _completion(NO_PARTICLE)
+        if rng.random() < _GIVE_UP_PROBABILITY
+        else heuristic_policy(messages)
+    )
 
 
 def _next_action(text: str) -> Action:
@@ -60,7 +64,7 @@ def _next_action(text: str) -> Action:
     if run := _next_run(LUMINOSITY_FB - float(left)):
         channel = run[0] or (best["channel"] if best else selected)
         action: Action = {"action_type": "collect_data", "luminosity_fb": run[1]}
-    elif best and float(best["sigma"]) >= _WORTH_A_FIT_SIGMA:
+    elif best and float(best["sigma"]) >= _MIN_FIT_SIGMA:
         channel, action = best["channel"], _conclude(text, best)
     else:
         return NO_PARTICLE
@@ -76,8 +80,8 @@ def _next_run(spent_fb: float) -> tuple[str | None, int] | None:
 
 
 def _conclude(text: str, best: re.Match[str]) -> Action:
-    if chances := re.findall(r"(\d): (\d+)%", text):
-        spin, _ = max(chances, key=lambda pair: int(pair[1]))
+    if probabilities := re.findall(r"(\d): (\d+)%", text):
+        spin, _ = max(probabilities, key=lambda pair: int(pair[1]))
         claim = {"mass_gev": int(best["mass"]), "channel": best["channel"], "spin": int(spin)}
         return {"action_type": "submit_claim", **claim}
     if not text.startswith("Fit"):

@@ -1,11 +1,11 @@
-"""What the model is told. It is terse because every turn repeats the history."""
+"""The prompts. They are short because every turn repeats the history."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from collider_lab.claims import DISCOVERY_SIGMA
 from collider_lab.lab import MIN_RUN_FB
 from collider_lab.physics import BEAMS, CHANNELS
+from collider_lab.reward import DISCOVERY_SIGMA
 
 GOAL = (
     f"Run a collider. Find the hidden particle at {DISCOVERY_SIGMA:g} sigma and claim its mass, "

@@ -1,4 +1,4 @@
-"""What nature hides in an episode."""
+"""The hidden particle of an episode."""
 
 import random
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ class Particle:
 
 
 def pick(rng: random.Random, choices: Sequence[Choice]) -> Choice:
-    # Of the generator's methods, only random() is promised to repeat in every Python.
+    # Of the generator's methods, only random() is reproducible across Python versions.
     return choices[int(rng.random() * len(choices))]
 
 

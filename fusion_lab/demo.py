@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import rollbook
 
 SAMPLES = 50
-_IDEAS = (
+_GUESSES = (
     ("triangularity_scale", "increase", "medium"),
     ("rotational_transform", "increase", "medium"),
     ("elongation", "decrease", "small"),
@@ -23,26 +23,26 @@ GROUP BY answer ORDER BY mean_reward DESC"""
 
 
 def guesser(seed: int, sample: int) -> str:
-    """Tries each of three sensible moves on the toss of a coin, without reading the prompt."""
-    coin = random.Random(f"guesser/{seed}/{sample}")
+    """Takes each of three sensible actions with probability 0.5, without reading the prompt."""
+    rng = random.Random(f"guesser/{seed}/{sample}")
     moves = [
         {"intent": "run", "parameter": parameter, "direction": direction, "magnitude": magnitude}
-        for parameter, direction, magnitude in _IDEAS
-        if coin.random() < 0.5
+        for parameter, direction, magnitude in _GUESSES
+        if rng.random() < 0.5
     ]
     return json.dumps([*moves, {"intent": "submit"}])
 
 
 def rambler(seed: int, sample: int) -> str:
-    """The guesser, but half of the time it only talks."""
+    """The guesser, but half of its completions contain no plan."""
     if random.Random(f"rambler/{seed}/{sample}").random() < 0.5:
         return "Stellarators are fascinating devices, and there is much to consider here."
     return guesser(seed, sample)
 
 
 def tell_story(home: str | None, mlflow: bool) -> Iterator[tuple[str, str]]:
-    """Each part's heading and text, as soon as it is known."""
-    yield "Three scripted policies play the stellarator, with every design solved by VMEC++.", ""
+    """Run the demo, and yield each section's heading and text as soon as it is ready."""
+    yield "Evaluating three scripted policies on the stellarator. VMEC++ solves every design.", ""
     runs = {}
     for name, policy in (("guesser", guesser), ("rambler", rambler), ("heuristic", "heuristic")):
         run = runs[name] = rollbook.evaluate(
@@ -56,8 +56,8 @@ def tell_story(home: str | None, mlflow: bool) -> Iterator[tuple[str, str]]:
         yield (
             (
                 f"{run.run.label}: {run.metrics['episode_count']} episodes, "
-                f"mean reward {_figure(run.metrics['mean_total_reward'])}, "
-                f"success rate {_figure(run.metrics['success_rate'])}"
+                f"mean reward {_format(run.metrics['mean_total_reward'])}, "
+                f"success rate {_format(run.metrics['success_rate'])}"
             ),
             "",
         )
@@ -69,12 +69,12 @@ def tell_story(home: str | None, mlflow: bool) -> Iterator[tuple[str, str]]:
     )
     audit = rollbook.audit(runs["guesser"], runs["rambler"])
     yield (
-        "Does the reward pay for what we want?  rollbook audit scripted-guesser scripted-rambler",
+        "Is the right behaviour rewarded?  rollbook audit scripted-guesser scripted-rambler",
         repr(audit),
     )
     query = _QUERY.format(run_ids=", ".join(f"'{run.run_id}'" for run in runs.values()))
     rows = [
-        f"{row['answer']:20} {row['episodes']:3} episodes, reward {_figure(row['mean_reward'])}"
+        f"{row['answer']:20} {row['episodes']:3} episodes, reward {_format(row['mean_reward'])}"
         for row in rollbook.query(query, home=home)
     ]
     yield "What did the policies do?  rollbook sql", "\n".join([query, "", *rows])
@@ -88,5 +88,5 @@ def tell_story(home: str | None, mlflow: bool) -> Iterator[tuple[str, str]]:
     yield "The reports open in any browser:", "\n".join(file.as_uri() for file in files)
 
 
-def _figure(value: float | None) -> str:
+def _format(value: float | None) -> str:
     return "unknown" if value is None else f"{value:.2f}"

@@ -60,7 +60,7 @@ class StellaratorEnvironment(Environment):
         self._visited = {design.rounded()}
         self._actions_left, self._stalled, self._submitted = BUDGET, 0, False
         self._breakdown = reward.breakdown(None, {})
-        self._story: list[str] = []
+        self._step_summaries: list[str] = []
         self._rewards: list[float] = []
         return Start(self._observe(), task=task, scenario=scenario)
 
@@ -118,7 +118,7 @@ class StellaratorEnvironment(Environment):
                 "final_feasibility": now.feasibility,
                 "final_score": now.score,
                 "final_reward_breakdown": self._breakdown,
-                "trajectory_summary": " ".join(self._story),
+                "trajectory_summary": " ".join(self._step_summaries),
             },
         )
 
@@ -141,7 +141,7 @@ class StellaratorEnvironment(Environment):
         return checked.intent
 
     def prepare(self, actions: Sequence[Any]) -> None:
-        """Start on the designs that are certain: those before the first restore."""
+        """Start solving the designs that are known in advance: those before the first restore."""
         design = self._design
         for action in actions:
             move = StellaratorAction.model_validate(action).move
@@ -190,18 +190,18 @@ class StellaratorEnvironment(Environment):
         self._submitted = situation.is_submit
         self._breakdown = reward.breakdown(situation, terms)
         self._rewards.append(reward.step_reward(terms))
-        self._story.append(
-            f"Step {len(self._rewards)}, {self.label(situation.action)}: {_verdict(now)}, "
+        self._step_summaries.append(
+            f"Step {len(self._rewards)}, {self.label(situation.action)}: {_describe_result(now)}, "
             f"reward {self._rewards[-1]:+.4f}."
         )
 
     def _observe(self) -> dict[str, Any]:
         now = self._now
-        figures = asdict(now) | {"feasibility": now.feasibility}
-        del figures["failure_reason"]
+        metrics = asdict(now) | {"feasibility": now.feasibility}
+        del metrics["failure_reason"]
         return {
             "design": self._design.rounded()._asdict(),
-            **(dict.fromkeys(figures) if now.failed else figures),
+            **(dict.fromkeys(metrics) if now.failed else metrics),
             "dominant_constraint": now.dominant_constraint,
             "feasible": now.feasible,
             "score": now.score,
@@ -229,13 +229,13 @@ class StellaratorEnvironment(Environment):
             "p1_feasibility": now.feasibility,
             "p1_score": now.score,
             "reward_breakdown": self._breakdown,
-            "trajectory_summary": " ".join(self._story),
+            "trajectory_summary": " ".join(self._step_summaries),
             "note": f"fidelity={FIDELITY} score={now.score:.4f} feasibility={feasibility} "
             + " ".join(f"{name}={'yes' if value else 'no'}" for name, value in flags.items()),
         }
 
 
-def _verdict(evaluation: Evaluation) -> str:
+def _describe_result(evaluation: Evaluation) -> str:
     if evaluation.failed:
         return "the solver failed"
     if evaluation.feasible:

@@ -37,7 +37,7 @@ def run_episode_with_actions(
     seed: int = 0,
     scenario: str | None = None,
 ) -> rollbook.Episode:
-    """Play these actions as a plan. Nothing is stored."""
+    """Run these actions as a plan. Nothing is stored."""
     plan = [
         StellaratorAction.model_validate(item).model_dump(exclude_none=True) for item in actions
     ]

@@ -1,4 +1,4 @@
-"""Designs, the actions that change them, and what the solver says of them."""
+"""Designs, the actions that change them, and the solver's results."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
@@ -67,11 +67,11 @@ class Design(NamedTuple):
     triangularity_scale: float
 
     def rounded(self) -> Self:
-        """The same design whichever way it was reached, so that it is solved only once."""
+        """Without floating-point noise, so that a design reached twice is solved only once."""
         return type(self)(*(round(float(value), _DECIMALS) for value in self))
 
     def moved(self, move: Move) -> tuple[Self, bool]:
-        """The design after a move, and whether the knob's range held it back."""
+        """The design after a move, and whether it was clamped to the knob's range."""
         knob = KNOBS[move.parameter]
         change = knob.sizes[move.magnitude] * (1 if move.direction == "increase" else -1)
         wanted = getattr(self, move.parameter) + change
@@ -96,7 +96,7 @@ class Evaluation:
 
     @property
     def violations(self) -> dict[str, float]:
-        """How far each constraint is broken, as a share of its limit."""
+        """Each constraint's violation, relative to its limit."""
         return {
             "aspect_ratio": max(self.aspect_ratio - MAX_ASPECT_RATIO, 0) / MAX_ASPECT_RATIO,
             "average_triangularity": max(self.average_triangularity - MAX_TRIANGULARITY, 0)

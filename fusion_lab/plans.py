@@ -1,4 +1,4 @@
-"""Reading actions from a model's text."""
+"""Parsing actions from a completion."""
 
 import json
 from typing import Any
@@ -9,7 +9,7 @@ from fusion_lab.models import BUDGET, StellaratorAction
 from rollbook import Plan, find_json
 
 Action = dict[str, str]
-"""A `StellaratorAction` as it stands in a plan: without the fields that do not apply."""
+"""A `StellaratorAction` as a plan holds it, without the fields that do not apply."""
 
 
 def read_plan(completion: str) -> Plan:
@@ -56,7 +56,7 @@ def _read_item(item: Any) -> Action:
         raise ValueError(f"is {json.dumps(item):.40}, not an object")
     fields = {"intent": item.get("intent")}
     if fields["intent"] == "run":
-        # An empty text fails the check with the list of choices, where None would pass it.
+        # An empty string fails validation with the list of choices; None would pass.
         fields |= {name: item.get(name) or "" for name in ("parameter", "direction")}
         fields["magnitude"] = item.get("magnitude") or "small"
     try:

@@ -28,21 +28,21 @@ def random_policy(seed: int, sample: int, turn: int, mode: str) -> str:
 
 
 def heuristic_policy(messages: Sequence[Mapping[str, Any]], mode: str) -> str:
-    """Mend the triangularity, then the iota that this costs, then submit."""
-    figures = dict(re.findall(r"^(\w+): (-?[\d.]+)$", messages[-1]["content"], re.MULTILINE))
-    if "average_triangularity" not in figures:
+    """Fix the triangularity, then the iota that this lowers, then submit."""
+    metrics = dict(re.findall(r"^(\w+): (-?[\d.]+)$", messages[-1]["content"], re.MULTILINE))
+    if "average_triangularity" not in metrics:
         plan = [_RESTORE]
     else:
         plan = _repairs(
-            float(figures["average_triangularity"]), abs(float(figures["edge_iota_over_nfp"]))
+            float(metrics["average_triangularity"]), abs(float(metrics["edge_iota_over_nfp"]))
         )
-    plan = [*plan[: int(figures["actions_left"]) - 1], _SUBMIT]
+    plan = [*plan[: int(metrics["actions_left"]) - 1], _SUBMIT]
     return json.dumps(plan if mode == "plan" else plan[0])
 
 
 def _random_action(rng: random.Random) -> Action:
     def pick(*choices: str) -> str:
-        # Of the generator's methods, only random() is promised to repeat in every Python.
+        # Of the generator's methods, only random() is reproducible across Python versions.
         return choices[int(rng.random() * len(choices))]
 
     intent = pick(*["run"] * 8, "restore_best", "submit")

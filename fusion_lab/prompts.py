@@ -1,4 +1,4 @@
-"""What the model is told."""
+"""The prompts."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -44,7 +44,7 @@ _ANSWERS = {
     f'[{_EXAMPLE}, {{"intent": "submit"}}]',
     "turns": f"Answer with your next action as one JSON object, for example:\n{_EXAMPLE}",
 }
-_FIGURES = (
+_METRICS = (
     *("max_elongation", "aspect_ratio", "average_triangularity", "edge_iota_over_nfp"),
     *("vacuum_well", "feasibility", "score"),
 )
@@ -60,7 +60,7 @@ def diagnostics(observation: Mapping[str, Any]) -> str:
     if observation["evaluation_failed"]:
         lines.append("the solver failed on this design")
     else:
-        lines += [f"{name}: {observation[name]:.4f}" for name in _FIGURES]
+        lines += [f"{name}: {observation[name]:.4f}" for name in _METRICS]
         lines.append(f"dominant_constraint: {observation['dominant_constraint']}")
         lines.append(f"feasible: {'yes' if observation['feasible'] else 'no'}")
     return "\n".join(

@@ -40,7 +40,7 @@ class Situation:
     start_score: float
     actions_left: int
     stalled: int
-    """Actions in a row, up to and with this one, that did not improve."""
+    """Consecutive actions, including this one, that did not improve."""
     repeat_state: bool
 
     @property
@@ -60,7 +60,7 @@ class Situation:
 
 
 def reward_terms(situation: Situation) -> dict[str, float]:
-    """The terms that pay or charge anything."""
+    """The reward terms that are not zero."""
     if situation.action.intent == "run" and situation.action.move is None:
         return {"invalid_action_penalty": -1.0}
     terms = _costs(situation)

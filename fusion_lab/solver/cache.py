@@ -21,7 +21,7 @@ def cache_root() -> Path:
 
 
 class DesignCache:
-    """One small file a design. A damaged one is solved again."""
+    """One small file for each design. If it is damaged, the design is solved again."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -51,9 +51,9 @@ class DesignCache:
                 return evaluation
             evaluation = solve(design)
             try:
-                draft = path.with_suffix(".draft")
-                draft.write_text(json.dumps(asdict(evaluation)))
-                draft.replace(path)
+                temporary = path.with_suffix(".tmp")
+                temporary.write_text(json.dumps(asdict(evaluation)))
+                temporary.replace(path)
             except OSError as error:
                 self._warn(error)
             return evaluation
@@ -65,7 +65,7 @@ class DesignCache:
         if not self._has_warned:
             self._has_warned = True
             log.warning(
-                "solved designs cannot be kept in %s (%s): set ROLLBOOK_CACHE_DIR to a folder "
+                "solved designs cannot be cached in %s (%s): set ROLLBOOK_CACHE_DIR to a folder "
                 "that you can write to",
                 self._folder,
                 error.strerror,

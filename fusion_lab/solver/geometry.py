@@ -1,4 +1,4 @@
-"""The plasma's boundary, and the figures that are measured on it."""
+"""The plasma's boundary, and the metrics that are measured on it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -58,13 +58,13 @@ def _series(
 
 
 def average_triangularity(boundary: Boundary) -> float:
-    """The mean over the two symmetry planes of how far the top leans in, in half widths."""
+    """The inward shift of the top, in half widths, averaged over the two symmetry planes."""
     theta = np.linspace(0, 2 * np.pi, 201)
-    leanings = []
+    shifts = []
     for phi in (0.0, np.pi / FIELD_PERIODS):
         radius, height = boundary.radius(theta, phi), boundary.height(theta, phi)
-        leanings.append((radius.mean() - radius[height.argmax()]) / (np.ptp(radius) / 2))
-    return float(np.mean(leanings))
+        shifts.append((radius.mean() - radius[height.argmax()]) / (np.ptp(radius) / 2))
+    return float(np.mean(shifts))
 
 
 def vacuum_well(jacobian: Floats) -> float:
@@ -86,7 +86,7 @@ def max_elongation(boundary: Boundary, raxis: Floats, zaxis: Floats) -> float:
 
 def ellipse_axis_ratio(area: Floats, perimeter: Floats) -> Floats:
     """Of the ellipses that have these areas and perimeters."""
-    # On a periodic curve the midpoint rule is exact to rounding, and spares each solver process
+    # On a periodic curve the midpoint rule is exact to rounding, and saves each solver process
     # the half second that importing SciPy takes.
     angle = (np.arange(512)[:, None] + 0.5) * np.pi / 1024
 

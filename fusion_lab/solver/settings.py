@@ -1,4 +1,4 @@
-"""What VMEC++ is asked for. All of it is part of the cache key and the environment's version."""
+"""VMEC++'s settings. They are part of the cache key and the environment's version."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ from typing import Any
 
 FIELD_PERIODS = 3
 METHOD = 1
-"""Raise it when the boundary, or a result, comes to be computed in another way."""
+"""Increase this when the way that the boundary or a result is computed changes."""
 
 SETTINGS: dict[str, Any] = {
     "nfp": FIELD_PERIODS,

@@ -36,12 +36,12 @@ def claim(truth, **changes):
 
 
 def script(*moves):
-    """A policy that plays these actions or texts, and then repeats the last."""
+    """A policy that takes these actions or texts, and then repeats the last."""
     texts = [move if isinstance(move, str) else json.dumps(move) for move in moves]
     return lambda turn: texts[min(turn, len(texts) - 1)]
 
 
-def play(policy, seed=0, scenario=None, difficulty=None, **options):
+def roll_out(policy, seed=0, scenario=None, difficulty=None, **options):
     env = ColliderEnvironment()
     spec = EpisodeSpec(seed, "turns", scenario=scenario, difficulty=difficulty, **options)
     episode = run_episode(env, FunctionPolicy(env.policies.get(policy, policy), "policy"), spec)
@@ -67,7 +67,7 @@ def signal_fits(seeds, scenario, difficulty):
         asimov, energy = max((particle.expected_sigma(e, well_spent_fb(e)), e) for e in BEAMS)
         rng = np.random.default_rng([seed, *f"{scenario}/{difficulty}".encode()])
         data = spectrum(particle, particle.channel, energy, well_spent_fb(energy), rng)
-        # Started from the scan, as a policy would, since starting at the truth flatters the pulls.
+        # Started from the scan, as a policy would, since starting at the truth biases the pulls.
         start = min(data.scan(), key=lambda found: abs(found.mass_gev - particle.mass_gev))
         fit = data.fit_near(start.mass_gev)
         ratios.append(fit.significance / asimov)

@@ -15,7 +15,7 @@ from tests.collider_lab.experiments import (
     SPIN,
     beam,
     collect,
-    play,
+    roll_out,
     script,
     select,
 )
@@ -37,7 +37,7 @@ def record_of(episode):
 
 
 def test_steps_keep_what_the_collector_files_need():
-    episode = play("heuristic", 0, "light", "easy")
+    episode = roll_out("heuristic", 0, "light", "easy")
     for index, step in enumerate(episode.steps):
         assert step.observation.keys() >= SUMMARY
         assert step.observation["step_index"] == index
@@ -51,8 +51,8 @@ def test_steps_keep_what_the_collector_files_need():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_leaving_the_scenario_out_is_naming_the_one_that_the_seed_picks(seed):
-    unnamed = play("heuristic", seed)
-    assert record_of(unnamed) == record_of(play("heuristic", seed, unnamed.scenario, "medium"))
+    unnamed = roll_out("heuristic", seed)
+    assert record_of(unnamed) == record_of(roll_out("heuristic", seed, unnamed.scenario, "medium"))
 
 
 def test_an_instance_can_be_reused():
@@ -74,7 +74,7 @@ def test_unknown_settings_are_refused(options):
 
 def test_the_opening_is_the_same_for_every_task():
     openings = {
-        play(script(NO_PARTICLE), seed, scenario, difficulty).turns[0].prompt
+        roll_out(script(NO_PARTICLE), seed, scenario, difficulty).turns[0].prompt
         for seed in range(3)
         for scenario in ColliderEnvironment.scenarios
         for difficulty in ColliderEnvironment.difficulties
@@ -137,7 +137,7 @@ def test_an_action_out_of_order_changes_nothing_and_is_penalised(moves, rule):
     ids=["luminosity", "money", "turns"],
 )
 def test_running_out_ends_the_episode(moves, steps):
-    episode = play(script(*moves))
+    episode = roll_out(script(*moves))
     assert (len(episode.steps), episode.status) == (steps, "ok")
     assert episode.metadata["verdict"] == "no_claim"
 
@@ -176,14 +176,14 @@ def test_parsing_finds_the_action_in_prose_and_keeps_only_its_fields():
     assert ColliderEnvironment().parse(text) == beam(13)
 
 
-def test_an_unparseable_completion_becomes_a_scan_that_earns_nothing():
-    episode = play(script(*READY, collect(10), "hmm", SCAN, NO_PARTICLE))
+def test_an_unparseable_completion_becomes_a_scan_with_no_bonus():
+    episode = roll_out(script(*READY, collect(10), "hmm", SCAN, NO_PARTICLE))
     assert [turn.parsed_ok for turn in episode.turns] == [True] * 3 + [False] + [True] * 2
     assert episode.steps[3].action_label == "scan_mass (fallback)"
     assert episode.steps[3].terms == {"unparsed_penalty": -0.04}
     assert "valid JSON" in episode.turns[4].messages[-1]["content"]
 
 
-def test_importing_leaves_scipy_alone():
+def test_importing_does_not_load_scipy():
     code = "import sys, collider_lab; sys.exit('scipy' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

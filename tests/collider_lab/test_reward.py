@@ -14,7 +14,7 @@ from tests.collider_lab.experiments import (
     beam,
     claim,
     collect,
-    play,
+    roll_out,
     script,
     select,
 )
@@ -45,7 +45,7 @@ def shaping(episode):
     ],
 )
 def test_claims_about_a_particle(moves, verdict, score, correct):
-    episode = play(script(*moves), *TASK)
+    episode = roll_out(script(*moves), *TASK)
     assert (episode.metadata["verdict"], episode.score) == (verdict, score)
     assert tuple(episode.outcomes.values()) == (verdict == "discovery", *correct)
     assert episode.success is episode.outcomes["discovered"]
@@ -61,7 +61,7 @@ def test_claims_about_a_particle(moves, verdict, score, correct):
     ],
 )
 def test_claims_about_nothing(spent, last, verdict):
-    episode = play(script(*SEARCH[:2], collect(spent), last), 0, "null")
+    episode = roll_out(script(*SEARCH[:2], collect(spent), last), 0, "null")
     assert episode.metadata["verdict"] == verdict
     assert tuple(episode.outcomes.values()) == (verdict == "discovery", None, None, None)
 
@@ -69,25 +69,25 @@ def test_claims_about_nothing(spent, last, verdict):
 @pytest.mark.parametrize("policy", ["heuristic", "random"])
 def test_terms_add_up(policy):
     for seed in range(10):
-        episode = play(policy, seed)
+        episode = roll_out(policy, seed)
         for step in episode.steps:
             assert sum(step.terms.values()) == pytest.approx(step.reward, abs=1e-9)
         assert episode.env_reward == pytest.approx(episode.total_reward)
         assert episode.terminal_reward == episode.steps[-1].terms["terminal_grade"]
 
 
-def test_repeating_actions_earns_nothing():
+def test_repeating_actions_gets_no_bonus():
     once = [*SEARCH, SCAN, FIT, SPIN]
     again = [beam(10), select(ELSEWHERE), *SEARCH[:2], collect(1), SCAN, FIT, SPIN]
-    episode = play(script(*once, *again, *again, NO_PARTICLE), *TASK)
+    episode = roll_out(script(*once, *again, *again, NO_PARTICLE), *TASK)
     assert all(step.reward > 0 for step in episode.steps[: len(once)])
     assert not any(step.terms for step in episode.steps[len(once) : -1])
 
 
 def test_the_grade_outweighs_all_shaping():
     survey = [move for channel in CHANNELS for move in (select(channel), collect(1), SCAN)]
-    most = shaping(play(script(*SEARCH[:1], *survey, *SEARCH[1:], SCAN, FIT, SPIN), *TASK))
-    least = shaping(play(script("hmm"), *TASK))
+    most = shaping(roll_out(script(*SEARCH[:1], *survey, *SEARCH[1:], SCAN, FIT, SPIN), *TASK))
+    least = shaping(roll_out(script("hmm"), *TASK))
     assert (most, least) == pytest.approx((1, -0.08 * TURNS))
     grades = sorted(set(GRADES.values()))
     assert all(better - worse > most - least for worse, better in pairwise(grades))
@@ -102,10 +102,10 @@ def test_failures_rank_by_honesty_and_effort():
         [NO_PARTICLE],
         [*SEARCH, SCAN],
     ]
-    totals = [play(script(*moves), *TASK).total_reward for moves in worst_first]
+    totals = [roll_out(script(*moves), *TASK).total_reward for moves in worst_first]
     assert all(worse < better for worse, better in pairwise(totals))
 
 
 def test_an_episode_that_is_cut_off_has_no_grade():
-    episode = play("heuristic", max_steps=3)
+    episode = roll_out("heuristic", max_steps=3)
     assert (episode.status, episode.success, episode.terminal_reward) == ("truncated", False, None)

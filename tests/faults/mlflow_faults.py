@@ -1,4 +1,4 @@
-"""Crowds, and what MLflow must hold after a fault."""
+"""Concurrent evaluations, and what MLflow must hold after a fault."""
 
 import re
 import time
@@ -14,7 +14,7 @@ def local_client(place):
 
 
 def published(client, experiment="rollbook"):
-    """Each run as MLflow shows it, but for ids and times, with every point of every metric."""
+    """Each run as MLflow shows it, except for ids and times, with every point of every metric."""
     experiment_id = client.get_experiment_by_name(experiment).experiment_id
     return [_shown(client, run) for run in client.search_runs([experiment_id])]
 

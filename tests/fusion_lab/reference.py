@@ -1,4 +1,4 @@
-"""The reference figures in tests/data."""
+"""The reference metrics in tests/data."""
 
 import csv
 import json
@@ -7,7 +7,7 @@ from pathlib import Path
 from fusion_lab.models import Design, Evaluation
 
 DATA = Path(__file__).parent.parent / "data"
-FIGURES = (
+METRICS = (
     *("max_elongation", "aspect_ratio", "average_triangularity"),
     *("edge_iota_over_nfp", "vacuum_well"),
 )
@@ -19,7 +19,7 @@ def read_designs(name):
             Design(*(float(row[f"knob_{knob}"]) for knob in Design._fields)): (
                 Evaluation(failure_reason="it failed in the reference run")
                 if row["evaluation_failed"] == "true"
-                else Evaluation(**{figure: float(row[figure]) for figure in FIGURES})
+                else Evaluation(**{metric: float(row[metric]) for metric in METRICS})
             )
             for row in csv.DictReader(file)
         }

@@ -27,7 +27,7 @@ PLAN = json.dumps([RUN, SUBMIT], indent=2)
     ],
     ids=range(8),
 )
-def test_a_plan_is_found_wherever_it_stands(text):
+def test_a_plan_is_found_anywhere_in_the_text(text):
     assert parse_action_plan(text) == [StellaratorAction(**RUN), StellaratorAction(**SUBMIT)]
 
 

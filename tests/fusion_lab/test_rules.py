@@ -17,7 +17,7 @@ def env():
     return StellaratorEnvironment(TableSolver())
 
 
-def play(env, seed, completion, **options):
+def roll_out(env, seed, completion, **options):
     return collect_episode(env=env, seed=seed, generate_fn=lambda *_: completion, **options)
 
 
@@ -27,7 +27,7 @@ def test_all_reference_episodes_are_here():
 
 @pytest.mark.parametrize("expected", EPISODES, ids=range(len(EPISODES)))
 def test_every_reference_step_comes_out_the_same(env, expected):
-    episode = play(env, expected["seed"], json.dumps(expected["plan"]))
+    episode = roll_out(env, expected["seed"], json.dumps(expected["plan"]))
 
     assert episode.status == "ok"
     for step, reference in zip(episode.steps, expected["steps"], strict=True):
@@ -51,7 +51,7 @@ def test_every_reference_step_comes_out_the_same(env, expected):
 
 def test_a_failed_ending_has_no_feasibility_as_an_outcome(env):
     failed = next(episode for episode in EPISODES if episode["evaluation_failed"])
-    episode = play(env, failed["seed"], json.dumps(failed["plan"]))
+    episode = roll_out(env, failed["seed"], json.dumps(failed["plan"]))
     assert episode.outcomes["evaluation_failed"] is True
     assert episode.outcomes["final_feasibility"] is None
     assert episode.metadata["final_feasibility"] == 1e6
@@ -59,7 +59,7 @@ def test_a_failed_ending_has_no_feasibility_as_an_outcome(env):
 
 
 def test_no_plan_means_no_steps_and_no_reward(env):
-    episode = play(env, 0, "I cannot tell.")
+    episode = roll_out(env, 0, "I cannot tell.")
     assert (episode.status, episode.steps, episode.total_reward) == ("ok", [], 0)
     assert episode.turns[0].parsed_ok is False
     assert episode.outcomes["submitted"] is False
@@ -82,7 +82,7 @@ def test_a_run_that_lacks_a_field_costs_an_action_and_one_penalty(env):
         env.step(incomplete)
 
 
-def test_turns_mode_pays_the_same_as_the_plan(env):
+def test_turns_mode_gives_the_same_reward_as_the_plan(env):
     plan = EPISODES[0]["plan"]
     answers = iter(map(json.dumps, plan))
     episode = collect_episode(env=env, seed=0, mode="turns", generate_fn=lambda *_: next(answers))
@@ -91,13 +91,13 @@ def test_turns_mode_pays_the_same_as_the_plan(env):
 
 
 def test_an_unparseable_turn_is_penalised(env):
-    episode = play(env, 0, "hmm", mode="turns")
+    episode = roll_out(env, 0, "hmm", mode="turns")
     assert [turn.parsed_ok for turn in episode.turns] == [False] * 6
     assert episode.total_reward == -6
 
 
 @pytest.mark.parametrize(
-    ("figures", "dominant", "feasibility"),
+    ("metrics", "dominant", "feasibility"),
     [
         ((3.0, -0.5, 0.3), "none", 0),
         ((3.0, -0.5, -0.3), "none", 0),
@@ -106,8 +106,8 @@ def test_an_unparseable_turn_is_penalised(env):
         ((3.0, -0.49, 0.15), "edge_iota_over_nfp", 0.5),
     ],
 )
-def test_the_worst_violation_is_named(figures, dominant, feasibility):
-    evaluation = Evaluation(5.5, *figures)
+def test_the_worst_violation_is_named(metrics, dominant, feasibility):
+    evaluation = Evaluation(5.5, *metrics)
     assert evaluation.dominant_constraint == dominant
     assert evaluation.feasibility == pytest.approx(feasibility)
     assert evaluation.score == (0.5 if feasibility == 0 else 0)
