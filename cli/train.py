@@ -26,18 +26,18 @@ def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dic
 
 @click.command()
 @env_option()
-@click.option("--model", help="A Transformers folder or hub name, or 'scratch' for a tiny new one.")
+@click.option("--model", help="A Transformers folder or Hub name, or 'scratch' for a tiny new one.")
 @task_options
 @mode_option
 @max_steps_option
 @click.option("--seeds", help="The seeds to train on.  [default: 0-999]")
-@click.option("--steps", type=int, help="Updates of the model.  [default: 100]")
-@click.option("--group-size", type=int, help="Rollouts compared on one task.  [default: 8]")
-@click.option("--groups", type=int, help="Groups in each update.  [default: 4]")
-@click.option("--learning-rate", type=float, help="[default: 1e-6, and 3e-4 from scratch]")
-@click.option("--temperature", type=float, help="For sampling.  [default: 1]")
-@click.option("--max-tokens", type=int, help="The longest completion of a turn.  [default: 256]")
-@click.option("--seed", type=int, help="For the trainer's own randomness.  [default: 0]")
+@click.option("--steps", type=int, help="Optimizer steps.  [default: 100]")
+@click.option("--group-size", type=int, help="Rollouts per task (num_generations).  [default: 8]")
+@click.option("--groups", type=int, help="Groups per step.  [default: 4]")
+@click.option("--learning-rate", type=float, help="[default: 1e-6, or 3e-4 from scratch]")
+@click.option("--temperature", type=float, help="Sampling temperature.  [default: 1]")
+@click.option("--max-tokens", type=int, help="Maximum tokens per turn.  [default: 256]")
+@click.option("--seed", type=int, help="The trainer's random seed.  [default: 0]")
 @click.option(
     "--grpo",
     multiple=True,
@@ -46,10 +46,10 @@ def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dic
     help="Any other field of TRL's GRPOConfig. May be repeated.",
 )
 @click.option("--eval-seeds", help="Held-out seeds.  [default: the 100 after --seeds]")
-@click.option("--eval-every", type=int, help="Also evaluate every so many steps.")
-@click.option("--eval-samples", type=int, help="Episodes for each held-out seed.  [default: 1]")
-@click.option("--warm-start", metavar="POLICY", help="First imitate this policy on --seeds.")
-@click.option("--warm-start-steps", type=int, help="Updates of that imitation.  [default: 2400]")
+@click.option("--eval-every", type=int, help="Also evaluate every N steps.")
+@click.option("--eval-samples", type=int, help="Episodes per held-out seed.  [default: 1]")
+@click.option("--warm-start", metavar="POLICY", help="First run SFT on this policy's episodes.")
+@click.option("--warm-start-steps", type=int, help="SFT steps.  [default: 2400]")
 @click.option("--label", help="The run's name.  [default: grpo]")
 @click.option(
     "--output-dir", type=PATH, help="For checkpoints and evidence.  [default: in the home]"
@@ -58,7 +58,7 @@ def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dic
     "--resume",
     metavar="RUN",
     shell_complete=complete_run,
-    help="Go on with a stopped training, from its last save.",
+    help="Resume a stopped training from its last checkpoint.",
 )
 @json_option
 @mlflow_option

@@ -60,7 +60,7 @@ def changed(**attributes):
     [
         (Unseeded, r"not repeatable.*steps\[0\]\.observation\.noise"),
         (Leaky, r"not repeatable.*episode\.truth"),
-        (SharedBoard, "its instances share state: while another ran, seed 0 gave another"),
+        (SharedBoard, "its instances share state: while another ran, seed 0 gave a different"),
         (Unweighted, r"terms of step \d+ add up to .*, but its reward is"),
         (Unstorable, "the observation holds a lock, which cannot be stored"),
         (NoDefault, "set default_action"),
@@ -86,6 +86,7 @@ def test_a_policy_that_reasons_is_not_the_environments_fault(monkeypatch):
     assert check_env(Counter, lambda: '<think>{"add": 9}?</think>{"add": 1}') is None
 
 
+@pytest.mark.slow
 def test_the_built_in_environments_pass():
     assert check_env("collider", seeds=[0, 1]) is None
     assert check_env("stellarator", lambda: '[{"intent": "submit"}]', seeds=[0]) is None

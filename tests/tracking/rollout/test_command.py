@@ -63,6 +63,7 @@ def test_a_failing_command_costs_only_its_episode(fault, reason):
 
 
 @pytest.mark.parametrize("ending", ["wait", "exec >&- 2>&-; sleep 600"])
+@pytest.mark.slow
 def test_a_hanging_command_is_ended_with_its_children(ending):
     command = f"sleep 600 & echo $! > pids; timeout 600 sleep 600 & echo $! >> pids; {ending}"
     [episode] = run(command, timeout=3)
@@ -89,7 +90,7 @@ def test_a_completion_in_a_windows_encoding_is_read(encoding):
     assert run("cat plan")[0].turns[0].completion == '[{"add": 1}]\r\n'
 
 
-def test_commands_run_side_by_side():
+def test_commands_run_in_parallel():
     meet = "touch $ROLLBOOK_SEED.here; until [ $(ls *.here | wc -l) = 3 ]; do sleep 0.05; done"
     assert [e.status for e in run(f"{meet}; {GOOD}", seeds="0-2", timeout=60)] == ["ok"] * 3
 

@@ -13,6 +13,7 @@ def evaluate(policy, **options):
     return rollbook.evaluate(Counter, policy, seeds="0-2", workers=1, mlflow=False, **options)
 
 
+@pytest.mark.slow
 def test_a_function_that_hangs_costs_one_episode_and_the_command_still_exits(cli):
     Path("slow.py").write_text(
         "import threading\n"

@@ -53,7 +53,7 @@ def test_model_calls_still_overlap():
     assert result.metrics["error_episode_count"] == 0
 
 
-def test_an_environment_that_only_draws_runs_side_by_side():
+def test_an_environment_that_only_draws_runs_in_parallel():
     meeting = threading.Barrier(4, timeout=60)
 
     class Jittery(Counter):

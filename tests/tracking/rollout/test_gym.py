@@ -1,4 +1,4 @@
-"""Real Gymnasium environments, played through `gym:ID`."""
+"""Real Gymnasium environments, run through `gym:ID`."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,12 @@ from gymnasium.utils.env_checker import data_equivalence
 import rollbook
 from rollbook.records.values import plain
 from rollbook.rollout.adapters.gym import GymEnvironment
-from rollbook.rollout.adapters.spaces import describe_space, draw, read_action, resting_action
+from rollbook.rollout.adapters.spaces import (
+    describe_space,
+    neutral_action,
+    read_action,
+    sample_action,
+)
 
 THREE = spaces.Discrete(3, start=1)
 PAIR = spaces.Box(-1, 1, (2,))
@@ -48,12 +53,12 @@ class Door(gymnasium.Env):
         return 0, np.float32(5), action == 1, False, {self.key: np.float32(action)}
 
 
-def play(env, policy, **options):
+def roll_out(env, policy, **options):
     return list(rollbook.evaluate(f"gym:{env}", policy, mlflow=False, **options).episodes())
 
 
-def test_an_episode_is_the_one_that_gymnasium_plays():
-    (episode,) = play("CartPole-v1", lambda: "1", seeds=7)
+def test_an_episode_is_the_one_that_gymnasium_gives():
+    (episode,) = roll_out("CartPole-v1", lambda: "1", seeds=7)
 
     env = gymnasium.make("CartPole-v1")
     seen, ended = [env.reset(seed=7)[0].tolist()], False
@@ -67,7 +72,7 @@ def test_an_episode_is_the_one_that_gymnasium_plays():
 
 
 def test_a_time_limit_truncates_and_nonsense_takes_the_default_action():
-    (episode,) = play("Pendulum-v1", lambda: "no idea", seeds=0)
+    (episode,) = roll_out("Pendulum-v1", lambda: "no idea", seeds=0)
     assert (episode.status, len(episode.steps)) == ("truncated", 200)
     assert not any(step.done or step.action != [0.0] for step in episode.steps)
     assert not any(turn.parsed_ok for turn in episode.turns)
@@ -75,7 +80,7 @@ def test_a_time_limit_truncates_and_nonsense_takes_the_default_action():
 
 def test_the_random_policy_follows_from_the_seed_and_the_sample():
     def actions(workers):
-        episodes = play("Taxi", "random", seeds="0,1", samples=2, max_steps=12, workers=workers)
+        episodes = roll_out("Taxi", "random", seeds="0,1", samples=2, max_steps=12, workers=workers)
         assert all(turn.parsed_ok for episode in episodes for turn in episode.turns)
         return [tuple(step.action for step in episode.steps) for episode in episodes]
 
@@ -92,7 +97,7 @@ def test_the_random_policy_follows_from_the_seed_and_the_sample():
 def test_success_is_what_the_environment_reports(key, expected, monkeypatch):
     spec = gymnasium.envs.registration.EnvSpec("Door-v0", Door, kwargs={"key": key})
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
-    episodes = play(spec.id, lambda seed: str(1 - seed), seeds="0,1", max_steps=2, workers=1)
+    episodes = roll_out(spec.id, lambda seed: str(1 - seed), seeds="0,1", max_steps=2, workers=1)
     assert [episode.success for episode in episodes] == expected
 
 
@@ -118,7 +123,7 @@ def test_a_module_in_the_working_directory_can_register_the_id(cli):
 @pytest.mark.parametrize("name", ["CartPool-v1", "CartPole-v99", "", "no_such_module:Thing-v0"])
 def test_an_unknown_id_is_one_line(name):
     with pytest.raises(rollbook.InputError, match=r"^--env gym:.*give a registered id.*\Z"):
-        play(name, "random")
+        roll_out(name, "random")
 
 
 @pytest.mark.parametrize(
@@ -166,10 +171,10 @@ def test_what_is_outside_the_space_is_unparsed(space, completion):
 
 @pytest.mark.parametrize("space", SPACES, ids=str)
 def test_every_space_has_a_default_and_reads_back_its_own_members(space):
-    assert space.contains(resting_action(space))
-    assert data_equivalence(resting_action(space), resting_action(space))
+    assert space.contains(neutral_action(space))
+    assert data_equivalence(neutral_action(space), neutral_action(space))
     for seed in range(5):
-        member = plain(draw(space, seed))
+        member = plain(sample_action(space, seed))
         assert plain(read_action(space, json.dumps({"action": member}))) == member
 
 
@@ -182,7 +187,7 @@ def test_a_nested_space_is_described_part_by_part():
 
 
 @pytest.mark.parametrize("as_given", [lambda make: make, lambda make: make()])
-def test_a_users_own_gymnasium_object_plays_like_its_id(as_given):
+def test_a_users_own_gymnasium_object_runs_like_its_id(as_given):
     def rewards(env):
         result = rollbook.evaluate(env, "random", mlflow=False)
         return [episode.total_reward for episode in result.episodes()]

@@ -27,10 +27,12 @@ import rollbook
 from rollbook.rollout.policies.base import PolicyError, Request, Sampling, flat_prompt
 from rollbook.rollout.policies.hf import HfPolicy
 from rollbook.rollout.policies.hf_decoding import Decoder
-from rollbook.rollout.reasoning import raw_completion
 from tests.conftest import ROLLBOOK, ROOT
 from tests.toys import Counter
 from tests.tracking.rollout import test_hf_models as tiny
+from tests.tracking.rollout.test_reasoning import raw_completion
+
+pytestmark = pytest.mark.slow
 
 CHAT = [{"role": "system", "content": "Rules."}, {"role": "user", "content": "Go."}]
 WARM = Sampling(temperature=1, max_tokens=12)
@@ -226,7 +228,7 @@ def test_thinking_is_kept_apart_from_the_answer(text, opened, expected, special,
 
 
 @pytest.mark.parametrize("own_tokenizer", [False, True])
-def test_an_adapter_plays_on_its_base_and_the_global_generator_is_untouched(model, own_tokenizer):
+def test_an_adapter_runs_on_its_base_and_the_global_generator_is_untouched(model, own_tokenizer):
     require_module("peft")
     tokenizer = tiny.make_tokenizer()
     if own_tokenizer:
@@ -284,7 +286,7 @@ def endless_model():
     return model
 
 
-def test_a_timeout_ends_a_generation_and_the_run_goes_on():
+def test_a_timeout_ends_a_generation_and_the_run_continues():
     result = rollbook.evaluate(
         Counter, f"hf:{endless_model()}", seeds="0,1", workers=1, timeout=0.2, mlflow=False
     )
@@ -292,7 +294,7 @@ def test_a_timeout_ends_a_generation_and_the_run_goes_on():
     assert [episode.error for episode in result.episodes()] == [expected] * 2
 
 
-def test_a_timeout_spares_the_rows_that_have_ended(model):
+def test_a_timeout_keeps_the_rows_that_have_ended(model):
     requests = [request("Go."), request("Stop!")]
     first, second = one_by_one(model, Sampling(max_tokens=1), requests)
     assert first.completion != second.completion
@@ -302,7 +304,7 @@ def test_a_timeout_spares_the_rows_that_have_ended(model):
     assert (ended.output_tokens, "timed out" in str(unfinished)) == (1, True)
 
 
-def test_closing_ends_the_calls_under_way(batches):
+def test_closing_ends_the_calls_in_progress(batches):
     policy = HfPolicy(endless_model(), Sampling())
     with ThreadPoolExecutor() as pool:
         call = pool.submit(policy.complete, request())
@@ -337,6 +339,6 @@ def test_ctrl_c_in_mid_generation_exits_cleanly_and_without_noise():
             process.send_signal(signal.SIGINT)
             assert process.wait(30) == 130
             hint, ending = process.stdout.read().strip().splitlines()
-            assert ("To go on: rollbook resume" in hint, ending) == (True, "Interrupted.")
+            assert ("rollbook resume" in hint, ending) == (True, "Interrupted.")
         finally:
             process.kill()

@@ -64,6 +64,7 @@ def test_the_work_is_linear(hostile, monkeypatch):
     assert sum(reads) <= 3 * 30_000
 
 
+@pytest.mark.slow
 def test_a_megabyte_of_brackets_does_not_hide_a_plan():
     assert find_json("[" * 2**20 + ' so: [{"a": 1}]', list) == [{"a": 1}]
 

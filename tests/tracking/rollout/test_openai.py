@@ -13,11 +13,9 @@ import pytest
 
 import rollbook
 from rollbook.records.overflow import is_context_overflow
-from rollbook.rollout.policies import backoff
-from rollbook.rollout.policies.backoff import RETRIES
-from rollbook.rollout.policies.openai import OpenAIPolicy
-from rollbook.rollout.reasoning import raw_completion
+from rollbook.rollout.policies.openai import LONGEST_PAUSE_S, RETRIES, OpenAIPolicy
 from tests.toys import Counter
+from tests.tracking.rollout.test_reasoning import raw_completion
 
 KEY = "plain-words-that-open-doors"
 
@@ -162,7 +160,7 @@ def test_tokens_that_are_not_counted_are_unknown(server):
     assert (turn.completion, turn.input_tokens, turn.output_tokens) == ("hi", None, None)
 
 
-def test_half_a_surrogate_pair_is_kept_and_the_conversation_goes_on(server):
+def test_half_a_surrogate_pair_is_kept_and_the_conversation_continues(server):
     server.script = [answer("\ud83d\0")]
     (episode,) = evaluate(max_steps=2).episodes()
     assert [turn.completion for turn in episode.turns] == ["\ud83d\0", '{"add": 1}']
@@ -188,7 +186,7 @@ def test_a_busy_server_is_tried_again_after_a_pause(server):
 def test_retries_outlast_a_rate_limit_of_one_minute(server, pauses, limited):
     server.script = [lambda: limited if sum(pauses) < 60 else answer()] * 50
     assert first_turn().parsed_ok
-    assert 60 <= sum(pauses) < 60 + backoff.LONGEST_PAUSE_S
+    assert 60 <= sum(pauses) < 60 + LONGEST_PAUSE_S
     assert len(server.requests) < 12
 
 
@@ -196,7 +194,7 @@ def test_a_rate_limit_that_never_ends_costs_one_episode(server, pauses):
     server.script = [failure(429, "slow down")] * 50
     (episode,) = evaluate().episodes()
     assert episode.error == "the model server failed (HTTP 429: slow down)"
-    assert 120 <= sum(pauses) < 120 + backoff.LONGEST_PAUSE_S
+    assert 120 <= sum(pauses) < 120 + LONGEST_PAUSE_S
 
 
 @pytest.mark.parametrize("name", ["Retry-After", "retry-after-ms", "a date"])
@@ -263,10 +261,10 @@ def test_an_error_field_that_is_empty_is_no_error(server):
 )
 def test_a_context_overflow_is_named_and_not_retried(server, overflow):
     server.script = [overflow]
-    failed, played = evaluate(seeds="0,1").episodes()
+    failed, passed = evaluate(seeds="0,1").episodes()
     assert failed.error.startswith("context overflow (")
     assert is_context_overflow(failed.error)
-    assert (played.status, len(server.requests)) == ("truncated", 2)
+    assert (passed.status, len(server.requests)) == ("truncated", 2)
 
 
 @pytest.mark.parametrize(
@@ -279,14 +277,14 @@ def test_a_context_overflow_is_named_and_not_retried(server, overflow):
 )
 def test_one_moderated_prompt_costs_one_episode(server, refusal, requests):
     server.script = [refusal]
-    failed, played = evaluate(seeds="0,1").episodes()
+    failed, passed = evaluate(seeds="0,1").episodes()
     assert "refused this prompt" in failed.error
-    assert (played.turns[0].parsed_ok, len(server.requests)) == (True, requests)
+    assert (passed.turns[0].parsed_ok, len(server.requests)) == (True, requests)
 
 
 def test_a_key_that_may_ask_nothing_stops_the_run(server):
     server.script = [failure(403)] * 50
-    with pytest.raises(rollbook.InputError, match="check the rights"):
+    with pytest.raises(rollbook.InputError, match="check the permissions"):
         evaluate(seeds="0-49")
     assert [len(request["messages"]) for request in server.requests] == [2, 1]
 
@@ -318,7 +316,7 @@ def test_content_may_be_a_list_of_parts(server, thought):
     ],
     ids=range(6),
 )
-def test_a_truncated_prompt_is_warned_of_once(server, caplog, monkeypatch, counts, goal, evidence):
+def test_a_truncated_prompt_is_reported_once(server, caplog, monkeypatch, counts, goal, evidence):
     monkeypatch.setattr(Counter, "goal", goal)
     server.script = [answer(tokens=count) for count in counts] * 2
     assert evaluate(seeds="1,4", max_steps=3).metrics["success_rate"] == 1
@@ -340,20 +338,20 @@ def test_a_truncated_prompt_is_warned_of_once(server, caplog, monkeypatch, count
 )
 def test_other_failures_cost_one_episode(server, script, said):
     server.script = list(script)
-    failed, played = evaluate(seeds="0,1").episodes()
+    failed, passed = evaluate(seeds="0,1").episodes()
     assert said in failed.error
-    assert played.turns[0].parsed_ok
+    assert passed.turns[0].parsed_ok
 
 
 @pytest.mark.parametrize("stall", ["hang", "keep alive"])
 def test_a_time_out_costs_one_episode(server, stall):
     server.script = [stall]
-    failed, played = evaluate(seeds="0,1", timeout=1).episodes()
+    failed, passed = evaluate(seeds="0,1", timeout=1).episodes()
     assert "timed out after 1 s: raise --timeout" in failed.error
-    assert played.turns[0].parsed_ok
+    assert passed.turns[0].parsed_ok
 
 
-def test_a_request_that_timed_out_is_hung_up_on_while_the_run_goes_on(server):
+def test_a_request_that_timed_out_is_hung_up_on_while_the_run_continues(server):
     class Waiting(Counter):
         def result(self):
             return rollbook.Result(success=server.hung_up.wait(30))
@@ -367,12 +365,12 @@ def test_a_request_that_timed_out_is_hung_up_on_while_the_run_goes_on(server):
     ("reply", "said"),
     [
         (failure(401), "needs a key: set OPENAI_API_KEY"),
-        (failure(402), "check the rights"),
-        (failure(429, code="insufficient_quota"), "check the rights"),
+        (failure(402), "check the permissions"),
+        (failure(429, code="insufficient_quota"), "check the permissions"),
         (failure(404), "no model 'small'"),
         (failure(400, "Invalid model name passed in"), "no model 'small'"),
         ((400, {"detail": "Server is pinned to 'big'; requested 'small'."}, {}), "no model"),
-        (failure(400, code="unsupported_value", param="top_p"), "refuses --top-p"),
+        (failure(400, code="unsupported_value", param="top_p"), "does not support --top-p"),
     ],
 )
 def test_what_would_fail_every_episode_stops_the_run(server, reply, said):
@@ -405,8 +403,8 @@ def test_a_server_that_never_answers_stops_the_run_before_it_is_recorded(monkeyp
     ("name", "value", "said"),
     [
         ("OPENAI_BASE_URL", "", "set OPENAI_BASE_URL for your own, or OPENAI_API_KEY"),
-        ("OPENAI_BASE_URL", "127.0.0.1:1/v1", "is not an address"),
-        ("OPENAI_BASE_URL", "http://127.0.0.1:port/v1", "is not an address"),
+        ("OPENAI_BASE_URL", "127.0.0.1:1/v1", "is not a valid URL"),
+        ("OPENAI_BASE_URL", "http://127.0.0.1:port/v1", "is not a valid URL"),
         ("OPENAI_API_KEY", "two\nlines", "copy it again"),
     ],
 )
@@ -432,6 +430,7 @@ def test_a_password_in_the_address_is_not_recorded(server, monkeypatch):
     assert b"hunter2" not in everything_stored()
 
 
+@pytest.mark.slow
 def test_a_wrong_key_is_one_line_that_does_not_quote_it(server, cli):
     server.script = [failure(401, f"Incorrect API key provided: {KEY[:8]}...")] * 3
     arguments = ["--env=tests.toys:Counter", "--policy=openai:small", "--no-mlflow"]

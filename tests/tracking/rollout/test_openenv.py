@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 
 import rollbook
-from rollbook.rollout.adapters import openenv_session
+from rollbook.rollout.adapters import openenv
 from rollbook.rollout.adapters.openenv import OpenEnvEnvironment
 from tests.tracking.rollout.test_openenv_server import CRASHES, ENDS_SESSION, REFUSED, serving
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +31,7 @@ def evaluate(url, policy=count_up, **options):
     return rollbook.evaluate(f"openenv:{url}", policy, mlflow=False, **options)
 
 
-def test_an_episode_is_played_and_recorded(url):
+def test_an_episode_is_run_and_recorded(url):
     result = evaluate(url, seeds=2)
     (episode,) = result.episodes()
 
@@ -45,21 +47,21 @@ def test_an_episode_is_played_and_recorded(url):
 
 
 def test_workers_take_turns_on_a_server_with_one_session(url, monkeypatch):
-    monkeypatch.setattr(openenv_session, "PATIENCE_S", 0.5)
+    monkeypatch.setattr(openenv, "FULL_SERVER_WAIT_S", 0.5)
 
     def slow(seed, turn):
-        time.sleep(1.5 if (seed, turn) == (0, 0) else 0)  # longer than the patience
+        time.sleep(1.5 if (seed, turn) == (0, 0) else 0)  # longer than that wait
         return count_up(turn)
 
     episodes = evaluate(url, slow, seeds="0-7").episodes()
     assert [episode.total_reward for episode in episodes] == [5, 4, 3, 2] * 2
 
 
-def test_workers_play_side_by_side_where_there_is_room():
-    all_playing = threading.Barrier(3, timeout=20)
+def test_workers_run_in_parallel_where_there_is_room():
+    all_running = threading.Barrier(3, timeout=20)
 
     def in_step(seed):
-        all_playing.wait()
+        all_running.wait()
         return str(seed)
 
     with serving(sessions=3) as (url, _):
@@ -67,9 +69,9 @@ def test_workers_play_side_by_side_where_there_is_room():
 
 
 def test_a_server_that_someone_else_fills_stops_the_run(url, monkeypatch):
-    with closing(openenv_session.Session(url.replace("http", "ws"))) as other:
+    with closing(openenv.Session(url.replace("http", "ws"))) as other:
         other.reset(seed=0)
-        monkeypatch.setattr(openenv_session, "PATIENCE_S", 0.3)
+        monkeypatch.setattr(openenv, "FULL_SERVER_WAIT_S", 0.3)
         with pytest.raises(rollbook.InputError, match=r"no free session for 0\.3 s: close its"):
             evaluate(url, seeds=0)
 
@@ -84,7 +86,7 @@ def test_an_invalid_action_costs_a_step(url):
     assert "refused, so nothing happened" in episode.turns[4].messages[-1]["content"]
 
 
-def test_a_server_that_does_not_describe_itself_can_still_be_played():
+def test_a_server_that_does_not_describe_itself_can_still_be_run():
     script = ['{"word": "one"}', 'I say {"number": 0}']
     with serving(without=["/schema", "/metadata"]) as (url, _):
         result = evaluate(url, lambda turn: script[turn], seeds=0)
@@ -97,10 +99,10 @@ def test_a_server_that_does_not_describe_itself_can_still_be_played():
     ("number", "said"), [(CRASHES, "the game broke"), (ENDS_SESSION, "SESSION_ERROR")]
 )
 def test_a_server_that_raises_costs_one_episode_which_keeps_its_steps(url, number, said):
-    failed, played = evaluate(url, lambda turn: str([0, number][turn]), seeds="3,0").episodes()
+    failed, passed = evaluate(url, lambda turn: str([0, number][turn]), seeds="3,0").episodes()
     assert said in failed.error
     assert len(failed.steps) == 1
-    assert played.success
+    assert passed.success
 
 
 def test_a_lost_session_is_not_replaced_in_mid_episode():
@@ -136,6 +138,6 @@ def test_a_wrong_path_is_one_line(url):
 
 
 @pytest.mark.parametrize("address", ["", "127.0.0.1:1", "http://127.0.0.1:port", "http://"])
-def test_what_is_no_address_is_refused(address):
+def test_an_invalid_address_is_refused(address):
     with pytest.raises(rollbook.InputError, match="needs a server's address"):
         evaluate(address)

@@ -7,11 +7,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rollbook
-from rollbook.rollout.reasoning import leading_reasoning, raw_completion, strip_reasoning
+from rollbook.rollout.reasoning import THINK_TAGS, USUAL_TAGS, leading_reasoning, strip_reasoning
 from tests.toys import Counter
 
 DRAFT, FINAL = '[{"add": 7}]', '[{"add": 1}]'
 PIECES = st.lists(st.sampled_from(["<think>", "</think>", " ", "\n", "a", "[0]", "<", "think>"]))
+
+
+def raw_completion(episode, index):
+    """A turn's completion as the model wrote it, rebuilt from what is stored."""
+    turn = episode.turns[index]
+    if turn.reasoning is None:
+        return turn.completion
+    opening, closing = episode.metadata.get(THINK_TAGS, {}).get(str(index), USUAL_TAGS)
+    return f"{opening}{turn.reasoning}{closing}{turn.completion}"
 
 
 @pytest.mark.parametrize(

@@ -23,5 +23,5 @@ def test_a_bad_or_misspelt_option_is_named(check):
 
 
 def test_a_training_needs_its_model():
-    with pytest.raises(InputError, match=r"^say what to train: give --model$"):
+    with pytest.raises(InputError, match=r"^--model is required$"):
         TrainSettings.check(env="collider", model=None)

@@ -28,7 +28,7 @@ def test_the_number_of_workers_changes_no_result():
     assert records(1) == records(7)
 
 
-def test_workers_play_at_the_same_time():
+def test_workers_run_at_the_same_time():
     meeting = threading.Barrier(8, timeout=60)
 
     def policy(messages, turn):
@@ -88,7 +88,7 @@ def test_an_instance_that_failed_is_closed_and_replaced():
     assert closed == [False, True, False]
 
 
-def test_one_instance_is_played_by_one_worker():
+def test_one_instance_is_run_by_one_worker():
     assert run(add_one, Counter(), seeds="0-9").metrics["success_rate"] == 1
     with pytest.raises(InputError, match="pass its class"):
         run(add_one, Counter(), workers=2)

@@ -1,5 +1,6 @@
 """The real TRL, tracked. Loading it is slow, so all that trains is in this one file."""
 
+import copy
 import csv
 import json
 import os
@@ -22,7 +23,8 @@ import rollbook
 from rollbook.api.look import show_run
 from rollbook.api.sync import sync
 from rollbook.publish.local import database_uri
-from rollbook.training.trl.generation import Speaker
+from rollbook.training.trl import internals
+from rollbook.training.trl.generation import TurnSampler
 from tests.conftest import ROOT
 from tests.tracking.rollout.test_hf_models import VOCABULARY, make_tokenizer, save_model
 from tests.tracking.training.trainers import (
@@ -35,6 +37,8 @@ from tests.tracking.training.trainers import (
     one_prompt_trainer,
     prompts,
 )
+
+pytestmark = pytest.mark.slow
 
 TRAINERS = "tests.tracking.training.trainers"
 
@@ -137,12 +141,12 @@ def test_a_training_with_plain_rewards(warnings):
         share = sum(map(str.isalpha, turn.completion)) / 6
         assert (episode.terms["letters"], episode.success) == (pytest.approx(share), share > 0.5)
 
-    # The trained prompt is left out of the evaluations, and each names the weights that it played.
-    assert "left out of the evaluations, as trained on: 1 task" in warnings()
+    # The trained prompt is left out of the evaluations, and each names the weights that it used.
+    assert "the evaluations skip 1 task found in the training set" in warnings()
     for step in (0, 4, 6):
         child = show_run(f"plain@{step}")
-        played = Counter(episode.metadata["number"] for episode in child.episodes())
-        assert played == dict.fromkeys(range(100, 106), 2)
+        evaluated = Counter(episode.metadata["number"] for episode in child.episodes())
+        assert evaluated == dict.fromkeys(range(100, 106), 2)
         assert (child.run.parent_run_id, child.run.params["held_out"]) == (tracker.run_id, True)
     saved = transformers.AutoModelForCausalLM.from_pretrained(child.run.checkpoint_path)
     assert torch.equal(saved.lm_head.weight, trainer.model.lm_head.weight)
@@ -215,8 +219,8 @@ def test_whole_episodes_are_trained_on_the_models_own_tokens():
         assert whole == last.prompt.removeprefix("<s>") + last.completion
         assert episode.steps[0].terms["cost"] == -0.5
         assert episode.outcomes["gap"] is not None
-        paid = sum(step.reward for step in episode.steps) + episode.terms["letters"]
-        assert episode.total_reward == pytest.approx(paid)
+        reward = sum(step.reward for step in episode.steps) + episode.terms["letters"]
+        assert episode.total_reward == pytest.approx(reward)
 
 
 def test_a_plan_is_a_whole_episode_and_a_closed_set_is_not_held_out(warnings):
@@ -263,7 +267,7 @@ def test_a_checkpoint_under_another_reward_begins_a_new_run(warnings):
     assert any("reward_weights was None, and is [1.0, 5.0]" in warning for warning in warnings())
 
 
-def test_it_stops_if_no_first_episode_can_be_played():
+def test_it_stops_if_no_first_episode_can_run():
     trainer = make_trainer(rollbook.grpo_inputs(Babble, "0-9"), max_completion_length=2040)
     with pytest.raises(rollbook.RollbookError, match="context window leaves room for 8"):
         trainer.train()
@@ -342,7 +346,7 @@ def test_two_processes_make_one_run():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"model": "scratch"}, "give --env"),
+        ({"model": "scratch"}, "--env is required"),
         ({"env": "collider", "model": "scratch"}, "give --warm-start"),
         ({"env": "collider", "model": "./absent"}, "--model ./absent is not a folder"),
         ({"env": "collider", "model": "m", "group_size": 1}, "--group-size is 1"),
@@ -359,7 +363,7 @@ def test_train_refuses_bad_options(options, message):
 
 
 @pytest.mark.parametrize("window", [None, 5])
-def test_the_speaker_says_what_the_model_would_say_to_each_row_alone(window):
+def test_the_turn_sampler_gives_what_generate_gives_for_each_row_alone(window):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
     config = transformers.MistralConfig(
         **sizes,
@@ -372,11 +376,11 @@ def test_the_speaker_says_what_the_model_would_say_to_each_row_alone(window):
     torch.manual_seed(0)
     model, ends = transformers.MistralForCausalLM(config).eval(), list(range(0, 100, 4))
     greedy = transformers.GenerationConfig(do_sample=True, temperature=1, top_k=1, max_new_tokens=5)
-    speaker = Speaker(model, greedy, ends)
+    sampler = TurnSampler(model, greedy, ends)
     contexts = {row: torch.randint(100, (3 + 2 * row,)).tolist() for row in range(5)}
     with torch.no_grad():
         for leaving in (1, 4, 0, 2):
-            for row, said in speaker.speak(contexts).items():
+            for row, completion in sampler.sample(contexts).items():
                 alone = model.generate(
                     torch.tensor([contexts[row]]),
                     attention_mask=torch.ones(1, len(contexts[row])),
@@ -384,8 +388,8 @@ def test_the_speaker_says_what_the_model_would_say_to_each_row_alone(window):
                     eos_token_id=ends,
                     pad_token_id=0,
                 )
-                assert contexts[row] + said == alone[0].tolist()
-                contexts[row] += said + torch.randint(100, (1 + row,)).tolist()
+                assert contexts[row] + completion == alone[0].tolist()
+                contexts[row] += completion + torch.randint(100, (1 + row,)).tolist()
             del contexts[leaving]
 
 
@@ -399,6 +403,57 @@ def test_the_loophole_example_rises_in_reward_and_the_audit_names_its_term(warni
         "shows_work"
     }
     assert sum("suspect_term: The term 'shows_work'" in warning for warning in warnings()) == 1
+
+
+def test_the_private_parts_of_trl_that_we_use_have_not_moved(monkeypatch):
+    callers, batches = [], []
+
+    def caller(completions, **kwargs):
+        callers.append(internals.calling_trainer(kwargs))
+        return [2.0] * len(completions)
+
+    trainer = make_trainer({"train_dataset": prompts([1, 2]), "reward_funcs": [letters, caller]})
+    assert internals.is_grpo_trainer(trainer)
+    internals.on_scored_batch(trainer, lambda batch: batches.append(copy.deepcopy(batch)))
+    with internals.discarding_logs(trainer):
+        trainer.predict(prompts([7]))
+        assert trainer._metrics["eval"]
+        assert trainer._logs["prompt"]
+    assert not trainer._metrics["eval"]
+    assert not trainer._logs["prompt"]
+
+    [batch] = batches
+    assert callers == [trainer]
+    assert (batch.rows[0]["number"], batch.prompts[0]) == (7, "Say 7:")
+    decoded = make_tokenizer().batch_decode(batch.completion_ids, skip_special_tokens=True)
+    assert decoded == batch.completions
+    assert batch.rewards[:, 1].tolist() == [2.0] * 4
+    assert batch.extras["success"] == [share > 0.5 for share in batch.rewards[:, 0]]
+
+    trainer.args.push_to_hub = True
+    monkeypatch.setattr(trainer, "push_to_hub", lambda **_: pytest.fail("it was pushed"))
+    internals.save_without_pushing(trainer, Path("saved"))
+    assert Path("saved/model.safetensors").exists()
+
+
+def test_a_warm_start_teaches_a_new_model_its_teachers_answers():
+    rollbook.train(
+        env="tests.toys:Counter",
+        model="scratch",
+        warm_start="tests.toys:add_one",
+        warm_start_steps=60,
+        seeds="0-9",
+        eval_seeds="10-12",
+        steps=1,
+        groups=1,
+        max_tokens=8,
+        output_dir="out",
+        mlflow=False,
+    )
+    result = rollbook.evaluate(
+        "tests.toys:Counter", "hf:out/warm-start", max_tokens=8, mlflow=False
+    )
+    assert {turn.completion for each in result.episodes() for turn in each.turns} == {'{"add": 1}'}
 
 
 def tasks_of(label):
@@ -420,7 +475,7 @@ def test_rows_with_one_prompt_are_different_tasks_if_their_problems_differ(kind,
     held_out = rows([1, 2, 3]).add_column("source", ["test"] * 3)
     rollbook.track(trainer, "same", held_out=held_out, mlflow=False)
     trainer.train()
-    assert warnings() == ["left out of the evaluations, as trained on: 1 task"]
+    assert warnings() == ["the evaluations skip 1 task found in the training set"]
     trained, evaluated = tasks_of("same"), tasks_of("same@1")
     assert (len(trained), len(evaluated), len(trained | evaluated)) == (2, 2, 4)
     assert show_run("same@1").run.params["held_out"] is True

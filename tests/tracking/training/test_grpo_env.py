@@ -5,11 +5,13 @@ import torch
 
 import rollbook
 from rollbook.api.look import show_run
-from rollbook.training.trl.generation import Speaker
+from rollbook.training.trl.generation import TurnSampler
 from tests.toys import Counter
 from tests.tracking.rollout.test_global_random import Dice, slow
 from tests.tracking.rollout.test_hf_models import TEMPLATE, make_tokenizer, save_model
 from tests.tracking.training.trainers import logged, make_trainer
+
+pytestmark = pytest.mark.slow
 
 DRAFT, FINAL = '[{"add": 9}]', '[{"add": 2}]'
 
@@ -36,7 +38,7 @@ def test_the_answer_is_rewarded_and_the_text_is_stored_word_for_word(
         return torch.cat([input_ids, torch.tensor([tokens] * len(input_ids))], 1)
 
     monkeypatch.setattr(trainer.model, "generate", generate)
-    monkeypatch.setattr(Speaker, "speak", lambda _, contexts: dict.fromkeys(contexts, tokens))
+    monkeypatch.setattr(TurnSampler, "sample", lambda _, contexts: dict.fromkeys(contexts, tokens))
     rollbook.track(trainer, "think", held_out=[], mlflow=False)
     trainer.train()
 

@@ -1,1 +1,1 @@
-"""Playing episodes: the contracts of environment and policy, and the one loop between them."""
+"""Running episodes: the environment and policy interfaces, and the loop between them."""

@@ -1,4 +1,4 @@
-"""Telling an environment's author what is wrong with it."""
+"""`check_env`: finding common mistakes in an environment."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ from rollbook.rollout.policies.function import FunctionPolicy
 from rollbook.rollout.reasoning import THINK_TAGS
 from rollbook.rollout.settings import RolloutSettings
 
-_GARBLED = "a completion that cannot be parsed"
+_UNPARSEABLE = "a completion that cannot be parsed"
 
 log = logging.getLogger("rollbook")
 
@@ -33,40 +33,40 @@ def check_env(
     seeds: str | Iterable[int] = (0, 1, 2),
     max_steps: int = 20,
 ) -> None:
-    """Play a few episodes, and raise `InputError` with a line for each fault that shows.
+    """Run a few episodes, and raise `InputError` with a line for each problem found.
 
-    It finds exceptions, episodes that do not repeat from their seed, instances that share state,
+    It finds exceptions, episodes that a seed does not reproduce, instances that share state, reward
     terms that do not add up and values that cannot be stored. It tries unparseable completions,
-    and `policy` or else the environment's own policies: without any, only the default action is
-    ever tried.
+    and `policy` or else the environment's own policies. With neither, it tries only the default
+    action.
     """
     source = load_env(env)
     problems: dict[str, str] = {}
     with source.open() as instance:
         settings = RolloutSettings.check(instance, seeds, max_steps=max_steps)
         chosen = [policy] if policy else list(instance.policies)
-        players = [load_policy(name, instance, settings) for name in chosen]
-        players.append(FunctionPolicy(lambda: "?", _GARBLED))
+        policies = [load_policy(name, instance, settings) for name in chosen]
+        policies.append(FunctionPolicy(lambda: "?", _UNPARSEABLE))
         scenarios: list[str | None] = [*instance.scenarios] or [None]
-        cases = product(players, instance.modes, scenarios, settings.seeds)
-        watched = _Watched(instance)
-        played = []
-        for player, mode, scenario, seed in cases:
+        cases = product(policies, instance.modes, scenarios, settings.seeds)
+        inspected = _Inspected(instance)
+        episodes = []
+        for actor, mode, scenario, seed in cases:
             spec = EpisodeSpec(seed, mode, scenario=scenario, max_steps=max_steps)
-            played.append((player, spec, run_episode(cast(Environment, watched), player, spec)))
-        for player in players:
-            player.close()
+            episodes.append((actor, spec, run_episode(cast(Environment, inspected), actor, spec)))
+        for actor in policies:
+            actor.close()
     # On another instance and in another order, so that state left over from before shows.
     with source.open() as instance:
-        for player, spec, episode in reversed(played):
-            for kind, text in _faults(episode, run_episode(instance, _replaying(episode), spec)):
-                problems[kind] = f"{text} (seed {spec.seed}, playing {player.name})"
+        for actor, spec, episode in reversed(episodes):
+            for kind, text in _problems(episode, run_episode(instance, _replaying(episode), spec)):
+                problems[kind] = f"{text} (seed {spec.seed}, policy: {actor.name})"
     if not (problems or source.is_single):
-        first_seed = [(spec, one) for _, spec, one in played if spec.seed == settings.seeds[0]]
+        first_seed = [(spec, one) for _, spec, one in episodes if spec.seed == settings.seeds[0]]
         if problem := _shared_state(source, first_seed):
             problems["shared"] = problem
-    if lines := [*problems.values(), *watched.unstorable.values()]:
-        raise InputError("\n- ".join([f"{source.name} has faults:", *lines]))
+    if lines := [*problems.values(), *inspected.unstorable.values()]:
+        raise InputError("\n- ".join([f"{source.name} has these problems:", *lines]))
 
 
 def _shared_state(source: EnvSource, episodes: list[tuple[EpisodeSpec, Episode]]) -> str | None:
@@ -83,9 +83,9 @@ def _shared_state(source: EnvSource, episodes: list[tuple[EpisodeSpec, Episode]]
             again = run_episode(instance, policy, spec)
             if where := _first_difference(_comparable(episode), _comparable(again), "episode"):
                 return (
-                    f"its instances share state: while another ran, seed {spec.seed} gave another "
-                    f"{where}. Keep all state, random generators too, on the instance, or use "
-                    "--workers 1"
+                    f"its instances share state: while another ran, seed {spec.seed} gave a "
+                    f"different {where}. Keep all state, including random generators, on the "
+                    "instance, or use --workers 1"
                 )
     if envs.seeds_globally:
         log.warning(
@@ -97,8 +97,8 @@ def _shared_state(source: EnvSource, episodes: list[tuple[EpisodeSpec, Episode]]
     return None
 
 
-class _Watched:
-    """An environment whose values are looked at before the loop turns them into plain ones."""
+class _Inspected:
+    """A proxy that inspects an environment's values before the loop converts them to JSON."""
 
     def __init__(self, env: Environment) -> None:
         self._env = env
@@ -111,15 +111,15 @@ class _Watched:
 
         def watching(*arguments: Any) -> Any:
             if name == "step":
-                self._look("action", arguments[0])
+                self._inspect("action", arguments[0])
             returned = found(*arguments)
             for field in ("observation", "info", "truth", "metadata"):
-                self._look(field, getattr(returned, field, None))
+                self._inspect(field, getattr(returned, field, None))
             return returned
 
         return watching
 
-    def _look(self, field: str, value: Any) -> None:
+    def _inspect(self, field: str, value: Any) -> None:
         def note(odd: Any) -> None:
             self.unstorable[field] = (
                 f"the {field} holds a {type(odd).__name__}, which cannot be stored and would be "
@@ -130,7 +130,7 @@ class _Watched:
 
 
 def _replaying(episode: Episode, before_first_turn: Callable[[], None] = lambda: None) -> Policy:
-    """The same completions again, so that a policy's sampling is not taken for a fault."""
+    """The same completions again, so that a policy's sampling is not blamed on the environment."""
     completions = [turn.completion for turn in episode.turns]
 
     def replay(turn: int) -> str | None:
@@ -141,7 +141,7 @@ def _replaying(episode: Episode, before_first_turn: Callable[[], None] = lambda:
     return FunctionPolicy(replay, "replay")
 
 
-def _faults(episode: Episode, again: Episode) -> Iterator[tuple[str, str]]:
+def _problems(episode: Episode, again: Episode) -> Iterator[tuple[str, str]]:
     if episode.error:
         took_default = episode.turns and episode.turns[-1].parsed_ok is False
         advice = ": set default_action to an action that step accepts" if took_default else ""
@@ -149,13 +149,13 @@ def _faults(episode: Episode, again: Episode) -> Iterator[tuple[str, str]]:
     elif where := _first_difference(_comparable(episode), _comparable(again), "episode"):
         yield (
             "repeat",
-            f"it is not repeatable: the same seed and actions gave another {where}. Draw whatever "
-            "is random from the seed, and let reset set all of the state",
+            f"it is not repeatable: the same seed and actions gave a different {where}. Derive "
+            "all randomness from the seed, and set all state in reset",
         )
     for index, step in enumerate(episode.steps):
         summed = total(step.terms.values())
         if step.reward is None or not math.isfinite(step.reward):
-            yield "reward", f"step {index} has the reward {step.reward}, which no mean can use"
+            yield "reward", f"step {index} has the reward {step.reward}, which cannot be averaged"
         elif summed is not None and not abs(summed - step.reward) <= TERM_TOLERANCE:
             yield (
                 "terms",

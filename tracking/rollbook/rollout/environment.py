@@ -1,4 +1,4 @@
-"""What an environment must offer, and what it may."""
+"""The environment interface."""
 
 import json
 from abc import ABC, abstractmethod
@@ -29,12 +29,12 @@ class Start:
 
 @dataclass(frozen=True)
 class Transition:
-    """What one action led to."""
+    """The result of one action."""
 
     observation: Any
     reward: float | None
     terms: Mapping[str, float | None] = field(default_factory=dict)
-    """The reward by cause, adding up to it."""
+    """The reward's components, which add up to it."""
     done: bool = False
     """The episode is over by the environment's rules."""
     truncated: bool = False
@@ -45,7 +45,7 @@ class Transition:
 
 @dataclass(frozen=True)
 class Result:
-    """What an episode achieved, as against what it was paid. The fields are `Episode`'s."""
+    """What an episode achieved, as distinct from its reward. The fields are `Episode`'s."""
 
     success: bool | None = None
     score: float | None = None
@@ -61,14 +61,14 @@ class Plan:
 
     actions: Sequence[Any]
     problems: Sequence[str] = ()
-    """Why each item that was left out was left out."""
+    """The reason for each item that was skipped."""
 
 
 class Environment(ABC):
     """A world for a model to act in. Only `reset` and `step` are required.
 
-    An instance plays one episode at a time, and may be reset for another. Workers each have
-    their own. Whatever is random must follow from the seed.
+    An instance runs one episode at a time, and may be reset for another. Each worker has its own.
+    All randomness must come from the seed.
     """
 
     version: str = "1"
@@ -86,7 +86,7 @@ class Environment(ABC):
     outcomes: ClassVar[Mapping[str, type[bool] | type[float]]] = {}
     """Outcomes to list in every summary, even one in which they are all unknown."""
     lower_is_better: ClassVar[Collection[str]] = ()
-    """The outcomes of which less is better."""
+    """The outcomes for which a lower value is better."""
     policies: ClassVar[Mapping[str, Callable[..., str]]] = {}
     """Functions that `--policy NAME` can choose."""
 
@@ -128,18 +128,18 @@ class Environment(ABC):
         return Plan(actions) if actions else Plan([], ["there is no JSON list of actions"])
 
     def label(self, action: Any) -> str:
-        """An action in a few words."""
+        """A short label for an action."""
         return _as_text(action)
 
     def prepare(self, actions: Sequence[Any]) -> None:  # noqa: B027
-        """Hear of a plan before it is played, so that a slow simulator can work ahead."""
+        """Called with a plan before its first step, so that a slow simulator can work ahead."""
 
     def closed_tasks(self, scenario: str | None) -> Sequence[str] | None:
         """Every task of a scenario, if there is only a fixed set of them."""
         return None
 
     def close(self) -> None:  # noqa: B027
-        """Release whatever the instance holds."""
+        """Release the instance's resources."""
 
 
 def _as_text(value: Any) -> str:

@@ -1,4 +1,8 @@
-"""Telling whether a function that is given again is the one that a run began with."""
+"""Checking that a function passed to `resume` is the one that the run started with.
+
+It hashes bytecode, not source: a function typed at a prompt has no source, and a lambda's source
+is its whole line, which differs between the call of `evaluate` and that of `resume`.
+"""
 
 import dis
 import functools
@@ -15,7 +19,7 @@ _SIMPLE = (str, int, float, type(None))
 
 
 def fingerprint(function: Callable[..., Any]) -> str:
-    """A hash of its code, and of the numbers and texts that it carries, secrets aside.
+    """A hash of its code, and of the numbers and strings bound to it, except secrets.
 
     What the code itself assigns to, such as a count of calls, is state and is left out.
     """
@@ -25,7 +29,7 @@ def fingerprint(function: Callable[..., Any]) -> str:
 def _describe(function: Any, depth: int) -> list[Any]:
     if isinstance(function, functools.partial):
         given = {str(index): value for index, value in enumerate(function.args)}
-        return [_describe(function.func, depth), _carried(given | function.keywords, depth)]
+        return [_describe(function.func, depth), _bound_values(given | function.keywords, depth)]
     owner = None
     if inspect.ismethod(function):
         owner, function = function.__self__, function.__func__
@@ -43,10 +47,10 @@ def _describe(function: Any, depth: int) -> list[Any]:
     values |= getattr(owner, "__dict__", {})
     state = {op.argval for op in dis.get_instructions(code) if op.opname.startswith("STORE_")}
     fixed = {name: value for name, value in values.items() if name not in state}
-    return [type(owner).__qualname__, _constant(code), _carried(fixed, depth)]
+    return [type(owner).__qualname__, _constant(code), _bound_values(fixed, depth)]
 
 
-def _carried(values: dict[str, Any], depth: int) -> list[Any]:
+def _bound_values(values: dict[str, Any], depth: int) -> list[Any]:
     simple = redact_settings({k: v for k, v in values.items() if isinstance(v, _SIMPLE)})
     wrapped = {
         name: _describe(value, depth - 1)

@@ -1,7 +1,7 @@
 """Environments that seed the global generator of `random` or NumPy, as many games do.
 
-Side by side in threads they would draw from one another's sequence. So each instance keeps its own
-state of those generators, which is put in place for each of its calls, one call at a time.
+In parallel threads they would draw from one another's sequence. So each instance keeps its own
+state of those generators, which is installed for each of its calls, one call at a time.
 """
 
 import logging
@@ -41,7 +41,7 @@ class _State(NamedTuple):
 
 
 class IsolatedEnvs:
-    """Opens instances that may run side by side. The first `reset` shows whether they seed a
+    """Opens instances that may run in parallel. The first `reset` shows whether they seed a
     global generator, so other threads wait for it. If they do not, they run freely."""
 
     def __init__(self, source: EnvSource) -> None:
@@ -63,7 +63,7 @@ class IsolatedEnvs:
                 instance.env = instance.call(stack.enter_context, self._source.open())
                 yield cast(Environment, instance)
 
-    def note_first_reset(self, seeds_globally: bool) -> None:
+    def set_seeds_globally(self, seeds_globally: bool) -> None:
         self.seeds_globally = seeds_globally
         if seeds_globally:
             log.info(
@@ -74,7 +74,7 @@ class IsolatedEnvs:
 
 
 class _Isolated:
-    """Stands for an environment, and calls it under its own generator state."""
+    """A proxy that calls an environment under its own generator state."""
 
     env: Environment
 
@@ -119,6 +119,6 @@ class _Isolated:
                 self._state = _State.current()
             finally:
                 outside.install()
-        self._envs.note_first_reset(self._state.keys != before.keys)
+        self._envs.set_seeds_globally(self._state.keys != before.keys)
         self._admit_others()
         return start

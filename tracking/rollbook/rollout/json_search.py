@@ -1,4 +1,4 @@
-"""Finding JSON among a model's prose, in linear time."""
+"""Finding JSON within a model's text, in linear time."""
 
 import json
 import re
@@ -46,7 +46,7 @@ def find_json(text: str, kind: type[Container]) -> Container | None:
     opener = "[" if kind is list else "{"
     if (first := text.find(opener)) < 0:
         return None
-    # Most answers are short and in order. Within this length none can be too deep.
+    # Most answers are short and valid. Within this length none can be too deep.
     try:
         return cast(Container, _decode(text[first : first + 2 * MAX_DEPTH])[0])
     except ValueError:

@@ -1,16 +1,17 @@
-"""Finding the environment and the policy that a name stands for."""
+"""Loading an environment or a policy from its name."""
 
 import hashlib
 import importlib
 import inspect
 import operator
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from rollbook.errors import InputError, RollbookError, first_line, require_extra
 from rollbook.records.run import EnvTraits
@@ -25,17 +26,47 @@ EnvLike = str | Environment | Callable[[], Environment]
 PolicyLike = str | Callable[..., str]
 
 
+class _Scheme(NamedTuple):
+    """What `--policy SCHEME:TARGET` or `--env SCHEME:TARGET` loads."""
+
+    usage: str
+    factory: str
+    """A class within `rollbook.rollout`, imported only when it is used."""
+    extra: str = ""
+    modules: tuple[str, ...] = ()
+    """What it imports from that extra."""
+
+    def load(self, option: str) -> Any:
+        for module in self.modules:
+            require_extra(module, self.extra, f"{option} {self.usage}")
+        return pkgutil.resolve_name(f"rollbook.rollout.{self.factory}")
+
+
+# A policy's class is called with the target, the `Sampling` and the timeout.
+_POLICIES = {
+    "openai": _Scheme("openai:MODEL", "policies.openai:OpenAIPolicy"),
+    "hf": _Scheme("hf:NAME_OR_PATH", "policies.hf:HfPolicy", "train", ("torch", "transformers")),
+}
+# An adapter's class is called with the target.
+_ADAPTERS = {
+    "gym": _Scheme("gym:ID", "adapters.gym:GymEnvironment"),
+    "openenv": _Scheme(
+        "openenv:URL", "adapters.openenv:OpenEnvEnvironment", "openenv", ("openenv",)
+    ),
+}
+
+
 @dataclass(frozen=True)
 class EnvSource:
-    """A name for the record, and a way to make instances."""
+    """An environment's name, and a way to create instances of it."""
 
     name: str
     factory: Callable[[], Any]
     is_single: bool = False
-    """The user gave one instance: only one worker can use it, and it is theirs to close."""
+    """The user gave one instance: only one worker can use it, and Rollbook does not close it."""
 
     def describe(self, env: Environment, scenario: str | None) -> dict[str, Any]:
-        """The fields of a run's record that come from its environment."""
+        """The fields of a run that come from its environment."""
         closed_tasks = env.closed_tasks(scenario)
         traits = EnvTraits(
             outcomes={
@@ -47,7 +78,7 @@ class EnvSource:
         return {"env": self.name, "env_version": str(env.version), "env_traits": traits}
 
     def fingerprint(self) -> str | None:
-        """Of the file that defines it, since few remember to raise `version` after an edit."""
+        """A hash of its source file, since few remember to change `version` after an edit."""
         try:
             made_by = type(self.factory()) if self.is_single else self.factory
             return hashlib.sha256(Path(inspect.getfile(made_by)).read_bytes()).hexdigest()[:16]
@@ -56,7 +87,9 @@ class EnvSource:
 
     def limit_workers(self, workers: int | None) -> int | None:
         if self.is_single and workers not in (None, 1):
-            raise InputError("one environment cannot serve several workers: pass its class")
+            raise InputError(
+                "one environment instance cannot serve several workers: pass its class"
+            )
         return 1 if self.is_single else workers
 
     @contextmanager
@@ -66,7 +99,7 @@ class EnvSource:
             yield env
         finally:
             if not self.is_single:
-                with suppress(Exception):  # its episodes are played, and must not be lost to this
+                with suppress(Exception):  # a failure to close must not lose its episodes
                     env.close()
 
     def _make(self) -> Environment:
@@ -78,10 +111,10 @@ class EnvSource:
             raise
         except Exception as error:
             raise InputError(
-                f"the environment {self.name} could not be made ({_summary(error)}): "
+                f"the environment {self.name} could not be created ({_summary(error)}): "
                 "it must be a class or function that needs no arguments"
             ) from error
-        if _is_gymnasiums(env):
+        if _is_gymnasium_env(env):
             from rollbook.rollout.adapters.gym import GymEnvironment
 
             env = GymEnvironment(env)
@@ -96,32 +129,24 @@ class EnvSource:
 
 
 def load_env(env: EnvLike) -> EnvSource:
-    if isinstance(env, Environment) or _is_gymnasiums(env):
+    if isinstance(env, Environment) or _is_gymnasium_env(env):
         return EnvSource(
             _registered_name(type(getattr(env, "unwrapped", env))), lambda: env, is_single=True
         )
     if not isinstance(env, str):
         return EnvSource(_registered_name(env), env)
     scheme, _, target = env.partition(":")
-    if scheme == "gym":
-        from rollbook.rollout.adapters.gym import GymEnvironment
-
-        if ":" in target:  # `module:ID`, whose module registers the id
-            _allow_imports_from_here()
-        return EnvSource(env, lambda: GymEnvironment(target))
-    if scheme == "openenv":
-        require_extra("openenv", "openenv", "--env openenv:URL")
-        from rollbook.rollout.adapters.openenv import OpenEnvEnvironment
-
-        return EnvSource(env, lambda: OpenEnvEnvironment(target))
+    if scheme == "gym" and ":" in target:  # `module:ID`, whose module registers the id
+        _allow_imports_from_here()
+    if scheme in _ADAPTERS:
+        adapter = _ADAPTERS[scheme].load("--env")
+        return EnvSource(env, lambda: adapter(target))
     if ":" in env:
-        return EnvSource(_as_reference(env), import_object(env, "--env"))
+        return EnvSource(_as_reference(env), _import_object(env, "--env"))
     installed = entry_points(group=ENTRY_POINT_GROUP)
     if env not in installed.names:
-        raise InputError(
-            f"there is no environment {env!r}: --env takes {', '.join(sorted(installed.names))}, "
-            "module:factory, gym:ID or openenv:URL"
-        )
+        choices = _choices([*sorted(installed.names), "module:factory"], _ADAPTERS)
+        raise InputError(f"there is no environment {env!r}: --env takes {choices}")
     return EnvSource(env, installed[env].load())
 
 
@@ -130,28 +155,25 @@ def load_policy(policy: PolicyLike, env: Environment, settings: RolloutSettings)
     if callable(policy):
         return FunctionPolicy(policy, _qualified_name(policy), sampling, timeout)
     if not isinstance(policy, str):
-        raise InputError(f"a {type(policy).__name__} is no policy: give a name or a function")
+        raise InputError(f"a {type(policy).__name__} is not a policy: give a name or a function")
     if policy in env.policies:
         return FunctionPolicy(env.policies[policy], policy, sampling, timeout)
     scheme, _, target = policy.partition(":")
-    if scheme == "openai":
-        from rollbook.rollout.policies.openai import OpenAIPolicy
-
-        return OpenAIPolicy(target, sampling, timeout)
-    if scheme == "hf":
-        for module in ("torch", "transformers"):
-            require_extra(module, "train", "--policy hf:NAME_OR_PATH")
-        from rollbook.rollout.policies.hf import HfPolicy
-
-        return HfPolicy(target, sampling, timeout)
+    if scheme in _POLICIES:
+        return cast(Policy, _POLICIES[scheme].load("--policy")(target, sampling, timeout))
     if ":" in policy:
-        function = import_object(policy, "--policy")
+        function = _import_object(policy, "--policy")
         return FunctionPolicy(function, _as_reference(policy), sampling, timeout)
-    choices = ", ".join([*env.policies, "module:function", "openai:MODEL"])
-    raise InputError(f"there is no policy {policy!r}: --policy takes {choices} or hf:NAME_OR_PATH")
+    choices = _choices([*env.policies, "module:function"], _POLICIES)
+    raise InputError(f"there is no policy {policy!r}: --policy takes {choices}")
 
 
-def import_object(reference: str, option: str) -> Callable[..., Any]:
+def _choices(names: list[str], schemes: dict[str, _Scheme]) -> str:
+    *most, last = [*names, *(scheme.usage for scheme in schemes.values())]
+    return f"{', '.join(most)} or {last}"
+
+
+def _import_object(reference: str, option: str) -> Any:
     """The class or function that `module:name` refers to."""
     module, _, name = _as_reference(reference).partition(":")
     here = _allow_imports_from_here()
@@ -172,7 +194,7 @@ def import_object(reference: str, option: str) -> Callable[..., Any]:
         ) from error
     if not callable(found):
         raise InputError(f"{option} {reference} cannot be called: name a class or a function")
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def _allow_imports_from_here() -> Path:
@@ -198,7 +220,7 @@ def _as_reference(given: str) -> str:
     return f"{module.removesuffix('.py').removeprefix('./').replace('/', '.')}:{name}"
 
 
-def _is_gymnasiums(env: object) -> bool:
+def _is_gymnasium_env(env: object) -> bool:
     return "gymnasium" in sys.modules and isinstance(env, sys.modules["gymnasium"].Env)
 
 

@@ -1,26 +1,34 @@
-"""The one rollout loop: prompt, complete, parse, step."""
+"""The rollout loop: prompt, complete, parse, step."""
 
+import sysconfig
 import time
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic import ValidationError
+
 from rollbook.errors import InputError, RollbookError
-from rollbook.records.episode import Episode, Message, Step, Turn
-from rollbook.records.values import plain
+from rollbook.records.episode import Episode, Message, Step, Turn, describe_invalid
+from rollbook.records.values import plain, replace_leaves
+from rollbook.redaction import Secret, hide, redact
 from rollbook.rollout.environment import Environment, Mode, Result, Start, Transition
-from rollbook.rollout.failures import describe_failure
-from rollbook.rollout.masking import mask_episode
 from rollbook.rollout.policies.base import Policy, Reply, Request
 from rollbook.rollout.reasoning import OPEN, THINK_TAGS, USUAL_TAGS, leading_reasoning
 
 T = TypeVar("T")
 
+_REPLY_FIELDS = ("completion", "reasoning", "finish_reason")
+_LIBRARIES = (f"{Path(__file__).parents[1]}/", *map(sysconfig.get_path, ("stdlib", "purelib")), "<")
+
 
 @dataclass(frozen=True)
 class EpisodeSpec:
-    """Which episode to play."""
+    """Which episode to run."""
 
     seed: int
     mode: Mode
@@ -41,23 +49,23 @@ def _user_message(env: Environment, observation: Any) -> Message:
 
 
 def run_episode(env: Environment, policy: Policy, spec: EpisodeSpec) -> Episode:
-    """Play to the end. Whatever goes wrong, bar bad input, gives an `error` episode."""
-    play = _Play(env, policy, spec)
+    """Any exception except `InputError` gives an episode with the status `error`."""
+    rollout = _Rollout(env, policy, spec)
     try:
-        play.run()
-        play.note_result()
+        rollout.run()
+        rollout.add_result()
     except InputError:
         raise
     except (Exception, SystemExit) as error:
         with suppress(Exception):  # the first failure is the one worth reporting
-            play.note_result()
-        play.note(status="error", error=describe_failure(error))
-    return mask_episode(play.episode(), policy.secrets)
+            rollout.add_result()
+        rollout.update(status="error", error=describe_failure(error))
+    return _mask_secrets(rollout.episode(), policy.secrets)
 
 
-class _Play:
-    """An episode under way. Each part is checked as it is noted, so that what came before a
-    failure always makes a valid record."""
+class _Rollout:
+    """An episode in progress. Each part is validated as it is added, so that what came before a
+    failure always makes a valid episode."""
 
     def __init__(self, env: Environment, policy: Policy, spec: EpisodeSpec) -> None:
         self._env, self._policy, self._spec = env, policy, spec
@@ -76,7 +84,7 @@ class _Play:
     def run(self) -> None:
         env, spec = self._env, self._spec
         start = _expect(Start, env.reset(spec.seed, spec.scenario, spec.difficulty), "reset")
-        self.note(
+        self.update(
             task=start.task,
             truth=plain(start.truth),
             scenario=start.scenario or spec.scenario,
@@ -143,7 +151,7 @@ class _Play:
         return [self._env.default_action if action is None else action]
 
     def _act(self, action: Any) -> bool:
-        """Take one step, and say whether the episode goes on."""
+        """Take one step, and return whether the episode continues."""
         # Copied first: many environments change their observation, or the action, in place.
         seen, taken, label = plain(self._observation), plain(action), self._env.label(action)
         transition = _expect(Transition, self._env.step(action), "step")
@@ -156,27 +164,26 @@ class _Play:
         self._observation = transition.observation
         if step.done:
             return False
-        if transition.truncated or len(self._steps) >= (
-            self._spec.max_steps or self._env.max_steps
-        ):
-            self.note(status="truncated")
+        limit = self._spec.max_steps or self._env.max_steps
+        if transition.truncated or len(self._steps) >= limit:
+            self.update(status="truncated")
             return False
         return True
 
-    def note(self, **fields: Any) -> None:
-        Episode(**self._fields | fields)
+    def update(self, **fields: Any) -> None:
+        Episode(**self._fields | fields)  # raises if a field is invalid
         self._fields |= fields
 
-    def note_result(self) -> None:
+    def add_result(self) -> None:
         if self._started:
-            self.note(**vars(_expect(Result, self._env.result(), "result")))
+            self.update(**vars(_expect(Result, self._env.result(), "result")))
 
     def episode(self) -> Episode:
         episode = Episode(**self._fields, turns=self._turns, steps=self._steps)
         if self._think_tags:
             episode.metadata[THINK_TAGS] = self._think_tags
         if not self._steps and episode.status != "error":
-            episode.total_reward = 0.0  # an empty plan is paid nothing, which is known
+            episode.total_reward = 0.0  # an empty plan's reward is known to be zero
         return episode
 
 
@@ -187,3 +194,41 @@ def _expect(kind: type[T], returned: object, method: str) -> T:
             f"the environment's {method} gave {type(returned).__name__}: it must give {wanted}"
         )
     return returned
+
+
+def describe_failure(error: BaseException) -> str:
+    """One message for the episode, with the last line of the user's own code and no secrets."""
+    if isinstance(error, RollbookError):
+        return redact(str(error))
+    if isinstance(error, ValidationError):
+        return redact(describe_invalid(error))
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    place = "".join(
+        f" ({Path(at.filename).name}, line {at.lineno}, in {at.name})" for at in own[-1:]
+    )
+    return redact(f"{type(error).__name__}: {error}{place}")
+
+
+def _mask_secrets(episode: Episode, secrets: Sequence[Secret]) -> Episode:
+    """Mask any secret that the policy repeated. This comes last, so that no result changes."""
+    if not secrets:
+        return episode
+    replies = (getattr(turn, field) for turn in episode.turns for field in _REPLY_FIELDS)
+    if all(hide(text, secrets) == text for text in replies if text):
+        return episode
+    hide_text = cache(lambda text: hide(text, secrets))  # each turn repeats the earlier messages
+
+    def mask(record: object, *fields: str) -> None:
+        for field in fields:
+            setattr(record, field, replace_leaves(getattr(record, field), mask_leaf))
+
+    def mask_leaf(value: Any) -> Any:
+        return hide_text(value) if isinstance(value, str) else value
+
+    mask(episode, "error", "metadata")
+    for turn in episode.turns:
+        mask(turn, "messages", "prompt", *_REPLY_FIELDS)
+    for step in episode.steps:
+        mask(step, "action", "action_label", "observation", "info")
+    return episode

@@ -1,9 +1,7 @@
-"""Separating a model's `<think>` reasoning from its answer, and putting the two together again."""
+"""Separating a model's `<think>` reasoning from its answer."""
 
 import re
 from typing import NamedTuple
-
-from rollbook.records.episode import Episode
 
 OPEN, CLOSE = "<think>", "</think>"
 THINK_TAGS = "think_tags"
@@ -56,15 +54,3 @@ def leading_reasoning(completion: str, answer: str) -> Reasoning | None:
     rest = head.lstrip().removeprefix(OPEN).lstrip()
     text = rest.rstrip().removesuffix(CLOSE).rstrip()
     return Reasoning(head.removesuffix(rest), text, rest.removeprefix(text))
-
-
-def raw_completion(episode: Episode, index: int) -> str | None:
-    """A turn's completion as the model wrote it, with its `<think>` block.
-
-    Reasoning that a server returned in a field of its own gets the usual tags.
-    """
-    turn = episode.turns[index]
-    if turn.completion is None or turn.reasoning is None:
-        return turn.completion
-    opening, closing = episode.metadata.get(THINK_TAGS, {}).get(str(index), USUAL_TAGS)
-    return f"{opening}{turn.reasoning}{closing}{turn.completion}"

@@ -1,4 +1,4 @@
-"""What to play, checked before anything is recorded."""
+"""The settings of a rollout, validated before anything is stored."""
 
 import os
 from collections.abc import Iterator
@@ -15,22 +15,29 @@ from rollbook.rollout.seeds import format_seeds, number_samples, parse_seeds
 _MIN_WORKERS, _MAX_WORKERS = 4, 32
 
 
-def describe_bad_option(error: ValidationError) -> str:
-    """The first field that is wrong, as the option of the same name."""
-    problem = error.errors()[0]
-    option = "--" + str(problem["loc"][0]).replace("_", "-")
-    if problem["type"] == "missing":
-        return f"give {option}"
-    if problem["type"] == "extra_forbidden":  # only Python can pass one
-        return f"there is no option {problem['loc'][0]!r}: check the spelling"
-    return f"{option} is {problem['input']!r}: {problem['msg'].replace('Input', 'it')}"
-
-
-class RolloutSettings(BaseModel):
-    """The options of the same names on the command line."""
+class Options(BaseModel):
+    """Settings whose fields are the command-line options of the same names."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    @classmethod
+    def from_options(cls, options: dict[str, Any]) -> Self:
+        """An option that is None takes its default. An error names the first invalid option."""
+        try:
+            return cls(**{name: value for name, value in options.items() if value is not None})
+        except ValidationError as error:
+            problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        option = "--" + name.replace("_", "-")
+        if problem["type"] == "missing":
+            raise InputError(f"{option} is required")
+        if problem["type"] == "extra_forbidden":  # only Python can pass one
+            raise InputError(f"there is no option {name!r}: check the spelling")
+        reason = problem["msg"].replace("Input", "it")
+        raise InputError(f"{option} is {problem['input']!r}: {reason}")
+
+
+class RolloutSettings(Options):
     seeds: list[int]
     mode: Mode
     samples: int = Field(default=1, ge=1)
@@ -45,17 +52,14 @@ class RolloutSettings(BaseModel):
 
     @classmethod
     def check(cls, env: Environment, seeds: Any, **options: Any) -> Self:
-        """Settings that this environment can play. An option that is None takes its default."""
-        given = {name: value for name, value in options.items() if value is not None}
+        """Validate the options against what this environment offers."""
         offered = {"mode": env.modes, "scenario": env.scenarios, "difficulty": env.difficulties}
         for name, choices in offered.items():
-            if name in given and given[name] not in choices:
-                cure = f"use {' or '.join(choices)}" if choices else "leave it out"
-                raise InputError(f"--{name}: this environment has no {given[name]!r}; {cure}")
-        try:
-            return cls(seeds=parse_seeds(seeds), **{"mode": env.modes[0], **given})
-        except ValidationError as error:
-            raise InputError(describe_bad_option(error)) from None
+            if (value := options.get(name)) is not None and value not in choices:
+                fix = f"use {' or '.join(choices)}" if choices else "leave it out"
+                raise InputError(f"--{name}: this environment has no {value!r}; {fix}")
+        mode = options.get("mode") or env.modes[0]
+        return cls.from_options(options | {"seeds": parse_seeds(seeds), "mode": mode})
 
     @property
     def episode_count(self) -> int:
@@ -67,18 +71,22 @@ class RolloutSettings(BaseModel):
 
     def worker_count(self, policy: Policy) -> int:
         """By default more than a small machine's cores, since a policy mostly waits."""
-        usual = policy.usual_workers or min(max(os.cpu_count() or 1, _MIN_WORKERS), _MAX_WORKERS)
-        return min(self.workers or usual, self.episode_count)
+        default = policy.default_workers or min(
+            max(os.cpu_count() or 1, _MIN_WORKERS), _MAX_WORKERS
+        )
+        return min(self.workers or default, self.episode_count)
+
+    def spec(self, seed: int, sample: int = 0) -> EpisodeSpec:
+        return EpisodeSpec(seed, self.mode, sample, self.scenario, self.difficulty, self.max_steps)
 
     def specs(self) -> Iterator[EpisodeSpec]:
         return (spec for _, spec in self.jobs())
 
     def jobs(self, filled: bytes | bytearray = b"") -> Iterator[tuple[int, EpisodeSpec]]:
-        """Each episode after its position, but for the positions at which `filled` has a 1."""
-        shared = (self.scenario, self.difficulty, self.max_steps)
+        """Each position and its episode, except the positions at which `filled` has a 1."""
         for position, (seed, sample) in enumerate(number_samples(self.seeds, self.samples)):
             if not (filled and filled[position]):
-                yield position, EpisodeSpec(seed, self.mode, sample, *shared)
+                yield position, self.spec(seed, sample)
 
     def as_params(self, policy: Policy) -> dict[str, Any]:
         return self.model_dump(exclude_none=True) | {

@@ -1,4 +1,4 @@
-"""`train`: GRPO through TRL on an environment, tracked."""
+"""`rollbook train`: a tracked GRPO training on an environment, through TRL."""
 
 import os
 import secrets
@@ -34,7 +34,7 @@ def train(
         new_run(settings.label, TRAINING)
         folder = _new_folder(output_dir, place)
     elif any(value not in (None, {}) for value in options.values()) or output_dir:
-        raise InputError("--resume goes on with the training's own options: leave the others out")
+        raise InputError("--resume uses the training's stored options: leave the others out")
     else:
         settings, folder = _stored(resume, place)
     # TRL, and the MLflow that it imports, send telemetry unless they are told not to.
@@ -57,8 +57,8 @@ def _new_folder(output_dir: StrPath | None, home: Home) -> Path:
     folder = Path(output_dir or home.path / "trainings" / secrets.token_hex(6)).resolve()
     if any(folder.glob("checkpoint-*")):
         raise InputError(
-            f"{folder} holds another training's checkpoints: choose another --output-dir, or go on "
-            "with that one by --resume RUN"
+            f"{folder} holds another training's checkpoints: choose another --output-dir, or "
+            "continue that training with --resume RUN"
         )
     return folder
 
@@ -73,10 +73,10 @@ def _stored(reference: str, home: Home) -> tuple[TrainSettings, Path]:
     folder = Path(run.params.get("output_dir", ""))
     if run.kind != TRAINING or not (folder / _SETTINGS_FILE).is_file():
         raise InputError(
-            f"--resume {reference}: 'rollbook train' did not make this run, or its folder is gone. "
-            "Resume your own trainer with resume_from_checkpoint, and an evaluation with "
+            f"--resume {reference}: 'rollbook train' did not start this run, or its folder is "
+            "gone. Resume your own trainer with resume_from_checkpoint, and an evaluation with "
             "'rollbook resume'"
         )
     if run.status in ("running", "finished"):
-        raise InputError(f"--resume {reference}: run {run.run_id} is {run.status}, so leave it be")
+        raise InputError(f"run {run.run_id} is {run.status}: only a stopped run can be resumed")
     return TrainSettings.model_validate_json((folder / _SETTINGS_FILE).read_text()), folder

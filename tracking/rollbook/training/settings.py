@@ -1,21 +1,17 @@
-"""What `rollbook train` is asked to do, checked before a model is loaded."""
+"""The settings of `rollbook train`, validated before a model is loaded."""
 
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
 from rollbook.errors import InputError
 from rollbook.rollout.environment import Mode
-from rollbook.rollout.settings import describe_bad_option
+from rollbook.rollout.settings import Options
 
 SCRATCH = "scratch"
 
 
-class TrainSettings(BaseModel):
-    """The options of the same names on the command line."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class TrainSettings(Options):
     env: str
     model: str
     label: str = "grpo"
@@ -40,14 +36,7 @@ class TrainSettings(BaseModel):
 
     @classmethod
     def check(cls, **options: Any) -> Self:
-        """An option that is None takes its default."""
-        try:
-            settings = cls(**{name: value for name, value in options.items() if value is not None})
-        except ValidationError as error:
-            opening = "say what to train: " if error.errors()[0]["type"] == "missing" else ""
-            raise InputError(opening + describe_bad_option(error)) from None
+        settings = cls.from_options(options)
         if settings.model == SCRATCH and not settings.warm_start:
-            raise InputError(
-                "--model scratch knows no language: give --warm-start POLICY for it to learn from"
-            )
+            raise InputError("--model scratch is untrained: give --warm-start POLICY to imitate")
         return settings

@@ -1,4 +1,4 @@
-"""A Gymnasium environment as one of ours."""
+"""A Gymnasium environment as a Rollbook `Environment`."""
 
 import copy
 import inspect
@@ -10,10 +10,15 @@ import gymnasium
 
 from rollbook.errors import InputError, first_line
 from rollbook.records.values import plain
-from rollbook.rollout.adapters.spaces import describe_space, draw, read_action, resting_action
-from rollbook.rollout.adapters.success import reported_success
+from rollbook.rollout.adapters import reported_success
+from rollbook.rollout.adapters.spaces import (
+    describe_space,
+    neutral_action,
+    read_action,
+    sample_action,
+)
 from rollbook.rollout.environment import Environment, Mode, Result, Start, Transition
-from rollbook.rollout.policies.turn_seed import turn_seed
+from rollbook.rollout.policies.base import turn_seed
 
 # From the first of these headings on, Gymnasium's docstrings address the programmer.
 _FOR_PROGRAMMERS = re.compile(r"^#+ *(?:Arguments|Information|References|Version History)", re.M)
@@ -28,7 +33,7 @@ class GymEnvironment(Environment):
         self.version = spec.id if spec else type(self._env.unwrapped).__name__
         self.max_steps = (spec and spec.max_episode_steps) or self.max_steps
         self.goal = f"Earn as much reward as you can in the environment {self.version}."
-        self.default_action = resting_action(self._actions)
+        self.default_action = neutral_action(self._actions)
         self.policies = {"random": self._random_policy}  # type: ignore[misc]
 
     def reset(self, seed: int, scenario: str | None = None, difficulty: str | None = None) -> Start:
@@ -66,16 +71,18 @@ class GymEnvironment(Environment):
         self._env.close()
 
     def _random_policy(self, seed: int, sample: int, turn: int) -> str:
-        return json.dumps({"action": plain(draw(self._actions, turn_seed(seed, sample, turn)))})
+        return json.dumps(
+            {"action": plain(sample_action(self._actions, turn_seed(seed, sample, turn)))}
+        )
 
 
 def _make(env_id: str) -> gymnasium.Env[Any, Any]:
     try:
         return gymnasium.make(env_id)
     except gymnasium.error.DependencyNotInstalled as error:  # it says what to install
-        raise InputError(f"--env gym:{env_id} could not be made: {first_line(error)}") from error
+        raise InputError(f"--env gym:{env_id} could not be created: {first_line(error)}") from error
     except Exception as error:
         raise InputError(
-            f"--env gym:{env_id} could not be made ({first_line(error)}): give a registered id, "
+            f"--env gym:{env_id} could not be created ({first_line(error)}): give a registered id, "
             "as in gym:CartPole-v1, or gym:module:ID if importing a module registers it"
         ) from error

@@ -1,28 +1,43 @@
-"""A running OpenEnv server as one of our environments."""
+"""A running OpenEnv server as a Rollbook `Environment`.
+
+It uses the server's WebSocket protocol directly. OpenEnv's own client silently reconnects after a
+lost connection, and would then step an environment that was never reset.
+"""
 
 import json
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 import httpx
 from jsonschema import Draft202012Validator  # type: ignore[import-untyped]
 from referencing import Registry
+from websockets import ConnectionClosed, State, WebSocketException
+from websockets.sync.client import ClientConnection, connect
 
-from rollbook.errors import InputError
-from rollbook.rollout.adapters.openenv_session import TIMEOUT_S, Session, unreachable
-from rollbook.rollout.adapters.success import reported_success
+from rollbook.errors import InputError, RollbookError, first_line
+from rollbook.redaction import redact
+from rollbook.rollout.adapters import reported_success
 from rollbook.rollout.environment import Environment, Mode, Result, Start, Transition
 from rollbook.rollout.json_search import find_json
 
-_CONNECT_S = 10.0
+FULL_SERVER_WAIT_S = 30.0
+_TIMEOUT_S, _CONNECT_S, _POLL_S = 600.0, 10.0, 0.1
+_MAX_MESSAGE_BYTES = 100 * 2**20
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+# One lock for each address, so that only the first worker in line polls a full server.
+_queues: dict[str, threading.Lock] = {}
+# The thread of each open session in this process.
+_holders: dict["Session", int] = {}
 
 
 class OpenEnvEnvironment(Environment):
-    """It takes no session until its first reset. There is no action that every server accepts,
-    so one that is unparsed or refused costs a step in which nothing happens."""
+    """It opens no session until its first reset. No default action suits every server, so an
+    action that is unparsed or rejected costs a step in which nothing happens."""
 
     def __init__(self, url: str) -> None:
         _check_address(url)
@@ -38,7 +53,7 @@ class OpenEnvEnvironment(Environment):
 
     def reset(self, seed: int, scenario: str | None = None, difficulty: str | None = None) -> Start:
         self._success = None
-        self._observation = _visible(self._session.reset(seed).observation)
+        self._observation = _visible(self._session.reset(seed).get("observation", {}))
         return Start(self._observation)
 
     def step(self, action: dict[str, Any] | None) -> Transition:
@@ -47,11 +62,11 @@ class OpenEnvEnvironment(Environment):
             note = "no valid action was given" if action is None else "the action was refused"
             shown = self._observation | {"invalid_action": f"{note}, so nothing happened"}
             return Transition(shown, 0.0, info={"note": note})
-        info = result.metadata or {}
-        self._observation = _visible(result.observation)
+        info = result.get("metadata") or {}
+        self._observation = _visible(result.get("observation", {}))
         self._success = reported_success(info, otherwise=self._success)
-        reward = None if result.reward is None else float(result.reward)
-        return Transition(self._observation, reward, done=result.done, info=info)
+        reward = None if result.get("reward") is None else float(result["reward"])
+        return Transition(self._observation, reward, done=result.get("done", False), info=info)
 
     def result(self) -> Result:
         return Result(success=self._success)
@@ -63,12 +78,12 @@ class OpenEnvEnvironment(Environment):
         return f"{self.goal}\n\n{form}".strip()
 
     def parse(self, completion: str) -> dict[str, Any] | None:
-        return next(filter(self._validator.is_valid, self._readings(completion)), None)
+        return next(filter(self._validator.is_valid, self._candidates(completion)), None)
 
     def close(self) -> None:
         self._session.close()
 
-    def _readings(self, completion: str) -> Iterator[dict[str, Any]]:
+    def _candidates(self, completion: str) -> Iterator[dict[str, Any]]:
         """An object, or the bare value of the action's only required field."""
         required = self._schema.get("required", [])
         if (found := find_json(completion, dict)) is not None:
@@ -79,8 +94,98 @@ class OpenEnvEnvironment(Environment):
             yield {required[0]: completion.strip()}
 
 
+class _ServerError(RollbookError):
+    def __init__(self, details: dict[str, Any]) -> None:
+        self.code = details.get("code")
+        super().__init__(f"the OpenEnv server failed ({self.code}): {details.get('message')}")
+
+
+class Session:
+    """A session on an OpenEnv server, which by default allows only one at a time."""
+
+    def __init__(self, url: str) -> None:
+        self._url, self._connection = url, ExitStack()
+        self._socket: ClientConnection | None = None
+
+    def reset(self, seed: int) -> dict[str, Any]:
+        if self._socket is None or self._socket.state is not State.OPEN:
+            with _queues.setdefault(self._url, threading.Lock()):
+                self._wait_for_room()
+                _holders[self] = threading.get_ident()
+        return self._call(type="reset", data={"seed": seed})
+
+    def step(self, action: dict[str, Any]) -> dict[str, Any] | None:
+        """The server's result, or None if it rejected the action as invalid."""
+        try:
+            return self._call(type="step", data=action)
+        except _ServerError as error:
+            if error.code != "VALIDATION_ERROR":
+                raise
+            return None
+
+    def close(self) -> None:
+        _holders.pop(self, None)
+        if self._socket:
+            with suppress(ConnectionClosed):
+                self._socket.send(json.dumps({"type": "close"}))
+        self._connection.close()
+
+    def _call(self, **message: Any) -> dict[str, Any]:
+        assert self._socket
+        with suppress(ConnectionClosed):  # a server that hangs up may have sent its reason first
+            self._socket.send(json.dumps(message))
+        try:
+            reply = json.loads(self._socket.recv(_TIMEOUT_S))
+        except ConnectionClosed:
+            raise RollbookError("the OpenEnv server closed the session in mid-episode") from None
+        except TimeoutError:
+            self.close()  # or its late reply would be taken for the next one
+            raise RollbookError(f"the OpenEnv server timed out after {_TIMEOUT_S:g} s") from None
+        data: dict[str, Any] = reply.get("data", {})
+        if reply.get("type") == "error":
+            raise _ServerError(data)
+        return data
+
+    def _wait_for_room(self) -> None:
+        """There is no time limit while another of our workers holds a session."""
+        me, deadline = threading.get_ident(), time.monotonic() + FULL_SERVER_WAIT_S
+        while not self._try_to_connect():
+            holders = _holders.copy().items()
+            if any(other._url == self._url and thread != me for other, thread in holders):
+                deadline = time.monotonic() + FULL_SERVER_WAIT_S
+            elif time.monotonic() > deadline:
+                raise InputError(
+                    f"--env openenv:{redact(self._url)} has had no free session for "
+                    f"{FULL_SERVER_WAIT_S:g} s: close its other clients, or raise its "
+                    "max_concurrent_envs"
+                )
+            time.sleep(_POLL_S)
+
+    def _try_to_connect(self) -> bool:
+        self.close()
+        try:
+            self._socket = self._connection.enter_context(
+                connect(
+                    _route(self._url, "ws", "ws"),
+                    open_timeout=_CONNECT_S,
+                    ping_timeout=None,  # a server in the middle of a long step may not answer
+                    max_size=_MAX_MESSAGE_BYTES,
+                    proxy=None if urlsplit(self._url).hostname in _LOOPBACK else True,
+                )
+            )
+            self._call(type="state")  # a full server accepts the connection, and then refuses this
+        except (OSError, WebSocketException) as error:
+            raise _unreachable(self._url, error) from None
+        except _ServerError as error:
+            if error.code == "CAPACITY_REACHED":
+                return False
+            if error.code != "EXECUTION_ERROR":  # there need be no state before a reset
+                raise
+        return True
+
+
 def _visible(observation: dict[str, Any]) -> dict[str, Any]:
-    """Metadata is for the record, like Gymnasium's `info`, unless it is all that there is."""
+    """Metadata is hidden from the model, like Gymnasium's `info`, unless there is nothing else."""
     return {name: value for name, value in observation.items() if name != "metadata"} or observation
 
 
@@ -95,17 +200,27 @@ def _check_address(url: str) -> None:
 
 
 def _fetch(url: str, route: str) -> dict[str, Any]:
-    """What the server says of itself over HTTP, or nothing if it lacks the route."""
-    parts = urlsplit(url.rstrip("/"))
+    """A JSON object from one of the server's HTTP routes, which is empty if there is none."""
     try:
         response = httpx.get(
-            f"{parts.scheme.replace('ws', 'http')}://{parts.netloc}{parts.path}/{route}",
-            timeout=httpx.Timeout(TIMEOUT_S, connect=_CONNECT_S),
-            trust_env=parts.hostname not in _LOOPBACK,  # no proxy, as in OpenEnv's client
+            _route(url, "http", route),
+            timeout=httpx.Timeout(_TIMEOUT_S, connect=_CONNECT_S),
+            trust_env=urlsplit(url).hostname not in _LOOPBACK,  # no proxy for this machine
         )
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise unreachable(url, error) from None
+        raise _unreachable(url, error) from None
     with suppress(ValueError):
         if response.is_success and isinstance(body := response.json(), dict):
             return body
     return {}
+
+
+def _route(url: str, scheme: str, route: str) -> str:
+    parts = urlsplit(url.rstrip("/"))
+    secure = "s" if parts.scheme in ("https", "wss") else ""
+    return f"{scheme}{secure}://{parts.netloc}{parts.path}/{route}"
+
+
+def _unreachable(url: str, cause: BaseException) -> InputError:
+    problem = redact(f"--env openenv:{url} reaches no OpenEnv server ({first_line(cause)})")
+    return InputError(f"{problem}: start it, or correct the address")

@@ -1,4 +1,4 @@
-"""Gymnasium's spaces as a language model meets them: in words, and in JSON."""
+"""Gymnasium's spaces for a language model: described in words, and parsed from JSON."""
 
 import copy
 import json
@@ -63,8 +63,8 @@ def _describe_bound(bound: np.ndarray) -> str:
     return " ".join(np.array2string(bound, separator=", ", formatter={"all": str}).split())
 
 
-def resting_action(space: Space) -> Any:
-    """A member that is always the same, and as near to doing nothing as the space can tell."""
+def neutral_action(space: Space) -> Any:
+    """A fixed member of the space, as close to doing nothing as possible."""
     match space:
         case spaces.Discrete() | spaces.MultiDiscrete():
             return _member(space, plain(space.start))
@@ -75,13 +75,13 @@ def resting_action(space: Space) -> Any:
         case spaces.Text():
             return min(space.character_set) * space.min_length
         case spaces.Dict():
-            return {name: resting_action(part) for name, part in space.items()}
+            return {name: neutral_action(part) for name, part in space.items()}
         case spaces.Tuple():
-            return tuple(map(resting_action, space.spaces))
-    return draw(space, 0)
+            return tuple(map(neutral_action, space.spaces))
+    return sample_action(space, 0)
 
 
-def draw(space: Space, seed: int) -> Any:
+def sample_action(space: Space, seed: int) -> Any:
     """A random member. The space's own generator, which threads would share, is left alone."""
     space = copy.deepcopy(space)
     space.seed(seed)
@@ -90,15 +90,15 @@ def draw(space: Space, seed: int) -> Any:
 
 def read_action(space: Space, completion: str) -> Any:
     """The member of the space that a completion names, or None."""
-    for value in _readings(space, completion):
+    for value in _candidates(space, completion):
         with suppress(ValueError, TypeError, ArithmeticError):
             if space.contains(action := _member(space, value)):
                 return action
     return None
 
 
-def _readings(space: Space, completion: str) -> Iterator[Any]:
-    """What the model may have meant. A number in the midst of prose would be a guess."""
+def _candidates(space: Space, completion: str) -> Iterator[Any]:
+    """Possible actions, best first. A lone number within prose is too ambiguous to count."""
     found = find_json(completion, dict)
     if found is not None and "action" in found:
         yield found["action"]

@@ -1,5 +1,6 @@
-"""What the loop asks of a policy."""
+"""The interface between the rollout loop and a policy."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,16 +16,17 @@ DEFAULT_TIMEOUT_S = 600
 
 
 class PolicyError(RollbookError):
-    """One call failed. That episode is an error, and the run goes on."""
+    """One call failed. That episode is an error, and the run continues."""
 
 
-def timed_out(who: str, seconds: float) -> PolicyError:
-    return PolicyError(f"{who} timed out after {seconds:g} s: raise --timeout if it is slow")
+class PolicyTimeoutError(PolicyError):
+    def __init__(self, who: str, seconds: float) -> None:
+        super().__init__(f"{who} timed out after {seconds:g} s: raise --timeout if it is slow")
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How a model is to sample. None leaves the choice to the model or its server."""
+    """Sampling settings. None leaves the choice to the model or its server."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -36,7 +38,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """One turn's question."""
+    """The input of one turn."""
 
     messages: Sequence[Message]
     prompt: str
@@ -50,7 +52,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Reply:
-    """One turn's answer, before reasoning is separated and secrets are masked."""
+    """The output of one turn, before reasoning is separated and secrets are masked."""
 
     completion: str
     """Exactly as the model wrote it, with any `<think>` block."""
@@ -67,20 +69,20 @@ class Policy(ABC):
     """Answers prompts. One instance serves every worker thread at once."""
 
     name: str
-    """How the run's record names it."""
-    usual_workers: int | None = None
-    """How many episodes to play at once if the user does not say."""
+    """Stored as the run's `policy`."""
+    default_workers: int | None = None
+    """How many episodes to run at once without `--workers`."""
     stores_reasoning_apart: bool = False
     """Whether a `<think>` block is stored as the turn's `reasoning`, or stays in its completion."""
     secrets: Sequence[Secret] = ()
-    """What to mask in the record if a reply repeats it."""
+    """Values to mask in the stored episode if a reply repeats them."""
 
     def params(self) -> dict[str, Any]:
-        """Settings for the run's record, beyond those that the user gave."""
+        """Settings to store with the run, beyond those that the user gave."""
         return {}
 
     def fingerprint(self) -> str | None:
-        """What tells it from another policy of the same name, if the name alone does not."""
+        """Distinguishes it from another policy of the same name, when a run is resumed."""
         return None
 
     def format_prompt(self, messages: Sequence[Message]) -> str:
@@ -92,10 +94,25 @@ class Policy(ABC):
         """Raise `PolicyError` to fail the episode, or `InputError` to stop the run."""
 
     def close(self) -> None:  # noqa: B027
-        """End any call that is still under way, and release what the policy holds."""
+        """Cancel any call in progress, and release the policy's resources."""
 
 
 def flat_prompt(messages: Sequence[Message]) -> str:
     """A conversation as plain text, in `System:`, `User:` and `Assistant:` parts."""
     parts = [f"{message['role'].capitalize()}:\n{message['content']}" for message in messages]
     return "\n\n".join([*parts, "Assistant:"])
+
+
+def turn_seed(seed: int, sample: int, turn: int) -> int:
+    """A seed for one call, hashed so that it is independent of the environment's."""
+    return int.from_bytes(hashlib.sha256(f"{seed}/{sample}/{turn}".encode()).digest()[:7])
+
+
+def encodable(value: Any) -> Any:
+    """Escape lone surrogates, which neither a tokenizer nor a request body accepts."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+def finish_reason(given: str | None, completion: str) -> str | None:
+    """`empty` for a blank reply, unless the given reason explains it."""
+    return "empty" if given in ("stop", None) and not completion.strip() else given

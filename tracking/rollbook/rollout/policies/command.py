@@ -19,10 +19,10 @@ from rollbook.rollout.policies.base import (
     DEFAULT_TIMEOUT_S,
     Policy,
     PolicyError,
+    PolicyTimeoutError,
     Reply,
     Request,
     Sampling,
-    timed_out,
 )
 
 _MIB = 2**20
@@ -55,7 +55,7 @@ class CommandPolicy(Policy):
         with self._start(request) as process:
             try:
                 prompt = request.prompt.encode(errors="backslashreplace")
-                stdout, stderr = _exchange(process, prompt, self._timeout)
+                stdout, stderr = _communicate(process, prompt, self._timeout)
                 if process.returncode != 0:
                     raise PolicyError(self._describe_exit(process.returncode, stderr))
             except BaseException:
@@ -104,14 +104,14 @@ class CommandPolicy(Policy):
 
     def _describe_exit(self, code: int, stderr: bytes) -> str:
         ending = f"exited with status {code}" if code > 0 else f"was killed by signal {-code}"
-        # Masked before it is cut, or the cut could leave half a secret standing.
-        said = hide(stderr.decode(errors="replace"), self.secrets, placeholders=True)
-        said = said.strip()[-_STDERR_SHOWN:]
-        return f"the completion command {ending}" + (f": {said}" if said else "")
+        # Masked before truncating, which could otherwise leave part of a secret visible.
+        text = hide(stderr.decode(errors="replace"), self.secrets, placeholders=True)
+        text = text.strip()[-_STDERR_SHOWN:]
+        return f"the completion command {ending}" + (f": {text}" if text else "")
 
 
-def _exchange(process: Process, prompt: bytes, timeout: float) -> tuple[bytes, bytes]:
-    """Like `Popen.communicate`, which would fill the memory if the command never stops printing."""
+def _communicate(process: Process, prompt: bytes, timeout: float) -> tuple[bytes, bytes]:
+    """Like `Popen.communicate`, but with a limit on the size of the output."""
     deadline = time.monotonic() + timeout
     stdin = cast(IO[bytes], process.stdin)
     unsent = memoryview(prompt)
@@ -125,7 +125,7 @@ def _exchange(process: Process, prompt: bytes, timeout: float) -> tuple[bytes, b
             has_exited = process.poll() is not None
             ready = selector.select(min(_POLL_S, timeout))
             if has_exited and not ready:
-                break  # only something that it left in the background still holds the pipes
+                break  # only a background process still holds the pipes
             for pipe, _ in ready:
                 if pipe.fileobj is stdin:
                     unsent = _send(pipe.fd, unsent)
@@ -141,7 +141,7 @@ def _exchange(process: Process, prompt: bytes, timeout: float) -> tuple[bytes, b
     try:
         process.wait(max(deadline - time.monotonic(), 0))
     except subprocess.TimeoutExpired:
-        raise timed_out("the completion command", timeout) from None
+        raise PolicyTimeoutError("the completion command", timeout) from None
     return bytes(stdout), bytes(stderr)
 
 

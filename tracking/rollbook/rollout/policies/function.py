@@ -7,15 +7,14 @@ from typing import Any
 
 from rollbook.errors import InputError
 from rollbook.rollout.fingerprint import fingerprint
-from rollbook.rollout.policies.base import Policy, PolicyError, Reply, Request, Sampling, timed_out
-from rollbook.rollout.policies.time_limit import TimeLimit, TimeLimitError
+from rollbook.rollout.policies.base import Policy, PolicyError, Reply, Request, Sampling
+from rollbook.rollout.policies.time_limit import TimeLimit
 
-_OFFERED = ("messages", "prompt", "seed", "sample", "turn", "mode")
+_ARGUMENTS = ("messages", "prompt", "seed", "sample", "turn", "mode")
 
 
 class FunctionPolicy(Policy):
-    """Calls a function with the arguments that it names; a first one of any other name gets
-    the messages."""
+    """Passes the arguments that the function names. A first one of another name gets messages."""
 
     def __init__(
         self,
@@ -30,25 +29,20 @@ class FunctionPolicy(Policy):
             function = functools.partial(function, **given)
         self._function = function
         self._first, self._keywords = _wanted_arguments(function, name)
-        self._limit = TimeLimit(timeout) if timeout else None
+        self._limit = TimeLimit(f"the policy {name}", timeout) if timeout else None
 
     def fingerprint(self) -> str:
         return fingerprint(self._function)
 
     def complete(self, request: Request) -> Reply:
-        if self._limit is None:
-            return self._call(request)
-        try:
-            return self._limit.call(lambda: self._call(request))
-        except TimeLimitError:
-            raise timed_out(f"the policy {self.name}", self._limit.seconds) from None
+        return self._limit.call(lambda: self._call(request)) if self._limit else self._call(request)
 
     def close(self) -> None:
         if self._limit:
             self._limit.close()
 
     def _call(self, request: Request) -> Reply:
-        # Copies, so that a function that edits its messages cannot rewrite the record.
+        # Copies, so that a function that edits its messages cannot change the episode.
         offered = {**vars(request), "messages": [dict(message) for message in request.messages]}
         completion = self._function(
             *(offered[name] for name in self._first),
@@ -79,12 +73,12 @@ def _wanted_arguments(function: Callable[..., Any], name: str) -> tuple[list[str
     keywords: list[str] = []
     for index, parameter in enumerate(inspect.signature(function).parameters.values()):
         if index == 0 and parameter.kind < parameter.KEYWORD_ONLY:
-            first.append(parameter.name if parameter.name in _OFFERED else "messages")
-        elif parameter.name in _OFFERED:
+            first.append(parameter.name if parameter.name in _ARGUMENTS else "messages")
+        elif parameter.name in _ARGUMENTS:
             keywords.append(parameter.name)
         elif parameter.default is parameter.empty and "*" not in str(parameter):
             raise InputError(
                 f"the policy {name} needs an argument '{parameter.name}' that Rollbook cannot "
-                f"give: give it a default, or take only {', '.join(_OFFERED)}"
+                f"give: give it a default, or take only {', '.join(_ARGUMENTS)}"
             )
     return first, keywords

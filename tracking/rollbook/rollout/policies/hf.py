@@ -1,46 +1,65 @@
 """A local Transformers model as a policy."""
 
 import itertools
+import queue
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from rollbook.records.episode import Message
-from rollbook.rollout.policies.base import Policy, PolicyError, Reply, Request, Sampling, timed_out
-from rollbook.rollout.policies.batcher import Batcher
-from rollbook.rollout.policies.hf_chat import Chat
-from rollbook.rollout.policies.hf_checkpoint import load_checkpoint
+from rollbook.rollout.policies.base import (
+    Policy,
+    PolicyError,
+    PolicyTimeoutError,
+    Reply,
+    Request,
+    Sampling,
+    turn_seed,
+)
 from rollbook.rollout.policies.hf_decoding import Decoder, Row
-from rollbook.rollout.policies.turn_seed import turn_seed
+from rollbook.rollout.policies.hf_model import Chat, context_window, load_checkpoint
 
 _CPU_WORKERS, _GPU_WORKERS = 8, 32
+# The workers that one batch releases come back a moment apart.
+_GATHER_S = 0.02
+
+
+def _check_open(closed: threading.Event) -> None:
+    if closed.is_set():
+        raise PolicyError("the run has stopped")
 
 
 class HfPolicy(Policy):
-    """The calls that are waiting when the model falls free make its next batch."""
+    """The calls that are waiting when the model becomes free form its next batch."""
 
     stores_reasoning_apart = True
 
     def __init__(self, name_or_path: str, sampling: Sampling, timeout: float | None = None) -> None:
-        self._timeout = timeout
-        self.name = f"hf:{name_or_path}"
+        self.name, self._timeout = f"hf:{name_or_path}", timeout
         option = f"--policy {self.name}"
         model, tokenizer = load_checkpoint(name_or_path, option)
-        self.usual_workers = _CPU_WORKERS if model.device.type == "cpu" else _GPU_WORKERS
-        self._window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self.default_workers = _CPU_WORKERS if model.device.type == "cpu" else _GPU_WORKERS
+        self._window = context_window(model)
         self._decoder = Decoder(model, tokenizer, sampling, timeout)
         self._chat = Chat(tokenizer, self._decoder.end_tokens, option)
         self._params = asdict(self._decoder.decoding) | {
             "device": model.device.type,
             "dtype": str(model.dtype).removeprefix("torch."),
         }
-        self._batcher = Batcher(self._answer)
-        self._closed = threading.Event()
-        _stop_between_layers(model, self._closed)
+        self._waiting: queue.SimpleQueue[tuple[Request, Future[Reply]]] = queue.SimpleQueue()
+        # Not a daemon, unlike the workers: Python aborts if it exits with one inside PyTorch.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="rollbook-batcher")
+        self._closed = closed = threading.Event()
+        # A check between tokens would come too late: on a CPU, the first can take minutes.
+        stacks = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+        for layer in itertools.chain.from_iterable(stacks):
+            layer.register_forward_pre_hook(lambda *_: _check_open(closed))
 
     def params(self) -> dict[str, Any]:
         return self._params
@@ -50,16 +69,36 @@ class HfPolicy(Policy):
 
     def complete(self, request: Request) -> Reply:
         _check_open(self._closed)
-        return self._batcher.ask(request)
+        future: Future[Reply] = Future()
+        self._waiting.put((request, future))
+        self._thread.submit(self._answer_waiting)
+        return future.result()
 
     def close(self) -> None:
         self._closed.set()
-        self._batcher.close()
+        self._thread.shutdown()
+
+    def _answer_waiting(self) -> None:
+        if self._waiting.empty():
+            return
+        batch = []
+        with suppress(queue.Empty):
+            while True:
+                batch.append(self._waiting.get(timeout=_GATHER_S))
+        try:
+            answers = self._answer([request for request, _ in batch])
+        except Exception as error:
+            answers = [error] * len(batch)
+        for (_, future), answer in zip(batch, answers, strict=True):
+            if isinstance(answer, Exception):
+                future.set_exception(answer)
+            else:
+                future.set_result(answer)
 
     def _answer(self, requests: list[Request]) -> list[Reply | Exception]:
         rows = [
-            Row(self._chat.encode(ask.prompt), turn_seed(ask.seed, ask.sample, ask.turn))
-            for ask in requests
+            Row(self._chat.encode(each.prompt), turn_seed(each.seed, each.sample, each.turn))
+            for each in requests
         ]
         # A batch runs until its last row ends, which would take a row with less room past the
         # end of the context window.
@@ -91,7 +130,7 @@ class HfPolicy(Policy):
 
     def _reply(self, row: Row, tokens: list[int], room: int) -> Reply | PolicyError:
         if self._timeout and len(tokens) < room and tokens[-1] not in self._decoder.end_tokens:
-            return timed_out("the model", self._timeout)
+            return PolicyTimeoutError("the model", self._timeout)
         return self._chat.reply(row.prompt, tokens)
 
     def _too_long(self, row: Row) -> PolicyError:
@@ -99,15 +138,3 @@ class HfPolicy(Policy):
             f"context overflow: the prompt has {len(row.prompt)} tokens, and the model's context "
             f"window holds {self._window}: lower --max-steps or --max-tokens"
         )
-
-
-def _stop_between_layers(model: torch.nn.Module, closed: threading.Event) -> None:
-    """A check between tokens would come too late: on a CPU, the first can take minutes."""
-    stacks = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
-    for layer in itertools.chain.from_iterable(stacks):
-        layer.register_forward_pre_hook(lambda *_: _check_open(closed))
-
-
-def _check_open(closed: threading.Event) -> None:
-    if closed.is_set():
-        raise PolicyError("the run has stopped")

@@ -1,10 +1,13 @@
 """A model behind an OpenAI-compatible server as a policy."""
 
 import os
+import random
 import re
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,24 +16,30 @@ import openai
 from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.records.values import replace_leaves
 from rollbook.redaction import Secret, hide, redact
-from rollbook.rollout.policies.backoff import Backoff, retry_after
 from rollbook.rollout.policies.base import (
     DEFAULT_TIMEOUT_S,
     Policy,
     PolicyError,
+    PolicyTimeoutError,
     Reply,
     Request,
     Sampling,
-    timed_out,
+    encodable,
 )
-from rollbook.rollout.policies.model_text import encodable
-from rollbook.rollout.policies.openai_checks import OpenThinkCheck, PromptCutCheck
-from rollbook.rollout.policies.openai_reply import ServerError, read_reply
-from rollbook.rollout.policies.time_limit import TimeLimit, TimeLimitError
+from rollbook.rollout.policies.openai_reply import PromptChecks, ServerError, read_reply
+from rollbook.rollout.policies.time_limit import TimeLimit
 
+RETRIES = 5
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 16.0
+RATE_LIMIT_WAIT_S = 120.0
+"""Limits are per minute, and the other workers may use up the next minute's requests too."""
+# Not the global generator, which an environment or a trainer may have seeded.
+_jitter = random.SystemRandom()
+
+_SERVER = "the model server"
 _OPENAI_URL = "https://api.openai.com/v1"
 _CONNECT_S = 10.0
-_SHOWN = 300
+_MAX_QUOTED = 300
 # Servers that answer a wrong model name with 400 or 422, and not with 404.
 _WRONG_MODEL = re.compile(
     r"model_not_found|server is pinned to|(?:unknown|valid) model"
@@ -48,12 +57,12 @@ class OpenAIPolicy(Policy):
         if not model.strip():
             raise InputError("--policy openai: names no model: write openai:MODEL")
         self.name = f"openai:{model}"
-        self._model, self._limit = model, TimeLimit(timeout or DEFAULT_TIMEOUT_S)
+        self._model, self._limit = model, TimeLimit(_SERVER, timeout or DEFAULT_TIMEOUT_S)
         self._sampling: dict[str, Any] = sampling.given()
         url, self._key = _read_variables()
         self._url = redact(url)
         self.secrets = [Secret(self._key, "OPENAI_API_KEY")]
-        self._prompt_cut, self._open_think = PromptCutCheck(), OpenThinkCheck()
+        self._checks = PromptChecks()
         self._closed = threading.Event()
         self._client = openai.OpenAI(
             base_url=url,
@@ -69,13 +78,10 @@ class OpenAIPolicy(Policy):
     def complete(self, request: Request) -> Reply:
         messages = replace_leaves(request.messages, encodable)
         deadline = time.monotonic() + self._limit.seconds
-        try:
-            # A socket's time-out starts again with every byte, so it is no deadline.
-            reply = self._limit.call(lambda: self._ask(messages, deadline))
-        except TimeLimitError:
-            raise timed_out("the model server", self._limit.seconds) from None
-        self._prompt_cut.check(request, reply.input_tokens)
-        return self._open_think.mark(reply)
+        # A socket's timeout restarts with every byte, so it cannot enforce the deadline.
+        reply = self._limit.call(lambda: self._post_with_retries(messages, deadline))
+        self._checks.check_truncation(request, reply.input_tokens)
+        return self._checks.mark_open_reasoning(reply)
 
     def close(self) -> None:
         self._closed.set()
@@ -83,33 +89,40 @@ class OpenAIPolicy(Policy):
         self._limit.close()
 
     def _check_server(self) -> None:
-        """Any answer will do: not every server lists its models, nor every key may ask."""
+        """Any answer will do: not every server lists its models, and not every key may ask."""
         try:
             with suppress(openai.APIStatusError):
                 self._limit.call(self._client.models.with_raw_response.list)
-        except (openai.APIConnectionError, TimeLimitError) as error:
+        except (openai.APIConnectionError, PolicyTimeoutError) as error:
             self.close()
-            cause = "timed out" if isinstance(error, TimeLimitError) else self._cause(error)
+            cause = "timed out" if isinstance(error, PolicyError) else self._cause(error)
             raise InputError(
                 f"no model server answers at {self._url} ({cause}): "
                 "start it, or correct OPENAI_BASE_URL"
             ) from None
 
-    def _ask(self, messages: Any, deadline: float) -> Reply:
-        backoff = Backoff()
+    def _post_with_retries(self, messages: Any, deadline: float) -> Reply:
+        """Exponential backoff. Rate limits are retried for a time, other failures a few times."""
+        backoff, failures, rate_limited_s = FIRST_PAUSE_S, 0, 0.0
         while not self._closed.is_set():
             try:
                 return self._post(messages, deadline)
             except ConnectionError as error:
-                problem, pause = f"lost the model server ({error})", backoff.next_pause(False, 0)
+                problem, status, asked = f"lost the model server ({error})", None, 0.0
             except ServerError as error:
                 if error.http_status == 400 and error.code.startswith("content_filter"):  # Azure
                     return Reply("", finish_reason="content_filter")
                 if not error.is_transient:
                     raise self._explain(error, deadline) from None
                 problem = f"the model server failed ({self._describe(error)})"
-                pause = backoff.next_pause(error.status == 429, error.retry_after)
-            if pause is None:
+                status, asked = error.status, error.retry_after
+            pause = max(asked, backoff * _jitter.uniform(0.75, 1))
+            backoff = min(2 * backoff, LONGEST_PAUSE_S)
+            if status == 429 and rate_limited_s < RATE_LIMIT_WAIT_S:
+                rate_limited_s += pause
+            elif status != 429 and failures < RETRIES:
+                failures += 1
+            else:
                 raise PolicyError(problem)
             if time.monotonic() + pause >= deadline:
                 raise PolicyError(
@@ -137,52 +150,54 @@ class OpenAIPolicy(Policy):
             ) from None
 
     def _download(self, messages: Any, sampling: dict[str, Any], deadline: float) -> str:
-        """Read in pieces, to hang up at the deadline and so free the server of the request."""
+        """Read in pieces, so that closing the connection at the deadline frees the server."""
         pieces = []
         try:
             with self._client.chat.completions.with_streaming_response.create(
                 model=self._model,
                 messages=messages,
-                timeout=_socket_timeout(_time_left(deadline)),
+                timeout=_socket_timeout(self._time_left(deadline)),
                 **sampling,
             ) as response:
                 for piece in response.iter_text():
-                    _time_left(deadline)
+                    self._time_left(deadline)
                     pieces.append(piece)
         except openai.APIStatusError as error:
-            wait = retry_after(error.response.headers)
+            wait = _retry_after(error.response.headers)
             raise ServerError.from_body(error.status_code, error.body, wait) from None
         except Exception as error:  # the client does not wrap its HTTP library's errors in a body
-            _time_left(deadline)
+            self._time_left(deadline)
             raise ConnectionError(self._cause(error)) from None
         return "".join(pieces)
 
     def _explain(self, error: ServerError, deadline: float) -> RollbookError:
-        """What would fail every episode alike stops the run."""
-        status, said = error.status, self._describe(error)
+        """An error that every episode would hit is an `InputError`, which stops the run."""
+        status, details = error.status, self._describe(error)
         if error.is_overflow:
-            return PolicyError(f"context overflow ({said}): lower --max-steps or --max-tokens")
+            return PolicyError(f"context overflow ({details}): lower --max-steps or --max-tokens")
         if status == 401:  # its reason is left out, as it often quotes part of the key
             problem = "rejected the key: correct" if self._key else "needs a key: set"
             return InputError(f"the model server at {self._url} {problem} OPENAI_API_KEY")
         if status == 403 and (
             _MODERATED.search(f"{error.code} {error.message}") or self._is_allowed(deadline)
         ):
-            return PolicyError(f"the model server refused this prompt ({said})")
+            return PolicyError(f"the model server refused this prompt ({details})")
         if status == 403 or error.is_out_of_credit:
             return InputError(
-                f"the model server at {self._url} will not serve {self._model!r} ({said}): "
-                "check the rights and the credit of OPENAI_API_KEY"
+                f"the model server at {self._url} will not serve {self._model!r} ({details}): "
+                "check the permissions and the credit of OPENAI_API_KEY"
             )
-        if status in (404, 405) or _WRONG_MODEL.search(f"{error.code} {said}"):
+        if status in (404, 405) or _WRONG_MODEL.search(f"{error.code} {details}"):
             return InputError(
-                f"there is no model {self._model!r} at {self._url} ({said}): "
+                f"there is no model {self._model!r} at {self._url} ({details}): "
                 "correct --policy, or OPENAI_BASE_URL, which usually ends in /v1"
             )
         if (setting := error.unsupported_param) in self._sampling:
             option = str(setting).replace("_", "-")
-            return InputError(f"{self._model} refuses --{option} ({said}): leave it out")
-        return PolicyError(f"the model server failed ({said})")
+            return InputError(
+                f"{self._model} does not support --{option} ({details}): leave it out"
+            )
+        return PolicyError(f"the model server failed ({details})")
 
     def _is_allowed(self, deadline: float) -> bool:
         """A 403 is about the key, and not about one prompt, if a harmless prompt gets one too."""
@@ -201,14 +216,23 @@ class OpenAIPolicy(Policy):
         return self._quote(first_line(error.__cause__ or error))
 
     def _quote(self, text: str) -> str:
-        # Masked before it is cut, or the cut could leave half a key standing.
-        return " ".join(redact(hide(text, self.secrets, placeholders=True)).split())[:_SHOWN]
+        # Masked before truncating, which could otherwise leave part of a key visible.
+        return " ".join(redact(hide(text, self.secrets, placeholders=True)).split())[:_MAX_QUOTED]
+
+    def _time_left(self, deadline: float) -> float:
+        if (seconds := deadline - time.monotonic()) <= 0:
+            raise PolicyTimeoutError(_SERVER, self._limit.seconds)
+        return seconds
 
 
-def _time_left(deadline: float) -> float:
-    if (seconds := deadline - time.monotonic()) <= 0:
-        raise TimeLimitError
-    return seconds
+def _retry_after(headers: Mapping[str, str]) -> float:
+    """The seconds that a response asks the client to wait, or 0."""
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            return max(0.0, float(headers[name]) * unit)
+    with suppress(KeyError, ValueError, OverflowError):
+        return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+    return 0.0
 
 
 def _socket_timeout(seconds: float) -> openai.Timeout:
@@ -219,14 +243,14 @@ def _read_variables() -> tuple[str, str]:
     url, key = (os.environ.get(name, "").strip() for name in ("OPENAI_BASE_URL", "OPENAI_API_KEY"))
     if not url and not key:
         raise InputError(
-            "--policy openai:MODEL has no server to ask: set OPENAI_BASE_URL for your own, "
+            "--policy openai:MODEL needs a server: set OPENAI_BASE_URL for your own, "
             "or OPENAI_API_KEY for OpenAI's"
         )
     if not (key.isascii() and key.isprintable()):  # the HTTP library's error would quote it
-        raise InputError("OPENAI_API_KEY has a character that no key has: copy it again")
+        raise InputError("OPENAI_API_KEY contains an invalid character: copy it again")
     url = url or _OPENAI_URL
     with suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return url, key
-    raise InputError("OPENAI_BASE_URL is not an address: write it as http://localhost:8000/v1")
+    raise InputError("OPENAI_BASE_URL is not a valid URL: write it as http://localhost:8000/v1")

@@ -1,18 +1,26 @@
-"""Reading a model server's response. The client's own types are built without being checked."""
+"""Interpreting a model server's responses. The OpenAI client does not validate them."""
 
 import json
+import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
 from rollbook.records.overflow import is_context_overflow
-from rollbook.rollout.policies.base import Reply
-from rollbook.rollout.policies.model_text import finish_reason
+from rollbook.rollout.policies.base import Reply, Request, finish_reason
+from rollbook.rollout.reasoning import OPEN, strip_reasoning
 
 _FAILED_FINISHES = ("error", "abort", "network_error", "insufficient_system_resource")
 _RATE_LIMIT = re.compile(r"rate.?limit|too many requests", re.IGNORECASE)
+# No context window is this small. A lower count is more likely one that leaves out cached tokens.
+_MIN_CUT_TOKENS = 200
+# A word or a number is at least one token, except in a few tokenizers that join common words.
+_MIN_TOKENS_PER_WORD = 0.8
+_WORD = re.compile(r"[^\W_]+")
+
+log = logging.getLogger("rollbook")
 
 
 @dataclass
@@ -55,8 +63,8 @@ class ServerError(Exception):
 
     @property
     def is_transient(self) -> bool:
-        may_pass = self.status in (408, 409, 429) or self.status >= 500
-        return may_pass and not (self.is_overflow or self.is_out_of_credit)
+        is_retryable = self.status in (408, 409, 429) or self.status >= 500
+        return is_retryable and not (self.is_overflow or self.is_out_of_credit)
 
     @property
     def unsupported_param(self) -> str | None:
@@ -106,11 +114,8 @@ def read_reply(text: str) -> Reply:
     parts = message.content if isinstance(message.content, list) else []
     refusal = message.refusal or "".join(part.refusal or "" for part in parts)
     completion = _text(message.content) or refusal
-    if (
-        not completion
-        and is_context_overflow(choice.finish_reason or "")
-        and not usage.completion_tokens
-    ):
+    has_output = completion or usage.completion_tokens
+    if not has_output and is_context_overflow(choice.finish_reason or ""):
         raise ServerError(200, f"the finish reason is {choice.finish_reason!r}")
     return Reply(
         completion,
@@ -147,3 +152,54 @@ def _thinking(parts: list[_Part]) -> str:
         for part in parts
         if part.type.startswith(("thinking", "reasoning"))
     )
+
+
+class PromptChecks:
+    """Detects from the replies what a server silently does to prompts, and warns once of each."""
+
+    def __init__(self) -> None:
+        self._template_opens_think = self._has_parsed_cut_off = False
+        self._warnings: dict[str, object] = {}
+
+    def check_truncation(self, request: Request, tokens: int | None) -> None:
+        """Ollama drops part of a long prompt, and counts only the tokens that it kept."""
+        if tokens is None or tokens < _MIN_CUT_TOKENS:
+            return
+        before = request.previous_input_tokens
+        if before is not None and tokens <= before:
+            evidence = f"after {before:,} in the turn before"
+        elif tokens < _MIN_TOKENS_PER_WORD * (words := len(_WORD.findall(request.prompt))):
+            evidence = f"for {words:,} words"
+        else:
+            return
+        self._warn_once(
+            "truncation",
+            f"the model server seems to truncate long prompts: it counted {tokens:,} input tokens "
+            f"{evidence} (seed {request.seed}, turn {request.turn}). Such episodes are still "
+            "scored. Give the server a longer context window (in Ollama, OLLAMA_CONTEXT_LENGTH)",
+        )
+
+    def mark_open_reasoning(self, reply: Reply) -> Reply:
+        """R1-style chat templates end the prompt with `<think>`, so a reply that is cut off during
+        its reasoning has no tag at all. Only a complete reply shows that the template does this."""
+        text = reply.completion
+        if reply.reasoning is not None or OPEN in text:
+            return reply
+        if strip_reasoning(text) != text:
+            self._template_opens_think = True
+        elif reply.finish_reason == "length":
+            if self._template_opens_think:
+                return replace(reply, starts_in_reasoning=True)
+            self._has_parsed_cut_off = True
+        if self._template_opens_think and self._has_parsed_cut_off:
+            self._warn_once(
+                "reasoning",
+                "the server's chat template opens <think>, so earlier replies that reached the "
+                "token limit were unfinished reasoning, but were parsed as answers: raise "
+                "--max-tokens, or start the server with a reasoning parser",
+            )
+        return reply
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if self._warnings.setdefault(topic, mine := object()) is mine:  # atomic across threads
+            log.warning("%s", message)

@@ -6,23 +6,21 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
+from rollbook.rollout.policies.base import PolicyTimeoutError
+
 T = TypeVar("T")
 _Inbox = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
-
-
-class TimeLimitError(Exception):
-    """Not a `TimeoutError`, which the call itself may raise."""
 
 
 class TimeLimit:
     """Makes each call in another thread, and stops waiting for it after `seconds`.
 
-    Threads are used again, as a policy may keep a client or a model in each. They are daemons,
+    Threads are reused, as a policy may keep a client or a model in each. They are daemons,
     unlike an executor's, so that a call that hangs cannot keep the process from exiting.
     """
 
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
+    def __init__(self, who: str, seconds: float) -> None:
+        self._who, self.seconds = who, seconds
         self._idle: list[_Inbox] = []
 
     def call(self, work: Callable[[], T]) -> T:
@@ -35,7 +33,7 @@ class TimeLimit:
         inbox.put((work, future))
         if not wait([future], self.seconds).done:
             inbox.put(None)
-            raise TimeLimitError
+            raise PolicyTimeoutError(self._who, self.seconds)
         self._idle.append(inbox)
         return future.result()
 

@@ -1,6 +1,5 @@
-"""Held-out evaluation by a `GRPOTrainer` itself, which leaves no trace on its training."""
+"""Held-out evaluation by the `GRPOTrainer` itself, without any effect on its training."""
 
-import copy
 import logging
 import random
 from collections.abc import Iterable, Iterator
@@ -17,6 +16,7 @@ from rollbook.errors import InputError
 from rollbook.rollout.seeds import format_seeds, parse_seeds
 from rollbook.text import plural
 from rollbook.training.trl.batch import find_environment, problem_columns, task_of
+from rollbook.training.trl.internals import discarding_logs
 
 DEFAULT_TASK_COUNT = 100
 
@@ -26,13 +26,13 @@ log = logging.getLogger("rollbook")
 @dataclass(frozen=True)
 class HeldOut:
     rows: Any
-    """A dataset with a row for each episode to play."""
+    """A dataset with a row for each episode."""
     params: dict[str, Any]
-    """For the record of each evaluation."""
+    """Stored with each evaluation."""
 
 
 def choose_held_out(trainer: Any, given: Any, samples: int) -> HeldOut | None:
-    """The given seeds or rows without the tasks that are trained on, if that leaves any."""
+    """The given seeds or rows, minus the training's tasks unless that would leave none."""
     environment = find_environment(trainer)
     rows: Any
     if environment and not isinstance(given, Dataset):
@@ -49,13 +49,13 @@ def choose_held_out(trainer: Any, given: Any, samples: int) -> HeldOut | None:
         raise InputError(f"held_out has no {missing[0]!r}: give it the columns of train_dataset")
     columns = problem_columns(trainer, rows[0])
     trained = _trained_tasks(trainer, columns)
-    spare = [index for index, task in enumerate(_tasks(rows, columns)) if task not in trained]
-    if not spare:
+    unseen = [index for index, task in enumerate(_tasks(rows, columns)) if task not in trained]
+    if not unseen:
         log.warning("the evaluations are not held out: each of their tasks is also trained on")
-    elif dropped := len(rows) - len(spare):
-        log.warning("left out of the evaluations, as trained on: %s", plural(dropped, "task"))
-    rows = rows.select(spare) if spare else rows
-    params: dict[str, Any] = {"held_out": bool(spare), "samples": samples}
+    elif dropped := len(rows) - len(unseen):
+        log.warning("the evaluations skip %s found in the training set", plural(dropped, "task"))
+    rows = rows.select(unseen) if unseen else rows
+    params: dict[str, Any] = {"held_out": bool(unseen), "samples": samples}
     if environment:
         params |= environment.params() | {"seeds": format_seeds(list(rows["seed"]))}
         if limit := environment.settings.max_steps:
@@ -76,7 +76,7 @@ def _as_dataset(given: Any) -> Any:
 
 
 def _trained_tasks(trainer: Any, columns: list[str]) -> set[str | None]:
-    """Those that are known ahead. The others are checked as they are trained on."""
+    """Those known in advance. Any others are checked as they are trained on."""
     dataset = trainer.train_dataset
     if not isinstance(dataset, Dataset):  # a stream
         return set()
@@ -94,22 +94,19 @@ def _tasks(dataset: Any, columns: list[str]) -> Iterator[str | None]:
 
 @contextmanager
 def evaluating(trainer: Any) -> Iterator[None]:
-    """One rollout a row, from the same random state at every checkpoint. Afterwards the trainer's
-    generators, mode and unlogged figures are as they were."""
-    generators, was_training = (random.getstate(), np.random.get_state()), trainer.model.training
-    kept = {name: getattr(trainer, name) for name in ("num_generations_eval", "_metrics", "_logs")}
+    """One rollout for each row, from the same random state at every checkpoint. Afterwards the
+    trainer's random state, mode and pending logs are restored."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    was_training, generations = trainer.model.training, trainer.num_generations_eval
     device = trainer.accelerator.device
     devices = [] if device.type == "cpu" else [device]
     try:
-        with torch.random.fork_rng(devices, device_type=device.type):
+        with discarding_logs(trainer), torch.random.fork_rng(devices, device_type=device.type):
             transformers.set_seed(trainer.args.seed + trainer.accelerator.process_index)
-            for name, value in kept.items():
-                setattr(trainer, name, copy.deepcopy(value))
             trainer.num_generations_eval = 1
             yield
     finally:
-        for name, value in kept.items():
-            setattr(trainer, name, value)
+        trainer.num_generations_eval = generations
         trainer.model.train(was_training)
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,6 +1,5 @@
 """A Rollbook environment as the dataset and the reward of TRL's `GRPOTrainer`."""
 
-import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,13 +13,13 @@ from rollbook.records.episode import Episode, Message
 from rollbook.rollout.environment import Mode
 from rollbook.rollout.global_random import IsolatedEnvs
 from rollbook.rollout.loading import EnvLike, load_env
-from rollbook.rollout.loop import EpisodeSpec, opening_messages, run_episode
+from rollbook.rollout.loop import opening_messages, run_episode
 from rollbook.rollout.policies.base import Policy, Reply, Request
-from rollbook.rollout.policies.hf_chat import Chat
+from rollbook.rollout.policies.hf_model import Chat
 from rollbook.rollout.reasoning import strip_reasoning
 from rollbook.rollout.settings import RolloutSettings
-from rollbook.training.trl.generation import Speaker
-from rollbook.training.trl.lockstep import Conversation, play_together
+from rollbook.training.trl.generation import Conversation, generate_episodes
+from rollbook.training.trl.internals import calling_trainer
 
 
 def grpo_inputs(
@@ -32,9 +31,9 @@ def grpo_inputs(
     mode: Mode | None = None,
     max_steps: int | None = None,
 ) -> dict[str, Any]:
-    """The arguments with which a `GRPOTrainer` trains on an environment's seeds.
+    """The keyword arguments that make a `GRPOTrainer` train on an environment's seeds.
 
-    They are `train_dataset`, `reward_funcs` (a list, which may take more) and, in `turns` mode,
+    They are `train_dataset`, `reward_funcs` (a list that you may extend) and, in `turns` mode,
     `rollout_func`.
     """
     options = {"scenario": scenario, "difficulty": difficulty, "mode": mode, "max_steps": max_steps}
@@ -42,27 +41,29 @@ def grpo_inputs(
 
 
 class EnvironmentReward:
-    """The reward function that plays each rollout as an episode, and keeps the last batch's."""
+    """The reward function that scores each rollout as an episode, and keeps the last batch's."""
 
     __name__ = "environment"
 
     def __init__(self, env: EnvLike, seeds: str | Iterable[int], **options: Any) -> None:
         self.source = load_env(env)
         if self.source.is_single:
-            raise InputError("one environment cannot play a group of rollouts: pass its class")
+            raise InputError(
+                "one environment instance cannot run a group of rollouts: pass its class"
+            )
         with self.source.open() as instance:
             self.settings = RolloutSettings.check(instance, seeds, **options)
-            self.facts = self.source.describe(instance, self.settings.scenario)
+            self.run_fields = self.source.describe(instance, self.settings.scenario)
         self._envs = IsolatedEnvs(self.source)
-        self.played: list[Episode] = []
-        self._has_worked = False
+        self.episodes: list[Episode] = []
+        self._is_first_batch = True
 
     def inputs(self) -> dict[str, Any]:
         inputs = {"train_dataset": self.dataset(self.settings.seeds), "reward_funcs": [self]}
         return inputs | ({"rollout_func": self._roll_out} if self.settings.mode == "turns" else {})
 
     def params(self) -> dict[str, Any]:
-        """How episodes are played, for a run's record."""
+        """The rollout settings to store with a run."""
         return self.settings.model_dump(
             include={"scenario", "difficulty", "mode"}, exclude_none=True
         )
@@ -91,27 +92,22 @@ class EnvironmentReward:
         if self.settings.mode == "plan":
             replies = _replies(completions, batch)
             with ThreadPoolExecutor(thread_name_prefix="rollbook-episode") as pool:
-                self.played = list(pool.map(self._play_plan, seed, replies))
-        if not (self._has_worked or any(episode.status != "error" for episode in self.played)):
-            raise RollbookError(f"every one of the first rollouts errored: {self.played[0].error}")
-        self._has_worked = True
-        return [
-            None if episode.status == "error" else episode.total_reward for episode in self.played
-        ]
+                self.episodes = list(pool.map(self._run_plan, seed, replies))
+        if self._is_first_batch and all(each.status == "error" for each in self.episodes):
+            raise RollbookError(
+                f"every rollout of the first batch failed: {self.episodes[0].error}"
+            )
+        self._is_first_batch = False
+        return [None if each.status == "error" else each.total_reward for each in self.episodes]
 
-    def _spec(self, seed: int) -> EpisodeSpec:
-        given = self.settings
-        return EpisodeSpec(seed, given.mode, 0, given.scenario, given.difficulty, given.max_steps)
-
-    def _play_plan(self, seed: int, reply: Reply) -> Episode:
+    def _run_plan(self, seed: int, reply: Reply) -> Episode:
         with self._envs.open() as env:
-            return run_episode(env, _Said(reply), self._spec(seed))
+            return run_episode(env, _FixedReply(reply), self.settings.spec(seed))
 
     def _roll_out(self, prompts: Sequence[list[Message]], trainer: Any) -> dict[str, Any]:
         if trainer.use_vllm:
-            raise InputError("turns are sampled from the model in training: set use_vllm=False")
-        tokenizer, chat = _tokenizer(trainer), _chat(trainer)
-        sampling, specs = trainer.generation_config, [self._spec(p[0]["seed"]) for p in prompts]
+            raise InputError("multi-turn rollouts do not support vLLM: set use_vllm=False")
+        specs = [self.settings.spec(prompt[0]["seed"]) for prompt in prompts]
         with (
             unwrap_model_for_generation(
                 trainer.model_wrapped,
@@ -120,16 +116,20 @@ class EnvironmentReward:
             ) as model,
             torch.no_grad(),
         ):
-            window = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf)
-            speaker, room = Speaker(model, sampling, chat.ends), window - sampling.max_new_tokens
-            played = play_together(self._envs, specs, chat, speaker, room)
-        self.played = [episode for episode, _ in played]
-        parts = zip(*(_split(talk, tokenizer.eos_token_id) for _, talk in played), strict=True)
-        names = ("prompt_ids", "completion_ids", "env_mask")
-        return dict(zip(names, map(list, parts), strict=True)) | {"logprobs": None}
+            chat = _chat(trainer)
+            rollouts = generate_episodes(self._envs, specs, chat, model, trainer.generation_config)
+        self.episodes = [episode for episode, _ in rollouts]
+        rows = [_split(tokens, chat.tokenizer.eos_token_id) for _, tokens in rollouts]
+        prompt_ids, completion_ids, mask = map(list, zip(*rows, strict=True))
+        return {
+            "prompt_ids": prompt_ids,
+            "completion_ids": completion_ids,
+            "env_mask": mask,
+            "logprobs": None,
+        }
 
 
-class _Said(Policy):
+class _FixedReply(Policy):
     """Answers with what the trainer has already sampled."""
 
     def __init__(self, reply: Reply) -> None:
@@ -139,22 +139,18 @@ class _Said(Policy):
         return self._reply
 
 
-def _tokenizer(trainer: Any) -> Any:
-    return getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-
-
 def _chat(trainer: Any) -> Chat:
-    options = trainer.chat_template_kwargs
-    return Chat(_tokenizer(trainer), trainer.eos_token_ids, "the model", **options)
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    return Chat(tokenizer, trainer.eos_token_ids, "the model", **trainer.chat_template_kwargs)
 
 
 def _replies(completions: Sequence[list[Message]], batch: dict[str, Any]) -> list[Reply]:
-    """TRL's completions, each with what is needed to tell its reasoning from its answer."""
+    """TRL's completions, with what is needed to separate reasoning from answer."""
     messages = [completion[-1] for completion in completions]
     replies = [Reply(m.get("content") or "", m.get("reasoning_content")) for m in messages]
     # TRL's text does not show that the chat template opened <think>, and lacks tags that are
-    # special tokens. A reward function's only way to the tokenizer is this bound method.
-    if (trainer := getattr(batch.get("log_extra"), "__self__", None)) is None:
+    # special tokens, so the tokens are decoded again.
+    if (trainer := calling_trainer(batch)) is None:
         return replies
     chat = _chat(trainer)
     for index, completion in enumerate(completions):
@@ -166,9 +162,9 @@ def _replies(completions: Sequence[list[Message]], batch: dict[str, Any]) -> lis
     return replies
 
 
-def _split(talk: Conversation, filler: int) -> tuple[list[int], list[int], list[int]]:
-    """The prompt, the rest, and which of the rest are the model's own."""
-    if not talk.tokens:  # it failed before its first turn, and TRL takes no empty row
+def _split(conversation: Conversation, filler: int) -> tuple[list[int], list[int], list[int]]:
+    """The first prompt, the remaining tokens, and their loss mask."""
+    if not conversation.tokens:  # it failed before its first turn, and TRL takes no empty row
         return [filler], [filler], [0]
-    start = talk.is_own.index(1)
-    return talk.tokens[:start], talk.tokens[start:], talk.is_own[start:]
+    start = conversation.mask.index(1)
+    return conversation.tokens[:start], conversation.tokens[start:], conversation.mask[start:]

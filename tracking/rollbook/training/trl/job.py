@@ -2,12 +2,14 @@
 
 import dataclasses
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from tqdm import tqdm
 from transformers.trainer_utils import get_last_checkpoint
 from trl import GRPOConfig, GRPOTrainer
 
@@ -15,20 +17,18 @@ from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.records.episode import Episode
 from rollbook.records.run import new_run
 from rollbook.rollout.loading import load_policy
-from rollbook.rollout.policies.hf_chat import Chat
-from rollbook.rollout.policies.hf_checkpoint import load_checkpoint
+from rollbook.rollout.policies.hf_model import Chat, load_checkpoint
 from rollbook.rollout.seeds import parse_seeds
 from rollbook.runs.rollouts import record_rollouts
 from rollbook.settings import Home
 from rollbook.training.settings import SCRATCH, TrainSettings
 from rollbook.training.trl.inputs import EnvironmentReward
-from rollbook.training.trl.progress_bar import ProgressBar
-from rollbook.training.trl.scratch import new_model
 from rollbook.training.trl.tracker import track
-from rollbook.training.trl.warm_start import as_conversation, imitate
+from rollbook.training.trl.warm_start import new_model, sft_trainer
 
 _RATE, _SCRATCH_RATE = 1e-6, 3e-4
 _SAVE_EVERY = 10
+_PROGRESS_LINES = 20
 # What `flat_prompt` writes, with the end of each answer marked.
 _PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}:"
@@ -38,30 +38,28 @@ _PLAIN_TEMPLATE = (
 
 
 class GrpoJob:
-    """Whatever can be refused is refused as this is made, before anything is written."""
+    """The constructor validates the settings, so that a bad one leaves no files behind."""
 
     def __init__(self, settings: TrainSettings, folder: Path, home: Home, mlflow: bool) -> None:
         self._settings, self._folder, self._home, self._mlflow = settings, folder, home, mlflow
-        self._config = _config(settings, folder)
-        playing = settings.model_dump(include={"scenario", "difficulty", "mode", "max_steps"})
-        self._environment = EnvironmentReward(settings.env, settings.seeds, **playing)
-        try:
+        self._use_cpu = _config(settings, folder).use_cpu
+        options = settings.model_dump(include={"scenario", "difficulty", "mode", "max_steps"})
+        self._environment = EnvironmentReward(settings.env, settings.seeds, **options)
+        with _renaming_option("--seeds", "--eval-seeds"):
             self._eval_seeds = settings.eval_seeds and parse_seeds(settings.eval_seeds)
-        except InputError as error:
-            raise InputError(str(error).replace("--seeds", "--eval-seeds")) from None
 
     def run(self, is_resumed: bool) -> str:
         """Train, and return the run's id."""
         settings, start = self._settings, self._settings.model
         checkpoint = get_last_checkpoint(self._folder) if is_resumed else None
         if is_resumed and not checkpoint:
-            raise InputError("--resume: it stopped before it saved a checkpoint, so train anew")
+            raise InputError("--resume: the run saved no checkpoint; start a new training")
         if not sys.stderr.isatty():
             transformers.utils.logging.disable_progress_bar()
         if settings.warm_start:
             start = str(self._folder / "warm-start")
             if not is_resumed:
-                self._warm_up(settings.warm_start, start)
+                self._warm_start(settings.warm_start, start)
         trainer = self.trainer(start)
         tracker = track(
             trainer,
@@ -79,42 +77,76 @@ class GrpoJob:
 
     def trainer(self, start: str) -> Any:
         model, tokenizer = _load(start)
-        trainer = GRPOTrainer(
-            model, args=self._config, processing_class=tokenizer, **self._environment.inputs()
-        )
-        for printer in (transformers.ProgressCallback, transformers.PrinterCallback):
-            trainer.remove_callback(printer)
-        trainer.add_callback(ProgressBar)
-        return trainer
+        # A new config resets Accelerate's global state, which the warm start has set.
+        config, inputs = _config(self._settings, self._folder), self._environment.inputs()
+        return _with_progress(GRPOTrainer(model, args=config, processing_class=tokenizer, **inputs))
 
-    def _warm_up(self, teacher: str, path: str) -> None:
+    def _warm_start(self, teacher: str, path: str) -> None:
         settings, is_new = self._settings, self._settings.model == SCRATCH
         transformers.set_seed(settings.seed)
         loaded = None if is_new else _load(settings.model)
         episodes = self._demonstrations(teacher)
         model, tokenizer = loaded or new_model(episodes)
         chat = Chat(tokenizer, [tokenizer.eos_token_id], f"--model {settings.model}")
-        examples = [as_conversation(episode, chat) for episode in episodes]
-        imitate(model.to(self._config.device), examples, settings.warm_start_steps, is_new)
+        config = {"output_dir": path, "max_steps": settings.warm_start_steps, "seed": settings.seed}
+        trainer = sft_trainer(model, chat, episodes, is_new, use_cpu=self._use_cpu, **config)
+        _with_progress(trainer, "warm start").train()
         model.save_pretrained(path)
         tokenizer.save_pretrained(path)
 
     def _demonstrations(self, teacher: str) -> list[Episode]:
-        """One on each training seed, kept as a run of their own."""
-        source, playing = self._environment.source, self._environment.settings
-        with source.open() as env:
-            try:
-                policy = load_policy(teacher, env, playing)
-            except InputError as error:
-                raise InputError(str(error).replace("--policy", "--warm-start")) from None
+        """One episode for each training seed, stored as a separate run."""
+        source, options = self._environment.source, self._environment.settings
+        with source.open() as env, _renaming_option("--policy", "--warm-start"):
+            policy = load_policy(teacher, env, options)
         run = new_run(f"{self._settings.label}-teacher", "demonstrations")
         with closing(policy):
-            result = record_rollouts(run, source, policy, playing, self._home, mlflow=self._mlflow)
+            result = record_rollouts(run, source, policy, options, self._home, mlflow=self._mlflow)
         if episodes := [episode for episode in result.episodes() if episode.status != "error"]:
             return episodes
         raise RollbookError(
-            f"every episode of --warm-start {teacher} errored: see 'rollbook show {run.run_id}'"
+            f"every episode of --warm-start {teacher} failed: see 'rollbook show {run.run_id}'"
         )
+
+
+class _Progress(transformers.TrainerCallback):  # type: ignore[misc]
+    """One bar on stderr or, if that is no terminal, a few lines with the reward."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        total, initial = state.max_steps, state.global_step
+        self._bar = tqdm(desc=self._title, total=total, initial=initial, leave=False, disable=None)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._bar.update()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if logs.get("reward") is None:
+            return
+        step, total, reward = state.global_step, state.max_steps, f"reward {logs['reward']:.3f}"
+        self._bar.set_postfix_str(reward)
+        if self._bar.disable and step % max(total // _PROGRESS_LINES, 1) == 0:
+            print(f"step {step} of {total}: {reward}", file=sys.stderr)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._bar.close()
+
+
+def _with_progress(trainer: Any, title: str = "GRPO") -> Any:
+    for printer in (transformers.ProgressCallback, transformers.PrinterCallback):
+        trainer.remove_callback(printer)
+    trainer.add_callback(_Progress(title))
+    return trainer
+
+
+@contextmanager
+def _renaming_option(usual: str, actual: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(str(error).replace(usual, actual)) from None
 
 
 def _load(name: str) -> tuple[Any, Any]:
@@ -128,7 +160,7 @@ def _load(name: str) -> tuple[Any, Any]:
 def _config(settings: TrainSettings, folder: Path) -> Any:
     has_gpu = torch.accelerator.is_available()
     rate = settings.learning_rate or (_SCRATCH_RATE if settings.model == SCRATCH else _RATE)
-    chosen = {
+    defaults = {
         "max_steps": settings.steps,
         "num_generations": settings.group_size,
         "per_device_train_batch_size": settings.group_size,
@@ -150,8 +182,8 @@ def _config(settings: TrainSettings, folder: Path) -> Any:
     if unknown := sorted(settings.grpo.keys() - known):
         raise InputError(f"--grpo {unknown[0]} cannot be set: name a field of TRL's GRPOConfig")
     try:
-        return GRPOConfig(output_dir=str(folder), **chosen | settings.grpo)
+        return GRPOConfig(output_dir=str(folder), **defaults | settings.grpo)
     except (TypeError, ValueError) as error:
         raise InputError(
-            f"TRL refuses these settings ({first_line(error)}): change --grpo"
+            f"TRL rejected these settings ({first_line(error)}): change --grpo"
         ) from None

@@ -1,31 +1,72 @@
-"""Supervised training on another policy's episodes, so that GRPO has something to improve on."""
+"""The supervised warm start of `rollbook train`, and the tiny model of `--model scratch`."""
 
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
-import torch
-from tqdm import tqdm
-from transformers import get_cosine_schedule_with_warmup
+from datasets import Dataset
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from trl import SFTConfig, SFTTrainer
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from rollbook.records.episode import Episode
-from rollbook.rollout.policies.hf_chat import Chat
-from rollbook.training.trl.lockstep import Conversation
+from rollbook.rollout.policies.hf_model import Chat
+from rollbook.training.trl.generation import Conversation
 
 _IGNORED = -100
-_EPISODES_A_STEP = 2
 _RATE, _SCRATCH_RATE = 2e-5, 3e-3
-# A model with no language learns far sooner from short excerpts that each end in an answer, and
-# longer ones then teach it to overlook the rest. Up to each share of the steps: the lengths to draw
-# from, where None is a whole episode.
+_EPISODES_PER_STEP = 2
+# A new model learns far sooner from short excerpts that each end in an answer, and longer ones then
+# teach it to ignore the rest. Each pair is a share of the steps, and the excerpt lengths used until
+# then. None is a whole episode.
 _CURRICULUM = ((0.4, (64,)), (0.7, (64, 128, 256)), (0.9, (256, None)), (1.0, (None,)))
-_TOKENS_A_STEP = 1024
-_LEAD_TOKENS = 24
+_TOKENS_PER_STEP = 1024
+_MIN_CONTEXT_TOKENS = 24
+_END = "<end>"
+_TEMPLATE = (
+    "{% for message in messages %}<{{ message.role }}>{{ message.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
 
 
-def as_conversation(episode: Episode, chat: Chat) -> Conversation:
+def sft_trainer(
+    model: Any, chat: Chat, episodes: Sequence[Episode], is_new: bool, **config: Any
+) -> Any:
+    """A trainer that teaches the model these episodes' completions. `config` is for `SFTConfig`."""
+    examples = [_tokenize(episode, chat) for episode in episodes]
+    draw_excerpts, pad = _excerpt_sampler(examples), DataCollatorForLanguageModeling(0)
+    args = SFTConfig(
+        learning_rate=_SCRATCH_RATE if is_new else _RATE,
+        lr_scheduler_type="cosine",
+        warmup_steps=config["max_steps"] // 30,
+        adam_beta2=0.98,
+        save_strategy="no",
+        report_to="none",
+        bf16=False,
+        activation_checkpointing=False,
+        # The curriculum varies the batch size, so a row is a step and the collator draws its batch.
+        per_device_train_batch_size=1,
+        train_sampling_strategy="sequential",
+        remove_unused_columns=False,
+        dataset_kwargs={"skip_prepare_dataset": True},
+        **config,
+    )
+
+    def draw_batch(rows: list[dict[str, int]]) -> Any:
+        progress = rows[0]["step"] / args.max_steps
+        lengths = next(lengths for until, lengths in _CURRICULUM if progress < until)
+        length = random.choice(lengths) if is_new else None
+        batch = draw_excerpts(length) if length else random.choices(examples, k=_EPISODES_PER_STEP)
+        return pad([{"input_ids": each.tokens, "labels": _labels(each)} for each in batch])
+
+    steps = Dataset.from_dict({"step": range(args.max_steps)})
+    return SFTTrainer(model, args, draw_batch, steps, processing_class=chat.tokenizer)
+
+
+def _tokenize(episode: Episode, chat: Chat) -> Conversation:
     conversation = Conversation()
     for turn in episode.turns:
         context = conversation.context(chat, turn.messages)
@@ -33,52 +74,78 @@ def as_conversation(episode: Episode, chat: Chat) -> Conversation:
     return conversation
 
 
-def imitate(model: Any, examples: Sequence[Conversation], steps: int, is_new: bool) -> None:
-    """Train the model, in place, to give these conversations' answers."""
-    rate = _SCRATCH_RATE if is_new else _RATE
-    optimizer = torch.optim.AdamW(model.parameters(), rate, (0.9, 0.98), weight_decay=0, fused=True)
-    schedule = get_cosine_schedule_with_warmup(optimizer, steps // 30, steps)
-    excerpts = _Excerpts(examples)
-    model.train()
-    for step in tqdm(range(steps), "warm start", leave=False, disable=None):
-        lengths = next(lengths for until, lengths in _CURRICULUM if step / steps < until)
-        length = random.choice(lengths) if is_new else None
-        batch = excerpts.draw(length) if length else random.choices(examples, k=_EPISODES_A_STEP)
-        tokens = _padded((each.tokens for each in batch), 0).to(model.device)
-        is_own = _padded((each.is_own for each in batch), 0).to(model.device)
-        labels = tokens.masked_fill(is_own == 0, _IGNORED)
-        model(tokens, labels=labels, use_cache=False).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
+def _labels(example: Conversation) -> list[int]:
+    pairs = zip(example.tokens, example.mask, strict=True)
+    return [token if is_trained else _IGNORED for token, is_trained in pairs]
 
 
-class _Excerpts:
+def _excerpt_sampler(examples: Sequence[Conversation]) -> Callable[[int], list[Conversation]]:
     """Rare answers, such as those that copy a number, are the hard ones, and are drawn more."""
+    answers = [(whole, span) for whole in examples for span in _answer_spans(whole)]
+    texts = [tuple(whole.tokens[span]) for whole, span in answers]
+    counts = Counter(texts)
+    weights = list(accumulate(counts[text] ** -0.5 for text in texts))
 
-    def __init__(self, examples: Sequence[Conversation]) -> None:
-        self._answers = [(whole, span) for whole in examples for span in _answer_spans(whole)]
-        texts = [tuple(whole.tokens[span]) for whole, span in self._answers]
-        counts = Counter(texts)
-        self._weights = list(accumulate(counts[text] ** -0.5 for text in texts))
-
-    def draw(self, length: int) -> list[Conversation]:
-        count, batch = _TOKENS_A_STEP // length, []
-        for whole, answer in random.choices(self._answers, cum_weights=self._weights, k=count):
-            start, end = max(0, min(answer.stop - length, answer.start - _LEAD_TOKENS)), answer.stop
-            lead = min(start, _LEAD_TOKENS)  # an answer there would lack its question
-            is_own = [0] * lead + whole.is_own[start + lead : end]
-            batch.append(Conversation(whole.tokens[start:end], is_own))
+    def draw(length: int) -> list[Conversation]:
+        batch = []
+        for whole, span in random.choices(
+            answers, cum_weights=weights, k=_TOKENS_PER_STEP // length
+        ):
+            start = max(0, min(span.stop - length, span.start - _MIN_CONTEXT_TOKENS))
+            lead = min(start, _MIN_CONTEXT_TOKENS)  # an answer there would lack its question
+            mask = [0] * lead + whole.mask[start + lead : span.stop]
+            batch.append(Conversation(whole.tokens[start : span.stop], mask))
         return batch
+
+    return draw
 
 
 def _answer_spans(whole: Conversation) -> Iterator[slice]:
-    changes = enumerate(pairwise([0, *whole.is_own, 0]))
+    changes = enumerate(pairwise([0, *whole.mask, 0]))
     edges = [index for index, (before, after) in changes if before != after]
     return map(slice, edges[::2], edges[1::2])
 
 
-def _padded(rows: Iterable[list[int]], filler: int) -> Any:
-    tensors = list(map(torch.tensor, rows))
-    return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler)
+def new_model(episodes: Sequence[Episode]) -> tuple[Any, Any]:
+    """A Llama small enough for a laptop, with a tokenizer trained on these episodes."""
+    tokenizer = _train_tokenizer(
+        text
+        for last in (episode.turns[-1] for episode in episodes)
+        for text in (*(message["content"] for message in last.messages), last.completion or "")
+    )
+    config = LlamaConfig(
+        hidden_size=96,
+        intermediate_size=192,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        vocab_size=len(tokenizer),
+        max_position_embeddings=8192,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=None,
+    )
+    return LlamaForCausalLM(config), tokenizer
+
+
+def _train_tokenizer(texts: Iterator[str]) -> Any:
+    """Common phrases become one token each, which keeps episodes short. Digits stay separate, so
+    that a number can be copied."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(r"\d"), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=1024,
+        special_tokens=[_END, "<system>", "<user>", "<assistant>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator(texts, trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=_END, pad_token=_END, chat_template=_TEMPLATE
+    )

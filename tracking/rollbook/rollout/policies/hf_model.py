@@ -1,0 +1,170 @@
+"""A Transformers checkpoint or PEFT adapter: loading it, and its chat format."""
+
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file, find_adapter_config_file, logging
+
+from rollbook.errors import InputError, RollbookError, first_line, require_extra
+from rollbook.records.episode import Message
+from rollbook.rollout.policies.base import Reply, encodable, finish_reason, flat_prompt
+from rollbook.rollout.reasoning import CLOSE, OPEN
+
+_PLACEHOLDER = "ROLLBOOK-ANSWER"
+
+
+def load_checkpoint(name: str, option: str) -> tuple[Any, Any]:
+    """The model, on the GPU if there is one, and its tokenizer. `option` names it in errors."""
+    source = str(Path(name).expanduser()) if name.startswith("~") else name
+    looks_local = not name or name.startswith((".", "/", "~")) or name.count("/") > 1
+    if looks_local and not (name and Path(source).is_dir()):
+        raise InputError(f"{option} is not a folder: give a checkpoint folder or a Hub name")
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        # An adapter's layers are randomly initialised before their weights are read.
+        with _quiet(), torch.random.fork_rng(devices=[]):
+            load = _load_adapter if find_adapter_config_file(source) else _load_whole
+            # Half precision is slow on most CPUs, and rounds differently in every batch.
+            model, tokenizer = load(source, torch.float32 if device.type == "cpu" else "auto")
+            return model.to(device).eval(), tokenizer
+    except RollbookError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{option} could not be loaded ({first_line(error)}): give the folder or "
+            "Hub name of a causal language model that needs no custom code, or of its adapter"
+        ) from error
+
+
+def _load_whole(source: str, dtype: Any) -> tuple[Any, Any]:
+    return _load_model(source, dtype), _load_tokenizer(source)
+
+
+def _load_adapter(source: str, dtype: Any) -> tuple[Any, Any]:
+    require_extra("peft", "train", "a PEFT adapter")
+    from peft import PeftConfig, PeftModel
+
+    base = str(PeftConfig.from_pretrained(source).base_model_name_or_path)
+    model = _load_model(base, dtype)
+    try:
+        cached_file(source, "tokenizer_config.json")
+    except OSError:  # the adapter was saved without a tokenizer
+        tokenizer = _load_tokenizer(base)
+    else:
+        tokenizer = _load_tokenizer(source)
+    if len(tokenizer) > model.get_input_embeddings().num_embeddings:  # trained with added tokens
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    return PeftModel.from_pretrained(model, source, torch_device="cpu"), tokenizer
+
+
+def _load_model(source: str, dtype: Any) -> Any:
+    model, report = AutoModelForCausalLM.from_pretrained(
+        source, dtype=dtype, trust_remote_code=False, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):  # Transformers would fill them at random
+        raise ValueError(f"it has no weights for {missing[0]}")
+    return model
+
+
+def _load_tokenizer(source: str) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    if not tokenizer.encode("a", add_special_tokens=False):  # built from no files at all
+        raise ValueError("its tokenizer was not saved with it")
+    return tokenizer
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Silence Transformers' loading reports, and show progress bars only on a terminal."""
+    verbosity = logging.get_verbosity()
+    hide_bars = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    logging.set_verbosity(logging.ERROR)
+    if hide_bars:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if hide_bars:
+            logging.enable_progress_bar()
+
+
+def context_window(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+class Chat:
+    """Converts between messages and tokens. `options` go to the chat template."""
+
+    def __init__(self, tokenizer: Any, ends: Collection[int], name: str, **options: Any) -> None:
+        self.tokenizer, self.end_tokens = tokenizer, ends
+        self._name, self._options = name, options
+
+    def prompt(self, messages: Sequence[Message]) -> str:
+        if not self.tokenizer.chat_template:
+            return flat_prompt(messages)
+        first, *rest = messages
+        try:
+            prompt: str = self.tokenizer.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True, **self._options
+            )
+            if first["role"] != "system" or first["content"].strip() in prompt:
+                return prompt
+        except jinja2.TemplateError as error:
+            if first["role"] != "system":
+                raise InputError(
+                    f"{self._name}: its chat template failed ({first_line(error)}): "
+                    "fix or remove the checkpoint's chat_template.jinja"
+                ) from error
+        # The template rejects a system message, or silently drops it.
+        opening = {"role": "user", "content": f"{first['content']}\n\n{rest[0]['content']}"}
+        return self.prompt([opening, *rest[1:]])
+
+    def encode(self, prompt: str) -> list[int]:
+        # A chat template writes the special tokens itself.
+        return self._tokens(prompt, special=not self.tokenizer.chat_template)
+
+    def encode_answer(self, completion: str) -> list[int]:
+        """A completion's tokens, followed by the end token."""
+        return [*self._tokens(completion), self.tokenizer.eos_token_id]
+
+    def continuation(self, generated: Sequence[int], message: Message) -> list[int]:
+        """The tokens between the model's last completion and its answer to the next message.
+
+        Encoding the whole conversation again could give other tokens than the model sampled.
+        """
+        exchange = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant")]
+        tokens = self._tokens(self.prompt([*exchange, message]).split(_PLACEHOLDER, 2)[-1])
+        is_ended_twice = generated[-1] in self.end_tokens and tokens[0] in self.end_tokens
+        return tokens[1:] if is_ended_twice else tokens
+
+    def reply(self, context: Sequence[int], generated: Sequence[int]) -> Reply:
+        ended = generated[-1] in self.end_tokens
+        completion = self._decode(generated[:-1] if ended else generated)
+        return Reply(
+            completion,
+            finish_reason=finish_reason("stop" if ended else "length", completion),
+            input_tokens=len(context),
+            output_tokens=len(generated),
+            starts_in_reasoning=self.tokenizer.decode(context[-16:]).rstrip().endswith(OPEN),
+        )
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        """Without special tokens, except the think tags, which some tokenizers count as such."""
+        text = str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+        whole = str(self.tokenizer.decode(tokens))
+        if all(text.count(tag) == whole.count(tag) for tag in (OPEN, CLOSE)):
+            return text
+        added = self.tokenizer.added_tokens_decoder.items()
+        hidden = {i for i, token in added if token.special and token.content not in (OPEN, CLOSE)}
+        return str(self.tokenizer.decode([token for token in tokens if token not in hidden]))
+
+    def _tokens(self, text: str, special: bool = False) -> list[int]:
+        tokens = self.tokenizer.encode(encodable(text), add_special_tokens=special, verbose=False)
+        return list(tokens)
