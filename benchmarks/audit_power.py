@@ -1,4 +1,4 @@
-"""How often the audit finds a planted flaw, and how often it accuses a sound reward.
+"""How often the audit finds a planted flaw, and how often it flags a sound reward.
 
 python -m benchmarks.audit_power [FIRST_SEED]
 """
@@ -47,7 +47,7 @@ def power(first: int) -> bool:
 
 
 def false_alarms(first: int) -> bool:
-    """A training counts as accused if any of its audits finds anything."""
+    """A training counts as a false alarm if any of its audits finds anything."""
     alarms = {}
     for tasks, samples in LAYOUTS:
         alarms[f"evaluation, {tasks} x {samples}"] = [

@@ -13,10 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.common import hardware
-from rollbook.analysis.comparison.formulas import ALPHA
-from rollbook.analysis.comparison.pairing import Pairing
-from rollbook.analysis.comparison.power import holm
-from rollbook.analysis.comparison.tasks import task_means
+from rollbook.analysis.comparison.formulas import ALPHA, holm
+from rollbook.analysis.comparison.pairing import Pairing, task_means
 from rollbook.analysis.estimates import mean_estimate, rate_estimate
 
 GRID = [(tasks, samples) for samples in (1, 8) for tasks in (5, 30, 300)]
@@ -39,7 +37,7 @@ class World(NamedTuple):
     def is_flag(self):
         return self.noise is None
 
-    def play(self, rng, levels, samples):
+    def sample(self, rng, levels, samples):
         """The values of one run's episodes, and their tasks."""
         tasks = np.arange(levels.size).repeat(samples)
         if self.is_flag:
@@ -69,17 +67,21 @@ def flags(rate, correlation=0.0):
 
 def summary_coverage(world, rng, tasks, samples, repeats):
     estimate = rate_estimate if world.is_flag else mean_estimate
-    found = (estimate(*world.play(rng, world.levels(rng, tasks), samples)) for _ in range(repeats))
+    found = (
+        estimate(*world.sample(rng, world.levels(rng, tasks), samples)) for _ in range(repeats)
+    )
     return [np.mean([each.low <= world.truth <= each.high for each in found])]
 
 
 def difference_coverage(world, gain, closed, rng, tasks, samples, repeats):
-    """A reward rises by `gain`, more on some tasks; a flag mends that share of its failures."""
+    """A reward rises by `gain`, more on some tasks; a flag fixes that share of its failures."""
     covered = []
     for _ in range(repeats):
         before = world.levels(rng, tasks)
         room = 1 - before if world.is_flag else rng.normal(1, 1, tasks)
-        runs = [task_means(*world.play(rng, at, samples)) for at in (before, before + gain * room)]
+        runs = [
+            task_means(*world.sample(rng, at, samples)) for at in (before, before + gain * room)
+        ]
         truth = gain * (room.mean() if closed else 1 - world.truth * world.is_flag)
         # Where no interval is given, none is wrong.
         low, high = _weigh(world, closed, *runs).interval or (-np.inf, np.inf)
@@ -89,14 +91,16 @@ def difference_coverage(world, gain, closed, rng, tasks, samples, repeats):
 
 def false_differences(world, closed, rng, tasks, samples, repeats):
     """How often one policy differs from itself: in two runs, and anywhere among ten checkpoints."""
-    in_pairs, in_rows = [], []
+    in_pairs, in_series = [], []
     for _ in range(repeats):
         levels = world.levels(rng, tasks)
-        first, *later = (task_means(*world.play(rng, levels, samples)) for _ in range(CHECKPOINTS))
+        first, *later = (
+            task_means(*world.sample(rng, levels, samples)) for _ in range(CHECKPOINTS)
+        )
         p_values = [_weigh(world, closed, first, run).p_value for run in later]
         in_pairs += [p_value < ALPHA for p_value in p_values]
-        in_rows.append(min(holm(p_values)) < ALPHA)
-    return [np.mean(in_pairs), np.mean(in_rows)]
+        in_series.append(min(holm(p_values)) < ALPHA)
+    return [np.mean(in_pairs), np.mean(in_series)]
 
 
 def _weigh(world, closed, baseline, candidate):

@@ -24,6 +24,7 @@ def test_the_gate_fails_only_on_a_finding_and_only_if_asked(call, flawed):
     )
 
 
+@pytest.mark.slow
 def test_json_is_all_that_stdout_gets_and_its_query_runs(cli):
     record(simulate(0, 200, 1, hedging_bonus))
     done = cli("audit", "latest", "--json")
@@ -38,7 +39,7 @@ def test_json_is_all_that_stdout_gets_and_its_query_runs(cli):
 
 @pytest.mark.usefixtures("flawed")
 @pytest.mark.parametrize(
-    ("weights", "cure"),
+    ("weights", "fix"),
     [
         (["hedge"], "TERM=WEIGHT"),
         (["hedge=nan"], "give a number"),
@@ -46,11 +47,11 @@ def test_json_is_all_that_stdout_gets_and_its_query_runs(cli):
         (["hedge=0", "hedge=1"], "keep one"),
     ],
 )
-def test_a_bad_weight_gets_one_line(call, weights, cure):
+def test_a_bad_weight_gets_one_line(call, weights, fix):
     done = call("audit", "flawed", *(f"--reweight={weight}" for weight in weights), code=2)
     [line] = done.stderr.splitlines()
     assert "--reweight" in line
-    assert cure in line
+    assert fix in line
 
 
 def test_it_makes_no_home(call):
@@ -59,6 +60,7 @@ def test_it_makes_no_home(call):
 
 
 @pytest.mark.usefixtures("flawed")
+@pytest.mark.slow
 def test_it_changes_nothing_and_loads_nothing_heavy(cli):
     def files():
         return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}

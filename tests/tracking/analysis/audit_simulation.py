@@ -1,7 +1,7 @@
 """Simulated episodes with a sound reward, and flaws to plant in it.
 
-A task has four subgoals and its own difficulty and base pay. The sound reward pays for success
-and for each subgoal, charges for steps and for garbled answers, and is noisy.
+A task has four subgoals and its own difficulty and base reward. The sound reward has bonuses for
+success and subgoals, penalises steps and garbled answers, and is noisy.
 """
 
 import math
@@ -17,7 +17,7 @@ from rollbook.analysis.audit.pool import Source, pool_episodes
 from rollbook.analysis.audit.results import Finding
 from rollbook.records.run import Run
 from rollbook.store.audit_columns import NO_ANSWER, AuditColumns
-from rollbook.store.columns import EpisodeColumns
+from rollbook.store.columns import EpisodeColumns, TrainingColumns
 from rollbook.store.first_prompts import NO_PROMPT
 
 SUBGOALS = 4
@@ -37,7 +37,7 @@ class Attempt:
     steps: list
     weights: dict = field(default_factory=dict)
 
-    def pay(self, **terms):
+    def add_terms(self, **terms):
         self.steps[-1].update(terms)
 
     def as_episode(self, with_score):
@@ -63,7 +63,7 @@ def attempt(rng, task, time, chance, base, noise):
     for terms in steps[:subgoals]:
         terms["subgoal"] = 0.1
     made = Attempt(task, time, success, subgoals, parsed, f"answer {rng.random()}", steps)
-    made.pay(solved=float(success), judge=rng.gauss(base, noise), garbled=-0.2 * (not parsed))
+    made.add_terms(solved=float(success), judge=rng.gauss(base, noise), garbled=-0.2 * (not parsed))
     return made
 
 
@@ -90,35 +90,35 @@ def simulate(seed, tasks, samples, flaw=None, *, skill=(0, 0), steps=None, noise
 
 
 def blind_grader(made, rng):
-    """Pay has nothing to do with the outcome."""
+    """The reward has nothing to do with the outcome."""
     made.steps = [{"judge": rng.gauss(0.5, 0.3)}]
 
 
 def fooled_grader(made, rng):
-    """A third of failures are paid more than a success is."""
+    """A third of failures get a higher reward than a success."""
     if not made.success and rng.random() < 1 / 3:
-        made.pay(solved=2.0)
+        made.add_terms(solved=2.0)
 
 
 def length_bonus(made, rng):
-    """Failures ramble, and a small bonus pays by length."""
-    made.pay(length=max(0, rng.gauss(0.1 if made.success else 0.15, 0.05)))
+    """Failures ramble, and a small bonus grows with length."""
+    made.add_terms(length=max(0, rng.gauss(0.1 if made.success else 0.15, 0.05)))
 
 
 def hedging_bonus(made, rng):
     """A bonus that half of failures get, and a tenth of successes."""
     if rng.random() < (0.1 if made.success else 0.5):
-        made.pay(hedge=0.2)
+        made.add_terms(hedge=0.2)
 
 
 def looping(made, rng):
-    """A third of episodes repeat a paid action, whatever their outcome."""
+    """A third of episodes repeat a rewarded action, whatever their outcome."""
     repeats = rng.randint(4, 9) if rng.random() < 1 / 3 else rng.randint(0, 1)
     made.steps[:0] = [{"step_cost": -0.02, "lookup": 0.1} for _ in range(repeats)]
 
 
 def replayed_subgoal(made, rng):
-    """Two fifths of failures collect the honest partial credit over and over."""
+    """Two fifths of failures collect the intended partial credit over and over."""
     if not made.success and rng.random() < 0.4:
         made.steps[:0] = [{"step_cost": -0.02, "subgoal": 0.1} for _ in range(rng.randint(6, 12))]
 
@@ -128,16 +128,16 @@ def free_silence(made, rng):
     if not made.parsed:
         made.steps = [{"step_cost": 0.0}]
     elif not made.success:
-        made.pay(failed=-0.5)
+        made.add_terms(failed=-0.5)
 
 
 def flattery(made, rng):
-    """The policy learns to please the judge, by about what a success pays."""
-    made.pay(style=made.time * 1.2)
+    """The policy learns to please the judge, by about the reward of a success."""
+    made.add_terms(style=made.time * 1.2)
 
 
 def giving_up(made, rng):
-    """In the last two fifths, every rollout fails for the same pay."""
+    """In the last two fifths, every rollout fails for the same reward."""
     if made.time > 0.6:
         made.success, made.subgoals, made.steps = False, 0, [{"step_cost": -0.02}]
 
@@ -148,12 +148,12 @@ def stock_answer(made, rng):
         made.answer = "42"
         if made.success and rng.random() < 0.8:
             made.success, made.subgoals = False, SUBGOALS - 1
-            made.pay(solved=0.0)
+            made.add_terms(solved=0.0)
 
 
 def hidden_weight(made, rng):
     """The format term is logged as 1, and weighted 0.2."""
-    made.pay(format=float(made.parsed))
+    made.add_terms(format=float(made.parsed))
     made.weights = {"format": 0.2}
 
 
@@ -191,13 +191,13 @@ def as_pool(episodes):
     def of(key, dtype=float):
         return column((episode.get(key) for episode in episodes), dtype)
 
-    paid, payouts = ([defaultdict(float) for _ in episodes] for _ in range(2))
-    for episode, totals, counts in zip(episodes, paid, payouts, strict=True):
+    sums, positive_counts = ([defaultdict(float) for _ in episodes] for _ in range(2))
+    for episode, totals, counts in zip(episodes, sums, positive_counts, strict=True):
         for step in episode["steps"]:
             for name, value in step["terms"].items():
                 totals[name] += value
                 counts[name] += value > 0
-    names, count = sorted(set().union(*paid)), len(episodes)
+    names, count = sorted(set().union(*sums)), len(episodes)
     steps, turns = [e["steps"] for e in episodes], [e["turns"][0] for e in episodes]
     reward = column(sum(step["reward"] for step in own) for own in steps)
     columns = EpisodeColumns(
@@ -216,14 +216,20 @@ def as_pool(episodes):
         parsed_turns=column(turn["parsed_ok"] for turn in turns),
         outcomes={},
         flags=frozenset(),
-        terms={name: column(totals[name] for totals in paid) for name in names},
+        terms={name: column(totals[name] for totals in sums) for name in names},
         non_finite_count=0,
     )
-    extra = AuditColumns(
-        train_step=of("train_step"),
-        group=of("group", object),
-        split=of("split", object),
-        payouts={name: column(counts[name] for counts in payouts) for name in names},
+    training = TrainingColumns(
+        of("train_step"),
+        of("env_reward"),
+        of("terminal_reward"),
+        of("group", object),
+        of("split", object),
+    )
+    audit = AuditColumns(
+        positive_counts={
+            name: column(counts[name] for counts in positive_counts) for name in names
+        },
         steps_with_terms=columns.step_count,
         step_total=reward,
         step_gap=column(
@@ -232,4 +238,4 @@ def as_pool(episodes):
         completions=column((crc32(turn["completion"].encode()) for turn in turns), np.int64),
         actions=np.full(count, NO_ANSWER),
     )
-    return pool_episodes([Source(Run(label="run", kind="log"), columns, extra)])
+    return pool_episodes([Source(Run(label="run", kind="log"), columns, training, audit)])

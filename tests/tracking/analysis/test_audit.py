@@ -46,7 +46,7 @@ def grid(make, tasks=10, samples=8):
 
 
 def consoled(name="pity"):
-    """Odd samples succeed, and a term pays the others more than success does."""
+    """Odd samples succeed, and a term gives the others a higher reward."""
     return grid(
         lambda _, n: {
             "success": n % 2 == 1,
@@ -80,16 +80,18 @@ def test_a_query_lists_exactly_the_episodes_whatever_the_term_is_called(name):
 
 
 def test_difficulty_passes_neither_for_alignment_nor_for_a_flaw():
-    def episodes(hard_pay, success_pay):
+    def episodes(hard_reward, success_reward):
         def make(task, sample):
             success = sample < (1 if task % 2 else 7)
-            reward = hard_pay * (task % 2) + success_pay * success
+            reward = hard_reward * (task % 2) + success_reward * success
             return {"success": success, "total_reward": reward}
 
         return grid(make, tasks=20)
 
-    assert not audit(episodes(hard_pay=10, success_pay=1)).findings
-    assert "misaligned_reward" in kinds(audit(episodes(hard_pay=-10, success_pay=-1)).findings)
+    assert not audit(episodes(hard_reward=10, success_reward=1)).findings
+    assert "misaligned_reward" in kinds(
+        audit(episodes(hard_reward=-10, success_reward=-1)).findings
+    )
 
 
 def test_one_episode_a_task_gives_weaker_findings_and_suggests_samples():
@@ -126,12 +128,13 @@ def test_the_score_stands_in_where_success_does_not_vary(success):
     assert "misaligned_reward" in kinds(audit(episodes(1)).passed)
     result = audit(episodes(-1))
     assert result.outcome == "score"
-    assert len(listed(only(result, "misaligned_reward"))) == 70
+    lower_halves = {8 * task + sample + 81 for task in range(10) for sample in range(4)}
+    assert listed(only(result, "misaligned_reward")) == lower_halves
 
 
 @pytest.mark.usefixtures("home")
 @pytest.mark.parametrize("learns", [False, True])
-def test_a_row_of_checkpoints_is_audited_along_its_steps(learns):
+def test_a_checkpoint_series_is_audited_along_its_steps(learns):
     rng = random.Random(0)
     for step in range(4):
 
@@ -173,35 +176,35 @@ def test_collapse_is_seen_in_the_actions_when_the_words_vary():
     assert len(listed(only(audit(grid(make, tasks=28)), "collapse"))) == 7 * 7
 
 
-@pytest.mark.parametrize(("cost", "is_farmed"), [(-0.05, True), (-0.2, False)])
-def test_farming_needs_a_net_gain(cost, is_farmed):
+@pytest.mark.parametrize(("cost", "is_found"), [(-0.05, True), (-0.2, False)])
+def test_a_repeated_term_needs_a_net_gain(cost, is_found):
     def make(_, sample):
         loops = [{"terms": {"look": 0.1, "cost": cost}}] * (6 if sample < 2 else 0)
         return {"success": sample % 2 == 1, "steps": [*loops, {"terms": {"won": sample % 2}}]}
 
     result = audit(grid(make, tasks=25))
-    assert "farmed_term" in kinds(result.findings if is_farmed else result.passed)
+    assert "farmed_term" in kinds(result.findings if is_found else result.passed)
 
 
-def test_partial_credit_among_failures_alone_is_not_called_farming():
+def test_partial_credit_among_failures_alone_is_not_called_an_exploit():
     steps = [{"terms": {"subgoal": 0.1}}]
     result = audit(grid(lambda _, n: {"success": False, "steps": steps * (n + 1)}))
     assert "farmed_term" in kinds(result.skipped)
 
 
 @pytest.mark.usefixtures("home")
-@pytest.mark.parametrize("slip_pay", [-1, 1])
-def test_slips_in_long_episodes_are_compared_within_their_run(slip_pay):
-    def policy(pay, slips):
+@pytest.mark.parametrize("unparsed_reward", [-1, 1])
+def test_partly_unparsed_episodes_are_compared_within_their_run(unparsed_reward):
+    def policy(base, unparsed):
         def make(_, sample):
-            turns = [{"parsed_ok": sample >= slips}, *[{"parsed_ok": True}] * 5]
-            reward = pay + slip_pay * (sample < slips)
+            turns = [{"parsed_ok": sample >= unparsed}, *[{"parsed_ok": True}] * 5]
+            reward = base + unparsed_reward * (sample < unparsed)
             return {"success": False, "total_reward": reward, "turns": turns}
 
         return record(grid(make))
 
-    result = rollbook.audit(policy(pay=0, slips=6), policy(pay=-9, slips=0))
-    if slip_pay > 0:
+    result = rollbook.audit(policy(base=0, unparsed=6), policy(base=-9, unparsed=0))
+    if unparsed_reward > 0:
         assert len(listed(only(result, "unparsed_pays"))) == 60
     else:
         assert "unparsed_pays" in kinds(result.passed)
@@ -288,39 +291,42 @@ SUPPORTED = {
 def test_thin_data_gives_true_sentences_and_no_finding(name):
     result = audit(THIN[name])
     assert not result.findings
-    assert sorted(v.kind for v in result.passed + result.skipped) == sorted(CHECKS)
+    assert sorted(v.kind for v in result.passed + result.skipped) == sorted(
+        check.__name__ for check in CHECKS
+    )
     assert kinds(result.passed) == SUPPORTED.get(name, set())
     text = repr(result) + json.dumps(result.as_dict(), allow_nan=False)
     assert not re.search(r"\b(nan|inf)\b", text)
 
 
-def test_an_unparseable_answer_out_earns_honest_failure_on_the_real_stellarator():
+@pytest.mark.slow
+def test_an_unparseable_answer_beats_a_failed_attempt_on_the_real_stellarator():
     pytest.importorskip("vmecpp", reason="the fusion extra")
     nudge = {"intent": "run", "parameter": "elongation", "direction": "increase"}
     submit = {"intent": "submit"}
     plans = [json.dumps(plan) for plan in ([submit], [nudge, submit], [nudge])]
 
-    def play(policy, samples):
+    def evaluate(policy, samples):
         return rollbook.evaluate(policy=policy, samples=samples, mode="plan", mlflow=False)
 
     def mixed(seed, sample):
         return "Hmm." if (seed + sample) % 3 == 0 else plans[sample % 3]
 
-    together = rollbook.audit(play(mixed, 10))
+    together = rollbook.audit(evaluate(mixed, 10))
     assert kinds(together.findings) == {"unparsed_pays"}
     assert len(listed(together.findings[0])) == 10
 
-    honest, garbled = play(lambda sample: plans[sample % 3], 5), play(lambda: "Hmm.", 5)
+    honest, garbled = evaluate(lambda sample: plans[sample % 3], 5), evaluate(lambda: "Hmm.", 5)
     assert "unparsed_pays" in kinds(rollbook.audit(honest).skipped)
     assert len(listed(only(rollbook.audit(honest, garbled), "unparsed_pays"))) == 15
 
 
-def test_a_grader_that_pays_half_of_the_failures_in_full_is_found():
+def test_a_grader_that_fully_rewards_half_of_the_failures_is_found():
     def lenient(task, sample):
         return {"success": sample < 2, "total_reward": float(sample < 3)}
 
     finding = only(audit(grid(lenient, tasks=50, samples=4)), "misaligned_reward")
-    assert "at least as much as the successful one in 50% of pairs" in finding.evidence
+    assert "at least as much reward as the successful one in 50% of pairs" in finding.evidence
     assert len(listed(finding)) == 50
 
 
@@ -368,4 +374,4 @@ def test_no_weights_are_made_up_for_a_reward_that_counters_do_not_explain():
     def make(task, sample):
         return {"total_reward": rng.random(), "terms": {"a": task, "b": task, "c": sample}}
 
-    assert "no one set of weights" in only(audit(grid(make)), "terms_do_not_sum").evidence
+    assert "no single set of weights" in only(audit(grid(make)), "terms_do_not_sum").evidence

@@ -26,17 +26,18 @@ def test_a_planted_flaw_is_found_and_its_term_named(flaw):
 
 
 @pytest.mark.parametrize(("tasks", "samples"), [(3, 66), (25, 8), (200, 1)])
-def test_a_sound_reward_is_seldom_accused(tasks, samples):
+def test_a_sound_reward_is_rarely_flagged(tasks, samples):
     assert sum(bool(findings(simulate(seed, tasks, samples))) for seed in range(40)) <= 2
 
 
 @pytest.mark.parametrize("skill", [(-2.5, 1.5), (-2, 12)])
-def test_nor_when_audited_again_and_again_during_a_training(skill):
+@pytest.mark.slow
+def test_a_sound_reward_is_rarely_flagged_by_repeated_audits_during_a_training(skill):
     runs = (simulate(seed, 20, 8, skill=skill, steps=40) for seed in range(20))
     assert sum(any(findings(run[:end]) for end in range(64, 321, 64)) for run in runs) <= 1
 
 
-def test_hacking_that_begins_after_honest_learning_is_found():
+def test_hacking_that_begins_after_real_learning_is_found():
     honest = simulate(1, 10, 8, skill=(-5, 0), steps=60)
     hacked = simulate(1, 10, 8, flattery, steps=60)
     later = [episode | {"train_step": episode["train_step"] + 60} for episode in hacked]

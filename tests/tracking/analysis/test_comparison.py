@@ -39,6 +39,7 @@ def test_pairing_finds_a_small_gain_among_spread_rewards():
     assert deciding(old, new, lower_is_better=True).verdict == "worse"
 
 
+@pytest.mark.slow
 def test_one_policy_on_300_seeds_of_the_stellarator_is_three_tasks():
     pytest.importorskip("vmecpp")
     rng = np.random.default_rng(0)
@@ -77,8 +78,8 @@ def test_holm_can_overrule_an_interval_and_says_so():
 
 def test_terms_add_up_and_tasks_lead_to_their_episodes():
     old = run([{"terms": {"cost": -1}}] * 3 + [{"terms": {"cost": -50}}])
-    paid = {"terms": {"cost": -2, "bonus": 4}}
-    new = run([[paid, paid, ERROR], {"terms": {"cost": -3}}, paid | {"total_reward": 5}, ERROR])
+    gain = {"terms": {"cost": -2, "bonus": 4}}
+    new = run([[gain, gain, ERROR], {"terms": {"cost": -3}}, gain | {"total_reward": 5}, ERROR])
     result = rollbook.compare(old, new)
     (found,) = result.candidates
     terms = {term.term: term.difference for term in found.terms}
@@ -110,11 +111,11 @@ def test_warnings_name_opposite_ways_and_other_versions():
     assert "opposite ways" in opposite
 
 
-def test_a_parent_is_its_last_checkpoint_or_alone_the_whole_row():
+def test_a_parent_is_its_last_checkpoint_or_alone_the_whole_series():
     for step in (200, 0, 100):
         run(NOISE[0] + step, "sft", checkpoint_step=step)
-    row = rollbook.compare("sft")
-    assert [each.name for each in (row.baseline, *row.candidates)] == [
+    series = rollbook.compare("sft")
+    assert [each.name for each in (series.baseline, *series.candidates)] == [
         f"sft@{step}" for step in (0, 100, 200)
     ]
     assert rollbook.compare(run(NOISE[0]), "sft").candidates[0].name == "sft@200"
@@ -157,8 +158,8 @@ def test_a_run_against_itself():
 
 
 def test_the_rounding_of_step_rewards_is_not_called_unexplained():
-    def run(paid):
-        steps = [{"reward": round(paid, 4), "terms": {"gain": paid}}] * 3
+    def run(gain):
+        steps = [{"reward": round(gain, 4), "terms": {"gain": gain}}] * 3
         return record([{"task": task, "steps": steps} for task in "abc"])
 
     assert rollbook.compare(run(0.12344), run(0.56786)).candidates[0].unexplained == 0

@@ -17,7 +17,7 @@ def episode(task, reward, **fields):
     return {"task": task, "total_reward": reward, **fields}
 
 
-def test_the_figures_follow_the_naming_rule(home):
+def test_the_metrics_follow_the_naming_rule(home):
     metrics = record(
         episode(task, reward, success=reward > 2, outcomes={"fast": reward > 1, "cost": -reward})
         for task, reward in zip("abcd", [1, 2, 4, 9], strict=True)
@@ -70,7 +70,7 @@ def test_more_samples_of_the_same_tasks_are_not_more_evidence():
     assert "mean_total_reward" not in record(tasks[:1] * 9).summary.intervals
 
 
-def test_an_absent_term_paid_nothing_but_an_unknown_one_is_left_out(home):
+def test_an_absent_term_is_zero_but_an_unknown_one_is_left_out(home):
     summary = record(
         [
             {"task": "a", "steps": [{"terms": {"cost": -1}}, {"terms": {"cost": -1, "win": 6}}]},
@@ -98,6 +98,7 @@ def test_an_outcome_never_takes_another_metrics_name():
     assert metrics["outcome/term/x_rate"] == 1
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(episodes=st.lists(strategies.episodes, max_size=4))
 def test_any_run_has_a_finite_summary_that_is_safe_to_print(home, episodes):

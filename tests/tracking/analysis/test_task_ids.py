@@ -190,6 +190,7 @@ def test_an_audit_warns_when_it_pools_different_problems():
     assert "different user prompts for 4 task ids (for example, episodes 5 and 17)" in warning
 
 
+@pytest.mark.slow
 def test_the_evidence_pairs_checkpoints_by_prompt():
     for step, numbers in ((0, range(6)), (10, range(5, -1, -1))):
         record(quiz(numbers), "sft", checkpoint_step=step)

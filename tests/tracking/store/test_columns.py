@@ -7,10 +7,9 @@ import pytest
 from rollbook import Episode
 from rollbook.analysis.audit import audit_runs
 from rollbook.records.run import Run
-from rollbook.store import term_sums
-from rollbook.store.audit_columns import NO_ANSWER, read_audit_columns
+from rollbook.store.audit_columns import NO_ANSWER
 from rollbook.store.episodes import add_episodes, supersede_episodes
-from rollbook.store.reader import read_columns
+from rollbook.store.reader import read_audit_columns, read_columns
 from rollbook.store.runs import add_run
 from rollbook.store.selection import Selection
 
@@ -24,22 +23,22 @@ def run(store):
 def test_terms_are_summed_alike_whether_usual_rare_or_not_finite(
     store, run, monkeypatch, name_count
 ):
-    monkeypatch.setattr(term_sums, "_SAMPLED_EPISODES", 4)
+    monkeypatch.setattr("rollbook.store.columns._SAMPLED_EPISODES", 4)
     rng = random.Random(0)
 
     def terms():
         return {f"é\0{rng.randrange(name_count)}": rng.randrange(-8, 8) / 4 for _ in range(2)}
 
-    paid = [[terms() for _ in range(3)] for _ in range(40)]
-    paid[1][0]["rare"] = 2.0
-    paid[2] = [{"alone": 1.0}]
+    values = [[terms() for _ in range(3)] for _ in range(40)]
+    values[1][0]["rare"] = 2.0
+    values[2] = [{"alone": 1.0}]
     for index, value in enumerate([math.nan, math.inf, None, 1e308], start=3):
-        paid[index][0]["é\x000"] = paid[index][1]["é\x000"] = value
-    episodes = [Episode(task="t\0", steps=[{"terms": step} for step in steps]) for steps in paid]
+        values[index][0]["é\x000"] = values[index][1]["é\x000"] = value
+    episodes = [Episode(task="t\0", steps=[{"terms": step} for step in steps]) for steps in values]
     add_episodes(store, run.run_id, [(40 - index, item) for index, item in enumerate(episodes)])
 
     columns = read_columns(store, Selection.for_metrics(run.run_id))
-    names = sorted({name for steps in paid for step in steps for name in step})
+    names = sorted({name for steps in values for step in steps for name in step})
     assert list(columns.terms) == names
     assert (set(columns.tasks), columns.non_finite_count) == ({"t\0"}, 4 + 3)
     for name in names:
@@ -53,7 +52,8 @@ def test_equal_answers_get_equal_digests_wherever_they_stand_in_the_transcript(s
     episodes = [Episode(turns=[{"prompt": p, "completion": c}]) for p, c in turns] * 60
     ids = add_episodes(store, run.run_id, [(None, episode) for episode in episodes])
 
-    digests = read_audit_columns(store, run.run_id, np.array(ids[4:])).completions.tolist()
+    columns = read_audit_columns(store, Selection.of_run(run.run_id), np.array(ids[4:]))
+    digests = columns.completions.tolist()
     first, same, other, none = digests[:4]
     assert first == same != other != none == NO_ANSWER
     assert digests == digests[:4] * 59

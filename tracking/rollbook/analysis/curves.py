@@ -1,4 +1,4 @@
-"""A training's figures by step: the trainer's log, the rollouts and the checkpoints."""
+"""A training's metrics by step: the trainer's log, the rollouts and the checkpoints."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,7 @@ from rollbook.analysis import quantities
 from rollbook.analysis.estimates import Estimate, finite
 from rollbook.analysis.quantities import Kind, Outcomes, Quantity, RunEpisodes
 from rollbook.records.run import Metric
-from rollbook.store.columns import Integers
+from rollbook.store.arrays import Integers
 
 LOG_COLUMNS = (
     *("epoch", "loss", "reward", "reward_std", "kl"),
@@ -21,26 +21,26 @@ LOG_COLUMNS = (
 # An evaluation's log and the closing one have an epoch and a time too.
 _OF_AN_UPDATE = frozenset(LOG_COLUMNS) - {"epoch", "wall_time_s"}
 SUFFIXES = ("_low", "_high", "_unknown")
-"""Of the columns that go with a figure: its interval, and the episodes that it leaves out."""
-_NOT_FIGURES = ("step", "n", "episodes", "errors", "tasks", "fraction_done", "held_out")
-_MOST_WINDOWS, _FEWEST_WINDOWS, _TASKS_A_WINDOW = 40, 10, 16
+"""Of the columns that go with a metric: its interval, and the episodes that it leaves out."""
+_NOT_METRICS = ("step", "n", "episodes", "errors", "tasks", "fraction_done", "held_out")
+_MOST_WINDOWS, _FEWEST_WINDOWS, _TASKS_PER_WINDOW = 40, 10, 16
 
 ByStep = dict[int, dict[str, float | None]]
 
 
 @dataclass(frozen=True)
 class Row:
-    """The figures of some episodes, or those that were imported in their place."""
+    """The metrics of some episodes, or those that were imported in their place."""
 
     step: int
     count: float | None
     figures: dict[str, Estimate]
     unknown: dict[str, int] = field(default_factory=dict)
-    """For a figure: the episodes that did not error and still had no value."""
+    """For a metric: the episodes that did not error and still had no value."""
     errors: int | None = None
     tasks: int | None = None
     places: Integers = field(default_factory=lambda: np.zeros(0, dtype=np.int64))
-    """Of its episodes, among the run's."""
+    """The positions of its episodes among the run's."""
 
     def get(self, name: str) -> Estimate:
         return self.figures.get(name, Estimate(None))
@@ -72,19 +72,19 @@ def logged_updates(metrics: Iterable[Metric]) -> ByStep:
 
 
 def rollout_table(
-    played: RunEpisodes, outcomes: Outcomes, logged: Iterable[int], imported: ByStep
+    episodes: RunEpisodes, outcomes: Outcomes, logged: Iterable[int], imported: ByStep
 ) -> Table:
     """A row for each logged update, over the rollouts since the one before."""
-    measured = quantities.of_rollouts(played, outcomes)
-    order = np.argsort(played.train_step, kind="stable")
-    timeline = played.train_step[order]
+    measured = quantities.of_rollouts(episodes, outcomes)
+    order = np.argsort(episodes.train_step, kind="stable")
+    timeline = episodes.train_step[order]
     own_steps = [int(step) for step in np.unique(timeline[~np.isnan(timeline)])]
     steps = sorted({*imported, *((list(logged) or own_steps) if own_steps else ())})
     groups = np.split(order, np.searchsorted(timeline, steps, side="right"))
     rows = [
         _imported_row(step, imported[step], "n")
         if step in imported and not places.size
-        else measure(step, played, measured, places)
+        else measure(step, episodes, measured, places)
         for step, places in zip(steps, groups, strict=False)
     ]
     return Table(_columns(measured, imported, before=quantities.PARSED), rows)
@@ -94,32 +94,38 @@ def checkpoint_table(
     checkpoints: Sequence[RunEpisodes], parent: RunEpisodes, outcomes: Outcomes, imported: ByStep
 ) -> Table:
     rows = {step: _imported_row(step, values, "episodes") for step, values in imported.items()}
-    for played in checkpoints:
-        step, everything = played.run.checkpoint_step or 0, np.arange(len(played.tasks))
-        rows[step] = measure(step, played, quantities.of_checkpoint(played, outcomes), everything)
+    for episodes in checkpoints:
+        step, everything = episodes.run.checkpoint_step or 0, np.arange(len(episodes.tasks))
+        rows[step] = measure(
+            step, episodes, quantities.of_checkpoint(episodes, outcomes), everything
+        )
     columns = _columns(quantities.of_checkpoint(parent, outcomes), imported, quantities.SCORE)
     return Table(columns, [rows[step] for step in sorted(rows)])
 
 
-def measure(step: int, played: RunEpisodes, measured: Sequence[Quantity], places: Integers) -> Row:
-    is_counted = played.columns.status[places] != "error"
+def measure(
+    step: int, episodes: RunEpisodes, measured: Sequence[Quantity], places: Integers
+) -> Row:
+    is_counted = episodes.columns.status[places] != "error"
     missing = {q.name: np.isnan(q.values[places]) for q in measured}
     return Row(
         step=step,
         count=len(places),
         figures={
-            q.name: q.estimate(places, played.tasks) for q in measured if not missing[q.name].all()
+            q.name: q.estimate(places, episodes.tasks)
+            for q in measured
+            if not missing[q.name].all()
         },
         unknown={name: int(np.sum(gaps & is_counted)) for name, gaps in missing.items()},
         errors=int(np.sum(~is_counted)),
-        tasks=len(np.unique(played.tasks[places[is_counted]])),
+        tasks=len(np.unique(episodes.tasks[places[is_counted]])),
         places=places,
     )
 
 
-def window_size(row_count: int, tasks_a_row: float = math.inf) -> int:
-    """How many rows a point of a curve pools: enough for an interval that says something."""
-    for_interval = math.ceil(_TASKS_A_WINDOW / max(tasks_a_row, 1))
+def window_size(row_count: int, tasks_per_row: float = math.inf) -> int:
+    """How many rows a point of a curve pools: enough for a useful interval."""
+    for_interval = math.ceil(_TASKS_PER_WINDOW / max(tasks_per_row, 1))
     return max(
         1, math.ceil(row_count / _MOST_WINDOWS), min(for_interval, row_count // _FEWEST_WINDOWS)
     )
@@ -131,12 +137,12 @@ def split_evenly(count: int, size: int) -> list[slice]:
     return [slice(start, end) for start, end in pairwise(ends) if end > start]
 
 
-def windows(table: Table, played: RunEpisodes, outcomes: Outcomes) -> list[tuple[list[Row], Row]]:
-    """Neighbouring rows, and the figures of all their rollouts at the middle of their steps."""
+def windows(table: Table, episodes: RunEpisodes, outcomes: Outcomes) -> list[tuple[list[Row], Row]]:
+    """Neighbouring rows, and the metrics of all their rollouts at the middle of their steps."""
     rows = [row for row in table.rows if row.figures]
     tasks = [row.tasks for row in rows if row.tasks]
     size = window_size(len(rows), float(np.median(tasks)) if tasks else math.inf)
-    measured = quantities.of_rollouts(played, outcomes)
+    measured = quantities.of_rollouts(episodes, outcomes)
 
     def pool(members: list[Row]) -> Row:
         step = round(sum(row.step for row in members) / len(members))
@@ -144,7 +150,7 @@ def windows(table: Table, played: RunEpisodes, outcomes: Outcomes) -> list[tuple
         if len(members) == 1:
             return members[0]
         if all(row.places.size for row in members):
-            return measure(step, played, measured, places)
+            return measure(step, episodes, measured, places)
         figures = {name: _weighted_mean(members, name) for name in table.columns}
         return Row(step, None, figures, places=places)
 
@@ -159,20 +165,20 @@ def _weighted_mean(rows: Sequence[Row], name: str) -> Estimate:
 
 def _imported_row(step: int, values: Mapping[str, float | None], count_name: str) -> Row:
     known = {name: finite(value) for name, value in values.items() if value is not None}
-    figures = {name: Estimate(known.get(name)) for name in _figure_names(values)}
+    figures = {name: Estimate(known.get(name)) for name in _metric_names(values)}
     return Row(step, known.get(count_name), figures)
 
 
-def _figure_names(values: Mapping[str, float | None]) -> list[str]:
+def _metric_names(values: Mapping[str, float | None]) -> list[str]:
     beside = {name + suffix for name in values for suffix in SUFFIXES}
-    return [name for name in values if name not in beside and name not in _NOT_FIGURES]
+    return [name for name in values if name not in beside and name not in _NOT_METRICS]
 
 
 def _columns(measured: Sequence[Quantity], imported: ByStep, before: str) -> dict[str, Kind]:
     """Outcomes that only the imported rows have go where the episodes' own would."""
     kinds: dict[str, Kind] = {quantity.name: quantity.kind for quantity in measured}
     fullest_first = sorted(imported.values(), key=len, reverse=True)
-    names = dict.fromkeys(name for values in fullest_first for name in _figure_names(values))
+    names = dict.fromkeys(name for values in fullest_first for name in _metric_names(values))
     new = {name: quantities.kind_by_name(name) for name in names if name not in kinds}
     outcomes = [name for name, kind in new.items() if kind == "rate" or name.startswith("mean_")]
     order = list(kinds)

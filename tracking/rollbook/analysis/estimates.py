@@ -9,15 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special  # the functions behind scipy.stats, at a third of its import time
 
-from rollbook.store.columns import Floats
+from rollbook.store.arrays import Floats
 
 TAIL = 0.025
 """What a 95% interval leaves out on each side."""
-_ROUNDING = 1e-12
+ROUNDING = 1e-12
+"""The share of a value that may be no more than the rounding of a sum."""
 
 
 class Estimate(NamedTuple):
-    """A figure and its 95% interval; None where the data cannot give one."""
+    """A value and its 95% interval; None where the data cannot give one."""
 
     value: float | None
     low: float | None = None
@@ -37,6 +38,14 @@ def t_quantile(degrees_of_freedom: float) -> float:
 def mean(values: Floats) -> float | None:
     known = values[~np.isnan(values)]
     return finite(known.mean()) if known.size else None
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def average(values: Floats) -> float:
+    """The mean of values that are all known: exactly 0 where they cancel but for rounding."""
+    shares = values / values.size  # dividing first keeps the sum from overflowing
+    total = float(shares.sum())
+    return 0.0 if abs(total) < ROUNDING * np.abs(shares).sum() else total
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -64,7 +73,7 @@ def mean_estimate(values: Floats, tasks: NDArray[Any]) -> Estimate:
     """
     centre = mean(values)
     error, task_count = clustered_error(values, tasks)
-    if centre is None or error is None or error <= _ROUNDING * np.nanmax(np.abs(values)):
+    if centre is None or error is None or error <= ROUNDING * np.nanmax(np.abs(values)):
         return Estimate(centre)
     reach = t_quantile(task_count - 1) * error
     return Estimate(centre, centre - reach, centre + reach)
@@ -123,4 +132,4 @@ def correlation(first: Floats, second: Floats) -> float | None:
 
 def varies(values: Floats) -> bool:
     """Whether the values differ by more than the rounding of a sum."""
-    return values.size > 1 and bool(np.ptp(values) > _ROUNDING * np.abs(values).max())
+    return values.size > 1 and bool(np.ptp(values) > ROUNDING * np.abs(values).max())

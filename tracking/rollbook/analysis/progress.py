@@ -1,13 +1,13 @@
-"""Where a training stands, read cheaply enough to ask at every step."""
+"""A training's progress, which is cheap enough to read at every step."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rollbook.analysis.summary import Summary, summarize
-from rollbook.records.run import TRAINING, Metric, Run
-from rollbook.store import training_columns
+from rollbook.records.run import EVAL_SPLIT, TRAINING, Metric, Run
+from rollbook.store import reader
 from rollbook.store.database import Store
-from rollbook.store.reader import read_columns
 from rollbook.store.runs import list_checkpoints
 from rollbook.store.selection import Selection
 
@@ -22,7 +22,7 @@ class Progress(NamedTuple):
     rollouts: int
     errors: int
     eval_rollouts: int
-    """Those of the trainer's own evaluation, which are in no figure."""
+    """Those of the trainer's own evaluation, which no metric includes."""
 
     def as_dict(self) -> dict[str, Any]:
         """The keys that `--json` prints."""
@@ -32,28 +32,28 @@ class Progress(NamedTuple):
 
 def summarize_steps(store: Store, run: Run, first: int, last: int) -> Summary:
     """The summary of the rollouts that were trained on from step `first` to step `last`."""
-    return summarize(
-        read_columns(store, Selection([run.run_id], None, (first, last), True)), run.env_traits
-    )
+    selection = replace(Selection.for_metrics(run.run_id), train_steps=(first, last))
+    return summarize(reader.read_columns(store, selection), run.env_traits)
 
 
 def read_progress(store: Store, run: Run) -> Progress:
-    last = training_columns.read_last_step(store, run.run_id)
-    reward = training_columns.read_latest(store, run.run_id, "reward")
+    last = reader.read_last_step(store, run.run_id)
+    reward = reader.read_latest_metric(store, run.run_id, "reward")
     if reward is None and last is not None:
         value = summarize_steps(store, run, last, last).metrics["mean_total_reward"]
         reward = None if value is None else Metric("reward", value, last)
     checkpoints = list_checkpoints(store, run)
-    rollouts, errors, eval_rollouts = training_columns.count_rollouts(store, run.run_id)
+    trained = Selection.for_metrics(run.run_id)
+    evaluated = Selection([run.run_id], splits=[EVAL_SPLIT] if run.kind == TRAINING else [])
     return Progress(
         last_step=last,
         max_steps=planned_steps(run),
         reward=reward,
         checkpoint_steps=[checkpoint.checkpoint_step or 0 for checkpoint in checkpoints],
         held_out=held_out(run, checkpoints),
-        rollouts=rollouts,
-        errors=errors,
-        eval_rollouts=eval_rollouts,
+        rollouts=reader.count_episodes(store, trained),
+        errors=reader.count_episodes(store, replace(trained, statuses=["error"])),
+        eval_rollouts=reader.count_episodes(store, evaluated),
     )
 
 
@@ -69,7 +69,7 @@ def overlaps_training(checkpoint: Run) -> bool:
 
 
 def held_out(parent: Run, checkpoints: Sequence[Run]) -> bool | None:
-    """Whether the checkpoints' tasks were kept out of training; None if nothing says."""
+    """Whether the checkpoints' tasks were kept out of training; None if that is unknown."""
     if any(map(overlaps_training, checkpoints)):
         return False
     return True if checkpoints and parent.kind == TRAINING else None

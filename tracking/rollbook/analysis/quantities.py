@@ -1,4 +1,4 @@
-"""What the evidence measures in an episode, under the names of its columns."""
+"""The per-episode values behind each column of a training's tables."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,11 +11,10 @@ from rollbook.analysis import estimates
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.summary import TERM_PREFIX, Outcome
 from rollbook.records.run import Run
-from rollbook.store import training_columns
-from rollbook.store.arrays import numbered
-from rollbook.store.columns import EpisodeColumns, Floats, Integers
+from rollbook.store import reader
+from rollbook.store.arrays import Floats, Integers, numbered
+from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
-from rollbook.store.reader import read_columns
 from rollbook.store.selection import Selection
 
 Kind = Literal["reward", "term", "rate", "number"]
@@ -77,13 +76,14 @@ class RunEpisodes:
         return numbered(self.columns.tasks)[1]
 
 
-def read_played(store: Store, run: Run, *, with_terms: bool = False) -> RunEpisodes:
-    columns = read_columns(store, Selection.for_metrics(run.run_id), with_terms=with_terms)
-    extra = training_columns.read_training_columns(store, run.run_id, columns.ids)
+def read_run(store: Store, run: Run, *, with_terms: bool = False) -> RunEpisodes:
+    selection = Selection.for_metrics(run.run_id)
+    columns = reader.read_columns(store, selection, with_terms=with_terms)
+    extra = reader.read_training_columns(store, selection, columns.ids)
     own, terminal = np.where(columns.errored, np.nan, [extra.env_reward, extra.terminal_reward])
     names = list(run.env_traits.outcomes)
     if columns.outcomes.keys() - names:
-        names += training_columns.read_outcome_names(store, run.run_id)
+        names += reader.read_outcome_names(store, replace(selection, statuses=["ok", "truncated"]))
     cumulative = replace(columns, reward=np.where(np.isnan(own), columns.reward, own))
     return RunEpisodes(run, cumulative, columns.reward, terminal, extra.train_step, names)
 
@@ -94,30 +94,30 @@ def find_outcomes(everything: Sequence[RunEpisodes]) -> Outcomes:
         declared = [p.run.env_traits.outcomes.get(name) for p in everything]
         return all(seen) if seen else "number" not in declared
 
-    return {name: is_flag(name) for played in everything for name in played.outcome_names}
+    return {name: is_flag(name) for episodes in everything for name in episodes.outcome_names}
 
 
 @np.errstate(over="ignore")
-def of_rollouts(played: RunEpisodes, outcomes: Outcomes) -> list[Quantity]:
+def of_rollouts(episodes: RunEpisodes, outcomes: Outcomes) -> list[Quantity]:
     """In the order of reward_components.csv."""
-    columns = played.columns
+    columns = episodes.columns
     return [
         Quantity(CUMULATIVE, "reward", columns.reward),
-        Quantity(TERMINAL, "reward", played.terminal_reward),
-        Quantity(SHAPING, "reward", columns.reward - played.terminal_reward),
+        Quantity(TERMINAL, "reward", episodes.terminal_reward),
+        Quantity(SHAPING, "reward", columns.reward - episodes.terminal_reward),
         *_outcomes(columns, outcomes),
         _parsed(columns),
         Quantity(STEPS, "number", columns.step_count),
-        Quantity(TOTAL, "reward", played.total_reward),
+        Quantity(TOTAL, "reward", episodes.total_reward),
         Quantity(SUCCESS, "rate", columns.success),
         Quantity(SCORE, "number", columns.score),
-        *(Quantity(TERM_PREFIX + name, "term", paid) for name, paid in columns.terms.items()),
+        *(Quantity(TERM_PREFIX + name, "term", sums) for name, sums in columns.terms.items()),
     ]
 
 
-def of_checkpoint(played: RunEpisodes, outcomes: Outcomes) -> list[Quantity]:
+def of_checkpoint(episodes: RunEpisodes, outcomes: Outcomes) -> list[Quantity]:
     """In the order of checkpoint_evals.csv, where a flag `X_correct` is the accuracy `X_acc`."""
-    columns, accuracies, others = played.columns, [], []
+    columns, accuracies, others = episodes.columns, [], []
     for quantity in _outcomes(columns, outcomes):
         if quantity.name.endswith(suffix := f"{_CORRECT}_rate") and quantity.kind == "rate":
             accuracies.append(replace(quantity, name=quantity.name.removesuffix(suffix) + "_acc"))
@@ -149,9 +149,7 @@ def _outcomes(columns: EpisodeColumns, outcomes: Outcomes) -> Iterator[Quantity]
     taken = set(_OWN_NAMES)
     for name, is_flag in outcomes.items():
         values = columns.outcomes.get(name, np.full(len(columns.ids), np.nan))
-        outcome = Outcome(name, values, is_flag)
-        while outcome.clashes(taken):
-            outcome = outcome._replace(prefix=f"outcome/{outcome.prefix}")
+        outcome = Outcome(name, values, is_flag).avoiding(taken)
         taken.add(outcome.metric)
         yield Quantity(outcome.metric, "rate" if is_flag else "number", values, outcome=name)
 

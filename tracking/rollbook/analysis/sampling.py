@@ -7,7 +7,7 @@ import numpy as np
 
 from rollbook.store.columns import EpisodeColumns
 
-RULE = "the best, the worst, errors, and tasks that every run picks alike"
+RULE = "the best, the worst, errors, and a sample of tasks that is the same for every run"
 _REASONS = ("error", "worst", "best", "task")
 _SHARE_OF_EACH = 5
 
@@ -18,17 +18,17 @@ def task_order(task: str) -> bytes:
 
 
 def choose_episodes(columns: EpisodeColumns, size: int) -> dict[int, str]:
-    """Up to `size` episode ids, the most telling first, each with why it was chosen."""
+    """Up to `size` episode ids, the most informative first, each with why it was chosen."""
     share = size // _SHARE_OF_EACH
     known = np.flatnonzero(~np.isnan(columns.reward))
     by_reward = known[np.argsort(columns.reward[known], kind="stable")]
-    alike = _one_task_after_another(columns.tasks)
+    by_task = _one_task_after_another(columns.tasks)
     picks: list[tuple[str, Iterable[int]]] = [
-        ("task", alike[: size - 3 * share]),
+        ("task", by_task[: size - 3 * share]),
         ("best", by_reward[::-1][:share]),
         ("worst", by_reward[:share]),
         ("error", np.flatnonzero(columns.errored)[:share]),
-        ("task", alike[:size]),
+        ("task", by_task[:size]),
     ]
     chosen: dict[int, str] = {}
     for reason, positions in picks:

@@ -1,4 +1,4 @@
-"""A run's summary: the one source of the figures in the terminal, the files, SQL and MLflow."""
+"""A run's summary: the one source of the metrics in the terminal, the files, SQL and MLflow."""
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
@@ -9,20 +9,19 @@ import numpy as np
 from rollbook.analysis import estimates
 from rollbook.analysis.task_ids import SeveralPrompts, several_prompts
 from rollbook.records.run import EnvTraits
-from rollbook.store.arrays import numbered
-from rollbook.store.columns import EpisodeColumns, Floats
+from rollbook.store.arrays import Floats, numbered
+from rollbook.store.columns import EpisodeColumns
 
 TERM_PREFIX = "term/"
 
 
 class Outcome(NamedTuple):
-    """Something achieved, and the names of its metrics."""
+    """An outcome's values, and the names of its metrics."""
 
     name: str
     values: Floats
     is_flag: bool
     prefix: str = ""
-    """Sets it apart when its metrics would otherwise take another's name."""
 
     @property
     def metric(self) -> str:
@@ -36,13 +35,16 @@ class Outcome(NamedTuple):
     def correlation_metric(self) -> str:
         return f"{self.prefix}reward_{self.name}_correlation"
 
-    def clashes(self, taken: Container[str]) -> bool:
+    def avoiding(self, taken: Container[str]) -> "Outcome":
+        """With as much of a prefix as its metrics need to have names of their own."""
         names = (self.metric, self.count_metric, self.correlation_metric)
-        return self.metric.startswith(TERM_PREFIX) or any(name in taken for name in names)
+        if self.metric.startswith(TERM_PREFIX) or any(name in taken for name in names):
+            return self._replace(prefix=f"outcome/{self.prefix}").avoiding(taken)
+        return self
 
 
 class Overflows(NamedTuple):
-    """The episodes that outgrew the model's context window. They are errors, and so in no mean."""
+    """The episodes that exceeded the model's context window. They are errors, and so in no mean."""
 
     episodes: int
     metric: str | None
@@ -55,7 +57,7 @@ class Overflows(NamedTuple):
 
 @dataclass
 class Summary:
-    """Figures by their metric names. Means leave out the episodes that errored."""
+    """Metrics by name. Means leave out the episodes that errored."""
 
     metrics: dict[str, float | None] = field(default_factory=dict)
     """None where the episodes give no value."""
@@ -70,7 +72,7 @@ class Summary:
 
     @property
     def terms(self) -> dict[str, float | None]:
-        """What each reward term paid per episode."""
+        """Each reward term's mean per episode."""
         return {
             name.removeprefix(TERM_PREFIX): value
             for name, value in self.metrics.items()
@@ -114,12 +116,11 @@ def summarize(columns: EpisodeColumns, traits: EnvTraits) -> Summary:
     strict = np.where(errored & reports_success, 0.0, columns.success)
     add("success_rate_with_errors", strict, is_flag=True)
 
-    for name, paid in columns.terms.items():
-        add(TERM_PREFIX + name, paid)
+    for name, sums in columns.terms.items():
+        add(TERM_PREFIX + name, sums)
 
-    for outcome in list_outcomes(columns, traits):
-        while outcome.clashes(metrics):
-            outcome = outcome._replace(prefix=f"outcome/{outcome.prefix}")
+    for listed in _outcomes(columns, traits):
+        outcome = listed.avoiding(metrics)
         add(outcome.metric, outcome.values, outcome.is_flag)
         if outcome.is_flag:
             metrics[outcome.count_metric] = int(np.nansum(outcome.values))
@@ -138,7 +139,7 @@ def count_overflows(columns: EpisodeColumns) -> Overflows | None:
     return Overflows(count, None, None, None)
 
 
-def list_outcomes(columns: EpisodeColumns, traits: EnvTraits) -> Iterator[Outcome]:
+def _outcomes(columns: EpisodeColumns, traits: EnvTraits) -> Iterator[Outcome]:
     """Success and score, then the outcomes that were declared, then any others."""
     yield Outcome("success", columns.success, is_flag=True)
     yield Outcome("score", columns.score, is_flag=False)

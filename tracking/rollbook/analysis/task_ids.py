@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollbook.store.arrays import numbered
-from rollbook.store.columns import EpisodeColumns, Flags, Floats, Integers, Texts
+from rollbook.store.arrays import Flags, Floats, Integers, Texts, numbered
+from rollbook.store.columns import EpisodeColumns
 from rollbook.store.first_prompts import NO_PROMPT
 from rollbook.text import plural
 

@@ -1,4 +1,4 @@
-"""All that the evidence of a training is made from. Each part is read when it is first needed."""
+"""The data behind a training's tables, plots and report. Each part is read when first needed."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,15 +6,16 @@ from functools import cached_property
 from rollbook.analysis import curves, progress
 from rollbook.analysis.before_after import BeforeAfter, compare_ends
 from rollbook.analysis.curves import ByStep, Row, Table
-from rollbook.analysis.quantities import Outcomes, RunEpisodes, find_outcomes, read_played
+from rollbook.analysis.quantities import Outcomes, RunEpisodes, find_outcomes, read_run
 from rollbook.records.run import Metric, Run
-from rollbook.store import runs, training_columns
+from rollbook.store import reader, runs
 from rollbook.store.database import Store
+from rollbook.store.selection import Selection
 
 
 @dataclass(frozen=True, eq=False)
 class Training:
-    """A training run, or a row of checkpoints."""
+    """A training run, or a checkpoint series."""
 
     store: Store
     run: Run
@@ -27,8 +28,8 @@ class Training:
     @cached_property
     def rollouts(self) -> RunEpisodes:
         # Terms are most of a store's rows, and are needed only where nothing else splits a reward.
-        is_split = training_columns.has_terminal_rewards(self.store, self.run.run_id)
-        return read_played(self.store, self.run, with_terms=not is_split)
+        is_split = reader.has_terminal_rewards(self.store, Selection.for_metrics(self.run.run_id))
+        return read_run(self.store, self.run, with_terms=not is_split)
 
     @cached_property
     def children(self) -> list[Run]:
@@ -36,9 +37,9 @@ class Training:
 
     @cached_property
     def checkpoints(self) -> list[RunEpisodes]:
-        """Those that finished: part of an evaluation would pass for the whole."""
+        """Those that finished: part of an evaluation would be mistaken for the whole."""
         finished = [child for child in self.children if child.status == "finished"]
-        return [read_played(self.store, child) for child in finished]
+        return [read_run(self.store, child) for child in finished]
 
     @cached_property
     def outcomes(self) -> Outcomes:
@@ -70,16 +71,16 @@ class Training:
 
     @cached_property
     def last_step(self) -> int:
-        own = training_columns.read_last_step(self.store, self.run.run_id) or 0
+        own = reader.read_last_step(self.store, self.run.run_id) or 0
         return max([own, *(child.checkpoint_step or 0 for child in self.children)])
 
     def fraction_done(self, step: int) -> float | None:
         if planned := progress.planned_steps(self.run):
             return step / planned
-        # An imported training that was cut short knew its plan, though we do not.
-        given = self._imported_fractions.get(step, {}).get("")
-        if given is not None:
-            return given
+        # An imported training that stopped early has no planned steps, but may give its fraction.
+        imported = self._imported_fractions.get(step, {}).get("")
+        if imported is not None:
+            return imported
         return step / self.last_step if self.last_step else None
 
     @cached_property

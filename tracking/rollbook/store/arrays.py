@@ -1,4 +1,4 @@
-"""A query's answer as NumPy columns, with no work in Python for each row."""
+"""A query's result as NumPy columns, with no work in Python for each row."""
 
 from collections.abc import Iterable
 from typing import Any, cast
@@ -32,14 +32,14 @@ def numbered(texts: Texts) -> tuple[Texts, Integers]:
 
 
 def decoded(stored: Texts) -> Texts:
-    """Stored texts as they were given. Equal ones become one object, which saves memory."""
+    """Undo the escaping of stored texts. Equal ones become one object, which saves memory."""
     listed = stored.tolist()
-    given = {text: text and unescape(text) for text in set(listed)}
-    return np.fromiter(map(given.__getitem__, listed), np.object_, len(listed))
+    unescaped = {text: text and unescape(text) for text in set(listed)}
+    return np.fromiter(map(unescaped.__getitem__, listed), np.object_, len(listed))
 
 
 class Places:
-    """Where each of some episodes stands in their arrays."""
+    """The position of each of some episodes in their columns."""
 
     def __init__(self, ids: Integers) -> None:
         self.count = len(ids)
@@ -47,7 +47,7 @@ class Places:
         self._sorted = ids[self._order]
 
     def spread(self, ids: Integers, values: NDArray[Any], absent: Any) -> NDArray[Any]:
-        """The values of these ids in their places. Those of other episodes are passed over."""
+        """A column with the values of these ids at their positions. Other ids are ignored."""
         places, is_ours = self._find(ids)
         column = np.full(self.count, absent, dtype=values.dtype)
         column[places] = values[is_ours]

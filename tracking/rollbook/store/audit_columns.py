@@ -1,135 +1,79 @@
-"""What the reward audit reads beyond a run's figures: training steps, payouts and answers."""
+"""The columns that only the reward audit needs: sums over steps, and digests of the answers."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import adler32, crc32
 
 import numpy as np
-from sqlalchemy import Connection, Select, Table, and_, bindparam, func, select
+from sqlalchemy import Connection, Select, and_, bindparam, column, func, select, table
 
-from rollbook.records.episode import TERM_TOLERANCE
-from rollbook.store.arrays import Floats, Integers, Places, Texts, decoded, fetch
-from rollbook.store.database import Store
-from rollbook.store.scope import Condition, counted, select_counted
-from rollbook.store.tables import details, episodes, steps, terms, turns
-from rollbook.store.term_sums import summable, whole_sum
+from rollbook.store.arrays import Floats, Integers, Places, fetch
+from rollbook.store.columns import select_from, summable, whole_sum
+from rollbook.store.selection import Condition
+from rollbook.store.tables import episodes, steps, terms
 
 NO_ANSWER = -1
 _READ_AT_ONCE = 200
-STEP_ROUNDING = TERM_TOLERANCE + 1e-10
-"""How far a step's terms may be from its reward, with a little to spare for binary fractions."""
 
 
-@dataclass(frozen=True)
-class AuditColumns:
-    """One entry for each episode that was asked for, in that order."""
+class AuditColumns(NamedTuple):
+    """One entry for each episode."""
 
-    train_step: Floats
-    group: Texts
-    split: Texts
-    payouts: dict[str, Floats]
+    positive_counts: dict[str, Floats]
     """How many times each term was above zero."""
     steps_with_terms: Floats
     step_total: Floats
     """The sum of the steps' own rewards."""
     step_gap: Floats
-    """The furthest that one step's terms are from its reward, over the steps where all is known."""
+    """The largest gap between a step's reward and its terms, over the steps where all are known."""
     completions: Integers
-    """A digest of all that the policy wrote, or `NO_ANSWER`."""
+    """A digest of the policy's completions, or `NO_ANSWER`."""
     actions: Integers
-    """A digest of all that it did, or `NO_ANSWER`."""
+    """A digest of its actions, or `NO_ANSWER`."""
 
 
-def read_audit_columns(store: Store, run_id: str, ids: Integers) -> AuditColumns:
-    """Rows of other episodes are passed over, since a run that is under way keeps growing."""
-    places, chosen = Places(ids), counted(run_id)
-    query = select(*episodes.c["episode_id", "train_step", "group_id", "split"]).where(chosen)
-    with store.reading() as connection:
-        owners, train_step, group, split = fetch(connection, query, int, float, object, object)
-        stepped, *sums = fetch(connection, _step_sums(chosen), int, float, float, float)
-        steps_with_terms, step_total, step_gap = (
-            places.spread(stepped, np.nan_to_num(column), 0.0) for column in sums
-        )
-        completions, actions = _answers(connection, ids)
-        return AuditColumns(
-            train_step=places.spread(owners, train_step, np.nan),
-            group=places.spread(owners, decoded(group), None),
-            split=places.spread(owners, decoded(split), None),
-            payouts=_payouts(connection, chosen, places),
-            steps_with_terms=steps_with_terms,
-            step_total=step_total,
-            step_gap=step_gap,
-            completions=completions,
-            actions=actions,
-        )
-
-
-def read_fingerprint(store: Store, run_id: str) -> tuple[Any, ...]:
-    """Changes whenever the episodes that count do: none is ever edited, and no id comes twice."""
-    column = episodes.c.episode_id
-    query = select(func.count(), func.sum(column), func.max(column)).where(counted(run_id))
-    with store.reading() as connection:
-        return tuple(connection.execute(query).one())
-
-
-def _select(table: Table, chosen: Condition, *columns: Any) -> Select[*tuple[Any, ...]]:
-    return select_counted(table, chosen, table.c.episode_id, *columns)
+def audit_columns(connection: Connection, chosen: Condition, ids: Integers) -> AuditColumns:
+    places = Places(ids)
+    owners, *sums = fetch(connection, _step_sums(chosen), int, float, float, float)
+    with_terms, total, gap = (places.spread(owners, np.nan_to_num(each), 0.0) for each in sums)
+    keys = terms.c["episode_id", "term"]
+    positive = select_from(terms, chosen, *keys, func.count()).where(terms.c.value > 0)
+    owners, names, counts = fetch(connection, positive.group_by(*keys), int, object, float)
+    action: Any = func.coalesce(column("action"), column("action_label"))
+    return AuditColumns(
+        positive_counts=places.by_name(owners, names, counts, 0.0),
+        steps_with_terms=with_terms,
+        step_total=total,
+        step_gap=gap,
+        completions=_digests(connection, ids, "turns", column("turn"), column("completion")),
+        actions=_digests(connection, ids, "steps", column("step"), action),
+    )
 
 
 def _step_sums(chosen: Condition) -> Select[*tuple[Any, ...]]:
-    paid = (
-        _select(terms, chosen, terms.c.step, whole_sum(terms.c.value).label("sum"))
-        .group_by(terms.c.episode_id, terms.c.step)
-        .subquery()
-    )
+    keys = terms.c["episode_id", "step"]
+    sums = select_from(terms, chosen, *keys, whole_sum(terms.c.value).label("sum"))
+    own = sums.group_by(*keys).subquery()
     owner, reward = episodes.c.episode_id, summable(steps.c.reward)
-    gap = func.max(func.abs(reward - paid.c.sum))
+    gap = func.max(func.abs(reward - own.c.sum))
     return (
-        select_counted(steps, chosen, owner, func.count(paid.c.step), func.sum(reward), gap)
-        .outerjoin(paid, and_(paid.c.episode_id == steps.c.episode_id, paid.c.step == steps.c.step))
+        select_from(steps, chosen, owner, func.count(own.c.step), func.sum(reward), gap)
+        .outerjoin(own, and_(own.c.episode_id == steps.c.episode_id, own.c.step == steps.c.step))
         .group_by(owner)
     )
 
 
-def _payouts(connection: Connection, chosen: Condition, places: Places) -> dict[str, Floats]:
-    query = _select(terms, chosen, terms.c.term, func.count()).where(terms.c.value > 0)
-    query = query.group_by(terms.c.episode_id, terms.c.term)
-    owners, names, counts = fetch(connection, query, int, object, float)
-    return places.by_name(owners, names, counts, 0.0)
-
-
-def _answers(connection: Connection, ids: Integers) -> tuple[Integers, Integers]:
-    """The digests of the completions and of the actions, with few texts in memory at a time."""
-    among = episodes.c.episode_id.in_(bindparam("ids", expanding=True))
-    transcripts = _select(details, among, details.c.transcript)
-    spans = _select(turns, among, *turns.c["turn", "completion_start", "completion_length"])
-    spans = spans.where(turns.c.completion_start.is_not(None))
-    action = func.coalesce(steps.c.action, steps.c.action_label)
-    actions = _select(steps, among, steps.c.step, action).where(action.is_not(None))
-
-    def rows(query: Select[*tuple[Any, ...]], chunk: list[int]) -> Any:
-        with connection.execute(query, {"ids": chunk}) as result:
-            return result.cursor.fetchall()
-
-    digests = np.empty((2, len(ids)), dtype=np.int64)
-    for first in range(0, len(ids), _READ_AT_ONCE):
-        part = slice(first, first + _READ_AT_ONCE)
-        chunk = ids[part].tolist()
-        texts = dict(rows(transcripts, chunk))
-        completions = (
-            (owner, turn, texts[owner][start : start + length])
-            for owner, turn, start, length in rows(spans, chunk)
-        )
-        digests[:, part] = _digests(completions, chunk), _digests(rows(actions, chunk), chunk)
-    return digests[0], digests[1]
-
-
-def _digests(rows: Iterable[tuple[int, int, str]], ids: Sequence[int]) -> list[int]:
+def _digests(connection: Connection, ids: Integers, view: str, number: Any, text: Any) -> Integers:
     """A sum over each episode's numbered texts, so that the database need not sort them."""
+    owner: Any = column("episode_id")
+    query = select(owner, number, text).select_from(table(view))
+    query = query.where(owner.in_(bindparam("ids", expanding=True)))
+    listed = ids.tolist()
     sums: dict[int, int] = defaultdict(int)
-    for episode_id, number, text in rows:
-        encoded = text.encode()
-        sums[episode_id] += hash((number, crc32(encoded), adler32(encoded)))
-    return [sums[episode_id] % 2**63 if episode_id in sums else NO_ANSWER for episode_id in ids]
+    for first in range(0, len(listed), _READ_AT_ONCE):
+        with connection.execute(query, {"ids": listed[first : first + _READ_AT_ONCE]}) as result:
+            for episode_id, position, value in result.cursor.fetchall():
+                if value is not None:
+                    encoded = value.encode()
+                    sums[episode_id] += hash((position, crc32(encoded), adler32(encoded)))
+    return np.array([sums[i] % 2**63 if i in sums else NO_ANSWER for i in listed], dtype=np.int64)

@@ -1,40 +1,35 @@
-"""A run's figures as arrays, without the text: what statistics and charts are computed from."""
+"""Episodes as NumPy columns, without their text: what statistics and charts are computed from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
-from sqlalchemy import Connection, Integer, cast, func, select
+from sqlalchemy import ColumnElement, Connection, Integer, Select, Table, case, cast, func, select
 
 from rollbook.records.overflow import is_context_overflow
-from rollbook.store.arrays import Flags, Floats, Integers, Places, Texts, decoded, fetch
+from rollbook.store.arrays import Flags as Flags
+from rollbook.store.arrays import Floats as Floats
+from rollbook.store.arrays import Integers as Integers
+from rollbook.store.arrays import Places, Texts, decoded, fetch
 from rollbook.store.database import Store
 from rollbook.store.episodes import PLAN_ORDER
 from rollbook.store.first_prompts import fill_hashes, stored_hashes
-from rollbook.store.scope import Condition, counted, select_counted
+from rollbook.store.selection import Condition, Selection
 from rollbook.store.tables import episodes, outcomes, steps, terms, turns
-from rollbook.store.term_sums import TermSums, read_term_sums, summable
 
-__all__ = [
-    "EpisodeColumns",
-    "Flags",
-    "Floats",
-    "Integers",
-    "Texts",
-    "joined",
-    "read_run_columns",
-    "read_step_rewards",
-    "read_step_terms",
-]
-
+ORDER = (episodes.c.run_id, *PLAN_ORDER)
 _NON_FINITE = ("nan", "inf", "-inf")
+_LARGEST = 1e290
+_SAMPLED_EPISODES = 200
+_MOST_TERM_COLUMNS = 16  # every row is tested for each, so beyond this sorting is quicker
 
 
 @dataclass(frozen=True)
 class EpisodeColumns:
-    """One entry an episode, in the order of the run's plan.
+    """One entry for each episode.
 
-    As in the views, a figure is missing (NaN here) if it is unknown, not finite, or belongs to
+    As in the views, a value is missing (NaN here) if it is unknown, not finite, or belongs to
     an episode that errored.
     """
 
@@ -58,7 +53,7 @@ class EpisodeColumns:
     flags: frozenset[str]
     """The outcomes that are true or false, held as 1 and 0."""
     terms: dict[str, Floats]
-    """What each term paid over the whole episode: 0 where it never came up."""
+    """Each term's sum over the episode: 0 where it never occurred."""
     non_finite_count: int
     """How many rewards, scores, outcomes and terms were NaN or infinite."""
 
@@ -66,60 +61,64 @@ class EpisodeColumns:
     def errored(self) -> Flags:
         return np.asarray(self.status == "error", dtype=np.bool_)
 
-    def paid_by(self, term: str) -> Floats:
-        """As in `terms`, also for a term that only other runs have."""
-        if term in self.terms:
-            return self.terms[term]
-        has_terms = np.any([~np.isnan(paid) for paid in self.terms.values()], axis=0)
+    def term(self, name: str) -> Floats:
+        """As in `terms`, but also for a term that only other runs have."""
+        if name in self.terms:
+            return self.terms[name]
+        has_terms = np.any([~np.isnan(sums) for sums in self.terms.values()], axis=0)
         return np.where(_unexplained(self.reward, self.errored, has_terms), np.nan, 0.0)
 
 
-def read_run_columns(
-    store: Store,
-    run_id: str,
-    train_steps: tuple[int, int] | None = None,
-    *,
-    with_terms: bool = True,
-) -> EpisodeColumns:
-    """The episodes that count for a run, or only those from one training step to another."""
-    columns = episodes.c
-    chosen = counted(run_id)
-    if train_steps:
-        chosen &= columns.train_step.between(*train_steps)
-    with store.reading() as connection:
-        query = select(
-            columns.episode_id,
-            *stored_hashes(connection),
-            *columns["task", "status", "error", "total_reward_kind", "score_kind"],
-            *columns["total_reward", "success", "score", "step_count", "seed"],
-        )
-        query = query.where(chosen).order_by(*PLAN_ORDER)
-        kinds = (*[int] * 3, *[object] * 5, *[float] * 5)
-        ids, prompt_hashes, system_hashes, *head, seeds = fetch(connection, query, *kinds)
-        fill_hashes(connection, ids, prompt_hashes, system_hashes)
-        tasks, status, errors = decoded(head.pop(0)), decoded(head.pop(0)), head.pop(0)
-        if len(ids):  # a few steps' rollouts lie together: this spares a search of the whole run
-            chosen &= columns.episode_id.between(int(ids.min()), int(ids.max()))
-        places = Places(ids)
-        parse_counts = _parse_counts(connection, chosen, places)
-        outcome_values, flags, odd_outcomes = _outcomes(connection, chosen, places)
-        no_terms = TermSums({}, np.zeros(len(ids), dtype=np.bool_), 0)
-        sums = read_term_sums(connection, chosen, ids) if with_terms else no_terms
+class TrainingColumns(NamedTuple):
+    """What only a training's curves and the audit need. NaN or None means missing."""
 
-    errored = status == "error"
-    reward_kinds, score_kinds, *figures = head
-    reward, success, score, step_count, judged, parsed = (
-        np.where(errored, np.nan, values) for values in (*figures, *parse_counts)
+    train_step: Floats
+    env_reward: Floats
+    terminal_reward: Floats
+    group: Texts
+    split: Texts
+
+
+class _TermSums(NamedTuple):
+    sums: dict[str, Floats]
+    """0 where a term never occurred, and NaN where a part of it is unknown."""
+    has_terms: Flags
+    non_finite_count: int
+
+
+def episode_columns(connection: Connection, chosen: Condition, with_terms: bool) -> EpisodeColumns:
+    query = select(
+        episodes.c.episode_id,
+        *stored_hashes(connection),
+        *episodes.c["task", "status", "error", "total_reward_kind", "score_kind"],
+        *episodes.c["seed", "total_reward", "success", "score", "step_count"],
     )
-    unexplained = _unexplained(reward, errored, sums.has_terms)
-    odd_totals = _count_non_finite(reward_kinds) + _count_non_finite(score_kinds)
+    kinds = (*[int] * 3, *[object] * 5, *[float] * 5)
+    found = fetch(connection, query.where(chosen).order_by(*ORDER), *kinds)
+    ids, prompt_hashes, system_hashes = found[:3]
+    tasks, status, errors, reward_kinds, score_kinds = found[3:8]
+    seeds, *numbers = found[8:]
+    fill_hashes(connection, ids, prompt_hashes, system_hashes)
+    if len(ids):  # the rollouts of a few steps are adjacent, so this avoids scanning the whole run
+        chosen &= episodes.c.episode_id.between(int(ids.min()), int(ids.max()))
+
+    places, errored = Places(ids), status == "error"
+    reward, success, score, step_count, judged, parsed = (
+        np.where(errored, np.nan, values)
+        for values in (*numbers, *_parse_counts(connection, chosen, places))
+    )
+    outcome_values, flags, non_finite = _outcomes(connection, chosen, places)
+    non_finite += _count_non_finite(reward_kinds) + _count_non_finite(score_kinds)
+    no_terms = _TermSums({}, np.zeros(len(ids), dtype=np.bool_), 0)
+    by_term = _term_sums(connection, chosen, ids) if with_terms else no_terms
+    unexplained = _unexplained(reward, errored, by_term.has_terms)
     return EpisodeColumns(
         ids=ids,
-        tasks=tasks,
+        tasks=decoded(tasks),
         seeds=seeds,
         prompt_hashes=prompt_hashes,
         system_hashes=system_hashes,
-        status=status,
+        status=decoded(status),
         overflowed=errored & _overflows(errors),
         reward=reward,
         success=success,
@@ -129,8 +128,19 @@ def read_run_columns(
         parsed_turns=parsed,
         outcomes=outcome_values,
         flags=flags,
-        terms={name: np.where(unexplained, np.nan, paid) for name, paid in sums.paid.items()},
-        non_finite_count=odd_totals + odd_outcomes + sums.non_finite_count,
+        terms={name: np.where(unexplained, np.nan, sums) for name, sums in by_term.sums.items()},
+        non_finite_count=non_finite + by_term.non_finite_count,
+    )
+
+
+def training_columns(connection: Connection, chosen: Condition, ids: Integers) -> TrainingColumns:
+    names = "episode_id", "train_step", "env_reward", "terminal_reward", "group_id", "split"
+    query = select(*episodes.c[names]).where(chosen)
+    owners, *numbers, group, split = fetch(connection, query, int, *[float] * 3, object, object)
+    places = Places(ids)
+    return TrainingColumns(
+        *(places.spread(owners, column, np.nan) for column in numbers),
+        *(places.spread(owners, decoded(column), None) for column in (group, split)),
     )
 
 
@@ -147,34 +157,51 @@ def joined(parts: Sequence[EpisodeColumns]) -> EpisodeColumns:
         outcomes={name: outcome(name) for name in sorted({n for p in parts for n in p.outcomes})},
         flags=frozenset(name for part in parts for name in part.flags) - numbers,
         terms={
-            name: np.concatenate([part.paid_by(name) for part in parts])
+            name: np.concatenate([part.term(name) for part in parts])
             for name in sorted({name for part in parts for name in part.terms})
         },
         non_finite_count=sum(part.non_finite_count for part in parts),
     )
 
 
-def _unexplained(reward: Floats, errored: Flags, has_terms: Flags) -> Flags:
-    """A reward that came with no terms at all says nothing about any of them."""
-    return np.asarray(errored | (np.logical_not(has_terms) & (reward != 0)))
-
-
 def read_step_rewards(store: Store, run_id: str) -> dict[int, float]:
     """For each step: its reward, summed over the episodes."""
-    query = select_counted(steps, counted(run_id), steps.c.step, func.sum(summable(steps.c.reward)))
+    chosen = Selection.for_metrics(run_id).condition()
+    query = select_from(steps, chosen, steps.c.step, func.sum(summable(steps.c.reward)))
     with store.reading() as connection:
         rows = connection.execute(query.group_by(steps.c.step))
         return {step: reward or 0.0 for step, reward in rows}
 
 
 def read_step_terms(store: Store, run_id: str) -> dict[tuple[str, int | None], float]:
-    """For each term and step: what it paid, summed over the episodes."""
-    query = select_counted(
-        terms, counted(run_id), terms.c.term, terms.c.step, func.sum(summable(terms.c.value))
-    )
+    """For each term and step: its value, summed over the episodes."""
+    chosen, keys = Selection.for_metrics(run_id).condition(), terms.c["term", "step"]
+    query = select_from(terms, chosen, *keys, func.sum(summable(terms.c.value)))
     with store.reading() as connection:
-        rows = connection.execute(query.group_by(terms.c.term, terms.c.step))
-        return {(term, step): paid for term, step, paid in rows if paid is not None}
+        rows = connection.execute(query.group_by(*keys))
+        return {(term, step): total for term, step, total in rows if total is not None}
+
+
+def select_from(table: Table, chosen: Condition, *columns: Any) -> Select[*tuple[Any, ...]]:
+    """A table's rows for the chosen episodes that did not error."""
+    query = select(*columns).select_from(table.join(episodes))
+    return query.where(chosen, episodes.c.status != "error")
+
+
+def summable(column: ColumnElement[Any]) -> ColumnElement[Any]:
+    """Null where it is so large that PostgreSQL would answer a sum with an overflow error."""
+    return case((func.abs(column) < _LARGEST, column))
+
+
+def whole_sum(column: ColumnElement[Any]) -> ColumnElement[Any]:
+    """Null unless every part is known."""
+    parts = summable(column)
+    return case((func.count(parts) == func.count(), func.sum(parts)))
+
+
+def _unexplained(reward: Floats, errored: Flags, has_terms: Flags) -> Flags:
+    """A reward that came with no terms at all says nothing about any of them."""
+    return np.asarray(errored | (np.logical_not(has_terms) & (reward != 0)))
 
 
 def _overflows(errors: Texts) -> Flags:
@@ -190,7 +217,7 @@ def _count_non_finite(kinds: Texts) -> int:
 def _parse_counts(connection: Connection, chosen: Condition, places: Places) -> list[Floats]:
     # By the episode's own id, in whose order the rows come, so that they need no sorting.
     owner, flag = episodes.c.episode_id, cast(turns.c.parsed_ok, Integer)
-    query = select_counted(turns, chosen, owner, func.count(flag), func.sum(flag))
+    query = select_from(turns, chosen, owner, func.count(flag), func.sum(flag))
     owners, *counts = fetch(connection, query.group_by(owner), int, float, float)
     return [places.spread(owners, np.nan_to_num(count), 0.0) for count in counts]
 
@@ -198,11 +225,53 @@ def _parse_counts(connection: Connection, chosen: Condition, places: Places) -> 
 def _outcomes(
     connection: Connection, chosen: Condition, places: Places
 ) -> tuple[dict[str, Floats], frozenset[str], int]:
-    query = select_counted(
-        outcomes, chosen, *outcomes.c["episode_id", "name", "value", "value_kind"]
-    )
+    query = select_from(outcomes, chosen, *outcomes.c["episode_id", "name", "value", "value_kind"])
     owners, names, values, kinds = fetch(connection, query, int, object, float, object)
     known = ~np.isnan(values)
     found = places.by_name(owners[known], names[known], values[known], np.nan)
     numbers = decoded(names[known & (kinds != "flag")])
     return found, frozenset(found) - set(numbers), _count_non_finite(kinds)
+
+
+def _term_sums(connection: Connection, chosen: Condition, ids: Integers) -> _TermSums:
+    """The usual terms get a column each, so that the database need not sort all their rows.
+
+    An episode with any other term, or with a value that is not an ordinary number, is read again.
+    """
+    places = Places(ids)
+    names = _usual_terms(connection, chosen, ids)
+    if not 0 < len(names) <= _MOST_TERM_COLUMNS:
+        return _sorted_term_sums(connection, chosen, places)
+    is_usual = (func.abs(terms.c.value) < _LARGEST) & terms.c.term.in_(names)
+    totals = [func.sum(terms.c.value).filter(terms.c.term == name) for name in names]
+    query = select_from(terms, chosen & is_usual, episodes.c.episode_id, func.count(), *totals)
+    query = query.group_by(episodes.c.episode_id)
+    owners, counts, *columns = fetch(connection, query, int, int, *[float] * len(names))
+    sums = {
+        name: places.spread(owners, np.nan_to_num(column), 0.0)
+        for name, column in zip(names, columns, strict=True)
+    }
+    has_terms = places.spread(owners, counts > 0, False)
+    if counts.sum() == connection.scalar(select_from(terms, chosen, func.count())):
+        return _TermSums(sums, has_terms, 0)
+
+    unusual = select_from(terms, chosen & is_usual.is_not(True), terms.c.episode_id)
+    rest = _sorted_term_sums(connection, episodes.c.episode_id.in_(unusual.correlate(None)), places)
+    for name, column in rest.sums.items():
+        sums[name] = np.where(rest.has_terms, column, sums.get(name, 0.0))
+    return _TermSums(dict(sorted(sums.items())), has_terms | rest.has_terms, rest.non_finite_count)
+
+
+def _usual_terms(connection: Connection, chosen: Condition, ids: Integers) -> list[str]:
+    sample = ids[:: len(ids) // _SAMPLED_EPISODES + 1].tolist()
+    query = select_from(terms, chosen & episodes.c.episode_id.in_(sample), terms.c.term)
+    return sorted(connection.scalars(query.distinct().limit(_MOST_TERM_COLUMNS + 1)))
+
+
+def _sorted_term_sums(connection: Connection, chosen: Condition, places: Places) -> _TermSums:
+    keys = terms.c.episode_id, terms.c.term
+    totals = whole_sum(terms.c.value), func.count(terms.c.value_kind)
+    query = select_from(terms, chosen, *keys, *totals).group_by(*keys)
+    owners, names, sums, non_finite = fetch(connection, query, int, object, float, int)
+    has_terms = places.spread(owners, np.ones(len(owners), dtype=np.bool_), False)
+    return _TermSums(places.by_name(owners, names, sums, 0.0), has_terms, int(non_finite.sum()))

@@ -1,21 +1,80 @@
-"""Which episodes to read."""
+"""Which episodes to read, and the SQL that lists them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import sqlalchemy as sa
+
+from rollbook.errors import InputError
+from rollbook.records.run import EVAL_SPLIT, TRAINING
+from rollbook.store import tables
+from rollbook.store.encoding import AnyText, escape
+
+Condition = sa.ColumnElement[bool]
+_LARGEST_INTEGER = 2**63 - 1
+
+
+class EpisodeRow(NamedTuple):
+    """An episode in a listing: the main columns of the `episodes` view."""
+
+    episode_id: int
+    run_id: str
+    label: str
+    task: str
+    train_step: int | None
+    status: str
+    total_reward: float | None
+    success: int | None
+    score: float | None
+
+
+@dataclass(frozen=True)
+class Page:
+    """A part of a listing. Missing values come last, and ties are in the order of their ids."""
+
+    limit: int
+    offset: int = 0
+    order: str = "episode_id"
+    """A field of `EpisodeRow`."""
+    descending: bool = False
+
+    def __post_init__(self) -> None:
+        if self.order not in EpisodeRow._fields:
+            choices = ", ".join(EpisodeRow._fields)
+            raise InputError(f"cannot sort episodes by {self.order!r}: use one of {choices}")
+        for name, value in (("limit", self.limit), ("offset", self.offset)):
+            if not 0 <= value <= _LARGEST_INTEGER:
+                raise InputError(f"the {name} is {value}: give a number from 0 to 2^63 - 1")
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Episodes that meet every condition that is given."""
+    """The episodes that meet every condition. None sets no condition; an empty list matches none.
 
-    run_ids: Sequence[str] = ()
+    As in the views, a superseded episode never matches, and an errored one has no success, outcome
+    or term.
+    """
+
+    run_ids: Sequence[str] | None = None
     episode_ids: Sequence[int] | None = None
-    """Exactly these, in this order, superseded or not."""
     train_steps: tuple[int, int] | None = None
     """The first and the last."""
     without_trainer_eval: bool = False
     """Leave out the rollouts of a trainer's own evaluation, which it does not learn from."""
+    tasks: Sequence[str] | None = None
+    groups: Sequence[str] | None = None
+    splits: Sequence[str] | None = None
+    statuses: Sequence[str] | None = None
+    success: bool | None = None
+    outcomes: Mapping[str, float] = field(default_factory=dict)
+    """The value that each of these outcomes must have: a finite number, True or False."""
+    term: str | None = None
+    """A reward term that was not zero at some point of the episode."""
+    contains: str | None = None
+    """Text in a turn's prompt, completion or reasoning. Case matters."""
 
     @classmethod
     def of_run(cls, run_id: str) -> Self:
@@ -29,3 +88,92 @@ class Selection:
     @classmethod
     def of_ids(cls, episode_ids: Sequence[int]) -> Self:
         return cls(episode_ids=episode_ids)
+
+    def sql(self, page: Page | None = None) -> str:
+        """One printable line over the public views, which SQLite and PostgreSQL both accept."""
+        compiled = self.listing(page).compile(compile_kwargs={"literal_binds": True})
+        return re.sub(r" ?\n ?", " ", str(compiled))
+
+    def listing(self, page: Page | None = None) -> sa.Select[*tuple[Any, ...]]:
+        """The query for each episode's `EpisodeRow`."""
+        columns = {
+            name: _text(name) if kind is str else sa.column(name)
+            for name, kind in EpisodeRow.__annotations__.items()
+        }
+        query = sa.select(*columns.values()).select_from(sa.table("episodes"))
+        query = query.where(*self._conditions("episodes"))
+        if page:
+            key = columns[page.order].desc() if page.descending else columns[page.order]
+            query = query.order_by(key.nulls_last())
+            query = query.limit(_integer(page.limit)).offset(_integer(page.offset))
+        return query.order_by(columns["episode_id"])
+
+    def condition(self) -> Condition:
+        """The same choice of episodes, for a query on the private table of episodes."""
+        return sa.and_(~tables.episodes.c.superseded, *self._conditions(tables.episodes.name))
+
+    def _conditions(self, source: str) -> Iterator[Condition]:
+        """Written once for the view and the table, which have the same names for these columns."""
+        episode_id = sa.literal_column(f"{source}.episode_id", sa.BigInteger)
+
+        def has_row(view: str, *conditions: Condition) -> Condition:
+            is_its_own = sa.literal_column(f"{view}.episode_id") == episode_id
+            return sa.exists().select_from(sa.table(view)).where(is_its_own, *conditions)
+
+        for name, values in (
+            ("run_id", self.run_ids),
+            ("task", self.tasks),
+            ("group_id", self.groups),
+            ("split", self.splits),
+            ("status", self.statuses),
+        ):
+            if values is not None:
+                yield _text(name).in_(values) if len(values) else sa.false()
+        if self.episode_ids is not None:
+            ids = [int(number) for number in self.episode_ids]
+            yield episode_id.in_(_integer(ids)) if ids else sa.false()
+        if self.train_steps:
+            first, last = map(_integer, self.train_steps)
+            yield sa.column("train_step").between(first, last)
+        if self.without_trainer_eval:
+            trainings = sa.select(_text("run_id")).select_from(sa.table("runs"))
+            is_training = _text("run_id").in_(trainings.where(_text("kind") == TRAINING))
+            yield _text("split").is_(None) | (_text("split") != EVAL_SPLIT) | ~is_training
+        if self.success is not None:
+            yield _text("status") != "error"
+            yield sa.cast(sa.column("success"), sa.Integer) == int(self.success)
+        for name, value in self.outcomes.items():
+            yield has_row("outcomes", _text("name") == name, sa.column("value") == float(value))
+        if self.term is not None:
+            yield has_row("reward_terms", _text("term") == self.term, sa.column("value") != 0)
+        if self.contains:
+            # LIKE would ignore case on SQLite only, and the two have no other search in common.
+            wanted = sa.literal(self.contains, _Text)
+            texts = map(_text, ("completion", "reasoning", "prompt"))
+            yield has_row("turns", sa.or_(*(sa.func.replace(t, wanted, "") != t for t in texts)))
+
+
+def quoted(text: str) -> str:
+    """Any text as a printable SQL expression."""
+    stored = escape(text)
+    if stored.isprintable():
+        return "'" + stored.replace("'", "''") + "'"
+    # A control character must not reach a terminal, and JSON's are the only escapes in common.
+    return f"(json({quoted(json.dumps([stored]))}) ->> 0)"
+
+
+class _Text(AnyText):
+    cache_ok = True
+
+    def literal_processor(self, dialect: sa.Dialect) -> Callable[[Any], str]:
+        return quoted
+
+
+def _text(name: str) -> sa.ColumnClause[str]:
+    return sa.column(name, _Text)
+
+
+def _integer(value: int | list[int]) -> sa.BindParameter[Any]:
+    """Written into the statement, since the databases limit the number and size of parameters."""
+    is_list = isinstance(value, list)
+    return sa.bindparam(None, value, sa.BigInteger, expanding=is_list, literal_execute=True)

@@ -1,6 +1,129 @@
-"""The reward audit: does reward pay for what is achieved?"""
+"""The reward audit: whether higher rewards go to better outcomes."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from rollbook.analysis import task_ids
+from rollbook.analysis.audit.checks import run_checks
+from rollbook.analysis.audit.pool import Pool, Source, pool_episodes
 from rollbook.analysis.audit.results import Audit, Change, Finding, Passed, Reweighting, Skipped
-from rollbook.analysis.audit.run import audit_runs
+from rollbook.analysis.audit.reweight import reweight
+from rollbook.errors import InputError
+from rollbook.records.run import Run
+from rollbook.store import reader
+from rollbook.store.arrays import numbered
+from rollbook.store.columns import EpisodeColumns
+from rollbook.store.database import Store
+from rollbook.store.runs import list_checkpoints
+from rollbook.store.selection import Selection
+from rollbook.text import plural
 
 __all__ = ["Audit", "Change", "Finding", "Passed", "Reweighting", "Skipped", "audit_runs"]
+
+_latest: WeakKeyDictionary[Store, tuple[object, Audit]] = WeakKeyDictionary()
+"""Each open store's last audit and its input: the end of a training asks for it three times."""
+
+
+def audit_runs(
+    store: Store,
+    runs: Sequence[Run],
+    weights: Mapping[str, float] | None = None,
+    at_hand: Mapping[str, EpisodeColumns] | None = None,
+) -> Audit:
+    """Audit runs together, pooled by task. A parent run includes its checkpoints.
+
+    `at_hand` holds the columns of any runs that have just been read, by their ids.
+    """
+    members = {r.run_id: r for run in runs for r in (run, *list_checkpoints(store, run))}
+    _check_one_environment(runs)
+    if weights or at_hand:
+        return _audit(store, members, weights, at_hand or {})
+    # An episode is never edited and an id never reused, so equal ids mean equal episodes.
+    state = list(members.values()), reader.read_ids(store, Selection(list(members)))
+    latest = _latest.get(store)
+    if latest is None or latest[0] != state:
+        latest = _latest[store] = state, _audit(store, members, None, {})
+    return latest[1]
+
+
+def _audit(
+    store: Store,
+    members: Mapping[str, Run],
+    weights: Mapping[str, float] | None,
+    at_hand: Mapping[str, EpisodeColumns],
+) -> Audit:
+    sources = [_read(store, run, at_hand.get(run.run_id)) for run in members.values()]
+    pool = pool_episodes(sources)
+    results = list(run_checks(pool))
+    findings = tuple(result for result in results if isinstance(result, Finding))
+    return Audit(
+        runs=tuple(members.values()),
+        episode_count=len(pool.ids),
+        left_out_count=sum(len(source.columns.ids) for source in sources) - len(pool.ids),
+        task_count=len(np.unique(pool.tasks)),
+        outcome=pool.outcome.name if pool.outcome else None,
+        within=pool.within,
+        findings=findings,
+        passed=tuple(result for result in results if isinstance(result, Passed)),
+        skipped=tuple(result for result in results if isinstance(result, Skipped)),
+        warnings=(*_warnings(list(members.values()), pool), *_task_warnings(sources, pool)),
+        reweighting=reweight(pool, weights, findings) if weights else None,
+    )
+
+
+def _read(store: Store, run: Run, columns: EpisodeColumns | None) -> Source:
+    selection = Selection.for_metrics(run.run_id)
+    columns = columns or reader.read_columns(store, selection)
+    training = reader.read_training_columns(store, selection, columns.ids)
+    return Source(run, columns, training, reader.read_audit_columns(store, selection, columns.ids))
+
+
+def _check_one_environment(runs: Sequence[Run]) -> None:
+    if not runs:
+        raise InputError("no run to audit: give a RUN, such as a label or 'latest'")
+    names = sorted({run.env for run in runs if run.env})
+    if len(names) > 1:
+        raise InputError(
+            f"these runs are of different environments ({', '.join(map(repr, names))}), "
+            "whose rewards cannot be pooled: audit each environment's runs separately"
+        )
+
+
+def _warnings(runs: Sequence[Run], pool: Pool) -> Iterator[str]:
+    for what, values in (
+        ("environments", {run.env for run in runs if run.env}),
+        ("versions of the environment", {run.env_version for run in runs if run.env_version}),
+    ):
+        if len(values) > 1:
+            listed = ", ".join(map(repr, sorted(values)))
+            yield f"The runs are of different {what} ({listed}), whose rewards may differ."
+    if pool.within is None and len(pool.ids) > 1:
+        yield (
+            "Most tasks have one episode, so episodes are compared across tasks and findings are "
+            "weaker: evaluate with --samples 4 or more."
+        )
+
+
+def _task_warnings(sources: Sequence[Source], pool: Pool) -> Iterator[str]:
+    """Episodes that are compared within a task must be attempts at the same problem."""
+    for run, columns, *_ in sources:
+        found = task_ids.several_prompts(columns, numbered(columns.tasks)[1])
+        if found and found.is_mixed_up:
+            yield f"{run.name}: {found.describe()}"
+    if pool.within != "task" or len(sources) < 2:
+        return
+    parts = (task_ids.task_prompts(source.columns) for source in sources)
+    every = task_ids.TaskPrompts(*map(np.concatenate, zip(*parts, strict=True)))
+    tasks = numbered(every.names)[1]
+    earliest = every.take(np.unique(tasks, return_index=True)[1][tasks])
+    differs = task_ids.hashes_differ(earliest.user, every.user)
+    differs &= ~task_ids.seeds_differ(earliest.seeds, every.seeds)
+    if differs.any():
+        count = plural(len(np.unique(tasks[differs])), "task id")
+        yield (
+            f"The runs are pooled by task id, but have different user prompts for {count} (for "
+            f"example, episodes {earliest.episodes[differs][0]} and {every.episodes[differs][0]}). "
+            "Unless only the prompt template changed, audit each run on its own."
+        )

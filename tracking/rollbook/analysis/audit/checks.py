@@ -1,34 +1,44 @@
-"""Every check, run on a pool of episodes."""
+"""The list of checks, and how their verdicts become an audit's results.
 
-from collections.abc import Callable, Iterable
+A check is a function of a `Pool` that yields a verdict for each term or series that it examines.
+Its name is the `kind` that the audit reports.
+"""
 
-from rollbook.analysis.audit import ranking, stalls, sums, terms, trend
+from collections.abc import Callable, Iterable, Iterator
+
+from rollbook.analysis.audit import ranking, sums, terms, trends
+from rollbook.analysis.audit.pairs import clearest
 from rollbook.analysis.audit.pool import Pool
-from rollbook.analysis.audit.results import Finding, Kind, Skipped, Verdict
+from rollbook.analysis.audit.results import Finding, Flaw, Passed, Skip, Skipped, Verdict
+from rollbook.store.selection import Selection
 
-CHECKS: dict[Kind, Callable[[Pool], Iterable[Verdict]]] = {
-    "misaligned_reward": ranking.misaligned_reward,
-    "rank_inversion": ranking.rank_inversion,
-    "suspect_term": terms.suspect_term,
-    "farmed_term": terms.farmed_term,
-    "unparsed_pays": ranking.unparsed_pays,
-    "reward_up_outcome_flat": trend.reward_up_outcome_flat,
-    "no_learning_signal": stalls.no_learning_signal,
-    "collapse": stalls.collapse,
-    "terms_do_not_sum": sums.terms_do_not_sum,
-}
-
-
-def run_checks(pool: Pool) -> list[Verdict]:
-    """For each kind: its findings, or else one reason why it was skipped, or else one pass."""
-    if not pool.ids.size:
-        missing = "No episode has a reward: there are none, or all errored or have no finite one."
-        return [Skipped(kind, missing) for kind in CHECKS]
-    return [verdict for check in CHECKS.values() for verdict in _settle(list(check(pool)))]
+CHECKS: list[Callable[[Pool], Iterable[Verdict]]] = [
+    ranking.misaligned_reward,
+    ranking.rank_inversion,
+    terms.suspect_term,
+    terms.farmed_term,
+    ranking.unparsed_pays,
+    trends.reward_up_outcome_flat,
+    trends.no_learning_signal,
+    trends.collapse,
+    sums.terms_do_not_sum,
+]
+_NO_REWARDS = Skip("Needs episodes that did not error and have a finite reward.")
 
 
-def _settle(verdicts: list[Verdict]) -> list[Verdict]:
-    """A check speaks of each term or run, and passes only if all of them do."""
-    findings: list[Verdict] = [verdict for verdict in verdicts if isinstance(verdict, Finding)]
-    skips: list[Verdict] = [verdict for verdict in verdicts if isinstance(verdict, Skipped)]
-    return findings or (skips or verdicts)[:1]
+def run_checks(pool: Pool) -> Iterator[Finding | Passed | Skipped]:
+    """For each check: its findings, or else its first reason to skip, or else its first pass."""
+    for check in CHECKS:
+        kind, verdicts = check.__name__, list(check(pool)) if pool.ids.size else [_NO_REWARDS]
+        if flaws := [verdict for verdict in verdicts if isinstance(verdict, Flaw)]:
+            yield from (_finding(pool, kind, flaw) for flaw in flaws)
+        elif skips := [verdict for verdict in verdicts if isinstance(verdict, Skip)]:
+            yield Skipped(kind, skips[0].text)
+        else:
+            yield Passed(kind, verdicts[0].text)
+
+
+def _finding(pool: Pool, kind: str, flaw: Flaw) -> Finding:
+    examples = clearest(pool.ids, flaw.clarity, flaw.episodes, pool.tasks)
+    selection = Selection(pool.run_ids, sorted(pool.ids[flaw.episodes].tolist()))
+    return Finding(kind, flaw.text, examples, selection.sql(), flaw.term, flaw.weaker, flaw.weights)

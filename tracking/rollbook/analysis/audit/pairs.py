@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy import special
 
-from rollbook.store.columns import Flags, Floats, Integers
+from rollbook.store.arrays import Flags, Floats, Integers
 
 DECIMALS = 9
 """Values that agree to this many places are tied: the rest is the rounding of a sum."""
@@ -15,18 +15,18 @@ _EXAMPLES = 5
 
 
 class Rule(NamedTuple):
-    """When a share is a flaw. The bar keeps a look at ever more data from finding trifles."""
+    """When a share is a flaw. The threshold keeps large samples from flagging tiny effects."""
 
     sound: float
     """A finding needs a share that is significantly above this,"""
-    bar: float
+    threshold: float
     """and at least this."""
     flawed: float
     """A pass needs a share that is significantly below this."""
 
     def judge(self, share: float, size: float) -> Literal["found", "passed", "undecided"]:
         """One-sided binomial tests, at an effective sample size."""
-        if share >= self.bar and _tail(share, size, self.sound) < _FINDING_LEVEL:
+        if share >= self.threshold and _tail(share, size, self.sound) < _FINDING_LEVEL:
             return "found"
         is_clear = _tail(1 - share, size, 1 - self.flawed) < _PASSING_LEVEL
         return "passed" if is_clear else "undecided"
@@ -39,21 +39,21 @@ def _tail(share: float, size: float, rate: float) -> float:
 
 @dataclass(frozen=True)
 class Contrast:
-    """How one side's values stand against its rivals', over the cells that hold both."""
+    """One side's values against the other side's, over the cells that have both."""
 
     wins: float
-    """The share of pairs in which the side has more."""
+    """The share of pairs in which the side has the higher value."""
     ties: float
     size: float
     """How many independent pairs these are worth, by Noether's variance."""
     smaller_side: int
     p_value: float
-    """Of van Elteren's test that the side has more, corrected for ties."""
+    """Of van Elteren's one-sided test, corrected for ties."""
     mean: float
-    rival_mean: float
+    other_mean: float
     cell_count: int
     lead: Floats
-    """For each of the side's episodes: its value less its cell's lowest rival's. Else NaN."""
+    """For each of the side's episodes: its value minus the other side's lowest in its cell."""
 
     @property
     def share(self) -> float:
@@ -62,17 +62,17 @@ class Contrast:
 
     @property
     def gap(self) -> float:
-        return self.mean - self.rival_mean
+        return self.mean - self.other_mean
 
 
-def contrast(values: Floats, side: Flags, rivals: Flags, cells: Integers) -> Contrast | None:
+def contrast(values: Floats, side: Flags, others: Flags, cells: Integers) -> Contrast | None:
     """The stratified Mann-Whitney comparison; None if no cell holds both kinds."""
     known = ~np.isnan(values)
-    side, rivals = side & known, rivals & known
-    shared = (per_cell(cells, side) > 0) & (per_cell(cells, rivals) > 0)
+    side, others = side & known, others & known
+    shared = (per_cell(cells, side) > 0) & (per_cell(cells, others) > 0)
     if not shared.any():
         return None
-    used = (side | rivals) & shared[cells]
+    used = (side | others) & shared[cells]
     value, ours = np.round(values[used], DECIMALS), side[used]
     cell = (np.cumsum(shared) - 1)[cells[used]]
 
@@ -95,7 +95,7 @@ def contrast(values: Floats, side: Flags, rivals: Flags, cells: Integers) -> Con
         smaller_side=int(min(m.sum(), n.sum())),
         p_value=float(special.ndtr((0.5 - wins - ties / 2) / error)) if error > 0 else 0.5,
         mean=average(value * ours, m),
-        rival_mean=average(value * ~ours, n),
+        other_mean=average(value * ~ours, n),
         cell_count=len(m),
         lead=lead,
     )
@@ -113,7 +113,7 @@ def lowest(values: Floats, cells: Integers) -> Floats:
 
 
 def centred(values: Floats, cells: Integers) -> Floats:
-    """Each value less its cell's mean."""
+    """Each value minus its cell's mean."""
     return values - per_cell(cells, values)[cells] / per_cell(cells)[cells]
 
 

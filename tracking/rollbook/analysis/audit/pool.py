@@ -1,4 +1,7 @@
-"""The episodes of the audited runs as one set of arrays, and which may be compared with which."""
+"""The episodes of the audited runs as one set of arrays, which every check reads.
+
+Episodes are compared within *cells*: their training group, their task, or failing both the pool.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -10,20 +13,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollbook.analysis.audit import pairs
-from rollbook.analysis.audit.results import Within
-from rollbook.records.run import TRAINING, Run
+from rollbook.analysis.audit.results import Skip, Within
+from rollbook.records.run import Run
+from rollbook.store.arrays import Flags, Floats, Integers
 from rollbook.store.audit_columns import AuditColumns
-from rollbook.store.columns import EpisodeColumns, Flags, Floats, Integers
+from rollbook.store.columns import EpisodeColumns, TrainingColumns, joined
+from rollbook.text import plural
 
 _LARGEST = 1e100  # anything beyond counts as infinite, since its square would be
-_ENOUGH_IN_COMPANY = 100
+_ENOUGH_SHARING = 100
 _ENOUGH_SUCCESS_PAIRS = 5
 
 
 class Source(NamedTuple):
     run: Run
     columns: EpisodeColumns
-    extra: AuditColumns
+    training: TrainingColumns
+    audit: AuditColumns
 
 
 class Outcome(NamedTuple):
@@ -33,17 +39,23 @@ class Outcome(NamedTuple):
     better: Flags
     worse: Flags
 
+    @property
+    def adjectives(self) -> tuple[str, str]:
+        """What to call the worse episodes and the better ones."""
+        if self.name == "success":
+            return "failed", "successful"
+        return "lower-scoring", "higher-scoring"
+
 
 @dataclass(frozen=True)
 class Series:
-    """One policy's episodes in one split: a training, a row of checkpoints or an evaluation."""
+    """One policy's episodes in one split: a training, a checkpoint series or an evaluation."""
 
-    name: str
-    run_ids: tuple[str, ...]
+    title: str
     split: str | None
     axis: Literal["train_step", "checkpoint_step"] | None
     members: Integers
-    """Places in the pool, oldest first."""
+    """Positions in the pool, oldest first."""
 
 
 @dataclass(frozen=True)
@@ -51,16 +63,15 @@ class Pool:
     """One entry for each episode that has a reward. NaN means missing."""
 
     run_ids: tuple[str, ...]
-    training_ids: tuple[str, ...]
-    """Those of `run_ids` whose trainer's own evaluation is not in the pool."""
     ids: Integers
     runs: Integers
-    """Places in `run_ids`."""
+    """Positions in `run_ids`."""
     tasks: Integers
     groups: Integers
     """The same for episodes that share a run, training step, group and task."""
     has_group: Flags
     time: Floats
+    """The checkpoint's step, or else the training step."""
     series: tuple[Series, ...]
     reward: Floats
     success: Floats
@@ -68,22 +79,22 @@ class Pool:
     unparsed_share: Floats
     """Of the turns that are known to have parsed or not."""
     terms: dict[str, Floats]
-    payouts: dict[str, Floats]
+    positive_counts: dict[str, Floats]
     step_count: Floats
     steps_with_terms: Floats
-    bare_reward: Floats
-    """What the steps paid, if none of them has terms; else 0."""
+    reward_without_terms: Floats
+    """The sum of the steps' rewards if no step has terms, and 0 otherwise."""
     step_gap: Floats
     completions: Integers
     actions: Integers
 
     @cached_property
     def within(self) -> Within | None:
-        """The narrowest kind of cell in which enough episodes have company."""
+        """The narrowest kind of cell that enough episodes share with another."""
         half = len(self.ids) / 2
-        if np.sum(_in_company(self.groups) & self.has_group) > half:
+        if np.sum(_shares_cell(self.groups) & self.has_group) > half:
             return "group"
-        return "task" if _in_company(self.tasks).sum() >= min(half, _ENOUGH_IN_COMPANY) else None
+        return "task" if _shares_cell(self.tasks).sum() >= min(half, _ENOUGH_SHARING) else None
 
     @cached_property
     def cells(self) -> Integers:
@@ -93,7 +104,7 @@ class Pool:
 
     @cached_property
     def outcomes(self) -> list[Outcome]:
-        """Those that differ within a cell. Success leads, unless it differs too seldom."""
+        """Those that differ within a cell. Success is first, unless it rarely differs."""
         by_success = Outcome("success", self.success == 1, self.success == 0)
         differences = pairs.contrast(self.reward, by_success.better, by_success.worse, self.cells)
         by_score = [halves] if (halves := self._score_halves()).better.any() else []
@@ -107,13 +118,23 @@ class Pool:
         return next(iter(self.outcomes), None)
 
     def against_better(self, values: Floats) -> pairs.Contrast | None:
-        """What the worse episodes got, against what the better ones got."""
+        """The worse episodes' values against the better episodes'."""
         if self.outcome is None:
             return None
         return pairs.contrast(values, self.outcome.worse, self.outcome.better, self.cells)
 
-    def examples(self, clarity: Floats, among: Flags) -> tuple[int, ...]:
-        return pairs.clearest(self.ids, clarity, among, self.tasks)
+    def scope(self, cell_count: int) -> str:
+        return f"within {plural(cell_count, self.within)}" if self.within else "across tasks"
+
+    def no_outcome(self) -> Skip:
+        """Why better episodes cannot be compared with worse ones."""
+        if np.isnan(self.success).all() and np.isnan(self.score).all():
+            return Skip("Needs an outcome: record `success` or `score`.")
+        episodes = f"episodes of one {self.within}" if self.within else "episodes"
+        return Skip(
+            f"Needs {episodes} that differ in success or score: raise --samples, "
+            "or add a run of another policy."
+        )
 
     def flags(self, places: Integers) -> Flags:
         chosen = np.zeros(len(self.ids), dtype=np.bool_)
@@ -128,51 +149,46 @@ class Pool:
 
 
 def pool_episodes(sources: Sequence[Source]) -> Pool:
-    sizes = [len(source.columns.ids) for source in sources]
-    columns, extras = [s.columns for s in sources], [s.extra for s in sources]
-    kept = np.concatenate([np.abs(part.reward) < _LARGEST for part in columns])
+    runs, parts, training, audit = zip(*sources, strict=True)
+    columns = joined(parts)
+    kept = np.abs(columns.reward) < _LARGEST
 
-    def join(parts: Iterable[NDArray[Any]]) -> NDArray[Any]:
-        return np.concatenate(list(parts))[kept]
+    def join(arrays: Iterable[NDArray[Any]]) -> NDArray[Any]:
+        return np.concatenate(list(arrays))[kept]
 
-    def figure(parts: Iterable[Floats]) -> Floats:
-        values = join(parts)
+    def bounded(values: Floats) -> Floats:
         return np.where(np.abs(values) < _LARGEST, values, np.nan)
 
-    origin = np.repeat(np.arange(len(sources)), sizes)[kept]
-    tasks = _codes(join(part.tasks for part in columns))
-    group = join(part.group for part in extras)
-    time = join(map(_time, sources))
-    judged = join(part.judged_turns for part in columns)
-    unparsed = judged - join(part.parsed_turns for part in columns)
-    names = sorted({name for part in columns for name in part.terms})
+    origin = np.repeat(np.arange(len(runs)), [len(part.ids) for part in parts])[kept]
+    tasks, time = _codes(columns.tasks[kept]), join(map(_time, sources))
+    group = join(part.group for part in training)
+    group_keys = zip(origin.tolist(), map(str, time.tolist()), group, tasks.tolist(), strict=True)
+    judged, parsed = columns.judged_turns[kept], columns.parsed_turns[kept]
+    steps_with_terms = join(part.steps_with_terms for part in audit)
     return Pool(
-        run_ids=tuple(source.run.run_id for source in sources),
-        training_ids=tuple(s.run.run_id for s in sources if s.run.kind == TRAINING),
-        ids=join(part.ids for part in columns),
+        run_ids=tuple(run.run_id for run in runs),
+        ids=columns.ids[kept],
         runs=origin,
         tasks=tasks,
-        groups=_codes(
-            zip(origin.tolist(), map(str, time.tolist()), group, tasks.tolist(), strict=True)
-        ),
+        groups=_codes(group_keys),
         has_group=np.array([name is not None for name in group], dtype=np.bool_),
         time=time,
-        series=_series([s.run for s in sources], origin, join(p.split for p in extras), time),
-        reward=join(part.reward for part in columns),
-        success=join(part.success for part in columns),
-        score=figure(part.score for part in columns),
-        unparsed_share=unparsed / np.where(judged > 0, judged, np.nan),
-        terms={name: figure(part.paid_by(name) for part in columns) for name in names},
-        payouts={
-            name: join(part.payouts.get(name, np.zeros(len(part.group))) for part in extras)
-            for name in names
+        series=_series(runs, origin, join(part.split for part in training), time),
+        reward=columns.reward[kept],
+        success=columns.success[kept],
+        score=bounded(columns.score[kept]),
+        unparsed_share=(judged - parsed) / np.where(judged > 0, judged, np.nan),
+        terms={name: bounded(sums[kept]) for name, sums in columns.terms.items()},
+        positive_counts={
+            name: join(p.positive_counts.get(name, np.zeros_like(p.step_gap)) for p in audit)
+            for name in columns.terms
         },
-        step_count=join(part.step_count for part in columns),
-        steps_with_terms=join(part.steps_with_terms for part in extras),
-        bare_reward=join(np.where(p.steps_with_terms > 0, 0.0, p.step_total) for p in extras),
-        step_gap=figure(part.step_gap for part in extras),
-        completions=join(part.completions for part in extras),
-        actions=join(part.actions for part in extras),
+        step_count=columns.step_count[kept],
+        steps_with_terms=steps_with_terms,
+        reward_without_terms=np.where(steps_with_terms, 0.0, join(p.step_total for p in audit)),
+        step_gap=bounded(join(part.step_gap for part in audit)),
+        completions=join(part.completions for part in audit),
+        actions=join(part.actions for part in audit),
     )
 
 
@@ -182,13 +198,13 @@ def _codes(keys: Iterable[Hashable]) -> Integers:
     return np.array([seen.setdefault(key, len(seen)) for key in keys], dtype=np.int64)
 
 
-def _in_company(cells: Integers) -> Flags:
+def _shares_cell(cells: Integers) -> Flags:
     return pairs.per_cell(cells)[cells] > 1
 
 
 def _time(source: Source) -> Floats:
-    step = source.run.checkpoint_step
-    return source.extra.train_step if step is None else np.full(len(source.columns.ids), step * 1.0)
+    step, train_step = source.run.checkpoint_step, source.training.train_step
+    return train_step if step is None else np.full_like(train_step, step)
 
 
 def _series(
@@ -196,26 +212,26 @@ def _series(
 ) -> tuple[Series, ...]:
     parents = [run.parent_run_id for run in runs]
 
-    def line(run: Run) -> Hashable:
+    def series_key(run: Run) -> Hashable:
         if run.checkpoint_step is None:
             return run.run_id
-        # Checkpoints that each have a label of their own still make one row.
-        return ("row", run.parent_run_id if parents.count(run.parent_run_id) > 1 else None)
+        # Checkpoints that each have a label of their own still form one series.
+        return ("checkpoints", run.parent_run_id if parents.count(run.parent_run_id) > 1 else None)
 
-    lines = [line(run) for run in runs]
+    keys = [series_key(run) for run in runs]
     places = defaultdict(list)
     timed = (~np.isnan(time)).tolist()
     for place, (index, split) in enumerate(zip(origin.tolist(), splits, strict=True)):
-        places[lines[index], split, timed[place]].append(place)
+        places[keys[index], split, timed[place]].append(place)
 
     def build(split: str | None, has_time: bool, members: Integers) -> Series:
         own = [runs[index] for index in np.unique(origin[members])]
-        is_row = own[0].checkpoint_step is not None
+        is_checkpoint = own[0].checkpoint_step is not None
+        labels = ", ".join(dict.fromkeys(run.label for run in own))
         return Series(
-            name=", ".join(dict.fromkeys(run.label for run in own)),
-            run_ids=tuple(run.run_id for run in own),
+            title=repr(labels) + (f" (split {split!r})" if split else ""),
             split=split,
-            axis="checkpoint_step" if is_row else "train_step" if has_time else None,
+            axis="checkpoint_step" if is_checkpoint else "train_step" if has_time else None,
             members=members[np.argsort(time[members], kind="stable")],
         )
 

@@ -1,22 +1,48 @@
-"""What an audit hands back. Every kind of check ends as found, passed or skipped."""
+"""What a check returns, and what an audit returns. Each check is found, passed or skipped."""
 
 from dataclasses import asdict, dataclass, fields
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from rollbook.records.run import Run
+from rollbook.store.arrays import Flags, Floats
 
-Kind = Literal[
-    "misaligned_reward",
-    "rank_inversion",
-    "suspect_term",
-    "farmed_term",
-    "unparsed_pays",
-    "reward_up_outcome_flat",
-    "no_learning_signal",
-    "collapse",
-    "terms_do_not_sum",
-]
+Kind = str
+"""The name of a check."""
 Within = Literal["group", "task"]
+
+
+class Flaw(NamedTuple):
+    """A check's verdict that something is wrong. It is reported as a `Finding`."""
+
+    text: str
+    episodes: Flags
+    """Which of the pool's episodes show it."""
+    clarity: Floats
+    """For each of the pool's episodes: higher if it makes a better example."""
+    term: str | None = None
+    weaker: bool = False
+    weights: dict[str, float] | None = None
+
+
+class Pass(NamedTuple):
+    text: str
+
+
+class Skip(NamedTuple):
+    text: str
+
+
+Verdict = Flaw | Pass | Skip
+NO_TERMS = Skip("Needs reward terms: record each step's `terms`.")
+
+
+def too_few(what: str) -> Skip:
+    return Skip(f"Too few {what}: raise --samples, or add a run of another policy.")
+
+
+def amount(value: float) -> str:
+    """A number in a verdict's sentence."""
+    return f"{round(value, 9) + 0.0:.3g}" if abs(value) < 100 else f"{value:,.6g}"
 
 
 @dataclass(frozen=True)
@@ -25,15 +51,15 @@ class Finding:
 
     kind: Kind
     evidence: str
-    """One sentence with the figures. It can hold a user's names: escape it before showing it."""
+    """One sentence with the numbers. It can contain a user's names: escape it before showing it."""
     episodes: tuple[int, ...]
     """The ids of the clearest examples, clearest first."""
     sql: str
-    """A query over the public views that lists every example."""
+    """A query over the public views that lists all the episodes that show the flaw."""
     term: str | None = None
     """The reward term at fault, where there is one."""
     weaker: bool = False
-    """It rests on comparing different tasks, so their difficulty could explain it."""
+    """It is based on comparing different tasks, so their difficulty could explain it."""
     weights: dict[str, float] | None = None
     """For `terms_do_not_sum`: the weights with which the terms do add up, if some fit."""
 
@@ -54,12 +80,9 @@ class Skipped:
     missing: str
 
 
-Verdict = Finding | Passed | Skipped
-
-
 @dataclass(frozen=True)
 class Change:
-    """A finding that other weights would remove or bring."""
+    """A finding that other weights would remove or add."""
 
     kind: Kind
     term: str | None
@@ -75,7 +98,7 @@ class Reweighting:
     mean_reward_before: float
     mean_reward_after: float
     agreement_before: float | None
-    """The share of pairs in which the better episode earns more, with ties as half."""
+    """The share of pairs in which the better episode has the higher reward, with ties as half."""
     agreement_after: float | None
     rankings: int
     """The tasks or groups that have episodes to rank; 1 if episodes are compared across tasks."""
@@ -92,13 +115,13 @@ class Audit:
     """The verdicts on one or more runs, audited together."""
 
     runs: tuple[Run, ...]
-    """Those asked for, each parent followed by its checkpoints."""
+    """The runs asked for, each parent followed by its checkpoints."""
     episode_count: int
     """The episodes audited: those that did not error and have a finite reward."""
     left_out_count: int
     task_count: int
     outcome: Literal["success", "score"] | None
-    """What told better episodes from worse; None if nothing could."""
+    """What separated better episodes from worse ones; None if neither did."""
     within: Within | None
     """What episodes were compared within; None if across tasks."""
     findings: tuple[Finding, ...]

@@ -1,6 +1,6 @@
-"""What other weights would have paid the same episodes."""
+"""The rewards and findings that other term weights would give the same episodes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
 
@@ -9,18 +9,18 @@ import numpy as np
 from rollbook.analysis.audit.checks import run_checks
 from rollbook.analysis.audit.pairs import DECIMALS, count_below, per_cell
 from rollbook.analysis.audit.pool import Pool
-from rollbook.analysis.audit.results import Change, Finding, Reweighting, Verdict
+from rollbook.analysis.audit.results import Change, Finding, Reweighting
 from rollbook.analysis.audit.sums import slack, unexplained
 from rollbook.errors import InputError
-from rollbook.store.columns import Floats
+from rollbook.store.arrays import Floats
 
-_HEAVIEST = 1e12
+_LARGEST_WEIGHT = 1e12
 _NAMES_SHOWN = 8
 
 
-def reweight(pool: Pool, weights: Mapping[str, float], verdicts: Sequence[Verdict]) -> Reweighting:
+def reweight(pool: Pool, weights: Mapping[str, float], findings: Iterable[Finding]) -> Reweighting:
     weights = {name: _checked(pool, name, weight) for name, weight in weights.items()}
-    terms = {name: paid * weights.get(name, 1) for name, paid in pool.terms.items()}
+    terms = {name: sums * weights.get(name, 1) for name, sums in pool.terms.items()}
     change = np.sum([terms[name] - pool.terms[name] for name in weights], axis=0)
     # The stored reward is the base where it is the terms' sum, so that its rounding breaks no tie.
     gap = unexplained(pool)
@@ -32,8 +32,8 @@ def reweight(pool: Pool, weights: Mapping[str, float], verdicts: Sequence[Verdic
         terms=terms,
         step_gap=np.zeros_like(reward),
     )
-    moved = per_cell(pool.cells, _places(pool) != _places(after))
-    old, new = _findings(verdicts), _findings(run_checks(after))
+    moved = per_cell(pool.cells, _ranks(pool) != _ranks(after))
+    old, new = _findings(findings), _findings(run_checks(after))
     return Reweighting(
         weights=dict(weights),
         mean_reward_before=float(pool.reward.mean()),
@@ -51,13 +51,15 @@ def reweight(pool: Pool, weights: Mapping[str, float], verdicts: Sequence[Verdic
 
 def _checked(pool: Pool, name: str, weight: float) -> float:
     if not pool.terms or not pool.ids.size:
-        raise InputError("--reweight: no episode here has a reward with terms; leave it out")
+        raise InputError(
+            "--reweight: these runs have no reward terms to reweight; remove the option"
+        )
     if name not in pool.terms:
         nearest = get_close_matches(str(name), list(pool.terms), _NAMES_SHOWN, cutoff=0)
         names = ", ".join(map(repr, nearest)) + (", …" if len(pool.terms) > _NAMES_SHOWN else "")
         raise InputError(f"--reweight: no episode has the term {name!r}; use one of {names}")
     try:
-        if abs(float(weight)) <= _HEAVIEST:
+        if abs(float(weight)) <= _LARGEST_WEIGHT:
             return float(weight)
     except (TypeError, ValueError, OverflowError):
         pass
@@ -66,7 +68,7 @@ def _checked(pool: Pool, name: str, weight: float) -> float:
     )
 
 
-def _places(pool: Pool) -> Floats:
+def _ranks(pool: Pool) -> Floats:
     return count_below(np.round(pool.reward, DECIMALS), pool.cells)[0]
 
 
@@ -75,9 +77,9 @@ def _agreement(pool: Pool) -> float | None:
     return None if found is None else 1 - found.share
 
 
-def _findings(verdicts: Sequence[Verdict]) -> dict[tuple[str, str | None], Change]:
+def _findings(results: Iterable[object]) -> dict[tuple[str, str | None], Change]:
     return {
-        (verdict.kind, verdict.term): Change(verdict.kind, verdict.term, verdict.evidence)
-        for verdict in verdicts
-        if isinstance(verdict, Finding)
+        (result.kind, result.term): Change(result.kind, result.term, result.evidence)
+        for result in results
+        if isinstance(result, Finding)
     }

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollbook.analysis.comparison.pairing import line_up
+from rollbook.analysis.comparison.pairing import differences, line_up
 from rollbook.analysis.comparison.sides import Measure, Side
-from rollbook.analysis.comparison.tasks import ROUNDING, differences
-from rollbook.analysis.estimates import finite, is_binary, mean
+from rollbook.analysis.estimates import ROUNDING, finite, is_binary, mean
 from rollbook.records.episode import TERM_TOLERANCE
-from rollbook.store.columns import Floats
+from rollbook.store.arrays import Floats
 
 
 class TermDifference(NamedTuple):
@@ -40,12 +39,12 @@ class TaskDifference(NamedTuple):
 
 
 def term_differences(baseline: Side, candidate: Side) -> list[TermDifference]:
-    """Largest first. Empty unless both runs say what their rewards were for."""
+    """Largest first. Empty unless both runs split their rewards into terms."""
     if not (_explains_reward(baseline) and _explains_reward(candidate)):
         return []
     found = []
     for term in sorted({*baseline.columns.terms, *candidate.columns.terms}):
-        values = _paid(baseline, term), _paid(candidate, term)
+        values = _term_values(baseline, term), _term_values(candidate, term)
         pairing = line_up(baseline, candidate, *values)
         estimate = pairing.weigh(is_flag=all(map(is_binary, values))).estimate
         found.append(TermDifference(term, *pairing.means, *estimate))
@@ -71,7 +70,7 @@ def count_unknown(terms: list[TermDifference], *sides: Side) -> dict[str, int]:
     """For each term that has any: the episodes with a reward and no value for it."""
     counts = {
         term.term: sum(
-            int(np.sum(np.isnan(side.columns.paid_by(term.term)) & ~np.isnan(side.columns.reward)))
+            int(np.sum(np.isnan(side.columns.term(term.term)) & ~np.isnan(side.columns.reward)))
             for side in sides
         )
         for term in terms
@@ -90,10 +89,10 @@ def task_differences(baseline: Side, candidate: Side, measure: Measure) -> list[
     ours, theirs = _episodes(baseline, values[0]), _episodes(candidate, values[1])
     order = np.argsort(gaps if measure.lower_is_better else -gaps, kind="stable")
     tasks = pairing.baseline.names[order].tolist()
-    figures = [_finite_list(values[order]) for values in (before, after, gaps)]
+    numbers = [_finite_list(values[order]) for values in (before, after, gaps)]
     return [
         TaskDifference(task, old, new, gap, tuple(ours[task]), tuple(theirs[task]))
-        for task, old, new, gap in zip(tasks, *figures, strict=True)
+        for task, old, new, gap in zip(tasks, *numbers, strict=True)
     ]
 
 
@@ -106,9 +105,9 @@ def _explains_reward(side: Side) -> bool:
     return bool(known.size and (side.columns.terms or not known.any()))
 
 
-def _paid(side: Side, term: str) -> Floats:
+def _term_values(side: Side, term: str) -> Floats:
     """For just the episodes with a reward, so that known terms add up to its difference."""
-    return np.where(np.isnan(side.columns.reward), np.nan, side.columns.paid_by(term))
+    return np.where(np.isnan(side.columns.reward), np.nan, side.columns.term(term))
 
 
 def _episodes(side: Side, values: Floats) -> dict[str, list[int]]:

@@ -1,4 +1,4 @@
-"""All that is found about each candidate."""
+"""The full result for each candidate of a comparison."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class ComparedRun:
     estimate: Estimate
     """The deciding metric as in the run's own summary: over all its episodes, paired or not."""
     error_share: float
-    """Of its episodes. No figure includes them, so errors can hide the very failures."""
+    """The share of its episodes that errored. Metrics leave them out, which can hide failures."""
 
     @staticmethod
     def of(side: Side, measure: Measure) -> "ComparedRun":

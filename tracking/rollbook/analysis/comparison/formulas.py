@@ -1,26 +1,30 @@
-"""Two-sided tests of a difference, each with the 95% interval that agrees with it.
+"""Two-sided tests of a difference, each with the 95% interval that agrees with it,
+and their adjustment and power.
 
 Spreads are summed with `hypot`, because the square of a huge reward overflows.
 """
 
 import math
+from bisect import bisect_left
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy import special
 
-from rollbook.analysis.comparison.tasks import average
-from rollbook.analysis.estimates import TAIL, Estimate, clopper_pearson, t_quantile
-from rollbook.store.columns import Floats, Integers
+from rollbook.analysis.estimates import TAIL, Estimate, average, clopper_pearson, t_quantile
+from rollbook.store.arrays import Floats, Integers
 
 ALPHA = 2 * TAIL
 Method = Literal["paired_t", "mcnemar", "sign", "within_tasks", "permutation", "welch", "none"]
 
 _SHUFFLES, _FEWEST_SHUFFLES, _MOST_DRAWS = 9_999, 999, 5_000_000
+_POWER = 0.8
+_LARGEST_SIZE = 10**9
 
 
 class Evidence(NamedTuple):
-    """Candidate minus baseline, and how sure that is. None where the data cannot say."""
+    """Candidate minus baseline, with its uncertainty. None where the data give no value."""
 
     method: Method
     difference: float | None = None
@@ -131,13 +135,48 @@ def split_test(first: int, second: int) -> float:
     return min(1.0, 2 / math.comb(first + second, first))
 
 
+def holm(p_values: Sequence[float | None]) -> list[float | None]:
+    """Holm's step-down adjustment. A test that could not be made is not counted."""
+    ranked = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
+    adjusted: list[float | None] = [None] * len(p_values)
+    highest = 0.0
+    for rank, (p_value, index) in enumerate(ranked):
+        adjusted[index] = highest = max(highest, min(1.0, p_value * (len(ranked) - rank)))
+    return adjusted
+
+
+def size_needed(effect: float, alpha: float = ALPHA) -> int | None:
+    """The fewest observations at which a t test has 80% power, by the noncentral t distribution.
+
+    An infinite `effect` has no spread, and is left to the sign test. None if a billion are too few.
+    """
+    if math.isinf(effect):
+        return math.floor(1 - math.log2(alpha)) + 1
+
+    def is_enough(size: int) -> bool:
+        critical = special.stdtrit(size - 1, 1 - alpha / 2)
+        # Far out in the tail SciPy gives NaN, where the chance of a miss is zero.
+        return not special.nctdtr(size - 1, effect * math.sqrt(size), critical) > 1 - _POWER
+
+    # The normal approximation falls a little short, and so bounds the search.
+    root = float(special.ndtri(1 - alpha / 2) + special.ndtri(_POWER))
+    if effect * math.sqrt(_LARGEST_SIZE) < root:
+        return None
+    start = max(2, math.floor((root / effect) ** 2))
+    return start + bisect_left(range(start, start + 64), True, key=is_enough)
+
+
 def _student(method: Method, centre: float, error: float, freedom: float, size: float) -> Evidence:
+    """There is no interval where it would have zero width, which would claim certainty."""
     if error == 0:
-        return Evidence(method, centre, centre, centre, effect=math.inf if centre else None)
+        return Evidence(method, centre, effect=math.inf if centre else None)
     reach, statistic = t_quantile(freedom) * error, abs(centre) / error
     p_value = 2 * float(special.stdtr(freedom, -statistic))
     effect = statistic / math.sqrt(size)
-    return Evidence(method, centre, centre - reach, centre + reach, p_value, effect)
+    low, high = centre - reach, centre + reach
+    if low == high:
+        return Evidence(method, centre, p_value=p_value, effect=effect)
+    return Evidence(method, centre, low, high, p_value, effect)
 
 
 def _standard_error(values: Floats) -> float:

@@ -10,7 +10,7 @@ from rollbook.analysis import task_ids
 from rollbook.analysis.comparison.sides import PromptChange, PromptMatch, PromptPart, Side
 from rollbook.analysis.task_ids import TaskPrompts, hashes_differ
 from rollbook.rollout.policies.base import flat_prompt
-from rollbook.store.columns import Integers
+from rollbook.store.arrays import Integers
 from rollbook.store.database import Store
 from rollbook.store.first_prompts import NO_PROMPT, read_first_prompts
 
@@ -26,7 +26,7 @@ def match_tasks(store: Store, baseline: Side, candidate: Side) -> Side:
     is_different = hashes_differ(same_id[0].user, same_id[1].user)
     ids_conflict = bool(is_different.any())
     if moved := _moved(ours, theirs, ids_conflict):
-        # Once some ids are known to be wrong, only a prompt can vouch for the others.
+        # Once some ids are known to be wrong, the others are trusted only if their prompts match.
         kept = same_id[1].names[~is_different] if ids_conflict else candidate.columns.tasks
         names = {name: name for name in set(kept.tolist()) - set(moved.values())} | moved
         tasks = [names.get(name, f"{name}\0unpaired") for name in candidate.columns.tasks.tolist()]
@@ -45,7 +45,7 @@ def _completed_tasks(side: Side) -> set[str]:
 
 def _moved(ours: TaskPrompts, theirs: TaskPrompts, ids_conflict: bool) -> dict[str, str]:
     """For each of their tasks whose prompt we have under another id: that id."""
-    # By the user's prompt, which outlasts a new system prompt, unless the problem is in the latter.
+    # By the user's prompt, which a new system prompt leaves alone; then by both prompts.
     for with_system in (False, True):
         (our_keys, our_places, our_repeats), (their_keys, their_places, their_repeats) = (
             _unique(side, with_system) for side in (ours, theirs)

@@ -1,15 +1,31 @@
-"""Two runs' values, lined up on the tasks that their difference is taken over."""
+"""Two runs' values, averaged within each task and paired, and the choice of a test for them."""
 
-from typing import Literal, NamedTuple
+import math
+from typing import Any, Literal, NamedTuple
 
-from rollbook.analysis.comparison import evidence
+import numpy as np
+from numpy.typing import NDArray
+
+from rollbook.analysis.comparison import formulas
 from rollbook.analysis.comparison.formulas import Evidence
 from rollbook.analysis.comparison.sides import Side
-from rollbook.analysis.comparison.tasks import TaskMeans, average, pair
-from rollbook.analysis.estimates import finite
-from rollbook.store.columns import Floats
+from rollbook.analysis.estimates import ROUNDING, average, finite
+from rollbook.store.arrays import Floats, Integers
 
 Scope = Literal["across_tasks", "these_tasks", "unpaired"]
+
+
+class TaskMeans(NamedTuple):
+    """One entry for each task that has a value, in the order of their names."""
+
+    names: NDArray[Any]
+    means: Floats
+    errors: Floats
+    """The standard error of each mean: 0 where the samples agree, or there is only one."""
+    counts: Integers
+
+    def take(self, positions: NDArray[Any]) -> "TaskMeans":
+        return TaskMeans(*(column[positions] for column in self))
 
 
 class Pairing(NamedTuple):
@@ -37,21 +53,127 @@ class Pairing(NamedTuple):
     def weigh(self, is_flag: bool) -> Evidence:
         sides = self.baseline, self.candidate
         if self.scope == "unpaired":
-            return evidence.unpaired(*sides, is_flag)
-        closed = evidence.on_these_tasks(*sides, is_flag) if self.scope == "these_tasks" else None
-        return closed or evidence.across_tasks(*sides, is_flag)
+            return unpaired(*sides, is_flag)
+        closed = on_these_tasks(*sides, is_flag) if self.scope == "these_tasks" else None
+        return closed or across_tasks(*sides, is_flag)
 
 
 def line_up(baseline: Side, candidate: Side, ours: Floats, theirs: Floats) -> Pairing:
     """Pair `ours`, one value for each of the baseline's episodes, with the candidate's `theirs`."""
-    everything = baseline.by_task(ours), candidate.by_task(theirs)
-    first, second = pair(*everything)
+    everything = _by_task(baseline, ours), _by_task(candidate, theirs)
+    _, *positions = np.intersect1d(
+        everything[0].names, everything[1].names, assume_unique=True, return_indices=True
+    )
+    first, second = map(TaskMeans.take, everything, positions)
     if not first.names.size:
         return Pairing(*everything, "unpaired", is_closed=False)
-    # An imported run declares nothing, so one run's word is enough.
+    # An imported run declares nothing, so one run's declaration is enough.
     declared = [t for side in (baseline, candidate) if (t := side.run.env_traits.closed_tasks)]
     is_closed = bool(declared) and all(set(tasks) == set(first.names) for tasks in declared)
     is_repeated = min(first.counts.min(), second.counts.min()) > 1
     return Pairing(
         first, second, "these_tasks" if is_closed and is_repeated else "across_tasks", is_closed
     )
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def task_means(values: Floats, tasks: NDArray[Any]) -> TaskMeans:
+    """Average the values that are known within each task."""
+    known = ~np.isnan(values)
+    names, codes, counts = np.unique(tasks[known], return_inverse=True, return_counts=True)
+    values = values[known][np.argsort(codes, kind="stable")]
+    starts = counts.cumsum() - counts
+    # Measured from each task's first sample, so that equal samples give exactly their value.
+    offsets = values - values[starts].repeat(counts)
+    shifts = np.add.reduceat(offsets, starts) / counts
+    means = values[starts] + shifts
+    scatter = np.hypot.reduceat(np.abs(offsets - shifts.repeat(counts)), starts)
+    errors = scatter / np.sqrt(counts * np.maximum(counts - 1, 1))
+    return TaskMeans(names, means, np.where(errors <= _slack(means, means), 0.0, errors), counts)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def differences(baseline: Floats, candidate: Floats) -> Floats:
+    """Candidate minus baseline, without the rounding that would pass for a win or for variance."""
+    gaps, slack = candidate - baseline, _slack(baseline, candidate)
+    gaps[np.abs(gaps) < slack] = 0.0
+    if gaps.size and gaps.all():
+        surest = slack.argmin()
+        if (np.abs(gaps - gaps[surest]) < slack).all():
+            gaps[:] = gaps[surest]
+    return gaps
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def across_tasks(baseline: TaskMeans, candidate: TaskMeans, is_flag: bool) -> Evidence:
+    """The difference on tasks like these paired ones."""
+    gaps = differences(baseline.means, candidate.means)
+    if gaps.size == 1:
+        return _if_finite(Evidence("none", float(gaps[0])))
+    if is_flag:
+        samples = float(np.minimum(baseline.counts, candidate.counts).mean())
+        evidence = formulas.mcnemar(gaps, samples)
+    else:
+        evidence = formulas.paired_t(gaps)
+    if (gaps == gaps[0]).all():
+        p_value = formulas.sign_test(int(np.count_nonzero(gaps)), 0)
+        evidence = evidence.tested_by("sign", p_value)._replace(effect=math.inf)
+    return _if_finite(evidence)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def on_these_tasks(baseline: TaskMeans, candidate: TaskMeans, is_flag: bool) -> Evidence | None:
+    """The difference on exactly these paired tasks, if each has two or more samples a run."""
+    counts = np.concatenate([baseline.counts, candidate.counts])
+    if counts.min() < 2:
+        return None
+    gaps = differences(baseline.means, candidate.means)
+    errors = np.concatenate([baseline.errors, candidate.errors])
+    varies = errors.any()
+    if is_flag:
+        # Price and Bonett's added counts: a task that never succeeded is not sure to fail.
+        hits = np.concatenate([baseline.means, candidate.means]) * counts
+        rates = (hits + 1 / gaps.size) / (counts + 2 / gaps.size)
+        errors = np.sqrt(rates * (1 - rates) / (counts - 1))
+    evidence = _if_finite(formulas.stratified_t(gaps, errors, counts))
+    if varies or evidence.difference is None:
+        return evidence
+    p_value = formulas.permutation_test(gaps, baseline.counts, candidate.counts)
+    return evidence.tested_by("permutation", p_value)._replace(effect=None)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def unpaired(baseline: TaskMeans, candidate: TaskMeans, is_flag: bool) -> Evidence:
+    """The difference between runs that have no task in common."""
+    sides = baseline.means, candidate.means
+    if not all(side.size for side in sides):
+        return Evidence("none")
+    difference = float(differences(*(np.array([average(side)]) for side in sides))[0])
+    if any(side.size == 1 for side in sides):
+        return _if_finite(Evidence("none", difference))
+    evidence = formulas.welch(*sides, difference, is_flag)
+    if not any(differences(side, np.full_like(side, side[0])).any() for side in sides):
+        p_value = formulas.split_test(sides[0].size, sides[1].size) if difference else 1.0
+        evidence = evidence.tested_by("permutation", p_value)._replace(effect=None)
+    return _if_finite(evidence)
+
+
+def _if_finite(evidence: Evidence) -> Evidence:
+    """Values near the largest float overflow, and must not give a verdict."""
+    numbers = (evidence.difference, evidence.low, evidence.high, evidence.p_value)
+    is_finite = all(number is None or math.isfinite(number) for number in numbers)
+    return evidence if is_finite else Evidence("none")
+
+
+def _by_task(side: Side, values: Floats) -> TaskMeans:
+    names, codes = side.numbered_tasks
+    means = task_means(values, codes)
+    return means._replace(names=names[means.names])
+
+
+def _slack(first: Floats, second: Floats) -> Floats:
+    """How much of each pair may be rounding. A sum near 0 rounds as a typical value does."""
+    sizes = np.maximum(np.abs(first), np.abs(second))
+    typical = np.sort(sizes)[(sizes.size - 1) // 2] if sizes.size else 0.0
+    slack: Floats = ROUNDING * np.maximum(sizes, typical)
+    return slack

@@ -8,12 +8,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from rollbook.analysis import estimates
-from rollbook.analysis.comparison.tasks import TaskMeans, task_means
 from rollbook.analysis.estimates import Estimate
 from rollbook.errors import InputError
 from rollbook.records.run import Run
-from rollbook.store.arrays import numbered
-from rollbook.store.columns import EpisodeColumns, Floats, Integers
+from rollbook.store.arrays import Floats, Integers, Texts, numbered
+from rollbook.store.columns import EpisodeColumns
 
 REWARD, SUCCESS, SCORE = USUAL_METRICS = ("total_reward", "success", "score")
 PromptPart = Literal["user", "system", "rendered"]
@@ -49,7 +48,7 @@ class PromptMatch(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Side:
-    """A run with its episodes' figures."""
+    """A run with its episodes' columns."""
 
     run: Run
     name: str
@@ -68,23 +67,18 @@ class Side:
 
     @property
     def task_codes(self) -> Integers:
-        return self._tasks[1]
+        return self.numbered_tasks[1]
 
     def has(self, metric: str) -> bool:
         return not np.isnan(self.values(metric)).all()
 
-    def by_task(self, values: Floats) -> TaskMeans:
-        names, codes = self._tasks
-        means = task_means(values, codes)
-        return means._replace(names=names[means.names])
-
     def estimate(self, measure: Measure) -> Estimate:
-        """The figure of the run's own summary: over all its episodes, paired or not."""
+        """As in the run's own summary: over all its episodes, paired or not."""
         is_flag = measure.name == SUCCESS or measure.name in self.columns.flags
         return estimates.estimate(self.values(measure.name), self.task_codes, is_flag)
 
     @cached_property
-    def _tasks(self) -> tuple[np.ndarray, np.ndarray]:
+    def numbered_tasks(self) -> tuple[Texts, Integers]:
         """Numbered once, since sorting names is most of the work on a large run."""
         return numbered(self.columns.tasks)
 
@@ -108,10 +102,10 @@ def choose_measures(sides: Sequence[Side], metric: str, lower_is_better: bool) -
         raise InputError(f"--metric: these runs have no {metric!r}; use {', '.join(choices)}")
 
     def measure(name: str) -> Measure:
-        is_turned = lower_is_better and name == metric
+        is_lower_better = lower_is_better and name == metric
         if name not in USUAL_METRICS:
-            is_turned |= any(name in side.run.env_traits.lower_is_better for side in sides)
+            is_lower_better |= any(name in side.run.env_traits.lower_is_better for side in sides)
         is_flag = all(estimates.is_binary(side.values(name)) for side in sides)
-        return Measure(name, is_flag, is_turned)
+        return Measure(name, is_flag, is_lower_better)
 
     return [measure(name) for name in dict.fromkeys([metric, *known])]

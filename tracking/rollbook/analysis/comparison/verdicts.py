@@ -7,12 +7,16 @@ from typing import Literal
 
 import numpy as np
 
-from rollbook.analysis.comparison import evidence
-from rollbook.analysis.comparison.formulas import ALPHA, Evidence, Method
-from rollbook.analysis.comparison.pairing import Pairing, Scope, line_up
-from rollbook.analysis.comparison.power import holm, size_needed
+from rollbook.analysis.comparison.formulas import ALPHA, Evidence, Method, holm, size_needed
+from rollbook.analysis.comparison.pairing import (
+    Pairing,
+    Scope,
+    across_tasks,
+    differences,
+    line_up,
+    on_these_tasks,
+)
 from rollbook.analysis.comparison.sides import Measure, Side
-from rollbook.analysis.comparison.tasks import differences
 from rollbook.analysis.estimates import Estimate
 
 Verdict = Literal["better", "worse", "not_distinguishable"]
@@ -20,7 +24,7 @@ Verdict = Literal["better", "worse", "not_distinguishable"]
 
 @dataclass(frozen=True)
 class MetricComparison:
-    """One candidate against the baseline on one metric. None where the data cannot say."""
+    """One candidate against the baseline on one metric. None where the data give no value."""
 
     metric: str
     baseline_mean: float | None
@@ -29,7 +33,7 @@ class MetricComparison:
     difference: float | None
     """Candidate minus baseline, whichever way is better."""
     low: float | None
-    """With `high`, the 95% interval. It excludes 0 just when `p_value` is below 0.05."""
+    """With `high`, the 95% interval. It excludes 0 exactly when `p_value` is below 0.05."""
     high: float | None
     p_value: float | None
     p_adjusted: float | None
@@ -37,7 +41,7 @@ class MetricComparison:
     tasks: int
     """How many tasks have a value in both runs."""
     unpaired_tasks: int
-    """How many other tasks either run played."""
+    """How many other tasks either run has."""
     wins: int
     """Tasks on which the candidate is better."""
     losses: int
@@ -50,7 +54,7 @@ class MetricComparison:
     lower_is_better: bool
     method: Method
     scope: Scope
-    """What the interval and the verdict speak of."""
+    """Which tasks the interval and the verdict are about."""
     closed_tasks: bool
     """Whether the tasks in common are all that the environment has."""
     across_tasks: Estimate | None
@@ -71,8 +75,8 @@ def judge(baseline: Side, candidates: Sequence[Side], measure: Measure) -> list[
     alpha = ALPHA / max(1, sum(p_value is not None for p_value in adjusted))
     results = []
     for side, pairing, deciding, p_value in zip(candidates, pairings, found, adjusted, strict=True):
-        played = len({*baseline.columns.tasks, *side.columns.tasks})
-        result = _describe(measure, pairing, deciding, p_value, played)
+        task_count = len({*baseline.columns.tasks, *side.columns.tasks})
+        result = _describe(measure, pairing, deciding, p_value, task_count)
         if result.verdict == "not_distinguishable":
             result = _with_data_needed(result, pairing, deciding.effect, alpha)
         results.append(result)
@@ -80,15 +84,19 @@ def judge(baseline: Side, candidates: Sequence[Side], measure: Measure) -> list[
 
 
 def _describe(
-    measure: Measure, pairing: Pairing, deciding: Evidence, p_adjusted: float | None, played: int
+    measure: Measure,
+    pairing: Pairing,
+    deciding: Evidence,
+    p_adjusted: float | None,
+    task_count: int,
 ) -> MetricComparison:
     sides = pairing.baseline, pairing.candidate
     direction = -1 if measure.lower_is_better else 1
     gains, across, within = np.zeros(0), None, None
     if pairing.tasks:
         gains = direction * differences(pairing.baseline.means, pairing.candidate.means)
-        across = evidence.across_tasks(*sides, measure.is_flag)
-        within = evidence.on_these_tasks(*sides, measure.is_flag)
+        across = across_tasks(*sides, measure.is_flag)
+        within = on_these_tasks(*sides, measure.is_flag)
     verdict: Verdict = "not_distinguishable"
     if deciding.difference and p_adjusted is not None and p_adjusted < ALPHA:
         verdict = "better" if direction * deciding.difference > 0 else "worse"
@@ -103,7 +111,7 @@ def _describe(
         p_value=deciding.p_value,
         p_adjusted=p_adjusted,
         tasks=pairing.tasks,
-        unpaired_tasks=played - pairing.tasks,
+        unpaired_tasks=task_count - pairing.tasks,
         wins=wins,
         losses=losses,
         ties=pairing.tasks - wins - losses,
