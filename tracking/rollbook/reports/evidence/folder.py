@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from rollbook.analysis.training import Training
 from rollbook.errors import InputError, RollbookError, first_line, writing_to
@@ -15,6 +15,9 @@ from rollbook.records.run import Run
 from rollbook.reports.evidence import metrics
 from rollbook.store.reader import read_episodes
 from rollbook.store.selection import Selection
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Parts = Literal["all", "tables", "curves"]
 Content = str | Iterable[bytes] | None
@@ -60,12 +63,30 @@ def claim_folder(folder: Path, run: Run) -> None:
 def write_folder(training: Training, folder: Path, parts: Parts) -> Written:
     """A file that is not made is removed, since an older one could be taken for the current one."""
     written = Written([], {}, {})
-    everything = _TABLES | _CURVES | _BEFORE_AFTER | {REPORT: (partial(_report, written), "")}
+    figures: dict[str, Figure] = {}  # drawn once, for their files and for the report
+
+    def chart(name: str) -> Content:
+        # Imported here, so that the tables neither wait for Matplotlib nor fail with it.
+        from rollbook.reports.evidence import pictures
+
+        if (figure := getattr(pictures, name)(training)) is None:
+            return None
+        image = io.BytesIO()
+        figure.savefig(image, format="png", dpi=_PRINT_DPI, metadata={"Software": None})
+        figures[name] = figure
+        return [image.getvalue()]
+
+    def report(training: Training) -> Content:
+        from rollbook.reports.html.evidence_report import evidence_report
+
+        return evidence_report(training, figures, written.left_out | written.failed)
+
+    everything = _TABLES | _CURVES | _BEFORE_AFTER | {REPORT: (report, "")}
     files = {"all": everything, "tables": _TABLES, "curves": _CURVES}[parts]
     for name, (make, reason) in files.items():
         path = folder / name
         try:
-            if (content := make(training)) is not None:
+            if (content := make(training) if make else chart(path.stem)) is not None:
                 if isinstance(content, str):
                     content = [content.encode(errors="backslashreplace")]
                 with replacing(path, _OPTION) as file:
@@ -80,17 +101,6 @@ def write_folder(training: Training, folder: Path, parts: Parts) -> Written:
         with writing_to(path, _OPTION):
             path.unlink(missing_ok=True)
     return written
-
-
-def _chart(name: str, training: Training) -> Content:
-    # Imported here, so that the tables neither wait for Matplotlib nor fail with it.
-    from rollbook.reports.evidence import pictures
-
-    if (figure := getattr(pictures, name)(training)) is None:
-        return None
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=_PRINT_DPI, metadata={"Software": None})
-    return [image.getvalue()]
 
 
 def _episodes(when: Literal["before", "after"], training: Training) -> Content:
@@ -109,14 +119,11 @@ def _samples(training: Training) -> Content:
     return sample_trajectories(training)
 
 
-def _report(written: Written, training: Training) -> Content:
-    from rollbook.reports.html.evidence_report import evidence_report
+_Files = dict[str, tuple[Callable[[Training], Content] | None, str]]
+"""By file name: what makes the file, and the reason to give if the run has no data for it.
 
-    return evidence_report(training, written.left_out | written.failed)
-
-
-_Files = dict[str, tuple[Callable[[Training], Content], str]]
-"""By file name: what makes the file, and the reason to give if that returns None."""
+A chart has None, and is drawn by the function of its name in `pictures`.
+"""
 
 _TABLES: _Files = {
     "training_log.csv": (metrics.training_log, "the trainer logged no updates"),
@@ -124,18 +131,16 @@ _TABLES: _Files = {
     "checkpoint_evals.csv": (metrics.checkpoint_evals, _NO_EVALUATION),
 }
 _CURVES: _Files = {
-    "training_curve.png": (partial(_chart, "training_curve"), "no reward or loss was logged"),
-    "reward_components.png": (partial(_chart, "reward_components"), _NO_ROLLOUTS),
-    "checkpoint_progression.png": (partial(_chart, "checkpoint_progression"), _NO_EVALUATION),
+    "training_curve.png": (None, "no reward or loss was logged"),
+    "reward_components.png": (None, _NO_ROLLOUTS),
+    "checkpoint_progression.png": (None, _NO_EVALUATION),
 }
 _BEFORE_AFTER: _Files = {
     "pre_eval.jsonl": (partial(_episodes, "before"), "needs an evaluation before training"),
     "post_eval.jsonl": (partial(_episodes, "after"), "needs an evaluation after training"),
     "before_after_metrics.json": (metrics.before_after_json, _NO_PAIR),
-    "before_after_summary.png": (partial(_chart, "before_after_summary"), _NO_PAIR),
-    "reward_distribution.png": (partial(_chart, "reward_distribution"), _NO_PAIR),
+    "before_after_summary.png": (None, _NO_PAIR),
+    "reward_distribution.png": (None, _NO_PAIR),
     "sample_trajectories.md": (_samples, "needs a task with a reward at two checkpoints"),
 }
 FILE_NAMES = (*_TABLES, *_CURVES, *_BEFORE_AFTER, REPORT)
-CHARTS = [name.removesuffix(".png") for name in FILE_NAMES if name.endswith(".png")]
-"""Each is drawn by the function of that name in `pictures`."""

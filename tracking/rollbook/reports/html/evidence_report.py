@@ -1,10 +1,10 @@
 """The report in the evidence folder of a training run."""
 
 from collections.abc import Iterator, Mapping, Sized
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from rollbook.analysis.audit import audit_runs
 from rollbook.analysis.before_after import BeforeAfter
@@ -13,7 +13,6 @@ from rollbook.analysis.quantities import RunEpisodes
 from rollbook.analysis.sampling import task_order
 from rollbook.analysis.training import Training
 from rollbook.reports.evidence import pictures, samples, words
-from rollbook.reports.evidence.folder import CHARTS
 from rollbook.reports.evidence.metrics import end_rows
 from rollbook.reports.html import page
 from rollbook.reports.html.page import EpisodeList
@@ -25,7 +24,9 @@ _ROLLOUTS_SHOWN, _EVALUATED_SHOWN, _MOST_OF_EACH = 80, 48, 8
 _OWN_TOTAL = "COALESCE(env_reward, total_reward)"
 
 
-def evidence_report(training: Training, left_out: Mapping[str, str]) -> str:
+def evidence_report(
+    training: Training, figures: Mapping[str, Figure], left_out: Mapping[str, str]
+) -> str:
     """`left_out` says why each missing file of the folder is missing."""
     run, ends = training.run, training.before_after
     audit = audit_runs(training.store, [run])
@@ -41,11 +42,7 @@ def evidence_report(training: Training, left_out: Mapping[str, str]) -> str:
         words=words,
         pictures=pictures,
         left_out=left_out,
-        charts={
-            name: page.chart(name, "", partial(getattr(pictures, name), training))
-            for name in CHARTS
-            if f"{name}.png" not in left_out
-        },
+        charts={name: _chart(name, figure) for name, figure in figures.items()},
         audit=audit,
         samples=samples.read_samples(training, ends) if ends else [],
         sample_rule=samples.RULE,
@@ -54,6 +51,10 @@ def evidence_report(training: Training, left_out: Mapping[str, str]) -> str:
         total=sum(len(columns.ids) for _, columns in read),
         all_sql=sql_text.episodes_where(run.run_id for run, _ in read),
     )
+
+
+def _chart(name: str, figure: Figure) -> page.Chart | None:
+    return page.chart(name, "", lambda: figure)
 
 
 def _spread(
