@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 import rollbook
 from rollbook.api.evidence import evidence
 from rollbook.api.export import export_run
-from rollbook.importing import writing as import_writing
 from rollbook.records.run import EnvTraits, Metric, Run
+from rollbook.runs.writer import RunWriter
 from rollbook.settings import Home
-from rollbook.store import rollback, runs
+from rollbook.store import deletion, runs
 from rollbook.store.database import Store
 from rollbook.store.deletion import delete_run
 from rollbook.store.episodes import add_episodes
@@ -113,15 +113,15 @@ def test_damage_in_one_file_of_an_evidence_folder_keeps_all_of_it_out():
 
 
 def test_an_interrupted_import_removes_what_it_wrote(home, monkeypatch):
-    calls = count()
+    calls, add = count(), RunWriter.add
 
     def interrupted(*arguments):
-        add_episodes(*arguments)
+        add(*arguments)
         if next(calls):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(import_writing, "add_episodes", interrupted)
-    monkeypatch.setattr(rollback, "_AT_ONCE", 2)
+    monkeypatch.setattr(RunWriter, "add", interrupted)
+    monkeypatch.setattr(deletion, "_AT_ONCE", 2)
     with pytest.raises(KeyboardInterrupt):
         bring(write_evidence())
     assert stored_runs() == []
@@ -129,9 +129,9 @@ def test_an_interrupted_import_removes_what_it_wrote(home, monkeypatch):
 
 STOPS_HALFWAY = """
 import sys
-from rollbook.importing import writing as import_writing
+from rollbook.runs.writer import RunWriter
 from rollbook.api import imports
-import_writing.summarize_run = lambda *_: print(flush=True) or sys.stdin.read()
+RunWriter.finish = lambda *_, **__: print(flush=True) or sys.stdin.read()
 imports.import_runs("evidence", mlflow=False)
 """
 
