@@ -1,10 +1,14 @@
 SELECT pg_catalog.set_config('search_path', '', false);
-CREATE TABLE public.rb_details (
+CREATE TABLE public.rb_annotations (
     episode_id bigint NOT NULL,
-    truth text,
-    metadata text,
-    messages text NOT NULL,
-    transcript text NOT NULL
+    name text NOT NULL,
+    source text NOT NULL,
+    created_at timestamp with time zone NOT NULL,
+    value double precision,
+    value_kind text,
+    text text,
+    explanation text,
+    scorer text
 );
 CREATE TABLE public.rb_episodes (
     episode_id bigint NOT NULL,
@@ -32,7 +36,15 @@ CREATE TABLE public.rb_episodes (
     split text,
     error text,
     prompt_hash bigint,
-    system_hash bigint
+    system_hash bigint,
+    input_tokens bigint,
+    output_tokens bigint,
+    turn_count integer,
+    tool_call_count integer,
+    tool_error_count integer,
+    finish_reason_count integer,
+    length_cutoff_count integer,
+    cost double precision
 );
 CREATE TABLE public.rb_runs (
     run_id text NOT NULL,
@@ -53,6 +65,34 @@ CREATE TABLE public.rb_runs (
     created_at timestamp with time zone NOT NULL,
     finished_at timestamp with time zone
 );
+CREATE VIEW public.annotations AS
+ SELECT e.episode_id,
+    e.run_id,
+    r.label,
+    n.name,
+    n.value,
+    n.text,
+    n.explanation,
+    n.source,
+    n.scorer,
+    n.created_at
+   FROM ((public.rb_episodes e
+     JOIN public.rb_runs r ON ((r.run_id = e.run_id)))
+     JOIN public.rb_annotations n ON ((n.episode_id = e.episode_id)))
+  WHERE ((NOT e.superseded) AND (NOT (EXISTS ( SELECT 1
+           FROM public.rb_annotations newer
+          WHERE ((newer.episode_id = n.episode_id) AND (newer.name = n.name) AND (newer.source = n.source) AND (newer.created_at > n.created_at))))));
+CREATE TABLE public.rb_details (
+    episode_id bigint NOT NULL,
+    truth text,
+    metadata text,
+    messages text NOT NULL,
+    transcript text NOT NULL,
+    last_messages text,
+    conversation text,
+    system_text text,
+    prompt_text text
+);
 CREATE VIEW public.episode_details AS
  SELECT e.episode_id,
     e.run_id,
@@ -63,6 +103,36 @@ CREATE VIEW public.episode_details AS
      JOIN public.rb_runs r ON ((r.run_id = e.run_id)))
      JOIN public.rb_details d ON ((d.episode_id = e.episode_id)))
   WHERE (NOT e.superseded);
+CREATE VIEW public.episode_stats AS
+ SELECT e.episode_id,
+    e.run_id,
+    r.label,
+    r.env,
+    e.turn_count,
+    e.tool_call_count,
+    e.input_tokens,
+    e.output_tokens,
+    e.cost,
+        CASE
+            WHEN (e.group_id IS NOT NULL) THEN (
+            CASE
+                WHEN (e.status <> 'error'::text) THEN e.total_reward
+                ELSE NULL::double precision
+            END - (sum(
+            CASE
+                WHEN (e.status <> 'error'::text) THEN e.total_reward
+                ELSE NULL::double precision
+            END) OVER g / (NULLIF(count(
+            CASE
+                WHEN (e.status <> 'error'::text) THEN e.total_reward
+                ELSE NULL::double precision
+            END) OVER g, 0))::double precision))
+            ELSE NULL::double precision
+        END AS advantage
+   FROM (public.rb_episodes e
+     JOIN public.rb_runs r ON ((r.run_id = e.run_id)))
+  WHERE (NOT e.superseded)
+  WINDOW g AS (PARTITION BY e.run_id, r.label, e.train_step, e.split, e.group_id);
 CREATE VIEW public.episodes AS
  SELECT e.episode_id,
     e.run_id,
@@ -100,6 +170,77 @@ CREATE VIEW public.episodes AS
     e.split
    FROM (public.rb_episodes e
      JOIN public.rb_runs r ON ((r.run_id = e.run_id)))
+  WHERE (NOT e.superseded);
+CREATE TABLE public.rb_texts (
+    hash text NOT NULL,
+    text text NOT NULL
+);
+CREATE TABLE public.rb_turns (
+    episode_id bigint NOT NULL,
+    turn integer NOT NULL,
+    messages text NOT NULL,
+    prompt_shared integer,
+    prompt_start integer,
+    prompt_length integer,
+    completion_start integer,
+    completion_length integer,
+    reasoning_start integer,
+    reasoning_length integer,
+    finish_reason text,
+    parsed_ok boolean,
+    latency_s double precision,
+    latency_s_kind text,
+    input_tokens bigint,
+    output_tokens bigint,
+    prompt_middle text,
+    tool_calls text,
+    cost_kind text,
+    cost double precision
+);
+CREATE VIEW public.messages AS
+ SELECT e.episode_id,
+    e.run_id,
+    r.label,
+    ((j.place - 1))::integer AS "position",
+    ((j.value ->> 0))::integer AS turn,
+    (j.value ->> 1) AS role,
+        CASE
+            WHEN (((j.value ->> 2))::integer IS NOT NULL) THEN substr(
+            CASE
+                WHEN ((d.system_text IS NULL) AND (d.prompt_text IS NULL)) THEN d.transcript
+                ELSE ((COALESCE(a.text, ''::text) || COALESCE(b.text, ''::text)) || d.transcript)
+            END, (((j.value ->> 2))::integer + 1), ((j.value ->> 3))::integer)
+            ELSE ( SELECT "right"(((substr(
+                    CASE
+                        WHEN ((d.system_text IS NULL) AND (d.prompt_text IS NULL)) THEN d.transcript
+                        ELSE ((COALESCE(a.text, ''::text) || COALESCE(b.text, ''::text)) || d.transcript)
+                    END, (0 + 1), t.prompt_shared) ||
+                    CASE
+                        WHEN (t.prompt_middle IS NULL) THEN ''::text
+                        ELSE ( SELECT string_agg(substr(
+                                CASE
+                                    WHEN ((d.system_text IS NULL) AND (d.prompt_text IS NULL)) THEN d.transcript
+                                    ELSE ((COALESCE(a.text, ''::text) || COALESCE(b.text, ''::text)) || d.transcript)
+                                END, (((k.value ->> 0))::integer + 1), ((k.value ->> 1))::integer), ''::text ORDER BY k.place) AS string_agg
+                           FROM json_array_elements((t.prompt_middle)::json) WITH ORDINALITY k(value, place))
+                    END) ||
+                    CASE
+                        WHEN (t.prompt_length = 0) THEN ''::text
+                        ELSE substr(
+                        CASE
+                            WHEN ((d.system_text IS NULL) AND (d.prompt_text IS NULL)) THEN d.transcript
+                            ELSE ((COALESCE(a.text, ''::text) || COALESCE(b.text, ''::text)) || d.transcript)
+                        END, (t.prompt_start + 1), t.prompt_length)
+                    END), ((j.value ->> 3))::integer) AS "right"
+               FROM public.rb_turns t
+              WHERE ((t.episode_id = e.episode_id) AND (t.turn = ((j.value ->> 0))::integer)))
+        END AS content
+   FROM (((((public.rb_episodes e
+     JOIN public.rb_runs r ON ((r.run_id = e.run_id)))
+     LEFT JOIN public.rb_details d ON ((d.episode_id = e.episode_id)))
+     LEFT JOIN public.rb_texts a ON ((a.hash = d.system_text)))
+     LEFT JOIN public.rb_texts b ON ((b.hash = d.prompt_text)))
+     CROSS JOIN LATERAL json_array_elements((d.conversation)::json) WITH ORDINALITY j(value, place))
   WHERE (NOT e.superseded);
 CREATE TABLE public.rb_metrics (
     metric_id bigint NOT NULL,
@@ -167,6 +308,11 @@ CREATE TABLE public.rb_plans (
     run_id text NOT NULL,
     plan text NOT NULL
 );
+CREATE TABLE public.rb_run_tags (
+    run_id text NOT NULL,
+    key text NOT NULL,
+    value text NOT NULL
+);
 CREATE TABLE public.rb_steps (
     episode_id bigint NOT NULL,
     step integer NOT NULL,
@@ -177,7 +323,10 @@ CREATE TABLE public.rb_steps (
     action_label text,
     action text,
     observation text,
-    info text
+    info text,
+    observation_start integer,
+    observation_length integer,
+    observation_form integer
 );
 CREATE TABLE public.rb_terms (
     episode_id bigint NOT NULL,
@@ -187,23 +336,16 @@ CREATE TABLE public.rb_terms (
     value double precision,
     value_kind text
 );
-CREATE TABLE public.rb_turns (
+CREATE TABLE public.rb_tool_calls (
     episode_id bigint NOT NULL,
-    turn integer NOT NULL,
-    messages text NOT NULL,
-    prompt_shared integer,
-    prompt_start integer,
-    prompt_length integer,
-    completion_start integer,
-    completion_length integer,
-    reasoning_start integer,
-    reasoning_length integer,
-    finish_reason text,
-    parsed_ok boolean,
-    latency_s double precision,
-    latency_s_kind text,
-    input_tokens bigint,
-    output_tokens bigint
+    "position" integer NOT NULL,
+    turn integer,
+    arguments_start integer,
+    arguments_length integer,
+    result_start integer,
+    result_length integer,
+    name text,
+    is_error boolean
 );
 CREATE TABLE public.rb_version (
     version_num character varying(32) NOT NULL
@@ -222,6 +364,13 @@ CREATE VIEW public.reward_terms AS
      JOIN public.rb_runs r ON ((r.run_id = e.run_id)))
      JOIN public.rb_terms t ON ((t.episode_id = e.episode_id)))
   WHERE (NOT e.superseded);
+CREATE VIEW public.run_tags AS
+ SELECT t.run_id,
+    r.label,
+    t.key,
+    t.value
+   FROM (public.rb_run_tags t
+     JOIN public.rb_runs r ON ((r.run_id = t.run_id)));
 CREATE VIEW public.runs AS
  SELECT r.run_id,
     r.label,
@@ -254,18 +403,87 @@ CREATE VIEW public.steps AS
     s.action_label,
     s.reward,
     (s.done)::integer AS done,
-    s.observation,
+        CASE
+            WHEN (s.observation_start IS NULL) THEN s.observation
+            ELSE replace(s.observation, (chr(64976) || 'text'::text),
+            CASE s.observation_form
+                WHEN 1 THEN (to_json(substr(
+                CASE
+                    WHEN ((d.system_text IS NULL) AND (d.prompt_text IS NULL)) THEN d.transcript
+                    ELSE ((COALESCE(a.text, ''::text) || COALESCE(b.text, ''::text)) || d.transcript)
+                END, (s.observation_start + 1), s.observation_length)))::text
+                WHEN 2 THEN replace(replace(substr(
+                CASE
+                    WHEN ((d.system_text IS NULL) AND (d.prompt_text IS NULL)) THEN d.transcript
+                    ELSE ((COALESCE(a.text, ''::text) || COALESCE(b.text, ''::text)) || d.transcript)
+                END, (s.observation_start + 1), s.observation_length), ', '::text, ','::text), ': '::text, ':'::text)
+                ELSE substr(
+                CASE
+                    WHEN ((d.system_text IS NULL) AND (d.prompt_text IS NULL)) THEN d.transcript
+                    ELSE ((COALESCE(a.text, ''::text) || COALESCE(b.text, ''::text)) || d.transcript)
+                END, (s.observation_start + 1), s.observation_length)
+            END)
+        END AS observation,
     s.info
-   FROM ((public.rb_episodes e
+   FROM (((((public.rb_episodes e
      JOIN public.rb_runs r ON ((r.run_id = e.run_id)))
      JOIN public.rb_steps s ON ((s.episode_id = e.episode_id)))
+     LEFT JOIN public.rb_details d ON ((d.episode_id = e.episode_id)))
+     LEFT JOIN public.rb_texts a ON ((a.hash = d.system_text)))
+     LEFT JOIN public.rb_texts b ON ((b.hash = d.prompt_text)))
+  WHERE (NOT e.superseded);
+CREATE VIEW public.tool_calls AS
+ SELECT e.episode_id,
+    e.run_id,
+    r.label,
+    c.turn,
+    c."position",
+    c.name,
+    substr(
+        CASE
+            WHEN ((d.system_text IS NULL) AND (d.prompt_text IS NULL)) THEN d.transcript
+            ELSE ((COALESCE(a.text, ''::text) || COALESCE(b.text, ''::text)) || d.transcript)
+        END, (c.arguments_start + 1), c.arguments_length) AS arguments,
+    substr(
+        CASE
+            WHEN ((d.system_text IS NULL) AND (d.prompt_text IS NULL)) THEN d.transcript
+            ELSE ((COALESCE(a.text, ''::text) || COALESCE(b.text, ''::text)) || d.transcript)
+        END, (c.result_start + 1), c.result_length) AS result,
+    (c.is_error)::integer AS is_error
+   FROM (((((public.rb_episodes e
+     JOIN public.rb_runs r ON ((r.run_id = e.run_id)))
+     JOIN public.rb_tool_calls c ON ((c.episode_id = e.episode_id)))
+     LEFT JOIN public.rb_details d ON ((d.episode_id = e.episode_id)))
+     LEFT JOIN public.rb_texts a ON ((a.hash = d.system_text)))
+     LEFT JOIN public.rb_texts b ON ((b.hash = d.prompt_text)))
   WHERE (NOT e.superseded);
 CREATE VIEW public.turns AS
  SELECT e.episode_id,
     e.run_id,
     r.label,
     t.turn,
-    (substr(d.transcript, 1, t.prompt_shared) || substr(d.transcript, (t.prompt_start + 1), t.prompt_length)) AS prompt,
+    ((substr(
+        CASE
+            WHEN ((d.system_text IS NULL) AND (d.prompt_text IS NULL)) THEN d.transcript
+            ELSE ((COALESCE(a.text, ''::text) || COALESCE(b.text, ''::text)) || d.transcript)
+        END, (0 + 1), t.prompt_shared) ||
+        CASE
+            WHEN (t.prompt_middle IS NULL) THEN ''::text
+            ELSE ( SELECT string_agg(substr(
+                    CASE
+                        WHEN ((d.system_text IS NULL) AND (d.prompt_text IS NULL)) THEN d.transcript
+                        ELSE ((COALESCE(a.text, ''::text) || COALESCE(b.text, ''::text)) || d.transcript)
+                    END, (((k.value ->> 0))::integer + 1), ((k.value ->> 1))::integer), ''::text ORDER BY k.place) AS string_agg
+               FROM json_array_elements((t.prompt_middle)::json) WITH ORDINALITY k(value, place))
+        END) ||
+        CASE
+            WHEN (t.prompt_length = 0) THEN ''::text
+            ELSE substr(
+            CASE
+                WHEN ((d.system_text IS NULL) AND (d.prompt_text IS NULL)) THEN d.transcript
+                ELSE ((COALESCE(a.text, ''::text) || COALESCE(b.text, ''::text)) || d.transcript)
+            END, (t.prompt_start + 1), t.prompt_length)
+        END) AS prompt,
     substr(d.transcript, (t.completion_start + 1), t.completion_length) AS completion,
     substr(d.transcript, (t.reasoning_start + 1), t.reasoning_length) AS reasoning,
     t.finish_reason,
@@ -273,17 +491,19 @@ CREATE VIEW public.turns AS
     t.latency_s,
     t.input_tokens,
     t.output_tokens
-   FROM (((public.rb_episodes e
+   FROM (((((public.rb_episodes e
      JOIN public.rb_runs r ON ((r.run_id = e.run_id)))
      JOIN public.rb_turns t ON ((t.episode_id = e.episode_id)))
      LEFT JOIN public.rb_details d ON ((d.episode_id = e.episode_id)))
+     LEFT JOIN public.rb_texts a ON ((a.hash = d.system_text)))
+     LEFT JOIN public.rb_texts b ON ((b.hash = d.prompt_text)))
   WHERE (NOT e.superseded);
 ALTER TABLE ONLY public.rb_episodes ALTER COLUMN episode_id SET DEFAULT nextval('public.rb_episodes_episode_id_seq'::regclass);
 ALTER TABLE ONLY public.rb_metrics ALTER COLUMN metric_id SET DEFAULT nextval('public.rb_metrics_metric_id_seq'::regclass);
-INSERT INTO public.rb_details VALUES (1, '{"mass":"﷐inf"}', '{"note":"kept"}', '[[{"role":"user","content":0},0,1]]', '?!');
-INSERT INTO public.rb_details VALUES (2, NULL, NULL, '[]', '');
-INSERT INTO public.rb_details VALUES (3, NULL, NULL, '[]', '');
-INSERT INTO public.rb_details VALUES (4, '{"mass":"﷐inf"}', '{"note":"kept"}', '[[{"role":"user","content":0},0,1]]', '?!');
+INSERT INTO public.rb_details VALUES (1, '{"mass":"﷐inf"}', '{"note":"kept"}', '[[{"role":"user","content":0},0,1]]', '?!', NULL, '[[0,"user",0,1],[0,"assistant",1,1]]', NULL, NULL);
+INSERT INTO public.rb_details VALUES (2, NULL, NULL, '[]', '', NULL, '[]', NULL, NULL);
+INSERT INTO public.rb_details VALUES (3, NULL, NULL, '[]', '', NULL, '[]', NULL, NULL);
+INSERT INTO public.rb_details VALUES (4, '{"mass":"﷐inf"}', '{"note":"kept"}', '[[{"role":"user","content":0},0,1]]', '?!', NULL, '[[0,"user",0,1],[0,"assistant",1,1]]', NULL, NULL);
 INSERT INTO public.rb_details VALUES (5, NULL, NULL, '[[{"role":"system","content":0},8,36],[{"role":"user","content":0},52,25],[{"role":"assistant","content":0},90,10],[{"role":"user","content":0},108,25]]', 'System:
 Reach the target. Answer {"add": N}.
 User:
@@ -292,8 +512,8 @@ Assistant:
 {"add": 1}
 User:
 {"count": 1, "target": 2}
-Assistant:');
-INSERT INTO public.rb_details VALUES (6, NULL, NULL, '[[{"role":"system","content":0},8,36],[{"role":"user","content":0},52,25],[{"role":"assistant","content":0},90,10],[{"role":"user","content":0},108,25],[{"role":"assistant","content":0},146,10],[{"role":"user","content":0},164,25]]', 'System:
+Assistant:', NULL, '[[0,"system",8,36],[0,"user",52,25],[0,"assistant",90,10],[1,"user",108,25],[1,"assistant",90,10]]', NULL, NULL);
+INSERT INTO public.rb_details VALUES (6, NULL, NULL, '[[{"role":"system","content":0},8,36],[{"role":"user","content":0},52,25],[{"role":"assistant","content":0},90,10],[{"role":"user","content":0},108,25],[{"role":"assistant","content":0},90,10],[{"role":"user","content":0},164,25]]', 'System:
 Reach the target. Answer {"add": N}.
 User:
 {"count": 0, "target": 3}
@@ -305,8 +525,8 @@ Assistant:
 {"add": 1}
 User:
 {"count": 2, "target": 3}
-Assistant:');
-INSERT INTO public.rb_details VALUES (7, NULL, NULL, '[[{"role":"system","content":0},8,36],[{"role":"user","content":0},52,25],[{"role":"assistant","content":0},90,10],[{"role":"user","content":0},108,25],[{"role":"assistant","content":0},146,10],[{"role":"user","content":0},164,25],[{"role":"assistant","content":0},202,10],[{"role":"user","content":0},220,25]]', 'System:
+Assistant:', NULL, '[[0,"system",8,36],[0,"user",52,25],[0,"assistant",90,10],[1,"user",108,25],[1,"assistant",90,10],[2,"user",164,25],[2,"assistant",90,10]]', NULL, NULL);
+INSERT INTO public.rb_details VALUES (7, NULL, NULL, '[[{"role":"system","content":0},8,36],[{"role":"user","content":0},52,25],[{"role":"assistant","content":0},90,10],[{"role":"user","content":0},108,25],[{"role":"assistant","content":0},90,10],[{"role":"user","content":0},164,25],[{"role":"assistant","content":0},90,10],[{"role":"user","content":0},220,25]]', 'System:
 Reach the target. Answer {"add": N}.
 User:
 {"count": 0, "target": 4}
@@ -322,99 +542,103 @@ Assistant:
 {"add": 1}
 User:
 {"count": 3, "target": 4}
-Assistant:');
-INSERT INTO public.rb_episodes VALUES (1, 'b842890ea614', false, 'odd ﷐0000 ﷐d800 奖', 'ok', 1.5, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true, 1, NULL, NULL, 0, NULL, NULL, NULL, NULL, NULL, NULL, 7389643343163579380, 8238016292129134938);
-INSERT INTO public.rb_episodes VALUES (2, 'b842890ea614', false, 'seed-4611686018427387904', 'ok', NULL, 'nan', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, NULL, 4611686018427387904, 0, 3, NULL, NULL, 'g', 'train', NULL, 0, 0);
-INSERT INTO public.rb_episodes VALUES (3, 'b842890ea614', false, 'seed-1', 'error', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, NULL, 1, 0, NULL, NULL, NULL, NULL, NULL, 'boom', 0, 0);
-INSERT INTO public.rb_episodes VALUES (4, 'b834ece8ac2e', false, 'odd ﷐0000 ﷐d800 奖', 'ok', 1.5, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true, 1, NULL, NULL, 0, NULL, NULL, NULL, NULL, NULL, NULL, 7389643343163579380, 8238016292129134938);
-INSERT INTO public.rb_episodes VALUES (5, '9e6319d64407', false, 'seed-0', 'ok', 1.5, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true, 2, 0, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, 387050741913960518, 3265011325187814027);
-INSERT INTO public.rb_episodes VALUES (6, '9e6319d64407', false, 'seed-1', 'ok', 1.25, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true, 3, 1, 1, 0, NULL, NULL, NULL, NULL, NULL, NULL, 4808101507210595438, 3265011325187814027);
-INSERT INTO public.rb_episodes VALUES (7, '9e6319d64407', false, 'seed-2', 'ok', 1, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true, 4, 2, 2, 0, NULL, NULL, NULL, NULL, NULL, NULL, 3294583587597040593, 3265011325187814027);
-INSERT INTO public.rb_metrics VALUES (1, 'b842890ea614', false, 'episode_count', NULL, 3, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (2, 'b842890ea614', false, 'error_episode_count', NULL, 1, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (3, 'b842890ea614', false, 'truncated_episode_count', NULL, 0, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (4, 'b842890ea614', false, 'task_count', NULL, 2, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (5, 'b842890ea614', false, 'non_finite_count', NULL, 1, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (6, 'b842890ea614', false, 'mean_total_reward', NULL, 1.5, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (7, 'b842890ea614', false, 'median_total_reward', NULL, 1.5, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (8, 'b842890ea614', false, 'mean_n_steps', NULL, 0.5, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (9, 'b842890ea614', false, 'parsed_rate', NULL, NULL, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (10, 'b842890ea614', false, 'success_rate_with_errors', NULL, 0.5, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (11, 'b842890ea614', false, 'term/a', NULL, 2, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (12, 'b842890ea614', false, 'term/b', NULL, -0.5, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (13, 'b842890ea614', false, 'success_rate', NULL, 1, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (14, 'b842890ea614', false, 'success_episode_count', NULL, 1, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (15, 'b842890ea614', false, 'reward_success_correlation', NULL, NULL, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (16, 'b842890ea614', false, 'mean_score', NULL, NULL, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (17, 'b842890ea614', false, 'reward_score_correlation', NULL, NULL, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (18, 'b842890ea614', false, 'mean_gap', NULL, 0.5, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (19, 'b842890ea614', false, 'reward_gap_correlation', NULL, NULL, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (20, 'b842890ea614', false, 'safe_rate', NULL, 0, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (21, 'b842890ea614', false, 'safe_episode_count', NULL, 0, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (22, 'b842890ea614', false, 'reward_safe_correlation', NULL, NULL, NULL, '2026-12-26 21:13:33.653223+00');
-INSERT INTO public.rb_metrics VALUES (23, 'b834ece8ac2e', false, 'episode_count', NULL, 1, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (24, 'b834ece8ac2e', false, 'error_episode_count', NULL, 0, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (25, 'b834ece8ac2e', false, 'truncated_episode_count', NULL, 0, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (26, 'b834ece8ac2e', false, 'task_count', NULL, 1, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (27, 'b834ece8ac2e', false, 'non_finite_count', NULL, 0, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (28, 'b834ece8ac2e', false, 'mean_total_reward', NULL, 1.5, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (29, 'b834ece8ac2e', false, 'median_total_reward', NULL, 1.5, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (30, 'b834ece8ac2e', false, 'mean_n_steps', NULL, 1, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (31, 'b834ece8ac2e', false, 'parsed_rate', NULL, NULL, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (32, 'b834ece8ac2e', false, 'success_rate_with_errors', NULL, 1, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (33, 'b834ece8ac2e', false, 'term/a', NULL, 2, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (34, 'b834ece8ac2e', false, 'term/b', NULL, -0.5, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (35, 'b834ece8ac2e', false, 'success_rate', NULL, 1, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (36, 'b834ece8ac2e', false, 'success_episode_count', NULL, 1, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (37, 'b834ece8ac2e', false, 'reward_success_correlation', NULL, NULL, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (38, 'b834ece8ac2e', false, 'mean_score', NULL, NULL, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (39, 'b834ece8ac2e', false, 'reward_score_correlation', NULL, NULL, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (40, 'b834ece8ac2e', false, 'mean_gap', NULL, 0.5, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (41, 'b834ece8ac2e', false, 'reward_gap_correlation', NULL, NULL, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (42, 'b834ece8ac2e', false, 'safe_rate', NULL, 0, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (43, 'b834ece8ac2e', false, 'safe_episode_count', NULL, 0, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (44, 'b834ece8ac2e', false, 'reward_safe_correlation', NULL, NULL, NULL, '2026-12-26 21:13:33.766148+00');
-INSERT INTO public.rb_metrics VALUES (45, '40417549833c', false, 'episode_count', 100, 1, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (46, '40417549833c', false, 'error_episode_count', 100, 0, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (47, '40417549833c', false, 'truncated_episode_count', 100, 0, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (48, '40417549833c', false, 'task_count', 100, 1, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (49, '40417549833c', false, 'non_finite_count', 100, 0, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (50, '40417549833c', false, 'mean_total_reward', 100, 1.5, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (51, '40417549833c', false, 'median_total_reward', 100, 1.5, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (52, '40417549833c', false, 'mean_n_steps', 100, 1, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (53, '40417549833c', false, 'parsed_rate', 100, NULL, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (54, '40417549833c', false, 'success_rate_with_errors', 100, 1, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (55, '40417549833c', false, 'term/a', 100, 2, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (56, '40417549833c', false, 'term/b', 100, -0.5, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (57, '40417549833c', false, 'success_rate', 100, 1, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (58, '40417549833c', false, 'success_episode_count', 100, 1, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (59, '40417549833c', false, 'reward_success_correlation', 100, NULL, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (60, '40417549833c', false, 'mean_score', 100, NULL, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (61, '40417549833c', false, 'reward_score_correlation', 100, NULL, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (62, '40417549833c', false, 'mean_gap', 100, 0.5, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (63, '40417549833c', false, 'reward_gap_correlation', 100, NULL, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (64, '40417549833c', false, 'safe_rate', 100, 0, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (65, '40417549833c', false, 'safe_episode_count', 100, 0, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (66, '40417549833c', false, 'reward_safe_correlation', 100, NULL, NULL, '2026-12-26 21:13:33.77597+00');
-INSERT INTO public.rb_metrics VALUES (67, '9e6319d64407', false, 'episode_count', NULL, 3, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (68, '9e6319d64407', false, 'error_episode_count', NULL, 0, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (69, '9e6319d64407', false, 'truncated_episode_count', NULL, 0, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (70, '9e6319d64407', false, 'task_count', NULL, 3, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (71, '9e6319d64407', false, 'non_finite_count', NULL, 0, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (72, '9e6319d64407', false, 'mean_total_reward', NULL, 1.25, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (73, '9e6319d64407', false, 'median_total_reward', NULL, 1.25, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (74, '9e6319d64407', false, 'mean_n_steps', NULL, 3, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (75, '9e6319d64407', false, 'parsed_rate', NULL, 1, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (76, '9e6319d64407', false, 'success_rate_with_errors', NULL, 1, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (77, '9e6319d64407', false, 'term/cost', NULL, -0.75, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (78, '9e6319d64407', false, 'term/reached', NULL, 2, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (79, '9e6319d64407', false, 'success_rate', NULL, 1, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (80, '9e6319d64407', false, 'success_episode_count', NULL, 3, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (81, '9e6319d64407', false, 'reward_success_correlation', NULL, NULL, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (82, '9e6319d64407', false, 'mean_score', NULL, NULL, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (83, '9e6319d64407', false, 'reward_score_correlation', NULL, NULL, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (84, '9e6319d64407', false, 'mean_gap', NULL, 0, NULL, '2026-12-26 21:13:34.059839+00');
-INSERT INTO public.rb_metrics VALUES (85, '9e6319d64407', false, 'reward_gap_correlation', NULL, NULL, NULL, '2026-12-26 21:13:34.059839+00');
+Assistant:', NULL, '[[0,"system",8,36],[0,"user",52,25],[0,"assistant",90,10],[1,"user",108,25],[1,"assistant",90,10],[2,"user",164,25],[2,"assistant",90,10],[3,"user",220,25],[3,"assistant",90,10]]', NULL, NULL);
+INSERT INTO public.rb_episodes VALUES (1, '8359a1e83ff7', false, 'odd ﷐0000 ﷐d800 奖', 'ok', 1.5, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true, 1, NULL, NULL, 0, NULL, NULL, NULL, NULL, NULL, NULL, 7389643343163579380, 8238016292129134938, NULL, NULL, 1, 0, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_episodes VALUES (2, '8359a1e83ff7', false, 'seed-4611686018427387904', 'ok', NULL, 'nan', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, NULL, 4611686018427387904, 0, 3, NULL, NULL, 'g', 'train', NULL, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_episodes VALUES (3, '8359a1e83ff7', false, 'seed-1', 'error', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, NULL, 1, 0, NULL, NULL, NULL, NULL, NULL, 'boom', 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_episodes VALUES (4, '61359b7dd22c', false, 'odd ﷐0000 ﷐d800 奖', 'ok', 1.5, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true, 1, NULL, NULL, 0, NULL, NULL, NULL, NULL, NULL, NULL, 7389643343163579380, 8238016292129134938, NULL, NULL, 1, 0, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_episodes VALUES (5, '275f471a985b', false, 'seed-0', 'ok', 1.5, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true, 2, 0, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, 387050741913960518, 3265011325187814027, NULL, NULL, 2, 0, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_episodes VALUES (6, '275f471a985b', false, 'seed-1', 'ok', 1.25, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true, 3, 1, 1, 0, NULL, NULL, NULL, NULL, NULL, NULL, 4808101507210595438, 3265011325187814027, NULL, NULL, 3, 0, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_episodes VALUES (7, '275f471a985b', false, 'seed-2', 'ok', 1, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true, 4, 2, 2, 0, NULL, NULL, NULL, NULL, NULL, NULL, 3294583587597040593, 3265011325187814027, NULL, NULL, 4, 0, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_metrics VALUES (1, '8359a1e83ff7', false, 'episode_count', NULL, 3, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (2, '8359a1e83ff7', false, 'error_episode_count', NULL, 1, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (3, '8359a1e83ff7', false, 'context_overflow_count', NULL, 0, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (4, '8359a1e83ff7', false, 'truncated_episode_count', NULL, 0, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (5, '8359a1e83ff7', false, 'task_count', NULL, 2, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (6, '8359a1e83ff7', false, 'non_finite_count', NULL, 1, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (7, '8359a1e83ff7', false, 'mean_total_reward', NULL, 1.5, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (8, '8359a1e83ff7', false, 'median_total_reward', NULL, 1.5, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (9, '8359a1e83ff7', false, 'mean_n_steps', NULL, 0.5, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (10, '8359a1e83ff7', false, 'parsed_rate', NULL, NULL, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (11, '8359a1e83ff7', false, 'success_rate_with_errors', NULL, 0.5, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (12, '8359a1e83ff7', false, 'term/a', NULL, 2, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (13, '8359a1e83ff7', false, 'term/b', NULL, -0.5, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (14, '8359a1e83ff7', false, 'success_rate', NULL, 1, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (15, '8359a1e83ff7', false, 'success_episode_count', NULL, 1, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (16, '8359a1e83ff7', false, 'reward_success_correlation', NULL, NULL, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (17, '8359a1e83ff7', false, 'mean_score', NULL, NULL, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (18, '8359a1e83ff7', false, 'reward_score_correlation', NULL, NULL, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (19, '8359a1e83ff7', false, 'mean_gap', NULL, 0.5, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (20, '8359a1e83ff7', false, 'reward_gap_correlation', NULL, NULL, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (21, '8359a1e83ff7', false, 'safe_rate', NULL, 0, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (22, '8359a1e83ff7', false, 'safe_episode_count', NULL, 0, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (23, '8359a1e83ff7', false, 'reward_safe_correlation', NULL, NULL, NULL, '2026-12-27 10:20:17.420471+00');
+INSERT INTO public.rb_metrics VALUES (24, '61359b7dd22c', false, 'episode_count', NULL, 1, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (25, '61359b7dd22c', false, 'error_episode_count', NULL, 0, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (26, '61359b7dd22c', false, 'context_overflow_count', NULL, 0, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (27, '61359b7dd22c', false, 'truncated_episode_count', NULL, 0, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (28, '61359b7dd22c', false, 'task_count', NULL, 1, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (29, '61359b7dd22c', false, 'non_finite_count', NULL, 0, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (30, '61359b7dd22c', false, 'mean_total_reward', NULL, 1.5, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (31, '61359b7dd22c', false, 'median_total_reward', NULL, 1.5, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (32, '61359b7dd22c', false, 'mean_n_steps', NULL, 1, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (33, '61359b7dd22c', false, 'parsed_rate', NULL, NULL, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (34, '61359b7dd22c', false, 'success_rate_with_errors', NULL, 1, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (35, '61359b7dd22c', false, 'term/a', NULL, 2, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (36, '61359b7dd22c', false, 'term/b', NULL, -0.5, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (37, '61359b7dd22c', false, 'success_rate', NULL, 1, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (38, '61359b7dd22c', false, 'success_episode_count', NULL, 1, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (39, '61359b7dd22c', false, 'reward_success_correlation', NULL, NULL, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (40, '61359b7dd22c', false, 'mean_score', NULL, NULL, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (41, '61359b7dd22c', false, 'reward_score_correlation', NULL, NULL, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (42, '61359b7dd22c', false, 'mean_gap', NULL, 0.5, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (43, '61359b7dd22c', false, 'reward_gap_correlation', NULL, NULL, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (44, '61359b7dd22c', false, 'safe_rate', NULL, 0, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (45, '61359b7dd22c', false, 'safe_episode_count', NULL, 0, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (46, '61359b7dd22c', false, 'reward_safe_correlation', NULL, NULL, NULL, '2026-12-27 10:20:18.159264+00');
+INSERT INTO public.rb_metrics VALUES (47, '548d8eba8ec5', false, 'episode_count', 100, 1, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (48, '548d8eba8ec5', false, 'error_episode_count', 100, 0, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (49, '548d8eba8ec5', false, 'context_overflow_count', 100, 0, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (50, '548d8eba8ec5', false, 'truncated_episode_count', 100, 0, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (51, '548d8eba8ec5', false, 'task_count', 100, 1, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (52, '548d8eba8ec5', false, 'non_finite_count', 100, 0, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (53, '548d8eba8ec5', false, 'mean_total_reward', 100, 1.5, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (54, '548d8eba8ec5', false, 'median_total_reward', 100, 1.5, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (55, '548d8eba8ec5', false, 'mean_n_steps', 100, 1, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (56, '548d8eba8ec5', false, 'parsed_rate', 100, NULL, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (57, '548d8eba8ec5', false, 'success_rate_with_errors', 100, 1, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (58, '548d8eba8ec5', false, 'term/a', 100, 2, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (59, '548d8eba8ec5', false, 'term/b', 100, -0.5, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (60, '548d8eba8ec5', false, 'success_rate', 100, 1, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (61, '548d8eba8ec5', false, 'success_episode_count', 100, 1, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (62, '548d8eba8ec5', false, 'reward_success_correlation', 100, NULL, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (63, '548d8eba8ec5', false, 'mean_score', 100, NULL, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (64, '548d8eba8ec5', false, 'reward_score_correlation', 100, NULL, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (65, '548d8eba8ec5', false, 'mean_gap', 100, 0.5, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (66, '548d8eba8ec5', false, 'reward_gap_correlation', 100, NULL, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (67, '548d8eba8ec5', false, 'safe_rate', 100, 0, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (68, '548d8eba8ec5', false, 'safe_episode_count', 100, 0, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (69, '548d8eba8ec5', false, 'reward_safe_correlation', 100, NULL, NULL, '2026-12-27 10:20:18.321054+00');
+INSERT INTO public.rb_metrics VALUES (70, '275f471a985b', false, 'episode_count', NULL, 3, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (71, '275f471a985b', false, 'error_episode_count', NULL, 0, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (72, '275f471a985b', false, 'context_overflow_count', NULL, 0, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (73, '275f471a985b', false, 'truncated_episode_count', NULL, 0, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (74, '275f471a985b', false, 'task_count', NULL, 3, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (75, '275f471a985b', false, 'non_finite_count', NULL, 0, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (76, '275f471a985b', false, 'mean_total_reward', NULL, 1.25, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (77, '275f471a985b', false, 'median_total_reward', NULL, 1.25, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (78, '275f471a985b', false, 'mean_n_steps', NULL, 3, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (79, '275f471a985b', false, 'parsed_rate', NULL, 1, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (80, '275f471a985b', false, 'success_rate_with_errors', NULL, 1, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (81, '275f471a985b', false, 'term/cost', NULL, -0.75, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (82, '275f471a985b', false, 'term/reached', NULL, 2, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (83, '275f471a985b', false, 'success_rate', NULL, 1, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (84, '275f471a985b', false, 'success_episode_count', NULL, 3, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (85, '275f471a985b', false, 'reward_success_correlation', NULL, NULL, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (86, '275f471a985b', false, 'mean_score', NULL, NULL, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (87, '275f471a985b', false, 'reward_score_correlation', NULL, NULL, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (88, '275f471a985b', false, 'mean_gap', NULL, 0, NULL, '2026-12-27 10:20:19.34738+00');
+INSERT INTO public.rb_metrics VALUES (89, '275f471a985b', false, 'reward_gap_correlation', NULL, NULL, NULL, '2026-12-27 10:20:19.34738+00');
 INSERT INTO public.rb_outcomes VALUES (1, 0, 'gap', 0.5, NULL);
 INSERT INTO public.rb_outcomes VALUES (1, 1, 'safe', 0, 'flag');
 INSERT INTO public.rb_outcomes VALUES (4, 0, 'gap', 0.5, NULL);
@@ -422,22 +646,22 @@ INSERT INTO public.rb_outcomes VALUES (4, 1, 'safe', 0, 'flag');
 INSERT INTO public.rb_outcomes VALUES (5, 0, 'gap', 0, NULL);
 INSERT INTO public.rb_outcomes VALUES (6, 0, 'gap', 0, NULL);
 INSERT INTO public.rb_outcomes VALUES (7, 0, 'gap', 0, NULL);
-INSERT INTO public.rb_plans VALUES ('9e6319d64407', '{"settings":{"mode":"turns","samples":1,"scenario":null,"difficulty":null,"max_steps":null,"workers":1,"timeout":null,"temperature":null,"top_p":null,"max_tokens":null,"seeds":"0-5"},"env_is_named":true,"policy_is_named":true,"fingerprint":"24ec0450dc687b29","env_fingerprint":"c0248aee5faf4cf1","text":null,"directory":"/","output_dir":null}');
-INSERT INTO public.rb_runs VALUES ('b842890ea614', 'odd', 'log', 'finished', '{"outcomes":{},"lower_is_better":[],"closed_tasks":null}', '{}', '{"packages":{"python":"3.11.7","rollbook":"0.1.0","mlflow":"3.18.2","numpy":"2.4.6","scipy":"1.17.1","vmecpp":"0.9.4","gymnasium":"1.4.0","openenv":"0.10.0","openai":"3.76.1","torch":"2.13.0+cpu","transformers":"5.27.1","peft":"0.22.0","trl":"1.20.0"}}', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '2026-12-26 21:13:33.447629+00', '2026-12-26 21:13:33.653137+00');
-INSERT INTO public.rb_runs VALUES ('40417549833c', 'sft', 'checkpoints', 'finished', '{"outcomes":{},"lower_is_better":[],"closed_tasks":null}', '{}', '{}', 'e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '2026-12-26 21:13:33.670293+00', '2026-12-26 21:13:33.670293+00');
-INSERT INTO public.rb_runs VALUES ('b834ece8ac2e', 'sft', 'log', 'finished', '{"outcomes":{},"lower_is_better":[],"closed_tasks":null}', '{}', '{"packages":{"python":"3.11.7","rollbook":"0.1.0","mlflow":"3.18.2","numpy":"2.4.6","scipy":"1.17.1","vmecpp":"0.9.4","gymnasium":"1.4.0","openenv":"0.10.0","openai":"3.76.1","torch":"2.13.0+cpu","transformers":"5.27.1","peft":"0.22.0","trl":"1.20.0"}}', 'e', NULL, NULL, NULL, NULL, NULL, '40417549833c', 100, '2026-12-26 21:13:33.670293+00', '2026-12-26 21:13:33.766081+00');
-INSERT INTO public.rb_runs VALUES ('9e6319d64407', 'half', 'evaluate', 'failed', '{"outcomes":{},"lower_is_better":[],"closed_tasks":null}', '{"seeds":"0-5","mode":"turns","samples":1,"workers":1,"timeout":600}', '{"packages":{"python":"3.11.7","rollbook":"0.1.0","mlflow":"3.18.2","numpy":"2.4.6","scipy":"1.17.1","vmecpp":"0.9.4","gymnasium":"1.4.0","openenv":"0.10.0","openai":"3.76.1","torch":"2.13.0+cpu","transformers":"5.27.1","peft":"0.22.0","trl":"1.20.0"}}', 'tests.toys:Counter', '1', 'tests.toys:add_one', 'the key has expired', NULL, NULL, NULL, NULL, '2026-12-26 21:13:33.936931+00', '2026-12-26 21:13:34.059768+00');
-INSERT INTO public.rb_steps VALUES (1, 0, NULL, 1.5, NULL, NULL, NULL, '{"add":1}', NULL, NULL);
-INSERT INTO public.rb_steps VALUES (4, 0, NULL, 1.5, NULL, NULL, NULL, '{"add":1}', NULL, NULL);
-INSERT INTO public.rb_steps VALUES (5, 0, 0, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":0,"target":2}', NULL);
-INSERT INTO public.rb_steps VALUES (5, 1, 1, 1.75, NULL, true, '{"add": 1}', '{"add":1}', '{"count":1,"target":2}', NULL);
-INSERT INTO public.rb_steps VALUES (6, 0, 0, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":0,"target":3}', NULL);
-INSERT INTO public.rb_steps VALUES (6, 1, 1, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":1,"target":3}', NULL);
-INSERT INTO public.rb_steps VALUES (6, 2, 2, 1.75, NULL, true, '{"add": 1}', '{"add":1}', '{"count":2,"target":3}', NULL);
-INSERT INTO public.rb_steps VALUES (7, 0, 0, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":0,"target":4}', NULL);
-INSERT INTO public.rb_steps VALUES (7, 1, 1, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":1,"target":4}', NULL);
-INSERT INTO public.rb_steps VALUES (7, 2, 2, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":2,"target":4}', NULL);
-INSERT INTO public.rb_steps VALUES (7, 3, 3, 1.75, NULL, true, '{"add": 1}', '{"add":1}', '{"count":3,"target":4}', NULL);
+INSERT INTO public.rb_plans VALUES ('275f471a985b', '{"settings":{"mode":"turns","samples":1,"scenario":null,"difficulty":null,"max_steps":null,"workers":1,"timeout":null,"temperature":null,"top_p":null,"max_tokens":null,"seeds":"0-5"},"env_is_named":true,"policy_is_named":true,"fingerprint":"24ec0450dc687b29","env_fingerprint":"19da34382d8ac889","text":null,"directory":"/","output_dir":null}');
+INSERT INTO public.rb_runs VALUES ('8359a1e83ff7', 'odd', 'log', 'finished', '{"outcomes":{},"lower_is_better":[],"closed_tasks":null}', '{}', '{"packages":{"python":"3.11.7","rollbook":"0.1.0","mlflow":"3.19.0","numpy":"2.4.6","scipy":"1.17.1","vmecpp":"0.9.4","gymnasium":"1.4.0","openenv":"0.10.0","openai":"3.76.1","torch":"2.13.0+cpu","transformers":"5.27.1","peft":"0.22.0","trl":"1.20.0"}}', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '2026-12-27 10:20:16.084365+00', '2026-12-27 10:20:17.42036+00');
+INSERT INTO public.rb_runs VALUES ('548d8eba8ec5', 'sft', 'checkpoints', 'finished', '{"outcomes":{},"lower_is_better":[],"closed_tasks":null}', '{}', '{}', 'e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '2026-12-27 10:20:17.513423+00', '2026-12-27 10:20:17.513423+00');
+INSERT INTO public.rb_runs VALUES ('61359b7dd22c', 'sft', 'log', 'finished', '{"outcomes":{},"lower_is_better":[],"closed_tasks":null}', '{}', '{"packages":{"python":"3.11.7","rollbook":"0.1.0","mlflow":"3.19.0","numpy":"2.4.6","scipy":"1.17.1","vmecpp":"0.9.4","gymnasium":"1.4.0","openenv":"0.10.0","openai":"3.76.1","torch":"2.13.0+cpu","transformers":"5.27.1","peft":"0.22.0","trl":"1.20.0"}}', 'e', NULL, NULL, NULL, NULL, NULL, '548d8eba8ec5', 100, '2026-12-27 10:20:17.513423+00', '2026-12-27 10:20:18.154876+00');
+INSERT INTO public.rb_runs VALUES ('275f471a985b', 'half', 'evaluate', 'failed', '{"outcomes":{},"lower_is_better":[],"closed_tasks":null}', '{"seeds":"0-5","mode":"turns","samples":1,"workers":1,"timeout":600}', '{"packages":{"python":"3.11.7","rollbook":"0.1.0","mlflow":"3.19.0","numpy":"2.4.6","scipy":"1.17.1","vmecpp":"0.9.4","gymnasium":"1.4.0","openenv":"0.10.0","openai":"3.76.1","torch":"2.13.0+cpu","transformers":"5.27.1","peft":"0.22.0","trl":"1.20.0"}}', 'tests.toys:Counter', '1', 'tests.toys:add_one', 'the key has expired', NULL, NULL, NULL, NULL, '2026-12-27 10:20:18.435379+00', '2026-12-27 10:20:19.3473+00');
+INSERT INTO public.rb_steps VALUES (1, 0, NULL, 1.5, NULL, NULL, NULL, '{"add":1}', NULL, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_steps VALUES (4, 0, NULL, 1.5, NULL, NULL, NULL, '{"add":1}', NULL, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_steps VALUES (5, 0, 0, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":0,"target":2}', NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_steps VALUES (5, 1, 1, 1.75, NULL, true, '{"add": 1}', '{"add":1}', '{"count":1,"target":2}', NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_steps VALUES (6, 0, 0, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":0,"target":3}', NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_steps VALUES (6, 1, 1, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":1,"target":3}', NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_steps VALUES (6, 2, 2, 1.75, NULL, true, '{"add": 1}', '{"add":1}', '{"count":2,"target":3}', NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_steps VALUES (7, 0, 0, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":0,"target":4}', NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_steps VALUES (7, 1, 1, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":1,"target":4}', NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_steps VALUES (7, 2, 2, -0.25, NULL, false, '{"add": 1}', '{"add":1}', '{"count":2,"target":4}', NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_steps VALUES (7, 3, 3, 1.75, NULL, true, '{"add": 1}', '{"add":1}', '{"count":3,"target":4}', NULL, NULL, NULL, NULL);
 INSERT INTO public.rb_terms VALUES (1, 0, 0, 'a', 2, NULL);
 INSERT INTO public.rb_terms VALUES (1, 1, 0, 'b', -0.5, NULL);
 INSERT INTO public.rb_terms VALUES (4, 0, 0, 'a', 2, NULL);
@@ -454,20 +678,22 @@ INSERT INTO public.rb_terms VALUES (7, 1, 1, 'cost', -0.25, NULL);
 INSERT INTO public.rb_terms VALUES (7, 2, 2, 'cost', -0.25, NULL);
 INSERT INTO public.rb_terms VALUES (7, 3, 3, 'cost', -0.25, NULL);
 INSERT INTO public.rb_terms VALUES (7, 4, 3, 'reached', 2, NULL);
-INSERT INTO public.rb_turns VALUES (1, 0, '[[0,1]]', NULL, NULL, NULL, 1, 1, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
-INSERT INTO public.rb_turns VALUES (4, 0, '[[0,1]]', NULL, NULL, NULL, 1, 1, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
-INSERT INTO public.rb_turns VALUES (5, 0, '[[0,2]]', 89, 0, 0, 90, 10, NULL, NULL, NULL, true, 2.741100001912855e-05, NULL, NULL, NULL);
-INSERT INTO public.rb_turns VALUES (5, 1, '[[0,4]]', 145, 0, 0, 90, 10, NULL, NULL, NULL, true, 1.1686999982885027e-05, NULL, NULL, NULL);
-INSERT INTO public.rb_turns VALUES (6, 0, '[[0,2]]', 89, 0, 0, 90, 10, NULL, NULL, NULL, true, 2.6789999992615776e-05, NULL, NULL, NULL);
-INSERT INTO public.rb_turns VALUES (6, 1, '[[0,4]]', 145, 0, 0, 146, 10, NULL, NULL, NULL, true, 1.2007999998786545e-05, NULL, NULL, NULL);
-INSERT INTO public.rb_turns VALUES (6, 2, '[[0,6]]', 201, 0, 0, 90, 10, NULL, NULL, NULL, true, 8.91299998784234e-06, NULL, NULL, NULL);
-INSERT INTO public.rb_turns VALUES (7, 0, '[[0,2]]', 89, 0, 0, 90, 10, NULL, NULL, NULL, true, 2.441599997382582e-05, NULL, NULL, NULL);
-INSERT INTO public.rb_turns VALUES (7, 1, '[[0,4]]', 145, 0, 0, 146, 10, NULL, NULL, NULL, true, 1.0194999958912376e-05, NULL, NULL, NULL);
-INSERT INTO public.rb_turns VALUES (7, 2, '[[0,6]]', 201, 0, 0, 202, 10, NULL, NULL, NULL, true, 9.234000003743859e-06, NULL, NULL, NULL);
-INSERT INTO public.rb_turns VALUES (7, 3, '[[0,8]]', 257, 0, 0, 90, 10, NULL, NULL, NULL, true, 8.762999982536712e-06, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (1, 0, '[[0,1]]', NULL, NULL, NULL, 1, 1, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (4, 0, '[[0,1]]', NULL, NULL, NULL, 1, 1, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (5, 0, '[[0,2]]', 89, 0, 0, 90, 10, NULL, NULL, NULL, true, 3.790600021602586e-05, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (5, 1, '[[0,4]]', 145, 0, 0, 90, 10, NULL, NULL, NULL, true, 2.493700003469712e-05, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (6, 0, '[[0,2]]', 89, 0, 0, 90, 10, NULL, NULL, NULL, true, 3.8315999972837744e-05, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (6, 1, '[[0,4]]', 145, 0, 0, 90, 10, NULL, NULL, NULL, true, 2.222300008725142e-05, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (6, 2, '[[0,6]]', 201, 0, 0, 90, 10, NULL, NULL, NULL, true, 1.374100020257174e-05, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (7, 0, '[[0,2]]', 89, 0, 0, 90, 10, NULL, NULL, NULL, true, 4.446600041774218e-05, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (7, 1, '[[0,4]]', 145, 0, 0, 90, 10, NULL, NULL, NULL, true, 1.7815999854065012e-05, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (7, 2, '[[0,6]]', 201, 0, 0, 90, 10, NULL, NULL, NULL, true, 1.8087000171362888e-05, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO public.rb_turns VALUES (7, 3, '[[0,8]]', 257, 0, 0, 90, 10, NULL, NULL, NULL, true, 1.5343000086431857e-05, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
 INSERT INTO public.rb_version VALUES ('0003');
 SELECT pg_catalog.setval('public.rb_episodes_episode_id_seq', 7, true);
-SELECT pg_catalog.setval('public.rb_metrics_metric_id_seq', 85, true);
+SELECT pg_catalog.setval('public.rb_metrics_metric_id_seq', 89, true);
+ALTER TABLE ONLY public.rb_annotations
+    ADD CONSTRAINT rb_annotations_pkey PRIMARY KEY (episode_id, name, source, created_at);
 ALTER TABLE ONLY public.rb_details
     ADD CONSTRAINT rb_details_pkey PRIMARY KEY (episode_id);
 ALTER TABLE ONLY public.rb_episodes
@@ -480,21 +706,35 @@ ALTER TABLE ONLY public.rb_outcomes
     ADD CONSTRAINT rb_outcomes_pkey PRIMARY KEY (episode_id, "position");
 ALTER TABLE ONLY public.rb_plans
     ADD CONSTRAINT rb_plans_pkey PRIMARY KEY (run_id);
+ALTER TABLE ONLY public.rb_run_tags
+    ADD CONSTRAINT rb_run_tags_pkey PRIMARY KEY (run_id, key);
 ALTER TABLE ONLY public.rb_runs
     ADD CONSTRAINT rb_runs_pkey PRIMARY KEY (run_id);
 ALTER TABLE ONLY public.rb_steps
     ADD CONSTRAINT rb_steps_pkey PRIMARY KEY (episode_id, step);
 ALTER TABLE ONLY public.rb_terms
     ADD CONSTRAINT rb_terms_pkey PRIMARY KEY (episode_id, "position");
+ALTER TABLE ONLY public.rb_texts
+    ADD CONSTRAINT rb_texts_pkey PRIMARY KEY (hash);
+ALTER TABLE ONLY public.rb_tool_calls
+    ADD CONSTRAINT rb_tool_calls_pkey PRIMARY KEY (episode_id, "position");
 ALTER TABLE ONLY public.rb_turns
     ADD CONSTRAINT rb_turns_pkey PRIMARY KEY (episode_id, turn);
 ALTER TABLE ONLY public.rb_version
     ADD CONSTRAINT rb_version_pkc PRIMARY KEY (version_num);
+CREATE INDEX rb_details_by_prompt_text ON public.rb_details USING btree (prompt_text) WHERE (prompt_text IS NOT NULL);
+CREATE INDEX rb_details_by_system_text ON public.rb_details USING btree (system_text) WHERE (system_text IS NOT NULL);
 CREATE INDEX rb_episodes_by_run ON public.rb_episodes USING btree (run_id);
 CREATE UNIQUE INDEX rb_episodes_once ON public.rb_episodes USING btree (run_id, "position") WHERE (NOT superseded);
 CREATE INDEX rb_metrics_by_run ON public.rb_metrics USING btree (run_id, step);
+ALTER TABLE ONLY public.rb_annotations
+    ADD CONSTRAINT rb_annotations_episode_id_fkey FOREIGN KEY (episode_id) REFERENCES public.rb_episodes(episode_id) ON DELETE CASCADE;
 ALTER TABLE ONLY public.rb_details
     ADD CONSTRAINT rb_details_episode_id_fkey FOREIGN KEY (episode_id) REFERENCES public.rb_episodes(episode_id) ON DELETE CASCADE;
+ALTER TABLE ONLY public.rb_details
+    ADD CONSTRAINT rb_details_prompt_text_fkey FOREIGN KEY (prompt_text) REFERENCES public.rb_texts(hash);
+ALTER TABLE ONLY public.rb_details
+    ADD CONSTRAINT rb_details_system_text_fkey FOREIGN KEY (system_text) REFERENCES public.rb_texts(hash);
 ALTER TABLE ONLY public.rb_episodes
     ADD CONSTRAINT rb_episodes_run_id_fkey FOREIGN KEY (run_id) REFERENCES public.rb_runs(run_id) ON DELETE CASCADE;
 ALTER TABLE ONLY public.rb_leases
@@ -505,11 +745,15 @@ ALTER TABLE ONLY public.rb_outcomes
     ADD CONSTRAINT rb_outcomes_episode_id_fkey FOREIGN KEY (episode_id) REFERENCES public.rb_episodes(episode_id) ON DELETE CASCADE;
 ALTER TABLE ONLY public.rb_plans
     ADD CONSTRAINT rb_plans_run_id_fkey FOREIGN KEY (run_id) REFERENCES public.rb_runs(run_id) ON DELETE CASCADE;
+ALTER TABLE ONLY public.rb_run_tags
+    ADD CONSTRAINT rb_run_tags_run_id_fkey FOREIGN KEY (run_id) REFERENCES public.rb_runs(run_id) ON DELETE CASCADE;
 ALTER TABLE ONLY public.rb_runs
     ADD CONSTRAINT rb_runs_parent_run_id_fkey FOREIGN KEY (parent_run_id) REFERENCES public.rb_runs(run_id);
 ALTER TABLE ONLY public.rb_steps
     ADD CONSTRAINT rb_steps_episode_id_fkey FOREIGN KEY (episode_id) REFERENCES public.rb_episodes(episode_id) ON DELETE CASCADE;
 ALTER TABLE ONLY public.rb_terms
     ADD CONSTRAINT rb_terms_episode_id_fkey FOREIGN KEY (episode_id) REFERENCES public.rb_episodes(episode_id) ON DELETE CASCADE;
+ALTER TABLE ONLY public.rb_tool_calls
+    ADD CONSTRAINT rb_tool_calls_episode_id_fkey FOREIGN KEY (episode_id) REFERENCES public.rb_episodes(episode_id) ON DELETE CASCADE;
 ALTER TABLE ONLY public.rb_turns
     ADD CONSTRAINT rb_turns_episode_id_fkey FOREIGN KEY (episode_id) REFERENCES public.rb_episodes(episode_id) ON DELETE CASCADE;

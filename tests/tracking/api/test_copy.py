@@ -10,9 +10,10 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from sqlalchemy import select
 
-from rollbook import Episode, evaluate, start_run
+from rollbook import Episode, evaluate, query, start_run
 from rollbook.api.copy import copy_home
 from rollbook.errors import InputError, RollbookError
+from rollbook.records.run import now
 from rollbook.runs.writer import RunWriter
 from rollbook.settings import Home
 from rollbook.store import copying, runs, tables
@@ -23,6 +24,8 @@ from rollbook.store.selection import Selection
 from tests.conftest import ROOT
 from tests.toys import Counter, add_one, record
 from tests.tracking import strategies
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -78,7 +81,7 @@ def go_on(home, run, position, reward):
 
 def test_any_episodes_arrive_exactly(team, tmp_path_factory):
     @settings(max_examples=4, phases=[Phase.generate])
-    @given(st.lists(strategies.episodes, min_size=5, max_size=5))
+    @given(st.lists(strategies.episodes | strategies.long_episodes, min_size=5, max_size=5))
     def check(episodes):
         folder = tmp_path_factory.mktemp("home")
         record(episodes, folder.name, folder)
@@ -101,13 +104,41 @@ def test_every_row_joins_those_of_others_once_and_the_source_is_untouched(team, 
     done = copy(team)
     assert (len(done.copied), done.episode_count) == (3, 7)
     mine = contents(Home.locate())
-    assert [name for name, rows in mine.items() if not rows] == ["rb_leases"]
+    unused = {"rb_texts", "rb_leases", "rb_run_tags", "rb_annotations", "rb_tool_calls"}
+    assert {name for name, rows in mine.items() if not rows} == unused
     again = copy(team)
     assert (again.copied, len(again.unchanged), again.episode_count) == ([], 3, 0)
     assert (contents(team, "sft"), contents(team, "theirs")) == (mine, theirs)
     assert files == {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
     with joined(team):
         assert record([{"task": "next"}], "later").summary.count("episode_count") == 1
+
+
+def test_shared_texts_and_tool_calls_arrive_and_later_annotations_and_tags_follow(team):
+    system = {"role": "system", "content": "Rules. " * 100}
+    reply = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+    episodes = [{"task": task, "messages": [system, reply]} for task in "ab"]
+    with joined(team):
+        record(episodes[:1], "theirs")
+    run_id = record(episodes, "mine").run_id
+    copy(team)
+    with Store(Home.locate(), write=True) as store, store.writing() as connection:
+        mark = {"episode_id": 2, "name": "odd\0", "source": "person", "created_at": now()}
+        connection.execute(tables.annotations.insert(), mark | {"value": 1.0})
+        connection.execute(tables.run_tags.insert(), {"run_id": run_id, "key": "k", "value": "v"})
+    assert (len(copy(team).copied), len(copy(team).copied)) == (1, 0)
+    mine = contents(Home.locate())
+    assert contents(team, "mine") == mine
+    assert [len(mine[name]) for name in ("rb_tool_calls", "rb_annotations", "rb_run_tags")] == [
+        2,
+        1,
+        1,
+    ]
+    with joined(team):
+        assert query("SELECT count(*) AS n FROM rb_texts") == [{"n": 1}]
+        assert query("SELECT DISTINCT content FROM messages WHERE position = 0") == [
+            {"content": system["content"]}
+        ]
 
 
 def test_an_interrupted_copy_leaves_whole_runs_and_is_finished_by_the_next(team, monkeypatch):

@@ -1,6 +1,8 @@
 """A saved database of each schema. After adding a migration, save its pair with
 
 python -m tests.tracking.store.saved_stores
+
+The pair `0002-tools` holds `TOOL_EPISODES` as the Rollbook of that schema stored them.
 """
 
 import math
@@ -34,6 +36,45 @@ EPISODES = [
 ]
 
 
+def _calling(name, arguments):
+    call = {"id": "call_0", "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "content": None, "tool_calls": [call]}
+
+
+_CHAT = [
+    {"role": "user", "content": [{"type": "text", "text": "Where?"}, {"type": "image_url"}]},
+    _calling("find", '{"city": "Oslo"}'),
+    {"role": "tool", "tool_call_id": "call_0", "content": "cold \0"},
+    _calling("book", "{not json"),
+    {"role": "tool", "tool_call_id": "call_0", "content": "bad arguments", "is_error": True},
+]
+_RULES, _GO = {"role": "system", "content": "Count."}, {"role": "user", "content": "go"}
+_WINDOWS = [[_RULES, _GO], *([_RULES, {"role": "assistant", "content": n}, _GO] for n in "01")]
+TOOL_EPISODES = [
+    {
+        "task": "tools",
+        "turns": [
+            {"messages": _CHAT[:1], "completion": "", "finish_reason": "tool_calls"}
+            | {"input_tokens": 10, "output_tokens": 3},
+            {"messages": _CHAT[:3], "completion": "", "finish_reason": "length"}
+            | {"input_tokens": 20, "output_tokens": 4},
+        ],
+        "metadata": {"last_messages": _CHAT[3:]},
+    },
+    {
+        "task": "window",
+        "turns": [
+            {"messages": said, "prompt": rollbook.flat_prompt(said), "completion": str(number)}
+            | {"output_tokens": number or None}
+            for number, said in enumerate(_WINDOWS)
+        ],
+        "steps": [{"observation": "go"}] * 3,
+    },
+    {"task": "plain", "turns": [{"prompt": "2 + 2?", "completion": "<think>Easy.</think>4"}]},
+    {"task": "no turns"},
+]
+
+
 def _reset_until_3(env, seed, *_, reset=Counter.reset):
     if seed == 3:
         raise rollbook.InputError("the key has expired")
@@ -50,11 +91,11 @@ def fill(home):
         )
 
 
-def main():
+def save(name, fill):
     FOLDER.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as home, chdir("/"):
         fill(home)
-        shutil.copy(Path(home, "rollbook.db"), FOLDER / f"{schema.REVISION}.sqlite")
+        shutil.copy(Path(home, "rollbook.db"), FOLDER / f"{name}.sqlite")
         with running_postgres(programs.postgres_folder()) as server:
             url = os.environ["ROLLBOOK_DATABASE_URL"] = server.new_database()
             fill(home)
@@ -62,8 +103,8 @@ def main():
             lines = subprocess.check_output(command, text=True).split("\n")
     # Without comments, psql's own commands, and settings that another version may not know.
     kept = [line for line in lines if line and not line.startswith(("--", "\\", "SET "))]
-    (FOLDER / f"{schema.REVISION}.sql").write_text("\n".join(kept) + "\n")
+    (FOLDER / f"{name}.sql").write_text("\n".join(kept) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    save(schema.REVISION, fill)

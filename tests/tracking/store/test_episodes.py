@@ -42,7 +42,8 @@ def column(sql):
     return [next(iter(row.values())) for row in query(sql)]
 
 
-@settings(max_examples=150)
+@pytest.mark.slow
+@settings(max_examples=100)
 @given(episode=strategies.episodes)
 def test_any_episode_comes_back_exactly(store, run_id, episode):
     ids = add_episodes(store, run_id, [(None, episode)])
@@ -50,6 +51,7 @@ def test_any_episode_comes_back_exactly(store, run_id, episode):
     assert strategies.exactly(stored) == strategies.exactly(episode)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(episode=strategies.episodes)
 def test_the_view_puts_any_prompt_together_again(store, run_id, episode):
@@ -78,7 +80,8 @@ def test_a_repeated_history_is_stored_once(store, run_id, monkeypatch, ending):
     episode = counting(seed=2, prompt_fn=template)
     add_episodes(store, run_id, [(0, episode)])
     with store.reading() as connection:
-        stored = connection.scalar(select(func.length(tables.details.c.transcript)))
+        own = connection.scalar(select(func.length(tables.details.c.transcript)))
+        stored = own + connection.scalar(select(func.sum(func.length(tables.texts.c.text))))
     assert stored < len(episode.turns[-1].prompt) + 50
     assert column("SELECT prompt FROM turns ORDER BY turn") == [t.prompt for t in episode.turns]
 

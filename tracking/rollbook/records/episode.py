@@ -2,15 +2,30 @@
 
 import hashlib
 import json
+from collections.abc import Callable, Generator, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
+from rollbook.records.chat import CheckedMessages, HistoryCopier, conversation_fields
+from rollbook.records.conversation import given_messages
+from rollbook.records.message import Message as Message
+from rollbook.records.prompts import FEW_CHARACTERS, LazyPrompt
 from rollbook.records.values import plain, total
 
 MAX_INTEGER = 2**63 - 1
 TERM_TOLERANCE = 1e-4
 """How closely a step's terms must add up to its reward."""
+_MAPPINGS = (dict, Mapping)  # a dict is recognised much sooner by its own type
 _DERIVED = frozenset({"task", "status", "total_reward"})
 
 
@@ -27,7 +42,12 @@ Flag = Annotated[bool | None, _Plain]
 Number = Annotated[float | None, _Plain]
 Integer = Annotated[Annotated[int, Field(ge=-MAX_INTEGER, le=MAX_INTEGER)] | None, _Plain]
 Terms = Annotated[dict[str, float | None], _Plain]
-Message = dict[str, Any]
+Dictionaries = Annotated[list[dict[str, Any]], _Plain]
+
+
+def _is_unused(value: Any) -> bool:
+    """Newer fields are dumped only when used, so older episodes keep their lines and hashes."""
+    return value is None or value == []
 
 
 class Record(BaseModel):
@@ -59,6 +79,55 @@ class Turn(Record):
     """Seconds that the call took."""
     input_tokens: Integer = None
     output_tokens: Integer = None
+    tool_calls: Dictionaries = Field(default_factory=list, exclude_if=_is_unused)
+    """The tools that the reply called, in OpenAI's shape or Anthropic's."""
+    cost: Number = Field(default=None, exclude_if=_is_unused)
+    """What the call cost, in dollars."""
+
+    @field_validator("messages", mode="wrap")
+    @classmethod
+    def _share_messages(cls, value: Any, check: Callable[[Any], Any]) -> Any:
+        return value.messages if type(value) is CheckedMessages else check(value)
+
+    @field_validator("prompt", mode="wrap")
+    @classmethod
+    def _keep_lazy(cls, value: Any, check: Callable[[Any], Any]) -> Any:
+        return value if type(value) is LazyPrompt else check(value)
+
+    @field_serializer("prompt")
+    def _dump_prompt(self, _: Any) -> str | None:
+        return self.prompt
+
+    def __iter__(self) -> Generator[tuple[str, Any], None, None]:
+        yield from ((name, getattr(self, name)) for name in vars(self))
+
+
+class _PromptField:
+    """`Turn.prompt`, which gives a string even where the turn holds a `LazyPrompt`."""
+
+    def __get__(self, turn: Turn | None, _: type) -> str | None:
+        if turn is None:
+            raise AttributeError("prompt")  # as for any field, or a subclass takes it as a default
+        prompt: str | LazyPrompt | None = turn.__dict__["prompt"]
+        return str(prompt) if isinstance(prompt, LazyPrompt) else prompt
+
+    def __set__(self, turn: Turn, prompt: str | None) -> None:
+        turn.__dict__["prompt"] = prompt
+
+
+Turn.prompt = _PromptField()  # type: ignore[assignment]
+
+
+def held_prompt(turn: Turn) -> str | LazyPrompt | None:
+    """A turn's prompt, without putting it together."""
+    prompt: str | LazyPrompt | None = turn.__dict__["prompt"]
+    return prompt
+
+
+def turn_sharing(messages: list[Message], prompt: str | LazyPrompt | None, **fields: Any) -> Turn:
+    """A turn that shares its plain messages with other turns, where `Turn` would copy each."""
+    asked = {"messages": CheckedMessages(list(messages)), "prompt": prompt}
+    return Turn.model_validate(fields | asked)
 
 
 class Step(Record):
@@ -88,7 +157,11 @@ class Step(Record):
 
 
 class Episode(Record):
-    """One attempt at one task. Nearly every field is optional, and missing is never zero."""
+    """One attempt at one task. Nearly every field is optional, and missing is never zero.
+
+    In place of `turns` it takes `messages`, a whole conversation in OpenAI's chat shape, as
+    dictionaries or the client's own messages and responses. Each assistant message is a turn.
+    """
 
     task: Name = None
     """The problem faced, on which runs are paired. Unless given, it is named after the scenario,
@@ -130,6 +203,35 @@ class Episode(Record):
 
     turns: list[Turn] = Field(default_factory=list)
     steps: list[Step] = Field(default_factory=list)
+    last_messages: Dictionaries = Field(default_factory=list, exclude_if=_is_unused)
+    """The messages that no turn was given, such as the results of the last tool calls. They may
+    begin with the last reply, exactly as it was written."""
+
+    @property
+    def messages(self) -> list[Message]:
+        """The whole conversation, with each message once."""
+        return given_messages(self)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_conversation(cls, fields: Any) -> Any:
+        if not (isinstance(fields, _MAPPINGS) and "messages" in fields):
+            return fields
+        if fields.get("turns") or fields.get("last_messages"):
+            raise ValueError("an episode takes messages or turns: give only one of them")
+        rest = {name: value for name, value in fields.items() if name != "messages"}
+        return rest | conversation_fields(fields["messages"])
+
+    @field_validator("turns", mode="before")
+    @classmethod
+    def _copy_history_once(cls, turns: Any) -> Any:
+        if not isinstance(turns, list | tuple) or dict not in map(type, turns):
+            return turns
+        copier, sharing = HistoryCopier(), list(turns)
+        for index, turn in enumerate(turns):
+            if type(turn) is dict and type(messages := turn.get("messages")) is list:
+                sharing[index] = turn | {"messages": CheckedMessages(copier.copy(messages))}
+        return sharing if copier.are_all_dictionaries else turns
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
@@ -142,14 +244,34 @@ class Episode(Record):
         return self
 
     def given_fields(self) -> dict[str, Any]:
-        """As `model_dump`, without the task, status and rewards that were derived from the rest."""
+        """As `model_dump`, without the task, status and rewards that were derived from the rest.
+
+        The turns share their messages. In a long conversation a prompt may need `str`.
+        """
         derived: dict[str, Any] = dict.fromkeys(_DERIVED - self.model_fields_set, True)
         derived["steps"] = {
             index: {"reward"}
             for index, step in enumerate(self.steps if isinstance(self.steps, list) else ())
             if isinstance(step, Step) and "reward" not in step.model_fields_set
         }
-        return self.model_dump(exclude=derived, warnings=False)
+        turns = self.turns if isinstance(self.turns, list) else []
+        shared = {
+            index: turn
+            for index, turn in enumerate(turns)
+            if isinstance(turn, Turn) and isinstance(turn.messages, list)
+        }
+        derived["turns"] = {index: {"messages", "prompt"} for index in shared}
+        fields = self.model_dump(exclude=derived, warnings=False)
+        prompts = [held_prompt(turn) for turn in shared.values()]
+        is_long = sum(len(one) for one in prompts if isinstance(one, LazyPrompt)) > FEW_CHARACTERS
+        copier = HistoryCopier()
+        for (index, turn), held in zip(shared.items(), prompts, strict=True):
+            asked = {
+                "messages": copier.copy(turn.messages),
+                "prompt": held if is_long else turn.prompt,
+            }
+            fields["turns"][index] = asked | fields["turns"][index]
+        return fields
 
     def mark_derived(self) -> Self:
         """For an episode that was read back, where nothing says which fields were given: those
@@ -181,6 +303,7 @@ class Episode(Record):
         if self.seed is not None:
             return "/".join(filter(None, [self.scenario, self.difficulty, f"seed-{self.seed}"]))
         first_prompt = self.turns and (self.turns[0].messages or self.turns[0].prompt)
+        first_prompt = first_prompt or (self.last_messages and self.messages[:2])
         if not first_prompt:
             raise ValueError("an episode needs a task, a seed or a prompt to name its problem")
         digest = hashlib.sha256(json.dumps(first_prompt, sort_keys=True).encode())
@@ -190,7 +313,7 @@ class Episode(Record):
 _MISPLACED = {
     "reward": "use total_reward, or give each of its steps a reward",
     **dict.fromkeys(
-        ("messages", "prompt", "completion"),
+        ("prompt", "completion"),
         "put it in a turn, as in turns=[{'prompt': ..., 'completion': ...}]",
     ),
 }

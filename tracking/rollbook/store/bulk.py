@@ -3,7 +3,8 @@
 import sqlite3
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
+from itertools import compress
 from typing import Any, cast
 
 from sqlalchemy import Connection, Table
@@ -29,25 +30,46 @@ def new_episode_ids(connection: Connection, count: int) -> list[int]:
 
 
 def insert(connection: Connection, table: Table, columns: tuple[str, ...], rows: list[Row]) -> None:
-    statement = _insert_sql(table, columns, _mark(connection))
-    if connection.dialect.name == "sqlite":
-        _sqlite(connection).executemany(statement, rows)
-    elif rows:
-        connection.exec_driver_sql(statement, rows)
+    """Columns that are null in every row are left out: a null is the slowest value to bind."""
+    if not rows:
+        return
+    values = list(zip(*rows, strict=True))
+    is_used = [one[0] is not None or one.count(None) < len(rows) for one in values]
+    statement = _insert_sql(table, tuple(compress(columns, is_used)), _mark(connection))
+    _for_each(connection, statement, list(zip(*compress(values, is_used), strict=True)))
+
+
+def update(connection: Connection, table: Table, assignments: str, rows: list[Row]) -> None:
+    """Each row has a value for each `?` in the assignments, and then its `episode_id`."""
+    statement = f"UPDATE {table.name} SET {assignments} WHERE episode_id = ?"
+    _for_each(connection, statement.replace("?", _mark(connection)), rows)
 
 
 def rows_by_episode(
-    connection: Connection, table: Table, columns: Sequence[str], ids: Sequence[int]
+    connection: Connection,
+    table: Table,
+    columns: Sequence[str | None],
+    ids: Sequence[int],
+    condition: str = "TRUE",
 ) -> dict[int, list[Row]]:
+    """A column of None gives nulls."""
     query = (
         f"SELECT episode_id, {_quoted(columns)} FROM {table.name} "
-        f"WHERE episode_id IN ({', '.join([_mark(connection)] * len(ids))}) "
+        f"WHERE episode_id IN ({', '.join([_mark(connection)] * len(ids))}) AND {condition} "
         f"ORDER BY {_quoted(table.primary_key.columns.keys())}"
     )
     grouped = defaultdict(list)
-    for row in connection.exec_driver_sql(query, tuple(ids)).all():
-        grouped[row[0]].append(row[1:])
+    with connection.exec_driver_sql(query, tuple(ids)) as result:
+        for row in result.cursor.fetchall():
+            grouped[row[0]].append(row[1:])
     return grouped
+
+
+def _for_each(connection: Connection, statement: str, rows: list[Row]) -> None:
+    if connection.dialect.name == "sqlite":
+        _sqlite(connection).executemany(statement, rows)
+    else:
+        connection.exec_driver_sql(statement, rows)
 
 
 def _sqlite(connection: Connection) -> sqlite3.Connection:
@@ -55,7 +77,7 @@ def _sqlite(connection: Connection) -> sqlite3.Connection:
     return cast(sqlite3.Connection, connection.connection.dbapi_connection)
 
 
-@cache
+@lru_cache(maxsize=256)
 def _insert_sql(table: Table, columns: tuple[str, ...], mark: str) -> str:
     marks = ", ".join([mark] * len(columns))
     return f"INSERT INTO {table.name} ({_quoted(columns)}) VALUES ({marks})"
@@ -65,5 +87,5 @@ def _mark(connection: Connection) -> str:
     return "?" if connection.dialect.paramstyle == "qmark" else "%s"
 
 
-def _quoted(columns: Sequence[str]) -> str:
-    return ", ".join(f'"{name}"' for name in columns)
+def _quoted(columns: Sequence[str | None]) -> str:
+    return ", ".join(f'"{name}"' if name else "NULL" for name in columns)

@@ -2,6 +2,7 @@
 
 A run is copied in one transaction. Its episodes and metrics are only ever added to, and keep their
 order, so a copy that the source has since outgrown is recognised, and gets the rest.
+Annotations and tags can come later on either side, so the target gains those that it lacks.
 """
 
 import tempfile
@@ -19,14 +20,16 @@ from rollbook.settings import Home
 from rollbook.store import engines, leases, schema, tables
 from rollbook.store.database import Store
 from rollbook.store.encoding import AnyText, JsonText
-from rollbook.store.tables import episodes, metrics, runs
+from rollbook.store.shared_texts import TEXT_COLUMNS, add_texts, read_texts
+from rollbook.store.tables import annotations, details, episodes, metrics, run_tags, runs
 
 Outcome = Literal["copied", "unchanged", "diverged"]
 
 _AT_ONCE = 500
 _GROWING = (episodes, metrics)
 # A lease belongs to a process, and stays with the store that the process writes.
-_OTHERS = [t for t in tables.metadata.sorted_tables if t not in (runs, tables.leases, *_GROWING)]
+_APART = (runs, tables.leases, tables.texts, annotations, run_tags, *_GROWING)
+_OTHERS = [table for table in tables.metadata.sorted_tables if table not in _APART]
 _OF_EPISODES = [table for table in _OTHERS if "episode_id" in table.c]
 _OF_RUNS = [table for table in _OTHERS if table not in _OF_EPISODES]
 
@@ -70,7 +73,7 @@ def copy_run(
         held = {table: _count(there, table, run_id) for table in _GROWING}
         lacking = [_count(here, table, run_id) - held[table] for table in _GROWING]
         if not is_new and max(lacking) <= 0:
-            return "unchanged"
+            return "copied" if _add_later_facts(here, there, run_id) else "unchanged"
         writers = leases.read_leases(there, tables.leases.c.run_id == run_id)
         if min(lacking) < 0 or any(lease.is_alive() for lease in writers):
             return "diverged"
@@ -84,6 +87,7 @@ def copy_run(
         for table in _OF_RUNS:
             there.execute(table.delete().where(table.c.run_id == run_id))
             _write(there, table, table.c, here.execute(_in_order(table, run_id, table.c)))
+        _add_later_facts(here, there, run_id)
         _verify(here, there, run_id)
         return "copied"
 
@@ -97,12 +101,38 @@ def _add_episodes(
     for ids in here.scalars(rest).partitions(_AT_ONCE):
         fresh = there.scalars(select(next_id).select_from(func.generate_series(1, len(ids))))
         renumbered = dict(zip(ids, sorted(fresh), strict=True))
+        used = select(*details.c[TEXT_COLUMNS]).where(details.c.episode_id.in_(ids))
+        add_texts(
+            there, read_texts(here, {key for row in here.execute(used) for key in row if key})
+        )
         for table in (episodes, *_OF_EPISODES):
             key = table.c.episode_id
             columns = [key, *(column for column in table.c if column is not key)]
             rows = here.execute(select(*map(_as_stored, columns)).where(key.in_(ids)))
             _write(there, table, columns, ((renumbered[row[0]], *row[1:]) for row in rows))
         advance(len(ids))
+
+
+def _add_later_facts(here: Connection, there: Connection, run_id: str) -> bool:
+    """Add the annotations and tags that the target lacks, and say whether there were any."""
+    tags = here.execute(select(run_tags).where(run_tags.c.run_id == run_id)).mappings()
+    added = _add_missing(there, run_tags, [dict(row) for row in tags])
+    of_run = select(annotations).join(episodes).where(episodes.c.run_id == run_id)
+    if here.scalar(select(of_run.exists())):
+        ids = (
+            side.scalars(_in_order(episodes, run_id, episodes.primary_key)).all()
+            for side in (here, there)
+        )
+        renumbered = dict(zip(*ids, strict=False))
+        for rows in here.execute(of_run).mappings().partitions(_AT_ONCE):
+            moved = [{**row, "episode_id": renumbered[row["episode_id"]]} for row in rows]
+            added += _add_missing(there, annotations, moved)
+    return added > 0
+
+
+def _add_missing(there: Connection, table: Table, rows: list[dict[str, Any]]) -> int:
+    adding = insert(table).on_conflict_do_nothing().returning(*table.primary_key)
+    return len(there.execute(adding, rows).all()) if rows else 0
 
 
 def _begin_alike(here: Connection, there: Connection, table: Table, run_id: str) -> bool:

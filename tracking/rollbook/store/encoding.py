@@ -58,9 +58,11 @@ def _unescape_leaf(leaf: Any) -> Any:
 
 def split_number(value: float | None) -> tuple[float | None, str | None]:
     """A number as two columns: its value where finite, and its kind where it is not ordinary."""
+    if value is None:
+        return None, None
     if value is True or value is False:
         return float(value), "flag"
-    if value is None or math.isfinite(value):
+    if math.isfinite(value):
         return value, None
     return None, str(value)
 

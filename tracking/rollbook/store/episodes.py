@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from sqlalchemy import ColumnElement, and_, update
 
 from rollbook.records.episode import Episode
-from rollbook.store import bulk, tables
+from rollbook.store import bulk, schema, tables
 from rollbook.store.database import Store
+from rollbook.store.derived import TOOL_CALL_COLUMNS, Totals
 from rollbook.store.first_prompts import HASH_COLUMNS, prompt_hashes
-from rollbook.store.rows import COLUMNS, from_rows, to_rows
+from rollbook.store.rows import COLUMNS, from_rows, read_rows, shared_texts_of, to_rows
+from rollbook.store.shared_texts import add_texts
 
 _READ_AT_ONCE = 200
 _WRITTEN = {table: ("episode_id", *columns) for table, columns in COLUMNS.items()} | {
@@ -16,7 +18,10 @@ _WRITTEN = {table: ("episode_id", *columns) for table, columns in COLUMNS.items(
         *("episode_id", "run_id", "position", "superseded"),
         *HASH_COLUMNS,
         *COLUMNS[tables.episodes],
-    )
+        *Totals._fields,
+    ),
+    tables.details: ("episode_id", *COLUMNS[tables.details], "conversation"),
+    tables.tool_calls: ("episode_id", *TOOL_CALL_COLUMNS),
 }
 
 PLAN_ORDER = (tables.episodes.c.position, tables.episodes.c.episode_id)
@@ -34,14 +39,18 @@ def add_episodes(
     if not episodes:
         return []
     # Before the transaction, so that other writers wait only for the database's own work.
-    heads, *parts = zip(*(to_rows(episode) for _, episode in episodes), strict=True)
-    heads = tuple(
-        [(run_id, position, False, *prompt_hashes(episode), *head)]
-        for (position, episode), [head] in zip(episodes, heads, strict=True)
-    )
+    encoded = []
+    shared_texts: dict[str, str] = {}
+    for position, episode in episodes:
+        ([head], [details], *parts), derived, shared = to_rows(episode)
+        head = (run_id, position, False, *prompt_hashes(episode), *head, *derived.totals)
+        encoded.append(([head], [(*details, derived.conversation)], *parts, derived.tool_calls))
+        shared_texts |= shared
+    by_table = zip(_WRITTEN.items(), zip(*encoded, strict=True), strict=True)
     with store.writing() as connection:
+        add_texts(connection, shared_texts)
         ids = bulk.new_episode_ids(connection, len(episodes))
-        for (table, columns), by_episode in zip(_WRITTEN.items(), (heads, *parts), strict=True):
+        for (table, columns), by_episode in by_table:
             numbered = [
                 (episode_id, *row)
                 for episode_id, rows in zip(ids, by_episode, strict=True)
@@ -52,7 +61,7 @@ def add_episodes(
 
 
 def supersede_episodes(store: Store, episode_ids: Sequence[int]) -> None:
-    """Keep these episodes, but out of the views and of every figure."""
+    """Keep these episodes, but out of the views and of every metric."""
     chosen = tables.episodes.c.episode_id.in_(episode_ids)
     with store.writing() as connection:
         connection.execute(update(tables.episodes).where(chosen).values(superseded=True))
@@ -62,6 +71,8 @@ def load_episodes(store: Store, ids: Sequence[int]) -> Iterator[tuple[int, Episo
     for start in range(0, len(ids), _READ_AT_ONCE):
         chunk = ids[start : start + _READ_AT_ONCE]
         with store.reading() as connection:
-            found = [bulk.rows_by_episode(connection, *layout, chunk) for layout in COLUMNS.items()]
+            is_old = not schema.has_conversations(connection)
+            found = {table: read_rows(connection, table, chunk, is_old) for table in COLUMNS}
+            shared_texts = shared_texts_of(connection, found[tables.details])
         for episode_id in chunk:
-            yield episode_id, from_rows([rows[episode_id] for rows in found])
+            yield episode_id, from_rows([rows[episode_id] for rows in found.values()], shared_texts)

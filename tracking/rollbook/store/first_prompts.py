@@ -6,24 +6,22 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from sqlalchemy import ColumnElement, Connection, bindparam, func, literal, select
+from sqlalchemy import ColumnElement, Connection, func, literal
 
 from rollbook.records.episode import Episode, Message
+from rollbook.records.message import SYSTEM_ROLES
 from rollbook.store import schema
 from rollbook.store.arrays import Integers, Places
 from rollbook.store.database import Store
-from rollbook.store.encoding import load_json
+from rollbook.store.rows import open_transcript, read_rows, read_turn, shared_texts_of
 from rollbook.store.tables import details, episodes, turns
-from rollbook.store.transcript import TranscriptReader
 
 HASH_COLUMNS = ("prompt_hash", "system_hash")
 NO_PROMPT = 0
 """Both hashes of an episode that has no first prompt."""
 
-_FIRST_REVISION = "0003"
 _NOT_STORED = -1
 _READ_AT_ONCE = 500
-_SYSTEM_ROLES = ("system", "developer")
 
 
 class FirstPrompt(NamedTuple):
@@ -42,7 +40,7 @@ class FirstPrompt(NamedTuple):
         user: list[str] = []
         system: list[str] = []
         for message in messages:
-            part = system if message.get("role") in _SYSTEM_ROLES else user
+            part = system if message.get("role") in SYSTEM_ROLES else user
             part.append(_text(message.get("content")))
         return cls("\n\n".join(user), "\n\n".join(system), prompt)
 
@@ -76,7 +74,7 @@ def _hash(text: str) -> int:
 
 def stored_hashes(connection: Connection) -> list[ColumnElement[Any]]:
     """What to select for `HASH_COLUMNS`, also in an old store. Pass it on to `fill_hashes`."""
-    if (schema.stored_revision(connection) or "") < _FIRST_REVISION:
+    if not schema.has_conversations(connection):
         return [literal(_NOT_STORED).label(name) for name in HASH_COLUMNS]
     return [func.coalesce(episodes.c[name], _NOT_STORED) for name in HASH_COLUMNS]
 
@@ -98,19 +96,11 @@ def read_first_prompts(store: Store, ids: Sequence[int]) -> dict[int, FirstPromp
 
 
 def _read(connection: Connection, ids: Sequence[int]) -> Iterator[tuple[int, FirstPrompt]]:
-    query = (
-        select(
-            *details.c["episode_id", "transcript", "messages"],
-            *turns.c["messages", "prompt_shared", "prompt_start", "prompt_length"],
-        )
-        .join_from(details, turns, turns.c.episode_id == details.c.episode_id)
-        .where(turns.c.turn == 0, details.c.episode_id.in_(bindparam("ids", expanding=True)))
-    )
+    is_old = not schema.has_conversations(connection)
     for start in range(0, len(ids), _READ_AT_ONCE):
-        with connection.execute(query, {"ids": ids[start : start + _READ_AT_ONCE]}) as result:
-            rows = result.cursor.fetchall()
-        for episode_id, text, messages, *spans in rows:
-            # The first turn's messages are the first to be stored, and the rest need no decoding.
-            count = max((stop for _, stop in load_json(spans[0])), default=0)
-            reader = TranscriptReader(text, load_json(messages)[:count])
-            yield episode_id, FirstPrompt.of(*reader.turn_fields([*spans, None, 0, None, 0])[:2])
+        chunk = ids[start : start + _READ_AT_ONCE]
+        found = read_rows(connection, details, chunk, is_old)
+        shared_texts = shared_texts_of(connection, found)
+        for episode_id, [row] in read_rows(connection, turns, chunk, is_old, "turn = 0").items():
+            turn = read_turn(row, open_transcript(found[episode_id][0], shared_texts, 1))
+            yield episode_id, FirstPrompt.of(turn.messages, turn.prompt)

@@ -10,6 +10,7 @@ from rollbook.store.engines import lock_out_others
 REVISION = "0003"
 """The newest migration. Stated here so that opening a store need not import Alembic."""
 VERSION_TABLE = "rb_version"
+_CONVERSATIONS = "0003"
 
 
 def stored_revision(connection: Connection) -> str | None:
@@ -25,6 +26,11 @@ def stored_revision(connection: Connection) -> str | None:
     return revision
 
 
+def has_conversations(connection: Connection) -> bool:
+    """False in an old store that is open for reading, which lacks the newer columns and views."""
+    return (stored_revision(connection) or "") >= _CONVERSATIONS
+
+
 def upgrade(connection: Connection) -> None:
     """Migrate within the caller's write transaction, so that it happens whole or not at all."""
     lock_out_others(connection)
@@ -33,7 +39,10 @@ def upgrade(connection: Connection) -> None:
 
     from alembic import command, config
 
+    from rollbook.store.backfill import backfill_conversations
+
     settings = config.Config(attributes={"connection": connection})
     scripts = str(resources.files("rollbook.migrations"))
     settings.set_main_option("script_location", scripts.replace("%", "%%"))
     command.upgrade(settings, "head")
+    backfill_conversations(connection)

@@ -41,6 +41,12 @@ def _episode() -> Column[Any]:
     return Column("episode_id", Id, key, primary_key=True, autoincrement=False)
 
 
+def _shared_text(name: str) -> tuple[Column[Any], Index]:
+    is_set = text(f"{name} IS NOT NULL")
+    index = Index(f"rb_details_by_{name}", name, sqlite_where=is_set, postgresql_where=is_set)
+    return Column(name, Text, ForeignKey("rb_texts.hash")), index
+
+
 runs = Table(
     "rb_runs",
     metadata,
@@ -110,6 +116,15 @@ episodes = Table(
     # See first_prompts.py. Null for an episode that was stored before these columns existed.
     Column("prompt_hash", BigInteger),
     Column("system_hash", BigInteger),
+    # See `Totals` in derived.py.
+    Column("turn_count", Integer),
+    Column("tool_call_count", Integer),
+    Column("tool_error_count", Integer),
+    Column("input_tokens", BigInteger),
+    Column("output_tokens", BigInteger),
+    Column("cost", Double),
+    Column("finish_reason_count", Integer),
+    Column("length_cutoff_count", Integer),
     Index("rb_episodes_by_run", "run_id"),
     Index(
         "rb_episodes_once",
@@ -122,6 +137,14 @@ episodes = Table(
     sqlite_autoincrement=True,  # so that a deleted episode's id never names another
 )
 
+# See shared_texts.py.
+texts = Table(
+    "rb_texts",
+    metadata,
+    Column("hash", Text, primary_key=True),
+    Column("text", Text, nullable=False),
+)
+
 details = Table(
     "rb_details",
     metadata,
@@ -131,6 +154,11 @@ details = Table(
     Column("messages", JsonText, nullable=False),
     Column("truth", JsonText),
     Column("metadata", JsonText),
+    Column("last_messages", JsonText),
+    *_shared_text("system_text"),
+    *_shared_text("prompt_text"),
+    # See `Derived` in derived.py.
+    Column("conversation", JsonText),
 )
 
 turns = Table(
@@ -139,7 +167,8 @@ turns = Table(
     _episode(),
     Column("turn", Integer, primary_key=True),
     Column("messages", JsonText, nullable=False),
-    # A prompt is the transcript's first `prompt_shared` characters, then its own span.
+    # A prompt is the transcript's first `prompt_shared` characters, then the spans in
+    # `prompt_middle` if there are any, then its own span.
     Column("prompt_shared", Integer),
     *_span("prompt"),
     *_span("completion"),
@@ -149,6 +178,22 @@ turns = Table(
     *_number("latency_s"),
     Column("input_tokens", BigInteger),
     Column("output_tokens", BigInteger),
+    Column("prompt_middle", JsonText),
+    Column("tool_calls", JsonText),
+    *_number("cost"),
+    sqlite_with_rowid=False,
+)
+
+tool_calls = Table(
+    "rb_tool_calls",
+    metadata,
+    _episode(),
+    Column("position", Integer, primary_key=True),
+    Column("turn", Integer),
+    Column("name", AnyText),
+    *_span("arguments"),
+    *_span("result"),
+    Column("is_error", Boolean),
     sqlite_with_rowid=False,
 )
 
@@ -164,6 +209,9 @@ steps = Table(
     Column("done", Boolean),
     Column("observation", JsonText),
     Column("info", JsonText),
+    # The part of the observation that a message has too: see transcript.py.
+    *_span("observation"),
+    Column("observation_form", Integer),
 )
 
 terms = Table(
@@ -185,6 +233,28 @@ outcomes = Table(
     Column("name", AnyText, nullable=False),
     *_number("value"),
     sqlite_with_rowid=False,
+)
+
+# Only ever added to. The key names a row in any store, so copies can be merged.
+annotations = Table(
+    "rb_annotations",
+    metadata,
+    _episode(),
+    Column("name", AnyText, primary_key=True),
+    Column("source", AnyText, primary_key=True),
+    Column("created_at", UtcTime, primary_key=True),
+    *_number("value"),
+    Column("text", AnyText),
+    Column("explanation", AnyText),
+    Column("scorer", AnyText),
+)
+
+run_tags = Table(
+    "rb_run_tags",
+    metadata,
+    _run(primary_key=True),
+    Column("key", AnyText, primary_key=True),
+    Column("value", AnyText, nullable=False),
 )
 
 metrics = Table(

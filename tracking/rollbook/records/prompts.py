@@ -1,0 +1,107 @@
+"""Prompts that share their text.
+
+Each turn's prompt repeats the history, so as strings they grow with the square of the turns.
+A `LazyPrompt` is a few spans of one text, and is put together only when it is read.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from rollbook.ranges import Span, merge_spans, slice_spans
+from rollbook.records.message import Message, text_of
+
+FEW_CHARACTERS = 1_000_000
+"""An episode whose prompts come to less than this may as well hold them as strings."""
+
+_PROBE_LENGTHS = (512, 128, 32)
+
+
+class PromptText:
+    """The text that an episode's prompts are spans of. It only grows."""
+
+    def __init__(self, text: str = "", decode: Callable[[str], str] | None = None) -> None:
+        self._pieces, self._length = [text], len(text)
+        self.decode = decode
+
+    def append(self, piece: str) -> Span:
+        self._pieces.append(piece)
+        self._length += len(piece)
+        return self._length - len(piece), self._length
+
+    def read(self) -> str:
+        if len(self._pieces) > 1:
+            self._pieces = ["".join(self._pieces)]
+        return self._pieces[0]
+
+
+class LazyPrompt:
+    """Spans of a text, and then an ending of its own. `str` gives the prompt."""
+
+    __slots__ = ("ending", "source", "spans")
+
+    def __init__(self, source: PromptText, spans: Sequence[Span], ending: str = "") -> None:
+        self.source, self.spans, self.ending = source, spans, ending
+
+    def __str__(self) -> str:
+        text, decode = self.source.read(), self.source.decode
+        prompt = "".join([*(text[start:stop] for start, stop in self.spans), self.ending])
+        return decode(prompt) if decode else prompt
+
+    def __len__(self) -> int:
+        return sum(stop - start for start, stop in self.spans) + len(self.ending)
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str | LazyPrompt) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+
+class PromptLog:
+    """Takes one episode's prompts in order, and keeps only what each adds to the one before."""
+
+    def __init__(self) -> None:
+        self._text = PromptText()
+        self._previous, self._last = "", LazyPrompt(self._text, [])
+
+    def add(self, prompt: str, messages: Sequence[Message] = ()) -> LazyPrompt:
+        """`messages` are those that the prompt renders, if they are known."""
+        previous, last = self._previous, self._last
+        if prompt.startswith(previous):
+            repeats = [(0, len(previous))]
+        else:
+            # The newest message stays in one piece, so that the store can point to it.
+            newest = prompt.rfind(text_of(messages[-1].get("content"))) if messages else -1
+            repeats = list(_repeats(previous, prompt if newest < 0 else prompt[:newest]))
+        # Only what is repeated joins the text. A chat template's ending, such as `<think>`, would
+        # otherwise cut every later prompt into one more span.
+        used = max(repeats[-1][1] - (len(previous) - len(last.ending)), 0)
+        last.spans = merge_spans([*last.spans, self._text.append(last.ending[:used])])
+        last.ending = last.ending[used:]
+        spans = merge_spans(span for part in repeats for span in slice_spans(last.spans, *part))
+        ending = prompt[sum(stop - start for start, stop in repeats) :]
+        self._previous, self._last = prompt, LazyPrompt(self._text, spans, ending)
+        return self._last
+
+
+def _repeats(previous: str, prompt: str) -> Iterator[Span]:
+    """The spans of the previous prompt that this one begins with, as when a window slides."""
+    start = done = 0
+    while start >= 0:
+        length = _common_length(prompt[done:], previous, start)
+        yield start, start + length
+        after, done = start + length, done + length
+        probes = (prompt[done : done + n] for n in _PROBE_LENGTHS if done + n <= len(prompt))
+        start = next((at for probe in probes if (at := previous.find(probe, after)) >= 0), -1)
+
+
+def _common_length(piece: str, text: str, start: int) -> int:
+    """How much of the piece the text has at `start`. Bisection leaves the comparing to C."""
+    low, high = 0, len(piece) + 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        is_there = text.startswith(piece[low:middle], start + low)
+        low, high = (middle, high) if is_there else (low, middle)
+    return low

@@ -1,0 +1,46 @@
+"""Separating a model's `<think>` reasoning from its answer."""
+
+import re
+
+OPEN, CLOSE = "<think>", "</think>"
+
+# A tag within a JSON string is part of an action, so such strings are matched and skipped.
+_TAG = re.compile(r'(?P<tag></?think>)|[:\[,]\s*+"(?:[^"\\\n]++|\\.)*+"\s*+(?=[,\]}])')
+
+
+def split_reasoning(completion: str) -> tuple[str, str | None]:
+    """The text outside the `<think>` blocks, and the text inside them if there is any.
+
+    The blocks may nest, or lack either tag.
+    """
+    if "think>" not in completion:
+        return completion, None
+    tags = [match for match in _TAG.finditer(completion) if match["tag"]]
+    if not tags:
+        return completion, None
+    pieces: list[str] = []
+    outside: set[int] = set()
+    depth = position = 0
+    for tag in tags:
+        if tag[0] == OPEN:
+            if depth == 0:
+                outside.add(len(pieces))
+            depth += 1
+        elif depth:
+            depth -= 1
+        else:  # the chat template opened this block, in the prompt
+            outside.clear()
+        pieces.append(completion[position : tag.start()])
+        position = tag.end()
+    # The last closing tag ends the reasoning even if the model wrote `<think>` twice.
+    if tags[-1][0] == CLOSE:
+        outside.add(len(pieces))
+    pieces.append(completion[position:])
+    answer = "".join(pieces[index] for index in sorted(outside))
+    inside = (piece.strip() for index, piece in enumerate(pieces) if index not in outside)
+    return answer.lstrip(), "\n".join(filter(None, inside)) or None
+
+
+def strip_reasoning(completion: str) -> str:
+    """The text outside the `<think>` blocks, which may nest or lack either tag."""
+    return split_reasoning(completion)[0]
