@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-DEV := --editable ".[dev,fusion,openenv,postgres,ray,train]"
+DEV := --editable ".[dev,fusion,math,openenv,postgres,ray,train]"
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # The development install compiles nothing, since most of it is never imported. What is imported

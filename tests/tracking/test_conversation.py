@@ -163,7 +163,10 @@ def test_the_clients_own_objects_give_their_usage():
     call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     reply = {"role": "assistant", "content": None, "tool_calls": [call]}
     response = ChatCompletion(
-        id="r", created=0, model="m", object="chat.completion",
+        id="r",
+        created=0,
+        model="m",
+        object="chat.completion",
         choices=[{"index": 0, "finish_reason": "tool_calls", "message": reply}],
         usage={"prompt_tokens": 7, "completion_tokens": 2, "total_tokens": 9, "cost": 0.5},
     )

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 from hypothesis import given, settings
+from rollbook.runs.checks import checked_episode
 from sqlalchemy import select
 
 from rollbook import Episode, flat_prompt, query
@@ -14,7 +15,6 @@ from rollbook.records.conversation import conversation, tool_uses
 from rollbook.records.episode import turn_sharing
 from rollbook.records.prompts import PromptLog
 from rollbook.records.run import Run
-from rollbook.runs.checks import checked_episode
 from rollbook.store import tables
 from rollbook.store.deletion import delete_run
 from rollbook.store.encoding import dump_json, unescape
