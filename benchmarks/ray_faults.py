@@ -22,8 +22,8 @@ from typing import Any
 import psutil
 
 from benchmarks.common import ROLLBOOK, hardware, neutral_environment
-from rollbook.api.look import show_run
 from rollbook.api.query import query
+from rollbook.api.runs import show_run
 from rollbook.errors import InputError
 from tests.ray_cluster import running_cluster
 

@@ -8,18 +8,16 @@ import click
 from . import (
     audit,
     compare,
-    copy,
-    delete,
     demo,
     evidence,
     export,
     imports,
-    look,
+    maintenance,
+    publish,
     rollouts,
+    runs,
     sql,
-    sync,
     train,
-    ui,
 )
 from .group import RollbookGroup
 from .options import home_option
@@ -38,9 +36,9 @@ def main(home: str | None) -> None:
 for _command in (
     *(rollouts.evaluate, rollouts.prompt, rollouts.replay, rollouts.monitor),
     *(rollouts.resume, train.train),
-    *(look.runs, look.show, sql.sql, ui.ui),
+    *(runs.runs, runs.show, sql.sql, publish.ui),
     *(compare.compare, audit.audit, evidence.evidence),
-    *(imports.import_, export.export, sync.sync, copy.copy, delete.delete),
+    *(imports.import_, export.export, publish.sync, maintenance.copy, maintenance.delete),
     demo.demo,
 ):
     main.add_command(_command)

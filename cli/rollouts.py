@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .env_options import env_option, max_steps_option, mode_option, task_options
-from .look import EPISODES_LISTED, echo_episodes
 from .options import (
     PATH,
     combine,
@@ -21,6 +20,7 @@ from .options import (
     run_argument,
     tell,
 )
+from .runs import EPISODES_LISTED, echo_episodes
 
 if TYPE_CHECKING:
     from rollbook.runs.results import RunResult

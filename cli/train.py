@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from .env_options import env_option, max_steps_option, mode_option, task_options
-from .look import runs_json
 from .options import PATH, complete_run, echo_json, home_option, json_option, mlflow_option
+from .runs import runs_json
 
 
 def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def train(as_json: bool, **options: Any) -> None:
     with redirect_stdout(sys.stderr):  # TRL and a user's environment may print
         result = train(**options)
 
-    from rollbook.api.look import list_checkpoints
+    from rollbook.api.runs import list_checkpoints
     from rollbook.reports.terminal import runs_table
 
     checkpoints = list_checkpoints(result)

@@ -10,8 +10,8 @@ import click
 from rollbook.cli import main
 
 from rollbook.api.copy import Copied
-from rollbook.api.look import show_run
 from rollbook.api.query import open_query
+from rollbook.api.runs import show_run
 from rollbook.store.query import VIEWS
 from tests.conftest import ROOT, call_cli, pytest_configure
 from tests.sample_home import add_checkpoints, played

@@ -14,7 +14,7 @@ import pytest
 from rollbook import evaluate, query
 from rollbook.api.copy import copy_home
 from rollbook.api.delete import delete_run
-from rollbook.api.look import show_run
+from rollbook.api.runs import show_run
 from rollbook.api.sync import sync
 from rollbook.errors import RollbookError
 from rollbook.store.query import VIEWS

@@ -10,7 +10,7 @@ import rollbook
 from benchmarks.speed import stores
 from benchmarks.speed.cost import median, of_call
 from benchmarks.speed.table import Line, Target, require, scaled
-from rollbook.api.look import show_run
+from rollbook.api.runs import show_run
 from rollbook.settings import Home
 
 RUNS, ROUNDS = 20, 5

@@ -14,7 +14,7 @@ from sqlalchemy import select
 
 from rollbook import Episode, InputError, RollbookError, query
 from rollbook.api.evaluate import resume
-from rollbook.api.look import list_runs, show_run
+from rollbook.api.runs import list_runs, show_run
 from rollbook.store import schema, tables
 from rollbook.store.database import Store
 from rollbook.store.query import FIRST_VIEWS, VIEWS

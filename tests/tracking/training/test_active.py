@@ -5,7 +5,7 @@ import random
 import pytest
 
 import rollbook
-from rollbook.api.look import list_checkpoints, show_run
+from rollbook.api.runs import list_checkpoints, show_run
 from tests.toys import Counter, add_one
 
 

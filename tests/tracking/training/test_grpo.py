@@ -20,7 +20,7 @@ import transformers
 from mlflow import MlflowClient
 
 import rollbook
-from rollbook.api.look import show_run
+from rollbook.api.runs import show_run
 from rollbook.api.sync import sync
 from rollbook.publish.local import database_uri
 from rollbook.training.trl import internals

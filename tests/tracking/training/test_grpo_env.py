@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rollbook
-from rollbook.api.look import show_run
+from rollbook.api.runs import show_run
 from rollbook.training.trl.generation import TurnSampler
 from tests.toys import Counter
 from tests.tracking.rollout.test_global_random import Dice, slow

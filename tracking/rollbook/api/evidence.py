@@ -10,8 +10,7 @@ from rollbook.analysis.training import Training
 from rollbook.errors import InputError, RollbookError
 from rollbook.records.run import CHECKPOINTS, TRAINING, Run
 from rollbook.reports.evidence import words
-from rollbook.reports.evidence.claim import claim_folder
-from rollbook.reports.evidence.folder import REPORT, Written, write_folder
+from rollbook.reports.evidence.folder import REPORT, Written, claim_folder, write_folder
 from rollbook.reports.evidence.metrics import before_after_metrics
 from rollbook.runs.results import RunResult, locate_runs
 from rollbook.settings import StrPath

@@ -9,7 +9,7 @@ from rollbook.analysis.summary import Summary
 from rollbook.errors import RollbookError
 from rollbook.formats.rollout_files import file_name, write_rollout_file
 from rollbook.records.run import TRAINING, Metric, Run
-from rollbook.reports.evidence.repeats import repeated_step
+from rollbook.reports.terminal import repeated_step
 from rollbook.store import runs
 from rollbook.store.database import Store
 from rollbook.store.deletion import CHECKPOINT_PREFIX

@@ -14,8 +14,7 @@ from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.publish.publisher import Publisher, PublishError
 from rollbook.publish.sync import sync
 from rollbook.records.run import Run
-from rollbook.reports.evidence.claim import claim_folder
-from rollbook.reports.evidence.folder import Parts, Written, write_folder
+from rollbook.reports.evidence.folder import Parts, Written, claim_folder, write_folder
 from rollbook.settings import Home
 from rollbook.store import runs
 from rollbook.store.database import Store

@@ -41,7 +41,7 @@ def train(
     os.environ.update(
         mlflow_environment(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
     )
-    from rollbook.api.look import show_run
+    from rollbook.api.runs import show_run
     from rollbook.training.trl.job import GrpoJob
 
     job = GrpoJob(settings, folder, place, mlflow)

@@ -1,4 +1,4 @@
-"""Reading the store. Nothing here writes, creates a home or loads MLflow."""
+"""Listing runs, and showing one. Nothing here writes, creates a home or loads MLflow."""
 
 from rollbook.records.episode import Episode
 from rollbook.records.run import Run

@@ -35,7 +35,7 @@ def _progress(progress: "Progress | None") -> dict[str, Any]:
 @home_option
 def runs(limit: int | None, as_json: bool, home: str | None) -> None:
     """List the runs, newest first."""
-    from rollbook.api.look import list_runs
+    from rollbook.api.runs import list_runs
     from rollbook.reports.terminal import runs_text
     from rollbook.runs.results import list_progress
 
@@ -62,7 +62,7 @@ def runs(limit: int | None, as_json: bool, home: str | None) -> None:
 @home_option
 def show(run: str, episode_id: int | None, as_json: bool, home: str | None) -> None:
     """Show a run's summary, or one of its episodes."""
-    from rollbook.api.look import list_checkpoints, show_episode, show_run
+    from rollbook.api.runs import list_checkpoints, show_episode, show_run
     from rollbook.reports.terminal import runs_table
     from rollbook.reports.transcript import transcript
     from rollbook.runs.results import list_progress

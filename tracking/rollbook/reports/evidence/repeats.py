@@ -1,1 +1,0 @@
-from rollbook.reports.terminal import repeated_step as repeated_step
