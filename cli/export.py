@@ -11,7 +11,7 @@ from .options import home_option, output_option, run_argument, tell
 
 _HELP = """Export the episodes of a run and of its checkpoints.
 
-To import them again later, use jsonl.
+To import them again later, use jsonl, or chat if the episodes are long conversations.
 
 \b
 """ + "\n".join(f"{name:<11}{form.description}" for name, form in EXPORT_FORMATS.items())

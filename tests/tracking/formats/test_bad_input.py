@@ -47,7 +47,7 @@ EXPORTED = {
 def test_a_torn_last_line_is_reported_and_the_rest_is_imported(torn):
     read = Read(write("file", GOOD + torn))
     assert len(read.episodes) == 2
-    assert re.fullmatch(r"file, line 3 .* is torn.*", read.warnings[0])
+    assert re.fullmatch(r"file, line 3 .* last line is incomplete.*", read.warnings[0])
 
 
 def test_a_torn_last_row_of_a_log():
@@ -108,7 +108,7 @@ def test_a_refused_file_does_not_keep_the_others_out():
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"format": 2}, "upgrade Rollbook"),
+        ({"format": 3}, "upgrade Rollbook"),
         ({"run": EXPORTED["run"]["run"] | {"run_id": "../x"}}, "id"),
     ],
 )

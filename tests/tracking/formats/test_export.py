@@ -108,6 +108,18 @@ def test_the_mean_of_a_column_is_the_summarys_metric(home, name, read):
         assert table[column].mean() == pytest.approx(figures[figure]), column
 
 
+@pytest.mark.parametrize(("name", "read"), [("t.csv", pd.read_csv), ("t.parquet", pd.read_parquet)])
+def test_a_table_shows_a_prompt_of_parts_and_the_last_tool_calls(name, read):
+    parts = [{"type": "text", "text": "Where?"}, {"type": "image_url", "image_url": {"url": "x"}}]
+    calls = [{"function": {"name": "find", "arguments": {"city": n}}} for n in (1, 2)]
+    turn = {"messages": [{"role": "user", "content": parts}], "tool_calls": calls}
+    record([{"task": "t", "turns": [turn | {"completion": text}]} for text in ("", "Looking.")])
+    export_run("run", name)
+    table, called = read(name), 'find({"city":1})\nfind({"city":2})'
+    assert list(table["prompt"]) == ["User:\nWhere?\n[image]\n\nAssistant:"] * 2
+    assert list(table["completion"]) == [called, f"Looking.\n{called}"]
+
+
 @pytest.mark.parametrize("text", ["=1+1", "+A1", "-A1", "@SUM(A1)", " =1", "\t1", "\r=1", "\n=1"])
 def test_no_text_in_a_csv_is_a_formula(text):
     turn = {"prompt": text, "completion": text}
@@ -140,7 +152,7 @@ def test_a_refused_export_leaves_the_file_as_it_was():
     assert Path("kept.csv").read_text() == "mine"
 
 
-@pytest.mark.parametrize("form", ["jsonl", "collector", "csv", "parquet"])
+@pytest.mark.parametrize("form", ["jsonl", "chat", "collector", "csv", "parquet"])
 def test_a_run_is_never_in_memory_whole(form, monkeypatch):
     monkeypatch.setattr("rollbook.store.episodes._READ_AT_ONCE", 5)
     monkeypatch.setattr("rollbook.files.query_output._ROW_GROUP_TEXT", 500_000)

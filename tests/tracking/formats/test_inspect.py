@@ -52,12 +52,19 @@ def test_a_solvers_own_calls_are_turns_and_a_graders_and_a_critics_are_not(has_o
 
 def test_tool_calls_are_kept_in_openais_shape_also_the_last():
     episode = by_task(agents_log())["tools"]
-    messages = episode.turns[-1].messages + episode.metadata["inspect"]["last_messages"]
+    messages = episode.turns[-1].messages + episode.last_messages
     assert [one["role"] for one in messages] == ["user", *["assistant", "tool"] * 2]
     assert [one["tool_calls"][0]["function"] for one in messages[1::2]] == [
         {"name": "add", "arguments": json.dumps({"a": a, "b": 2})} for a in (1, 3)
     ]
     assert [one["content"] for one in messages[2::2]] == ["3", "5"]
+    assert [turn.tool_calls for turn in episode.turns] == [m["tool_calls"] for m in messages[1::2]]
+
+
+def test_a_calls_cost_is_kept_and_an_unpriced_one_has_none():
+    events = [answered("a", {"total_cost": 0.25}), answered("b", {"output_tokens": 1})]
+    episode = by_task(small_log({"id": 1, "events": events}))["1"]
+    assert [turn.cost for turn in episode.turns] == [0.25, None]
 
 
 def test_the_earliest_log_format_with_a_score_in_the_middle_and_a_failed_call():
@@ -81,7 +88,7 @@ def test_an_output_that_is_in_no_message_and_a_message_that_no_call_made():
         )
     )
     assert [[turn.completion for turn in one.turns] for one in episodes.values()] == [["4"]] * 2
-    assert episodes["edited"].metadata["inspect"]["last_messages"] == [edited]
+    assert episodes["edited"].last_messages == [edited]
 
 
 @pytest.mark.parametrize(("total", "expected"), [(105, 100), (165, 160), (None, 160)])

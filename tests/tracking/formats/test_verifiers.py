@@ -52,7 +52,8 @@ def test_tool_calls_are_kept_in_openais_shape_also_the_last(call):
     result = {"role": "tool", "tool_call_id": "c", "content": "done"}
     episode = read_one(ROW | {"completion": [calling, result] * 2})
     expected = [calling | {"tool_calls": [OPENAI_CALL]}, result]
-    assert episode.turns[1].messages[-2:] == episode.metadata["last_messages"] == expected
+    assert episode.turns[1].messages[-2:] == episode.last_messages == expected
+    assert [turn.tool_calls for turn in episode.turns] == [[OPENAI_CALL]] * 2
 
 
 @pytest.mark.parametrize(
@@ -125,8 +126,14 @@ def test_the_end_of_every_branch_of_a_trace_is_kept():
         {"parent": 2, "sampled": True, "message": {"role": "assistant", "content": "4"}},
     ]
     episode = read_one(LINE | {"traces": [TRACE | {"nodes": nodes}]})
-    assert episode.metadata["last_messages"] == [calling | {"tool_calls": [OPENAI_CALL]}]
+    assert episode.last_messages == [calling | {"tool_calls": [OPENAI_CALL]}]
     assert episode.metadata["calls"] == TRACE["calls"]
+
+
+def test_a_traces_calls_have_their_cost():
+    nodes = [{"message": {"role": "user"}}, {"parent": 0, "sampled": True, "message": {}}]
+    trace = TRACE | {"nodes": nodes, "calls": [{"node": 1, "usage": {"cost": 0.5}}]}
+    assert read_one(LINE | {"traces": [trace]}).turns[0].cost == 0.5
 
 
 def test_a_user_who_outlived_the_policy_is_no_success_and_mixed_agents_are_named():

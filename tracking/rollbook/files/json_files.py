@@ -13,13 +13,13 @@ from typing import IO, Any
 
 from rollbook.files.text import (
     BOM,
-    MAX_LINE,
     MAX_RECORD,
     DamagedError,
     open_text,
     read_lines,
     too_large,
 )
+from rollbook.files.text import MAX_LINE as MAX_LINE
 from rollbook.files.text import Placed as Placed
 from rollbook.files.text import TornError as TornError
 

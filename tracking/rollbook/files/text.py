@@ -13,14 +13,16 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any, cast
 
+import psutil
+
 from rollbook.errors import InputError, first_line, writing_to
 
 BOM = "\ufeff"
 COMPRESSION_SUFFIXES = (".gz", ".xz", ".zst", ".bz2")
-MAX_LINE = 2**30
-"""Characters in one line of JSON Lines, which can hold a very long episode."""
 MAX_RECORD = 64 * 2**20
-"""Characters in any other record: a table's row, an archive's entry, or indented JSON."""
+"""Characters in one record: a table's row, an archive's entry, or indented JSON."""
+MAX_LINE = max(MAX_RECORD, psutil.virtual_memory().total // 8)
+"""Characters in one line of JSON Lines. Importing one takes several times its size in memory."""
 MAX_RATIO, RATIO_APPLIES_FROM = 500, 128 * 2**20
 """A file may not decompress to over this many times its size and also over this many bytes."""
 

@@ -10,8 +10,8 @@ from typing import Any
 from rollbook.files.archives import is_archive
 from rollbook.files.parquet import is_parquet
 from rollbook.files.text import DamagedError, open_text
-from rollbook.formats.shared.conversations import new_messages
-from rollbook.records.episode import Episode
+from rollbook.formats.shared.packing import MANY_TURNS, pack
+from rollbook.records.episode import Episode, Message
 
 _CHUNK = 2**20
 
@@ -26,11 +26,16 @@ def short_id(*parts: Any) -> str:
 
 def episode_content(episode: Episode) -> bytes:
     """An episode without its repeated prompts, whose size is quadratic in the turns."""
+    if len(episode.turns) > MANY_TURNS:
+        return canonical(pack(episode))
     turns, previous = [], ""
-    for turn, messages in zip(episode.turns, new_messages(episode.turns), strict=True):
+    before: list[Message] = []
+    for turn in episode.turns:
+        is_continued = turn.messages[: len(before)] == before
+        messages = turn.messages[len(before) if is_continued else 0 :]
         prompt = turn.prompt and turn.prompt.removeprefix(previous)
         turns.append(turn.model_copy(update={"messages": messages, "prompt": prompt}))
-        previous = turn.prompt or ""
+        before, previous = turn.messages, turn.prompt or ""
     return canonical(episode.model_copy(update={"turns": turns}).model_dump(exclude_defaults=True))
 
 

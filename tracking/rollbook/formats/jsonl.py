@@ -1,8 +1,9 @@
 """Rollbook's own JSON Lines: one episode per line. A run's first line also describes the run."""
 
 import json
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -11,10 +12,12 @@ from pydantic import TypeAdapter
 from pydantic_core import PydanticSerializationError
 
 from rollbook.errors import InputError
+from rollbook.files import json_files
 from rollbook.files.json_files import read_records
 from rollbook.files.text import Placed
 from rollbook.formats import collector
-from rollbook.formats.shared.conversations import exchange
+from rollbook.formats.shared import packing
+from rollbook.formats.shared.conversations import chat_line_fields, exchange
 from rollbook.formats.shared.export import Export
 from rollbook.formats.shared.source import IMPORTED, Draft, Parts, Preview, Source
 from rollbook.formats.shared.values import (
@@ -29,13 +32,18 @@ from rollbook.formats.shared.values import (
 from rollbook.records.episode import Episode, Integer, Step, Turn
 from rollbook.records.run import Metric, Run
 from rollbook.store.runs import read_metrics
+from rollbook.text import plural
 
 _VERSION = 1
+CHAT_VERSION = 2
+"""That of `--format chat`, which a release that would lose its turns therefore refuses."""
 _FIELDS, _TURN_FIELDS, _STEP_FIELDS = (set(r.model_fields) for r in (Episode, Turn, Step))
 _PROBLEM_KEYS = {"task", "seed", "turns", "prompt"}
 _RESULT_KEYS = {"total_reward", "reward", "steps", "terms", "success", "score", "outcomes", "error"}
 _METRICS = TypeAdapter(list[tuple[str, float | None, Integer]])
 _SAFE_NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
+
+log = logging.getLogger("rollbook")
 
 
 def detect(preview: Preview) -> bool:
@@ -78,7 +86,9 @@ def note_environment(draft: Draft, made: Episode) -> None:
 
 
 def episode(record: dict[str, Any]) -> Episode:
-    if collector.is_record(record):
+    if packing.is_packed(record):
+        record = packing.unpack(record)
+    elif collector.is_record(record):
         return collector.episode(record)
     fields, unknown = only(record, _FIELDS), without(record, _FIELDS)
     fields["task"] = identifier(fields.get("task"))
@@ -90,9 +100,22 @@ def episode(record: dict[str, Any]) -> Episode:
     if "reward" in unknown and "total_reward" not in fields:
         fields["total_reward"] = unknown.pop("reward")
     if "prompt" in unknown and not turns:
-        fields["turns"], rest = exchange(unknown.pop("prompt"), unknown.pop("completion", None))
-        unknown |= rest
-    return Episode.model_validate(fields | {"metadata": unknown | object_at(record, "metadata")})
+        fields |= exchange(unknown.pop("prompt"), unknown.pop("completion", None))
+    made = Episode.model_validate(fields | {"metadata": unknown | object_at(record, "metadata")})
+    if "messages" in record and not turns and record.get("completion") is None:
+        with suppress(ValueError):  # then they are not a conversation, and only metadata
+            return _with_conversation(made, record)
+    return made
+
+
+def _with_conversation(made: Episode, record: dict[str, Any]) -> Episode:
+    """The messages stay in the metadata too, where the first release put them."""
+    chat = Episode(task=made.task, **chat_line_fields(record))
+    if not chat.turns and made.turns:
+        return made
+    metadata = only(record, ["prompt"]) | made.metadata
+    changes = only(vars(chat), ("task", "turns", "last_messages"))
+    return made.model_copy(update=changes | {"metadata": metadata})
 
 
 def _step(step: dict[str, Any]) -> dict[str, Any]:
@@ -106,19 +129,25 @@ def _has_header(record: Any) -> bool:
     return isinstance(header, dict) and "format" in header
 
 
+def version(record: dict[str, Any]) -> Any:
+    return record["run"]["format"] if _has_header(record) else None
+
+
 def _split_headers(records: Iterator[Placed]) -> Iterator[Placed]:
     """Make each run's header a separate record, so that it survives an invalid first episode."""
     for place, record in records:
-        if _has_header(record) and len(record) > 1:
+        if _has_header(record):
             yield place, {"run": record.pop("run")}
+            if record in ({}, {"messages": []}):  # a run without episodes
+                continue
         yield place, record
 
 
 def _read_header(header: dict[str, Any], path: Path) -> Draft:
-    if integer(header["format"], "format") != _VERSION:
+    if integer(header["format"], "format") not in (_VERSION, CHAT_VERSION):
         raise InputError(
-            f"{path} has format version {header['format']!r:.20}, but this Rollbook reads version "
-            f"{_VERSION}: upgrade Rollbook"
+            f"{path} has format version {header['format']!r:.20}, but this Rollbook reads up to "
+            f"version {CHAT_VERSION}: upgrade Rollbook"
         )
     record = object_at(header, "run")
     run = Run.model_validate(record | {"run_id": record["run_id"], "mlflow_run_id": None})
@@ -132,32 +161,75 @@ def _read_header(header: dict[str, Any], path: Path) -> Draft:
 
 
 def write(export: Export, output: IO[bytes]) -> None:
+    too_long = 0
+
+    def line(episode: Episode) -> Iterator[bytes]:
+        nonlocal too_long
+        size = 0
+        for piece in _pieces(episode):
+            size += len(piece)
+            yield piece
+        too_long += size > json_files.MAX_LINE
+
+    write_runs(export, output, line, _VERSION)
+    if too_long:
+        log.warning(
+            "This export has %s over %s MB, the longest that 'rollbook import' can read on this "
+            "machine, because every turn repeats its history. Use --format chat, which has each "
+            "message once",
+            plural(too_long, "line"),
+            f"{json_files.MAX_LINE // 2**20:,}",
+        )
+
+
+def write_runs(
+    export: Export, output: IO[bytes], line: Callable[[Episode], Iterable[bytes]], version: int
+) -> None:
+    """Write each episode's `line`, which comes in pieces. A run's first also has its header."""
     for run in export.runs:
-        episodes = (one for _, one in export.episodes(run))
-        first = next(episodes, None)
-        output.write(_line({"run": _header(export, run)} | (first.model_dump() if first else {})))
-        for one in episodes:
-            output.write(episode_line(one))
+        header = _dump({"run": _header(export, run, version)})[:-1]
+        for _, one in export.episodes(run):
+            for piece in line(one):
+                output.write(header + b"," + piece[1:] if header else piece)
+                header = b""
+        if header:
+            output.write(header + (b"}\n" if version == _VERSION else b',"messages":[]}\n'))
 
 
 def episode_line(episode: Episode) -> bytes:
+    return _json(episode) + b"\n"
+
+
+def _pieces(episode: Episode) -> Iterator[bytes]:
+    """An episode's line. A long one comes a turn at a time, since it may not fit in memory."""
+    if len(episode.turns) <= packing.MANY_TURNS:
+        yield episode_line(episode)
+        return
+    after_turns = {"steps", "last_messages"}
+    yield _json(episode, _FIELDS - after_turns - {"turns"})[:-1] + b',"turns":['
+    for index, turn in enumerate(episode.turns):
+        yield b"," * bool(index) + _json(turn)
+    yield b"]," + _json(episode, after_turns)[1:] + b"\n"
+
+
+def _json(record: Episode | Turn, include: set[str] | None = None) -> bytes:
     # Pydantic is twice as fast, but rejects a lone surrogate, or replaces it if it is in a key.
     with suppress(PydanticSerializationError):
-        text = episode.model_dump_json(ensure_ascii=True)
+        text = record.model_dump_json(include=include, ensure_ascii=True)
         if "\\ufffd" not in text:
-            return text.encode() + b"\n"
-    return _line(episode.model_dump())
+            return text.encode()
+    return _dump(record.model_dump(include=include))
 
 
-def _header(export: Export, run: Run) -> dict[str, Any]:
+def _header(export: Export, run: Run, version: int) -> dict[str, Any]:
     # JSON mode is for the times only, since it would turn a NaN in the params into null.
     times = run.model_dump(mode="json", include={"created_at", "finished_at"})
     return {
-        "format": _VERSION,
+        "format": version,
         "run": run.model_dump(exclude={"mlflow_run_id"}) | times,
         "metrics": [m for m in read_metrics(export.store, run.run_id) if m.step is not None],
     }
 
 
-def _line(record: dict[str, Any]) -> bytes:
-    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+def _dump(record: dict[str, Any]) -> bytes:
+    return json.dumps(record, separators=(",", ":")).encode()

@@ -7,7 +7,9 @@ from typing import IO, Any
 from rollbook.files.query_output import write_rows, write_typed_parquet
 from rollbook.formats.shared.export import Export
 from rollbook.formats.shared.values import without
-from rollbook.records.episode import Episode
+from rollbook.records.episode import Episode, Turn
+from rollbook.records.message import normalize, read_tool_call
+from rollbook.rollout.policies.base import flat_prompt
 from rollbook.store.families import outcome_names, term_names
 
 _IDENTITY = {
@@ -64,8 +66,8 @@ def _cells(episode: Episode, metrics: dict[str, type]) -> dict[str, Any]:
     cells: dict[str, Any] = dict(episode) | {
         "group_id": episode.group,
         "step_count": len(episode.steps),
-        "prompt": episode.turns[0].prompt if episode.turns else None,
-        "completion": episode.turns[-1].completion if episode.turns else None,
+        "prompt": _prompt(episode.turns[0]) if episode.turns else None,
+        "completion": _completion(episode.turns[-1]) if episode.turns else None,
     }
     # If a nonzero reward has no terms at all, each term is unknown rather than zero.
     has_terms = episode.terms or any(step.terms for step in episode.steps)
@@ -80,3 +82,16 @@ def _cells(episode: Episode, metrics: dict[str, type]) -> dict[str, Any]:
         is_counted = value is not None and episode.status != "error" and math.isfinite(value)
         cells[column] = kind(value) if is_counted else None
     return cells
+
+
+def _prompt(turn: Turn) -> str | None:
+    if turn.prompt is not None or not turn.messages:
+        return turn.prompt
+    messages = (one for message in turn.messages for one in normalize(message))
+    return flat_prompt([{"role": one.role, "content": one.text} for one in messages])
+
+
+def _completion(turn: Turn) -> str | None:
+    """The last turn's text, and then a line for each of its tool calls."""
+    calls = [f"{call.name}({call.arguments_text})" for call in map(read_tool_call, turn.tool_calls)]
+    return "\n".join(filter(None, [turn.completion, *calls])) or turn.completion

@@ -141,12 +141,13 @@ def _episodes(paths: Sequence[Path], source: Source, draft: Draft) -> Iterator[E
             for name, value in rewards.items()
             if value is not None and not math.isnan(value)
         }
-        turns, rest = exchange(_decoded(row["prompt"]), _decoded(row["completion"]))
+        conversation = exchange(_decoded(row["prompt"]), _decoded(row["completion"]))
         if row.get("reward") is None:
             summed.update(names)
+        metadata = without(row, {*_COLUMNS, *names, "reward"})
         if any(weight != 1 for weight in scale.values()):
-            rest["unweighted_rewards"] = rewards
-        has_images = has_images or _has_image(turns)
+            metadata["unweighted_rewards"] = rewards
+        has_images = has_images or _has_image(conversation["turns"])
         # The rollouts of a group are adjacent rows.
         groups[step] += previous != (step, row["prompt"])
         previous = step, row["prompt"]
@@ -156,8 +157,8 @@ def _episodes(paths: Sequence[Path], source: Source, draft: Draft) -> Iterator[E
             split=TRAIN_SPLIT,
             total_reward=row.get("reward"),  # older versions give the total
             terms=terms,
-            turns=turns,
-            metadata=without(row, {*_COLUMNS, *names, "reward"}) | rest,
+            metadata=metadata,
+            **conversation,
         )
 
     for path in sorted(paths, key=lambda path: (len(path.name), path.name)):

@@ -130,15 +130,16 @@ def _result_episode(record: dict[str, Any], state_columns: list[str], by_prompt:
         and number_or_none(value) is not None
         and not name.endswith("_ms")
     }
-    turns, rest = conversations.exchange(record.get("prompt"), record["completion"])
+    conversation = conversations.exchange(record.get("prompt"), record["completion"])
+    turns, rest = conversation["turns"], {}
     if record["reward"] is None:  # the weights are unknown, so the terms cannot be summed
-        rest, terms = rest | {"metrics": terms}, {}
+        rest, terms = {"metrics": terms}, {}
     error = record.get("error")
     if isinstance(error, dict):
         error = error.get("error_chain_repr") or error.get("error") or error
     is_truncated = flag(record.get("is_truncated"), "is_truncated")
     if len(turns) == 1:  # the file has only totals, which cannot be split among turns
-        turns = [_with_totals(turns[0], record, is_truncated)]
+        turns[0] = _with_totals(turns[0], record, is_truncated)
     stop = record.get("stop_condition")
     # A single-turn environment ends every episode at its limit of one turn.
     is_truncated = is_truncated or (stop in _STOPS and (stop != _MAX_TURNS or len(turns) > 1))
@@ -149,7 +150,7 @@ def _result_episode(record: dict[str, Any], state_columns: list[str], by_prompt:
         error=str(error) if error else None,
         total_reward=record["reward"],
         terms=terms,
-        turns=turns,
+        **conversation,
         metadata=without(record, {*_RESULT_KEYS, *terms})
         | rest
         | ({"example_id": _id(record)} if by_prompt else {}),
@@ -159,7 +160,7 @@ def _result_episode(record: dict[str, Any], state_columns: list[str], by_prompt:
 def _with_totals(turn: Turn, record: dict[str, Any], is_truncated: bool | None) -> Turn:
     usage = object_at(record, "token_usage")
     fields: dict[str, Any] = {
-        k: integer(usage.get(k), k) for k in ("input_tokens", "output_tokens")
+        key: integer(usage[key], key) for key in ("input_tokens", "output_tokens") if key in usage
     }
     if is_truncated and record.get("stop_condition") != "prompt_too_long":
         fields["finish_reason"] = "length"
@@ -215,7 +216,7 @@ def _trace_episode(line: dict[str, Any], trace: dict[str, Any]) -> Episode:
     calls = {integer(call.get("node"), "node"): call for call in objects_at(trace, "calls")}
     answers = [index for index, node in enumerate(nodes) if flag(node.get("sampled"), "sampled")]
     messages = [conversations.as_message(node["message"]) for node in nodes]
-    turns = [_turn(nodes, messages, index, calls.get(index, {})) for index in answers]
+    model_calls = [_model_call(nodes, messages, index, calls.get(index, {})) for index in answers]
     return Episode(
         task=identifier(_task_name(task)),
         train_step=work.get("step"),
@@ -225,13 +226,12 @@ def _trace_episode(line: dict[str, Any], trace: dict[str, Any]) -> Episode:
         error=None if is_ok else reason,
         terms={name: _weighted(reward) for name, reward in object_at(trace, "rewards").items()},
         outcomes=object_at(trace, "metrics"),
-        turns=turns,
+        **conversations.episode_fields(model_calls, messages),
         metadata=without(line, _TRACE_KEYS)
         | without(trace, _TRACE_KEYS)
         | {"task": task, "rewards": trace.get("rewards"), "calls": trace.get("calls")}
         | {"agent": object_at(trace, "agent").get("name")}
-        | {"episode": only(line, ("id", "env", "ok", "is_timeout", "errors"))}
-        | conversations.remaining_messages(messages, turns, [messages[index] for index in answers]),
+        | {"episode": only(line, ("id", "env", "ok", "is_timeout", "errors"))},
     )
 
 
@@ -258,9 +258,9 @@ def _weighted(reward: Any) -> float | None:
     return None if score is None or weight is None else score * weight
 
 
-def _turn(
+def _model_call(
     nodes: list[dict[str, Any]], messages: list[Message], index: int, call: dict[str, Any]
-) -> Turn:
+) -> conversations.ModelCall:
     history, at = [], index
     while (parent := integer(nodes[at].get("parent"), "parent")) is not None:
         if not 0 <= parent < at:
@@ -272,11 +272,11 @@ def _turn(
     fresh, cached = (
         integer(usage.get(key), key) for key in ("prompt_tokens", "cached_input_tokens")
     )
-    return conversations.make_turn(
-        history[::-1],
-        messages[index],
-        finish_reason=call.get("finish_reason"),
-        latency_s=end - start if start and end else None,
-        input_tokens=None if fresh is None else fresh + (cached or 0),
-        output_tokens=usage.get("completion_tokens"),
-    )
+    fields = {
+        "finish_reason": call.get("finish_reason"),
+        "latency_s": end - start if start and end else None,
+        "input_tokens": None if fresh is None else fresh + (cached or 0),
+        "output_tokens": usage.get("completion_tokens"),
+        "cost": usage.get("cost"),
+    }
+    return conversations.ModelCall(history[::-1], messages[index], fields)

@@ -13,7 +13,7 @@ from rollbook.files import archives, parquet
 from rollbook.files.json_files import read_records
 from rollbook.files.tables import find_table
 from rollbook.files.text import DamagedError, check_gzip, open_text, uncompressed_name
-from rollbook.formats import CSV_LOG, EVIDENCE, FORMATS, TRL, Format, evidence_folder, trl
+from rollbook.formats import CHAT, CSV_LOG, EVIDENCE, FORMATS, TRL, Format, evidence_folder, trl
 from rollbook.formats.shared.source import Preview, Source
 
 # Within a folder only these are opened, and not weights, images or code.
@@ -155,16 +155,21 @@ def _match_table(columns: set[str]) -> Format | None:
 def _match_json(source: Source) -> Format:
     if form := _match(Preview(document=source.document.members)):
         return form
-    damage = None
+    damage = form = None
     try:
         for _, record in islice(read_records(source.path), _RECORDS_TRIED):
-            if isinstance(record, dict) and (form := _match(Preview(record=record))):
+            form = (isinstance(record, dict) and _match(Preview(record=record))) or form
+            if form and form is not CHAT:  # other formats can have `messages` too
                 return form
             damage = damage or (record if isinstance(record, DamagedError) else None)
     except DamagedError as error:
         damage = damage or error
+    if form:
+        return form
     if damage:
         raise damage
     if "target_spec" in source.document.members:
         raise _UnknownFormatError("it is a prompt, and contains no episodes")
-    raise _UnknownFormatError("an episode needs a task or a seed, and a reward or steps")
+    raise _UnknownFormatError(
+        "an episode needs messages, or else a task or a seed and a reward or steps"
+    )

@@ -10,10 +10,10 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from rollbook.formats.hashing import canonical
-from rollbook.formats.shared.conversations import new_messages, parse_json, text_of
-from rollbook.formats.shared.values import only, without
+from rollbook.formats.shared.values import only, parse_json
 from rollbook.importing.staging import FORMAT, SOURCE_HASH, Staged
 from rollbook.records.episode import Episode, Turn
+from rollbook.records.history import History
 from rollbook.records.run import Metric, Run
 from rollbook.records.values import total
 from rollbook.redaction import MASK
@@ -31,6 +31,9 @@ _COPIED = {
 _DERIVED = {"task", "sample", "status", "total_reward", "success", "score", "terms", "outcomes"}
 # The readers of these formats derive the fields above, and may do so differently than they did.
 _TOOLS = ("inspect", "trl", "verifiers")
+# An earlier import has the same conversation, wherever it keeps the last calls and results.
+_COMPARED = Episode.model_fields.keys() - {"metadata", "error", "turns", _LAST_MESSAGES}
+_COMPARED_IN_TURNS = Turn.model_fields.keys() - {"messages", "prompt", "tool_calls"}
 _TEXT_KEYS = {"content", "text", "completion", "prompt"}
 
 
@@ -170,13 +173,11 @@ def _agree(stored: Any, read: Any) -> bool:
 
 def _differences(stored: Episode, read: Episode) -> Iterator[str]:
     """The fields that affect results and differ between the two episodes."""
-    yield from _unequal(
-        [stored], [read], Episode.model_fields.keys() - {"metadata", "error", "turns"}
-    )
+    yield from _unequal([stored], [read], _COMPARED)
     if len(stored.turns) != len(read.turns):
         yield "turns"
     else:
-        yield from _unequal(stored.turns, read.turns, Turn.model_fields.keys() - {"messages"})
+        yield from _unequal(stored.turns, read.turns, _COMPARED_IN_TURNS)
 
 
 def _unequal(stored: Iterable[Any], read: Iterable[Any], fields: set[str]) -> Iterator[str]:
@@ -189,10 +190,11 @@ def _unequal(stored: Iterable[Any], read: Iterable[Any], fields: set[str]) -> It
 def _linear(episode: Episode) -> dict[str, Any]:
     """The episode as a dictionary, without the history that each turn repeats."""
     turns = [
-        turn.model_dump(exclude={"messages"}) | {"messages": messages}
-        for turn, messages in zip(episode.turns, new_messages(episode.turns), strict=True)
+        turn.model_dump(exclude={"messages", "prompt"} if turn.messages else None)
+        for turn in episode.turns
     ]
-    return episode.model_dump(exclude={"turns"}) | {"turns": turns}
+    sent = History(episode.turns).messages
+    return episode.model_dump(exclude={"turns"}) | {"turns": [*turns, *sent]}
 
 
 def _copied(episode: Episode, form: str) -> Iterator[tuple[str, Any]]:
@@ -202,12 +204,11 @@ def _copied(episode: Episode, form: str) -> Iterator[tuple[str, Any]]:
     if episode.total_reward != total(episode.terms.values()) or form not in ("inspect", "trl"):
         copied["total_reward"] = episode.total_reward
     yield from _values(copied)
-    turns = [without(turn, ["prompt"] if turn["messages"] else []) for turn in fields["turns"]]
-    rest = [episode.metadata, episode.metadata.get("inspect")]
-    conversation = [turns, [one.get(_LAST_MESSAGES) for one in rest if isinstance(one, dict)]]
+    holders = [episode.metadata, episode.metadata.get("inspect")]
+    last = [one.get(_LAST_MESSAGES) for one in holders if isinstance(one, dict)]
     yield from (
         (key, one)
-        for key, one in _values(conversation)
+        for key, one in _values([fields["turns"], last])
         if key in ("text", "arguments", "latency_s")
     )
 
@@ -216,13 +217,23 @@ def _values(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """Every value in a record, with its nearest key. The shape of a tool call is ignored."""
     if key == "tool_calls":
         value = parse_json(value)
+    if key == "content" and (text := _first_release_text(value)):
+        yield "text", text
     if key == "arguments":
         yield key, canonical(parse_json(value))
     elif isinstance(value, dict):
         for name, item in value.items():
             yield from _values(item, name)
     elif isinstance(value, list):
-        for item in [*value, text_of(value)] if key == "content" else value:
+        for item in value:
             yield from _values(item, key)
     elif value not in (None, "") and not (isinstance(value, float) and math.isnan(value)):
         yield "text" if key in _TEXT_KEYS else key, value
+
+
+def _first_release_text(content: Any) -> str:
+    """The completion that the first release made of a reply's content."""
+    if not isinstance(content, list):
+        return "" if content is None else str(content)
+    texts = (part.get("text") for part in content if isinstance(part, dict))
+    return "\n".join(text for text in texts if isinstance(text, str))

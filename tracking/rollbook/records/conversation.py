@@ -56,17 +56,16 @@ def conversation(episode: "Episode") -> list[Entry]:
 
 def given_messages(episode: "Episode") -> list[Message]:
     """The same conversation as dictionaries: exactly as given, or else in OpenAI's shape."""
-    messages = []
-    for place in places(episode):
-        turn, message, is_reply = place
-        if is_reply and turn is not None:
-            messages.append(message or _as_message(episode.turns[turn]))
-        elif message is not None:
-            messages.append(message)
-        else:
-            added = entries_at(episode, place)
-            messages += [{"role": USER, "content": entry.message.text} for entry in added]
-    return messages
+    return [message for place in places(episode) for message in given_messages_at(episode, place)]
+
+
+def given_messages_at(episode: "Episode", place: Place) -> list[Message]:
+    turn, message, is_reply = place
+    if is_reply and turn is not None:
+        return [message or _as_message(episode.turns[turn])]
+    if message is not None:
+        return [message]
+    return [{"role": USER, "content": entry.message.text} for entry in entries_at(episode, place)]
 
 
 def tool_uses(entries: Iterable[Entry]) -> list[ToolUse]:

@@ -121,7 +121,8 @@ def separate_reasoning(message: Message) -> str | None:
     for key in ("reasoning_content", "reasoning"):
         if (text := message.get(key)) and isinstance(text, str):
             return text
-    parts = _parts(message.get("thinking_blocks"), _REASONING_PARTS)
+    blocks = message.get("thinking_blocks")
+    parts = [one for one in blocks if isinstance(one, dict)] if isinstance(blocks, list) else []
     thoughts = map(_thought, parts or _parts(message.get("content"), _REASONING_PARTS))
     return "\n".join(text for text in thoughts if text and isinstance(text, str)) or None
 
@@ -147,7 +148,7 @@ def read_tool_call(call: dict[str, Any]) -> ToolCall:
 
 def _part_text(part: Any) -> str:
     if not (kind := _type(part)):
-        return text_of(part)
+        return text_of(part.get("text", part) if isinstance(part, dict) else part)
     if kind in _CALL_PARTS or kind in _REASONING_PARTS:
         return ""
     if kind in _RESULT_PARTS:

@@ -131,7 +131,8 @@ def _episode(sample: dict[str, Any], headline: str | None, model: Any) -> Episod
         given = {headline or "score": sample["score"]}
     kept = without(sample, _NOT_METADATA) | only(sample, ("metadata", "target"))
     kept = with_attachments(kept, sample)
-    turns, rest = read_turns(sample, model)
+    conversation = read_turns(sample, model)
+    turns = conversation["turns"]
     grades = dict(scores.grades(given))
     outcomes = {name: scores.value(grade) for name, grade in grades.items()}
     chosen = [n for n in grades if headline in (None, n) or n.startswith(f"{headline}/")][:1]
@@ -149,6 +150,6 @@ def _episode(sample: dict[str, Any], headline: str | None, model: Any) -> Episod
         success=scores.success(grade),
         score=score,
         outcomes=outcomes,
-        turns=turns,
-        metadata=object_at(kept, "metadata") | {"inspect": without(kept, _NOT_METADATA) | rest},
+        **conversation,
+        metadata=object_at(kept, "metadata") | {"inspect": without(kept, _NOT_METADATA)},
     )

@@ -10,7 +10,8 @@ from typing import Any
 
 from rollbook.formats.shared import conversations
 from rollbook.formats.shared.values import integer, object_at, objects_at, only
-from rollbook.records.episode import Message, Turn
+from rollbook.records.episode import Message
+from rollbook.records.message import ASSISTANT, role_of
 from rollbook.records.values import replace_leaves
 
 _ATTACHMENT = "attachment://"
@@ -30,8 +31,8 @@ def with_attachments(value: Any, sample: dict[str, Any]) -> Any:
     return replace_leaves(value, attached) if attachments else value
 
 
-def read_turns(sample: dict[str, Any], model: Any) -> tuple[list[Turn], dict[str, Any]]:
-    """The calls of `model`, and metadata for the messages that they leave out."""
+def read_turns(sample: dict[str, Any], model: Any) -> dict[str, Any]:
+    """The episode's `turns`, which are the calls of `model`, and its `last_messages`."""
     seen: dict[str, Message] = {}
 
     def shared(items: list[dict[str, Any]]) -> list[Message]:
@@ -54,17 +55,15 @@ def read_turns(sample: dict[str, Any], model: Any) -> tuple[list[Turn], dict[str
         output = object_at(sample, "output")
         last = reply(output) if objects_at(output, "choices") else None
         for index, message in enumerate(messages):
-            if conversations.is_assistant(message) and message.get("source") != "input":
+            if role_of(message) == ASSISTANT and message.get("source") != "input":
                 calls.append((messages[:index], message, output if message is last else {}))
         if last and not calls:
             calls.append((messages, last, output))
 
-    turns = [
-        conversations.make_turn(sent, answer, **_turn_fields(output))
-        for sent, answer, output in calls
-    ]
-    answers = [answer for _, answer, _ in calls]
-    return turns, conversations.remaining_messages([*messages, *answers], turns, answers)
+    return conversations.episode_fields(
+        [conversations.ModelCall(sent, said, _turn_fields(output)) for sent, said, output in calls],
+        [*messages, *(said for _, said, _ in calls)],
+    )
 
 
 def _identity(message: Message) -> str:
@@ -106,6 +105,7 @@ def _turn_fields(output: dict[str, Any]) -> dict[str, Any]:
         "latency_s": output.get("time"),
         "input_tokens": _input_tokens(usage),
         "output_tokens": usage.get("output_tokens"),
+        "cost": usage.get("total_cost"),
     }
 
 

@@ -1,16 +1,26 @@
-"""Converting lists of chat messages to turns."""
+"""Turns from the messages in another tool's file. `records.message` reads each message."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-from rollbook.formats.shared.values import as_object, without
-from rollbook.records.episode import Message, Turn
-from rollbook.rollout.policies.base import flat_prompt
+from rollbook.formats.shared.values import as_object, only, parse_json, without
+from rollbook.ranges import Span, merge_spans
+from rollbook.records.chat import conversation_fields, reply_fields
+from rollbook.records.episode import Message, turn_sharing
+from rollbook.records.message import ASSISTANT, USER, role_of, text_of, tool_calls_of
+from rollbook.records.prompts import FEW_CHARACTERS, LazyPrompt, PromptText
 
-# Each turn's prompt repeats the history, so their total size is quadratic in the turns.
-_MAX_FLAT_PROMPT = 100_000
+# A reply with no other keys is held completely by its turn.
 _PLAIN_KEYS = {"role", "content", "reasoning_content", "id", "source", "model"}
+_CALL_KEYS = ("usage", "finish_reason", "stop_reason", "cost")
+
+
+class ModelCall(NamedTuple):
+    messages: list[Message]
+    reply: Message
+    fields: dict[str, Any]
+    """What the file says of the turn outside its reply."""
 
 
 def as_messages(value: Any, role: str) -> list[Message]:
@@ -24,108 +34,80 @@ def as_messages(value: Any, role: str) -> list[Message]:
 def as_message(value: Any) -> Message:
     """A message as the file has it, but with its tool calls in OpenAI's shape."""
     message = as_object(value, "each message")
-    if isinstance(calls := message.get("tool_calls"), list):
-        return message | {"tool_calls": [_tool_call(call) for call in calls]}
+    if message.get("tool_calls") and isinstance(message["tool_calls"], list):
+        return message | {"tool_calls": list(map(_in_openai_shape, tool_calls_of(message)))}
     return message
 
 
-def _tool_call(call: Any) -> Any:
+def _in_openai_shape(call: dict[str, Any]) -> dict[str, Any]:
     """Inspect names the tool in `function` and verifiers in `name`. Anything else is kept as is."""
-    fields = parse_json(call)  # verifiers' results hold each call as JSON text
-    if not isinstance(fields, dict):
-        return call
-    name, arguments = fields.get("function", fields.get("name")), fields.get("arguments", {})
+    name, arguments = call.get("function", call.get("name")), call.get("arguments", {})
     if not isinstance(name, str):
-        return fields
+        return call
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    rest = without(fields, ("name", "arguments"))
-    return rest | {
-        "type": fields.get("type") or "function",
+    return without(call, ("name", "arguments")) | {
+        "type": call.get("type") or "function",
         "function": {"name": name, "arguments": text},
     }
 
 
-def parse_json(value: Any) -> Any:
-    """Parse a JSON string. Any other value is returned unchanged."""
-    try:
-        return json.loads(value)
-    except (TypeError, ValueError, RecursionError):
-        return value
+def chat_line_fields(line: dict[str, Any]) -> dict[str, Any]:
+    """An episode's fields from a line's `messages`, with a turn for each assistant message."""
+    messages = parse_json(line["messages"])
+    if messages == []:
+        raise ValueError("'messages' is empty")
+    fields = conversation_fields(messages)  # an error gives the position that the line has
+    if line.get("system"):  # where Anthropic has it
+        fields = conversation_fields([{"role": "system", "content": line["system"]}, *messages])
+    if len(turns := fields["turns"]) == 1:  # a line's totals cannot be split among several turns
+        totals = reply_fields(only(line, _CALL_KEYS))
+        turns[0] |= {name: value for name, value in totals.items() if value not in (None, "", [])}
+    return fields
 
 
-def make_turn(history: Sequence[Message], answer: Message, **fields: Any) -> Turn:
-    texts = [{"role": str(m.get("role")), "content": text_of(m.get("content"))} for m in history]
-    is_short = sum(len(message["content"]) for message in texts) <= _MAX_FLAT_PROMPT
-    turn = Turn(
-        prompt=flat_prompt(texts) if history and is_short else None,
-        completion=text_of(answer.get("content")) or text_of(answer.get("refusal")),
-        reasoning=_reasoning(answer),
-        **fields,
-    )
-    turn.messages = list(history)  # shared between turns; validating would copy them
-    return turn
-
-
-def exchange(prompt: Any, completion: Any) -> tuple[list[Turn], dict[str, Any]]:
-    """The turns of a prompt and its completion, and metadata for any messages they omit."""
+def exchange(prompt: Any, completion: Any) -> dict[str, Any]:
+    """An episode's fields from a prompt and all that followed it, each as text or messages."""
     if isinstance(prompt, str) and isinstance(completion, str | None):
-        return [Turn(prompt=prompt, completion=completion)], {}
-    given = as_messages(prompt, "user")
-    messages = given + as_messages(completion, "assistant")
-    answers = [i for i in range(len(given), len(messages)) if is_assistant(messages[i])]
-    turns = [make_turn(messages[:i], messages[i]) for i in answers]
-    return turns, remaining_messages(messages, turns, [messages[i] for i in answers])
+        return {"turns": [turn_sharing([], prompt, completion=completion)]}
+    given = as_messages(prompt, USER)
+    messages = given + as_messages(completion, ASSISTANT)
+    replies = [at for at in range(len(given), len(messages)) if role_of(messages[at]) == ASSISTANT]
+    return episode_fields([ModelCall(messages[:at], messages[at], {}) for at in replies], messages)
 
 
-def is_assistant(message: Message) -> bool:
-    return str(message.get("role")).strip().lower() == "assistant"
-
-
-def remaining_messages(
-    messages: Iterable[Message], turns: Sequence[Turn], answers: Iterable[Message]
-) -> dict[str, Any]:
-    """Metadata for messages that are in no turn, such as a last tool call and its result.
+def episode_fields(calls: Sequence[ModelCall], messages: Iterable[Message]) -> dict[str, Any]:
+    """The `turns` of the calls, and as `last_messages` those of `messages` that are in no turn.
 
     They are matched by identity, since a conversation can say the same thing twice.
     """
-    held = {id(message) for one in turns for message in one.messages}
-    held |= {id(answer) for answer in answers if _is_plain(answer)}
-    rest = {id(message): message for message in messages if id(message) not in held}
-    return {"last_messages": list(rest.values())} if rest else {}
+    sent = {id(message): message for call in calls for message in call.messages}
+    turns = [
+        turn_sharing(call.messages, prompt, **reply_fields(call.reply) | call.fields)
+        for call, prompt in zip(calls, _flat_prompts(calls, sent), strict=True)
+    ]
+    held = sent.keys() | {id(call.reply) for call in calls if _is_plain(call.reply)}
+    last = {id(message): message for message in messages if id(message) not in held}
+    return {"turns": turns, "last_messages": list(last.values())}
 
 
-def new_messages(turns: Iterable[Turn]) -> Iterator[list[Message]]:
-    """Each turn's messages, without the history that it repeats from the previous turn."""
-    previous: list[Message] = []
-    for one in turns:
-        is_continued = one.messages[: len(previous)] == previous
-        yield one.messages[len(previous) if is_continued else 0 :]
-        previous = one.messages
+def _flat_prompts(
+    calls: Sequence[ModelCall], sent: dict[int, Message]
+) -> Sequence[str | LazyPrompt | None]:
+    text = PromptText()
+    spans: dict[int, Span] = {}
+    for key, message in sent.items():
+        role, content = role_of(message).capitalize(), text_of(message.get("content"))
+        spans[key] = text.append(f"{role}:\n{content}\n\n")
+    prompts = [
+        LazyPrompt(text, merge_spans(spans[id(one)] for one in call.messages), "Assistant:")
+        if call.messages
+        else None
+        for call in calls
+    ]
+    is_long = sum(len(prompt) for prompt in prompts if prompt) > FEW_CHARACTERS
+    return prompts if is_long else [str(prompt) if prompt else None for prompt in prompts]
 
 
-def _is_plain(answer: Message) -> bool:
-    is_text = isinstance(answer.get("content"), str | None)
-    return is_text and not any(without(answer, _PLAIN_KEYS).values())
-
-
-def text_of(content: Any) -> str:
-    if not isinstance(content, list):
-        return "" if content is None else str(content)
-    texts = (p.get("text", p.get("refusal")) if isinstance(p, dict) else p for p in content)
-    return "\n".join(text for text in texts if isinstance(text, str))
-
-
-def _reasoning(answer: Message) -> str | None:
-    for key in ("reasoning_content", "reasoning"):
-        if answer.get(key) and isinstance(answer[key], str):
-            return str(answer[key])
-    lists = (answer.get(key) for key in ("thinking_blocks", "content"))
-    parts = (part for items in lists if isinstance(items, list) for part in items)
-    thoughts = (_thought(part) for part in parts if isinstance(part, dict))
-    return "\n".join(text for text in thoughts if text and isinstance(text, str)) or None
-
-
-def _thought(part: dict[str, Any]) -> Any:
-    if part.get("redacted"):  # its `reasoning` is ciphertext
-        return part.get("summary")
-    return part.get("reasoning") or part.get("thinking") or part.get("summary")
+def _is_plain(reply: Message) -> bool:
+    is_text = isinstance(reply.get("content"), str | None)
+    return is_text and not any(without(reply, _PLAIN_KEYS).values())

@@ -1,5 +1,6 @@
 """Reading values as other tools write them. An invalid one raises a `ValueError`."""
 
+import json
 from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -64,6 +65,14 @@ def number_or_none(value: Any) -> float | None:
         return number(value, "it")
     except ValueError:
         return None
+
+
+def parse_json(value: Any) -> Any:
+    """Parse a JSON string. Any other value is returned unchanged."""
+    try:
+        return json.loads(value)
+    except (TypeError, ValueError, RecursionError):
+        return value
 
 
 def identifier(value: Any) -> Any:

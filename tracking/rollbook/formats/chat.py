@@ -1,0 +1,125 @@
+"""One conversation per line, under `messages`: other tools' logs, and Rollbook's own export.
+
+An export has all of a run's data, so `jsonl.read` reads it.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import IO, Any
+
+from rollbook.files.json_files import read_records
+from rollbook.formats import jsonl
+from rollbook.formats.hashing import short_id
+from rollbook.formats.shared import packing
+from rollbook.formats.shared.conversations import chat_line_fields
+from rollbook.formats.shared.export import Export
+from rollbook.formats.shared.source import IMPORTED, Draft, Parts, Preview, Source, readable
+from rollbook.formats.shared.values import identifier, object_at, parse_json, without
+from rollbook.records.episode import Episode
+from rollbook.records.message import ASSISTANT, USER, role_of
+from rollbook.records.run import Run
+
+# No standard names these. A bare `id` is left out, since it is usually unique to its line.
+_CANDIDATES = {
+    "task": ("task", "task_id", "instance_id", "example_id", "problem_id"),
+    "total_reward": ("reward", "total_reward", "score"),
+    "sample": ("sample", "trial", "epoch"),
+    **{name: (name,) for name in ("success", "error", "truth", "train_step", "group", "split")},
+}
+_IN_METADATA = "metadata."
+
+
+def detect_export(preview: Preview) -> bool:
+    return packing.is_packed(preview.record) or jsonl.version(preview.record) == jsonl.CHAT_VERSION
+
+
+def write(export: Export, output: IO[bytes]) -> None:
+    def line(episode: Episode) -> Iterator[bytes]:
+        yield json.dumps(packing.pack(episode), separators=(",", ":")).encode() + b"\n"
+
+    jsonl.write_runs(export, output, line, jsonl.CHAT_VERSION)
+
+
+def detect(preview: Preview) -> bool:
+    return isinstance(parse_json(preview.record.get("messages")), list)
+
+
+def read(source: Source) -> Parts:
+    keys, models = _survey(source)
+    policy = min(models) if len(models) == 1 else None
+    yield Draft(Run(label=source.name, kind=IMPORTED, policy=policy))
+    has_turns = False
+    for episode in source.convert(read_records(source.path), lambda line: _episode(line, keys)):
+        has_turns = has_turns or bool(episode.turns)
+        yield episode
+    task, reward = keys.get("task"), keys.get("total_reward")
+    if task != "task" or reward not in ("reward", "total_reward"):
+        source.warn(
+            f"{source.path}: tasks are named after {repr(task) if task else 'the first prompt'}, "
+            + (f"and the reward is {reward!r}" if reward else "and there are no rewards")
+            + ". To choose them, give each line the keys 'task' and 'reward'"
+        )
+    if not has_turns:
+        source.warn(f"{source.path} has no assistant messages, so its episodes have no turns")
+    if len(models) > 1:
+        source.warn(
+            f"{source.path} has conversations of {len(models)} models, which are merged into one "
+            "run: split the file to compare them"
+        )
+
+
+def _values(line: dict[str, Any]) -> dict[str, Any]:
+    inner = line["metadata"] if isinstance(line.get("metadata"), dict) else {}
+    return {_IN_METADATA + key: value for key, value in inner.items()} | line
+
+
+def _survey(source: Source) -> tuple[dict[str, str], set[str]]:
+    """The key of each field, and the models. The key is the same for the whole file, so that a
+    line without a reward never gets its `score` instead."""
+    types: dict[str, set[type]] = {}
+    models = set()
+    for line in readable(read_records(source.path)):
+        for key, value in _values(line).items():
+            types.setdefault(key, set()).add(type(identifier(value)))
+        if isinstance(line.get("model"), str):
+            models.add(line["model"])
+
+    def fits(field: str, key: str) -> bool:
+        found = types.get(key, set()) - {type(None)}
+        if field == "sample":  # or else it is a trial's name, or a fraction of an epoch
+            return found == {int}
+        return bool(found if field in ("error", "truth") else found - {dict, list})
+
+    keys: dict[str, str] = {}
+    for field, names in _CANDIDATES.items():
+        for key in (*names, *(_IN_METADATA + name for name in names)):
+            if fits(field, key):
+                keys.setdefault(field, key)
+    return keys, models
+
+
+def _episode(line: dict[str, Any], keys: dict[str, str]) -> Episode:
+    if packing.is_packed(line):
+        raise ValueError("it is from an export, which must be in a file of its own")
+    fields = chat_line_fields(line)
+    values = _values(line)
+    for field, key in keys.items():
+        if (value := values.get(key)) not in (None, ""):
+            fields[field] = identifier(value) if field in ("task", "group") else value
+    if error := fields.pop("error", None):
+        fields["error"] = str(error)
+    rest = without(line, ("messages", "system", *keys.values()))
+    if isinstance(rest.get("metadata"), dict):
+        rest = without(rest, ["metadata"]) | object_at(rest, "metadata")
+    fields.setdefault("task", _task_after_greeting(fields))
+    return Episode(**fields, metadata=rest)
+
+
+def _task_after_greeting(fields: dict[str, Any]) -> str | None:
+    """If the assistant speaks first, its prompt is the same for every task."""
+    turns = fields["turns"]
+    messages = [*(turns[-1]["messages"].messages if turns else ()), *fields["last_messages"]]
+    roles = list(map(role_of, messages))
+    if USER in roles and ASSISTANT in roles[: roles.index(USER)]:
+        return f"prompt-{short_id(messages[: roles.index(USER) + 1])}"
+    return None
