@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rollbook
-from rollbook.rollout.reasoning import THINK_TAGS, USUAL_TAGS, leading_reasoning, strip_reasoning
+from rollbook.records.reasoning import THINK_TAGS, USUAL_TAGS, leading_reasoning, strip_reasoning
 from tests.toys import Counter
 
 DRAFT, FINAL = '[{"add": 7}]', '[{"add": 1}]'

@@ -10,7 +10,7 @@ from rollbook.rollout.environment import Mode
 from rollbook.rollout.failures import describe_failure
 from rollbook.rollout.loading import EnvLike, load_env
 from rollbook.rollout.loop import opening_messages, run_episode
-from rollbook.rollout.policies.base import flat_prompt
+from rollbook.rollout.policies.base import ToolSchema, flat_prompt
 from rollbook.rollout.policies.function import FunctionPolicy
 from rollbook.rollout.settings import RolloutSettings
 
@@ -22,7 +22,7 @@ class _TemplatedPolicy(FunctionPolicy):
         super().__init__(function, "generate_fn")
         self._prompt_fn = prompt_fn
 
-    def format_prompt(self, messages: Sequence[Message]) -> str:
+    def format_prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
         return self._prompt_fn([dict(message) for message in messages])
 
 

@@ -1,11 +1,24 @@
 """Separating a model's `<think>` reasoning from its answer."""
 
 import re
+from typing import NamedTuple
 
 OPEN, CLOSE = "<think>", "</think>"
+THINK_TAGS = "think_tags"
+"""The key in an episode's metadata for the tags around each turn's reasoning, exactly as written.
+Turns with the usual tags are not listed."""
+USUAL_TAGS = (f"{OPEN}\n", f"\n{CLOSE}\n\n")
 
 # A tag within a JSON string is part of an action, so such strings are matched and skipped.
 _TAG = re.compile(r'(?P<tag></?think>)|[:\[,]\s*+"(?:[^"\\\n]++|\\.)*+"\s*+(?=[,\]}])')
+
+
+class Reasoning(NamedTuple):
+    """The text before an answer, in three parts."""
+
+    opening: str
+    text: str
+    closing: str
 
 
 def split_reasoning(completion: str) -> tuple[str, str | None]:
@@ -44,3 +57,13 @@ def split_reasoning(completion: str) -> tuple[str, str | None]:
 def strip_reasoning(completion: str) -> str:
     """The text outside the `<think>` blocks, which may nest or lack either tag."""
     return split_reasoning(completion)[0]
+
+
+def leading_reasoning(completion: str, answer: str) -> Reasoning | None:
+    """The reasoning of a completion that consists of reasoning and then this answer."""
+    if completion == answer or not completion.endswith(answer):
+        return None
+    head = completion.removesuffix(answer)
+    rest = head.lstrip().removeprefix(OPEN).lstrip()
+    text = rest.rstrip().removesuffix(CLOSE).rstrip()
+    return Reasoning(head.removesuffix(rest), text, rest.removeprefix(text))

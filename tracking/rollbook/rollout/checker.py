@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from rollbook.errors import InputError
 from rollbook.records.episode import TERM_TOLERANCE, Episode
+from rollbook.records.reasoning import THINK_TAGS
 from rollbook.records.values import plain, total
 from rollbook.rollout.environment import Environment
 from rollbook.rollout.global_random import IsolatedEnvs
@@ -18,7 +19,6 @@ from rollbook.rollout.loading import EnvLike, EnvSource, PolicyLike, load_env, l
 from rollbook.rollout.loop import EpisodeSpec, run_episode
 from rollbook.rollout.policies.base import Policy
 from rollbook.rollout.policies.function import FunctionPolicy
-from rollbook.rollout.reasoning import THINK_TAGS
 from rollbook.rollout.settings import RolloutSettings
 
 _UNPARSEABLE = "a completion that cannot be parsed"

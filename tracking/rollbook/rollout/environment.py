@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from rollbook.records.reasoning import strip_reasoning
 from rollbook.records.values import plain
 from rollbook.rollout.json_search import find_json
-from rollbook.rollout.reasoning import strip_reasoning
 
 Mode = Literal["plan", "turns"]
 
@@ -109,6 +109,14 @@ class Environment(ABC):
     def describe(self, observation: Any) -> str:
         """The user message that shows an observation."""
         return _as_text(observation)
+
+    def model_tools(self) -> Sequence[Any]:
+        """Functions that the model may call, asked for after each `reset`.
+
+        A call is no step, unless the function returns a `Transition`. A reply without a call goes
+        to `parse`.
+        """
+        return ()
 
     @staticmethod
     def strip_reasoning(completion: str) -> str:

@@ -1,29 +1,30 @@
-"""The rollout loop: prompt, complete, parse, step."""
+"""The rollout loop: prompt, complete, run any tool calls, parse, step."""
 
-import sysconfig
+import logging
 import time
-import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
-from typing import Any, TypeVar
-
-from pydantic import ValidationError
+from typing import Any, TypeVar, cast
 
 from rollbook.errors import InputError, RollbookError
-from rollbook.records.episode import Episode, Message, Step, Turn, describe_invalid
-from rollbook.records.values import plain, replace_leaves
-from rollbook.redaction import Secret, hide, redact
+from rollbook.records.episode import Episode, Step, Turn, turn_sharing
+from rollbook.records.message import ASSISTANT, TOOL, USER, Message, ToolCall, read_tool_call
+from rollbook.records.prompts import PromptLog
+from rollbook.records.reasoning import OPEN, THINK_TAGS, USUAL_TAGS, leading_reasoning
+from rollbook.records.values import plain
 from rollbook.rollout.environment import Environment, Mode, Result, Start, Transition
+from rollbook.rollout.failures import describe_failure, mask_secrets
 from rollbook.rollout.policies.base import Policy, Reply, Request
-from rollbook.rollout.reasoning import OPEN, THINK_TAGS, USUAL_TAGS, leading_reasoning
+from rollbook.rollout.tools import Toolbox, result_text
 
 T = TypeVar("T")
 
-_REPLY_FIELDS = ("completion", "reasoning", "finish_reason")
-_LIBRARIES = (f"{Path(__file__).parents[1]}/", *map(sysconfig.get_path, ("stdlib", "purelib")), "<")
+MAX_TOOL_TURNS = 50
+"""Without `max_turns`, an episode is cut off after this many turns in a row that take no step."""
+
+log = logging.getLogger("rollbook")
 
 
 @dataclass(frozen=True)
@@ -36,16 +37,29 @@ class EpisodeSpec:
     scenario: str | None = None
     difficulty: str | None = None
     max_steps: int | None = None
+    max_turns: int | None = None
+    price: tuple[float, float] | None = None
+    """Dollars per million input tokens, and per million output tokens."""
 
 
 def opening_messages(env: Environment, observation: Any, mode: Mode) -> list[Message]:
+    if _is_dataset(env):
+        return cast(list[Message], observation)
     instructions = _expect(str, env.instructions(mode), "goal or instructions")
     system = [{"role": "system", "content": instructions}] if instructions else []
     return [*system, _user_message(env, observation)]
 
 
+def _is_dataset(env: Environment) -> bool:
+    """Then its observation is the prompt's messages, and its one action is the whole episode.
+
+    Not `isinstance`, since an environment may be behind a proxy.
+    """
+    return getattr(env, "_is_dataset", False) is True
+
+
 def _user_message(env: Environment, observation: Any) -> Message:
-    return {"role": "user", "content": _expect(str, env.describe(observation), "describe")}
+    return {"role": USER, "content": _expect(str, env.describe(observation), "describe")}
 
 
 def run_episode(env: Environment, policy: Policy, spec: EpisodeSpec) -> Episode:
@@ -60,7 +74,7 @@ def run_episode(env: Environment, policy: Policy, spec: EpisodeSpec) -> Episode:
         with suppress(Exception):  # the first failure is the one worth reporting
             rollout.add_result()
         rollout.update(status="error", error=describe_failure(error))
-    return _mask_secrets(rollout.episode(), policy.secrets)
+    return mask_secrets(rollout.episode(), policy.secrets)
 
 
 class _Rollout:
@@ -78,6 +92,8 @@ class _Rollout:
         self._turns: list[Turn] = []
         self._steps: list[Step] = []
         self._think_tags: dict[str, list[str]] = {}
+        self._messages: list[Message] = []
+        self._prompts = PromptLog()
         self._observation: Any = None
         self._started = False
 
@@ -91,47 +107,94 @@ class _Rollout:
             difficulty=start.difficulty or spec.difficulty,
         )
         self._observation, self._started = start.observation, True
-        messages = opening_messages(env, start.observation, spec.mode)
-        while True:
-            answer = self._separate_reasoning(self._ask(messages))
-            for action in self._parse(answer):
-                if not self._act(action):
-                    return
-            if spec.mode == "plan":
-                return
-            messages = [
-                *messages,
-                {"role": "assistant", "content": self._turns[-1].completion},
-                _user_message(env, self._observation),
-            ]
+        self._messages = [*opening_messages(env, start.observation, spec.mode)]
+        self._tools = Toolbox(env.model_tools())
+        while self._take_turn():
+            pass
 
-    def _ask(self, messages: list[Message]) -> Reply:
+    def _take_turn(self) -> bool:
+        """Call the model and act on its reply. Return whether the episode continues."""
+        answer = self._separate_reasoning(self._ask())
+        turn = self._turns[-1]
+        if turn.tool_calls and self._tools.schemas:
+            if not self._call_tools(turn):
+                return False
+            if not self._is_out_of_turns():
+                return True
+            self.update(status="truncated")
+            return _is_dataset(self._env) and self._grade()  # or it would leave the mean
+        if turn.tool_calls:
+            _warn_of_calls_without_tools()
+        if _is_dataset(self._env):
+            return self._grade()
+        if not all(map(self._act, self._parse(answer))) or self._spec.mode == "plan":
+            return False
+        if self._is_out_of_turns():
+            self.update(status="truncated")
+            return False
+        self._messages.append({"role": ASSISTANT, "content": turn.completion})
+        self._messages.append(_user_message(self._env, self._observation))
+        return True
+
+    def _is_out_of_turns(self) -> bool:
+        if self._spec.max_turns:
+            return len(self._turns) >= self._spec.max_turns
+        acted = cast(int, self._steps[-1].turn) + 1 if self._steps else 0
+        return len(self._turns) - acted >= MAX_TOOL_TURNS
+
+    def _ask(self) -> Reply:
         spec, index = self._spec, len(self._turns)
-        prompt = self._policy.format_prompt(messages)
+        messages, tools = self._messages, self._tools.schemas
+        text = self._policy.format_prompt(messages, tools)
+        prompt = self._prompts.add(text, messages) if index else text
         tokens = self._turns[-1].input_tokens if index else None
-        request = Request(messages, prompt, spec.seed, spec.sample, index, spec.mode, tokens)
-        self._turns.append(Turn(prompt=prompt))
-        self._turns[-1].messages = messages  # shared between turns; validating would copy them
+        self._turns.append(asked := turn_sharing(messages, prompt))
         began = time.perf_counter()
-        reply = self._policy.complete(request)
-        self._turns[-1] = Turn(
-            prompt=prompt,
+        reply = self._policy.complete(
+            Request(asked.messages, text, spec.seed, spec.sample, index, spec.mode, tokens, tools)
+        )
+        self._turns[-1] = turn_sharing(
+            messages,
+            prompt,
             completion=reply.completion,
             reasoning=reply.reasoning,
             finish_reason=reply.finish_reason,
             latency_s=time.perf_counter() - began,
             input_tokens=reply.input_tokens,
             output_tokens=reply.output_tokens,
+            tool_calls=_with_ids(reply.tool_calls, index),
+            cost=_cost(reply, spec.price),
         )
-        self._turns[-1].messages = messages
         return reply
+
+    def _call_tools(self, turn: Turn) -> bool:
+        """Run a turn's calls in their order, and return whether the episode continues."""
+        self._messages.append(
+            {"role": ASSISTANT, "content": turn.completion, "tool_calls": turn.tool_calls}
+        )
+        return all(map(self._call_tool, map(read_tool_call, turn.tool_calls)))
+
+    def _call_tool(self, call: ToolCall) -> bool:
+        seen, goes_on = plain(self._observation), True
+        value, is_error = self._tools.run(call)
+        if isinstance(value, Transition):
+            action = {"name": call.name, "arguments": call.parsed_arguments}
+            goes_on = self._add_step(value, seen, action, f"{call.name}({call.arguments_text})")
+            is_error = bool(value.info.get("is_error"))
+            value = _user_message(self._env, value.observation)["content"]
+        result = {"tool_call_id": call.id, "name": call.name, "content": result_text(value)}
+        self._messages.append({"role": TOOL, **result, "is_error": is_error})
+        return goes_on
+
+    def _grade(self) -> bool:
+        return self._add_step(self._env.step(self.episode()), None, None, "answer")
 
     def _separate_reasoning(self, reply: Reply) -> str:
         """The answer to parse, so that an action that the model only considered is not taken."""
         turn = self._turns[-1]
         text = OPEN + reply.completion if reply.starts_in_reasoning else reply.completion
         answer = _expect(str, self._env.strip_reasoning(text), "strip_reasoning")
-        if turn.finish_reason == "stop" and not answer.strip():
+        if turn.finish_reason == "stop" and not (answer.strip() or turn.tool_calls):
             turn.finish_reason = "empty"
         is_split = self._policy.stores_reasoning_apart and reply.reasoning is None
         if is_split and (reasoning := leading_reasoning(reply.completion, answer)):
@@ -155,6 +218,9 @@ class _Rollout:
         # Copied first: many environments change their observation, or the action, in place.
         seen, taken, label = plain(self._observation), plain(action), self._env.label(action)
         transition = _expect(Transition, self._env.step(action), "step")
+        return self._add_step(transition, seen, taken, label)
+
+    def _add_step(self, transition: Transition, seen: Any, taken: Any, label: str) -> bool:
         step = Step.model_validate(
             {name: getattr(transition, name) for name in ("reward", "terms", "done", "info")}
             | {"turn": len(self._turns) - 1, "action": taken, "action_label": label}
@@ -179,12 +245,37 @@ class _Rollout:
             self.update(**vars(_expect(Result, self._env.result(), "result")))
 
     def episode(self) -> Episode:
-        episode = Episode(**self._fields, turns=self._turns, steps=self._steps)
+        unread = self._messages[len(self._turns[-1].messages) :] if self._turns else []
+        episode = Episode(
+            **self._fields, turns=self._turns, steps=self._steps, last_messages=unread
+        )
         if self._think_tags:
             episode.metadata[THINK_TAGS] = self._think_tags
         if not self._steps and episode.status != "error":
             episode.total_reward = 0.0  # an empty plan's reward is known to be zero
         return episode
+
+
+def _with_ids(calls: Sequence[dict[str, Any]], turn: int) -> list[dict[str, Any]]:
+    """A server pairs each result with its call by id, and a local model writes none."""
+    return [
+        call if call.get("id") else call | {"id": f"call_{turn}_{index}"}
+        for index, call in enumerate(calls)
+    ]
+
+
+def _cost(reply: Reply, price: tuple[float, float] | None) -> float | None:
+    if reply.cost is not None or not price or None in (reply.input_tokens, reply.output_tokens):
+        return reply.cost
+    return ((reply.input_tokens or 0) * price[0] + (reply.output_tokens or 0) * price[1]) / 1e6
+
+
+@cache
+def _warn_of_calls_without_tools() -> None:
+    log.warning(
+        "the model called a tool, but none is offered, so only its text was used. The call is "
+        "stored. Offer tools with --tools, or with the environment's model_tools()."
+    )
 
 
 def _expect(kind: type[T], returned: object, method: str) -> T:
@@ -194,41 +285,3 @@ def _expect(kind: type[T], returned: object, method: str) -> T:
             f"the environment's {method} gave {type(returned).__name__}: it must give {wanted}"
         )
     return returned
-
-
-def describe_failure(error: BaseException) -> str:
-    """One message for the episode, with the last line of the user's own code and no secrets."""
-    if isinstance(error, RollbookError):
-        return redact(str(error))
-    if isinstance(error, ValidationError):
-        return redact(describe_invalid(error))
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-    place = "".join(
-        f" ({Path(at.filename).name}, line {at.lineno}, in {at.name})" for at in own[-1:]
-    )
-    return redact(f"{type(error).__name__}: {error}{place}")
-
-
-def _mask_secrets(episode: Episode, secrets: Sequence[Secret]) -> Episode:
-    """Mask any secret that the policy repeated. This comes last, so that no result changes."""
-    if not secrets:
-        return episode
-    replies = (getattr(turn, field) for turn in episode.turns for field in _REPLY_FIELDS)
-    if all(hide(text, secrets) == text for text in replies if text):
-        return episode
-    hide_text = cache(lambda text: hide(text, secrets))  # each turn repeats the earlier messages
-
-    def mask(record: object, *fields: str) -> None:
-        for field in fields:
-            setattr(record, field, replace_leaves(getattr(record, field), mask_leaf))
-
-    def mask_leaf(value: Any) -> Any:
-        return hide_text(value) if isinstance(value, str) else value
-
-    mask(episode, "error", "metadata")
-    for turn in episode.turns:
-        mask(turn, "messages", "prompt", *_REPLY_FIELDS)
-    for step in episode.steps:
-        mask(step, "action", "action_label", "observation", "info")
-    return episode

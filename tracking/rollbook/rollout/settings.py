@@ -1,10 +1,12 @@
 """The settings of a rollout, validated before anything is stored."""
 
+import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from rollbook.errors import InputError
 from rollbook.rollout.environment import Environment, Mode
@@ -33,7 +35,7 @@ class Options(BaseModel):
             raise InputError(f"{option} is required")
         if problem["type"] == "extra_forbidden":  # only Python can pass one
             raise InputError(f"there is no option {name!r}: check the spelling")
-        reason = problem["msg"].replace("Input", "it")
+        reason = problem["msg"].replace("Input", "it").removeprefix("Value error, ")
         raise InputError(f"{option} is {problem['input']!r}: {reason}")
 
 
@@ -49,6 +51,17 @@ class RolloutSettings(Options):
     temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     top_p: float | None = Field(default=None, gt=0, le=1)
     max_tokens: int | None = Field(default=None, ge=1)
+    max_turns: int | None = Field(default=None, ge=1)
+    price: tuple[float, float] | None = None
+
+    @field_validator("price", mode="before")
+    @classmethod
+    def _read_price(cls, price: Any) -> Any:
+        with suppress(TypeError, ValueError):
+            first, second = map(float, price.split(",") if isinstance(price, str) else price)
+            if 0 <= first < math.inf and 0 <= second < math.inf:
+                return first, second
+        raise ValueError("give dollars per million input and output tokens, as in 0.15,0.6")
 
     @classmethod
     def check(cls, env: Environment, seeds: Any, **options: Any) -> Self:
@@ -77,7 +90,9 @@ class RolloutSettings(Options):
         return min(self.workers or default, self.episode_count)
 
     def spec(self, seed: int, sample: int = 0) -> EpisodeSpec:
-        return EpisodeSpec(seed, self.mode, sample, self.scenario, self.difficulty, self.max_steps)
+        limits = self.max_steps, self.max_turns
+        problem = self.scenario, self.difficulty
+        return EpisodeSpec(seed, self.mode, sample, *problem, *limits, self.price)
 
     def specs(self) -> Iterator[EpisodeSpec]:
         return (spec for _, spec in self.jobs())

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollbook.errors import RollbookError
-from rollbook.records.episode import Message
+from rollbook.records.message import Message, read_tool_call, text_of, tool_calls_of
 from rollbook.redaction import Secret
 from rollbook.rollout.environment import Mode
 
 DEFAULT_TIMEOUT_S = 600
 """For commands and servers. Functions and local models have a limit only if the user gives one."""
+
+ToolSchema = dict[str, Any]
+"""A tool's name, description and parameters, in OpenAI's shape."""
 
 
 class PolicyError(RollbookError):
@@ -48,6 +51,7 @@ class Request:
     turn: int
     mode: Mode
     previous_input_tokens: int | None = None
+    tools: Sequence[ToolSchema] = ()
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,10 @@ class Reply:
     output_tokens: int | None = None
     starts_in_reasoning: bool = False
     """The prompt ended with `<think>`."""
+    tool_calls: Sequence[dict[str, Any]] = ()
+    """In OpenAI's shape."""
+    cost: float | None = None
+    """In dollars, if the server said."""
 
 
 class Policy(ABC):
@@ -85,7 +93,7 @@ class Policy(ABC):
         """Distinguishes it from another policy of the same name, when a run is resumed."""
         return None
 
-    def format_prompt(self, messages: Sequence[Message]) -> str:
+    def format_prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
         """The conversation as the one string that this policy's model reads."""
         return flat_prompt(messages)
 
@@ -99,8 +107,15 @@ class Policy(ABC):
 
 def flat_prompt(messages: Sequence[Message]) -> str:
     """A conversation as plain text, in `System:`, `User:` and `Assistant:` parts."""
-    parts = [f"{message['role'].capitalize()}:\n{message['content']}" for message in messages]
+    parts = [f"{message['role'].capitalize()}:\n{_flat_text(message)}" for message in messages]
     return "\n\n".join([*parts, "Assistant:"])
+
+
+def _flat_text(message: Message) -> str:
+    if type(content := message.get("content")) is str and "tool_calls" not in message:
+        return content
+    calls = (f"{c.name}({c.arguments_text})" for c in map(read_tool_call, tool_calls_of(message)))
+    return "\n".join(filter(None, [text_of(content), *calls]))
 
 
 def turn_seed(seed: int, sample: int, turn: int) -> int:

@@ -20,6 +20,7 @@ from rollbook.rollout.policies.base import (
     Reply,
     Request,
     Sampling,
+    ToolSchema,
     turn_seed,
 )
 from rollbook.rollout.policies.hf_decoding import Decoder, Row
@@ -64,7 +65,7 @@ class HfPolicy(Policy):
     def params(self) -> dict[str, Any]:
         return self._params
 
-    def format_prompt(self, messages: Sequence[Message]) -> str:
+    def format_prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
         return self._chat.prompt(messages)
 
     def complete(self, request: Request) -> Reply:

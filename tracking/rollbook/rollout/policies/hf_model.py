@@ -13,8 +13,8 @@ from transformers.utils import cached_file, find_adapter_config_file, logging
 
 from rollbook.errors import InputError, RollbookError, first_line, require_extra
 from rollbook.records.episode import Message
+from rollbook.records.reasoning import CLOSE, OPEN
 from rollbook.rollout.policies.base import Reply, encodable, finish_reason, flat_prompt
-from rollbook.rollout.reasoning import CLOSE, OPEN
 
 _PLACEHOLDER = "ROLLBOOK-ANSWER"
 

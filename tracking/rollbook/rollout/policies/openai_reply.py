@@ -9,8 +9,8 @@ from typing import Any, Self
 from pydantic import BaseModel, Field
 
 from rollbook.records.overflow import is_context_overflow
+from rollbook.records.reasoning import OPEN, strip_reasoning
 from rollbook.rollout.policies.base import Reply, Request, finish_reason
-from rollbook.rollout.reasoning import OPEN, strip_reasoning
 
 _FAILED_FINISHES = ("error", "abort", "network_error", "insufficient_system_resource")
 _RATE_LIMIT = re.compile(r"rate.?limit|too many requests", re.IGNORECASE)

@@ -14,7 +14,7 @@ import transformers
 from rollbook.records.episode import Episode, Message
 from rollbook.rollout.global_random import IsolatedEnvs
 from rollbook.rollout.loop import EpisodeSpec, run_episode
-from rollbook.rollout.policies.base import Policy, PolicyError, Reply, Request
+from rollbook.rollout.policies.base import Policy, PolicyError, Reply, Request, ToolSchema
 from rollbook.rollout.policies.hf_decoding import left_pad, logits_filters
 from rollbook.rollout.policies.hf_model import Chat, context_window
 
@@ -79,7 +79,7 @@ class _Row(Policy):
         finally:
             self.contexts.put(None)
 
-    def format_prompt(self, messages: Sequence[Message]) -> str:
+    def format_prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
         return self._chat.prompt(messages)
 
     def complete(self, request: Request) -> Reply:
