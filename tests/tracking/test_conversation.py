@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion
 from pydantic import ValidationError
 
-from rollbook import Episode, Turn, flat_prompt
+from rollbook import Episode, flat_prompt
 from rollbook.formats.hashing import episode_content
 from rollbook.records.conversation import conversation, tool_uses
+from rollbook.records.episode import Turn
 from rollbook.records.message import ChatMessage, ToolCall, normalize
 from rollbook.records.prompts import PromptLog
 from rollbook.records.reasoning import split_reasoning

@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 
 import pytest
 from hypothesis import given, settings
-from rollbook.runs.checks import checked_episode
 from sqlalchemy import select
 
 from rollbook import Episode, flat_prompt, query
@@ -15,6 +14,7 @@ from rollbook.records.conversation import conversation, tool_uses
 from rollbook.records.episode import turn_sharing
 from rollbook.records.prompts import PromptLog
 from rollbook.records.run import Run
+from rollbook.runs.active import checked_episode
 from rollbook.store import tables
 from rollbook.store.deletion import delete_run
 from rollbook.store.encoding import dump_json, unescape
@@ -102,9 +102,8 @@ def test_any_conversation_comes_back_and_the_views_agree_with_it(store, run_id, 
         (turn, call and call.name, result and result.text)
         for turn, call, result in tool_uses(entries)
     ]
-    assert read_first_prompts(store, [number]) == {
-        number: FirstPrompt.of(turn.messages, turn.prompt) for turn in episode.turns[:1]
-    }
+    first = [(number, FirstPrompt.of(turn.messages, turn.prompt)) for turn in episode.turns[:1]]
+    assert list(read_first_prompts(store, [number]).items()) == first
 
 
 @sqlite_only
@@ -179,8 +178,6 @@ def test_text_that_was_removed_from_an_episode_is_not_stored_again(store, run_id
 def test_a_long_prompt_is_shared_until_its_last_episode_is_deleted(store):
     def delete(run):
         delete_run(store, run.run_id)
-        with store.writing() as connection:
-            remove_unused_texts(connection)
         return rows("SELECT count(*) FROM rb_texts")[0][0]
 
     system, *said = chat(2)

@@ -15,8 +15,7 @@ from rollbook.redaction import redact
 from rollbook.settings import Home, StrPath
 from rollbook.store import deletion
 from rollbook.store.database import Store
-from rollbook.store.families import with_checkpoints
-from rollbook.store.runs import find_run
+from rollbook.store.runs import find_run, with_checkpoints
 
 log = logging.getLogger("rollbook")
 

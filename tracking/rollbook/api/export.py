@@ -9,8 +9,7 @@ from rollbook.formats.shared.export import Export, open_output
 from rollbook.records.run import Run
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
-from rollbook.store.families import with_checkpoints
-from rollbook.store.runs import find_run
+from rollbook.store.runs import find_run, with_checkpoints
 
 
 class Exported(NamedTuple):

@@ -10,7 +10,8 @@ from rollbook.formats.shared.values import without
 from rollbook.records.episode import Episode, Turn
 from rollbook.records.message import normalize, read_tool_call
 from rollbook.rollout.policies.base import flat_prompt
-from rollbook.store.families import outcome_names, term_names
+from rollbook.store.reader import read_outcome_names, read_term_names
+from rollbook.store.selection import Selection
 
 _IDENTITY = {
     "episode_id": int,
@@ -48,8 +49,9 @@ def write_parquet(export: Export, output: IO[bytes]) -> None:
 
 
 def _columns(export: Export) -> dict[str, type]:
-    outcomes = {f"outcome/{name}": float for name in outcome_names(export.store, export.runs)}
-    terms = {f"term/{name}": float for name in term_names(export.store, export.runs)}
+    store, selection = export.store, Selection([run.run_id for run in export.runs])
+    outcomes = {f"outcome/{name}": float for name in sorted(read_outcome_names(store, selection))}
+    terms = {f"term/{name}": float for name in read_term_names(store, selection)}
     return {**_IDENTITY, **_METRICS, **outcomes, **terms, **_TEXTS}
 
 

@@ -31,9 +31,8 @@ from rollbook.reports.evidence.folder import FILE_NAMES, REPORT, Written
 from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.deletion import CHECKPOINT_PREFIX, superseded_points
-from rollbook.store.families import with_checkpoints
 from rollbook.store.reader import read_columns, read_episodes
-from rollbook.store.runs import count_records, read_metrics
+from rollbook.store.runs import count_records, read_metrics, with_checkpoints
 from rollbook.store.selection import Selection
 from rollbook.text import one_line
 

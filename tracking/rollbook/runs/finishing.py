@@ -13,7 +13,6 @@ from rollbook.reports.terminal import repeated_step
 from rollbook.store import runs
 from rollbook.store.database import Store
 from rollbook.store.deletion import CHECKPOINT_PREFIX
-from rollbook.store.families import with_checkpoints
 
 log = logging.getLogger("rollbook")
 
@@ -29,7 +28,7 @@ def _log_in_parent(store: Store, run: Run, summary: Summary) -> None:
     parent, step = runs.find_run(store, str(run.parent_run_id)), run.checkpoint_step
     others = [
         other
-        for other in with_checkpoints(store, parent)[1:]
+        for other in runs.with_checkpoints(store, parent)[1:]
         if (other.checkpoint_step, other.status) == (step, "finished")
         and other.run_id != run.run_id
     ]

@@ -14,10 +14,9 @@ from rollbook.records.run import TRAINING, Run
 from rollbook.reports.terminal import run_heading, summary_text
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
-from rollbook.store.reader import read_columns, read_episodes
+from rollbook.store.reader import read_columns, read_episodes, read_page
 from rollbook.store.runs import resolve_run
-from rollbook.store.selection import Selection
-from rollbook.store.training_columns import read_latest_ids
+from rollbook.store.selection import Page, Selection
 
 log = logging.getLogger("rollbook")
 
@@ -90,9 +89,8 @@ def list_progress(runs: Iterable[Run], home: StrPath | None) -> dict[str, Progre
 
 def latest_rollouts(result: RunResult, count: int) -> list[tuple[int, Episode]]:
     with Store(result.home) as store:
-        return list(
-            read_episodes(store, Selection.of_ids(read_latest_ids(store, result.run_id, count)))
-        )
+        rows = read_page(store, Selection.for_metrics(result.run_id), Page(count, descending=True))
+        return list(read_episodes(store, Selection.of_ids([row.episode_id for row in rows[::-1]])))
 
 
 def locate_runs(given: Sequence[str | RunResult], home: StrPath | None) -> tuple[Home, list[str]]:

@@ -10,6 +10,7 @@ from rollbook.records.run import CHECKPOINTS, TRAINING, Run
 from rollbook.store.database import Store
 from rollbook.store.engines import lock_out_others
 from rollbook.store.run_store import refuse_if_alive
+from rollbook.store.shared_texts import remove_unused_texts
 from rollbook.store.tables import episodes, metrics, runs
 
 CHECKPOINT_PREFIX = "checkpoint/"
@@ -23,15 +24,13 @@ def delete_run(store: Store, run_id: str) -> None:
     """Remove a run with its checkpoints, all their episodes and metrics, and what its parent has
     from it. A checkpoint series goes with its last checkpoint."""
     with store.writing() as connection:
-        _remove(connection, _lock_family(connection, run_id))
+        _remove(connection, _lock_with_checkpoints(connection, run_id))
 
 
 def roll_back_run(store: Store, run_id: str) -> None:
     """`delete_run` in short transactions, so that other runs are written meanwhile."""
-    family = select(runs.c.run_id).where(
-        (runs.c.run_id == run_id) | (runs.c.parent_run_id == run_id)
-    )
-    some = select(episodes.c.episode_id).where(episodes.c.run_id.in_(family)).limit(_AT_ONCE)
+    ids = select(runs.c.run_id).where((runs.c.run_id == run_id) | (runs.c.parent_run_id == run_id))
+    some = select(episodes.c.episode_id).where(episodes.c.run_id.in_(ids)).limit(_AT_ONCE)
     while True:
         with store.writing() as connection:
             removed = connection.execute(delete(episodes).where(episodes.c.episode_id.in_(some)))
@@ -44,23 +43,23 @@ def roll_back_run(store: Store, run_id: str) -> None:
 def delete_confirmed(store: Store, run_id: str, confirmed: Collection[str]) -> None:
     """`delete_run`, unless that takes a run that is being written or was not confirmed."""
     with store.writing() as connection:
-        family = _lock_family(connection, run_id)
-        for run in family:
+        deleted = _lock_with_checkpoints(connection, run_id)
+        for run in deleted:
             refuse_if_alive(connection, run)
             if run.run_id not in confirmed:
                 raise InputError(f"run {run_id} has just gained a checkpoint: delete it again")
-        _remove(connection, family)
+        _remove(connection, deleted)
 
 
-def refuse_any_alive(store: Store, family: Collection[Run]) -> None:
+def refuse_any_alive(store: Store, deleted: Collection[Run]) -> None:
     if store.has_leases:
         with store.reading() as connection:
-            for run in family:
+            for run in deleted:
                 refuse_if_alive(connection, run)
 
 
-def count_episodes(store: Store, family: Collection[Run]) -> int:
-    chosen = (episodes.c.run_id.in_([run.run_id for run in family]), ~episodes.c.superseded)
+def count_episodes(store: Store, deleted: Collection[Run]) -> int:
+    chosen = (episodes.c.run_id.in_([run.run_id for run in deleted]), ~episodes.c.superseded)
     with store.reading() as connection:
         return connection.scalar(select(func.count()).where(*chosen)) or 0
 
@@ -73,7 +72,7 @@ def superseded_points(store: Store, run_id: str) -> list[tuple[str, int]]:
         return [(name, step) for name, step in rows]
 
 
-def _lock_family(connection: Connection, run_id: str) -> list[Run]:
+def _lock_with_checkpoints(connection: Connection, run_id: str) -> list[Run]:
     """The run's checkpoints and then the run, which nobody can now resume or add to."""
     lock_out_others(connection)
     own, children = [
@@ -83,14 +82,15 @@ def _lock_family(connection: Connection, run_id: str) -> list[Run]:
     return [Run(**row) for row in (*children, *own)]
 
 
-def _remove(connection: Connection, family: list[Run]) -> None:
-    if not family:
+def _remove(connection: Connection, deleted: list[Run]) -> None:
+    if not deleted:
         return
-    head = family[-1]
+    head = deleted[-1]
     if head.parent_run_id and head.checkpoint_step is not None:
         _withdraw_from_parent(connection, head)
-    for run in family:
+    for run in deleted:
         connection.execute(delete(runs).where(runs.c.run_id == run.run_id))
+    remove_unused_texts(connection)
     is_childless = ~exists().where(runs.alias().c.parent_run_id == head.parent_run_id)
     is_its_series = (runs.c.run_id == head.parent_run_id, runs.c.kind == CHECKPOINTS)
     connection.execute(delete(runs).where(*is_its_series, is_childless))

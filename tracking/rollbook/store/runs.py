@@ -53,6 +53,12 @@ def list_checkpoints(store: Store, parent: Run) -> list[Run]:
     return [chosen[step] for step in sorted(chosen)]
 
 
+def with_checkpoints(store: Store, run: Run) -> list[Run]:
+    """The run, then every evaluation under it in order of step, including repeated ones."""
+    children = list_runs(store, runs.c.parent_run_id == run.run_id)
+    return [run, *sorted(children, key=lambda one: (one.checkpoint_step or 0, one.created_at))]
+
+
 def update_run(store: Store, run: Run, **changes: object) -> Run:
     with store.writing() as connection:
         connection.execute(update(runs).where(runs.c.run_id == run.run_id).values(**changes))

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable
 
+from rollbook.records.run import EVAL_SPLIT
 from rollbook.store.selection import Selection, quoted
+
+TRAINED_ON = f"COALESCE(split, '') <> '{EVAL_SPLIT}'"
 
 
 def of_runs(run_ids: Iterable[str]) -> str:

@@ -12,8 +12,7 @@ from rollbook.records.run import TRAINING
 from rollbook.reports.comparison_text import headline
 from rollbook.reports.comparison_warnings import pair_warnings, run_warnings
 from rollbook.reports.terminal import NOT_HELD_OUT, repeated_step
-from rollbook.store.families import with_checkpoints
-from rollbook.store.runs import read_metrics
+from rollbook.store.runs import read_metrics, with_checkpoints
 from rollbook.text import plural
 
 _ROUNDING = 1e-3

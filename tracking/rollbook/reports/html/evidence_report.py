@@ -18,7 +18,7 @@ from rollbook.reports.html import page
 from rollbook.reports.html.page import EpisodeList
 from rollbook.store import sql_text
 from rollbook.store.columns import Integers
-from rollbook.store.scope import TRAINED_ON
+from rollbook.store.sql_text import TRAINED_ON
 
 _ROLLOUTS_SHOWN, _EVALUATED_SHOWN, _MOST_OF_EACH = 80, 48, 8
 _OWN_TOTAL = "COALESCE(env_reward, total_reward)"

@@ -20,8 +20,8 @@ from rollbook.store.arrays import numbered
 from rollbook.store.columns import EpisodeColumns, Flags, joined
 from rollbook.store.database import Store
 from rollbook.store.reader import read_columns
-from rollbook.store.scope import TRAINED_ON
 from rollbook.store.selection import Selection
+from rollbook.store.sql_text import TRAINED_ON
 
 _SAMPLE_SIZE = 100
 
