@@ -1,15 +1,92 @@
 """Options for the environment, in an evaluation and a training alike."""
 
+import json
 from functools import partial
+from typing import Any
 
 import click
 
 from .options import combine
 
+
+def parse_pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    """Each value is read as JSON if it can be, and otherwise as text."""
+    settings = {}
+    for name, is_set, text in (pair.partition("=") for pair in given):
+        if not is_set:
+            raise click.BadParameter(f"{name!r} has no value: write NAME=VALUE.")
+        try:
+            settings[name] = json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            settings[name] = text
+    return settings
+
+
 env_option = partial(
     click.option,
     "--env",
     help="An installed environment's name, module:factory, gym:ID or openenv:URL.",
+)
+env_arg_option = partial(
+    click.option,
+    "--env-arg",
+    "env_args",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=parse_pairs,
+    help="An argument of the environment's constructor. May be repeated.",
+)
+dataset_option = partial(
+    click.option,
+    "--dataset",
+    help="Prompts, in place of --env: a JSON Lines, JSON, CSV or Parquet file, module:name, "
+    "or hf:NAME[:SPLIT].",
+)
+reward_option = partial(
+    click.option,
+    "--reward",
+    multiple=True,
+    metavar="[NAME=]SPEC",
+    help="A reward for the dataset: exact, math, module:function or file.py:function. "
+    "May be repeated.",
+)
+tools_option = partial(
+    click.option,
+    "--tools",
+    multiple=True,
+    metavar="MODULE:NAME",
+    help="A function that the model may call, or a list of them. May be repeated.",
+)
+column_options = combine(
+    click.option(
+        "--prompt-column",
+        metavar="NAME",
+        help="[default: prompt, messages, question, problem or input]",
+    ),
+    click.option("--id-column", metavar="NAME", help="[default: task_id, id, or the row's hash]"),
+    click.option("--answer-column", metavar="NAME", help="The right answers.  [default: answer]"),
+    click.option("--system", metavar="TEXT", help="A system message for every prompt."),
+    click.option("--chat", is_flag=True, help="Give rewards a text prompt as a conversation."),
+)
+dataset_options = combine(
+    dataset_option(),
+    reward_option(),
+    click.option(
+        "--weight",
+        multiple=True,
+        metavar="NAME=W",
+        callback=parse_pairs,
+        help="Scale one reward. May be repeated.",
+    ),
+    click.option(
+        "--success",
+        metavar="RULE",
+        help="'NAME>=X', or none.  [default: the first reward is at least 1]",
+    ),
+    column_options,
+    click.option(
+        "--limit", type=int, help="Use a sample of this many rows, the same in every run."
+    ),
 )
 task_options = combine(
     click.option("--scenario", help="One of the environment's scenarios."),

@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .env_options import env_option, max_steps_option, mode_option, task_options
+from .env_options import (
+    dataset_option,
+    dataset_options,
+    env_arg_option,
+    env_option,
+    max_steps_option,
+    mode_option,
+    reward_option,
+    task_options,
+    tools_option,
+)
 from .options import (
     PATH,
     combine,
@@ -67,27 +77,42 @@ output_options = combine(
     help="A shell command that reads the prompt on stdin and prints the completion.",
 )
 @click.option("--policy", help="A built-in name, module:function, openai:MODEL or hf:NAME_OR_PATH.")
+@dataset_options
 @environment_options
+@env_arg_option()
 @seeds_option
-@click.option("--samples", type=int, default=1, show_default=True, help="Episodes for each seed.")
+@click.option(
+    "--samples", type=int, default=1, show_default=True, help="Episodes for each row or seed."
+)
+@tools_option()
 @mode_option
 @max_steps_option
+@click.option(
+    "--max-turns",
+    type=int,
+    help="Cut an episode off after this many model calls.  [default: 50 in a row that call tools]",
+)
 @workers_option
 @click.option(
     "--timeout",
     type=float,
-    help="Seconds allowed for a completion, retries included.  "
+    help="Seconds allowed for a completion, retries included, and for each reward.  "
     "[default: 600 for a command or a server, otherwise no limit]",
 )
 @click.option("--temperature", type=float, help="Sampling temperature; 0 is greedy.")
 @click.option("--top-p", type=float, help="Probability mass for nucleus sampling.")
 @click.option("--max-tokens", type=int, help="The most tokens that one completion may have.")
+@click.option(
+    "--price",
+    metavar="IN,OUT",
+    help="Dollars per million input and output tokens, for a server that reports no cost.",
+)
 @click.option("--label", default="model", show_default=True, help="The run's name.")
 @click.option("--checkpoint-step", type=int, help="The training step of the model under test.")
 @ray_option
 @output_options
 def evaluate(verbose: bool, as_json: bool, **options: Any) -> None:
-    """Evaluate a model, and record the run."""
+    """Evaluate a model on a dataset or an environment, and record the run."""
     from rollbook.api.evaluate import evaluate
 
     _run_and_report(partial(evaluate, **options), verbose, as_json)
@@ -103,6 +128,10 @@ def evaluate(verbose: bool, as_json: bool, **options: Any) -> None:
 )
 @click.option("--policy", help="Pass the policy again if it could not be saved with the run.")
 @click.option("--env", help="Pass the environment again if it could not be saved with the run.")
+@env_arg_option(help="Pass the environment's arguments again if one is a secret.")
+@dataset_option(help="Pass the dataset again if it has moved, or could not be saved with the run.")
+@reward_option(help="Pass the rewards again if they could not be saved with the run.")
+@tools_option(help="Pass the tools again if they could not be saved with the run.")
 @click.option("--workers", type=int, help="Episodes to run at once.  [default: as before]")
 @click.option("--timeout", type=float, help="Seconds for a completion.  [default: as before]")
 @ray_option

@@ -1,27 +1,14 @@
 """The command that trains a model."""
 
-import json
 import sys
 from contextlib import redirect_stdout
 from typing import Any
 
 import click
 
-from .env_options import env_option, max_steps_option, mode_option, task_options
+from .env_options import env_option, max_steps_option, mode_option, parse_pairs, task_options
 from .options import PATH, complete_run, echo_json, home_option, json_option, mlflow_option
 from .runs import runs_json
-
-
-def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
-    settings = {}
-    for name, is_set, text in (pair.partition("=") for pair in given):
-        if not is_set:
-            raise click.BadParameter(f"{name!r} has no value: write NAME=VALUE, as in beta=0.04.")
-        try:
-            settings[name] = json.loads(text.lower() if text in ("True", "False") else text)
-        except ValueError:
-            settings[name] = text
-    return settings
 
 
 @click.command()
@@ -42,7 +29,7 @@ def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dic
     "--grpo",
     multiple=True,
     metavar="NAME=VALUE",
-    callback=_pairs,
+    callback=parse_pairs,
     help="Any other field of TRL's GRPOConfig. May be repeated.",
 )
 @click.option("--eval-seeds", help="Held-out seeds.  [default: the 100 after --seeds]")

@@ -1,7 +1,7 @@
 """`evaluate` and `resume`, and `replay` and `monitor` for a plan in a file."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from rollbook.errors import InputError
 from rollbook.files.text import read_text
 from rollbook.records.run import Run, new_run
+from rollbook.rollout.env_config import EnvConfig, ToolLike
 from rollbook.rollout.environment import Mode
 from rollbook.rollout.loading import EnvLike, PolicyLike, load_env
 from rollbook.rollout.policies.function import FunctionPolicy
+from rollbook.rollout.rewards.scorer import RewardsLike
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.runs.config import PolicyConfig, RunConfig
 from rollbook.runs.rollouts import Evaluation
@@ -20,35 +22,48 @@ from rollbook.settings import Home, StrPath
 if TYPE_CHECKING:
     from rollbook.runs.results import RunResult
 
+_DEFAULT_ENV, _DEFAULT_SEEDS = "stellarator", "0,1,2"
 _MAX_PROBLEMS_SHOWN = 12
 
 log = logging.getLogger("rollbook")
 
 
 def evaluate(
-    env: EnvLike = "stellarator",
+    env: EnvLike = _DEFAULT_ENV,
     policy: PolicyLike | None = None,
     *,
     completion_command: str | None = None,
-    seeds: str | int | Iterable[int] = "0,1,2",
+    dataset: Any = None,
+    reward: RewardsLike | None = None,
+    tools: ToolLike | Iterable[ToolLike] | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    seeds: str | int | Iterable[int] = _DEFAULT_SEEDS,
     samples: int = 1,
     scenario: str | None = None,
     difficulty: str | None = None,
     mode: Mode | None = None,
     max_steps: int | None = None,
+    max_turns: int | None = None,
     workers: int | None = None,
     timeout: float | None = None,
     temperature: float | None = None,
     top_p: float | None = None,
     max_tokens: int | None = None,
+    price: str | tuple[float, float] | None = None,
     label: str = "model",
     checkpoint_step: int | None = None,
     ray: str | None = None,
     output_dir: StrPath | None = None,
     home: StrPath | None = None,
     mlflow: bool = True,
+    **dataset_options: Any,
 ) -> "RunResult":
-    """Run a policy on an environment's seeds, store the episodes and publish the run.
+    """Run a policy on a dataset or an environment's seeds, store the episodes and publish the run.
+
+    `dataset` is as for `--dataset`, or rows: a list, a data frame or a `datasets.Dataset`. `reward`
+    is a function or a name as for `--reward`, a list of them, or a dictionary by each term's name.
+    A dataset also takes `prompt_column`, `id_column`, `answer_column`, `system`, `chat`, `limit`,
+    `success`, and `weight` as a dictionary.
 
     `env` is a name as for `--env`, an `Environment` class or factory, or one instance, which limits
     the run to one worker. `policy` is a name as for `--policy`, or a function from the messages to
@@ -57,22 +72,30 @@ def evaluate(
     if (policy is None) == (completion_command is None):
         raise InputError("give the policy to evaluate: either --completion-command or --policy")
     run = new_run(label, "evaluate", checkpoint_step)
+    if dataset is not None:
+        _refuse_with_dataset(env, seeds)
+    env = EnvConfig.from_options(
+        env, env_args, tools, timeout, dataset=dataset, reward=reward, **dataset_options
+    )
     source = load_env(env)
     with source.open() as instance:
         settings = RolloutSettings.check(
             instance,
-            seeds,
+            source.dataset.dataset.seeds if source.dataset else seeds,
             samples=samples,
             scenario=scenario,
             difficulty=difficulty,
             mode=mode,
             max_steps=max_steps,
+            max_turns=max_turns,
             workers=source.limit_workers(workers),
             timeout=timeout,
             temperature=temperature,
             top_p=top_p,
             max_tokens=max_tokens,
+            price=price,
         )
+        source.params()  # which may refuse a reward, before a model is loaded
         config = PolicyConfig(policy, completion_command, ray)
         evaluation = Evaluation(source, config.load(instance, settings), settings, env, config)
         run = run.model_copy(update=source.describe(instance, scenario))
@@ -85,6 +108,10 @@ def resume(
     *,
     completion_command: str | None = None,
     env: EnvLike | None = None,
+    dataset: Any = None,
+    reward: RewardsLike | None = None,
+    tools: ToolLike | Iterable[ToolLike] | None = None,
+    env_args: Mapping[str, Any] | None = None,
     retry_errors: bool = False,
     workers: int | None = None,
     timeout: float | None = None,
@@ -95,8 +122,8 @@ def resume(
 ) -> "RunResult":
     """Run the episodes that a run lacks, and with `retry_errors` those that errored.
 
-    Pass `policy`, `completion_command` or `env` again if it could not be saved with the run: a
-    Python object, or a name with a masked key. It must be the same as before.
+    Pass the policy, environment, dataset, rewards or tools again if they could not be saved with
+    the run: a Python object, or a name with a masked key. They must be the same as before.
     """
     from rollbook.runs.results import locate_runs
     from rollbook.runs.resuming import resume_run
@@ -107,7 +134,8 @@ def resume(
     config = RunConfig(place, mlflow, None if output_dir is None else Path(output_dir))
     again = PolicyConfig(policy, completion_command, ray)
     changes = {"workers": workers, "timeout": timeout}
-    return resume_run(reference, env, again, config, changes, retry_errors)
+    tasks = {"env": env, "dataset": dataset, "reward": reward, "tools": tools, "env_args": env_args}
+    return resume_run(reference, tasks, again, config, changes, retry_errors)
 
 
 def replay_plan(
@@ -145,6 +173,13 @@ def replay_plan(
     run.params = {"source": str(path), "actions": list(plan.actions)}
     evaluation = Evaluation(source, FunctionPolicy(lambda: text, f"file:{path}"), settings, env)
     return _start(run, evaluation, Home.locate(home), mlflow, output_dir, text)
+
+
+def _refuse_with_dataset(env: EnvLike, seeds: object) -> None:
+    if not (isinstance(env, str) and env == _DEFAULT_ENV):
+        raise InputError("give either --env or --dataset")
+    if not (isinstance(seeds, str) and seeds == _DEFAULT_SEEDS):
+        raise InputError("a dataset has no --seeds: use --limit for fewer rows, or --samples")
 
 
 def _start(

@@ -1,28 +1,37 @@
 """Loading an environment or a policy from its name."""
 
-import hashlib
-import importlib
-import inspect
-import operator
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from rollbook.errors import InputError, RollbookError, first_line, require_extra
 from rollbook.records.run import EnvTraits
+from rollbook.redaction import redact
+from rollbook.rollout.datasets.environment import DatasetConfig, DatasetEnvironment
+from rollbook.rollout.env_config import EnvConfig
 from rollbook.rollout.environment import Environment
 from rollbook.rollout.policies.base import Policy
 from rollbook.rollout.policies.function import FunctionPolicy
+from rollbook.rollout.references import (
+    allow_imports_from,
+    load_callable,
+    normalize_reference,
+    qualified_name,
+    source_hash,
+)
+from rollbook.rollout.rewards.scorer import Scorer
 from rollbook.rollout.settings import RolloutSettings
+from rollbook.rollout.tools import Tool, load_tools
 
 ENTRY_POINT_GROUP = "rollbook.environments"
 
-EnvLike = str | Environment | Callable[[], Environment]
+EnvLike = str | Environment | Callable[..., Environment] | EnvConfig
 PolicyLike = str | Callable[..., str]
 
 
@@ -47,7 +56,7 @@ _POLICIES = {
     "openai": _Scheme("openai:MODEL", "policies.openai:OpenAIPolicy"),
     "hf": _Scheme("hf:NAME_OR_PATH", "policies.hf:HfPolicy", "train", ("torch", "transformers")),
 }
-# An adapter's class is called with the target.
+# An adapter's class is called with the target, and any `--env-arg`.
 _ADAPTERS = {
     "gym": _Scheme("gym:ID", "adapters.gym:GymEnvironment"),
     "openenv": _Scheme(
@@ -61,9 +70,20 @@ class EnvSource:
     """An environment's name, and a way to create instances of it."""
 
     name: str
-    factory: Callable[[], Any]
+    factory: Callable[..., Any]
     is_single: bool = False
     """The user gave one instance: only one worker can use it, and Rollbook does not close it."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    tools: Sequence[Tool] = ()
+    """Offered to the model beside the environment's own."""
+    dataset: DatasetConfig | None = None
+    dataset_params: Callable[[], dict[str, Any]] = dict
+    code_hash: str | None = None
+
+    def params(self) -> dict[str, Any]:
+        """What a run records of it. A dataset's rewards are tried out first, and may be refused."""
+        params = {"env_args": self.arguments, "tools": [tool.name for tool in self.tools]}
+        return {name: value for name, value in params.items() if value} | self.dataset_params()
 
     def describe(self, env: Environment, scenario: str | None) -> dict[str, Any]:
         """The fields of a run that come from its environment."""
@@ -79,11 +99,9 @@ class EnvSource:
 
     def fingerprint(self) -> str | None:
         """A hash of its source file, since few remember to change `version` after an edit."""
-        try:
-            made_by = type(self.factory()) if self.is_single else self.factory
-            return hashlib.sha256(Path(inspect.getfile(made_by)).read_bytes()).hexdigest()[:16]
-        except (OSError, TypeError):
-            return None
+        return self.code_hash or source_hash(
+            type(self.factory()) if self.is_single else self.factory
+        )
 
     def limit_workers(self, workers: int | None) -> int | None:
         if self.is_single and workers not in (None, 1):
@@ -96,7 +114,7 @@ class EnvSource:
     def open(self) -> Iterator[Environment]:
         env = self._make()
         try:
-            yield env
+            yield cast(Environment, _WithTools(env, self.tools)) if self.tools else env
         finally:
             if not self.is_single:
                 with suppress(Exception):  # a failure to close must not lose its episodes
@@ -106,13 +124,14 @@ class EnvSource:
         if missing := " or ".join(sorted(getattr(self.factory, "__abstractmethods__", ()))):
             raise InputError(f"the environment {self.name} has no {missing}: write that method")
         try:
-            env = self.factory()
+            env = self.factory(**self.arguments)
         except RollbookError:
             raise
         except Exception as error:
+            fix = "it must be a class or function that needs no arguments but those of --env-arg"
             raise InputError(
-                f"the environment {self.name} could not be created ({_summary(error)}): "
-                "it must be a class or function that needs no arguments"
+                f"the environment {self.name} could not be created ({redact(_summary(error))}): "
+                f"{'check --env-arg' if self.arguments else fix}"
             ) from error
         if _is_gymnasium_env(env):
             from rollbook.rollout.adapters.gym import GymEnvironment
@@ -128,7 +147,22 @@ class EnvSource:
         return env
 
 
+class _WithTools:
+    """A proxy, since the instance may be the user's own."""
+
+    def __init__(self, env: Environment, tools: Sequence[Tool]) -> None:
+        self._env, self._tools = env, tools
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def model_tools(self) -> Sequence[Any]:
+        return [*self._env.model_tools(), *self._tools]
+
+
 def load_env(env: EnvLike) -> EnvSource:
+    if isinstance(env, EnvConfig):
+        return _load_config(env)
     if isinstance(env, Environment) or _is_gymnasium_env(env):
         return EnvSource(
             _registered_name(type(getattr(env, "unwrapped", env))), lambda: env, is_single=True
@@ -137,12 +171,12 @@ def load_env(env: EnvLike) -> EnvSource:
         return EnvSource(_registered_name(env), env)
     scheme, _, target = env.partition(":")
     if scheme == "gym" and ":" in target:  # `module:ID`, whose module registers the id
-        _allow_imports_from_here()
+        allow_imports_from(Path.cwd())
     if scheme in _ADAPTERS:
         adapter = _ADAPTERS[scheme].load("--env")
-        return EnvSource(env, lambda: adapter(target))
+        return EnvSource(env, partial(adapter, target))
     if ":" in env:
-        return EnvSource(_as_reference(env), _import_object(env, "--env"))
+        return EnvSource(normalize_reference(env), load_callable(env, "--env"))
     installed = entry_points(group=ENTRY_POINT_GROUP)
     if env not in installed.names:
         choices = _choices([*sorted(installed.names), "module:factory"], _ADAPTERS)
@@ -150,10 +184,29 @@ def load_env(env: EnvLike) -> EnvSource:
     return EnvSource(env, installed[env].load())
 
 
+def _load_config(config: EnvConfig) -> EnvSource:
+    tools = load_tools(config.tools)
+    if isinstance(config.env, DatasetConfig):
+        dataset = config.env
+        scorer = Scorer(dataset.rewards, config.timeout)
+        return EnvSource(
+            dataset.dataset.name,
+            partial(DatasetEnvironment, dataset, scorer),
+            tools=tools,
+            dataset=dataset,
+            dataset_params=cache(partial(dataset.params, scorer)),
+            code_hash=scorer.code_hash(),
+        )
+    source = load_env(config.env)
+    if source.is_single and config.env_args:
+        raise InputError("env_args cannot be passed to an environment instance: pass its class")
+    return replace(source, arguments=config.env_args, tools=tools)
+
+
 def load_policy(policy: PolicyLike, env: Environment, settings: RolloutSettings) -> Policy:
     sampling, timeout = settings.sampling, settings.timeout
     if callable(policy):
-        return FunctionPolicy(policy, _qualified_name(policy), sampling, timeout)
+        return FunctionPolicy(policy, qualified_name(policy), sampling, timeout)
     if not isinstance(policy, str):
         raise InputError(f"a {type(policy).__name__} is not a policy: give a name or a function")
     if policy in env.policies:
@@ -162,8 +215,8 @@ def load_policy(policy: PolicyLike, env: Environment, settings: RolloutSettings)
     if scheme in _POLICIES:
         return cast(Policy, _POLICIES[scheme].load("--policy")(target, sampling, timeout))
     if ":" in policy:
-        function = _import_object(policy, "--policy")
-        return FunctionPolicy(function, _as_reference(policy), sampling, timeout)
+        function = load_callable(policy, "--policy")
+        return FunctionPolicy(function, normalize_reference(policy), sampling, timeout)
     choices = _choices([*env.policies, "module:function"], _POLICIES)
     raise InputError(f"there is no policy {policy!r}: --policy takes {choices}")
 
@@ -171,53 +224,6 @@ def load_policy(policy: PolicyLike, env: Environment, settings: RolloutSettings)
 def _choices(names: list[str], schemes: dict[str, _Scheme]) -> str:
     *most, last = [*names, *(scheme.usage for scheme in schemes.values())]
     return f"{', '.join(most)} or {last}"
-
-
-def _import_object(reference: str, option: str) -> Any:
-    """The class or function that `module:name` refers to."""
-    module, _, name = _as_reference(reference).partition(":")
-    here = _allow_imports_from_here()
-    top = module.partition(".")[0]
-    try:
-        found = operator.attrgetter(name)(importlib.import_module(module))
-    except RollbookError:
-        raise
-    except (Exception, SystemExit) as error:
-        if top == "rollbook" and ((here / top).is_dir() or (here / f"{top}.py").exists()):
-            raise InputError(
-                f"{option} {reference}: your module '{top}' has the name of Rollbook's own "
-                "package, and only one can be loaded: rename yours"
-            ) from error
-        raise InputError(
-            f"{option} {reference} could not be loaded ({_summary(error)}): give module:name, "
-            "with the module installed or in the working directory"
-        ) from error
-    if not callable(found):
-        raise InputError(f"{option} {reference} cannot be called: name a class or a function")
-    return found
-
-
-def _allow_imports_from_here() -> Path:
-    here = Path.cwd()
-    if str(here) not in sys.path:
-        sys.path.append(str(here))  # last, so that a stray file cannot stand in for a library
-    return here
-
-
-def is_named(given: object) -> bool:
-    """Whether another process could find this environment or policy by its recorded name."""
-    if isinstance(given, str):
-        return True
-    module, _, name = _qualified_name(given).partition(":")
-    with suppress(AttributeError, KeyError):
-        return module != "__main__" and operator.attrgetter(name)(sys.modules[module]) is given
-    return False
-
-
-def _as_reference(given: str) -> str:
-    """`./envs/maze.py:Maze` as `envs.maze:Maze`, so that both spellings name one environment."""
-    module, _, name = given.partition(":")
-    return f"{module.removesuffix('.py').removeprefix('./').replace('/', '.')}:{name}"
 
 
 def _is_gymnasium_env(env: object) -> bool:
@@ -228,14 +234,9 @@ def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line(error)}"
 
 
-def _qualified_name(target: object) -> str:
-    named: Any = target if hasattr(target, "__qualname__") else type(target)
-    return f"{named.__module__}:{named.__qualname__}"
-
-
 def _registered_name(factory: object) -> str:
     """A class and its entry point must give runs the same `env`."""
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         if entry.module in sys.modules and entry.load() is factory:
             return entry.name
-    return _qualified_name(factory)
+    return qualified_name(factory)

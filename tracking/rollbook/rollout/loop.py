@@ -84,7 +84,8 @@ class _Rollout:
     def __init__(self, env: Environment, policy: Policy, spec: EpisodeSpec) -> None:
         self._env, self._policy, self._spec = env, policy, spec
         self._fields: dict[str, Any] = {
-            "seed": spec.seed,
+            # A row's number is no property of its problem, and would hinder pairing.
+            "seed": None if _is_dataset(env) else spec.seed,
             "sample": spec.sample,
             "scenario": spec.scenario,
             "difficulty": spec.difficulty,

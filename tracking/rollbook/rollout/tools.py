@@ -13,6 +13,7 @@ from rollbook.records.message import ToolCall
 from rollbook.records.values import plain
 from rollbook.redaction import redact
 from rollbook.rollout.event_loop import resolve
+from rollbook.rollout.references import load_object
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,18 @@ class Toolbox:
             return _failed(f"invalid arguments ({'; '.join(problems)})")
         except (Exception, SystemExit) as error:
             return _failed(f"{type(error).__name__}: {error}")
+
+
+def load_tools(given: Iterable[Any]) -> list[Tool]:
+    """Each item is a function, or a reference to a function or to a list of them."""
+    tools: list[Tool] = []
+    for item in given:
+        if isinstance(item, str) and ":" not in item:
+            raise InputError(f"--tools {item} names no function: give module:name or file.py:name")
+        found = load_object(item, "--tools") if isinstance(item, str) else item
+        tools += map(_describe, found if isinstance(found, list | tuple) else [found])
+    Toolbox(tools)  # refuses a repeated name
+    return tools
 
 
 def result_text(value: Any) -> str:

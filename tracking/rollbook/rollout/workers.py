@@ -10,6 +10,7 @@ from rollbook.records.episode import Episode
 from rollbook.rollout.global_random import IsolatedEnvs
 from rollbook.rollout.loading import EnvSource
 from rollbook.rollout.loop import EpisodeSpec, run_episode
+from rollbook.rollout.main_thread import Supervisor
 from rollbook.rollout.policies.base import Policy
 
 Job = tuple[int, EpisodeSpec]
@@ -46,21 +47,16 @@ class _Pool:
         self._jobs = iter(jobs)
         self._lock = threading.Lock()
         self._finished: queue.SimpleQueue[tuple[Finished, Event] | None] = queue.SimpleQueue()
-        self._exits: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._supervisor = Supervisor()
         self._stopped = False
         self._write_error: BaseException | None = None
 
     def run(self, workers: int) -> None:
-        # Ctrl-C lands in this thread, so it only waits: a write is never torn. The workers are
-        # daemons because a call into a user's model cannot be cancelled.
+        # Ctrl-C lands in this thread, so another one writes: a write is never torn.
         writer = threading.Thread(target=self._write_finished)
         writer.start()
         try:
-            for _ in range(workers):
-                threading.Thread(target=self._work, daemon=True).start()
-            for _ in range(workers):
-                if failure := self._exits.get():
-                    raise failure
+            self._supervisor.run(self._work, workers)
         finally:
             with self._lock:
                 self._stopped = True
@@ -70,18 +66,13 @@ class _Pool:
             raise self._write_error
 
     def _work(self) -> None:
-        try:
-            while job := self._next_job():
-                # A failed episode may have left the instance broken, so it is then replaced.
-                with self._source.open() as env:
-                    while job:
-                        episode = run_episode(env, self._policy, job[1])
-                        self._submit((job[0], episode))
-                        job = None if episode.status == "error" else self._next_job()
-        except BaseException as error:
-            self._exits.put(error)
-        else:
-            self._exits.put(None)
+        while job := self._next_job():
+            # A failed episode may have left the instance broken, so it is then replaced.
+            with self._source.open() as env:
+                while job:
+                    episode = run_episode(env, self._policy, job[1])
+                    self._submit((job[0], episode))
+                    job = None if episode.status == "error" else self._next_job()
 
     def _submit(self, finished: Finished) -> None:
         is_stored = Event()
@@ -107,7 +98,7 @@ class _Pool:
                     self._keep([finished for finished, _ in batch])
                 except BaseException as error:
                     self._write_error, self._stopped = error, True
-                    self._exits.put(error)
+                    self._supervisor.fail(error)
             for _, is_stored in batch:
                 is_stored.set()
             if len(batch) < len(waiting):

@@ -89,6 +89,10 @@ class ResumePlan(BaseModel):
     """The completion that `replay` or `monitor` gives on every seed."""
     directory: str | None = None
     output_dir: str | None = None
+    env_options: dict[str, Any] = {}
+    """A dataset's options, the tools and the environment's arguments. None must be given again."""
+    row_order: str | None = None
+    """A hash of the dataset's rows in order, since the plan's positions are row numbers."""
 
     @classmethod
     def of_stored(cls, run: Run, plan: dict[str, Any]) -> Self:

@@ -14,7 +14,8 @@ from rollbook.publish.publisher import Publisher
 from rollbook.records.run import CHECKPOINTS, TRAINING, Run
 from rollbook.records.values import plain
 from rollbook.redaction import MASK, redact, redact_settings
-from rollbook.rollout.loading import EnvLike, load_env
+from rollbook.rollout.env_config import EnvConfig, is_given
+from rollbook.rollout.loading import EnvSource, load_env
 from rollbook.rollout.policies.base import Policy
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.runs.config import PolicyConfig, ResumePlan, RunConfig
@@ -32,13 +33,13 @@ log = logging.getLogger("rollbook")
 
 def resume_run(
     reference: str,
-    env: EnvLike | None,
+    env_options: dict[str, Any],
     policy: PolicyConfig,
     config: RunConfig,
     changes: dict[str, Any],
     retry_errors: bool,
 ) -> RunResult:
-    """`env` and `policy` are what the user gave again, and `changes` their new rollout settings."""
+    """`env_options` and `policy` are what the user gave again; `changes` are new settings."""
     Store(config.home).close()  # opening it to write would create one
     with Store(config.home, write=True) as store:
         run, plan = _find(store, reference)
@@ -48,8 +49,8 @@ def resume_run(
         if run.status == "finished" and not missing:
             log.info("Run %s has all its episodes: there is nothing to resume.", run.run_id)
             return _write_and_publish(store, run, config)
-    env = env or _stored_name(run, run.env, plan.env_is_named, "--env")
-    evaluation = _load(run, plan, env, _same_policy(run, plan, policy), changes)
+    env_options = _same_env_options(run, plan, env_options)
+    evaluation = _load(run, plan, env_options, _same_policy(run, plan, policy), changes)
     with closing(evaluation.policy):
         if run.kind == "evaluate":
             _check_policy(run, plan, evaluation.policy)
@@ -94,11 +95,34 @@ def _write_and_publish(store: Store, run: Run, config: RunConfig) -> RunResult:
     return RunResult(run, summary, store.home, file)
 
 
+def _same_env_options(run: Run, plan: ResumePlan, again: dict[str, Any]) -> dict[str, Any]:
+    """The options that were given again, and the stored ones for the rest."""
+    again = {name: value for name, value in again.items() if is_given(value)}
+    allowed = plan.env_options.keys() | ([] if "dataset" in plan.env_options else ["env"])
+    for name in sorted(again.keys() - allowed):
+        raise InputError(f"run {run.run_id} was started without {_option(name)}: leave it out")
+    options = plan.env_options | again
+    for name, value in options.items():
+        if value is None:
+            raise InputError(
+                f"run {run.run_id} could not store its {name}, which was a Python object or held a "
+                f"secret: give it again, with {_option(name)} or "
+                f"rollbook.resume({run.run_id!r}, {name}=...)"
+            )
+    if "dataset" not in options and "env" not in options:
+        options["env"] = _stored_name(run, run.env, plan.env_is_named, "--env")
+    return options
+
+
+def _option(name: str) -> str:
+    return "--env-arg" if name == "env_args" else f"--{name}"
+
+
 def _same_policy(run: Run, plan: ResumePlan, again: PolicyConfig) -> PolicyConfig:
     """The policy that was given again, or else the stored one."""
-    is_given = again.policy is not None or again.command is not None
+    has_policy = again.policy is not None or again.command is not None
     if run.kind != "evaluate":
-        if is_given:
+        if has_policy:
             raise InputError(f"run {run.run_id} replays the plan that it stored: give no policy")
         text = plan.text or json.dumps(run.params["actions"])
         return replace(again, policy=lambda: text)
@@ -107,7 +131,7 @@ def _same_policy(run: Run, plan: ResumePlan, again: PolicyConfig) -> PolicyConfi
     if server and "//api.openai.com" not in server and not os.environ.get("OPENAI_BASE_URL"):
         raise InputError(f"run {run.run_id} used the server at {server}: set OPENAI_BASE_URL")
     # A command that was copied from the stored run may have masks in place of its secrets.
-    if is_given and again.command != run.policy:
+    if has_policy and again.command != run.policy:
         return again
     if "completion_command" in run.params:
         command = _stored_name(run, run.policy, plan.policy_is_named, "--completion-command")
@@ -130,33 +154,59 @@ def _stored_name(run: Run, name: str | None, is_named: bool, option: str) -> str
 
 
 def _load(
-    run: Run, plan: ResumePlan, env: EnvLike, policy: PolicyConfig, changes: dict[str, Any]
+    run: Run,
+    plan: ResumePlan,
+    env_options: dict[str, Any],
+    policy: PolicyConfig,
+    changes: dict[str, Any],
 ) -> Evaluation:
+    options = plan.settings | {k: v for k, v in changes.items() if v is not None}
     directory = Path(plan.directory or ".").resolve()
     policy = replace(policy, directory=directory if directory.is_dir() else Path.cwd())
     with chdir(str(policy.directory)):
+        env = EnvConfig.from_options(**env_options, timeout=options.get("timeout"))
         source = load_env(env)
-        if not _is_same_name(run.env, source.name):
-            raise InputError(
-                f"run {run.run_id} used {run.env}, not {redact(source.name)}: give that one"
-            )
+        _check_env(run, plan, source)
         with source.open() as instance:
             if str(instance.version) != run.env_version:
                 raise InputError(
                     f"run {run.run_id} used version {run.env_version} of {run.env}, and this is "
                     f"version {instance.version}: go back to that one, or start a new run"
                 )
-            if plan.env_fingerprint not in (None, source.fingerprint()):
+            if len({plan.env_fingerprint, source.fingerprint()} - {None}) > 1:
                 log.warning(
                     "the file of %s has changed since the run began: if its behaviour has, the "
                     "run now mixes old and new",
-                    run.env,
+                    "a reward" if source.dataset else run.env,
                 )
-            options = plan.settings | {k: v for k, v in changes.items() if v is not None}
             if source.is_single:
                 options["workers"] = source.limit_workers(changes["workers"])
             settings = RolloutSettings.check(instance, **options)
             return Evaluation(source, policy.load(instance, settings), settings, env, policy)
+
+
+def _check_env(run: Run, plan: ResumePlan, source: EnvSource) -> None:
+    if source.dataset and source.dataset.dataset.order_hash != plan.row_order:
+        raise InputError(
+            f"the dataset {source.name} has changed since run {run.run_id} began: restore its "
+            "rows and their order, or start a new run"
+        )
+    if not (source.dataset or _is_same_name(run.env, source.name)):
+        raise InputError(
+            f"run {run.run_id} used {run.env}, not {redact(source.name)}: give that one"
+        )
+    params = redact_settings(plain(source.params()))
+    for name in {"rewards", "tools", "env_args"} & params.keys():
+        # An object is recorded by its repr, with an address that changes.
+        now, before = (
+            re.sub(r" at 0x\w+", "", json.dumps(of.get(name), sort_keys=True))
+            for of in (params, run.params)
+        )
+        if now != before:
+            raise InputError(
+                f"run {run.run_id} had the {name} {before}, not {now}: "
+                "give the same, or start a new run"
+            )
 
 
 def _check_policy(run: Run, plan: ResumePlan, policy: Policy) -> None:

@@ -12,8 +12,10 @@ from rollbook.errors import RollbookError
 from rollbook.publish.publisher import Publisher
 from rollbook.records.run import Run
 from rollbook.redaction import MASK, redact
-from rollbook.rollout.loading import EnvLike, EnvSource, is_named
+from rollbook.rollout.env_config import EnvConfig
+from rollbook.rollout.loading import EnvLike, EnvSource
 from rollbook.rollout.policies.base import Policy
+from rollbook.rollout.references import is_named
 from rollbook.rollout.seeds import format_seeds
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.rollout.workers import Finished, Job, run_episodes
@@ -40,7 +42,9 @@ class Evaluation:
 
     def start(self, run: Run, config: RunConfig, plan: ResumePlan | None = None) -> "RunResult":
         """Run every episode, as this new run. With a plan it can be resumed."""
-        params = run.params | self.settings.as_params(self.policy)
+        params = run.params | self.settings.as_params(self.policy) | self.source.params()
+        if self.source.dataset:
+            del params["seeds"], params["mode"]
         if self.policy_config.ray is not None and self.settings.workers is None:
             del params["workers"]  # the cluster's size decides
         run = run.model_copy(update={"policy": self.policy.name, "params": params})
@@ -87,10 +91,14 @@ class Evaluation:
         policy, settings = self.policy_config, self.settings
         # A cluster's number of workers would overload one machine.
         left_out = {"seeds"} if policy.ray is None else {"seeds", "workers"}
+        env = self.env if isinstance(self.env, EnvConfig) else EnvConfig(self.env)
+        dataset = self.source.dataset
         return ResumePlan(
             settings=settings.model_dump(exclude=left_out)
             | {"seeds": format_seeds(settings.seeds)},
-            env_is_named=_can_reload(self.env, self.source.name),
+            env_is_named=bool(dataset) or _can_reload(env.env, self.source.name),
+            env_options=env.saved,
+            row_order=dataset.dataset.order_hash if dataset else None,
             policy_is_named=text is not None
             or _can_reload(policy.policy or policy.command, self.policy.name),
             fingerprint=self.policy.fingerprint(),
@@ -156,6 +164,8 @@ def _resume_command(run: Run, ray: str | None, plan: ResumePlan, config: RunConf
     policy = "completion_command" if "completion_command" in run.params else "policy"
     again = {"env": run.env} if not plan.env_is_named else {}
     again |= {policy: run.policy} if not plan.policy_is_named else {}
+    unsaved = [name for name, value in plan.env_options.items() if value is None]
+    again |= {name: MASK if name == "env_args" else "" for name in unsaved}
     options = {name: value for name, value in {"ray": ray, "home": home}.items() if value}
     if any(MASK not in str(name) for name in again.values()):  # an object, which no shell can give
         arguments = [repr(run.run_id), *(f"{name}=..." for name in again)]
@@ -163,5 +173,5 @@ def _resume_command(run: Run, ray: str | None, plan: ResumePlan, config: RunConf
         return f"rollbook.resume({', '.join(arguments + ['mlflow=False'] * (not config.mlflow))})"
     words = ["rollbook", "resume", run.run_id]
     for name, value in (options | dict.fromkeys(again, "AS_BEFORE")).items():
-        words += [f"--{name.replace('_', '-')}", value]
+        words += [f"--{name.replace('_', '-').replace('env-args', 'env-arg')}", value]
     return shlex.join(words + ["--no-mlflow"] * (not config.mlflow))

@@ -1,0 +1,1 @@
+"""A dataset of prompts with its reward functions, as one more environment."""

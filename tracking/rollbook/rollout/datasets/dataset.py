@@ -1,0 +1,233 @@
+"""A dataset's rows as tasks, each with its prompt."""
+
+import ast
+import json
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from pydantic import Field
+
+from rollbook.errors import InputError
+from rollbook.records.message import ASSISTANT, SYSTEM_ROLES, USER, Message, role_of
+from rollbook.records.values import plain
+from rollbook.rollout.datasets.identity import content_hash, row_hash
+from rollbook.rollout.datasets.rows import read_rows
+from rollbook.rollout.rewards.inputs import RewardInput, Row
+from rollbook.rollout.rewards.styles import list_columns
+from rollbook.rollout.settings import Options
+from rollbook.text import plural
+
+PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "input")
+ID_COLUMNS = ("task_id", "id")
+_KNOWN_COLUMNS = (*PROMPT_COLUMNS, *ID_COLUMNS, "answer", "solution")
+_IMAGE_COLUMNS = ("image", "images")
+
+log = logging.getLogger("rollbook")
+
+
+class DatasetOptions(Options):
+    prompt_column: str | None = None
+    id_column: str | None = None
+    answer_column: str | None = None
+    system: str | None = None
+    chat: bool = False
+    limit: int | None = Field(default=None, ge=1)
+
+
+class Problem(NamedTuple):
+    task: str
+    prompt: str | list[Message]
+    row: Row
+    place: str
+    """Where the row is, for messages."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    options: DatasetOptions
+    """With the columns that were found."""
+    columns: list[str]
+    problems: list[Problem]
+    """Each distinct row once. An episode's seed is its problem's index."""
+    seeds: list[int]
+    """For each row to evaluate, its problem."""
+    content_hash: str
+    """Of all its rows, in whatever order."""
+    order_hash: str
+
+    @classmethod
+    def read(cls, given: Any, options: DatasetOptions) -> Self:
+        named = [options.prompt_column, options.id_column, options.answer_column]
+        source = read_rows(given, [*_KNOWN_COLUMNS, *filter(None, named)])
+        rows = [(place, _with_usual_names(row)) for place, row in source.items if _has_content(row)]
+        if not rows:
+            raise InputError(f"{source.name} has only blank rows: give at least one prompt")
+        columns = dict.fromkeys(name for _, row in rows for name in row)
+        options = _find_columns(source.name, columns, options)
+        reader = _ProblemReader(options, source.are_text)
+        seeds = [reader.add(place, row) for place, row in rows]
+        reader.warn(source.name)
+        hashes = [reader.hashes[seed] for seed in seeds]
+        return cls(
+            source.name,
+            options,
+            list(columns),
+            reader.problems,
+            _sample(seeds, reader.problems, options.limit),
+            content_hash("".join(sorted(hashes)).encode()),
+            content_hash("".join(hashes).encode()),
+        )
+
+    def reward_input(self, problem: Problem) -> RewardInput:
+        """What a reward function is given for this problem, without the model's replies."""
+        options, prompt = self.options, problem.prompt
+        text = prompt if isinstance(prompt, str) and not options.chat else None
+        messages = [{"role": USER, "content": prompt}] if isinstance(prompt, str) else prompt
+        system = [{"role": "system", "content": options.system}] if options.system else []
+        row = dict.fromkeys(self.columns) | dict(problem.row)
+        return RewardInput([*system, *messages], row, text, options.answer_column)
+
+
+class _ProblemReader:
+    def __init__(self, options: DatasetOptions, are_text: bool) -> None:
+        self._options, self._are_text = options, are_text
+        self._seeds: dict[str, int] = {}
+        self._answered = self._with_system = self._with_images = 0
+        self.problems: list[Problem] = []
+        self.hashes: list[str] = []
+
+    def add(self, place: str, row: Row) -> int:
+        digest = row_hash({name.lower(): value for name, value in row.items()})
+        task = self._task(place, row) or f"row-{digest}"
+        seed = self._seeds.setdefault(task, len(self.problems))
+        if seed == len(self.problems):
+            self.problems.append(Problem(task, self._prompt(place, row), row, place))
+            self.hashes.append(digest)
+            self._with_images += any(_has_value(row.get(name)) for name in _IMAGE_COLUMNS)
+        elif digest != self.hashes[seed]:
+            raise InputError(
+                f"{place} has the {self._options.id_column} {task!r:.60}, and so has a different "
+                f"row ({self.problems[seed].place}): give each problem its own id, name another "
+                "column with --id-column, or remove the column"
+            )
+        return seed
+
+    def warn(self, name: str) -> None:
+        warnings = {
+            "end with an assistant's message, which is left out of the prompt": self._answered,
+            "have a system message of their own, which --system replaces": self._with_system,
+            "have images, which are not sent to the model": self._with_images,
+        }
+        for warning, count in warnings.items():
+            if count:
+                log.warning("%s: %s of its rows %s", name, f"{count:,}", warning)
+
+    def _task(self, place: str, row: Row) -> str | None:
+        if (column := self._options.id_column) is None:
+            return None
+        if not _has_value(value := plain(row.get(column))):
+            raise InputError(f"{place} has no {column}: give every row one, or remove the column")
+        return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+    def _prompt(self, place: str, row: Row) -> str | list[Message]:
+        column = str(self._options.prompt_column)
+        prompt = plain(row.get(column), _mark)
+        if self._are_text and isinstance(prompt, str):
+            prompt = _written_messages(prompt) or prompt
+        if not _has_value(prompt):
+            raise InputError(f"{place} has no {column}: fill it in, or remove the row")
+        if isinstance(prompt, str | int | float):
+            return str(prompt)
+        if not _are_messages(prompt):
+            raise InputError(
+                f"{place}: the {column} is {prompt!r:.60}: give text, or a list of messages that "
+                "each have a role and content"
+            )
+        # Parquet fills in the keys that only other messages have.
+        messages = [{k: v for k, v in one.items() if v is not None} for one in prompt]
+        if len(messages) > 1 and role_of(messages[-1]) == ASSISTANT:  # the answer, in SFT data
+            self._answered += 1
+            messages.pop()
+        if self._options.system and role_of(messages[0]) in SYSTEM_ROLES:
+            self._with_system += 1
+            messages.pop(0)
+        return messages
+
+
+def stored_columns(row: Row, prompt_column: str | None) -> dict[str, Any]:
+    """What an episode's metadata keeps of its row."""
+    return {name: plain(value, _mark) for name, value in row.items() if name != prompt_column}
+
+
+def _find_columns(name: str, columns: Row, options: DatasetOptions) -> DatasetOptions:
+    spelt = {column.lower(): column for column in columns} | {column: column for column in columns}
+    found: dict[str, str | None] = {}
+    usual = {"prompt_column": PROMPT_COLUMNS, "id_column": ID_COLUMNS, "answer_column": ()}
+    for option, candidates in usual.items():
+        if (given := getattr(options, option)) is None:
+            found[option] = next((column for column in candidates if column in columns), None)
+        elif column := spelt.get(given) or spelt.get(given.strip().lower()):
+            found[option] = column
+        else:
+            raise InputError(
+                f"{name} has no column {given!r}: --{option.replace('_', '-')} takes one of "
+                f"{list_columns(columns)}"
+            )
+    if found["prompt_column"] is None:
+        raise InputError(
+            f"{name} has none of the usual columns for a prompt ({', '.join(PROMPT_COLUMNS)}): "
+            f"name one of {list_columns(columns)} with --prompt-column"
+        )
+    return options.model_copy(update=found)
+
+
+def _sample(seeds: list[int], problems: Sequence[Problem], limit: int | None) -> list[int]:
+    """By a hash of each task's id, so that shuffling the file leaves the sample the same."""
+    if limit is None:
+        return seeds
+    if limit > len(seeds):
+        log.info("--limit is %s, and the dataset has only %s.", limit, plural(len(seeds), "row"))
+    return sorted(sorted(seeds, key=lambda seed: content_hash(problems[seed].task))[:limit])
+
+
+def _with_usual_names(row: Row) -> Row:
+    """`Prompt ` is read as `prompt`, unless the row has both."""
+    renamed = {}
+    for key, value in row.items():
+        name = str(key).strip()
+        is_usual = name.lower() in _KNOWN_COLUMNS and name.lower() not in row
+        renamed[name.lower() if is_usual else name] = value
+    return renamed
+
+
+def _written_messages(cell: str) -> list[Message] | None:
+    """Messages in a CSV cell, as JSON or as pandas writes them."""
+    for parse in (json.loads, ast.literal_eval) if cell.startswith("[{") else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if _are_messages(messages := parse(cell)):
+                return list(messages)
+    return None
+
+
+def _are_messages(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(m, dict) and role_of(m) for m in value)
+
+
+def _has_content(row: Row) -> bool:
+    return any(map(_has_value, row.values()))
+
+
+def _has_value(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(value.strip())
+    return bool(value) if isinstance(value, list) else value is not None
+
+
+def _mark(value: Any) -> str:
+    """An image or bytes are named, and not stored. A Decimal is text."""
+    is_large = isinstance(value, bytes) or hasattr(value, "convert")
+    return f"<{type(value).__name__}>" if is_large else str(value)

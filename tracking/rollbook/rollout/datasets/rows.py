@@ -1,0 +1,129 @@
+"""Reading a dataset's rows, from a file, a module, the Hugging Face Hub or a Python object."""
+
+import logging
+import math
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rollbook.errors import InputError, RollbookError, first_line, require_extra
+from rollbook.files import json_files, parquet, tables
+from rollbook.files.text import Placed, uncompressed_name
+from rollbook.rollout.failures import describe_failure
+from rollbook.rollout.references import load_object, normalize_reference
+
+MAX_ROWS = 1_000_000
+_KINDS = "a JSON Lines, JSON, CSV or Parquet file, module:name or hf:NAME[:SPLIT]"
+
+log = logging.getLogger("rollbook")
+
+
+class Rows(NamedTuple):
+    name: str
+    items: Iterable[Placed]
+    """Each row, after the words that say where it is."""
+    are_text: bool = False
+    """Every value is text, as in a CSV file."""
+
+
+def read_rows(dataset: Any, known_columns: Collection[str]) -> Rows:
+    """`known_columns` tell a CSV file's header from a title above it."""
+    rows = _open(dataset, known_columns)
+    return rows._replace(items=_checked(rows))
+
+
+def _open(dataset: Any, known_columns: Collection[str]) -> Rows:
+    if not isinstance(dataset, str | os.PathLike):
+        return _of_object("dataset", dataset)
+    given, path = os.fspath(dataset), Path(dataset).expanduser()
+    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        return _of_file(path, known_columns)
+    if given.startswith("hf:"):
+        return _of_hub(given)
+    if ":" in given and "://" not in given:
+        return _of_object(normalize_reference(given), load_object(given, "--dataset"))
+    problem = "is not a file" if os.path.exists(path) else "does not exist"  # noqa: PTH110
+    raise InputError(f"--dataset {given:.300} {problem}: give {_KINDS}")
+
+
+def _of_file(path: Path, known_columns: Collection[str]) -> Rows:
+    suffix = Path(uncompressed_name(path)).suffix.lower()
+    if parquet.is_parquet(path) or suffix == ".parquet":
+        return Rows(path.name, parquet.read_rows(path))
+    if suffix in (".csv", ".tsv"):
+        spellings = {spell(name) for name in known_columns for spell in (str, str.title, str.upper)}
+        return Rows(path.name, tables.read_rows(path, spellings), are_text=True)
+    if suffix in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{path} is a spreadsheet: save it as CSV")
+    return Rows(path.name, json_files.read_records(path))
+
+
+def _of_hub(given: str) -> Rows:
+    require_extra("datasets", "train", "--dataset hf:NAME")
+    import datasets
+
+    name, *rest = given.removeprefix("hf:").split(":")
+    try:
+        splits = datasets.load_dataset(name, *rest[:-1], split=rest[-1] if rest else None)
+    except Exception as error:
+        raise InputError(
+            f"--dataset {given} could not be loaded ({first_line(error)}): "
+            "give hf:NAME, hf:NAME:SPLIT or hf:NAME:SUBSET:SPLIT"
+        ) from error
+    if rest:
+        return _of_object(given, splits)
+    if len(splits) > 1 and "test" not in splits:
+        raise InputError(f"{given} has the splits {', '.join(splits)}: give {given}:SPLIT")
+    split = "test" if "test" in splits else next(iter(splits))
+    log.info("Using the %s split of %s.", split, name)
+    return _of_object(f"{given}:{split}", splits[split])
+
+
+def _of_object(name: str, rows: Any) -> Rows:
+    def placed() -> Iterator[Placed]:
+        try:
+            for number, row in enumerate(_iterable(name, rows), start=1):
+                yield f"{name}, row {number}", row
+        except RollbookError:
+            raise
+        except Exception as error:
+            raise InputError(f"{name} could not be read: {describe_failure(error)}") from error
+
+    return Rows(name, placed())
+
+
+def _iterable(name: str, rows: Any) -> Iterable[Any]:
+    if callable(rows) and not isinstance(rows, Iterable):
+        rows = rows()
+    if hasattr(rows, "itertuples"):  # pandas, which marks a missing value with NaN
+        return (
+            {key: None if _is_nan(value) else value for key, value in row.items()}
+            for row in rows.to_dict("records")
+        )
+    if isinstance(rows, Mapping):
+        raise InputError(
+            f"{name} is a {type(rows).__name__} with the keys {', '.join(map(str, rows)):.200}: "
+            "give one split, or a list with a dictionary for each row"
+        )
+    if isinstance(rows, str | bytes) or not isinstance(rows, Iterable):
+        raise InputError(f"{name} is a {type(rows).__name__}: give a list of dictionaries")
+    return rows
+
+
+def _checked(rows: Rows) -> Iterator[Placed]:
+    count = 0
+    for count, (place, row) in enumerate(rows.items, start=1):
+        if isinstance(row, InputError):
+            raise InputError(f"{row}: fix or remove it")
+        if not isinstance(row, Mapping):
+            raise InputError(f"{place} is {row!r:.60}: each row must be an object with a prompt")
+        if count > MAX_ROWS:
+            raise InputError(f"{rows.name} has more than {MAX_ROWS:,} rows: split it")
+        yield place, row
+    if not count:
+        raise InputError(f"{rows.name} has no rows: give a dataset with at least one prompt")
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
