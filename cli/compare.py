@@ -28,7 +28,8 @@ from .options import (
     default="total_reward",
     show_default=True,
     metavar="NAME",
-    help="The metric that decides the verdict: total_reward, success, score or an outcome.",
+    help="The metric that decides the verdict: total_reward, success, score, an outcome, pass@K, "
+    "pass^K, output_tokens, cost, or any other that the comparison shows.",
 )
 @click.option("--lower-is-better", is_flag=True, help="Treat lower values of --metric as better.")
 @click.option(

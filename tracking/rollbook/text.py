@@ -37,21 +37,19 @@ def one_line(text: str, limit: int | None = None) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
-def number(value: float | None, *, signed: bool = False) -> str:
+def number(value: float | None, *, signed: bool = False, places: int = 4) -> str:
     if value is None:
         return MISSING
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int):
         return str(value)
-    is_ordinary = value == 0 or 5e-5 <= abs(value) < 1e9
-    return format(value + 0.0, ("+" if signed else "") + (".4f" if is_ordinary else ".2e"))
+    is_ordinary = value == 0 or 10**-places / 2 <= abs(value) < 1e9
+    return format(value + 0.0, ("+" if signed else "") + (f".{places}f" if is_ordinary else ".2e"))
 
 
-def interval(bounds: tuple[float, float] | None, *, signed: bool = False) -> str:
-    if bounds is None:
-        return ""
-    return f"{number(bounds[0], signed=signed)} to {number(bounds[1], signed=signed)}"
+def interval(bounds: tuple[float, float] | None, *, signed: bool = False, places: int = 4) -> str:
+    return " to ".join(number(bound, signed=signed, places=places) for bound in bounds or ())
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> str:

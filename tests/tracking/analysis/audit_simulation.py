@@ -21,6 +21,10 @@ from rollbook.store.columns import EpisodeColumns, TrainingColumns
 from rollbook.store.first_prompts import NO_PROMPT
 
 SUBGOALS = 4
+UNRECORDED = (
+    *("input_tokens", "output_tokens", "cost", "tool_calls", "tool_errors"),
+    *("finish_reasons", "length_cutoffs"),
+)
 
 
 @dataclass
@@ -204,6 +208,7 @@ def as_pool(episodes):
         ids=np.arange(1, count + 1),
         tasks=of("task", object),
         seeds=of("seed"),
+        train_step=of("train_step"),
         prompt_hashes=np.full(count, NO_PROMPT),
         system_hashes=np.full(count, NO_PROMPT),
         status=np.full(count, "ok", dtype=object),
@@ -214,6 +219,7 @@ def as_pool(episodes):
         step_count=column(map(len, steps)),
         judged_turns=np.ones(count),
         parsed_turns=column(turn["parsed_ok"] for turn in turns),
+        **dict.fromkeys(UNRECORDED, np.full(count, np.nan)),
         outcomes={},
         flags=frozenset(),
         terms={name: column(totals[name] for totals in sums) for name in names},

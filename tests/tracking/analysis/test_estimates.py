@@ -33,7 +33,8 @@ def test_the_effective_size_lies_between_tasks_and_episodes():
     rng = np.random.default_rng(1)
     tasks = np.arange(30).repeat(8)
     flags = (rng.random(240) < rng.beta(1, 1, 30)[tasks]).astype(float)
-    assert 30 < estimates.effective_size(flags, tasks) < 120
+    error = estimates.clustered_error(flags, tasks)
+    assert 30 < estimates.effective_size(flags.mean(), *error, 240) < 120
 
 
 def test_a_correlation_is_pearsons_or_missing():

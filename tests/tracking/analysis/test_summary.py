@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import rollbook
 from rollbook import audit
 from rollbook.records.run import EnvTraits
 from rollbook.reports.transcript import transcript
@@ -133,3 +134,12 @@ def test_tasks_that_all_agree_give_no_interval_rather_than_one_of_zero_width(rew
     result = record(episode(task, reward) for task in range(7) for reward in rewards)
     assert "mean_total_reward" not in result.summary.intervals
     assert "mean_total_reward has no interval" in repr(result)
+
+
+def test_the_summary_and_the_report_say_what_success_means(tmp_path):
+    episodes = [{"task": task, "total_reward": 1, "success": True} for task in "ab"]
+    result = record(episodes, params={"success": "accuracy >= 1"})
+    assert "Success means: accuracy >= 1" in repr(result)
+    rollbook.audit(result).save_report(tmp_path / "report.html")
+    assert "Success means accuracy &gt;= 1." in (tmp_path / "report.html").read_text()
+    assert "Success means" not in repr(record(episodes))

@@ -214,9 +214,13 @@ def test_a_quoted_prompt_stays_text():
         ({"dataset": {"name": "a"}}, {"dataset": {"name": "b"}}, "dataset.name is 'a' and 'b'."),
         ({"env_args": {"level": 1}, "top_p": 1}, {"env_args": {"level": 1}, "top_p": 0.5}, None),
         ({"env_args": {"level": 1}}, {}, None),
+        ({"dataset_hash": "a1"}, {"dataset_hash": "b2"}, "dataset_hash is 'a1' and 'b2'."),
+        ({"dataset": "a", "dataset_hash": "a1"}, {"dataset": "b", "dataset_hash": "a1"}, None),
+        ({"rewards": "exact"}, {"rewards": "math"}, "rewards is 'exact' and 'math'."),
+        ({"success": "a >= 1"}, {"success": "a >= 2"}, "success is 'a >= 1' and 'a >= 2'."),
     ],
 )
-def test_other_datasets_and_environment_arguments_are_named(ours, theirs, expected):
+def test_other_datasets_environment_arguments_and_scoring_are_named(ours, theirs, expected):
     runs = [record(quiz(range(3)), params=params) for params in (ours, theirs)]
     found = [warning.rpartition(": ")[2] for warning in rollbook.compare(*runs).warnings]
     assert found == ([expected] if expected else [])

@@ -55,15 +55,24 @@ def median(values: Floats) -> float | None:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def clustered_error(values: Floats, tasks: NDArray[Any]) -> tuple[float | None, int]:
+def clustered_error(
+    values: Floats, tasks: NDArray[Any], weights: Floats | None = None
+) -> tuple[float | None, int]:
     """The cluster-robust (CR1) standard error of the mean, and the number of tasks."""
-    known = ~np.isnan(values)
-    names, codes = np.unique(tasks[known], return_inverse=True)
+    values, tasks, weights = _known(values, tasks, weights)
+    names, codes = np.unique(tasks, return_inverse=True)
     count = len(names)
     if count < 2:
         return None, count
-    residuals = np.bincount(codes, weights=values[known] - values[known].mean())
-    return finite(np.sqrt(count / (count - 1) * np.sum(residuals**2)) / known.sum()), count
+    residuals = np.bincount(codes, weights * (values - np.average(values, weights=weights)))
+    return finite(np.sqrt(count / (count - 1) * np.sum(residuals**2)) / weights.sum()), count
+
+
+def _known(
+    values: Floats, tasks: NDArray[Any], weights: Floats | None
+) -> tuple[Floats, NDArray[Any], Floats]:
+    known = ~np.isnan(values)
+    return values[known], tasks[known], np.ones(known.sum()) if weights is None else weights[known]
 
 
 def mean_estimate(values: Floats, tasks: NDArray[Any]) -> Estimate:
@@ -79,12 +88,17 @@ def mean_estimate(values: Floats, tasks: NDArray[Any]) -> Estimate:
     return Estimate(centre, centre - reach, centre + reach)
 
 
-def rate_estimate(flags: Floats, tasks: NDArray[Any]) -> Estimate:
-    """The rate, with the Clopper-Pearson interval at Korn and Graubard's effective sample size."""
-    rate = mean(flags)
-    if rate is None:
+def rate_estimate(flags: Floats, tasks: NDArray[Any], trials: Floats | None = None) -> Estimate:
+    """The rate, with the Clopper-Pearson interval at Korn and Graubard's effective sample size.
+
+    With `trials`, each value is the share of that many flags.
+    """
+    flags, tasks, trials = _known(flags, tasks, trials)
+    if not flags.size:
         return Estimate(None)
-    return Estimate(rate, *clopper_pearson(rate, effective_size(flags, tasks)))
+    rate = float(np.average(flags, weights=trials))
+    size = effective_size(rate, *clustered_error(flags, tasks, trials), float(trials.sum()))
+    return Estimate(rate, *clopper_pearson(rate, size))
 
 
 def is_binary(values: Floats) -> bool:
@@ -107,17 +121,16 @@ def clopper_pearson(rate: float, size: float) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def effective_size(flags: Floats, tasks: NDArray[Any]) -> float:
-    """How many independent flags these are worth: between their tasks and their number."""
-    known = flags[~np.isnan(flags)]
-    error, task_count = clustered_error(flags, tasks)
-    spread = float(known.var())
-    if error is None or spread == 0:
+def effective_size(rate: float, error: float | None, task_count: int, trials: float) -> float:
+    """How many independent flags would give a rate this standard error (Korn and Graubard).
+
+    It lies between the number of tasks and the number of trials.
+    """
+    if error is None or not 0 < rate < 1 or trials <= task_count:
         return task_count
-    if error == 0:
-        return known.size
-    few_tasks = (t_quantile(known.size - 1) / t_quantile(task_count - 1)) ** 2
-    return float(np.clip(spread / error**2 * few_tasks, task_count, known.size))
+    few_tasks = (t_quantile(trials - 1) / t_quantile(task_count - 1)) ** 2
+    spread = rate * (1 - rate) * few_tasks
+    return trials if spread >= trials * error**2 else max(spread / error**2, task_count)
 
 
 @np.errstate(over="ignore", invalid="ignore", divide="ignore")

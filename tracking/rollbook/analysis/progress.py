@@ -33,7 +33,7 @@ class Progress(NamedTuple):
 def summarize_steps(store: Store, run: Run, first: int, last: int) -> Summary:
     """The summary of the rollouts that were trained on from step `first` to step `last`."""
     selection = replace(Selection.for_metrics(run.run_id), train_steps=(first, last))
-    return summarize(reader.read_columns(store, selection), run.env_traits)
+    return summarize(reader.read_columns(store, selection), run.env_traits, every_k=False)
 
 
 def read_progress(store: Store, run: Run) -> Progress:

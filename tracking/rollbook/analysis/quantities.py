@@ -55,8 +55,7 @@ class Quantity:
             return estimates.mean_estimate(values, tasks[places])
         if self.weights is None:
             return estimates.estimate(values, tasks[places], is_flag=self.kind == "rate")
-        turns = np.nan_to_num(self.weights[places]).astype(np.int64)
-        return estimates.rate_estimate(values.repeat(turns), tasks[places].repeat(turns))
+        return estimates.rate_estimate(values, tasks[places], self.weights[places])
 
 
 @dataclass(frozen=True, eq=False)

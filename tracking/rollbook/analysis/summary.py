@@ -7,12 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from rollbook.analysis import estimates
+from rollbook.analysis.estimates import Estimate
+from rollbook.analysis.pass_rates import PassRate, Samples
 from rollbook.analysis.task_ids import SeveralPrompts, several_prompts
+from rollbook.analysis.usage import COST, usages
 from rollbook.records.run import EnvTraits
-from rollbook.store.arrays import Floats, numbered
+from rollbook.store.arrays import Floats, Integers, numbered
 from rollbook.store.columns import EpisodeColumns
 
 TERM_PREFIX = "term/"
+TOTAL_COST = "total_cost"
 
 
 class Outcome(NamedTuple):
@@ -67,6 +71,12 @@ class Summary:
     """For a mean or rate: how many episodes did not error and still had no value."""
     correlations: dict[str, str] = field(default_factory=dict)
     """For an outcome's mean or rate: the metric that holds its correlation with reward."""
+    short_tasks: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """For each k of pass@k: the tasks with too few samples, and those of them left so by errors."""
+    usage: list[str] = field(default_factory=list)
+    """The built-in metrics of tokens, cut-offs and tool calls that the run has."""
+    known_cost: float | None = None
+    """Of the episodes that have a cost. `total_cost` is None unless they all do."""
     overflows: Overflows | None = None
     several_prompts: SeveralPrompts | None = None
 
@@ -82,8 +92,16 @@ class Summary:
     def count(self, name: str) -> int:
         return int(self.metrics[name] or 0)
 
+    def add(self, name: str, estimate: Estimate, unknown: int = 0) -> None:
+        self.metrics[name] = estimate.value
+        if estimate.low is not None and estimate.high is not None:
+            self.intervals[name] = (estimate.low, estimate.high)
+        if unknown:
+            self.unknown[name] = unknown
 
-def summarize(columns: EpisodeColumns, traits: EnvTraits) -> Summary:
+
+def summarize(columns: EpisodeColumns, traits: EnvTraits, *, every_k: bool = True) -> Summary:
+    """Without `every_k`, pass@k and pass^k are given for the largest k only."""
     errored = columns.errored
     tasks = numbered(columns.tasks)[1]
     summary = Summary(
@@ -92,12 +110,8 @@ def summarize(columns: EpisodeColumns, traits: EnvTraits) -> Summary:
     metrics = summary.metrics
 
     def add(name: str, values: Floats, is_flag: bool = False) -> None:
-        estimate = estimates.estimate(values, tasks, is_flag)
-        metrics[name] = estimate.value
-        if estimate.low is not None and estimate.high is not None:
-            summary.intervals[name] = (estimate.low, estimate.high)
-        if missing := int(np.sum(np.isnan(values) & ~errored)):
-            summary.unknown[name] = missing
+        missing = int(np.sum(np.isnan(values) & ~errored))
+        summary.add(name, estimates.estimate(values, tasks, is_flag), missing)
 
     metrics["episode_count"] = len(errored)
     metrics["error_episode_count"] = int(errored.sum())
@@ -126,7 +140,27 @@ def summarize(columns: EpisodeColumns, traits: EnvTraits) -> Summary:
             metrics[outcome.count_metric] = int(np.nansum(outcome.values))
         metrics[outcome.correlation_metric] = estimates.correlation(columns.reward, outcome.values)
         summary.correlations[outcome.metric] = outcome.correlation_metric
+    _add_pass_rates(summary, Samples(columns, tasks), every_k)
+    _add_usage(summary, columns, tasks)
     return summary
+
+
+def _add_pass_rates(summary: Summary, samples: Samples, every_k: bool) -> None:
+    for k in samples.usual_ks if every_k else samples.usual_ks[-1:]:
+        summary.short_tasks[k] = samples.count_short(k)
+        for rate in (PassRate(k, needs_all=False), PassRate(k, needs_all=True)):
+            summary.add(rate.metric, samples.estimate(rate))
+
+
+def _add_usage(summary: Summary, columns: EpisodeColumns, tasks: Integers) -> None:
+    """After the outcomes, which keep their names."""
+    for usage in usages(columns).values():
+        if usage.name != COST and usage.is_recorded and usage.metric not in summary.metrics:
+            summary.add(usage.metric, usage.estimate(tasks), usage.count_unknown(columns.errored))
+            summary.usage.append(usage.metric)
+    if (missing := int(np.isnan(columns.cost).sum())) < len(columns.cost):
+        summary.known_cost = float(np.nansum(columns.cost))
+        summary.add(TOTAL_COST, Estimate(None if missing else summary.known_cost), missing)
 
 
 def count_overflows(columns: EpisodeColumns) -> Overflows | None:

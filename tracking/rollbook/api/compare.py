@@ -36,8 +36,9 @@ def compare(
 
     A run is a RUN as on the command line, or what `evaluate` returned. A training or a checkpoint
     series stands for its last checkpoint; given alone, each later checkpoint is compared
-    with its first. `metric` decides the headline: `total_reward`, `success`, `score` or an
-    outcome. `lower_is_better` reverses that metric, unless its environment already does.
+    with its first. `metric` decides the headline: `total_reward`, `success`, `score`, an
+    outcome, or one such as `pass@8`, `pass^4`, `output_tokens` or `cost`. `lower_is_better` is for
+    an outcome whose environment does not declare that; tokens and cost need no such flag.
     """
     place, references = locate_runs((baseline, *candidates), home)
     with Store(place) as store:

@@ -6,11 +6,19 @@ from typing import Any
 
 from rollbook.analysis.comparison.candidates import Candidate, ComparedRun, compare_sides
 from rollbook.analysis.comparison.matching import match_tasks
-from rollbook.analysis.comparison.sides import REWARD, Side, choose_measures, name_sides
+from rollbook.analysis.comparison.sides import (
+    REWARD,
+    Side,
+    choose_measures,
+    name_sides,
+    other_measures,
+)
+from rollbook.analysis.comparison.verdicts import MetricComparison
 from rollbook.analysis.progress import overlaps_training
 from rollbook.errors import InputError
 from rollbook.records.run import TRAINING, Run
 from rollbook.reports import comparison_text as words
+from rollbook.reports.comparison_warnings import measure_warnings, pair_warnings, run_warnings
 from rollbook.reports.terminal import NOT_HELD_OUT
 from rollbook.store import runs
 from rollbook.store.columns import EpisodeColumns
@@ -56,10 +64,14 @@ class ComparisonResult:
             "metric": self.metric,
             "warnings": list(self.warnings),
             "comparisons": [
-                {"candidate": _identity(candidate.run)}
-                | {key: _named(value) for key, value in vars(result).items()}
+                _entry(candidate, result)
                 for candidate in self.candidates
                 for result in candidate.metrics.values()
+            ],
+            "other_comparisons": [
+                _entry(candidate, result)
+                for candidate in self.candidates
+                for result in candidate.other_metrics.values()
             ],
             "candidates": [
                 _identity(candidate.run)
@@ -89,15 +101,16 @@ def compare_runs(
     first, *others = sides = name_sides(_load(store, named))
     measures = choose_measures(sides, metric, lower_is_better)
     others = [match_tasks(store, first, side) for side in others]
-    found = compare_sides(first, others, measures)
+    found = compare_sides(first, others, measures, other_measures(sides))
     warnings = [warning for side in sides for warning in _training_warnings(side)]
-    warnings += [warning for side in sides for warning in words.run_warnings(side)]
+    for side in sides:
+        warnings += [*run_warnings(side), *measure_warnings(side, measures[0])]
     for side, candidate in zip(others, found, strict=True):
-        warnings += words.pair_warnings(first, side, candidate)
+        warnings += pair_warnings(first, side, candidate)
     return ComparisonResult(
         baseline=ComparedRun.of(first, measures[0]),
         candidates=tuple(found),
-        metric=metric,
+        metric=measures[0].name,
         warnings=tuple(dict.fromkeys(warnings)),
     )
 
@@ -131,6 +144,11 @@ def _training_warnings(side: Side) -> Iterator[str]:
             f"{side.name} has no evaluated checkpoint, so its training rollouts are compared: "
             "they are not held out, and come from a policy that kept changing."
         )
+
+
+def _entry(candidate: Candidate, result: MetricComparison) -> dict[str, Any]:
+    values = {key: _named(value) for key, value in vars(result).items()}
+    return {"candidate": _identity(candidate.run)} | values
 
 
 def _identity(run: Run) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from rollbook.analysis.comparison.breakdown import TaskDifference
 from rollbook.analysis.comparison.candidates import Candidate, ComparedRun
 from rollbook.analysis.comparison.formulas import ALPHA
 from rollbook.analysis.comparison.verdicts import MetricComparison
-from rollbook.reports.comparison_warnings import pair_warnings as pair_warnings
-from rollbook.reports.comparison_warnings import run_warnings as run_warnings
+from rollbook.analysis.usage import COST
+from rollbook.reports.terminal import COST_PLACES
 from rollbook.text import (
     MISSING,
     Table,
@@ -47,9 +47,12 @@ def headline(baseline: ComparedRun, candidate: Candidate) -> str:
             f"{candidate.name} cannot be compared with {baseline.name} on {metric}: "
             f"{_why_no_difference(baseline, candidate)}."
         )
+    places = _places(result)
     statistics = [f"p {_p_relation(result.p_value)}"] if result.p_value is not None else []
     if result.interval:
-        statistics.insert(0, f"95% interval {interval(result.interval, signed=True)}")
+        statistics.insert(
+            0, f"95% interval {interval(result.interval, signed=True, places=places)}"
+        )
     if result.p_adjusted is not None and result.p_adjusted != result.p_value:
         statistics.append(f"Holm-adjusted p {_p_relation(result.p_adjusted)}")
     where = {
@@ -67,7 +70,7 @@ def headline(baseline: ComparedRun, candidate: Candidate) -> str:
     )
     return (
         f"{candidate.name} {_VERDICTS[result.verdict]} {baseline.name} on {metric}: "
-        f"{number(result.difference, signed=True)} {where} "
+        f"{number(result.difference, signed=True, places=places)} {where} "
         f"({', '.join(statistics) or 'one task gives no interval'})"
         + (f", leaving out the {errors} that errored." if errors else ".")
     )
@@ -81,6 +84,11 @@ def notes(candidate: Candidate) -> Iterator[str]:
         yield _power_note(plural(result.tasks_needed, "task") + each)
     elif result.samples_needed:
         yield _power_note(f"{plural(result.samples_needed, 'sample')} per task")
+    elif result.closed_tasks and candidate.measure.pass_rate:
+        yield (
+            f"The environment has no other tasks, but {result.metric} has one value per task, so "
+            "its interval is across tasks. Use --metric success for a verdict on exactly these."
+        )
     elif result.closed_tasks and result.scope == "across_tasks":
         yield (
             "The environment has no other tasks. Evaluate with --samples 2 or more to get a "
@@ -92,10 +100,15 @@ def notes(candidate: Candidate) -> Iterator[str]:
     else:
         other, where = result.on_these_tasks, "On these tasks only, from sampling noise alone"
     if other and other.low is not None and other.high is not None:
-        bounds = interval((other.low, other.high), signed=True)
+        bounds = interval((other.low, other.high), signed=True, places=_places(result))
         yield f"{where}, the interval is {bounds}. The verdict does not use it."
     for each_metric in candidate.metrics.values():
         yield from _metric_notes(each_metric)
+    others = candidate.other_metrics.values()
+    if fewer := [
+        f"{each.metric} in {each.tasks:,}" for each in others if each.tasks < result.tasks
+    ]:
+        yield f"Not every paired task has every metric: both runs have {', '.join(fewer)}."
     if unknown := candidate.unknown_terms:
         listed = [f"{name} in {plural(count, 'episode')}" for name, count in unknown.items()]
         yield (
@@ -160,17 +173,25 @@ def task_counts(result: MetricComparison) -> str:
 
 
 def metrics_table(candidate: Candidate) -> Table:
-    is_adjusted = any(each.p_adjusted != each.p_value for each in candidate.metrics.values())
-    p_name = "adjusted p" if is_adjusted else "p"
+    def verdict(result: MetricComparison) -> str:
+        if result.difference is None:
+            return MISSING
+        # More tokens or tool calls are only worse for a reader who asked to compare on them.
+        is_usage = result.metric in candidate.other_metrics and result.lower_is_better
+        if is_usage and result.verdict != "not_distinguishable":
+            return "higher" if result.difference > 0 else "lower"
+        return result.verdict.replace("_", " ")
+
+    results = [*candidate.metrics.values(), *candidate.other_metrics.values()]
+    p_name = "adjusted p" if any(each.p_adjusted != each.p_value for each in results) else "p"
     header = ("metric", "baseline", "candidate", "difference", "95% interval", p_name, "test")
     rows = [
         (
-            *(one_line(name, 40), number(result.baseline_mean), number(result.candidate_mean)),
-            *(number(result.difference, signed=True), interval(result.interval, signed=True)),
-            *(_p_text(result.p_adjusted), _METHODS[result.method]),
-            MISSING if result.difference is None else result.verdict.replace("_", " "),
+            *(one_line(result.metric, 40), *_values(result, _places(result))),
+            interval(result.interval, signed=True, places=_places(result)),
+            *(_p_text(result.p_adjusted), _METHODS[result.method], verdict(result)),
         )
-        for name, result in candidate.metrics.items()
+        for result in results
     ]
     return (*header, "verdict"), rows, {1, 2, 3, 4, 5}
 
@@ -198,8 +219,7 @@ def _tasks_table(candidate: Candidate) -> str:
     def row(change: str, task: TaskDifference) -> tuple[str, ...]:
         return (
             *(change, one_line(task.task, 40)),
-            *(number(task.baseline_mean), number(task.candidate_mean)),
-            number(task.difference, signed=True),
+            *_values(task, _places(candidate.deciding)),
             f"{_ids(task.baseline_episodes)} vs {_ids(task.candidate_episodes)}",
         )
 
@@ -207,6 +227,15 @@ def _tasks_table(candidate: Candidate) -> str:
     rows += [row("loss", task) for task in candidate.lost(TASKS_SHOWN)]
     header = ("largest", "task", "baseline", "candidate", "difference", "episode ids")
     return table(header, rows, right={2, 3, 4}) if rows else ""
+
+
+def _values(result: MetricComparison | TaskDifference, places: int) -> tuple[str, ...]:
+    means = (number(mean, places=places) for mean in (result.baseline_mean, result.candidate_mean))
+    return *means, number(result.difference, signed=True, places=places)
+
+
+def _places(result: MetricComparison) -> int:
+    return COST_PLACES if result.metric == COST else 4
 
 
 def _ids(ids: Sequence[int]) -> str:

@@ -1,22 +1,23 @@
 """Warnings that make a comparison less trustworthy than it looks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from rollbook.analysis.comparison.candidates import Candidate
 from rollbook.analysis.comparison.pairing import line_up
-from rollbook.analysis.comparison.sides import REWARD, SUCCESS, PromptChange, Side
+from rollbook.analysis.comparison.sides import REWARD, SUCCESS, Measure, PromptChange, Side
 from rollbook.analysis.estimates import is_binary
 from rollbook.analysis.summary import count_overflows
 from rollbook.analysis.task_ids import several_prompts
 from rollbook.records.run import Run
-from rollbook.reports.terminal import overflow_text
+from rollbook.reports.terminal import errors_left, overflow_text
 from rollbook.text import interval, number, one_line, plural
 
 # The parameters in which Rollbook, Inspect and verifiers record where a run's tasks came from.
-_TASK_SOURCES = ("dataset", "env_args", "task_args", "scenario", "difficulty")
+_TASK_SOURCES = ("dataset", "dataset_hash", "env_args", "task_args", "scenario", "difficulty")
+_SCORING = ("rewards", "success")
 _SETTINGS_SHOWN = 4
 
 
@@ -35,6 +36,16 @@ def run_warnings(side: Side) -> Iterator[str]:
         yield f"{side.name} did not finish: its status is {side.run.status}."
 
 
+def measure_warnings(side: Side, measure: Measure) -> Iterator[str]:
+    if (rate := measure.pass_rate) and (short := side.samples.count_short(rate.k))[0]:
+        yield (
+            f"{side.name}: {rate.name} leaves out {plural(short[0], 'task')} with fewer than "
+            f"{plural(rate.k, 'sample')}.{errors_left(short[1], rate.k)}"
+        )
+    if measure.is_usage and (count := side.usage[measure.name].count_unknown(side.columns.errored)):
+        yield f"{side.name}: {measure.name} excludes {plural(count, 'episode')} with no value."
+
+
 def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[str]:
     both, result = f"{baseline.name} and {side.name}", candidate.deciding
     ours, theirs = baseline.run, side.run
@@ -46,6 +57,11 @@ def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[
         versions = f"{ours.env_version} and {theirs.env_version}"
         yield f"{both} ran in different versions of the environment: {versions}."
     yield from _task_warnings(baseline, side)
+    if scoring := list(_setting_changes(ours, theirs, _SCORING)):
+        yield (
+            f"{both} were scored differently, so a difference may come from the scoring: "
+            f"{'; '.join(scoring[:_SETTINGS_SHOWN])}."
+        )
     yield from _overflows_as_failures(baseline, side)
     if lost := len(_only_errors(baseline, side) | _only_errors(side, baseline)):
         yield f"Errors removed {plural(lost, 'task')} from comparing {both}, which can bias it."
@@ -101,7 +117,7 @@ def _task_warnings(baseline: Side, side: Side) -> Iterator[str]:
         )
     for change in match.changes:
         yield _prompt_change(both, change, match.shared_tasks)
-    if settings := list(_setting_changes(baseline.run, side.run)):
+    if settings := source_changes(baseline.run, side.run):
         more = len(settings) - _SETTINGS_SHOWN
         yield (
             f"{both} differ in their dataset or environment arguments, so a task id may not mean "
@@ -124,9 +140,17 @@ def _prompt_change(both: str, change: PromptChange, shared_tasks: int) -> str:
     )
 
 
-def _setting_changes(ours: Run, theirs: Run) -> Iterator[str]:
+def source_changes(ours: Run, theirs: Run) -> list[str]:
+    """How the sources of the runs' tasks differ. A dataset that was only renamed is the same."""
+    content = ours.params.get("dataset_hash")
+    is_same_data = content is not None and content == theirs.params.get("dataset_hash")
+    names = [name for name in _TASK_SOURCES if not (is_same_data and name == "dataset")]
+    return list(_setting_changes(ours, theirs, names))
+
+
+def _setting_changes(ours: Run, theirs: Run, names: Sequence[str]) -> Iterator[str]:
     """A run that does not record a setting says nothing about it."""
-    for name in _TASK_SOURCES:
+    for name in names:
         if name not in ours.params or name not in theirs.params:
             continue
         old, new = (_flattened(name, run.params[name]) for run in (ours, theirs))

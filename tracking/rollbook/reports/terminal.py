@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from rollbook.analysis.pass_rates import PassRate
 from rollbook.analysis.progress import Progress, overlaps_training
-from rollbook.analysis.summary import TERM_PREFIX, Overflows, Summary
+from rollbook.analysis.summary import TERM_PREFIX, TOTAL_COST, Overflows, Summary
+from rollbook.analysis.usage import CUTOFF_RATE
 from rollbook.records.episode import Episode
 from rollbook.records.run import Run
 from rollbook.text import (
@@ -24,16 +26,26 @@ NOT_HELD_OUT = (
     "The checkpoints are not held out: they were evaluated on tasks that were also trained on, "
     "so a gain may not carry over to new tasks."
 )
+COST_PLACES = 6
+"""An episode often costs a few hundredths of a cent."""
 _MAIN_METRICS = ("mean_total_reward", "success_rate")
+_MANY_CUTOFFS = 0.1
 
 
 def run_heading(run: Run) -> str:
     lines = [f"Run {run.run_id}: {one_line(run.name)} ({run.kind}, {run.status})"]
     version = f", version {run.env_version}" if run.env_version else ""
     facts = {"Environment": run.env and run.env + version, "Policy": run.policy, "Error": run.error}
+    facts["Success means"] = success_rule(run)
     if overlaps_training(run):
         facts["Tasks"] = "not held out, since they were also trained on"
     return "\n".join(lines + [f"{name}: {one_line(v, 200)}" for name, v in facts.items() if v])
+
+
+def success_rule(run: Run) -> str | None:
+    """Such as `accuracy >= 1`, for a run whose success is derived from its rewards."""
+    rule = run.params.get("success")
+    return rule if isinstance(rule, str) and rule != "none" else None
 
 
 def progress_text(progress: Progress) -> str:
@@ -84,6 +96,7 @@ def summary_text(summary: Summary) -> str:
     return paragraphs(
         episode_counts(summary),
         table(*summary_table(summary)),
+        table(*pass_table(summary)) if summary.short_tasks else "",
         table(("reward term", "per episode", "95% interval"), terms, {1, 2}) if terms else "",
         "\n".join(summary_notes(summary)),
     )
@@ -94,7 +107,7 @@ def summary_table(summary: Summary) -> Table:
     metrics, correlations = summary.metrics, summary.correlations
     names = [
         *("mean_total_reward", "median_total_reward", "success_rate", "success_rate_with_errors"),
-        *(*correlations, "parsed_rate", "mean_n_steps"),
+        *(*correlations, "parsed_rate", "mean_n_steps", *summary.usage),
     ]
     rows = [
         (
@@ -104,7 +117,19 @@ def summary_table(summary: Summary) -> Table:
         for name in dict.fromkeys(names)
         if metrics[name] is not None or name in _MAIN_METRICS
     ]
+    if (cost := metrics.get(TOTAL_COST)) is not None:
+        rows.append((TOTAL_COST, _dollars(cost), "", ""))
     return ("metric", "value", "95% interval", "correlation with reward"), rows, {1, 2, 3}
+
+
+def pass_table(summary: Summary) -> Table:
+    def cells(rate: PassRate) -> tuple[str, ...]:
+        name = rate.metric
+        return name, number(summary.metrics[name]), interval(summary.intervals.get(name))
+
+    rows = [(*cells(PassRate(k, False)), *cells(PassRate(k, True))) for k in summary.short_tasks]
+    columns = "value", "95% interval"
+    return ("any of k succeeds", *columns, "all k succeed", *columns), rows, {1, 2, 4, 5}
 
 
 def summary_notes(summary: Summary) -> Iterator[str]:
@@ -125,11 +150,40 @@ def summary_notes(summary: Summary) -> Iterator[str]:
             f"Of the completions, {percent(1 - parsed)} could not be parsed. Read one with "
             "'rollbook show RUN --episode ID'; if it is cut off, raise --max-tokens."
         )
+    if CUTOFF_RATE in summary.usage and (cut := summary.metrics[CUTOFF_RATE] or 0) >= _MANY_CUTOFFS:
+        yield f"Of the turns, {percent(cut)} were cut off at the token limit."
+    if short := {k: counts for k, counts in summary.short_tasks.items() if counts[0]}:
+        yield _short_tasks_text(short)
+    if summary.known_cost is not None and (count := summary.unknown.get(TOTAL_COST)):
+        yield (
+            f"{TOTAL_COST} is unknown, since no cost was recorded for {plural(count, 'episode')}. "
+            f"The rest cost {_dollars(summary.known_cost)}."
+        )
     for name, count in summary.unknown.items():
         if summary.metrics[name] is not None and name != "success_rate_with_errors":
             yield f"{one_line(name, 60)} excludes {plural(count, 'episode')} with no value."
     if count := summary.count("non_finite_count"):
         yield f"The means exclude {plural(count, 'NaN or infinite value')}."
+
+
+def _short_tasks_text(short: Mapping[int, tuple[int, int]]) -> str:
+    first_k = {tasks: k for k, (tasks, _) in reversed(list(short.items()))}
+    listed = [f"{plural(tasks, 'task')} from k = {k}" for tasks, k in sorted(first_k.items())]
+    largest = max(short)
+    return (
+        f"pass@k and pass^k leave out tasks with fewer than k samples: {', '.join(listed)}."
+        + errors_left(short[largest][1], largest)
+    )
+
+
+def errors_left(tasks: int, k: int) -> str:
+    """A sentence to follow another, if errors left tasks with too few samples."""
+    text = f" Errors left {plural(tasks, 'task')} with fewer than {k}, which can bias the result."
+    return text if tasks else ""
+
+
+def _dollars(amount: float) -> str:
+    return f"${number(amount, places=COST_PLACES if abs(amount) < 0.01 else 4)}"
 
 
 def overflow_text(overflows: Overflows) -> str:

@@ -17,8 +17,17 @@ from rollbook.store.episodes import PLAN_ORDER
 from rollbook.store.first_prompts import fill_hashes, stored_hashes
 from rollbook.store.selection import Condition, Selection
 from rollbook.store.tables import episodes, outcomes, steps, terms, turns
+from rollbook.store.totals import total_columns
 
 ORDER = (episodes.c.run_id, *PLAN_ORDER)
+_TOTALS = {
+    "input_tokens": "input_tokens",
+    "output_tokens": "output_tokens",
+    "tool_calls": "tool_call_count",
+    "tool_errors": "tool_error_count",
+    "finish_reasons": "finish_reason_count",
+    "length_cutoffs": "length_cutoff_count",
+}
 _NON_FINITE = ("nan", "inf", "-inf")
 _LARGEST = 1e290
 _SAMPLED_EPISODES = 200
@@ -36,6 +45,7 @@ class EpisodeColumns:
     ids: Integers
     tasks: Texts
     seeds: Floats
+    train_step: Floats
     prompt_hashes: Integers
     """Of the first prompt without its system message, or `NO_PROMPT`."""
     system_hashes: Integers
@@ -49,6 +59,15 @@ class EpisodeColumns:
     judged_turns: Floats
     """Turns that are known to have parsed or not."""
     parsed_turns: Floats
+    input_tokens: Floats
+    output_tokens: Floats
+    cost: Floats
+    """Kept for an episode that errored, since the money was spent."""
+    tool_calls: Floats
+    tool_errors: Floats
+    finish_reasons: Floats
+    """Turns that say why they ended."""
+    length_cutoffs: Floats
     outcomes: dict[str, Floats]
     flags: frozenset[str]
     """The outcomes that are true or false, held as 1 and 0."""
@@ -87,23 +106,28 @@ class _TermSums(NamedTuple):
 
 
 def episode_columns(connection: Connection, chosen: Condition, with_terms: bool) -> EpisodeColumns:
+    totals = total_columns(connection)
     query = select(
         episodes.c.episode_id,
         *stored_hashes(connection),
         *episodes.c["task", "status", "error", "total_reward_kind", "score_kind"],
-        *episodes.c["seed", "total_reward", "success", "score", "step_count"],
+        *(*episodes.c["seed", "train_step"], totals["cost"]),
+        *episodes.c["total_reward", "success", "score", "step_count"],
+        *(totals[name] for name in _TOTALS.values()),
     )
-    kinds = (*[int] * 3, *[object] * 5, *[float] * 5)
+    kinds = (*[int] * 3, *[object] * 5, *[float] * (7 + len(_TOTALS)))
     found = fetch(connection, query.where(chosen).order_by(*ORDER), *kinds)
     ids, prompt_hashes, system_hashes = found[:3]
     tasks, status, errors, reward_kinds, score_kinds = found[3:8]
-    seeds, *numbers = found[8:]
+    seeds, train_step, cost, *numbers = found[8:]
     fill_hashes(connection, ids, prompt_hashes, system_hashes)
     if len(ids):  # the rollouts of a few steps are adjacent, so this avoids scanning the whole run
         chosen &= episodes.c.episode_id.between(int(ids.min()), int(ids.max()))
 
     places, errored = Places(ids), status == "error"
-    reward, success, score, step_count, judged, parsed = (
+    if errored.any() and not np.isnan(cost).all():
+        cost[np.isin(ids, _failed_before_any_answer(connection, chosen))] = 0.0
+    reward, success, score, step_count, *counts, judged, parsed = (
         np.where(errored, np.nan, values)
         for values in (*numbers, *_parse_counts(connection, chosen, places))
     )
@@ -116,6 +140,7 @@ def episode_columns(connection: Connection, chosen: Condition, with_terms: bool)
         ids=ids,
         tasks=decoded(tasks),
         seeds=seeds,
+        train_step=train_step,
         prompt_hashes=prompt_hashes,
         system_hashes=system_hashes,
         status=decoded(status),
@@ -126,6 +151,8 @@ def episode_columns(connection: Connection, chosen: Condition, with_terms: bool)
         step_count=step_count,
         judged_turns=judged,
         parsed_turns=parsed,
+        cost=cost,
+        **dict(zip(_TOTALS, counts, strict=True)),
         outcomes=outcome_values,
         flags=flags,
         terms={name: np.where(unexplained, np.nan, sums) for name, sums in by_term.sums.items()},
@@ -212,6 +239,15 @@ def _overflows(errors: Texts) -> Flags:
 
 def _count_non_finite(kinds: Texts) -> int:
     return sum(kind in _NON_FINITE for kind in filter(None, kinds.tolist()))
+
+
+def _failed_before_any_answer(connection: Connection, chosen: Condition) -> list[int]:
+    """As in an episode's own total, a call that failed costs nothing."""
+    has_answer = turns.c.completion_start.is_not(None) | turns.c.tool_calls.is_not(None)
+    answers = select(turns.c.turn).where(turns.c.episode_id == episodes.c.episode_id, has_answer)
+    is_unpriced = (episodes.c.status == "error") & episodes.c.cost.is_(None)
+    query = select(episodes.c.episode_id).where(chosen, is_unpriced, ~answers.exists())
+    return list(connection.scalars(query))
 
 
 def _parse_counts(connection: Connection, chosen: Condition, places: Places) -> list[Floats]:

@@ -203,7 +203,7 @@ def _shares_cell(cells: Integers) -> Flags:
 
 
 def _time(source: Source) -> Floats:
-    step, train_step = source.run.checkpoint_step, source.training.train_step
+    step, train_step = source.run.checkpoint_step, source.columns.train_step
     return train_step if step is None else np.full_like(train_step, step)
 
 

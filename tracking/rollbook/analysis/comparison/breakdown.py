@@ -80,7 +80,7 @@ def count_unknown(terms: list[TermDifference], *sides: Side) -> dict[str, int]:
 
 def task_differences(baseline: Side, candidate: Side, measure: Measure) -> list[TaskDifference]:
     """Every paired task, from the candidate's greatest gain to its greatest loss."""
-    values = baseline.values(measure.name), candidate.values(measure.name)
+    values = baseline.measured(measure), candidate.measured(measure)
     pairing = line_up(baseline, candidate, *values)
     if not pairing.tasks:
         return []

@@ -34,6 +34,10 @@ class Candidate(ComparedRun):
 
     metrics: dict[str, MetricComparison]
     """By name, the deciding metric first."""
+    other_metrics: dict[str, MetricComparison]
+    """Of pass@k, pass^k, tokens, cost and tool use, those that both runs have."""
+    measure: Measure
+    """The deciding metric."""
     tasks: tuple[TaskDifference, ...]
     """The deciding metric on every paired task, from the greatest gain to the greatest loss."""
     terms: tuple[TermDifference, ...]
@@ -56,12 +60,17 @@ class Candidate(ComparedRun):
 
 
 def compare_sides(
-    baseline: Side, sides: Sequence[Side], measures: Sequence[Measure]
+    baseline: Side,
+    sides: Sequence[Side],
+    measures: Sequence[Measure],
+    others: Sequence[Measure] = (),
 ) -> list[Candidate]:
     """Each side against the baseline. The first of `measures` decides."""
     by_measure = [judge(baseline, sides, measure) for measure in measures]
+    by_other = [judge(baseline, sides, each) for each in others if each.name != measures[0].name]
     candidates = []
-    for side, *results in zip(sides, *by_measure, strict=True):
+    for index, side in enumerate(sides):
+        results, more = ([each[index] for each in found] for found in (by_measure, by_other))
         metrics = {
             result.metric: result
             for result in results
@@ -73,6 +82,8 @@ def compare_sides(
             Candidate(
                 **vars(ComparedRun.of(side, measures[0])),
                 metrics=metrics,
+                other_metrics={each.metric: each for each in more if each.difference is not None},
+                measure=measures[0],
                 tasks=tuple(breakdown.task_differences(baseline, side, measures[0])),
                 terms=tuple(terms),
                 unexplained=breakdown.unexplained(baseline, side) if is_split else None,

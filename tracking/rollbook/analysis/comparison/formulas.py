@@ -12,7 +12,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy import special
 
-from rollbook.analysis.estimates import TAIL, Estimate, average, clopper_pearson, t_quantile
+from rollbook.analysis.estimates import (
+    TAIL,
+    Estimate,
+    average,
+    clopper_pearson,
+    effective_size,
+    t_quantile,
+)
 from rollbook.store.arrays import Floats, Integers
 
 ALPHA = 2 * TAIL
@@ -192,9 +199,6 @@ def _satterthwaite(errors: Floats, counts: Integers) -> tuple[float, float]:
 
 
 def _effective_tasks(rates: Floats, samples: float) -> float:
-    """Korn and Graubard's effective sample size for the mean of the tasks' rates."""
     if samples == 1 or not (error := _standard_error(rates)):
         return rates.size
-    rate, episodes = float(rates.sum()) / rates.size, rates.size * samples
-    few_tasks = (t_quantile(episodes - 1) / t_quantile(rates.size - 1)) ** 2
-    return max(rates.size, min(rate * (1 - rate) / error**2 * few_tasks, episodes))
+    return effective_size(float(rates.mean()), error, rates.size, rates.size * samples)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rollbook.analysis.comparison import formulas
 from rollbook.analysis.comparison.formulas import Evidence
-from rollbook.analysis.comparison.sides import Side
+from rollbook.analysis.comparison.sides import Measure, Side
 from rollbook.analysis.estimates import ROUNDING, average, finite
 from rollbook.store.arrays import Floats, Integers
 
@@ -38,6 +38,10 @@ class Pairing(NamedTuple):
     """Whether the tasks in common are all that the environment has."""
 
     @property
+    def sides(self) -> tuple[TaskMeans, TaskMeans]:
+        return self.baseline, self.candidate
+
+    @property
     def tasks(self) -> int:
         return 0 if self.scope == "unpaired" else len(self.baseline.names)
 
@@ -45,17 +49,27 @@ class Pairing(NamedTuple):
     def means(self) -> tuple[float | None, float | None]:
         """Each run's mean of its task means."""
         first, second = (
-            finite(average(side.means)) if side.means.size else None
-            for side in (self.baseline, self.candidate)
+            finite(average(side.means)) if side.means.size else None for side in self.sides
         )
         return first, second
 
     def weigh(self, is_flag: bool) -> Evidence:
-        sides = self.baseline, self.candidate
+        sides = self.sides
         if self.scope == "unpaired":
             return unpaired(*sides, is_flag)
         closed = on_these_tasks(*sides, is_flag) if self.scope == "these_tasks" else None
         return closed or across_tasks(*sides, is_flag)
+
+
+def pair_on(baseline: Side, candidate: Side, measure: Measure) -> Pairing:
+    pairing = line_up(baseline, candidate, baseline.measured(measure), candidate.measured(measure))
+    if not (rate := measure.pass_rate):
+        return pairing
+    # A task has one pass@k, and so no variance within it. Its n samples are n // k trials.
+    first, second = (side._replace(counts=side.counts // rate.k) for side in pairing.sides)
+    return Pairing(
+        first, second, "across_tasks" if pairing.tasks else "unpaired", pairing.is_closed
+    )
 
 
 def line_up(baseline: Side, candidate: Side, ours: Floats, theirs: Floats) -> Pairing:

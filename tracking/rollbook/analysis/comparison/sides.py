@@ -9,10 +9,13 @@ import numpy as np
 
 from rollbook.analysis import estimates
 from rollbook.analysis.estimates import Estimate
+from rollbook.analysis.pass_rates import PassRate, Samples
+from rollbook.analysis.usage import Usage, usages
 from rollbook.errors import InputError
 from rollbook.records.run import Run
 from rollbook.store.arrays import Floats, Integers, Texts, numbered
 from rollbook.store.columns import EpisodeColumns
+from rollbook.text import plural
 
 REWARD, SUCCESS, SCORE = USUAL_METRICS = ("total_reward", "success", "score")
 PromptPart = Literal["user", "system", "rendered"]
@@ -23,8 +26,11 @@ class Measure(NamedTuple):
 
     name: str
     is_flag: bool
-    """Whether it is only ever 0 or 1 in these runs, as a reward can be too."""
+    """Whether it is a rate, or only ever 0 or 1 in these runs, as a reward can be too."""
     lower_is_better: bool
+    pass_rate: PassRate | None = None
+    is_usage: bool = False
+    """Whether the name means tokens, cost and the like, which it does unless an outcome has it."""
 
 
 class PromptChange(NamedTuple):
@@ -61,6 +67,11 @@ class Side:
         usual = {REWARD: columns.reward, SUCCESS: columns.success, SCORE: columns.score}
         return (columns.outcomes | usual).get(metric, np.full(len(columns.ids), np.nan))
 
+    def measured(self, measure: Measure) -> Floats:
+        if measure.pass_rate:
+            return self.samples.by_episode(measure.pass_rate)
+        return self.usage[measure.name].values if measure.is_usage else self.values(measure.name)
+
     @property
     def error_share(self) -> float:
         return estimates.mean(self.columns.errored.astype(np.float64)) or 0.0
@@ -74,6 +85,10 @@ class Side:
 
     def estimate(self, measure: Measure) -> Estimate:
         """As in the run's own summary: over all its episodes, paired or not."""
+        if measure.pass_rate:
+            return self.samples.estimate(measure.pass_rate)
+        if measure.is_usage:
+            return self.usage[measure.name].estimate(self.task_codes)
         is_flag = measure.name == SUCCESS or measure.name in self.columns.flags
         return estimates.estimate(self.values(measure.name), self.task_codes, is_flag)
 
@@ -81,6 +96,14 @@ class Side:
     def numbered_tasks(self) -> tuple[Texts, Integers]:
         """Numbered once, since sorting names is most of the work on a large run."""
         return numbered(self.columns.tasks)
+
+    @cached_property
+    def samples(self) -> Samples:
+        return Samples(self.columns, self.task_codes)
+
+    @cached_property
+    def usage(self) -> dict[str, Usage]:
+        return usages(self.columns)
 
 
 def name_sides(runs: Sequence[tuple[Run, EpisodeColumns]]) -> list[Side]:
@@ -93,19 +116,62 @@ def name_sides(runs: Sequence[tuple[Run, EpisodeColumns]]) -> list[Side]:
 
 def choose_measures(sides: Sequence[Side], metric: str, lower_is_better: bool) -> list[Measure]:
     """The metric that decides, then the usual ones that any of the runs has."""
-    outcomes = {
-        name for side in sides for name in (*side.columns.outcomes, *side.run.env_traits.outcomes)
-    }
+    outcomes = _outcomes(sides)
     known = [name for name in USUAL_METRICS if any(side.has(name) for side in sides)]
-    if metric not in (*USUAL_METRICS, *outcomes):
-        choices = dict.fromkeys([REWARD, *known, *sorted(outcomes)])
-        raise InputError(f"--metric: these runs have no {metric!r}; use {', '.join(choices)}")
 
-    def measure(name: str) -> Measure:
-        is_lower_better = lower_is_better and name == metric
-        if name not in USUAL_METRICS:
-            is_lower_better |= any(name in side.run.env_traits.lower_is_better for side in sides)
+    def recorded(name: str) -> Measure:
         is_flag = all(estimates.is_binary(side.values(name)) for side in sides)
-        return Measure(name, is_flag, is_lower_better)
+        is_lower_better = any(name in side.run.env_traits.lower_is_better for side in sides)
+        return Measure(name, is_flag, is_lower_better and name not in USUAL_METRICS)
 
-    return [measure(name) for name in dict.fromkeys([metric, *known])]
+    usage = _usage_measures(sides)
+    if metric in (*USUAL_METRICS, *outcomes):
+        deciding = recorded(metric)
+    elif rate := PassRate.parse(metric):
+        _check_samples(sides, rate)
+        deciding = _pass_measure(rate)
+    elif metric in usage:
+        deciding = usage[metric]
+    else:
+        others = (measure.name for measure in other_measures(sides))
+        choices = dict.fromkeys([REWARD, *known, *sorted(outcomes), *others])
+        raise InputError(f"--metric: these runs have no {metric!r}; use {', '.join(choices)}")
+    deciding = deciding._replace(lower_is_better=deciding.lower_is_better or lower_is_better)
+    return [deciding, *(recorded(name) for name in known if name != metric)]
+
+
+def other_measures(sides: Sequence[Side]) -> list[Measure]:
+    """pass@k and pass^k at the largest k that all the runs have, and the usage that any has."""
+    k = min(max(side.samples.usual_ks, default=0) for side in sides)
+    rates = [_pass_measure(PassRate(k, needs_all)) for needs_all in (False, True) if k]
+    outcomes = _outcomes(sides)
+    return [m for m in (*rates, *_usage_measures(sides).values()) if m.name not in outcomes]
+
+
+def _outcomes(sides: Sequence[Side]) -> set[str]:
+    return {n for side in sides for n in (*side.columns.outcomes, *side.run.env_traits.outcomes)}
+
+
+def _pass_measure(rate: PassRate) -> Measure:
+    return Measure(rate.name, is_flag=True, lower_is_better=False, pass_rate=rate)
+
+
+def _usage_measures(sides: Sequence[Side]) -> dict[str, Measure]:
+    return {
+        name: Measure(name, usage.trials is not None, lower_is_better=True, is_usage=True)
+        for name, usage in sides[0].usage.items()
+        if any(side.usage[name].is_recorded for side in sides)
+    }
+
+
+def _check_samples(sides: Sequence[Side], rate: PassRate) -> None:
+    """A run that errors have emptied is no bad input: it gets a verdict, and fails the gate."""
+    if not any(side.has(SUCCESS) for side in sides):
+        raise InputError(f"--metric: {rate.name} needs `success`, which these runs did not record")
+    for side in sides:
+        if 0 < (largest := side.samples.largest_k) < rate.k and side.run.status == "finished":
+            raise InputError(
+                f"--metric: {rate.name} needs {rate.k} samples of each task, but most tasks of "
+                f"{side.name} have at most {plural(largest, 'sample')}; use "
+                f"{rate._replace(k=largest).name}, or evaluate with --samples {rate.k}"
+            )

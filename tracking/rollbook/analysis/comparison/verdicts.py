@@ -13,8 +13,8 @@ from rollbook.analysis.comparison.pairing import (
     Scope,
     across_tasks,
     differences,
-    line_up,
     on_these_tasks,
+    pair_on,
 )
 from rollbook.analysis.comparison.sides import Measure, Side
 from rollbook.analysis.estimates import Estimate
@@ -68,14 +68,13 @@ class MetricComparison:
 
 
 def judge(baseline: Side, candidates: Sequence[Side], measure: Measure) -> list[MetricComparison]:
-    ours = baseline.values(measure.name)
-    pairings = [line_up(baseline, side, ours, side.values(measure.name)) for side in candidates]
+    pairings = [pair_on(baseline, side, measure) for side in candidates]
     found = [pairing.weigh(measure.is_flag) for pairing in pairings]
     adjusted = holm([each.p_value for each in found])
     alpha = ALPHA / max(1, sum(p_value is not None for p_value in adjusted))
     results = []
     for side, pairing, deciding, p_value in zip(candidates, pairings, found, adjusted, strict=True):
-        task_count = len({*baseline.columns.tasks, *side.columns.tasks})
+        task_count = len({*baseline.numbered_tasks[0], *side.numbered_tasks[0]})
         result = _describe(measure, pairing, deciding, p_value, task_count)
         if result.verdict == "not_distinguishable":
             result = _with_data_needed(result, pairing, deciding.effect, alpha)
@@ -90,13 +89,13 @@ def _describe(
     p_adjusted: float | None,
     task_count: int,
 ) -> MetricComparison:
-    sides = pairing.baseline, pairing.candidate
+    sides = pairing.sides
     direction = -1 if measure.lower_is_better else 1
     gains, across, within = np.zeros(0), None, None
     if pairing.tasks:
         gains = direction * differences(pairing.baseline.means, pairing.candidate.means)
         across = across_tasks(*sides, measure.is_flag)
-        within = on_these_tasks(*sides, measure.is_flag)
+        within = None if measure.pass_rate else on_these_tasks(*sides, measure.is_flag)
     verdict: Verdict = "not_distinguishable"
     if deciding.difference and p_adjusted is not None and p_adjusted < ALPHA:
         verdict = "better" if direction * deciding.difference > 0 else "worse"
@@ -133,7 +132,7 @@ def _with_data_needed(
     """Always more than there is now, which was not enough."""
     if not (result.difference and effect and (needed := size_needed(effect, alpha))):
         return result
-    sides = pairing.baseline, pairing.candidate
+    sides = pairing.sides
     if pairing.scope == "these_tasks":
         samples = math.floor(min(side.counts.mean() for side in sides))
         return replace(result, samples_needed=max(needed, samples + 1))
