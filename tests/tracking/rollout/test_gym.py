@@ -111,6 +111,33 @@ def test_the_instructions_say_what_the_actions_mean_and_how_to_answer():
     assert (env.version, env.max_steps) == ("CartPole-v1", 500)
 
 
+def test_the_model_sees_taxis_action_mask_at_every_step():
+    def first_allowed(messages):
+        info = json.loads(messages[-1]["content"].partition("\ninfo: ")[2])
+        return str(info["action_mask"].index(1))
+
+    (episode,) = roll_out("Taxi", first_allowed, seeds=0, max_steps=8)
+    taxi = gymnasium.make("Taxi").unwrapped
+    allowed = [taxi.action_mask(step.observation).tolist().index(1) for step in episode.steps]
+    assert [step.action for step in episode.steps] == allowed
+    assert len(set(allowed)) > 1
+
+
+def test_info_that_only_a_step_gives_stays_hidden_and_all_of_it_can():
+    door = GymEnvironment(Door("is_success"))
+    door.reset(0)
+    assert door.describe(door.step(0).observation) == "0"
+    lake = GymEnvironment("FrozenLake-v1", show_info=False)
+    assert lake.describe(lake.reset(0).observation) == "0"
+
+
+def test_arguments_go_to_gymnasium():
+    env = GymEnvironment("FrozenLake-v1", map_name="8x8", max_episode_steps=7)
+    assert ("from 0 to 63" in env.instructions("turns"), env.max_steps) == (True, 7)
+    with pytest.raises(rollbook.InputError, match=r"'slipery'.*correct --env-arg"):
+        GymEnvironment("FrozenLake-v1", slipery=False)
+
+
 def test_a_module_in_the_working_directory_can_register_the_id(cli):
     Path("mine.py").write_text(
         "import gymnasium\n"

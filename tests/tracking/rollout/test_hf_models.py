@@ -23,14 +23,15 @@ _SHARED = {
 }
 
 
-def make_tokenizer(template=TEMPLATE):
+def make_tokenizer(template=TEMPLATE, end="</s>"):
     """One token for each character."""
-    core = Tokenizer(models.WordLevel(VOCABULARY, unk_token="?"))
+    vocabulary = {end if token == "</s>" else token: index for token, index in VOCABULARY.items()}
+    core = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
     core.pre_tokenizer = pre_tokenizers.FixedLength(1)
     core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     core.decoder = decoders.Fuse()
     return PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
+        tokenizer_object=core, bos_token="<s>", eos_token=end, chat_template=template
     )
 
 

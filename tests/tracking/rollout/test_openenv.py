@@ -10,9 +10,16 @@ from pathlib import Path
 import pytest
 
 import rollbook
-from rollbook.rollout.adapters import openenv
+from rollbook.rollout.adapters import openenv_session
 from rollbook.rollout.adapters.openenv import OpenEnvEnvironment
-from tests.tracking.rollout.test_openenv_server import CRASHES, ENDS_SESSION, REFUSED, serving
+from tests.tracking.rollout.test_openenv_server import (
+    BY_TOOLS,
+    CRASHES,
+    ENDS_SESSION,
+    REFUSED,
+    WITH_TOOLS,
+    serving,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +54,7 @@ def test_an_episode_is_run_and_recorded(url):
 
 
 def test_workers_take_turns_on_a_server_with_one_session(url, monkeypatch):
-    monkeypatch.setattr(openenv, "FULL_SERVER_WAIT_S", 0.5)
+    monkeypatch.setattr(openenv_session, "FULL_SERVER_WAIT_S", 0.5)
 
     def slow(seed, turn):
         time.sleep(1.5 if (seed, turn) == (0, 0) else 0)  # longer than that wait
@@ -69,9 +76,9 @@ def test_workers_run_in_parallel_where_there_is_room():
 
 
 def test_a_server_that_someone_else_fills_stops_the_run(url, monkeypatch):
-    with closing(openenv.Session(url.replace("http", "ws"))) as other:
-        other.reset(seed=0)
-        monkeypatch.setattr(openenv, "FULL_SERVER_WAIT_S", 0.3)
+    with closing(openenv_session.Session(url.replace("http", "ws"))) as other:
+        other.reset({"seed": 0})
+        monkeypatch.setattr(openenv_session, "FULL_SERVER_WAIT_S", 0.3)
         with pytest.raises(rollbook.InputError, match=r"no free session for 0\.3 s: close its"):
             evaluate(url, seeds=0)
 
@@ -141,3 +148,60 @@ def test_a_wrong_path_is_one_line(url):
 def test_an_invalid_address_is_refused(address):
     with pytest.raises(rollbook.InputError, match="needs a server's address"):
         evaluate(address)
+
+
+def test_arguments_go_to_the_servers_reset(url):
+    result = rollbook.evaluate(
+        lambda: OpenEnvEnvironment(url, offset=3), count_up, seeds=1, mlflow=False
+    )
+    assert [len(episode.steps) for episode in result.episodes()] == [5]
+
+
+def calling(tool, **arguments):
+    call = {"function": {"name": tool, "arguments": arguments}}
+    return {"role": "assistant", "tool_calls": [call]}
+
+
+def run_script(classes, *script):
+    """The episode, the tools that it offered, and each result with its flag."""
+    offered = {}
+
+    def act(turn, tools):
+        offered.update({tool["function"]["name"]: tool["function"] for tool in tools})
+        return script[turn]
+
+    with serving(classes=classes) as (url, _):
+        (episode,) = evaluate(url, act, seeds=2).episodes()
+    results = [message for message in episode.messages if message["role"] == "tool"]
+    return episode, offered, [(result["content"], result["is_error"]) for result in results]
+
+
+def test_each_call_of_an_mcp_tool_is_a_step_with_the_servers_reward():
+    episode, offered, results = run_script(
+        BY_TOOLS,
+        calling("compare", name=0),
+        calling("compare", name=CRASHES),
+        calling("compare", wrong=1),
+        calling("submit", number=1),
+        calling("submit", number=2),
+    )
+    assert offered["compare"]["description"] == "Say where the secret lies."
+    assert offered["submit"]["parameters"]["required"] == ["number"]
+    assert [is_error for _, is_error in results] == [False, True, True, False, False]
+    assert (results[0][0], results[-1][0]) == ("higher", "received")
+    assert "too large" in results[1][0]
+    assert [step.reward for step in episode.steps] == [None, None, None, -1, 5]
+    assert (episode.status, episode.total_reward, episode.success) == ("ok", 4, True)
+
+
+def test_a_call_may_be_written_as_an_action_and_an_answer_ends_the_episode():
+    action = {"type": "call_tool", "tool_name": "submit", "arguments": {"number": 0}}
+    episode, _, _ = run_script(BY_TOOLS, json.dumps(action), "I give up.")
+    assert [(step.reward, step.done) for step in episode.steps] == [(-1, False), (0, True)]
+
+
+def test_tools_beside_a_servers_own_actions_take_no_step():
+    script = calling("compare", name=0), calling("compare", name=CRASHES), '{"number": 2}'
+    episode, _, results = run_script(WITH_TOOLS, *script)
+    assert (results[0], results[1][1]) == (("higher", False), True)
+    assert [step.reward for step in episode.steps] == [5]

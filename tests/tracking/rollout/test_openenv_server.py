@@ -12,7 +12,9 @@ require_module("openenv")
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
 import uvicorn  # noqa: E402
+from fastmcp import FastMCP  # noqa: E402
 from openenv.core import env_server  # noqa: E402
+from openenv.core.env_server import mcp_environment, mcp_types  # noqa: E402
 from pydantic import Field, field_validator  # noqa: E402
 from pydantic_core import PydanticCustomError  # noqa: E402
 
@@ -42,8 +44,8 @@ class Game(env_server.Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
     secret = 0
 
-    def reset(self, seed=None, **_):
-        self.secret = seed % 4
+    def reset(self, seed=None, offset=0, **_):
+        self.secret = seed % 4 + offset
         return Hint(hint="guess", metadata={"secret": self.secret})
 
     def step(self, action, **_):
@@ -63,10 +65,51 @@ class Game(env_server.Environment):
         )
 
 
+class ToolGame(mcp_environment.MCPEnvironment):
+    """The same with MCP tools. Only `submit` is rewarded, and a `Guess` is an action too."""
+
+    state = env_server.State()
+
+    def __init__(self):
+        super().__init__(FastMCP("game"))
+        self.game, self.outcome = Game(), None
+
+        @self.mcp_server.tool
+        def compare(name: int) -> str:
+            """Say where the secret lies."""
+            if name == CRASHES:
+                raise OverflowError("too large")
+            return self.game.step(Guess(number=name)).hint
+
+        @self.tool(mode="simulation")
+        def submit(number: int) -> str:
+            self.outcome = self.game.step(Guess(number=number))
+            return "received"
+
+        self._mode = "simulation"
+
+    def reset(self, seed=None, **_):
+        return self.game.reset(seed)
+
+    async def step_async(self, action, **options):
+        observation = await super().step_async(action, **options)
+        if outcome := self.outcome:
+            self.outcome = None
+            return observation.model_copy(update=outcome.model_dump(exclude={"hint"}))
+        return observation
+
+    def _step_impl(self, action, **_):
+        return self.game.step(action)
+
+
+BY_TOOLS = ToolGame, mcp_types.CallToolAction, mcp_types.CallToolObservation
+WITH_TOOLS = ToolGame, Guess, Hint
+
+
 @contextmanager
-def serving(sessions=None, without=()):
+def serving(sessions=None, without=(), classes=(Game, Guess, Hint)):
     """The server's address, and the server. By default it has room for one session."""
-    app = env_server.create_fastapi_app(Game, Guess, Hint, max_concurrent_envs=sessions)
+    app = env_server.create_fastapi_app(*classes, max_concurrent_envs=sessions)
     app.router.routes = [route for route in app.routes if route.path not in without]
     server = uvicorn.Server(uvicorn.Config(app, log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -1,4 +1,4 @@
-"""The real TRL, tracked. Loading it is slow, so all that trains is in this one file."""
+"""The real TRL, tracked."""
 
 import copy
 import csv

@@ -25,8 +25,17 @@ _FOR_PROGRAMMERS = re.compile(r"^#+ *(?:Arguments|Information|References|Version
 
 
 class GymEnvironment(Environment):
-    def __init__(self, env: str | gymnasium.Env[Any, Any]) -> None:
-        self._env = _make(env) if isinstance(env, str) else env
+    """The model sees those keys of `info` that `reset` gave, such as an action mask. A key that
+    only a step adds tells how the action was graded, and stays hidden."""
+
+    def __init__(
+        self, env: str | gymnasium.Env[Any, Any], /, show_info: bool = True, **arguments: Any
+    ) -> None:
+        """`arguments` go to `gymnasium.make`."""
+        self._env = _make(env, arguments) if isinstance(env, str) else env
+        self._shows_info = show_info
+        self._shown_keys: list[str] = []
+        self._info: dict[str, Any] = {}
         self._actions = self._env.action_space
         self._success: bool | None = None
         spec = self._env.spec
@@ -39,13 +48,14 @@ class GymEnvironment(Environment):
     def reset(self, seed: int, scenario: str | None = None, difficulty: str | None = None) -> Start:
         self._success = None
         self._actions.seed(seed)  # some environments draw from it, for slips and opponents
-        observation, _ = self._env.reset(seed=seed)
+        observation, self._info = self._env.reset(seed=seed)
+        self._shown_keys = list(self._info) if self._shows_info else []
         return Start(observation)
 
     def step(self, action: Any) -> Transition:
         # A copy, or an environment that scales its action in place would change the default.
         observation, reward, terminated, truncated, info = self._env.step(copy.deepcopy(action))
-        self._success = reported_success(info, otherwise=self._success)
+        self._info, self._success = info, reported_success(info, otherwise=self._success)
         return Transition(
             observation, float(reward), done=bool(terminated), truncated=bool(truncated), info=info
         )
@@ -64,6 +74,11 @@ class GymEnvironment(Environment):
         ]
         return "\n\n".join(filter(None, parts))
 
+    def describe(self, observation: Any) -> str:
+        text = super().describe(observation)
+        info = {key: self._info[key] for key in self._shown_keys if key in self._info}
+        return f"{text}\ninfo: {super().describe(info)}" if info else text
+
     def parse(self, completion: str) -> Any:
         return read_action(self._actions, completion)
 
@@ -76,13 +91,16 @@ class GymEnvironment(Environment):
         )
 
 
-def _make(env_id: str) -> gymnasium.Env[Any, Any]:
+def _make(env_id: str, arguments: dict[str, Any]) -> gymnasium.Env[Any, Any]:
     try:
-        return gymnasium.make(env_id)
+        return gymnasium.make(env_id, **arguments)
     except gymnasium.error.DependencyNotInstalled as error:  # it says what to install
         raise InputError(f"--env gym:{env_id} could not be created: {first_line(error)}") from error
     except Exception as error:
+        fix = "give a registered id, as in gym:CartPole-v1, or gym:module:ID if importing a module "
+        fix += "registers it"
+        if arguments and not isinstance(error, gymnasium.error.Error | ImportError):
+            fix = "correct --env-arg"
         raise InputError(
-            f"--env gym:{env_id} could not be created ({first_line(error)}): give a registered id, "
-            "as in gym:CartPole-v1, or gym:module:ID if importing a module registers it"
+            f"--env gym:{env_id} could not be created ({first_line(error)}): {fix}"
         ) from error

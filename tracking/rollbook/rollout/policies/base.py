@@ -1,6 +1,7 @@
 """The interface between the rollout loop and a policy."""
 
 import hashlib
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -128,6 +129,19 @@ def encodable(value: Any) -> Any:
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
-def finish_reason(given: str | None, completion: str) -> str | None:
-    """`empty` for a blank reply, unless the given reason explains it."""
-    return "empty" if given in ("stop", None) and not completion.strip() else given
+def finish_reason(given: str | None, completion: str, calls: Sequence[object] = ()) -> str | None:
+    """`tool_calls`, or `empty` for a blank reply, unless the given reason says more."""
+    if given not in ("stop", None):
+        return given
+    return "tool_calls" if calls else given if completion.strip() else "empty"
+
+
+class Warnings:
+    """Logs one warning for each topic, from any thread."""
+
+    def __init__(self) -> None:
+        self._topics: dict[str, object] = {}
+
+    def once(self, topic: str, message: str) -> None:
+        if self._topics.setdefault(topic, mine := object()) is mine:
+            logging.getLogger("rollbook").warning("%s", message)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, cast
@@ -14,6 +15,7 @@ import psutil
 
 from rollbook.errors import InputError
 from rollbook.files.text import decode
+from rollbook.records.message import Message
 from rollbook.redaction import hide, secrets_in, secrets_in_environment
 from rollbook.rollout.policies.base import (
     DEFAULT_TIMEOUT_S,
@@ -23,7 +25,10 @@ from rollbook.rollout.policies.base import (
     Reply,
     Request,
     Sampling,
+    ToolSchema,
+    flat_prompt,
 )
+from rollbook.rollout.policies.tool_text import as_text_messages, split_calls
 
 _MIB = 2**20
 MAX_STDOUT_MIB = 8
@@ -51,6 +56,9 @@ class CommandPolicy(Policy):
     def params(self) -> dict[str, Any]:
         return {"completion_command": self.name}
 
+    def format_prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
+        return flat_prompt(as_text_messages(messages, tools) if tools else messages)
+
     def complete(self, request: Request) -> Reply:
         with self._start(request) as process:
             try:
@@ -65,11 +73,13 @@ class CommandPolicy(Policy):
                 with self._lock:
                     self._running.discard(process)
         try:
-            return Reply(decode(stdout))
+            text = decode(stdout)
         except UnicodeDecodeError as error:
             raise PolicyError(
                 f"the completion command printed bytes that are not UTF-8, at byte {error.start}"
             ) from error
+        completion, calls = split_calls(text) if request.tools else (text, [])
+        return Reply(completion, tool_calls=calls)
 
     def close(self) -> None:
         with self._lock:

@@ -6,11 +6,24 @@ from collections.abc import Callable
 from typing import Any
 
 from rollbook.errors import InputError
+from rollbook.records.chat import conversation_fields
+from rollbook.records.values import plain
+from rollbook.rollout.event_loop import resolve
 from rollbook.rollout.fingerprint import fingerprint
-from rollbook.rollout.policies.base import Policy, PolicyError, Reply, Request, Sampling
+from rollbook.rollout.policies.base import (
+    Policy,
+    PolicyError,
+    Reply,
+    Request,
+    Sampling,
+    finish_reason,
+)
+from rollbook.rollout.policies.messages import for_server, standard_call
 from rollbook.rollout.policies.time_limit import TimeLimit
 
-_ARGUMENTS = ("messages", "prompt", "seed", "sample", "turn", "mode")
+_ARGUMENTS = ("messages", "prompt", "seed", "sample", "turn", "mode", "tools")
+# So that the limit reports a slow coroutine, which is then cancelled.
+_CANCEL_DELAY_S = 0.1
 
 
 class FunctionPolicy(Policy):
@@ -29,6 +42,10 @@ class FunctionPolicy(Policy):
             function = functools.partial(function, **given)
         self._function = function
         self._first, self._keywords = _wanted_arguments(function, name)
+        tools = inspect.signature(function).parameters.get("tools")
+        self._has_own_tools = (
+            "tools" in self._keywords and tools and tools.default is not tools.empty
+        )
         self._limit = TimeLimit(f"the policy {name}", timeout) if timeout else None
 
     def fingerprint(self) -> str:
@@ -43,16 +60,29 @@ class FunctionPolicy(Policy):
 
     def _call(self, request: Request) -> Reply:
         # Copies, so that a function that edits its messages cannot change the episode.
-        offered = {**vars(request), "messages": [dict(message) for message in request.messages]}
-        completion = self._function(
-            *(offered[name] for name in self._first),
-            **{name: offered[name] for name in self._keywords},
-        )
-        if not isinstance(completion, str):
+        copies = {
+            "messages": list(map(for_server, request.messages)),
+            "tools": plain(request.tools),
+        }
+        offered = vars(request) | copies
+        keywords = {name: offered[name] for name in self._keywords}
+        if not request.tools and self._has_own_tools:
+            del keywords["tools"]
+        returned = self._function(*(offered[name] for name in self._first), **keywords)
+        returned = resolve(returned, self._limit.seconds + _CANCEL_DELAY_S if self._limit else None)
+        return Reply(returned) if isinstance(returned, str) else self._read_message(returned)
+
+    def _read_message(self, returned: Any) -> Reply:
+        try:
+            [turn] = conversation_fields([returned])["turns"]
+        except ValueError:
             raise PolicyError(
-                f"{self.name} returned {type(completion).__name__}, not the completion's text"
-            )
-        return Reply(completion)
+                f"{self.name} returned {type(returned).__name__}, not the completion's text or a "
+                "message with the role 'assistant'"
+            ) from None
+        calls = turn["tool_calls"] = list(map(standard_call, turn["tool_calls"]))
+        turn["finish_reason"] = finish_reason(turn["finish_reason"], turn["completion"], calls)
+        return Reply(**{name: turn[name] for name in turn.keys() - {"messages", "prompt"}})
 
 
 def _check_takes(function: Callable[..., Any], name: str, sampling: dict[str, float]) -> None:

@@ -66,7 +66,7 @@ class HfPolicy(Policy):
         return self._params
 
     def format_prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
-        return self._chat.prompt(messages)
+        return self._chat.prompt(messages, tools)
 
     def complete(self, request: Request) -> Reply:
         _check_open(self._closed)
@@ -98,8 +98,8 @@ class HfPolicy(Policy):
 
     def _answer(self, requests: list[Request]) -> list[Reply | Exception]:
         rows = [
-            Row(self._chat.encode(each.prompt), turn_seed(each.seed, each.sample, each.turn))
-            for each in requests
+            Row(self._chat.encode(r.prompt), turn_seed(r.seed, r.sample, r.turn), r.tools)
+            for r in requests
         ]
         # A batch runs until its last row ends, which would take a row with less room past the
         # end of the context window.
@@ -132,7 +132,7 @@ class HfPolicy(Policy):
     def _reply(self, row: Row, tokens: list[int], room: int) -> Reply | PolicyError:
         if self._timeout and len(tokens) < room and tokens[-1] not in self._decoder.end_tokens:
             return PolicyTimeoutError("the model", self._timeout)
-        return self._chat.reply(row.prompt, tokens)
+        return self._chat.reply(row.prompt, tokens, row.tools)
 
     def _too_long(self, row: Row) -> PolicyError:
         return PolicyError(

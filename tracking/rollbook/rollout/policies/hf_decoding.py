@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 import transformers
 
-from rollbook.rollout.policies.base import Sampling
+from rollbook.rollout.policies.base import Sampling, ToolSchema
 
 DEFAULT_MAX_TOKENS = 1024
 
@@ -42,6 +42,7 @@ class Decoding:
 class Row(NamedTuple):
     prompt: list[int]
     seed: int
+    tools: Sequence[ToolSchema] = ()
 
 
 class Decoder:

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,20 @@ from transformers.utils import cached_file, find_adapter_config_file, logging
 from rollbook.errors import InputError, RollbookError, first_line, require_extra
 from rollbook.records.episode import Message
 from rollbook.records.reasoning import CLOSE, OPEN
-from rollbook.rollout.policies.base import Reply, encodable, finish_reason, flat_prompt
+from rollbook.rollout.policies.base import (
+    Reply,
+    ToolSchema,
+    Warnings,
+    encodable,
+    finish_reason,
+    flat_prompt,
+)
+from rollbook.rollout.policies.hf_tools import ToolFormat
+from rollbook.rollout.policies.messages import for_template
+from rollbook.rollout.policies.tool_text import CALL_TAGS, as_text_messages
 
 _PLACEHOLDER = "ROLLBOOK-ANSWER"
+_TAGS = (OPEN, CLOSE, *CALL_TAGS)
 
 
 def load_checkpoint(name: str, option: str) -> tuple[Any, Any]:
@@ -105,26 +118,49 @@ class Chat:
     def __init__(self, tokenizer: Any, ends: Collection[int], name: str, **options: Any) -> None:
         self.tokenizer, self.end_tokens = tokenizer, ends
         self._name, self._options = name, options
+        self._warnings = Warnings()
 
-    def prompt(self, messages: Sequence[Message]) -> str:
+    @cached_property
+    def _tool_format(self) -> ToolFormat:
+        return ToolFormat(self.tokenizer)
+
+    def prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
+        if any(map(_has_media, messages)):
+            self._warnings.once(
+                "media",
+                f"{self._name} is given text only: an image or a sound is a mark such as [image]",
+            )
+        if tools and not self._tool_format.is_native:
+            self._warnings.once(
+                "tools",
+                f"{self._name} has no chat template for tools whose calls Rollbook can read, so "
+                "they are described in the system message, with the <tool_call> form. The model "
+                "may not have been trained on that",
+            )
+            messages, tools = as_text_messages(messages, tools), ()
         if not self.tokenizer.chat_template:
             return flat_prompt(messages)
+        return self._apply_template(list(map(for_template, messages)), tools)
+
+    def _apply_template(self, messages: list[Message], tools: Sequence[ToolSchema]) -> str:
         first, *rest = messages
+        options = self._options | ({"tools": list(tools)} if tools else {})
+        has_system = first["role"] == "system" and rest
         try:
             prompt: str = self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True, **self._options
+                messages, tokenize=False, add_generation_prompt=True, **options
             )
-            if first["role"] != "system" or first["content"].strip() in prompt:
+            if not has_system or first["content"].strip() in prompt:
                 return prompt
         except jinja2.TemplateError as error:
-            if first["role"] != "system":
+            if not has_system:
                 raise InputError(
                     f"{self._name}: its chat template failed ({first_line(error)}): "
                     "fix or remove the checkpoint's chat_template.jinja"
                 ) from error
         # The template rejects a system message, or silently drops it.
         opening = {"role": "user", "content": f"{first['content']}\n\n{rest[0]['content']}"}
-        return self.prompt([opening, *rest[1:]])
+        return self._apply_template([opening, *rest[1:]], tools)
 
     def encode(self, prompt: str) -> list[int]:
         # A chat template writes the special tokens itself.
@@ -134,37 +170,50 @@ class Chat:
         """A completion's tokens, followed by the end token."""
         return [*self._tokens(completion), self.tokenizer.eos_token_id]
 
-    def continuation(self, generated: Sequence[int], message: Message) -> list[int]:
-        """The tokens between the model's last completion and its answer to the next message.
+    def continuation(
+        self, generated: Sequence[int], added: Sequence[Message], tools: Sequence[ToolSchema] = ()
+    ) -> list[int]:
+        """The tokens between the model's last completion and its answer to the added messages.
 
         Encoding the whole conversation again could give other tokens than the model sampled.
         """
         exchange = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant")]
-        tokens = self._tokens(self.prompt([*exchange, message]).split(_PLACEHOLDER, 2)[-1])
+        tokens = self._tokens(self.prompt([*exchange, *added], tools).split(_PLACEHOLDER, 2)[-1])
         is_ended_twice = generated[-1] in self.end_tokens and tokens[0] in self.end_tokens
         return tokens[1:] if is_ended_twice else tokens
 
-    def reply(self, context: Sequence[int], generated: Sequence[int]) -> Reply:
+    def reply(
+        self, context: Sequence[int], generated: Sequence[int], tools: Sequence[ToolSchema] = ()
+    ) -> Reply:
         ended = generated[-1] in self.end_tokens
-        completion = self._decode(generated[:-1] if ended else generated)
-        return Reply(
-            completion,
-            finish_reason=finish_reason("stop" if ended else "length", completion),
+        written = generated[:-1] if ended else generated
+        reply = Reply(
+            self._decode(written),
+            finish_reason="stop" if ended else "length",
             input_tokens=len(context),
             output_tokens=len(generated),
             starts_in_reasoning=self.tokenizer.decode(context[-16:]).rstrip().endswith(OPEN),
         )
+        if tools:
+            reply = self._tool_format.read_calls(reply, context, written, tools)
+        reason = finish_reason(reply.finish_reason, reply.completion, reply.tool_calls)
+        return replace(reply, finish_reason=reason)
 
     def _decode(self, tokens: Sequence[int]) -> str:
-        """Without special tokens, except the think tags, which some tokenizers count as such."""
+        """Without special tokens, except the tags that we read, which some tokenizers count."""
         text = str(self.tokenizer.decode(tokens, skip_special_tokens=True))
         whole = str(self.tokenizer.decode(tokens))
-        if all(text.count(tag) == whole.count(tag) for tag in (OPEN, CLOSE)):
+        if all(text.count(tag) == whole.count(tag) for tag in _TAGS):
             return text
         added = self.tokenizer.added_tokens_decoder.items()
-        hidden = {i for i, token in added if token.special and token.content not in (OPEN, CLOSE)}
+        hidden = {i for i, token in added if token.special and token.content not in _TAGS}
         return str(self.tokenizer.decode([token for token in tokens if token not in hidden]))
 
     def _tokens(self, text: str, special: bool = False) -> list[int]:
         tokens = self.tokenizer.encode(encodable(text), add_special_tokens=special, verbose=False)
         return list(tokens)
+
+
+def _has_media(message: Message) -> bool:
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    return any(isinstance(part, dict) and part.get("type", "text") != "text" for part in parts)

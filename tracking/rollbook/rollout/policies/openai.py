@@ -26,6 +26,7 @@ from rollbook.rollout.policies.base import (
     Sampling,
     encodable,
 )
+from rollbook.rollout.policies.messages import for_server
 from rollbook.rollout.policies.openai_reply import PromptChecks, ServerError, read_reply
 from rollbook.rollout.policies.time_limit import TimeLimit
 
@@ -47,7 +48,7 @@ _WRONG_MODEL = re.compile(
     re.IGNORECASE,
 )
 _MODERATED = re.compile(r"moderat|flagged|guardrail|content.?(?:filter|policy)", re.IGNORECASE)
-_HARMLESS = [{"role": "user", "content": "Say OK."}]
+_HARMLESS = {"messages": [{"role": "user", "content": "Say OK."}]}
 
 
 class OpenAIPolicy(Policy):
@@ -76,11 +77,17 @@ class OpenAIPolicy(Policy):
         return {"base_url": self._url}
 
     def complete(self, request: Request) -> Reply:
-        messages = replace_leaves(request.messages, encodable)
+        messages = list(map(for_server, request.messages))
+        for message in messages:
+            if message.get("tool_calls"):  # some servers refuse empty text, and all take null
+                message["content"] = message.get("content") or None
+        tools = {"tools": list(request.tools)} if request.tools else {}
+        chat = replace_leaves({"messages": messages} | tools, encodable)
         deadline = time.monotonic() + self._limit.seconds
         # A socket's timeout restarts with every byte, so it cannot enforce the deadline.
-        reply = self._limit.call(lambda: self._post_with_retries(messages, deadline))
+        reply = self._limit.call(lambda: self._post_with_retries(chat, deadline))
         self._checks.check_truncation(request, reply.input_tokens)
+        self._checks.check_calls_are_parsed(request, reply)
         return self._checks.mark_open_reasoning(reply)
 
     def close(self) -> None:
@@ -101,12 +108,12 @@ class OpenAIPolicy(Policy):
                 "start it, or correct OPENAI_BASE_URL"
             ) from None
 
-    def _post_with_retries(self, messages: Any, deadline: float) -> Reply:
+    def _post_with_retries(self, chat: dict[str, Any], deadline: float) -> Reply:
         """Exponential backoff. Rate limits are retried for a time, other failures a few times."""
         backoff, failures, rate_limited_s = FIRST_PAUSE_S, 0, 0.0
         while not self._closed.is_set():
             try:
-                return self._post(messages, deadline)
+                return self._post(chat, deadline)
             except ConnectionError as error:
                 problem, status, asked = f"lost the model server ({error})", None, 0.0
             except ServerError as error:
@@ -132,16 +139,16 @@ class OpenAIPolicy(Policy):
             self._closed.wait(pause)
         raise PolicyError("the run has stopped")
 
-    def _post(self, messages: Any, deadline: float) -> Reply:
+    def _post(self, chat: dict[str, Any], deadline: float) -> Reply:
         sampling = self._sampling
         try:
-            body = self._download(messages, sampling, deadline)
+            body = self._download(chat, sampling, deadline)
         except ServerError as error:
             # OpenAI's reasoning models take only the newer name, and many servers only the older.
             if "max_tokens" not in sampling or error.unsupported_param != "max_tokens":
                 raise
             self._sampling = {k.replace("max_", "max_completion_"): v for k, v in sampling.items()}
-            return self._post(messages, deadline)
+            return self._post(chat, deadline)
         try:
             return read_reply(body)
         except (ValueError, RecursionError):
@@ -149,15 +156,14 @@ class OpenAIPolicy(Policy):
                 f"the model server's reply is not a chat completion: {self._quote(body)}"
             ) from None
 
-    def _download(self, messages: Any, sampling: dict[str, Any], deadline: float) -> str:
+    def _download(self, chat: dict[str, Any], sampling: dict[str, Any], deadline: float) -> str:
         """Read in pieces, so that closing the connection at the deadline frees the server."""
         pieces = []
         try:
             with self._client.chat.completions.with_streaming_response.create(
                 model=self._model,
-                messages=messages,
                 timeout=_socket_timeout(self._time_left(deadline)),
-                **sampling,
+                **chat | sampling,
             ) as response:
                 for piece in response.iter_text():
                     self._time_left(deadline)
@@ -175,6 +181,11 @@ class OpenAIPolicy(Policy):
         status, details = error.status, self._describe(error)
         if error.is_overflow:
             return PolicyError(f"context overflow ({details}): lower --max-steps or --max-tokens")
+        if error.lacks_tools:
+            return InputError(
+                f"the model server at {self._url} takes no tools for {self._model!r} ({details}): "
+                "enable tool calling there, or use another model"
+            )
         if status == 401:  # its reason is left out, as it often quotes part of the key
             problem = "rejected the key: correct" if self._key else "needs a key: set"
             return InputError(f"the model server at {self._url} {problem} OPENAI_API_KEY")

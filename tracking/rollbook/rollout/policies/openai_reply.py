@@ -1,26 +1,29 @@
 """Interpreting a model server's responses. The OpenAI client does not validate them."""
 
 import json
-import logging
+import math
 import re
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
+from rollbook.records.message import tool_calls_of
 from rollbook.records.overflow import is_context_overflow
 from rollbook.records.reasoning import OPEN, strip_reasoning
-from rollbook.rollout.policies.base import Reply, Request, finish_reason
+from rollbook.rollout.policies.base import Reply, Request, Warnings, finish_reason
+from rollbook.rollout.policies.messages import standard_call
+from rollbook.rollout.policies.tool_text import split_calls
 
 _FAILED_FINISHES = ("error", "abort", "network_error", "insufficient_system_resource")
 _RATE_LIMIT = re.compile(r"rate.?limit|too many requests", re.IGNORECASE)
+# As Ollama, OpenRouter, vLLM and llama.cpp say it.
+_NO_TOOLS = re.compile(r"(?:not|that) support tool|enable-auto-tool-choice|tools param requires")
 # No context window is this small. A lower count is more likely one that leaves out cached tokens.
 _MIN_CUT_TOKENS = 200
 # A word or a number is at least one token, except in a few tokenizers that join common words.
 _MIN_TOKENS_PER_WORD = 0.8
 _WORD = re.compile(r"[^\W_]+")
-
-log = logging.getLogger("rollbook")
 
 
 @dataclass
@@ -62,9 +65,13 @@ class ServerError(Exception):
         return self.status == 402 or "insufficient_quota" in self.code
 
     @property
+    def lacks_tools(self) -> bool:
+        return bool(_NO_TOOLS.search(self.message))
+
+    @property
     def is_transient(self) -> bool:
         is_retryable = self.status in (408, 409, 429) or self.status >= 500
-        return is_retryable and not (self.is_overflow or self.is_out_of_credit)
+        return is_retryable and not (self.is_overflow or self.is_out_of_credit or self.lacks_tools)
 
     @property
     def unsupported_param(self) -> str | None:
@@ -94,6 +101,8 @@ class _Choice(BaseModel):
 class _Usage(BaseModel):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    cost: Any = None
+    estimated_cost: Any = None
 
 
 class _Body(BaseModel):
@@ -114,16 +123,27 @@ def read_reply(text: str) -> Reply:
     parts = message.content if isinstance(message.content, list) else []
     refusal = message.refusal or "".join(part.refusal or "" for part in parts)
     completion = _text(message.content) or refusal
-    has_output = completion or usage.completion_tokens
+    calls = list(map(standard_call, tool_calls_of(data["choices"][0]["message"])))
+    has_output = completion or calls or usage.completion_tokens
     if not has_output and is_context_overflow(choice.finish_reason or ""):
         raise ServerError(200, f"the finish reason is {choice.finish_reason!r}")
+    reason = "refusal" if refusal else choice.finish_reason
     return Reply(
         completion,
         reasoning=message.reasoning_content or message.reasoning or _thinking(parts) or None,
-        finish_reason=finish_reason("refusal" if refusal else choice.finish_reason, completion),
+        finish_reason=finish_reason(reason, completion, calls),
         input_tokens=usage.prompt_tokens,
         output_tokens=usage.completion_tokens,
+        tool_calls=calls,
+        cost=_cost(usage),
     )
+
+
+def _cost(usage: _Usage) -> float | None:
+    """Where OpenRouter, DeepInfra and Perplexity put it. An odd one must not lose the reply."""
+    cost: Any = usage.estimated_cost if usage.cost is None else usage.cost
+    cost = cost.get("total_cost") if isinstance(cost, dict) else cost
+    return cost if type(cost) in (int, float) and 0 <= cost < math.inf else None
 
 
 def _reported_error(data: Any) -> Any:
@@ -159,7 +179,7 @@ class PromptChecks:
 
     def __init__(self) -> None:
         self._template_opens_think = self._has_parsed_cut_off = False
-        self._warnings: dict[str, object] = {}
+        self._warnings = Warnings()
 
     def check_truncation(self, request: Request, tokens: int | None) -> None:
         """Ollama drops part of a long prompt, and counts only the tokens that it kept."""
@@ -172,12 +192,21 @@ class PromptChecks:
             evidence = f"for {words:,} words"
         else:
             return
-        self._warn_once(
+        self._warnings.once(
             "truncation",
             f"the model server seems to truncate long prompts: it counted {tokens:,} input tokens "
             f"{evidence} (seed {request.seed}, turn {request.turn}). Such episodes are still "
             "scored. Give the server a longer context window (in Ollama, OLLAMA_CONTEXT_LENGTH)",
         )
+
+    def check_calls_are_parsed(self, request: Request, reply: Reply) -> None:
+        if request.tools and not reply.tool_calls and split_calls(reply.completion)[1]:
+            self._warnings.once(
+                "calls",
+                "the model wrote <tool_call>, but the server returned it as text, so no tool ran "
+                f"(seed {request.seed}, turn {request.turn}). If that is so for every call, start "
+                "the server with a tool call parser that fits the model",
+            )
 
     def mark_open_reasoning(self, reply: Reply) -> Reply:
         """R1-style chat templates end the prompt with `<think>`, so a reply that is cut off during
@@ -192,14 +221,10 @@ class PromptChecks:
                 return replace(reply, starts_in_reasoning=True)
             self._has_parsed_cut_off = True
         if self._template_opens_think and self._has_parsed_cut_off:
-            self._warn_once(
+            self._warnings.once(
                 "reasoning",
                 "the server's chat template opens <think>, so earlier replies that reached the "
                 "token limit were unfinished reasoning, but were parsed as answers: raise "
                 "--max-tokens, or start the server with a reasoning parser",
             )
         return reply
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if self._warnings.setdefault(topic, mine := object()) is mine:  # atomic across threads
-            log.warning("%s", message)

@@ -8,9 +8,9 @@ from typing import Any
 
 from rollbook.records.episode import Episode, Turn
 from rollbook.records.values import plain, total
-from rollbook.rollout.policies.base import flat_prompt
 from rollbook.training.trl.inputs import EnvironmentReward
 from rollbook.training.trl.internals import ScoredBatch
+from rollbook.training.trl.transcript import transcript_fields
 
 Row = Mapping[str, Any]
 _NOT_METADATA = ("prompt", "task_id", "image", "images")
@@ -39,7 +39,8 @@ def task_of(row: Row, columns: Sequence[str], prompt: Any) -> str | None:
     if problem := _without_nulls(plain({name: row.get(name) for name in columns}, _content_hash)):
         problem["prompt"] = _without_nulls(plain(row.get("prompt"), _content_hash))
         return f"row-{_content_hash(json.dumps(problem, sort_keys=True).encode())}"
-    return Episode(turns=[_prompt_turn(plain(prompt, _content_hash))]).task if prompt else None
+    asked = {"prompt" if isinstance(prompt, str) else "messages": plain(prompt, _content_hash)}
+    return Episode(turns=[Turn(**asked)]).task if prompt else None
 
 
 def _content_hash(value: Any) -> str:
@@ -72,7 +73,7 @@ def as_episodes(trainer: Any, batch: ScoredBatch) -> list[Episode]:
             del terms[names[column]]  # the episode's steps already hold this reward, term by term
             episode = _weighted(environment.episodes[index], weights[column])
         else:
-            episode = _single_turn(trainer, batch, index)
+            episode = _row_episode(trainer, batch, index)
         episode.terms, episode.total_reward = episode.terms | terms, reward
         for name, values in batch.extras.items():
             if len(values) == len(batch.rows):
@@ -101,32 +102,13 @@ def _weighted(episode: Episode, weight: float) -> Episode:
     return episode
 
 
-def _prompt_turn(prompt: Any) -> Turn:
-    if isinstance(prompt, str):
-        return Turn(prompt=prompt)
-    messages = plain(prompt, unknown=lambda value: f"<{type(value).__name__}>")  # such as images
-    return Turn(messages=messages, prompt=flat_prompt(messages))
-
-
-def _single_turn(trainer: Any, batch: ScoredBatch, index: int) -> Episode:
-    row, reply, tokens = batch.rows[index], batch.completions[index], batch.completion_ids[index]
+def _row_episode(trainer: Any, batch: ScoredBatch, index: int) -> Episode:
+    row = batch.rows[index]
     metadata = {name: value for name, value in row.items() if name not in _NOT_METADATA}
-    turn = _prompt_turn(batch.prompts[index])
-    if isinstance(reply, str):
-        turn.completion = reply
-    else:
-        answers = [message for message in reply if message.get("role") == "assistant"]
-        turn.completion = "\n".join(str(answer.get("content") or "") for answer in answers)
-        reasoning = "\n".join(answer.get("reasoning_content") or "" for answer in answers)
-        turn.reasoning = reasoning.strip() or None
-        if len(reply) > 1 or reply[0].get("tool_calls"):
-            metadata["completion_messages"] = reply
-    turn.output_tokens = len(tokens)
-    turn.finish_reason = "stop" if tokens and tokens[-1] in trainer.eos_token_ids else "length"
     # The batch's prompt ends with the first observation, if TRL's environment gave one.
     prompt = batch.prompts[index] if trainer.environment_factories else row["prompt"]
     task = task_of(row, problem_columns(trainer, row), prompt)
-    return Episode(task=task, turns=[turn], metadata=metadata)
+    return Episode(task=task, metadata=metadata, **transcript_fields(trainer, batch, index))
 
 
 def _add_extra(episode: Episode, name: str, value: Any) -> None:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -30,11 +31,14 @@ class Conversation:
     mask: list[int] = field(default_factory=list)
     """1 for each token that the model generated. Only those are trained on."""
 
-    def context(self, chat: Chat, messages: Sequence[Message]) -> list[int]:
-        """The tokens so far, followed by the last of these messages."""
+    def context(
+        self, chat: Chat, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()
+    ) -> list[int]:
+        """The tokens so far, followed by those of these messages that came after the last reply."""
         if not self.tokens:
-            return chat.encode(chat.prompt(messages))
-        return self.tokens + chat.continuation(self.tokens, messages[-1])
+            return chat.encode(chat.prompt(messages, tools))
+        added = takewhile(lambda message: message["role"] != "assistant", reversed(messages))
+        return self.tokens + chat.continuation(self.tokens, list(added)[::-1], tools)
 
     def add_turn(self, context: list[int], completion: list[int]) -> None:
         self.mask += [0] * (len(context) - len(self.tokens)) + [1] * len(completion)
@@ -80,11 +84,11 @@ class _Row(Policy):
             self.contexts.put(None)
 
     def format_prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
-        return self._chat.prompt(messages)
+        return self._chat.prompt(messages, tools)
 
     def complete(self, request: Request) -> Reply:
         with _tokenizer_lock:
-            context = self.conversation.context(self._chat, request.messages)
+            context = self.conversation.context(self._chat, request.messages, request.tools)
         if len(context) > self._max_context:
             raise PolicyError(
                 f"context overflow: the prompt has {len(context)} tokens, and the model's context "
@@ -96,7 +100,7 @@ class _Row(Policy):
             raise PolicyError("the training has stopped")
         self.conversation.add_turn(context, completion)
         with _tokenizer_lock:
-            return self._chat.reply(context, completion)
+            return self._chat.reply(context, completion, request.tools)
 
 
 class TurnSampler:

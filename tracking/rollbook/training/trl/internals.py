@@ -13,7 +13,10 @@ class ScoredBatch(NamedTuple):
     rows: Sequence[Mapping[str, Any]]
     prompts: Sequence[Any]
     completions: Sequence[Any]
+    prompt_ids: Sequence[Sequence[int]]
     completion_ids: Sequence[Sequence[int]]
+    masks: Sequence[Sequence[int]] | None
+    """1 for each of the `completion_ids` that the model generated. None if it generated all."""
     rewards: Any
     """An array with a column for each reward function, NaN where it returned None."""
     extras: Mapping[str, Sequence[Any]]
@@ -26,16 +29,24 @@ def is_grpo_trainer(trainer: object) -> bool:
 
 def on_scored_batch(trainer: Any, callback: Callable[[ScoredBatch], None]) -> None:
     """No `TrainerCallback` event sees the rewards of single rollouts."""
-    calculate = trainer._calculate_rewards
+    generate, calculate = trainer._generate, trainer._calculate_rewards
+    generated: list[Any] = []
+
+    def generate_and_keep(prompts: Any) -> Any:
+        output = generate(prompts)
+        generated[:] = output[:3]  # the prompts' tokens, the completions', and their masks
+        return output
 
     def calculate_and_report(rows: Any, prompts: Any, completions: Any, tokens: Any) -> Any:
         rewards = calculate(rows, prompts, completions, tokens)  # of all processes
         first = trainer.accelerator.process_index * len(prompts)
         own = rewards[first : first + len(prompts)].cpu().numpy()
-        callback(ScoredBatch(rows, prompts, completions, tokens, own, trainer._pending_extra_logs))
+        prompt_ids, _, masks = generated
+        extras = trainer._pending_extra_logs
+        callback(ScoredBatch(rows, prompts, completions, prompt_ids, tokens, masks, own, extras))
         return rewards
 
-    trainer._calculate_rewards = calculate_and_report
+    trainer._generate, trainer._calculate_rewards = generate_and_keep, calculate_and_report
 
 
 def calling_trainer(reward_kwargs: Mapping[str, Any]) -> Any:

@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 from datasets import Dataset
@@ -15,6 +15,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from rollbook.records.episode import Episode
 from rollbook.rollout.policies.hf_model import Chat
 from rollbook.training.trl.generation import Conversation
+from rollbook.training.trl.transcript import generated_spans
 
 _IGNORED = -100
 _RATE, _SCRATCH_RATE = 2e-5, 3e-3
@@ -81,7 +82,7 @@ def _labels(example: Conversation) -> list[int]:
 
 def _excerpt_sampler(examples: Sequence[Conversation]) -> Callable[[int], list[Conversation]]:
     """Rare answers, such as those that copy a number, are the hard ones, and are drawn more."""
-    answers = [(whole, span) for whole in examples for span in _answer_spans(whole)]
+    answers = [(whole, span) for whole in examples for span in generated_spans(whole.mask)]
     texts = [tuple(whole.tokens[span]) for whole, span in answers]
     counts = Counter(texts)
     weights = list(accumulate(counts[text] ** -0.5 for text in texts))
@@ -98,12 +99,6 @@ def _excerpt_sampler(examples: Sequence[Conversation]) -> Callable[[int], list[C
         return batch
 
     return draw
-
-
-def _answer_spans(whole: Conversation) -> Iterator[slice]:
-    changes = enumerate(pairwise([0, *whole.mask, 0]))
-    edges = [index for index, (before, after) in changes if before != after]
-    return map(slice, edges[::2], edges[1::2])
 
 
 def new_model(episodes: Sequence[Episode]) -> tuple[Any, Any]:
