@@ -44,6 +44,7 @@ def test_several_turns_can_reach_the_limit_and_do_not_split_their_tokens():
     assert (episode.status, episode.truth) == ("truncated", 0)
     assert [turn.input_tokens for turn in episode.turns] == [None, None]
     assert episode.metadata["token_usage"] == ROW["token_usage"]
+    assert episode.metadata["total_usage"] == {"input_tokens": 10, "output_tokens": 5}
 
 
 @pytest.mark.parametrize("call", [CALL, json.dumps(CALL), OPENAI_CALL, json.dumps(OPENAI_CALL)])

@@ -35,7 +35,7 @@ from rollbook.formats.shared.values import (
     timestamp,
     without,
 )
-from rollbook.records.episode import Episode, Message, Turn
+from rollbook.records.episode import TOTAL_USAGE, Episode, Message, Turn
 from rollbook.records.run import Run
 
 _RESULT_KEYS = {"example_id", "id", "prompt", "completion", "reward", "metrics", "answer", "error"}
@@ -140,6 +140,8 @@ def _result_episode(record: dict[str, Any], state_columns: list[str], by_prompt:
     is_truncated = flag(record.get("is_truncated"), "is_truncated")
     if len(turns) == 1:  # the file has only totals, which cannot be split among turns
         turns[0] = _with_totals(turns[0], record, is_truncated)
+    elif totals := _tokens(record):
+        rest[TOTAL_USAGE] = totals
     stop = record.get("stop_condition")
     # A single-turn environment ends every episode at its limit of one turn.
     is_truncated = is_truncated or (stop in _STOPS and (stop != _MAX_TURNS or len(turns) > 1))
@@ -157,11 +159,13 @@ def _result_episode(record: dict[str, Any], state_columns: list[str], by_prompt:
     )
 
 
+def _tokens(record: dict[str, Any]) -> dict[str, Any]:
+    usage = only(object_at(record, "token_usage"), ("input_tokens", "output_tokens"))
+    return {key: integer(count, key) for key, count in usage.items()}
+
+
 def _with_totals(turn: Turn, record: dict[str, Any], is_truncated: bool | None) -> Turn:
-    usage = object_at(record, "token_usage")
-    fields: dict[str, Any] = {
-        key: integer(usage[key], key) for key in ("input_tokens", "output_tokens") if key in usage
-    }
+    fields = _tokens(record)
     if is_truncated and record.get("stop_condition") != "prompt_too_long":
         fields["finish_reason"] = "length"
     return turn.model_copy(update=fields)

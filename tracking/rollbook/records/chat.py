@@ -9,11 +9,10 @@ from rollbook.records.message import (
     Message,
     role_of,
     separate_reasoning,
-    text_of,
     tool_calls_of,
     written_text,
 )
-from rollbook.records.prompts import LazyPrompt, PromptText
+from rollbook.records.prompts import REPLY_HEADING, LazyPrompt, PromptText, flat_message
 from rollbook.records.values import plain
 
 _FINISH_REASONS = {"end_turn": "stop", "max_tokens": "length", "tool_use": "tool_calls"}
@@ -63,11 +62,9 @@ def conversation_fields(conversation: Any) -> dict[str, Any]:
         message, facts = _unwrapped(item)
         if not isinstance(message, dict) or not role_of(message):
             raise ValueError(f"messages[{index}] is {item!r:.60}: give a message with a role")
-        role = role_of(message)
-        _, stop = flat.append(("\n\n" if index else "") + f"{role.capitalize()}:")
-        flat.append("\n" + text_of(message.get("content")))
-        if role == ASSISTANT:
-            prompt = LazyPrompt(flat, [(0, stop)]) if index else None
+        start, _ = flat.append(flat_message(message))
+        if role_of(message) == ASSISTANT:
+            prompt = LazyPrompt(flat, [(0, start + len(REPLY_HEADING))]) if index else None
             asked = {"messages": CheckedMessages(messages.copy()), "prompt": prompt}
             turns.append(asked | reply_fields(message | facts))
             last_reply = index

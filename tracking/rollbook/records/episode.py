@@ -25,6 +25,12 @@ from rollbook.records.values import plain, total
 MAX_INTEGER = 2**63 - 1
 TERM_TOLERANCE = 1e-4
 """How closely a step's terms must add up to its reward."""
+TOTAL_USAGE = "total_usage"
+"""A key of the metadata: the whole episode's `input_tokens`, `output_tokens` and `cost`, where a
+file states them. Each counts in place of the sum over the turns."""
+TASK_CHECKSUM = "task_checksum"
+"""A key of the metadata: text that identifies the task's content. It stands in for the first
+prompt, which a simulated user or a container's name makes different every time."""
 _MAPPINGS = (dict, Mapping)  # a dict is recognised much sooner by its own type
 _DERIVED = frozenset({"task", "status", "total_reward"})
 

@@ -7,12 +7,18 @@ A `LazyPrompt` is a few spans of one text, and is put together only when it is r
 from collections.abc import Callable, Iterator, Sequence
 
 from rollbook.ranges import Span, merge_spans, slice_spans
-from rollbook.records.message import Message, text_of
+from rollbook.records.message import Message, role_of, text_of
 
 FEW_CHARACTERS = 1_000_000
 """An episode whose prompts come to less than this may as well hold them as strings."""
 
 _PROBE_LENGTHS = (512, 128, 32)
+REPLY_HEADING = "Assistant:"
+
+
+def flat_message(message: Message) -> str:
+    """A message's part of a prompt, where the model's chat template is not known."""
+    return f"{role_of(message).capitalize()}:\n{text_of(message.get('content'))}\n\n"
 
 
 class PromptText:

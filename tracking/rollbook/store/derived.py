@@ -4,7 +4,7 @@ episode, so it is written and never loaded."""
 from collections.abc import Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rollbook.records.conversation import (
     Entry,
@@ -14,7 +14,7 @@ from rollbook.records.conversation import (
     plain_text_at,
     tool_uses,
 )
-from rollbook.records.episode import MAX_INTEGER, Episode, Turn
+from rollbook.records.episode import MAX_INTEGER, TOTAL_USAGE, Episode, Turn
 from rollbook.records.history import History
 from rollbook.records.message import TOOL
 from rollbook.store.bulk import Row
@@ -29,6 +29,7 @@ TOOL_CALL_COLUMNS = (
 N = TypeVar("N", int, float)
 
 _COUNTED = attrgetter("input_tokens", "output_tokens", "cost", "finish_reason")
+_STATED = {"input_tokens": (int,), "output_tokens": (int,), "cost": (int, float)}
 quoted = lru_cache(maxsize=64)(dump_json)
 
 
@@ -82,9 +83,17 @@ def derive(episode: Episode, history: History, transcript: TranscriptWriter) -> 
                 with_tools.append(entry)
     uses = tool_uses(with_tools) if with_tools else []
     rows = [(position, *_tool_row(use, transcript)) for position, use in enumerate(uses)]
-    return Derived(
-        f"[{','.join(lines)}]", rows, _totals(turns, uses) if lines or turns else Totals()
-    )
+    totals = _totals(turns, uses) if lines or turns else Totals()
+    if isinstance(stated := episode.metadata.get(TOTAL_USAGE), dict):
+        totals = _with_stated(totals, stated)
+    return Derived(f"[{','.join(lines)}]", rows, totals)
+
+
+def _with_stated(totals: Totals, stated: dict[str, Any]) -> Totals:
+    for name, kinds in _STATED.items():
+        if type(stated.get(name)) in kinds and 0 <= stated[name] <= MAX_INTEGER:
+            totals = totals._replace(**{name: stated[name]})
+    return totals
 
 
 def _tool_row(use: ToolUse, transcript: TranscriptWriter) -> Row:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from sqlalchemy import ColumnElement, Connection, func, literal
 
-from rollbook.records.episode import Episode, Message
+from rollbook.records.episode import TASK_CHECKSUM, Episode, Message
 from rollbook.records.message import SYSTEM_ROLES
 from rollbook.store import schema
 from rollbook.store.arrays import Integers, Places
 from rollbook.store.database import Store
+from rollbook.store.encoding import load_json
 from rollbook.store.rows import open_transcript, read_rows, read_turn, shared_texts_of
 from rollbook.store.tables import details, episodes, turns
 
@@ -44,6 +45,11 @@ class FirstPrompt(NamedTuple):
             part.append(_text(message.get("content")))
         return cls("\n\n".join(user), "\n\n".join(system), prompt)
 
+    @classmethod
+    def from_checksum(cls, metadata: dict[str, Any]) -> "FirstPrompt | None":
+        checksum = metadata.get(TASK_CHECKSUM)
+        return cls(f"task checksum {checksum}", "", None) if isinstance(checksum, str) else None
+
     def hashes(self) -> tuple[int, int]:
         """The values of `HASH_COLUMNS`. They are stored, so the function must never change."""
         if not (self.user or self.system):
@@ -52,6 +58,8 @@ class FirstPrompt(NamedTuple):
 
 
 def prompt_hashes(episode: Episode) -> tuple[int, int]:
+    if stand_in := FirstPrompt.from_checksum(episode.metadata):
+        return stand_in.hashes()
     if not episode.turns:
         return NO_PROMPT, NO_PROMPT
     return FirstPrompt.of(episode.turns[0].messages, episode.turns[0].prompt).hashes()
@@ -90,7 +98,7 @@ def fill_hashes(connection: Connection, ids: Integers, user: Integers, system: I
 
 
 def read_first_prompts(store: Store, ids: Sequence[int]) -> dict[int, FirstPrompt]:
-    """By episode id, for those that have a turn."""
+    """By episode id, for those that have a turn or a checksum."""
     with store.reading() as connection:
         return dict(_read(connection, ids))
 
@@ -101,6 +109,11 @@ def _read(connection: Connection, ids: Sequence[int]) -> Iterator[tuple[int, Fir
         chunk = ids[start : start + _READ_AT_ONCE]
         found = read_rows(connection, details, chunk, is_old)
         shared_texts = shared_texts_of(connection, found)
-        for episode_id, [row] in read_rows(connection, turns, chunk, is_old, "turn = 0").items():
-            turn = read_turn(row, open_transcript(found[episode_id][0], shared_texts, 1))
-            yield episode_id, FirstPrompt.of(turn.messages, turn.prompt)
+        first_turns = read_rows(connection, turns, chunk, is_old, "turn = 0")
+        for episode_id, [row] in found.items():
+            *_, metadata = row
+            if stand_in := metadata and FirstPrompt.from_checksum(load_json(metadata)):
+                yield episode_id, stand_in
+            elif first := first_turns.get(episode_id):
+                turn = read_turn(first[0], open_transcript(row, shared_texts, 1))
+                yield episode_id, FirstPrompt.of(turn.messages, turn.prompt)

@@ -5,11 +5,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from rollbook.formats.shared.values import as_object, only, parse_json, without
-from rollbook.ranges import Span, merge_spans
+from rollbook.ranges import merge_spans
 from rollbook.records.chat import conversation_fields, reply_fields
 from rollbook.records.episode import Message, turn_sharing
-from rollbook.records.message import ASSISTANT, USER, role_of, text_of, tool_calls_of
-from rollbook.records.prompts import FEW_CHARACTERS, LazyPrompt, PromptText
+from rollbook.records.message import ASSISTANT, USER, read_tool_call, role_of, tool_calls_of
+from rollbook.records.prompts import (
+    FEW_CHARACTERS,
+    REPLY_HEADING,
+    LazyPrompt,
+    PromptText,
+    flat_message,
+)
 
 # A reply with no other keys is held completely by its turn.
 _PLAIN_KEYS = {"role", "content", "reasoning_content", "id", "source", "model"}
@@ -41,9 +47,9 @@ def as_message(value: Any) -> Message:
 
 def _in_openai_shape(call: dict[str, Any]) -> dict[str, Any]:
     """Inspect names the tool in `function` and verifiers in `name`. Anything else is kept as is."""
-    name, arguments = call.get("function", call.get("name")), call.get("arguments", {})
-    if not isinstance(name, str):
+    if not isinstance(call.get("function", call.get("name")), str):
         return call
+    _, name, arguments = read_tool_call(call)
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     return without(call, ("name", "arguments")) | {
         "type": call.get("type") or "function",
@@ -71,7 +77,12 @@ def exchange(prompt: Any, completion: Any) -> dict[str, Any]:
         return {"turns": [turn_sharing([], prompt, completion=completion)]}
     given = as_messages(prompt, USER)
     messages = given + as_messages(completion, ASSISTANT)
-    replies = [at for at in range(len(given), len(messages)) if role_of(messages[at]) == ASSISTANT]
+    return turns_after(len(given), messages)
+
+
+def turns_after(given: int, messages: list[Message]) -> dict[str, Any]:
+    """An episode's fields, where the model did not write the first `given` messages."""
+    replies = [at for at in range(given, len(messages)) if role_of(messages[at]) == ASSISTANT]
     return episode_fields([ModelCall(messages[:at], messages[at], {}) for at in replies], messages)
 
 
@@ -94,12 +105,9 @@ def _flat_prompts(
     calls: Sequence[ModelCall], sent: dict[int, Message]
 ) -> Sequence[str | LazyPrompt | None]:
     text = PromptText()
-    spans: dict[int, Span] = {}
-    for key, message in sent.items():
-        role, content = role_of(message).capitalize(), text_of(message.get("content"))
-        spans[key] = text.append(f"{role}:\n{content}\n\n")
+    spans = {key: text.append(flat_message(message)) for key, message in sent.items()}
     prompts = [
-        LazyPrompt(text, merge_spans(spans[id(one)] for one in call.messages), "Assistant:")
+        LazyPrompt(text, merge_spans(spans[id(one)] for one in call.messages), REPLY_HEADING)
         if call.messages
         else None
         for call in calls
