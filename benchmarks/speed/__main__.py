@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.common import hardware, neutral_environment
 from benchmarks.speed.table import HEADING
 
-ROWS = ("evaluate", "log", "write", "questions", "growth", "size", "help", "stellarator")
+ROWS = ("evaluate", "log", "write", "questions", "growth", "size", "long", "help", "stellarator")
 
 
 def main() -> None:
