@@ -9,6 +9,7 @@ from . import (
     audit,
     compare,
     demo,
+    episodes,
     evidence,
     export,
     imports,
@@ -36,7 +37,7 @@ def main(home: str | None) -> None:
 for _command in (
     *(rollouts.evaluate, rollouts.prompt, rollouts.replay, rollouts.monitor),
     *(rollouts.resume, train.train),
-    *(runs.runs, runs.show, sql.sql, publish.ui),
+    *(runs.runs, runs.show, episodes.episodes, sql.sql, publish.ui),
     *(compare.compare, audit.audit, evidence.evidence),
     *(imports.import_, export.export, publish.sync, maintenance.copy, maintenance.delete),
     demo.demo,

@@ -203,7 +203,8 @@ def _run_and_report(run: Callable[[], "RunResult"], verbose: bool, as_json: bool
         # The stellarator's output is a fixed format, which lists every episode.
         is_fixed = result.run.env == "stellarator"
         is_short = is_fixed or count * (result.metrics["mean_n_steps"] or 0) <= _MAX_STEPS
-        if verbose or (is_short and count <= _MAX_EPISODES_WITH_STEPS):
+        has_steps = "dataset_hash" not in result.run.params  # a dataset's only step is its grading
+        if verbose or (has_steps and is_short and count <= _MAX_EPISODES_WITH_STEPS):
             for numbered in result.numbered_episodes():
                 click.echo(transcript.episode_steps(*numbered))
         else:

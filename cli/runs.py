@@ -96,8 +96,7 @@ def echo_episodes(result: "RunResult", limit: int) -> None:
 
     click.echo(episodes_table(islice(result.numbered_episodes(), limit)))
     if (more := result.summary.count("episode_count") - limit) > 0:
-        everything = f"SELECT * FROM episodes WHERE run_id = '{result.run_id}'"
-        click.echo(f'and {more:,} more: rollbook sql "{everything}"')
+        click.echo(f"and {more:,} more: rollbook episodes {result.run_id}")
 
 
 def _show_training(result: "RunResult", progress: "Progress", checkpoints: str) -> None:

@@ -26,8 +26,9 @@ _MAX_QUERY = 16 * 2**20
 def sql(query: str, form: str | None, output: Path | None, as_json: bool, home: str | None) -> None:
     """Run one SELECT over the views.
 
-    The views are runs, episodes, episode_details, turns, steps, reward_terms, outcomes and
-    metrics. No query can change the store. If QUERY is -, it is read from stdin.
+    The views are runs, episodes, episode_details, episode_stats, turns, messages, tool_calls,
+    steps, reward_terms, outcomes, annotations, run_tags and metrics. No query can change the
+    store. If QUERY is -, it is read from stdin.
     """
     from rollbook.api.query import open_query
     from rollbook.files.query_output import write_rows

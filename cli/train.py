@@ -6,13 +6,28 @@ from typing import Any
 
 import click
 
-from .env_options import env_option, max_steps_option, mode_option, parse_pairs, task_options
+from .env_options import (
+    dataset_options,
+    env_arg_option,
+    env_option,
+    max_steps_option,
+    mode_option,
+    parse_pairs,
+    task_options,
+    tools_option,
+)
 from .options import PATH, complete_run, echo_json, home_option, json_option, mlflow_option
 from .runs import runs_json
 
 
 @click.command()
 @env_option()
+@env_arg_option()
+@dataset_options
+@click.option(
+    "--eval-dataset", help="Held-out prompts.  [default: a fifth of --dataset, up to 100]"
+)
+@tools_option()
 @click.option("--model", help="A Transformers folder or Hub name, or 'scratch' for a tiny new one.")
 @task_options
 @mode_option
@@ -34,7 +49,7 @@ from .runs import runs_json
 )
 @click.option("--eval-seeds", help="Held-out seeds.  [default: the 100 after --seeds]")
 @click.option("--eval-every", type=int, help="Also evaluate every N steps.")
-@click.option("--eval-samples", type=int, help="Episodes per held-out seed.  [default: 1]")
+@click.option("--eval-samples", type=int, help="Episodes per held-out task.  [default: 1]")
 @click.option("--warm-start", metavar="POLICY", help="First run SFT on this policy's episodes.")
 @click.option("--warm-start-steps", type=int, help="SFT steps.  [default: 2400]")
 @click.option("--label", help="The run's name.  [default: grpo]")
@@ -51,7 +66,7 @@ from .runs import runs_json
 @mlflow_option
 @home_option
 def train(as_json: bool, **options: Any) -> None:
-    """Train a model on an environment with TRL's GRPO, and record everything."""
+    """Train a model on an environment or a dataset with TRL's GRPO, and record everything."""
     from rollbook.training.command import train
 
     with redirect_stdout(sys.stderr):  # TRL and a user's environment may print

@@ -27,12 +27,39 @@ def test_the_own_environment_is_short_and_sound():
 
 
 def test_the_own_policies_play_it(cli):
-    command = shlex.split(Path("own_environment.py").read_text().splitlines()[2])[1:]
+    command = documented_command("own_environment.py")
     cli(*command, "--no-mlflow", "--label", "bisect")
     cli(*command, "--no-mlflow", "--label", "hunch", "--policy", "own_policy:hunch")
     rows = json.loads(cli("compare", "hunch", "bisect", "--json").stdout)["comparisons"]
     success = next(row for row in rows if row["metric"] == "success")
     assert (success["candidate_mean"], success["verdict"]) == (1, "better")
+
+
+def documented_command(name):
+    return shlex.split(Path(name).read_text().splitlines()[2])[1:]
+
+
+def test_the_sums_are_what_their_script_writes():
+    python("make_sums.py")
+    assert Path("sums.jsonl").read_text() == (ROOT / "examples" / "sums.jsonl").read_text()
+
+
+@pytest.mark.parametrize(
+    ("example", "episodes", "tool_calls"),
+    [("sums.py", 100, None), ("tool_agent.py", 100, 1), ("textarena_game.py", 20, None)],
+)
+def test_a_scripted_policy_solves_its_example(example, episodes, tool_calls, cli):
+    summary = json.loads(cli(*documented_command(example), "--no-mlflow", "--json").stdout)[
+        "summary"
+    ]
+    assert (summary["episode_count"], summary["success_rate"]) == (episodes, 1)
+    assert summary.get("mean_tool_calls") == tool_calls
+
+
+def test_reasoning_gym_is_evaluated():
+    printed = python("reasoning_gym_task.py")
+    assert "50 episodes of 50 tasks, 0 errored" in printed
+    assert "Success means: score_answer >= 1" in printed
 
 
 def test_the_own_loop_logs_and_queries():

@@ -1,6 +1,7 @@
 from .api.audit import audit as audit
 from .api.collect import collect_episode as collect_episode
 from .api.compare import compare as compare
+from .api.episodes import episodes as episodes
 from .api.evaluate import evaluate as evaluate
 from .api.evaluate import resume as resume
 from .api.evidence import evidence as evidence

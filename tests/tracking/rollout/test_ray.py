@@ -10,13 +10,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rollbook import evaluate
+from rollbook import episodes, evaluate
 from rollbook.errors import InputError, RollbookError
 from rollbook.rollout.ray_workers import check_address, run_on_ray
 from rollbook.rollout.settings import RolloutSettings
 from tests import programs
 from tests.ray_cluster import running_cluster
 from tests.toys import Counter, add_one
+from tests.tracking.rollout.test_datasets import numbered, write_lines
 
 OWN_MODULE = """
 from tests.toys import Counter
@@ -213,3 +214,27 @@ def test_what_cannot_be_sent_is_refused_before_joining():
         address = f"127.0.0.1:{open_port.getsockname()[1]}"
         with pytest.raises(InputError, match=r"cannot be sent to Ray.*module:name"):
             run(address, Counter, lambda messages: str(lock), [0], pytest.fail)
+
+
+FATAL_ROW = """
+import os
+
+def policy(prompt):
+    if "Say 3." in prompt:
+        os._exit(1)
+    return "1"
+
+def same(completion, answer):
+    return completion == answer
+"""
+
+
+@pytest.mark.slow
+def test_a_dataset_runs_on_ray_and_a_row_that_kills_its_workers_keeps_its_task(cluster, cli):
+    Path("own.py").write_text(FATAL_ROW)
+    write_lines("d.jsonl", [row | {"id": f"t{n}"} for n, row in enumerate(numbered(6))])
+    command = ["evaluate", "--dataset=d.jsonl", "--reward=own:same", "--policy=own:policy"]
+    cli(*command, "--ray", cluster.address, "--no-mlflow", code=1)
+    assert {one.task: (one.status, one.success, one.seed) for one in episodes("model")} == {
+        f"t{n}": ("error", None, None) if n == 3 else ("ok", n % 2 == 1, None) for n in range(6)
+    }

@@ -70,3 +70,23 @@ def test_a_training_is_audited_resumed_and_checked_for_leaks(home, caplog):
     assert (home.run_folder(result.run_id) / "evidence" / "report.html").is_file()
     with pytest.raises(rollbook.InputError, match="is finished"):
         training.log_metrics(9, {"loss": 0})
+
+
+@pytest.mark.parametrize(
+    ("prompts", "fields", "is_held_out"),
+    [
+        (["b", "c"], {}, False),
+        (["c", "d"], {}, True),
+        (["b", "b"], {}, True),  # the prompt does not say which problem it is
+        (["b", "c"], {"seed": 1}, True),  # an environment may hide what differs
+    ],
+)
+def test_a_prompt_under_another_id_is_a_leak(prompts, fields, is_held_out, home):
+    def episodes(name, texts):
+        for index, text in enumerate(texts):
+            yield {"task": f"{name}{index}", "turns": [{"prompt": text}], **fields}
+
+    with rollbook.start_training("own", mlflow=False) as training:
+        training.log_rollouts(1, episodes("train", "ab"))
+        training.log_checkpoint(1, "one", episodes("test", prompts))
+    assert show_run("own@1").run.params["held_out"] is is_held_out

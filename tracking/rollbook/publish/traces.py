@@ -1,4 +1,4 @@
-"""Episodes as MLflow traces: a span for each turn and step, and the results as assessments."""
+"""Episodes as MLflow traces: spans for turns, tool calls and steps, and results as assessments."""
 
 import math
 import re
@@ -8,8 +8,9 @@ from typing import Any
 
 from rollbook.publish.messages import SpanRecord, TraceRecord, mlflow_key
 from rollbook.records.episode import Episode
+from rollbook.records.message import ASSISTANT, USER, ChatMessage, ToolCall
 from rollbook.records.values import replace_leaves
-from rollbook.reports.timeline import Call, timeline
+from rollbook.reports.timeline import ModelCall, timeline
 from rollbook.text import fenced, number, one_line, printable
 
 # A trace is for reading. The run's artifacts have every step of every episode.
@@ -37,10 +38,11 @@ def episode_trace(episode_id: int, episode: Episode, reason: str) -> TraceRecord
             episode.model_dump(include={"status", "error"}, exclude_none=True) | results
         ),
     )
+    seed = "" if episode.seed is None else f", seed {episode.seed}"
     return TraceRecord(
         episode_id=episode_id,
         chosen_as=reason,
-        request=one_line(f"{episode.task}, seed {number(episode.seed)}", 200),
+        request=one_line(f"{episode.task}{seed}", 200),
         response=one_line(episode.error or f"reward {number(episode.total_reward)}", 200),
         error=one_line(episode.error or "error", 1000) if is_error else None,
         spans=[root, *islice(_spans(episode), _MAX_SPANS)],
@@ -52,6 +54,7 @@ def _spans(episode: Episode) -> Iterator[SpanRecord]:
     for call, move in timeline(episode):
         if call:
             yield _turn_span(call)
+            yield from (_tool_span(use.call, use.result) for use in call.tool_uses if use.call)
         if move:
             yield SpanRecord(
                 name=one_line(f"step {move.index}: {move.action}", 80),
@@ -61,14 +64,13 @@ def _spans(episode: Episode) -> Iterator[SpanRecord]:
             )
 
 
-def _turn_span(call: Call) -> SpanRecord:
-    turn = call.turn
-    answer = [] if turn.completion is None else [_message("assistant", turn.completion)]
+def _turn_span(call: ModelCall) -> SpanRecord:
+    turn, reply = call.turn, call.reply
     span = SpanRecord(
-        name=f"turn {call.index}" + " (unparsed)" * (turn.parsed_ok is False),
+        name=call.title.lower() + " (unparsed)" * (turn.parsed_ok is False),
         kind="CHAT_MODEL",
-        inputs={"messages": [_message(role, text) for role, text in call.said]},
-        outputs={"choices": [{"message": message} for message in answer]},
+        inputs={"messages": list(map(_message, call.given))},
+        outputs={"choices": [{"message": _message(reply)}] if reply else []},
         seconds=turn.latency_s if turn.latency_s and 0 < turn.latency_s < 1e6 else 0,
     )
     if turn.input_tokens is not None and turn.output_tokens is not None:
@@ -77,9 +79,26 @@ def _turn_span(call: Call) -> SpanRecord:
     return span
 
 
-def _message(role: str, text: str) -> dict[str, str]:
-    known_role = role if role in ("system", "user", "assistant") else "user"
-    return {"role": known_role, "content": _fenced(text)}
+def _tool_span(call: ToolCall, result: ChatMessage | None) -> SpanRecord:
+    is_error = bool(result and result.is_error)
+    return SpanRecord(
+        name=one_line(f"tool {call.name}", 80) + " (error)" * is_error,
+        kind="TOOL",
+        inputs=_readable({"arguments": call.arguments_text}),
+        outputs=_readable({"error" if is_error else "result": result.text if result else None}),
+    )
+
+
+def _message(message: ChatMessage) -> dict[str, str]:
+    """Calls are written out as text, since that is the only way to fence their arguments."""
+    calls = (f"{call.name}({call.arguments_text})" for call in message.tool_calls)
+    parts = [
+        *(["Reasoning:", _fenced(message.reasoning)] if message.reasoning else []),
+        *([_fenced(message.text)] if message.text or not message.tool_calls else []),
+        *(["Tool calls:", _fenced("\n".join(calls))] if message.tool_calls else []),
+    ]
+    role = message.role if message.role in ("system", ASSISTANT) else USER
+    return {"role": role, "content": "\n\n".join(parts)}
 
 
 def _readable(value: Any) -> Any:

@@ -51,11 +51,7 @@ def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[
     ours, theirs = baseline.run, side.run
     if ours.run_id == theirs.run_id:
         yield f"{side.name} is compared with itself."
-    if ours.env and theirs.env and ours.env != theirs.env:
-        yield f"{both} ran in different environments: {ours.env} and {theirs.env}."
-    elif ours.env_version and theirs.env_version and ours.env_version != theirs.env_version:
-        versions = f"{ours.env_version} and {theirs.env_version}"
-        yield f"{both} ran in different versions of the environment: {versions}."
+    yield from _environment_warnings(both, ours, theirs)
     yield from _task_warnings(baseline, side)
     if scoring := list(_setting_changes(ours, theirs, _SCORING)):
         yield (
@@ -83,6 +79,16 @@ def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[
             f"Reward and success move opposite ways for {side.name}: reward changes by "
             f"{number(reward, signed=True)} and the success rate by {number(success, signed=True)}."
         )
+
+
+def _environment_warnings(both: str, ours: Run, theirs: Run) -> Iterator[str]:
+    if "dataset_hash" in ours.params and "dataset_hash" in theirs.params:
+        return  # `source_changes` tells a renamed dataset from another one
+    if ours.env and theirs.env and ours.env != theirs.env:
+        yield f"{both} ran in different environments: {ours.env} and {theirs.env}."
+    elif ours.env_version and theirs.env_version and ours.env_version != theirs.env_version:
+        versions = f"{ours.env_version} and {theirs.env_version}"
+        yield f"{both} ran in different versions of the environment: {versions}."
 
 
 def _overflows_as_failures(baseline: Side, side: Side) -> Iterator[str]:

@@ -7,6 +7,7 @@ from rollbook.analysis.progress import Progress, overlaps_training
 from rollbook.analysis.summary import TERM_PREFIX, TOTAL_COST, Overflows, Summary
 from rollbook.analysis.usage import CUTOFF_RATE
 from rollbook.records.episode import Episode
+from rollbook.records.reasoning import strip_reasoning
 from rollbook.records.run import Run
 from rollbook.text import (
     MISSING,
@@ -30,12 +31,18 @@ COST_PLACES = 6
 """An episode often costs a few hundredths of a cent."""
 _MAIN_METRICS = ("mean_total_reward", "success_rate")
 _MANY_CUTOFFS = 0.1
+_EPISODE_COLUMNS = (
+    *("episode", "run", "task", "train step", "group", "seed", "sample", "status", "steps"),
+    *("reward", "success", "score", "last reply", "error"),
+)
+_NUMBER_COLUMNS = ("episode", "train step", "seed", "sample", "steps", "reward", "score")
 
 
 def run_heading(run: Run) -> str:
     lines = [f"Run {run.run_id}: {one_line(run.name)} ({run.kind}, {run.status})"]
     version = f", version {run.env_version}" if run.env_version else ""
-    facts = {"Environment": run.env and run.env + version, "Policy": run.policy, "Error": run.error}
+    source = "Dataset" if "dataset_hash" in run.params else "Environment"
+    facts = {source: run.env and run.env + version, "Policy": run.policy, "Error": run.error}
     facts["Success means"] = success_rule(run)
     if overlaps_training(run):
         facts["Tasks"] = "not held out, since they were also trained on"
@@ -238,22 +245,37 @@ def runs_table(runs: Sequence[tuple[Run, Metrics]]) -> str:
     return table((*header, "created (UTC)"), rows, right={5, 6, 7, 8})
 
 
-def episodes_table(episodes: Iterable[tuple[int, Episode]]) -> str:
-    header = ("episode", "task", "seed", "sample", "status", "steps", "reward", "success", "score")
-    rows = []
-    for episode_id, episode in episodes:
-        results = (episode.total_reward, episode.success, episode.score)
-        rows.append(
-            (
-                *(str(episode_id), one_line(str(episode.task), 40)),
-                *(number(episode.seed), number(episode.sample)),
-                *(episode.status, str(len(episode.steps))),
-                *(MISSING if episode.status == "error" else number(value) for value in results),
-                one_line(episode.error or "", 100),
-            )
-        )
-    last = "error" if any(row[-1] for row in rows) else ""
-    return table((*header, last), rows, right={0, 2, 3, 5, 6, 8})
+def episodes_table(
+    episodes: Iterable[tuple[int, Episode]], labels: Mapping[int, str] | None = None
+) -> str:
+    """Without the columns that no episode has. `labels` name each episode's run."""
+    rows = [_episode_cells(*numbered, labels or {}) for numbered in episodes]
+    names = [name for name in _EPISODE_COLUMNS if any(row[name] != MISSING for row in rows)]
+    right = {index for index, name in enumerate(names) if name in _NUMBER_COLUMNS}
+    return table(names, [[row[name] for name in names] for row in rows], right)
+
+
+def _episode_cells(episode_id: int, episode: Episode, labels: Mapping[int, str]) -> dict[str, str]:
+    results = {"reward": episode.total_reward, "success": episode.success, "score": episode.score}
+    answer = strip_reasoning(episode.turns[-1].completion or "") if episode.turns else ""
+    texts = {
+        "run": labels.get(episode_id),
+        "task": episode.task,
+        "group": episode.group,
+        # An environment's episode is told by its steps.
+        "last reply": None if episode.seed is not None else " ".join(answer.split()),
+    }
+    return {
+        **{name: one_line(text or MISSING, 40) for name, text in texts.items()},
+        **{name: number(None if episode.status == "error" else v) for name, v in results.items()},
+        "episode": str(episode_id),
+        "train step": number(episode.train_step),
+        "seed": number(episode.seed),
+        "sample": number(episode.sample),
+        "status": episode.status,
+        "steps": number(len(episode.steps) or (None if episode.seed is None else 0)),
+        "error": one_line(episode.error or MISSING, 100),
+    }
 
 
 def _count(value: float | None) -> str:

@@ -3,19 +3,36 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from rollbook.records.conversation import ToolUse, conversation, tool_uses
 from rollbook.records.episode import Episode, Message, Step, Turn
+from rollbook.records.message import TOOL, ChatMessage, tool_calls_of
 
 
-@dataclass(frozen=True)
-class Call:
+class Block(NamedTuple):
+    """A piece of a transcript, under a heading such as `user` or `tool call search`."""
+
+    heading: str
+    text: str
+
+
+@dataclass
+class ModelCall:
     """A turn, without the history that it repeats."""
 
-    index: int
+    index: int | None
+    """None for the messages that follow the last turn."""
     turn: Turn
-    said: list[tuple[str, str]]
-    """What was added to the conversation before it, as (role, text)."""
+    given: list[ChatMessage] = field(default_factory=list)
+    """What was added to the conversation before it, but for results that stand by their calls."""
+    reply: ChatMessage | None = None
+    tool_uses: list[ToolUse] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return "After the last turn" if self.index is None else f"Turn {self.index}"
 
     @property
     def facts(self) -> list[str]:
@@ -30,10 +47,18 @@ class Call:
         return [fact for fact in facts if isinstance(fact, str) and fact]
 
     @property
-    def answered(self) -> list[tuple[str, str]]:
-        completion = "(empty)" if self.turn.completion == "" else self.turn.completion
-        parts = {"reasoning": self.turn.reasoning, "completion": completion}
-        return [(name, text) for name, text in parts.items() if text]
+    def inputs(self) -> list[Block]:
+        is_bare = self.index is not None and not self.turn.messages
+        return [
+            block
+            for message in self.given
+            for block in _blocks("prompt" if is_bare else message.role or "message", message)
+        ]
+
+    @property
+    def outputs(self) -> list[Block]:
+        blocks = list(_blocks("completion", self.reply)) if self.reply else []
+        return blocks + [block for use in self.tool_uses for block in _tool_blocks(use)]
 
 
 @dataclass(frozen=True)
@@ -53,7 +78,8 @@ class Move:
         return {name: value for name, value in self.step.terms.items() if value != 0}
 
 
-Entry = tuple[Call | None, Move | None]
+Entry = tuple[ModelCall | None, Move | None]
+_ENDING = None, Turn()
 
 
 def moves(episode: Episode) -> Iterator[Move]:
@@ -68,11 +94,56 @@ def timeline(episode: Episode) -> Iterator[Entry]:
     by_turn: dict[int | None, list[Move | None]] = defaultdict(list)
     for move in moves(episode):
         by_turn[episode.turn_index(move.index)].append(move)
-    for index, turn in enumerate(episode.turns):
-        first, *further = by_turn[index] or [None]
-        yield Call(index, turn, _new_input(episode, index)), first
+    *calls, ending = _model_calls(episode)
+    for call in calls:
+        first, *further = by_turn[call.index] or [None]
+        yield call, first
         yield from ((None, move) for move in further)
+    if ending.given or ending.tool_uses:
+        yield ending, None
     yield from ((None, move) for move in by_turn[None])
+
+
+def _model_calls(episode: Episode) -> list[ModelCall]:
+    calls = {index: ModelCall(index, turn) for index, turn in [*enumerate(episode.turns), _ENDING]}
+    entries = conversation(episode)
+    # Calls in a prompt's examples stay where they are, and so do their results.
+    uses = tool_uses(entry for entry in entries if entry.is_reply or entry.message.role == TOOL)
+    answers = {id(use.result) for use in uses if use.call}
+    for index, message, is_reply in entries:
+        if is_reply:
+            calls[index].reply = message
+        elif id(message) not in answers:
+            calls[index].given.append(message)
+    for use in uses:
+        if use.call:
+            calls[use.turn].tool_uses.append(use)
+    return list(calls.values())
+
+
+def _blocks(heading: str, message: ChatMessage) -> Iterator[Block]:
+    if message.reasoning:
+        yield Block("reasoning", message.reasoning)
+    if message.text.strip() or not message.tool_calls:
+        yield Block(_result_heading(message) if message.role == TOOL else heading, _text(message))
+    if heading != "completion":
+        for call in message.tool_calls:
+            yield from _tool_blocks(ToolUse(None, call, None))
+
+
+def _tool_blocks(use: ToolUse) -> Iterator[Block]:
+    if use.call:
+        yield Block(f"tool call {use.call.name or '(no name)'}", use.call.arguments_text or "{}")
+    if use.result:
+        yield Block(_result_heading(use.result), _text(use.result))
+
+
+def _result_heading(result: ChatMessage) -> str:
+    return "tool error" if result.is_error else "tool result"
+
+
+def _text(message: ChatMessage) -> str:
+    return message.text if message.text.strip() else "(empty)"
 
 
 def without_history(episode: Episode) -> Episode:
@@ -96,10 +167,6 @@ def _added(episode: Episode, index: int) -> tuple[list[Message], str | None]:
         return turn.messages, turn.prompt
     messages = turn.messages[len(previous.messages) :]
     is_echo = bool(messages) and messages[0].get("content") == previous.completion
+    if is_echo and tool_calls_of(messages[0]) and not previous.tool_calls:
+        is_echo = False  # an older episode has its calls nowhere else
     return messages[is_echo:], None
-
-
-def _new_input(episode: Episode, index: int) -> list[tuple[str, str]]:
-    messages, prompt = _added(episode, index)
-    said = [(str(message.get("role")), str(message.get("content") or "")) for message in messages]
-    return said or ([("prompt", prompt)] if prompt else [])

@@ -3,10 +3,15 @@
 import json
 import textwrap
 from collections.abc import Mapping
+from typing import Any
 
 from rollbook.records.episode import Episode
-from rollbook.reports.timeline import Call, Move, moves, timeline
+from rollbook.records.reasoning import THINK_TAGS
+from rollbook.reports.timeline import ModelCall, Move, moves, timeline
 from rollbook.text import number, one_line, printable
+
+_OUR_KEYS = (THINK_TAGS, "messages", "last_messages")
+_MAX_METADATA = 600
 
 
 def episode_steps(episode_id: int, episode: Episode) -> str:
@@ -32,12 +37,12 @@ def transcript(episode_id: int, episode: Episode) -> str:
 
 
 def closing_facts(episode: Episode) -> dict[str, str]:
+    metadata = {name: value for name, value in episode.metadata.items() if name not in _OUR_KEYS}
     facts = {
         "Episode-level reward terms": pairs(episode.terms, signed=True),
         "Outcomes": pairs(episode.outcomes),
-        "Ground truth": ""
-        if episode.truth is None
-        else json.dumps(episode.truth, ensure_ascii=False),
+        "Ground truth": "" if episode.truth is None else _json(episode.truth),
+        "Metadata": one_line(_json(metadata), _MAX_METADATA) if metadata else "",
     }
     return {name: text for name, text in facts.items() if text}
 
@@ -51,10 +56,20 @@ def pairs(values: Mapping[str, float | None], *, signed: bool = False) -> str:
     return ", ".join(f"{name} {number(value, signed=signed)}" for name, value in values.items())
 
 
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def _heading(episode_id: int, episode: Episode) -> str:
     which = [f"task {one_line(str(episode.task), 80)}"]
     if episode.seed is not None:
         which.append(f"seed {episode.seed}, sample {number(episode.sample)}")
+    elif episode.sample:
+        which.append(f"sample {episode.sample}")
+    if episode.train_step is not None:
+        which.append(f"training step {episode.train_step}")
+    if episode.group is not None:
+        which.append(f"group {one_line(episode.group, 80)}")
     heading = f"Episode {episode_id} ({', '.join(which)}): {episode.status}"
     if episode.status == "error":
         return f"{heading}: {one_line(episode.error or 'no reason given')}"
@@ -70,11 +85,11 @@ def _move_lines(move: Move) -> list[str]:
     ]
 
 
-def _call_lines(call: Call) -> list[str]:
+def _call_lines(call: ModelCall) -> list[str]:
     facts = f" ({one_line(', '.join(call.facts), 200)})" if call.facts else ""
     # The bar stops a model's output from being mistaken for Rollbook's.
     blocks = [
-        f"  {one_line(name, 40)}:\n{textwrap.indent(printable(text.strip()), '    | ', bool)}"
-        for name, text in (*call.said, *call.answered)
+        f"  {one_line(name, 100)}:\n{textwrap.indent(printable(text.strip()), '    | ', bool)}"
+        for name, text in (*call.inputs, *call.outputs)
     ]
-    return ["", f"Turn {call.index}{facts}", *blocks]
+    return ["", call.title + facts, *blocks]

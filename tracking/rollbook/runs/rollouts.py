@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from rollbook.errors import RollbookError
 from rollbook.publish.publisher import Publisher
+from rollbook.records.episode import Episode
 from rollbook.records.run import Run
 from rollbook.redaction import MASK, redact
 from rollbook.rollout.env_config import EnvConfig
@@ -136,8 +137,18 @@ class Evaluation:
             return
         from rollbook.rollout.ray_workers import run_on_ray
 
+        def keep_named(batch: list[Finished]) -> None:
+            keep([(position, self._with_task(episode)) for position, episode in batch])
+
         given = (self.env, policy.policy, policy.command)
-        run_on_ray(policy.ray, *given, settings, jobs, keep, directory=policy.directory)
+        run_on_ray(policy.ray, *given, settings, jobs, keep_named, directory=policy.directory)
+
+    def _with_task(self, episode: Episode) -> Episode:
+        """Of a dataset's episode whose worker died, Ray's driver knows only the row's number."""
+        if self.source.dataset is None or episode.seed is None:
+            return episode
+        task = self.source.dataset.dataset.problems[episode.seed].task
+        return episode.model_copy(update={"task": task, "seed": None})
 
 
 def record_rollouts(

@@ -15,6 +15,11 @@ from rollbook.store.encoding import AnyText, escape
 
 Condition = sa.ColumnElement[bool]
 _LARGEST_INTEGER = 2**63 - 1
+# Not the turns' prompts, which repeat the whole conversation.
+_SEARCHED = (
+    *(("turns", "completion"), ("turns", "reasoning")),
+    *(("messages", "content"), ("tool_calls", "arguments")),
+)
 
 
 class EpisodeRow(NamedTuple):
@@ -74,7 +79,9 @@ class Selection:
     term: str | None = None
     """A reward term that was not zero at some point of the episode."""
     contains: str | None = None
-    """Text in a turn's prompt, completion or reasoning. Case matters."""
+    """Text in a message, in the model's reasoning or in a tool's arguments. Case matters."""
+    tool: str | None = None
+    """A tool that was called."""
 
     @classmethod
     def of_run(cls, run_id: str) -> Self:
@@ -149,8 +156,14 @@ class Selection:
         if self.contains:
             # LIKE would ignore case on SQLite only, and the two have no other search in common.
             wanted = sa.literal(self.contains, _Text)
-            texts = map(_text, ("completion", "reasoning", "prompt"))
-            yield has_row("turns", sa.or_(*(sa.func.replace(t, wanted, "") != t for t in texts)))
+            yield sa.or_(
+                *(
+                    has_row(view, sa.func.replace(_text(name), wanted, "") != _text(name))
+                    for view, name in _SEARCHED
+                )
+            )
+        if self.tool is not None:
+            yield has_row("tool_calls", _text("name") == self.tool)
 
 
 def quoted(text: str) -> str:

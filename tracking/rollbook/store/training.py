@@ -1,10 +1,13 @@
 """What only a training needs of the store."""
 
-from sqlalchemy import func, select, update
+from typing import Any
+
+from sqlalchemy import ColumnElement, Select, func, select, update
 
 from rollbook.records.run import Run
 from rollbook.store.database import Store
 from rollbook.store.episodes import of_run
+from rollbook.store.first_prompts import NO_PROMPT
 from rollbook.store.runs import list_runs
 from rollbook.store.tables import episodes, metrics, runs
 
@@ -37,8 +40,32 @@ def abandon_after(store: Store, run_id: str, step: int) -> int | None:
 
 
 def count_trained_tasks(store: Store, training_id: str, evaluation_id: str, split: str) -> int:
-    """How many of an evaluation's tasks the training has rollouts of, in that split."""
-    trained = select(episodes.c.task).where(of_run(training_id), episodes.c.split == split)
-    shared = (of_run(evaluation_id), episodes.c.task.in_(trained.correlate(None)))
+    """How many of an evaluation's tasks the training has rollouts of, in that split.
+
+    A task counts if it has the same id, or the same first prompt under another id.
+    """
+    in_training = of_run(training_id) & (episodes.c.split == split)
+    trained = select(episodes.c.task).where(in_training).correlate(None)
+    is_shared = episodes.c.task.in_(trained) | (
+        episodes.c.prompt_hash.in_(_identifying_prompts(in_training))
+        & episodes.c.prompt_hash.in_(_identifying_prompts(of_run(evaluation_id)))
+    )
+    query = select(func.count(episodes.c.task.distinct())).where(of_run(evaluation_id), is_shared)
     with store.reading() as connection:
-        return connection.scalar(select(func.count(episodes.c.task.distinct())).where(*shared)) or 0
+        return connection.scalar(query) or 0
+
+
+def _identifying_prompts(condition: ColumnElement[bool]) -> Select[Any]:
+    """The first prompts that belong to one task each.
+
+    Not those of an environment's seeds, which may hide what differs, nor those of rows that were
+    named by all their content, such as an image.
+    """
+    is_text = episodes.c.seed.is_(None) & ~episodes.c.task.startswith("row-")
+    return (
+        select(episodes.c.prompt_hash)
+        .where(condition, is_text, episodes.c.prompt_hash != NO_PROMPT)
+        .group_by(episodes.c.prompt_hash)
+        .having(func.count(episodes.c.task.distinct()) == 1)
+        .correlate(None)
+    )

@@ -1,4 +1,4 @@
-"""`rollbook train`: a tracked GRPO training on an environment, through TRL."""
+"""`rollbook train`: a tracked GRPO training on an environment or a dataset, through TRL."""
 
 import os
 import secrets
@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 from rollbook.errors import InputError, require_extra, writing_to
 from rollbook.publish.local import mlflow_environment
 from rollbook.records.run import TRAINING, new_run
+from rollbook.rollout.env_config import is_given
 from rollbook.settings import Home, StrPath
 from rollbook.training.settings import TrainSettings
+from rollbook.training.tasks import TASK_OPTIONS, TrainingTasks
 
 if TYPE_CHECKING:
     from rollbook.runs.results import RunResult
@@ -25,10 +27,14 @@ def train(
     mlflow: bool = True,
     **options: Any,
 ) -> "RunResult":
-    """Train a model on an environment. The arguments are the options of `rollbook train`."""
+    """Train a model with GRPO. The arguments are the options of `rollbook train`.
+
+    `dataset`, `eval_dataset`, `reward` and `tools` may also be objects, as for `evaluate`.
+    """
     for module in ("torch", "trl"):
         require_extra(module, "train", "rollbook train")
     place = Home.locate(home)
+    given = {name: value for name in TASK_OPTIONS if is_given(value := options.pop(name, None))}
     if resume is None:
         settings = TrainSettings.check(**options)
         new_run(settings.label, TRAINING)
@@ -37,6 +43,9 @@ def train(
         raise InputError("--resume uses the training's stored options: leave the others out")
     else:
         settings, folder = _stored(resume, place)
+        given = _with_saved(given, settings.task_options)
+    tasks = TrainingTasks.load(settings, **given)
+    settings = settings.model_copy(update={"task_options": tasks.env.saved})
     # TRL, and the MLflow that it imports, send telemetry unless they are told not to.
     os.environ.update(
         mlflow_environment(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
@@ -44,13 +53,23 @@ def train(
     from rollbook.api.runs import show_run
     from rollbook.training.trl.job import GrpoJob
 
-    job = GrpoJob(settings, folder, place, mlflow)
+    job = GrpoJob(settings, tasks, folder, place, mlflow)
     with writing_to(folder, "--output-dir"):
         if not output_dir:
             place.create()
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _SETTINGS_FILE).write_text(settings.model_dump_json(indent=2))
     return show_run(job.run(is_resumed=resume is not None), home)
+
+
+def _with_saved(given: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    unsaved = {name for name, value in saved.items() if value is None}
+    if given.keys() != unsaved:
+        again = f", but give {' and '.join(sorted(unsaved))} again" if unsaved else ""
+        raise InputError(
+            f"--resume uses the training's stored options: leave the others out{again}"
+        )
+    return saved | given
 
 
 def _new_folder(output_dir: StrPath | None, home: Home) -> Path:

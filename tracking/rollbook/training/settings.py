@@ -12,7 +12,9 @@ SCRATCH = "scratch"
 
 
 class TrainSettings(Options):
-    env: str
+    env: str | None = None
+    task_options: dict[str, Any] = Field(default_factory=dict)
+    """The dataset, rewards, tools and the like, as `EnvConfig.saved`."""
     model: str
     label: str = "grpo"
     scenario: str | None = None

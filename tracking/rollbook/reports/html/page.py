@@ -78,7 +78,8 @@ def chart(title: str, caption: str, draw: Callable[[], Figure]) -> Chart | None:
 def read_shown(store: Store, ids: Sequence[int]) -> list[tuple[int, Episode]]:
     """Episodes without the turns that no report shows, whose prompts could fill the memory."""
     return [
-        (episode_id, episode.model_copy(update={"turns": episode.turns[:_MAX_ENTRIES]}))
+        # The turn after the last shown has its tools' results.
+        (episode_id, episode.model_copy(update={"turns": episode.turns[: _MAX_ENTRIES + 1]}))
         for episode_id, episode in read_episodes(store, Selection.of_ids(ids))
     ]
 

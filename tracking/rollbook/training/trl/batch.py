@@ -1,13 +1,13 @@
 """Converting a batch that TRL has scored to episodes, and naming their tasks."""
 
-import hashlib
-import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollbook.records.episode import Episode, Turn
 from rollbook.records.values import plain, total
+from rollbook.rollout.datasets.environment import extras_as_fields
+from rollbook.rollout.datasets.identity import content_hash, row_hash, without_nulls
 from rollbook.training.trl.inputs import EnvironmentReward
 from rollbook.training.trl.internals import ScoredBatch
 from rollbook.training.trl.transcript import transcript_fields
@@ -36,26 +36,10 @@ def task_of(row: Row, columns: Sequence[str], prompt: Any) -> str | None:
     """A dataset row's `task_id`, or else a hash of its prompt and of these columns."""
     if row.get("task_id") is not None:
         return str(row["task_id"])
-    if problem := _without_nulls(plain({name: row.get(name) for name in columns}, _content_hash)):
-        problem["prompt"] = _without_nulls(plain(row.get("prompt"), _content_hash))
-        return f"row-{_content_hash(json.dumps(problem, sort_keys=True).encode())}"
-    asked = {"prompt" if isinstance(prompt, str) else "messages": plain(prompt, _content_hash)}
+    if without_nulls(plain(problem := {name: row.get(name) for name in columns}, content_hash)):
+        return f"row-{row_hash(problem | {'prompt': row.get('prompt')})}"
+    asked = {"prompt" if isinstance(prompt, str) else "messages": plain(prompt, content_hash)}
     return Episode(turns=[Turn(**asked)]).task if prompt else None
-
-
-def _content_hash(value: Any) -> str:
-    """An image is hashed by its pixels, since its `repr` holds only an address."""
-    if hasattr(value, "convert"):  # by colour, since a palette's indices mean nothing alone
-        value = repr(value.size).encode() + value.convert("RGBA").tobytes()
-    content = value if isinstance(value, bytes) else ascii(value).encode()
-    return hashlib.sha256(content).hexdigest()[:16]
-
-
-def _without_nulls(value: Any) -> Any:
-    """A dataset fills in None for each key that only its other rows have."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item not in (None, [])}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def as_episodes(trainer: Any, batch: ScoredBatch) -> list[Episode]:
@@ -75,9 +59,7 @@ def as_episodes(trainer: Any, batch: ScoredBatch) -> list[Episode]:
         else:
             episode = _row_episode(trainer, batch, index)
         episode.terms, episode.total_reward = episode.terms | terms, reward
-        for name, values in batch.extras.items():
-            if len(values) == len(batch.rows):
-                _add_extra(episode, name, plain(values[index]))
+        _add_extras(episode, batch, index)
         episodes.append(episode)
     return episodes
 
@@ -111,12 +93,11 @@ def _row_episode(trainer: Any, batch: ScoredBatch, index: int) -> Episode:
     return Episode(task=task, metadata=metadata, **transcript_fields(trainer, batch, index))
 
 
-def _add_extra(episode: Episode, name: str, value: Any) -> None:
-    if not isinstance(value, bool | int | float | None):
-        episode.metadata[name] = value
-    elif name == "success":
-        episode.success = None if value is None else bool(value)
-    elif name == "score":
-        episode.score = None if value is None else float(value)
-    else:
-        episode.outcomes[name] = float(value) if type(value) is int else value
+def _add_extras(episode: Episode, batch: ScoredBatch, index: int) -> None:
+    extras = {
+        name: plain(values[index])
+        for name, values in batch.extras.items()
+        if len(values) == len(batch.rows)
+    }
+    for name, value in extras_as_fields(extras).items():
+        setattr(episode, name, getattr(episode, name) | value if isinstance(value, dict) else value)

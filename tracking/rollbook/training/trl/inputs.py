@@ -53,6 +53,9 @@ class EnvironmentReward:
             )
         with self.source.open() as instance:
             self.settings = RolloutSettings.check(instance, seeds, **options)
+            if self.source.dataset and not self.source.tools:
+                # One completion is the whole episode, so TRL can generate it in its own way.
+                self.settings = self.settings.model_copy(update={"mode": "plan"})
             self.run_fields = self.source.describe(instance, self.settings.scenario)
         self._envs = IsolatedEnvs(self.source)
         self.episodes: list[Episode] = []
@@ -64,9 +67,8 @@ class EnvironmentReward:
 
     def params(self) -> dict[str, Any]:
         """The rollout settings to store with a run."""
-        return self.settings.model_dump(
-            include={"scenario", "difficulty", "mode"}, exclude_none=True
-        )
+        names = {"scenario", "difficulty", "mode"}
+        return self.settings.model_dump(include=names, exclude_none=True) | self.source.params()
 
     def dataset(self, seeds: Iterable[int]) -> Any:
         """A row for each seed, with its opening messages and the name of its task."""

@@ -18,10 +18,10 @@ from rollbook.records.episode import Episode
 from rollbook.records.run import new_run
 from rollbook.rollout.loading import load_policy
 from rollbook.rollout.policies.hf_model import Chat, load_checkpoint
-from rollbook.rollout.seeds import parse_seeds
 from rollbook.runs.rollouts import record_rollouts
 from rollbook.settings import Home
 from rollbook.training.settings import SCRATCH, TrainSettings
+from rollbook.training.tasks import TrainingTasks
 from rollbook.training.trl.inputs import EnvironmentReward
 from rollbook.training.trl.tracker import track
 from rollbook.training.trl.warm_start import new_model, sft_trainer
@@ -40,13 +40,15 @@ _PLAIN_TEMPLATE = (
 class GrpoJob:
     """The constructor validates the settings, so that a bad one leaves no files behind."""
 
-    def __init__(self, settings: TrainSettings, folder: Path, home: Home, mlflow: bool) -> None:
+    def __init__(
+        self, settings: TrainSettings, tasks: TrainingTasks, folder: Path, home: Home, mlflow: bool
+    ) -> None:
         self._settings, self._folder, self._home, self._mlflow = settings, folder, home, mlflow
         self._use_cpu = _config(settings, folder).use_cpu
         options = settings.model_dump(include={"scenario", "difficulty", "mode", "max_steps"})
-        self._environment = EnvironmentReward(settings.env, settings.seeds, **options)
-        with _renaming_option("--seeds", "--eval-seeds"):
-            self._eval_seeds = settings.eval_seeds and parse_seeds(settings.eval_seeds)
+        self._environment = EnvironmentReward(tasks.env, tasks.seeds, **options)
+        self._environment.params()  # which may refuse a reward
+        self._eval_seeds = tasks.held_out
 
     def run(self, is_resumed: bool) -> str:
         """Train, and return the run's id."""

@@ -29,7 +29,10 @@ from rollbook.training.trl.held_out import HeldOut, choose_held_out, evaluating
 
 _STATE_KEY = "rollbook"
 # Changing one of these changes what a reward means, so it starts a new run.
-_REWARD_PARAMS = ("reward_funcs", "reward_weights", "scenario", "difficulty", "mode")
+_REWARD_PARAMS = (
+    *("reward_funcs", "reward_weights", "rewards", "dataset_hash"),
+    *("scenario", "difficulty", "mode"),
+)
 _HYPERPARAMETERS = ("beta", "learning_rate", "loss_type", "num_generations", "temperature", "top_p")
 
 log = logging.getLogger("rollbook")

@@ -1,0 +1,44 @@
+"""The `episodes` command."""
+
+from typing import Any
+
+import click
+
+from .options import echo_json, home_option, json_option, run_argument
+
+_LISTED = 50
+
+
+@click.command()
+@run_argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.option("--task", multiple=True, help="Only this task. May be repeated.")
+@click.option(
+    "--contains",
+    metavar="TEXT",
+    help="With this text in a message, in reasoning or in a tool's arguments. Case matters.",
+)
+@click.option("--tool", metavar="NAME", help="With a call of this tool.")
+@click.option("--failed", is_flag=True, help="Only those whose success is false.")
+@click.option("--succeeded", is_flag=True, help="Only those whose success is true.")
+@click.option("--errored", is_flag=True, help="Only those that ended in an error.")
+@click.option("--step", metavar="N[-M]", help="Only this training step, or range of steps.")
+@click.option("--group", multiple=True, help="Only this group of rollouts. May be repeated.")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 10**9),
+    help=f"List only this many.  [default: {_LISTED}, or all with --json]",
+)
+@json_option
+@home_option
+def episodes(runs: tuple[str, ...], limit: int | None, as_json: bool, **options: Any) -> None:
+    """List the episodes that meet every condition."""
+    from rollbook.api.episodes import episodes
+
+    found = episodes(*runs, limit=limit or (None if as_json else _LISTED), **options)
+    if as_json:
+        echo_json([row._asdict() for row in found.rows])
+        return
+    click.echo(found.table() + (" --limit lists more." if len(found) < found.total else ""))
+    if found:
+        first = found.rows[0]
+        click.echo(f"To read one: rollbook show {first.run_id} --episode {first.episode_id}")

@@ -1,0 +1,136 @@
+"""Finding episodes by their task, text, tools, result, training step or group."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+from rollbook.errors import InputError
+from rollbook.records.episode import MAX_INTEGER, Episode
+from rollbook.records.run import TRAINING
+from rollbook.reports.terminal import episodes_table
+from rollbook.runs.results import RunResult, locate_runs, resolve_runs
+from rollbook.settings import Home, StrPath
+from rollbook.store.database import Store
+from rollbook.store.reader import count_episodes, read_episodes, read_page
+from rollbook.store.runs import list_checkpoints
+from rollbook.store.selection import EpisodeRow, Page, Selection
+from rollbook.text import plural
+
+_LISTED = 20
+
+log = logging.getLogger("rollbook")
+
+
+@dataclass(frozen=True, repr=False)
+class EpisodeList(Sequence[Episode]):
+    """The episodes that were found. Each is read from the store when it is asked for."""
+
+    rows: list[EpisodeRow]
+    total: int
+    """How many matched, whatever the limit."""
+    sql: str
+    home: Home
+
+    @property
+    def ids(self) -> list[int]:
+        return [row.episode_id for row in self.rows]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Episode]:
+        return (episode for _, episode in self._read(self.rows))
+
+    @overload
+    def __getitem__(self, index: int) -> Episode: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Episode]: ...
+    def __getitem__(self, index: int | slice) -> Episode | list[Episode]:
+        rows = self.rows[index] if isinstance(index, slice) else [self.rows[index]]
+        found = [episode for _, episode in self._read(rows)]
+        return found if isinstance(index, slice) else found[0]
+
+    def table(self, limit: int | None = None) -> str:
+        if not (rows := self.rows[:limit]):
+            return "No episode matches."
+        has_several_runs = len({row.run_id for row in self.rows}) > 1
+        labels = {row.episode_id: row.label for row in rows} if has_several_runs else None
+        shown = f"The first {len(rows):,} of " if len(rows) < self.total else ""
+        count = plural(self.total, "episode")
+        return f"{episodes_table(self._read(rows), labels)}\n\n{shown}{count}."
+
+    def __repr__(self) -> str:
+        return self.table(_LISTED)
+
+    def _read(self, rows: Iterable[EpisodeRow]) -> Iterator[tuple[int, Episode]]:
+        with Store(self.home) as store:
+            selection = Selection.of_ids([row.episode_id for row in rows])
+            for episode_id, episode in read_episodes(store, selection):
+                yield episode_id, episode.mark_derived()
+
+
+def episodes(
+    *runs: str | RunResult,
+    task: str | int | Iterable[str | int] | None = None,
+    contains: str | None = None,
+    tool: str | None = None,
+    failed: bool = False,
+    succeeded: bool = False,
+    errored: bool = False,
+    step: int | str | tuple[int, int] | None = None,
+    group: str | int | Iterable[str | int] | None = None,
+    limit: int | None = None,
+    home: StrPath | None = None,
+) -> EpisodeList:
+    """The runs' episodes that meet every condition, in the order in which they were stored.
+
+    The arguments are the options of `rollbook episodes`. `step` is a training step, or the first
+    and the last. The result is a sequence of `Episode`, and has their `ids` and its `sql`.
+    """
+    if not runs:
+        raise InputError("name at least one run")
+    if failed + succeeded + errored > 1:
+        raise InputError("give only one of --failed, --succeeded and --errored")
+    place, references = locate_runs(runs, home)
+    with Store(place) as store:
+        selection = Selection(
+            _run_ids(store, references),
+            train_steps=_steps(step),
+            tasks=_names(task),
+            groups=_names(group),
+            statuses=["error"] if errored else None,
+            success=succeeded if failed or succeeded else None,
+            contains=contains,
+            tool=tool,
+        )
+        rows = read_page(store, selection, Page(MAX_INTEGER if limit is None else limit))
+        is_all = limit is None or len(rows) < limit
+        total = len(rows) if is_all else count_episodes(store, selection)
+    return EpisodeList(rows, total, selection.sql(), place)
+
+
+def _run_ids(store: Store, references: Sequence[str]) -> list[str]:
+    """A checkpoint series stands for its checkpoints, and a training for its own rollouts."""
+    runs, warnings = resolve_runs(store, references)
+    for warning in warnings:
+        log.warning("%s", warning)
+    series = [run for run in runs if run.kind != TRAINING]
+    checkpoints = [checkpoint for run in series for checkpoint in list_checkpoints(store, run)]
+    return [run.run_id for run in (*runs, *checkpoints)]
+
+
+def _names(given: Any) -> list[str] | None:
+    names = [given] if isinstance(given, str | int) else list(given or ())
+    return list(map(str, names)) or None
+
+
+def _steps(given: Any) -> tuple[int, int] | None:
+    if given is None:
+        return None
+    text = "-".join(map(str, given)) if isinstance(given, tuple | list) else str(given)
+    match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?", text)
+    if not match or (first := int(match[1])) > (last := int(match[2] or match[1])):
+        raise InputError(f"--step is {given!r:.60}: give a step or a range, such as 40 or 40-60")
+    return first, last
