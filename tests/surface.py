@@ -30,6 +30,7 @@ _ASKED = [
     "runs --json",
     "show grpo --json",
     "show hacked --episode 1 --json",
+    "episodes hacked --json",
     "compare sft --json",
     "compare sft@200 sft@0 --json",
     "audit hacked --reweight solved=-1 --json",

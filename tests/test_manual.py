@@ -70,7 +70,16 @@ def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     shutil.copytree(ROOT / "examples", folder, dirs_exist_ok=True)
     with chdir(folder):
-        for label in ("my-model", "honest", "garbled", "heuristic", "base", "tuned", *"abc"):
+        for label in (
+            "my-model",
+            "honest",
+            "garbled",
+            "heuristic",
+            "base",
+            "tuned",
+            "agent",
+            *"abc",
+        ):
             record(played(3), label)
         add_checkpoints()
         result = rollbook.evaluate(Counter, add_one, label="RUN", mlflow=False)

@@ -34,7 +34,7 @@ def test_commands_options_and_labels_complete(offers, shell):
         record(EPISODES, "sft", checkpoint_step=step)
     assert offers("ev", shell) == ["evaluate", "evidence"]
     assert offers("compare --fa", shell) == ["--fail-if-worse"]
-    assert offers("export base --format c", shell) == ["collector", "csv"]
+    assert offers("export base --format c", shell) == ["chat", "collector", "csv"]
     assert offers("show ", shell) == ["sft", "base", "latest"]
     assert offers("show sft@", shell) == ["sft@200", "sft@0"]
 

@@ -1,6 +1,7 @@
 """Finding episodes, and reading their tool calls in every place that shows them."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -35,7 +36,14 @@ AGENT = [
     {"role": "user", "content": "Thanks."},
 ]
 EPISODES = [
-    {"task": "a", "messages": AGENT, "success": True, "train_step": 1, "group": "g1"},
+    {
+        "task": "a",
+        "messages": AGENT,
+        "success": True,
+        "total_reward": 1,
+        "train_step": 1,
+        "group": "g1",
+    },
     {
         "task": "b",
         "turns": [{"prompt": "Why?", "completion": "So."}],
@@ -86,7 +94,7 @@ def test_in_python_it_is_a_sequence_with_its_sql():
 def test_a_transcript_puts_each_result_by_its_call(call):
     record(EPISODES)
     assert call("show", "run", "--episode", 1).stdout == (
-        "Episode 1 (task a, training step 1, group g1): ok, success yes\n\n"
+        "Episode 1 (task a, training step 1, group g1): ok, reward 1.0000, success yes\n\n"
         "Turn 0\n"
         "  user:\n    | Fix it.\n    | [image]\n"
         "  reasoning:\n    | Look first.\n"
@@ -107,8 +115,8 @@ def test_a_report_a_trace_and_an_artifact_have_the_calls():
         *("turn 0", "tool read", "tool run (error)", "turn 1", "tool quit", "after the last turn")
     ]
 
-    page = rollbook.compare(record(EPISODES), record(EPISODES, "other")).save_report("r.html")
-    html = page.read_text()
+    rollbook.compare(record(EPISODES), record(EPISODES, "other")).save_report("r.html")
+    html = Path("r.html").read_text()
     assert ("tool call run" in html, "{&lt;b&gt;oops" in html, "base64,AAAA" in html) == (
         True,
         True,
@@ -119,3 +127,14 @@ def test_a_report_a_trace_and_an_artifact_have_the_calls():
         task="a", turns=[{"messages": AGENT[:n], "completion": AGENT[n]["content"]} for n in (1, 4)]
     )
     assert without_history(older).turns[1].messages[0] == AGENT[1]
+
+
+@pytest.mark.parametrize(("cities", "findings"), [(30, []), (1, ["collapse"])])
+def test_the_audit_tells_answers_apart_by_their_calls(cities, findings, home):
+    def episode(task):
+        calls = [tool_call("find", f'{{"city": {task % cities}}}')]
+        messages = [AGENT[0], {"role": "assistant", "content": "", "tool_calls": calls}]
+        return {"task": task, "messages": messages, "total_reward": 0, "success": False}
+
+    found = rollbook.audit(record(map(episode, range(30)))).findings
+    assert [finding.kind for finding in found] == findings

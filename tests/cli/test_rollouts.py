@@ -173,9 +173,10 @@ def test_runs_of_one_second_do_not_overwrite_each_other(cli):
 
 @pytest.mark.parametrize("name", ["tracking", "cli", "migrations"])
 def test_a_users_module_may_have_the_name_of_one_of_our_folders(cli, name):
-    Path(f"{name}.py").write_text("def policy(messages): return '{\"add\": 9}'")
-    done = cli("evaluate", *TOY, "--policy", f"{name}:policy", "--no-mlflow", "--json")
-    assert json.loads(done.stdout)["summary"]["mean_n_steps"] == 1
+    Path(f"{name}.py").write_text("def policy(messages): return 'mine'")
+    command = ("evaluate", "--env=collider", f"--policy={name}:policy", "--no-mlflow")
+    cli(*command, PYTHONPATH="")  # as for a user, without our checkout on the path
+    assert query("SELECT DISTINCT completion FROM turns") == [{"completion": "mine"}]
 
 
 def test_a_users_own_rollbook_module_is_explained(cli):

@@ -70,7 +70,7 @@ def test_sigterm_prints_a_command_that_completes_the_run(tmp_path):
     command.process.terminate()
     advice = command.wait(130).stderr.splitlines()[0].partition("To go on: rollbook ")[2]
     (place.folder / "hold").unlink()
-    assert "20 of 60 episodes to play" in place.run(*advice.split()).stderr
+    assert "20 of 60 episodes to run" in place.run(*advice.split()).stderr
     assert place.outcome()["run"]["status"] == "finished"
 
 
@@ -90,7 +90,7 @@ def test_a_commit_whose_answer_is_lost_is_stored_once(postgres, monkeypatch):
             proxy.cut_after = lambda sent: b"rb_episodes" in sent
             ids = [run.log_episode({"seed": seed}) for seed in range(3)]
             proxy.cut_after = lambda sent: b"UPDATE rb_runs" in sent
-        assert proxy.cuts == 4
+        assert proxy.cuts == 3 + 2  # the run stops taking episodes, and then ends
         rows = rollbook.query("SELECT episode_id FROM episodes ORDER BY seed")
         assert [row["episode_id"] for row in rows] == ids
         assert rollbook.query("SELECT status FROM runs") == [{"status": "finished"}]

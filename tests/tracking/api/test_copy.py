@@ -174,7 +174,7 @@ def test_a_run_that_went_on_in_one_place_or_in_both(team, cli):
     a, b, c = ([run.run_id] for run in made.values())
     expected = {"copied": a, "unchanged": b, "diverged": c, "running": [], "episode_count": 1}
     assert json.loads(done.stdout) == expected
-    assert "went on in both places" in done.stderr
+    assert "changed in both places" in done.stderr
     assert contents(team, "a") == contents(here, "a")
     assert [contents(team, label) for label in "bc"] == before
 

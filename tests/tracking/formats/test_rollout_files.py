@@ -85,7 +85,8 @@ def test_old_and_native_runs_of_the_stellarator_pair_and_our_own_file_reads_back
         for name in their_step.terms | our_step.terms:
             paid = their_step.terms.get(name, 0)
             assert paid == pytest.approx(our_step.terms.get(name, 0), abs=0.02)
-    assert old.metrics.keys() == native.metrics.keys()
+    of_two_samples = {"pass_at_1", "pass_at_2", "pass_hat_1", "pass_hat_2"}
+    assert old.metrics.keys() | of_two_samples == native.metrics.keys()
 
 
 def test_our_files_of_the_collider_read_back_and_compare():

@@ -24,6 +24,7 @@ TAGGED = f"<tool_call>\n{JSON_CALL}\n</tool_call>"
 XML = (
     "<tool_call>\n<function=price>\n<parameter=item>\ntea\n</parameter>\n</function>\n</tool_call>"
 )
+LLAMA = JSON_CALL.replace("arguments", "parameters") + "<|eot_id|>"
 HARMONY = ' to=functions.price<|channel|>commentary json<|message|>{"item": "tea"}'
 UNKNOWN_TO_TRL = templates.qwen2_5_chat_template + "{# edited #}"
 
@@ -43,7 +44,7 @@ def run(template, script, monkeypatch):
     [
         (templates.qwen3_chat_template, f"<think>\nLook.\n</think>\n\n{TAGGED}", "Look."),
         (templates.qwen3_5_think_chat_template, f"Look.\n</think>\n\n{XML}", "Look."),
-        (templates.llama3_1_chat_template, JSON_CALL.replace("arguments", "parameters"), None),
+        (templates.llama3_1_chat_template, LLAMA, None),
         (templates.gptoss_chat_template, HARMONY, None),
         (UNKNOWN_TO_TRL, TAGGED, None),
     ],

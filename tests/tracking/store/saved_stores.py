@@ -7,6 +7,7 @@ The pair `0002-tools` holds `TOOL_EPISODES` as the Rollbook of that schema store
 
 import math
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -102,8 +103,9 @@ def save(name, fill):
             command = [server.programs / "pg_dump", "--inserts", "--no-owner", url]
             lines = subprocess.check_output(command, text=True).split("\n")
     # Without comments, psql's own commands, and settings that another version may not know.
-    kept = [line for line in lines if line and not line.startswith(("--", "\\", "SET "))]
-    (FOLDER / f"{name}.sql").write_text("\n".join(kept) + "\n")
+    kept = "\n".join(line for line in lines if not line.startswith(("--", "\\", "SET ")))
+    # Only between statements: a blank line may be part of a stored text.
+    (FOLDER / f"{name}.sql").write_text(re.sub(r";\n+", ";\n", kept).lstrip())
 
 
 if __name__ == "__main__":

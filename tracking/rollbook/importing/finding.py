@@ -164,12 +164,12 @@ def _match_json(source: Source) -> Format:
             damage = damage or (record if isinstance(record, DamagedError) else None)
     except DamagedError as error:
         damage = damage or error
+    if {"target_spec", "prompt"} <= source.document.members.keys():
+        raise _UnknownFormatError("it is a prompt, and contains no episodes")
     if form:
         return form
     if damage:
         raise damage
-    if "target_spec" in source.document.members:
-        raise _UnknownFormatError("it is a prompt, and contains no episodes")
     raise _UnknownFormatError(
         "an episode needs messages, or else a task or a seed and a reward or steps"
     )

@@ -1,12 +1,15 @@
 """The columns that only the reward audit needs: sums over steps, and digests of the answers."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from itertools import product
 from typing import Any, NamedTuple
 from zlib import adler32, crc32
 
 import numpy as np
 from sqlalchemy import Connection, Select, and_, bindparam, column, func, select, table
 
+from rollbook.store import schema
 from rollbook.store.arrays import Floats, Integers, Places, fetch
 from rollbook.store.columns import select_from, summable, whole_sum
 from rollbook.store.selection import Condition
@@ -27,7 +30,7 @@ class AuditColumns(NamedTuple):
     step_gap: Floats
     """The largest gap between a step's reward and its terms, over the steps where all are known."""
     completions: Integers
-    """A digest of the policy's completions, or `NO_ANSWER`."""
+    """A digest of the policy's completions and tool calls, or `NO_ANSWER`."""
     actions: Integers
     """A digest of its actions, or `NO_ANSWER`."""
 
@@ -40,13 +43,16 @@ def audit_columns(connection: Connection, chosen: Condition, ids: Integers) -> A
     positive = select_from(terms, chosen, *keys, func.count()).where(terms.c.value > 0)
     owners, names, counts = fetch(connection, positive.group_by(*keys), int, object, float)
     action: Any = func.coalesce(column("action"), column("action_label"))
+    written: list[tuple[str, Any, Any]] = [("turns", column("turn"), column("completion"))]
+    if schema.has_conversations(connection):
+        written += [("tool_calls", column("position"), column(n)) for n in ("name", "arguments")]
     return AuditColumns(
         positive_counts=places.by_name(owners, names, counts, 0.0),
         steps_with_terms=with_terms,
         step_total=total,
         step_gap=gap,
-        completions=_digests(connection, ids, "turns", column("turn"), column("completion")),
-        actions=_digests(connection, ids, "steps", column("step"), action),
+        completions=_digests(connection, ids, written),
+        actions=_digests(connection, ids, [("steps", column("step"), action)]),
     )
 
 
@@ -63,14 +69,22 @@ def _step_sums(chosen: Condition) -> Select[*tuple[Any, ...]]:
     )
 
 
-def _digests(connection: Connection, ids: Integers, view: str, number: Any, text: Any) -> Integers:
-    """A sum over each episode's numbered texts, so that the database need not sort them."""
+def _digests(
+    connection: Connection, ids: Integers, sources: Sequence[tuple[str, Any, Any]]
+) -> Integers:
+    """A sum over each episode's numbered texts, so that the database need not sort them.
+
+    A source is a view, its column of numbers and its column of texts.
+    """
     owner: Any = column("episode_id")
-    query = select(owner, number, text).select_from(table(view))
-    query = query.where(owner.in_(bindparam("ids", expanding=True)))
+    is_wanted = owner.in_(bindparam("ids", expanding=True))
+    queries = [
+        select(owner, number, text).select_from(table(view)).where(is_wanted)
+        for view, number, text in sources
+    ]
     listed = ids.tolist()
     sums: dict[int, int] = defaultdict(int)
-    for first in range(0, len(listed), _READ_AT_ONCE):
+    for query, first in product(queries, range(0, len(listed), _READ_AT_ONCE)):
         with connection.execute(query, {"ids": listed[first : first + _READ_AT_ONCE]}) as result:
             for episode_id, position, value in result.cursor.fetchall():
                 if value is not None:

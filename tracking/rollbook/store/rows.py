@@ -275,7 +275,8 @@ def _unchecked(kind: type[R], fields: dict[str, Any]) -> R:
     """Turns and steps were checked on their way in. Restoring one as `pickle` does takes a
     fraction of the time of `model_construct`. It needs every field, in their order."""
     record = kind.__new__(kind)
-    record.__setstate__({"__dict__": fields, "__pydantic_fields_set__": set(fields)})
+    state = {"__dict__": fields, "__pydantic_fields_set__": set(fields)}
+    record.__setstate__(state | {"__pydantic_extra__": None, "__pydantic_private__": None})
     return record
 
 

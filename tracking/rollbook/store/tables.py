@@ -207,7 +207,7 @@ steps = Table(
     Column("action_label", AnyText),
     *_number("reward"),
     Column("done", Boolean),
-    Column("observation", JsonText),
+    Column("observation", Text),  # JSON, once the span below has been put in
     Column("info", JsonText),
     # The part of the observation that a message has too: see transcript.py.
     *_span("observation"),
