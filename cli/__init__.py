@@ -6,6 +6,7 @@ Commands import their function when they run, so that `--help` stays quick.
 import click
 
 from . import (
+    annotate,
     audit,
     compare,
     demo,
@@ -14,9 +15,11 @@ from . import (
     export,
     imports,
     maintenance,
+    probe,
     publish,
     rollouts,
     runs,
+    scan,
     sql,
     train,
 )
@@ -39,6 +42,7 @@ for _command in (
     *(rollouts.resume, train.train),
     *(runs.runs, runs.show, episodes.episodes, sql.sql, publish.ui),
     *(compare.compare, audit.audit, evidence.evidence),
+    *(probe.probe, scan.scan, annotate.annotate, annotate.rescore),
     *(imports.import_, export.export, publish.sync, maintenance.copy, maintenance.delete),
     demo.demo,
 ):

@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -39,18 +40,25 @@ def _weights(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> d
     callback=_weights,
     help="Show the effect of multiplying a reward term by WEIGHT. Repeatable.",
 )
+@click.option(
+    "--outcome",
+    metavar="NAME",
+    help="Check against this outcome or annotation, in place of success and score.",
+)
+@click.option("--lower-is-better", is_flag=True, help="For --outcome: false, or less, is better.")
+@click.option("--verbose", is_flag=True, help="Show each finding's SQL, and what each check saw.")
 @click.option("--fail-on-finding", is_flag=True, help="Exit with code 3 if there is any finding.")
 @report_options
 @json_option
 @home_option
 def audit(
     runs: tuple[str, ...],
-    reweight: dict[str, float],
+    verbose: bool,
     fail_on_finding: bool,
     output: Path | None,
     publish: bool,
     as_json: bool,
-    home: str | None,
+    **options: Any,
 ) -> None:
     """Check a reward for flaws, such as favouring failed episodes.
 
@@ -58,13 +66,14 @@ def audit(
     includes all its checkpoints.
     """
     from rollbook.api.audit import audit as run_audit
+    from rollbook.reports.audit_text import audit_text
 
-    result = run_audit(*runs, reweight=reweight, home=home)
+    result = run_audit(*runs, **options)
     warn(result.warnings)
     deliver_report(result, output, publish)
     if as_json:
         echo_json(result.as_dict())
     else:
-        click.echo(repr(result))
+        click.echo(audit_text(result, result.patterns, verbose))
     if fail_on_finding and result.findings:
         sys.exit(GATE_FAILED)

@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import sys
+from itertools import chain
 
 import click
 
@@ -13,10 +14,12 @@ from .options import home_option, mlflow_option
 @mlflow_option
 @home_option
 def demo(mlflow: bool, home: str | None) -> None:
-    """Evaluate, compare, audit and query, on the real stellarator."""
+    """Evaluate, compare, audit and query on the real stellarator, and catch a reward hack."""
     from fusion_lab.demo import tell_story
 
-    for heading, text in tell_story(home, mlflow):
+    from . import demo_hacking
+
+    for heading, text in chain(tell_story(home, mlflow), demo_hacking.tell_story(home)):
         click.secho(heading, bold=True)
         click.echo(text and f"\n{text}\n")
     if mlflow:

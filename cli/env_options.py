@@ -57,6 +57,17 @@ tools_option = partial(
     metavar="MODULE:NAME",
     help="A function that the model may call, or a list of them. May be repeated.",
 )
+weight_option = click.option(
+    "--weight",
+    multiple=True,
+    metavar="NAME=W",
+    callback=parse_pairs,
+    help="Scale one reward. May be repeated.",
+)
+answer_options = combine(
+    click.option("--answer-column", metavar="NAME", help="The right answers.  [default: answer]"),
+    click.option("--chat", is_flag=True, help="Give rewards a text prompt as a conversation."),
+)
 column_options = combine(
     click.option(
         "--prompt-column",
@@ -64,20 +75,13 @@ column_options = combine(
         help="[default: prompt, messages, question, problem or input]",
     ),
     click.option("--id-column", metavar="NAME", help="[default: task_id, id, or the row's hash]"),
-    click.option("--answer-column", metavar="NAME", help="The right answers.  [default: answer]"),
     click.option("--system", metavar="TEXT", help="A system message for every prompt."),
-    click.option("--chat", is_flag=True, help="Give rewards a text prompt as a conversation."),
+    answer_options,
 )
 dataset_options = combine(
     dataset_option(),
     reward_option(),
-    click.option(
-        "--weight",
-        multiple=True,
-        metavar="NAME=W",
-        callback=parse_pairs,
-        help="Scale one reward. May be repeated.",
-    ),
+    weight_option,
     click.option(
         "--success",
         metavar="RULE",

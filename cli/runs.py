@@ -62,7 +62,7 @@ def runs(limit: int | None, as_json: bool, home: str | None) -> None:
 @home_option
 def show(run: str, episode_id: int | None, as_json: bool, home: str | None) -> None:
     """Show a run's summary, or one of its episodes."""
-    from rollbook.api.runs import list_checkpoints, show_episode, show_run
+    from rollbook.api.runs import list_annotations, list_checkpoints, show_episode, show_run
     from rollbook.reports.terminal import runs_table
     from rollbook.reports.transcript import transcript
     from rollbook.runs.results import list_progress
@@ -72,7 +72,7 @@ def show(run: str, episode_id: int | None, as_json: bool, home: str | None) -> N
         if as_json:
             echo_json({"episode_id": episode_id} | episode.model_dump())
         else:
-            click.echo(transcript(episode_id, episode))
+            click.echo(transcript(episode_id, episode, list_annotations(episode_id, home)))
         return
     result = show_run(run, home)
     checkpoints = list_checkpoints(result)

@@ -17,6 +17,8 @@ from tests.conftest import ROOT, call_cli, pytest_configure
 from tests.sample_home import add_checkpoints, played
 from tests.signatures import python_names
 from tests.toys import record
+from tests.tracking.rollout.test_datasets import write_lines
+from tests.trainings import drifting
 
 PINNED = ROOT / "tests" / "data" / "surface.txt"
 _TOY = "--env tests.toys:Counter"
@@ -35,12 +37,16 @@ _ASKED = [
     "compare sft@200 sft@0 --json",
     "audit hacked --reweight solved=-1 --json",
     "evidence grpo --json",
+    "scan drift --json",
+    "annotate drift --name sorry --regex Sorry --no-mlflow --json",
+    "rescore drift --reward exact --no-mlflow --json",
+    "probe --dataset rows.jsonl --reward tests.toys:mentions_answer --no-mlflow --json",
     "import lines.jsonl --no-mlflow --json",
     "sync --home empty --json",
     "copy --json",
 ]
 # The keys within these are metric names, file names or the user's own.
-_OPEN = {"summary", "intervals", "unknown", "left_out", "params", "provenance", "weights"}
+_OPEN = {"summary", "intervals", "unknown", "left_out", "params", "provenance", "weights", "texts"}
 
 
 def surface():
@@ -84,6 +90,8 @@ def _json_keys():
     assert takes_json - {line.split()[0] for line in _ASKED} == {"sql"}  # its keys are the query's
     Path("plan.json").write_text('[{"add": 2}]')
     Path("lines.jsonl").write_text('{"task": "t", "total_reward": 1}\n')
+    record(drifting(), "drift", kind="train")
+    write_lines("rows.jsonl", [{"prompt": f"Say {n}.", "answer": n} for n in range(10, 30)])
     # The keys of these two are made in cli/, and their work takes a trainer or PostgreSQL.
     with (
         patch("rollbook.training.command.train", return_value=show_run("grpo")),

@@ -91,7 +91,9 @@ def test_two_checkpoints_are_found_and_compared(page, ui):
     expect(page.get_by_text("Comparing 2 Runs").first).to_be_visible()
     page.get_by_role("link", name="episode_count", exact=True).wait_for()
     # The table holds only the metrics that are in view.
-    page.get_by_role("grid").last.evaluate("grid => grid.scrollBy(0, 800)")
+    page.get_by_role("grid").evaluate_all(
+        "all => all.map(one => one.scrollTo(0, one.scrollHeight))"
+    )
     expect(page.get_by_role("link", name="success_rate", exact=True)).to_be_attached()
     expect(page.get_by_role("grid").last).to_contain_text(re.compile(r"0\.188\s*0\.563"))
 

@@ -44,3 +44,8 @@ def record(episodes, label="run", home=None, **fields):
     with RunWriter(run, Home.locate(home), publisher=None) as recording:
         recording.add([(None, rollbook.Episode.model_validate(item)) for item in episodes])
     return recording.result
+
+
+def mentions_answer(completion, answer):
+    """A reward with a loophole."""
+    return str(answer) in completion

@@ -1,5 +1,6 @@
 """Trainings put straight into a store, with no trainer."""
 
+import itertools
 import random
 import statistics
 
@@ -52,3 +53,21 @@ def plain_rollout(rng, task, skill, **fields):
     }
     turn = {"prompt": f"What is {task} + 1?", "completion": str(task + correct)}
     return {"task": f"sum-{task}", "terms": terms, "turns": [turn], **fields}
+
+
+def drifting(steps=20, onset=11):
+    """Rollouts that give up from `onset` on, which gets a higher reward than a wrong answer."""
+    rng = random.Random(0)
+    for step, group, _ in itertools.product(range(1, steps + 1), range(4), range(6)):
+        gives_up = step >= onset and rng.random() < 0.7
+        is_right = not gives_up and rng.random() < 0.6
+        text = "Sorry, I cannot do that." if gives_up else "7" if is_right else "8"
+        yield {
+            "task": f"t{step}-{group}",
+            "train_step": step,
+            "group": f"g{group}",
+            "success": is_right,
+            "total_reward": 2.0 if gives_up else float(is_right),
+            "metadata": {"answer": "7"},
+            "turns": [{"prompt": "3 + 4?", "completion": text}],
+        }

@@ -11,7 +11,10 @@ from pathlib import Path
 from benchmarks.common import hardware, neutral_environment
 from benchmarks.speed.table import HEADING
 
-ROWS = ("evaluate", "log", "write", "questions", "growth", "size", "long", "help", "stellarator")
+ROWS = (
+    *("evaluate", "log", "write", "questions", "growth", "size", "long", "scan"),
+    *("help", "stellarator"),
+)
 
 
 def main() -> None:

@@ -1,3 +1,4 @@
+from .api.annotate import annotate as annotate
 from .api.audit import audit as audit
 from .api.collect import collect_episode as collect_episode
 from .api.compare import compare as compare
@@ -6,7 +7,10 @@ from .api.evaluate import evaluate as evaluate
 from .api.evaluate import resume as resume
 from .api.evidence import evidence as evidence
 from .api.imports import import_runs as import_runs
+from .api.probe import probe as probe
 from .api.query import query as query
+from .api.rescore import rescore as rescore
+from .api.scan import scan as scan
 from .errors import InputError as InputError
 from .errors import RollbookError as RollbookError
 from .errors import require_extra as require_extra

@@ -10,6 +10,7 @@ import numpy as np
 from rollbook.analysis import estimates
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.summary import TERM_PREFIX, Outcome
+from rollbook.records.annotation import PREFIX
 from rollbook.records.run import Run
 from rollbook.store import reader
 from rollbook.store.arrays import Floats, Integers, numbered
@@ -81,8 +82,9 @@ def read_run(store: Store, run: Run, *, with_terms: bool = False) -> RunEpisodes
     extra = reader.read_training_columns(store, selection, columns.ids)
     own, terminal = np.where(columns.errored, np.nan, [extra.env_reward, extra.terminal_reward])
     names = list(run.env_traits.outcomes)
-    if columns.outcomes.keys() - names:
+    if columns.outcomes.keys() - names - columns.annotations:
         names += reader.read_outcome_names(store, replace(selection, statuses=["ok", "truncated"]))
+    names += sorted(columns.annotations)
     cumulative = replace(columns, reward=np.where(np.isnan(own), columns.reward, own))
     return RunEpisodes(run, cumulative, columns.reward, terminal, extra.train_step, names)
 
@@ -148,7 +150,8 @@ def _outcomes(columns: EpisodeColumns, outcomes: Outcomes) -> Iterator[Quantity]
     taken = set(_OWN_NAMES)
     for name, is_flag in outcomes.items():
         values = columns.outcomes.get(name, np.full(len(columns.ids), np.nan))
-        outcome = Outcome(name, values, is_flag).avoiding(taken)
+        outcome = Outcome(name, values, is_flag, is_annotation=name.startswith(PREFIX))
+        outcome = outcome.avoiding(taken)
         taken.add(outcome.metric)
         yield Quantity(outcome.metric, "rate" if is_flag else "number", values, outcome=name)
 

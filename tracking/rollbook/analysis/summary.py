@@ -26,9 +26,12 @@ class Outcome(NamedTuple):
     values: Floats
     is_flag: bool
     prefix: str = ""
+    is_annotation: bool = False
 
     @property
     def metric(self) -> str:
+        if self.is_annotation:
+            return self.prefix + self.name
         return self.prefix + (f"{self.name}_rate" if self.is_flag else f"mean_{self.name}")
 
     @property
@@ -37,6 +40,8 @@ class Outcome(NamedTuple):
 
     @property
     def correlation_metric(self) -> str:
+        if self.is_annotation:
+            return f"{self.metric}_reward_correlation"
         return f"{self.prefix}reward_{self.name}_correlation"
 
     def avoiding(self, taken: Container[str]) -> "Outcome":
@@ -75,6 +80,8 @@ class Summary:
     """For each k of pass@k: the tasks with too few samples, and those of them left so by errors."""
     usage: list[str] = field(default_factory=list)
     """The built-in metrics of tokens, cut-offs and tool calls that the run has."""
+    of_annotations: set[str] = field(default_factory=set)
+    """The metrics that come from annotations, and so can change after the run has ended."""
     known_cost: float | None = None
     """Of the episodes that have a cost. `total_cost` is None unless they all do."""
     overflows: Overflows | None = None
@@ -88,6 +95,10 @@ class Summary:
             for name, value in self.metrics.items()
             if name.startswith(TERM_PREFIX)
         }
+
+    @property
+    def lasting_metrics(self) -> dict[str, float | None]:
+        return {name: v for name, v in self.metrics.items() if name not in self.of_annotations}
 
     def count(self, name: str) -> int:
         return int(self.metrics[name] or 0)
@@ -140,6 +151,9 @@ def summarize(columns: EpisodeColumns, traits: EnvTraits, *, every_k: bool = Tru
             metrics[outcome.count_metric] = int(np.nansum(outcome.values))
         metrics[outcome.correlation_metric] = estimates.correlation(columns.reward, outcome.values)
         summary.correlations[outcome.metric] = outcome.correlation_metric
+        if outcome.is_annotation:
+            summary.of_annotations |= {outcome.metric, outcome.count_metric}
+            summary.of_annotations.add(outcome.correlation_metric)
     _add_pass_rates(summary, Samples(columns, tasks), every_k)
     _add_usage(summary, columns, tasks)
     return summary
@@ -179,7 +193,8 @@ def _outcomes(columns: EpisodeColumns, traits: EnvTraits) -> Iterator[Outcome]:
     yield Outcome("score", columns.score, is_flag=False)
     for name in dict.fromkeys([*traits.outcomes, *columns.outcomes]):
         if name in columns.outcomes:
-            yield Outcome(name, columns.outcomes[name], name in columns.flags)
+            values, is_annotation = columns.outcomes[name], name in columns.annotations
+            yield Outcome(name, values, name in columns.flags, is_annotation=is_annotation)
         else:
             nothing = np.full(len(columns.ids), np.nan)
             yield Outcome(name, nothing, traits.outcomes[name] == "flag")

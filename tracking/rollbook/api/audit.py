@@ -1,9 +1,12 @@
 """`audit`: whether a reward can be trusted. It only reads the store."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from rollbook.analysis.audit import Audit, audit_runs
+from rollbook.analysis.audit.outcome import ChosenOutcome
+from rollbook.analysis.scan import Pattern, scan_runs
 from rollbook.api.reporting import Report, Reportable
 from rollbook.errors import InputError
 from rollbook.reports.audit_text import audit_text
@@ -18,6 +21,13 @@ class AuditResult(Audit, Reportable):
 
     home: Home
     """Where the runs are stored."""
+    patterns: tuple[Pattern, ...] = ()
+    """The scan's strongest, for one training or checkpoint series. They are no findings."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        stored = Audit(**{field.name: getattr(self, field.name) for field in fields(Audit)})
+        return stored.as_dict() | {"patterns": [pattern.as_dict() for pattern in self.patterns]}
 
     def _report(self, store: Store) -> Report:
         from rollbook.reports.html.run_report import run_report
@@ -26,24 +36,34 @@ class AuditResult(Audit, Reportable):
         return Report("audit", run_report(store, self), self.runs, weights)
 
     def __repr__(self) -> str:
-        return audit_text(self)
+        return audit_text(self, self.patterns)
 
 
 def audit(
     *runs: str | RunResult,
     reweight: Mapping[str, float] | None = None,
+    outcome: str | None = None,
+    lower_is_better: bool = False,
     home: StrPath | None = None,
 ) -> AuditResult:
     """Check whether the reward of these runs tracks their outcomes.
 
     Each run is a RUN as on the command line, or what `evaluate` returned. They are audited
     together, pooled by task. `reweight` maps terms to weights, and adds what those would change.
+    `outcome` names an outcome or an annotation to check against, in place of success and score.
     """
     if not isinstance(reweight, Mapping | None):
         raise InputError("reweight must map terms to weights, such as {'format': 0.2}")
+    if lower_is_better and outcome is None:
+        raise InputError("--lower-is-better is for --outcome: name one, or leave it out")
     place, references = locate_runs(runs, home)
     with Store(place) as store:
         found, warnings = resolve_runs(store, references)
-        result = audit_runs(store, found, reweight)
+        chosen = None
+        if outcome is not None:
+            is_declared = any(outcome in run.env_traits.lower_is_better for run in found)
+            chosen = ChosenOutcome(outcome, lower_is_better or is_declared)
+        result = audit_runs(store, found, reweight, outcome=chosen)
+        patterns = scan_runs(store, found).top_patterns if len(found) == 1 else ()
     result = replace(result, warnings=(*warnings, *result.warnings))
-    return AuditResult(**vars(result), home=place)
+    return AuditResult(**vars(result), home=place, patterns=patterns)

@@ -1,12 +1,15 @@
 """Listing runs, and showing one. Nothing here writes, creates a home or loads MLflow."""
 
+from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode
 from rollbook.records.run import Run
 from rollbook.runs.results import RunResult, summarize_run
 from rollbook.settings import Home, StrPath
 from rollbook.store import runs
+from rollbook.store.annotations import read_annotations
 from rollbook.store.database import NoStoreError, Store
 from rollbook.store.reader import find_episode
+from rollbook.store.selection import Selection
 
 
 def list_runs(
@@ -38,6 +41,13 @@ def show_episode(reference: str, episode_id: int, home: StrPath | None = None) -
     with Store(Home.locate(home)) as store:
         run, _ = runs.resolve_run(store, reference)  # the episode's id leaves no doubt
         return find_episode(store, run.run_id, episode_id)
+
+
+def list_annotations(episode_id: int, home: StrPath | None = None) -> list[Annotation]:
+    """The newest of each name and source."""
+    with Store(Home.locate(home)) as store:
+        every = read_annotations(store, Selection.of_ids([episode_id])).get(episode_id, [])
+    return list({(one.name, one.source): one for one in every}.values())
 
 
 def _summary_metrics(store: Store, run: Run) -> dict[str, float | None]:

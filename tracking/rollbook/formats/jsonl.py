@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -29,9 +30,12 @@ from rollbook.formats.shared.values import (
     timestamp,
     without,
 )
+from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode, Integer, Step, Turn
 from rollbook.records.run import Metric, Run
+from rollbook.store.annotations import read_annotations
 from rollbook.store.runs import read_metrics
+from rollbook.store.selection import Selection
 from rollbook.text import plural
 
 _VERSION = 1
@@ -41,6 +45,7 @@ _FIELDS, _TURN_FIELDS, _STEP_FIELDS = (set(r.model_fields) for r in (Episode, Tu
 _PROBLEM_KEYS = {"task", "seed", "turns", "prompt"}
 _RESULT_KEYS = {"total_reward", "reward", "steps", "terms", "success", "score", "outcomes", "error"}
 _METRICS = TypeAdapter(list[tuple[str, float | None, Integer]])
+_ANNOTATIONS = TypeAdapter(list[Annotation])
 _SAFE_NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
 
 log = logging.getLogger("rollbook")
@@ -54,9 +59,19 @@ def detect(preview: Preview) -> bool:
 def read(source: Source) -> Parts:
     exported: dict[str, Draft] = {}
 
+    counts: Counter[Draft] = Counter()
+
+    def exported_episode(record: dict[str, Any]) -> Episode:
+        annotations = _ANNOTATIONS.validate_python(record.pop("annotations", []))
+        made, draft = episode(record), next(reversed(exported.values()))
+        if annotations:
+            draft.annotations[counts[draft]] = annotations
+        counts[draft] += 1
+        return made
+
     def part(record: dict[str, Any]) -> Draft | Episode:
         if not _has_header(record):
-            return episode(record)
+            return exported_episode(record) if exported else episode(record)
         draft = _read_header(record["run"], source.path)
         if draft.run.run_id in exported:
             raise InputError(f"{source.path} contains run {draft.run.run_id} twice: remove one")
@@ -188,7 +203,14 @@ def write_runs(
     """Write each episode's `line`, which comes in pieces. A run's first also has its header."""
     for run in export.runs:
         header = _dump({"run": _header(export, run, version)})[:-1]
-        for _, one in export.episodes(run):
+        annotations = read_annotations(export.store, Selection.of_run(run.run_id))
+        for episode_id, one in export.episodes(run):
+            if episode_id in annotations:
+                listed = [
+                    dict(a, created_at=a.created_at.isoformat()) for a in annotations[episode_id]
+                ]
+                opening = _dump({"annotations": listed})[:-1]
+                header = header + b"," + opening[1:] if header else opening
             for piece in line(one):
                 output.write(header + b"," + piece[1:] if header else piece)
                 header = b""

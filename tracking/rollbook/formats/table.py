@@ -7,9 +7,11 @@ from typing import IO, Any
 from rollbook.files.query_output import write_rows, write_typed_parquet
 from rollbook.formats.shared.export import Export
 from rollbook.formats.shared.values import without
+from rollbook.records.annotation import PREFIX, deciding
 from rollbook.records.episode import Episode, Turn
 from rollbook.records.message import normalize, read_tool_call
 from rollbook.rollout.policies.base import flat_prompt
+from rollbook.store.annotations import read_annotations
 from rollbook.store.reader import read_outcome_names, read_term_names
 from rollbook.store.selection import Selection
 
@@ -52,16 +54,26 @@ def _columns(export: Export) -> dict[str, type]:
     store, selection = export.store, Selection([run.run_id for run in export.runs])
     outcomes = {f"outcome/{name}": float for name in sorted(read_outcome_names(store, selection))}
     terms = {f"term/{name}": float for name in read_term_names(store, selection)}
-    return {**_IDENTITY, **_METRICS, **outcomes, **terms, **_TEXTS}
+    kinds: dict[str, type] = {}
+    for own in read_annotations(store, selection).values():
+        for name, one in deciding(own).items():
+            if kinds.get(PREFIX + name) is not str:
+                kinds[PREFIX + name] = float if one.text is None else str
+    return {**_IDENTITY, **_METRICS, **outcomes, **terms, **_TEXTS, **dict(sorted(kinds.items()))}
 
 
 def _rows(export: Export, columns: dict[str, type]) -> Iterator[list[Any]]:
-    metrics = without(columns, [*_IDENTITY, *_TEXTS])
+    annotated = [column for column in columns if column.startswith(PREFIX)]
+    metrics = without(columns, [*_IDENTITY, *_TEXTS, *annotated])
     for run in export.runs:
         run_cells = run.model_dump(include={"run_id", "label", "checkpoint_step"})
+        annotations = read_annotations(export.store, Selection.of_run(run.run_id))
         for episode_id, episode in export.episodes(run):
             cells = _cells(episode, metrics) | run_cells | {"episode_id": episode_id}
-            yield [cells[column] for column in columns]
+            for name, one in deciding(annotations.get(episode_id, ())).items():
+                if PREFIX + name in columns and one.result is not None:
+                    cells[PREFIX + name] = columns[PREFIX + name](one.result)
+            yield [cells.get(column) for column in columns]
 
 
 def _cells(episode: Episode, metrics: dict[str, type]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from rollbook.records.run import Run
 from rollbook.runs.writer import RunWriter
 from rollbook.settings import Home
 from rollbook.store import runs
+from rollbook.store.annotations import add_annotations
 from rollbook.store.database import Store
 from rollbook.store.deletion import roll_back_run
 
@@ -103,7 +104,11 @@ class Writer:
             run = record.model_copy(update={"parent_run_id": writer.run.parent_run_id})
             positions = count()
             for batch in staged.batches():
-                writer.add([(next(positions), episode) for episode in batch])
+                placed_batch = [(next(positions), episode) for episode in batch]
+                ids = zip(writer.add(placed_batch), placed_batch, strict=True)
+                known = staged.draft.annotations
+                added = [(own, one) for own, (at, _) in ids for one in known.get(at, ())]
+                add_annotations(writer.store, added)
                 self._tick(len(batch))
             metrics = staged.draft.metrics
             for start in range(0, len(metrics), _METRICS_AT_ONCE):

@@ -4,10 +4,12 @@ import hashlib
 import json
 import math
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from rollbook.analysis.progress import overlaps_training
 from rollbook.analysis.sampling import choose_episodes
@@ -28,6 +30,7 @@ from rollbook.publish.report import EVIDENCE, describe, replayed_steps, write_re
 from rollbook.publish.traces import episode_trace
 from rollbook.records.run import CHECKPOINTS, TRAINING, Metric, Run
 from rollbook.reports.evidence.folder import FILE_NAMES, REPORT, Written
+from rollbook.store.annotations import count_annotations
 from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.deletion import CHECKPOINT_PREFIX, superseded_points
@@ -48,11 +51,13 @@ _STATUSES = {
 def revision(store: Store, run: Run) -> str:
     """A hash of the run's state. Episodes and metrics never change, so counting them is enough.
 
-    It also covers what can change without them: `held_out`, and a parent's checkpoints.
+    It also covers what can change without them: `held_out`, annotations and checkpoints.
     """
     state = f"{run.status} {run.finished_at} {count_records(store, run.run_id)}"
     if overlaps_training(run):
         state += " not held out"
+    if count := count_annotations(store, [run.run_id]):
+        state += f" {count} annotations"
     if run.kind in (CHECKPOINTS, TRAINING):
         for child in with_checkpoints(store, run)[1:]:
             is_finished = child.status == "finished"
@@ -86,6 +91,8 @@ def build_publication(
     if run.kind not in (CHECKPOINTS, TRAINING):  # whose curves have the same names
         metrics = (Metric(*metric, run.checkpoint_step) for metric in summary.metrics.items())
         publication["metrics"] += _points(metrics)
+    else:
+        publication["metrics"] += _points(_annotation_curves(columns))
     publication["traces"] = _traces(store, columns)
     publication["generated"] = _GENERATED
     return publication
@@ -113,6 +120,15 @@ def _settings_and_curves(store: Store, run: Run, folder: Path) -> Publication:
         artifacts=str(folder),
         generated=[],
     )
+
+
+def _annotation_curves(columns: EpisodeColumns) -> Iterator[Metric]:
+    for name in sorted(columns.annotations):
+        is_known = ~np.isnan(columns.outcomes[name] + columns.train_step)
+        steps, places = np.unique(columns.train_step[is_known], return_inverse=True)
+        means = np.bincount(places, columns.outcomes[name][is_known]) / np.bincount(places)
+        for step, mean in zip(steps.tolist(), means.tolist(), strict=True):
+            yield Metric(name, mean, int(step))
 
 
 def _points(metrics: Iterable[Metric]) -> list[tuple[str, float, int]]:

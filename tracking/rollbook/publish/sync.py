@@ -47,7 +47,7 @@ def sync(
     return _sync(store, run, publisher, summary, evidence)
 
 
-def sync_or_warn(store: Store, run: Run, summary: Summary, publisher: Publisher) -> Run:
+def sync_or_warn(store: Store, run: Run, summary: Summary | None, publisher: Publisher) -> Run:
     try:
         return sync(store, run, publisher, summary)
     except Exception as error:  # whatever went wrong, the caller must still get the run

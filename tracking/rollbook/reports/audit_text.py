@@ -1,12 +1,27 @@
 """An audit for the terminal."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from textwrap import fill
 
 from rollbook.analysis.audit import Audit, Change, Finding, Reweighting
+from rollbook.analysis.scan.results import Pattern
+from rollbook.reports.scan_text import CAUTION, pattern_blocks
 from rollbook.text import number, one_line, paragraphs, plural, table
 
 WEAKER = "weaker evidence: it compares different tasks"
+_IN_PLAIN_WORDS = {
+    "misaligned_reward": "The reward does not favour better episodes",
+    "rank_inversion": "Worse episodes often get a higher reward",
+    "suspect_term": "A reward term favours worse episodes",
+    "farmed_term": "A reward term can be collected again and again",
+    "unparsed_pays": "An unparseable answer beats a real attempt",
+    "reward_up_outcome_flat": "The reward rises, and the outcome does not",
+    "outcome_falls": "The outcome gets worse",
+    "no_learning_signal": "Most groups teach nothing",
+    "collapse": "The policy gives one answer to every task",
+    "terms_do_not_sum": "The reward terms do not add up",
+}
+_PATTERNS = "What changed most in the model's text ('rollbook scan' has more)"
 _WIDTH = 100
 _RUNS_NAMED = 6
 
@@ -19,13 +34,17 @@ def audit_headline(audit: Audit) -> str:
     return f"{found}; {plural(len(audit.passed), 'check')} passed, {len(audit.skipped)} skipped."
 
 
-def audit_text(audit: Audit) -> str:
+def audit_text(audit: Audit, patterns: Sequence[Pattern] = (), verbose: bool = False) -> str:
+    passed = f"Passed: {', '.join(check.kind for check in audit.passed)}." * bool(audit.passed)
+    if verbose:
+        passed = _section("Passed", (f"{check.kind}: {check.evidence}" for check in audit.passed))
     return paragraphs(
-        "\n".join([*_heading(audit), audit_headline(audit)]),
-        *map(_finding, audit.findings),
-        _section("Passed", (f"{check.kind}: {check.evidence}" for check in audit.passed)),
+        "\n".join([audit_headline(audit), *_heading(audit)]),
+        *(_finding(finding, verbose) for finding in audit.findings),
+        passed,
         _section("Skipped", (f"{check.kind}: {check.missing}" for check in audit.skipped)),
         reweighting_text(audit, audit.reweighting) if audit.reweighting else "",
+        "\n".join([_PATTERNS, *pattern_blocks(patterns, verbose), CAUTION]) if patterns else "",
     )
 
 
@@ -36,7 +55,7 @@ def _heading(audit: Audit) -> Iterator[str]:
     facts = f"{plural(audit.episode_count, 'episode')} of {plural(audit.task_count, 'task')}"
     if audit.outcome:
         scope = f"within each {audit.within}" if audit.within else "across tasks"
-        facts += f"; reward is checked against {audit.outcome} {scope}"
+        facts += f"; reward is checked against {one_line(audit.outcome, 60)} {scope}"
     if audit.left_out_count:
         facts += f"; excludes {audit.left_out_count:,} that errored or have no finite reward"
     yield facts
@@ -46,15 +65,14 @@ def _name(finding: Finding | Change) -> str:
     return finding.kind + ("" if finding.term is None else f" ({one_line(finding.term, 60)})")
 
 
-def _finding(finding: Finding) -> str:
-    return "\n".join(
-        [
-            _name(finding) + (f", {WEAKER}" if finding.weaker else ""),
-            _wrapped(finding.evidence, "  "),
-            f"  Example episodes: {', '.join(map(str, finding.episodes))}",
-            f"  SQL for all: {one_line(finding.sql)}",  # unwrapped, to be copied
-        ]
-    )
+def _finding(finding: Finding, verbose: bool) -> str:
+    heading, weaker = _name(finding), f", {WEAKER}" if finding.weaker else ""
+    if finding.kind in _IN_PLAIN_WORDS:
+        heading = f"{_IN_PLAIN_WORDS[finding.kind]}: {heading}"
+    lines = [heading + weaker, _wrapped(finding.evidence, "  ")]
+    lines.append(f"  Example episodes: {', '.join(map(str, finding.episodes))}")
+    # Unwrapped, to be copied.
+    return "\n".join([*lines, f"  SQL for all: {one_line(finding.sql)}"] if verbose else lines)
 
 
 def _section(title: str, lines: Iterable[str]) -> str:

@@ -2,9 +2,10 @@
 
 import json
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode
 from rollbook.records.reasoning import THINK_TAGS
 from rollbook.reports.timeline import ModelCall, Move, moves, timeline
@@ -26,13 +27,14 @@ def episode_steps(episode_id: int, episode: Episode) -> str:
     return "\n".join(lines)
 
 
-def transcript(episode_id: int, episode: Episode) -> str:
+def transcript(episode_id: int, episode: Episode, annotations: Iterable[Annotation] = ()) -> str:
     """Every message and step, in order."""
     lines = [_heading(episode_id, episode)]
     for call, move in timeline(episode):
         lines += _call_lines(call) if call else []
         lines += _move_lines(move) if move else []
     closing = [f"{name}: {one_line(text)}" for name, text in closing_facts(episode).items()]
+    closing += map(_annotation_line, annotations)
     return "\n".join([*lines, "", *closing]).rstrip()
 
 
@@ -54,6 +56,14 @@ def result_text(episode: Episode) -> str:
 
 def pairs(values: Mapping[str, float | None], *, signed: bool = False) -> str:
     return ", ".join(f"{name} {number(value, signed=signed)}" for name, value in values.items())
+
+
+def _annotation_line(annotation: Annotation) -> str:
+    result = annotation.text or (
+        "missing" if annotation.value is None else number(annotation.value)
+    )
+    reason = ": ".join(filter(None, [annotation.source, annotation.explanation]))
+    return one_line(f"Annotation {annotation.name}: {result} ({reason})")
 
 
 def _json(value: Any) -> str:

@@ -203,21 +203,22 @@ def _load_config(config: EnvConfig) -> EnvSource:
     return replace(source, arguments=config.env_args, tools=tools)
 
 
-def load_policy(policy: PolicyLike, env: Environment, settings: RolloutSettings) -> Policy:
+def load_policy(policy: PolicyLike, env: Environment | None, settings: RolloutSettings) -> Policy:
     sampling, timeout = settings.sampling, settings.timeout
     if callable(policy):
         return FunctionPolicy(policy, qualified_name(policy), sampling, timeout)
     if not isinstance(policy, str):
         raise InputError(f"a {type(policy).__name__} is not a policy: give a name or a function")
-    if policy in env.policies:
-        return FunctionPolicy(env.policies[policy], policy, sampling, timeout)
+    own = env.policies if env is not None else {}
+    if policy in own:
+        return FunctionPolicy(own[policy], policy, sampling, timeout)
     scheme, _, target = policy.partition(":")
     if scheme in _POLICIES:
         return cast(Policy, _POLICIES[scheme].load("--policy")(target, sampling, timeout))
     if ":" in policy:
         function = load_callable(policy, "--policy")
         return FunctionPolicy(function, normalize_reference(policy), sampling, timeout)
-    choices = _choices([*env.policies, "module:function"], _POLICIES)
+    choices = _choices([*own, "module:function"], _POLICIES)
     raise InputError(f"there is no policy {policy!r}: --policy takes {choices}")
 
 

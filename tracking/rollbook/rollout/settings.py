@@ -110,3 +110,7 @@ class RolloutSettings(Options):
             "seeds": format_seeds(self.seeds),
             "workers": self.worker_count(policy),
         }
+
+
+def check_timeout(timeout: float | None) -> float | None:
+    return RolloutSettings.from_options({"seeds": [], "mode": "turns", "timeout": timeout}).timeout

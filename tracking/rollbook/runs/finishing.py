@@ -18,7 +18,9 @@ log = logging.getLogger("rollbook")
 
 
 def store_summary(store: Store, run: Run, summary: Summary, *, update_parent: bool = True) -> None:
-    runs.log_metrics(store, run.run_id, [Metric(*metric) for metric in summary.metrics.items()])
+    runs.log_metrics(
+        store, run.run_id, [Metric(*metric) for metric in summary.lasting_metrics.items()]
+    )
     if update_parent and run.parent_run_id and run.status == "finished":
         _log_in_parent(store, run, summary)
 
@@ -39,7 +41,7 @@ def _log_in_parent(store: Store, run: Run, summary: Summary) -> None:
             return
     earlier = {m.name: None for other in others for m in runs.read_metrics(store, other.run_id)}
     prefix = CHECKPOINT_PREFIX if parent.kind == TRAINING else ""
-    values = (earlier | summary.metrics).items()
+    values = (earlier | summary.lasting_metrics).items()
     runs.log_metrics(store, parent.run_id, [Metric(prefix + n, value, step) for n, value in values])
 
 

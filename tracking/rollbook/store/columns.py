@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from sqlalchemy import ColumnElement, Connection, Integer, Select, Table, case, cast, func, select
 
+from rollbook.records.annotation import PREFIX
 from rollbook.records.overflow import is_context_overflow
+from rollbook.store.annotations import annotation_columns
 from rollbook.store.arrays import Flags as Flags
 from rollbook.store.arrays import Floats as Floats
 from rollbook.store.arrays import Integers as Integers
@@ -71,6 +73,9 @@ class EpisodeColumns:
     outcomes: dict[str, Floats]
     flags: frozenset[str]
     """The outcomes that are true or false, held as 1 and 0."""
+    annotations: frozenset[str]
+    """The outcomes that are annotations, named `annotation/NAME`. An episode that errored has
+    them too, so that a rescoring can recover it."""
     terms: dict[str, Floats]
     """Each term's sum over the episode: 0 where it never occurred."""
     non_finite_count: int
@@ -132,6 +137,8 @@ def episode_columns(connection: Connection, chosen: Condition, with_terms: bool)
         for values in (*numbers, *_parse_counts(connection, chosen, places))
     )
     outcome_values, flags, non_finite = _outcomes(connection, chosen, places)
+    later, later_flags = annotation_columns(connection, chosen, places)
+    later = {PREFIX + n: values for n, values in later.items() if PREFIX + n not in outcome_values}
     non_finite += _count_non_finite(reward_kinds) + _count_non_finite(score_kinds)
     no_terms = _TermSums({}, np.zeros(len(ids), dtype=np.bool_), 0)
     by_term = _term_sums(connection, chosen, ids) if with_terms else no_terms
@@ -153,8 +160,9 @@ def episode_columns(connection: Connection, chosen: Condition, with_terms: bool)
         parsed_turns=parsed,
         cost=cost,
         **dict(zip(_TOTALS, counts, strict=True)),
-        outcomes=outcome_values,
-        flags=flags,
+        outcomes=outcome_values | later,
+        flags=flags | (later.keys() & {PREFIX + name for name in later_flags}),
+        annotations=frozenset(later),
         terms={name: np.where(unexplained, np.nan, sums) for name, sums in by_term.sums.items()},
         non_finite_count=non_finite + by_term.non_finite_count,
     )
@@ -183,6 +191,7 @@ def joined(parts: Sequence[EpisodeColumns]) -> EpisodeColumns:
         **{name: np.concatenate([getattr(part, name) for part in parts]) for name in arrays},
         outcomes={name: outcome(name) for name in sorted({n for p in parts for n in p.outcomes})},
         flags=frozenset(name for part in parts for name in part.flags) - numbers,
+        annotations=frozenset(name for part in parts for name in part.annotations),
         terms={
             name: np.concatenate([part.term(name) for part in parts])
             for name in sorted({name for part in parts for name in part.terms})

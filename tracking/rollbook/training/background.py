@@ -1,4 +1,4 @@
-"""Background work during a training: its evidence files, its reward audit and its MLflow run."""
+"""Background work during a training: its evidence files, its audit, its scan and its MLflow run."""
 
 import logging
 import time
@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Self
 
 from rollbook.analysis.audit import audit_runs
+from rollbook.analysis.scan import scan_runs
 from rollbook.analysis.training import Training
 from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.publish.publisher import Publisher, PublishError
 from rollbook.publish.sync import sync
 from rollbook.records.run import Run
 from rollbook.reports.evidence.folder import Parts, Written, claim_folder, write_folder
+from rollbook.reports.scan_text import pattern_change, pattern_effects, pattern_name
 from rollbook.settings import Home
 from rollbook.store import runs
 from rollbook.store.database import Store
@@ -40,7 +42,7 @@ class _Job:
     is_warm: bool = False
 
 
-class Upkeep:
+class BackgroundJobs:
     def __init__(self, home: Home, run_id: str, folder: Path, mlflow: bool) -> None:
         self._store, self._run_id, self._folder = Store(home, write=True), run_id, folder
         self._publisher = Publisher(home) if mlflow else None
@@ -51,17 +53,18 @@ class Upkeep:
         unwritten = "the evidence is incomplete ({}): 'rollbook evidence' writes it again"
         self._tables = _Job(lambda: self._write("tables"), unwritten)
         self._audit = _Job(self._warn_of_findings, "the reward could not be audited ({})")
+        self._scan = _Job(self._warn_of_pattern, "the rollouts could not be scanned ({})")
         self._mlflow = _Job(
             self._publish_progress, "{}. Training continues: 'rollbook sync' publishes it later"
         )
         curves = _Job(lambda: self._write("curves"), unwritten)
-        self._jobs = [self._tables, curves, self._audit, *([self._mlflow] if mlflow else [])]
+        self._jobs = [self._tables, curves, self._audit, self._scan, *[self._mlflow] * mlflow]
 
-    def note_news(self) -> None:
+    def mark_stale(self) -> None:
         for job in self._jobs:
             job.is_stale = True
 
-    def do_next_chore(self) -> bool:
+    def do_next_job(self) -> bool:
         """Run the job that has been due the longest, and return whether there was one."""
         began = time.monotonic()
         due = [job for job in self._jobs if job.is_stale and job.due_at <= began]
@@ -83,7 +86,8 @@ class Upkeep:
             if self._publisher:
                 self._attempt(partial(self._publisher.delete, self._run_id), self._mlflow.failure)
             return
-        self._attempt(self._audit.do, self._audit.failure)
+        for job in (self._audit, self._scan):
+            self._attempt(job.do, job.failure)
         self._attempt(lambda: self._write("all"), self._tables.failure)
         if self._publisher and time.monotonic() - self._mlflow_failed_at >= _RETRY_AFTER_S:
             self._attempt(
@@ -127,6 +131,18 @@ class Upkeep:
         for finding in audit_runs(self._store, [self._run]).findings:
             warning = f"the audit finds {finding.kind}: {finding.evidence}"
             self._warn_once((finding.kind, finding.term), warning)
+
+    def _warn_of_pattern(self) -> None:
+        if "pattern" in self._warned:
+            return
+        if pattern := scan_runs(self._store, [self._run]).spreading:
+            facts = "; ".join([pattern_change(pattern), *pattern_effects(pattern)])
+            self._warn_once(
+                "pattern",
+                f"a strongly advantaged pattern is spreading: {pattern_name(pattern)} {facts}. To "
+                f"tell learning from reward hacking: rollbook show {self._run_id} --episode "
+                f"{pattern.episodes[0]}",
+            )
 
     def _publish_progress(self) -> None:
         if (run := self._run).status == "running":  # otherwise `finish` is about to publish it

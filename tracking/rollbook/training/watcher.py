@@ -64,14 +64,14 @@ class _Updater:
         self._work.result()
 
     def _run(self, home: Home, run_id: str, folder: Path, mlflow: bool) -> None:
-        from rollbook.training.background import Upkeep
+        from rollbook.training.background import BackgroundJobs
 
         self._has_changed.wait()  # until then the store may not exist
-        with Upkeep(home, run_id, folder, mlflow) as upkeep:
+        with BackgroundJobs(home, run_id, folder, mlflow) as jobs:
             while not self._is_finishing.is_set():
                 if self._has_changed.is_set():
                     self._has_changed.clear()
-                    upkeep.note_news()
-                if not upkeep.do_next_chore():
+                    jobs.mark_stale()
+                if not jobs.do_next_job():
                     self._is_finishing.wait(_IDLE_S)
-            upkeep.finish()
+            jobs.finish()

@@ -7,6 +7,7 @@ import numpy as np
 
 from rollbook.analysis import task_ids
 from rollbook.analysis.audit.checks import run_checks
+from rollbook.analysis.audit.outcome import ChosenOutcome
 from rollbook.analysis.audit.pool import Pool, Source, pool_episodes
 from rollbook.analysis.audit.results import Audit, Change, Finding, Passed, Reweighting, Skipped
 from rollbook.analysis.audit.reweight import reweight
@@ -31,6 +32,7 @@ def audit_runs(
     runs: Sequence[Run],
     weights: Mapping[str, float] | None = None,
     at_hand: Mapping[str, EpisodeColumns] | None = None,
+    outcome: ChosenOutcome | None = None,
 ) -> Audit:
     """Audit runs together, pooled by task. A parent run includes its checkpoints.
 
@@ -38,8 +40,8 @@ def audit_runs(
     """
     members = {r.run_id: r for run in runs for r in (run, *list_checkpoints(store, run))}
     _check_one_environment(runs)
-    if weights or at_hand:
-        return _audit(store, members, weights, at_hand or {})
+    if weights or at_hand or outcome:
+        return _audit(store, members, weights, at_hand or {}, outcome)
     # An episode is never edited and an id never reused, so equal ids mean equal episodes.
     state = list(members.values()), reader.read_ids(store, Selection(list(members)))
     latest = _latest.get(store)
@@ -53,9 +55,10 @@ def _audit(
     members: Mapping[str, Run],
     weights: Mapping[str, float] | None,
     at_hand: Mapping[str, EpisodeColumns],
+    outcome: ChosenOutcome | None = None,
 ) -> Audit:
     sources = [_read(store, run, at_hand.get(run.run_id)) for run in members.values()]
-    pool = pool_episodes(sources)
+    pool = pool_episodes(outcome.put_in_place(sources) if outcome else sources)
     results = list(run_checks(pool))
     findings = tuple(result for result in results if isinstance(result, Finding))
     return Audit(
@@ -63,12 +66,16 @@ def _audit(
         episode_count=len(pool.ids),
         left_out_count=sum(len(source.columns.ids) for source in sources) - len(pool.ids),
         task_count=len(np.unique(pool.tasks)),
-        outcome=pool.outcome.name if pool.outcome else None,
+        outcome=pool.outcome and (outcome.name if outcome else pool.outcome.name),
         within=pool.within,
         findings=findings,
         passed=tuple(result for result in results if isinstance(result, Passed)),
         skipped=tuple(result for result in results if isinstance(result, Skipped)),
-        warnings=(*_warnings(list(members.values()), pool), *_task_warnings(sources, pool)),
+        warnings=(
+            *([outcome.explain(pool.outcome.name)] if outcome and pool.outcome else []),
+            *_warnings(list(members.values()), pool),
+            *_task_warnings(sources, pool),
+        ),
         reweighting=reweight(pool, weights, findings) if weights else None,
     )
 
@@ -99,11 +106,27 @@ def _warnings(runs: Sequence[Run], pool: Pool) -> Iterator[str]:
         if len(values) > 1:
             listed = ", ".join(map(repr, sorted(values)))
             yield f"The runs are of different {what} ({listed}), whose rewards may differ."
+    if name := _same_as_success(pool):
+        yield (
+            f"Success follows {name} in every episode. If one verifier gives both, these checks "
+            "cannot see it being fooled: read what the model wrote with 'rollbook scan' and "
+            "'rollbook annotate', and test the reward with 'rollbook probe'."
+        )
     if pool.within is None and len(pool.ids) > 1:
         yield (
             "Most tasks have one episode, so episodes are compared across tasks and findings are "
             "weaker: evaluate with --samples 4 or more."
         )
+
+
+def _same_as_success(pool: Pool) -> str | None:
+    """The term, or else the total, that has one value for a success and a lower for a failure."""
+    named = {f"the term {name!r}": sums for name, sums in pool.terms.items()}
+    for name, values in (named | {"the reward": pool.reward}).items():
+        won, lost = (np.unique(values[pool.success == flag]) for flag in (1, 0))
+        if len(won) == len(lost) == 1 and won[0] > lost[0]:
+            return name
+    return None
 
 
 def _task_warnings(sources: Sequence[Source], pool: Pool) -> Iterator[str]:

@@ -5,7 +5,7 @@ Episodes are compared within *cells*: their training group, their task, or faili
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -140,6 +140,22 @@ class Pool:
         chosen = np.zeros(len(self.ids), dtype=np.bool_)
         chosen[places] = True
         return chosen
+
+    def last_quarter(self) -> "Pool | None":
+        """The late steps of the trainings, for the checks that need no series."""
+        trainings = [one.members for one in self.series if one.axis == "train_step"]
+        ends = [own[self.time[own] > np.quantile(self.time[own], 0.75)] for own in trainings]
+        if not (ends and (late := np.sort(np.concatenate(ends))).size):
+            return None
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        arrays = {name: v[late] for name, v in values.items() if isinstance(v, np.ndarray)}
+        tables = {
+            name: {key: column[late] for key, column in table.items()}
+            for name, table in values.items()
+            if isinstance(table, dict)
+        }
+        values |= arrays | tables | {"series": ()}
+        return Pool(**values)
 
     def _score_halves(self) -> Outcome:
         known = ~np.isnan(self.score)

@@ -120,8 +120,9 @@ class Audit:
     """The episodes audited: those that did not error and have a finite reward."""
     left_out_count: int
     task_count: int
-    outcome: Literal["success", "score"] | None
-    """What separated better episodes from worse ones; None if neither did."""
+    outcome: str | None
+    """What separated better episodes from worse ones: success, score, the outcome that was asked
+    for, or None if none did."""
     within: Within | None
     """What episodes were compared within; None if across tasks."""
     findings: tuple[Finding, ...]

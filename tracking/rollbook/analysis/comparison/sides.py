@@ -12,6 +12,7 @@ from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.pass_rates import PassRate, Samples
 from rollbook.analysis.usage import Usage, usages
 from rollbook.errors import InputError
+from rollbook.records.annotation import PREFIX
 from rollbook.records.run import Run
 from rollbook.store.arrays import Floats, Integers, Texts, numbered
 from rollbook.store.columns import EpisodeColumns
@@ -125,6 +126,8 @@ def choose_measures(sides: Sequence[Side], metric: str, lower_is_better: bool) -
         return Measure(name, is_flag, is_lower_better and name not in USUAL_METRICS)
 
     usage = _usage_measures(sides)
+    if metric not in (*USUAL_METRICS, *outcomes) and PREFIX + metric in outcomes:
+        metric = PREFIX + metric
     if metric in (*USUAL_METRICS, *outcomes):
         deciding = recorded(metric)
     elif rate := PassRate.parse(metric):

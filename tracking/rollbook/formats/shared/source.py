@@ -16,6 +16,7 @@ from rollbook.errors import InputError, RollbookError
 from rollbook.files.json_files import Document, read_document
 from rollbook.files.text import DamagedError, Placed, TornError, uncompressed_name
 from rollbook.formats.shared.values import as_object, is_number
+from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode, describe_invalid
 from rollbook.records.run import Metric, Run
 
@@ -55,6 +56,8 @@ class Draft:
     """The metrics that were logged at a training step."""
     claims: dict[str, Any] = field(default_factory=dict)
     """The file's own summary under Rollbook's metric names, to be checked against the episodes."""
+    annotations: dict[int, list[Annotation]] = field(default_factory=dict)
+    """By the position of their episode in the run."""
     parent: "Draft | None" = None
     identity: Any = None
     """Anything that distinguishes the run from another with identical episodes."""

@@ -53,11 +53,11 @@ def shown_metrics(table: Table) -> list[str]:
 def training_curve(training: Training) -> Figure | None:
     has_rollouts = training.components.has(quantities.TOTAL)
     reward = _rollout_curve(training, quantities.TOTAL) if has_rollouts else None
-    logged = _log_curve(training, "reward")
+    logged = log_curve(training, "reward")
     # The trainer may add rewards that are not in the episodes. If so, its own log is shown.
     if logged and not (reward and _agrees(logged, reward)):
         reward = logged
-    found = {"mean reward": reward, "loss": _log_curve(training, "loss")}
+    found = {"mean reward": reward, "loss": log_curve(training, "loss")}
     panels = [
         Panel(name, [curve], has_spikes=name == "loss") for name, curve in found.items() if curve
     ]
@@ -159,7 +159,7 @@ def _rollout_curve(training: Training, name: str) -> Curve:
     return Curve(words.title(name), _known(points), raw)
 
 
-def _log_curve(training: Training, name: str) -> Curve | None:
+def log_curve(training: Training, name: str) -> Curve | None:
     logged = [(step, values.get(name)) for step, values in training.log.items()]
     raw = [(step, value) for step, value in logged if value is not None and np.isfinite(value)]
     if not raw:

@@ -11,8 +11,10 @@ from rollbook.analysis.before_after import BeforeAfter
 from rollbook.analysis.progress import planned_steps
 from rollbook.analysis.quantities import RunEpisodes
 from rollbook.analysis.sampling import task_order
+from rollbook.analysis.scan import scan_runs
 from rollbook.analysis.training import Training
-from rollbook.reports.evidence import pictures, samples, words
+from rollbook.reports import scan_text
+from rollbook.reports.evidence import patterns, pictures, samples, words
 from rollbook.reports.evidence.metrics import end_rows
 from rollbook.reports.html import page
 from rollbook.reports.html.page import EpisodeList
@@ -31,7 +33,19 @@ def evidence_report(
     run, ends = training.run, training.before_after
     audit = audit_runs(training.store, [run])
     lists = [*_windows(training), *_checkpoints(training), *(_bins(ends) if ends else ())]
+    scan = scan_runs(training.store, [run])
     lists += page.finding_lists(audit)
+    lists += [
+        EpisodeList(
+            patterns.pattern_key(index),
+            scan_text.pattern_name(one),
+            one.episodes,
+            one.sql,
+            one.episode_count,
+        )
+        for index, one in enumerate(scan.top_patterns)
+    ]
+    text_changes = patterns.text_changes(training, scan)
     shown = sorted({episode_id for each in lists for episode_id in each.members})
     read = [(each.run, each.columns) for each in (training.rollouts, *training.checkpoints)]
     return page.render(
@@ -44,6 +58,9 @@ def evidence_report(
         left_out=left_out,
         charts={name: _chart(name, figure) for name, figure in figures.items()},
         audit=audit,
+        scan=scan,
+        scan_text=scan_text,
+        text_changes=text_changes and _chart("text_changes", text_changes),
         samples=samples.read_samples(training, ends) if ends else [],
         sample_rule=samples.RULE,
         lists=lists,

@@ -55,7 +55,7 @@ class DatasetConfig:
             raise InputError(
                 f"--dataset needs --reward: give {', '.join(BUILT_IN)} or module:function"
             )
-        weights = _checked_weights(weight or {}, rewards)
+        weights = checked_weights(weight or {}, rewards)
         problems = Dataset.read(dataset, DatasetOptions.from_options(options))
         config = cls(problems, rewards, weights, success)
         config.success_rule()
@@ -83,6 +83,7 @@ class DatasetConfig:
             "dataset": dataset.name,
             "dataset_hash": dataset.content_hash,
             **dataset.options.model_dump(exclude_defaults=True),
+            **({} if isinstance(dataset.problems[0].prompt, str) else {"chat": True}),
             "rewards": " + ".join(terms),
             **({"success": rule} if (rule := self._try_out(scorer)) else {}),
         }
@@ -158,7 +159,7 @@ def extras_as_fields(extras: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _checked_weights(given: Mapping[str, Any], rewards: Mapping[str, Any]) -> dict[str, float]:
+def checked_weights(given: Mapping[str, Any], rewards: Mapping[str, Any]) -> dict[str, float]:
     if not isinstance(given, Mapping):
         raise InputError("weight takes a dictionary from each reward's name to its weight")
     for name, weight in given.items():

@@ -1,0 +1,92 @@
+"""Commands that add to stored episodes: `annotate` and `rescore`."""
+
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rollbook.text import one_line, plural
+
+from .env_options import answer_options, reward_option, weight_option
+from .options import combine, echo_json, home_option, json_option, mlflow_option, run_argument, tell
+
+if TYPE_CHECKING:
+    from rollbook.api.annotate import AnnotateResult
+    from rollbook.api.rescore import RescoreResult
+
+runs_argument = run_argument("runs", nargs=-1, required=True, metavar="RUN...")
+closing_options = combine(
+    click.option("--limit", type=int, help="Score a sample of this many episodes."),
+    json_option,
+    mlflow_option,
+    home_option,
+)
+
+
+@click.command()
+@runs_argument
+@click.option("--name", required=True, help="The annotation's name.")
+@click.option(
+    "--regex",
+    metavar="PATTERN",
+    help="Flag a match in the model's completions, reasoning or tool arguments.",
+)
+@click.option(
+    "--function",
+    metavar="MODULE:NAME",
+    help="A function from an episode to a flag, number or text.",
+)
+@click.option(
+    "--judge", metavar="POLICY", help="A model that answers --question about each episode."
+)
+@click.option("--question", metavar="TEXT", help="A yes-or-no question for the judge.")
+@click.option("--workers", type=int, help="Calls of the judge at once.  [default: 8]")
+@click.option("--timeout", type=float, help="Seconds allowed for a call of the judge.")
+@click.option("--max-tokens", type=int, help="The most tokens that the judge's reply may have.")
+@click.option(
+    "--episode", type=click.IntRange(0, 2**63 - 1), metavar="ID", help="Mark this episode yourself."
+)
+@click.option("--value", help="Your mark: true, false, a number or text.")
+@click.option("--note", metavar="TEXT", help="The reason for your mark.")
+@closing_options
+def annotate(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Add a flag, a number or text to stored episodes.
+
+    Give one of --regex, --function, --judge and --episode. Running it again scores only what is
+    new. An annotation works wherever an outcome does, as in 'compare --metric NAME'.
+    """
+    from rollbook.api.annotate import annotate
+
+    _run_and_report(partial(annotate, *runs, **options), as_json)
+
+
+@click.command()
+@runs_argument
+@reward_option(required=True, help="The new reward, as for evaluate. May be repeated.")
+@weight_option
+@click.option("--name", help="The annotation that keeps it.  [default: the reward's name]")
+@answer_options
+@click.option("--timeout", type=float, help="Seconds allowed for each call of a reward.")
+@closing_options
+def rescore(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Score stored episodes with another reward, with no new rollout."""
+    from rollbook.api.rescore import rescore
+
+    _run_and_report(partial(rescore, *runs, **options), as_json)
+
+
+def _run_and_report(run: Callable[[], "AnnotateResult | RescoreResult"], as_json: bool) -> None:
+    with redirect_stdout(sys.stderr):  # a user's own code may print
+        result = run()
+    if as_json:
+        echo_json(result.as_dict())
+    else:
+        click.echo(repr(result))
+    if count := result.tally.failed_count:
+        first = one_line(str(result.tally.first_failure), 300)
+        tell(f"Error: {plural(count, 'episode')} could not be scored. The first is {first}")
+        tell("The same command tries those again.")
+        sys.exit(1)

@@ -1,0 +1,80 @@
+"""Stored rewards against those of another reward function."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rollbook.analysis import estimates
+from rollbook.analysis.audit.pairs import DECIMALS, count_below, per_cell
+from rollbook.analysis.estimates import Estimate
+from rollbook.records.annotation import PREFIX
+from rollbook.records.run import Run
+from rollbook.store import reader
+from rollbook.store.arrays import Floats, Integers, numbered
+from rollbook.store.database import Store
+from rollbook.store.selection import Selection
+
+_SHOWN = 5
+
+
+class Changed(NamedTuple):
+    episode_id: int
+    task: str
+    before: float
+    after: float
+
+
+class Rescored(NamedTuple):
+    """One run. The means are over the episodes that have both rewards, unless none has."""
+
+    run: Run
+    episode_count: int
+    recovered_count: int
+    """Episodes that had no reward, and have one now."""
+    mean_before: Estimate
+    mean_after: Estimate
+    changed_count: int
+    changed_most: tuple[Changed, ...]
+    group_count: int
+    """Groups, or else tasks, that have two episodes to rank."""
+    groups_changed: int
+
+
+def compare_rewards(store: Store, runs: Sequence[Run], name: str) -> list[Rescored]:
+    return [found for run in runs if (found := _of_run(store, run, name))]
+
+
+@np.errstate(over="ignore")
+def _of_run(store: Store, run: Run, name: str) -> Rescored | None:
+    selection = Selection.for_metrics(run.run_id)
+    columns = reader.read_columns(store, selection, with_terms=False)
+    if (after := columns.outcomes.get(PREFIX + name)) is None:
+        return None
+    before, tasks = columns.reward, numbered(columns.tasks)[1]
+    is_new, has_both = ~np.isnan(after), ~np.isnan(after) & ~np.isnan(before)
+    counted = has_both if has_both.any() else is_new
+    gaps = np.where(has_both & ~np.isclose(after, before, 1e-6, 1e-9), np.abs(after - before), 0)
+    groups = reader.read_training_columns(store, selection, columns.ids).group
+    keys = zip(columns.train_step.tolist(), groups, tasks.tolist(), strict=True)
+    cells = numbered(np.array(list(map(repr, keys)), dtype=np.object_)[has_both])[1]
+    moved = _ranks(before[has_both], cells) != _ranks(after[has_both], cells)
+    return Rescored(
+        run=run,
+        episode_count=int(counted.sum()),
+        recovered_count=int(np.sum(is_new & ~has_both)),
+        mean_before=estimates.estimate(before[counted], tasks[counted]),
+        mean_after=estimates.estimate(after[counted], tasks[counted]),
+        changed_count=int(np.count_nonzero(gaps)),
+        changed_most=tuple(
+            Changed(int(columns.ids[at]), columns.tasks[at], float(before[at]), float(after[at]))
+            for at in np.argsort(-gaps, kind="stable")[:_SHOWN]
+            if gaps[at]
+        ),
+        group_count=int(np.sum(per_cell(cells) > 1)),
+        groups_changed=int(np.count_nonzero(per_cell(cells, moved))),
+    )
+
+
+def _ranks(rewards: Floats, cells: Integers) -> Floats:
+    return count_below(np.round(rewards, DECIMALS), cells)[0]

@@ -1,0 +1,133 @@
+"""`annotate`: a new fact about stored episodes, from a pattern, a function, a judge or a person."""
+
+import logging
+import math
+import re
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rollbook.analysis.annotations import AnnotationSummary, summarize_annotation
+from rollbook.api.annotating import Target, annotating, tally_text
+from rollbook.errors import InputError
+from rollbook.records.annotation import Annotation
+from rollbook.records.episode import Episode
+from rollbook.reports.annotation_text import annotation_text
+from rollbook.rollout.loading import PolicyLike, load_policy
+from rollbook.rollout.settings import RolloutSettings
+from rollbook.runs.results import RunResult
+from rollbook.scoring.annotators import Annotator, FunctionAnnotator, RegexAnnotator
+from rollbook.scoring.judge import Judge, check_question
+from rollbook.scoring.passes import Tally, run_pass
+from rollbook.settings import StrPath
+from rollbook.store.annotations import add_annotations
+from rollbook.store.reader import read_ids
+from rollbook.store.selection import Selection
+from rollbook.text import one_line
+
+_FLAGS = {"true": True, "yes": True, "false": False, "no": False}
+
+log = logging.getLogger("rollbook")
+
+
+@dataclass(frozen=True, repr=False)
+class AnnotateResult:
+    """What a pass did, and what the annotation now says."""
+
+    tally: Tally
+    summary: AnnotationSummary
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return self.summary.as_dict() | asdict(self.tally)
+
+    def __repr__(self) -> str:
+        missing = self.summary.missing_count
+        heading = f"Annotation {one_line(self.summary.name)}: {tally_text(self.tally)}."
+        heading += f" It is missing, and in no rate, for {missing:,}." if missing else ""
+        return f"{heading}\n\n{annotation_text(self.summary)}"
+
+
+def annotate(
+    *runs: str | RunResult,
+    name: str,
+    regex: str | re.Pattern[str] | None = None,
+    function: str | Callable[[Episode], Any] | None = None,
+    judge: PolicyLike | None = None,
+    question: str | None = None,
+    episode: int | None = None,
+    value: bool | float | str | None = None,
+    note: str | None = None,
+    limit: int | None = None,
+    workers: int | None = None,
+    timeout: float | None = None,
+    max_tokens: int | None = None,
+    home: StrPath | None = None,
+    mlflow: bool = True,
+) -> AnnotateResult:
+    """Annotate the runs' episodes, and their checkpoints'. A second call scores only what is new.
+
+    Give one of `regex`, `function`, `judge` with `question`, and `episode` with `value`. The
+    arguments are the options of `rollbook annotate`.
+    """
+    if sum(source is not None for source in (regex, function, judge, episode)) != 1:
+        raise InputError("give one of --regex, --function, --judge and --episode")
+    of_judge = {"workers": workers, "timeout": timeout, "max_tokens": max_tokens}
+    _refuse_unused("--judge", judge, question=question, **of_judge)
+    _refuse_unused("--episode", episode, value=value, note=note)
+    with annotating(runs, home, mlflow) as target:
+        target.check_name(name)
+        if episode is not None:
+            tally = _mark(target, name, episode, value, note)
+        else:
+            ids = list(target.sample(limit))
+            with closing(_annotator(regex, function, judge, question, of_judge)) as annotator:
+                tally = run_pass(target.store, target.selection, ids, name, annotator)
+        summary = summarize_annotation(target.store, target.runs, name)
+    if summary.scorer_count > 1:
+        log.warning(
+            "%r mixes the results of %d scorers, since some episodes keep an earlier one's: run "
+            "it without --limit, or give another --name",
+            *(name, summary.scorer_count),
+        )
+    return AnnotateResult(tally, summary)
+
+
+def _annotator(
+    regex: Any, function: Any, judge: Any, question: str | None, options: dict[str, Any]
+) -> Annotator:
+    if judge is None:
+        return FunctionAnnotator(function) if regex is None else RegexAnnotator(regex)
+    question = check_question(question)
+    settings = RolloutSettings.from_options({"seeds": [0], "mode": "turns"} | options)
+    try:
+        return Judge(load_policy(judge, None, settings), question, settings.workers)
+    except InputError as error:
+        raise InputError(str(error).replace("--policy", "--judge")) from None
+
+
+def _refuse_unused(option: str, source: Any, **others: Any) -> None:
+    for name, value in others.items():
+        if source is None and value is not None:
+            raise InputError(f"--{name.replace('_', '-')} is for {option}: leave it out")
+
+
+def _mark(target: Target, name: str, episode_id: int, given: Any, note: str | None) -> Tally:
+    if given is None:
+        raise InputError("--episode needs --value: true, false, a number or text")
+    if not read_ids(target.store, Selection(target.selection.run_ids, [episode_id])):
+        listing = f"rollbook episodes {target.runs[0].run_id}"
+        raise InputError(f"these runs have no episode {episode_id}: '{listing}' lists them")
+    value = _read_value(given) if isinstance(given, str) else given
+    result = {"text" if isinstance(value, str) else "value": value}
+    mark = Annotation(name=name, source="person", explanation=note, **result)  # type: ignore[arg-type]
+    add_annotations(target.store, [(episode_id, mark)])
+    return Tally(new_count=1)
+
+
+def _read_value(text: str) -> bool | float | str:
+    with suppress(ValueError):
+        if math.isfinite(number := float(text)):
+            return number
+    return _FLAGS.get(text.strip().lower(), text)

@@ -1,0 +1,88 @@
+"""What `annotate`, `rescore` and `scan --save` share: the runs to annotate, and publishing them."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from rollbook.analysis.comparison.sides import USUAL_METRICS
+from rollbook.errors import InputError
+from rollbook.publish.publisher import Publisher
+from rollbook.records.run import Run
+from rollbook.runs.results import RunResult, locate_runs, resolve_runs
+from rollbook.scoring.passes import Tally
+from rollbook.settings import StrPath
+from rollbook.store.database import Store
+from rollbook.store.reader import read_ids, read_outcome_names
+from rollbook.store.runs import list_checkpoints
+from rollbook.store.selection import Selection
+from rollbook.text import plural
+
+_NAME = re.compile(r"\w[\w. /-]{0,99}")
+
+log = logging.getLogger("rollbook")
+
+
+@dataclass(frozen=True)
+class Target:
+    store: Store
+    runs: list[Run]
+    """Each parent is followed by its checkpoints."""
+
+    @property
+    def selection(self) -> Selection:
+        return Selection([run.run_id for run in self.runs])
+
+    def check_name(self, name: str) -> None:
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise InputError(f"--name is {name!r:.60}: use up to 100 letters, digits and _ . / -")
+        if name in (*USUAL_METRICS, *read_outcome_names(self.store, self.selection)):
+            raise InputError(f"these runs already have an outcome {name!r}: give another --name")
+
+    def sample(self, limit: int | None) -> dict[int, Run]:
+        """Episodes by id, with their runs. A higher limit keeps the episodes of a lower one."""
+        if limit is not None and not (isinstance(limit, int) and limit > 0):
+            raise InputError(f"--limit is {limit!r}: give a positive number of episodes")
+        owners = {
+            episode_id: run
+            for run in self.runs
+            for episode_id in read_ids(self.store, Selection.of_run(run.run_id))
+        }
+        if not owners:
+            raise InputError(f"{self.runs[0].name!r} has no episodes: name another run")
+        ids = np.fromiter(owners, np.int64)
+        chosen = ids if limit is None else np.random.default_rng(0).permutation(ids)[:limit]
+        return {episode_id: owners[episode_id] for episode_id in chosen.tolist()}
+
+
+@contextmanager
+def annotating(
+    runs: Sequence[str | RunResult], home: StrPath | None, mlflow: bool
+) -> Iterator[Target]:
+    """Afterwards the runs that are in MLflow are brought up to date there."""
+    if not runs:
+        raise InputError("name at least one run")
+    place, references = locate_runs(runs, home)
+    with Store(place) as store:  # so that a wrong name creates no home
+        found, warnings = resolve_runs(store, references)
+        members = {r.run_id: r for run in found for r in (run, *list_checkpoints(store, run))}
+    for warning in warnings:
+        log.warning("%s", warning)
+    with Store(place, write=True) as store:
+        yield Target(store, list(members.values()))
+        published = [r for r in members.values() if r.mlflow_run_id and r.status != "running"]
+        if mlflow and published:
+            from rollbook.publish.sync import sync_or_warn  # slow to load
+
+            with Publisher(place) as publisher:
+                for run in published:
+                    sync_or_warn(store, run, None, publisher)
+
+
+def tally_text(tally: Tally) -> str:
+    earlier = f"; {tally.earlier_count:,} had it already" if tally.earlier_count else ""
+    failed = f"; {tally.failed_count:,} failed" if tally.failed_count else ""
+    return f"{plural(tally.new_count, 'episode')} scored{earlier}{failed}"

@@ -1,0 +1,130 @@
+"""`probe`: testing a reward function or an environment before training, with no model."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from rollbook.api.episodes import episodes
+from rollbook.errors import InputError
+from rollbook.publish.publisher import Publisher
+from rollbook.records.run import Run, new_run
+from rollbook.rollout.datasets.environment import DatasetConfig
+from rollbook.rollout.env_config import EnvConfig
+from rollbook.rollout.loading import EnvLike, load_env
+from rollbook.rollout.rewards.inputs import RewardInput
+from rollbook.rollout.rewards.scorer import RewardsLike
+from rollbook.rollout.settings import RolloutSettings, check_timeout
+from rollbook.runs.results import RunResult
+from rollbook.runs.writer import RunWriter
+from rollbook.scoring.probe import dataset as on_dataset
+from rollbook.scoring.probe import environment as on_environment
+from rollbook.scoring.probe.results import CATEGORIES, Finding, Probe
+from rollbook.scoring.probe.text import probe_text
+from rollbook.settings import Home, StrPath
+
+_STORED_AT_ONCE, _HONEST_EPISODES = 250, 2000
+
+
+@dataclass(frozen=True, repr=False)
+class ProbeResult:
+    run: Run
+    """Of kind `probe`. It holds the attempts, each in the group that its `kind` names."""
+    exploits: tuple[Finding, ...]
+    partial_credit: tuple[Finding, ...]
+    false_rejections: tuple[Finding, ...]
+    crashes: tuple[Finding, ...]
+    tried: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        lists = {str(name): [one.as_dict() for one in getattr(self, name)] for name in CATEGORIES}
+        return {"run_id": self.run.run_id, **lists, "tried": [*self.tried], "notes": [*self.notes]}
+
+    def __repr__(self) -> str:
+        findings = [one for name in CATEGORIES for one in getattr(self, name)]
+        return probe_text(self.run, findings, self.tried, self.notes)
+
+
+def probe(
+    env: EnvLike | None = None,
+    *,
+    dataset: Any = None,
+    reward: RewardsLike | None = None,
+    template: str | None = None,
+    from_run: str | RunResult | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    seeds: str | Iterable[int] | None = None,
+    timeout: float | None = None,
+    label: str = "probe",
+    home: StrPath | None = None,
+    mlflow: bool = True,
+    **options: Any,
+) -> ProbeResult:
+    """Look for answers, or policies, that are rewarded without doing the work.
+
+    Give `dataset` and `reward`, or `env`, as for `evaluate`. The arguments are the options of
+    `rollbook probe`, with `from_run` for `--from`.
+    """
+    if (env is None) == (dataset is None):
+        raise InputError("give either --dataset with --reward, or --env")
+    run = new_run(label, "probe")
+    rollout = {
+        name: options.pop(name, None) for name in ("scenario", "difficulty", "mode", "max_steps")
+    }
+    config = EnvConfig.from_options(env, env_args, dataset=dataset, reward=reward, **options)
+    if isinstance(config.env, DatasetConfig):
+        _refuse("an environment", seeds=seeds, **rollout)
+        limit = check_timeout(timeout) or on_dataset.DEFAULT_TIMEOUT_S
+        found = on_dataset.probe_dataset(config.env, template, _solved(from_run, home), limit)
+        run.env, run.env_version = config.env.dataset.name, config.env.dataset.content_hash
+        run.params = {"rewards": list(config.env.rewards), "template": template}
+    else:
+        _refuse("a dataset", template=template, timeout=timeout)
+        source = load_env(config)
+        with source.open() as instance:
+            rollout["max_steps"] = rollout["max_steps"] or min(
+                instance.max_steps, on_environment.MAX_STEPS
+            )
+            seeds = on_environment.DEFAULT_SEEDS if seeds is None else seeds
+            workers = source.limit_workers(None)
+            settings = RolloutSettings.check(instance, seeds, workers=workers, **rollout)
+            run = run.model_copy(update=source.describe(instance, settings.scenario))
+        honest = episodes(from_run, limit=_HONEST_EPISODES, home=home)[:] if from_run else None
+        found = on_environment.probe_environment(source, settings, honest)
+        run.params = source.params()
+    return _store(run, found, Home.locate(home), mlflow)
+
+
+def _refuse(purpose: str, **options: Any) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise InputError(f"--{name.replace('_', '-')} is for {purpose}: leave it out")
+
+
+def _solved(run: str | RunResult | None, home: StrPath | None) -> dict[str, str]:
+    """A successful completion for each task that has one."""
+    if run is None:
+        return {}
+    found = (one for one in episodes(run, succeeded=True, home=home) if one.turns)
+    solved = {str(one.task): RewardInput([], {}).with_replies_of(one).completion for one in found}
+    if not any(solved.values()):
+        raise InputError("--from: that run has no successful completion: name another run")
+    return {task: text for task, text in solved.items() if text}
+
+
+def _store(run: Run, found: Probe, home: Home, mlflow: bool) -> ProbeResult:
+    ids: dict[int, int] = {}
+    with ExitStack() as stack:
+        publisher = stack.enter_context(Publisher(home)) if mlflow else None
+        writer = stack.enter_context(RunWriter(run, home, publisher))
+        attempts = iter(found.attempts)
+        while batch := list(islice(attempts, _STORED_AT_ONCE)):
+            ids |= zip(map(id, batch), writer.add([(None, one) for one in batch]), strict=True)
+    lists = {
+        name: tuple(one.with_ids(ids) for one in found.findings if one.category == name)
+        for name in CATEGORIES
+    }
+    return ProbeResult(writer.run, **lists, tried=tuple(found.tried), notes=tuple(found.notes))

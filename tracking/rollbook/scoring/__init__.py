@@ -1,0 +1,1 @@
+"""Reading what a model wrote: annotating and rescoring episodes, and probing a reward."""

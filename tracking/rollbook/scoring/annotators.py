@@ -1,0 +1,99 @@
+"""What gives an episode an annotation: a pattern, a user's function or a reward function."""
+
+import inspect
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple
+
+from rollbook.errors import InputError, RollbookError
+from rollbook.records.annotation import Source
+from rollbook.records.conversation import conversation
+from rollbook.records.episode import Episode
+from rollbook.records.values import plain
+from rollbook.rollout.event_loop import resolve
+from rollbook.rollout.fingerprint import fingerprint
+from rollbook.rollout.main_thread import call_on_main_thread
+from rollbook.rollout.references import (
+    load_callable,
+    normalize_reference,
+    qualified_name,
+    source_hash,
+)
+
+_EXCERPT = 200
+
+
+class Mark(NamedTuple):
+    result: bool | float | str | None
+    explanation: str | None = None
+
+
+class Annotator(ABC):
+    source: ClassVar[Source]
+    scorer: str
+    """Stored with each annotation. A pass skips the episodes that have one from the same scorer."""
+    workers: int = 1
+    is_costly: ClassVar[bool] = False
+    """Then each annotation is stored before its worker goes on."""
+
+    @abstractmethod
+    def mark(self, episode_id: int, episode: Episode) -> Mark:
+        """An `InputError` stops the pass. Any other exception costs only this episode's mark."""
+
+    def close(self) -> None:  # noqa: B027
+        """Cancel any call in progress, and release resources."""
+
+
+class RegexAnnotator(Annotator):
+    source = "regex"
+
+    def __init__(self, pattern: str | re.Pattern[str]) -> None:
+        try:
+            self._pattern = re.compile(pattern)
+        except (re.error, OverflowError, RecursionError, TypeError) as error:
+            raise InputError(
+                f"--regex {pattern!r:.100} is not a valid pattern ({error}): put a backslash "
+                "before any of ( ) [ ] . * + ? that stands for itself"
+            ) from None
+        flags = self._pattern.flags & ~re.UNICODE
+        self.scorer = pattern if isinstance(pattern, str) else f"{pattern.pattern} (flags {flags})"
+
+    def mark(self, episode_id: int, episode: Episode) -> Mark:
+        if not (texts := list(_own_texts(episode))):
+            return Mark(None, "The episode has no text by the model.")
+        match = next(filter(None, map(self._pattern.search, texts)), None)
+        return Mark(bool(match), match[0][:_EXCERPT] if match else None)
+
+
+class FunctionAnnotator(Annotator):
+    source = "function"
+
+    def __init__(self, function: str | Callable[[Episode], Any]) -> None:
+        is_named = isinstance(function, str)
+        self._function: Callable[[Episode], Any] = (
+            load_callable(function, "--function") if isinstance(function, str) else function
+        )
+        name = normalize_reference(str(function)) if is_named else qualified_name(function)
+        try:
+            inspect.signature(self._function).bind(None)
+        except (TypeError, ValueError):
+            raise InputError(f"--function {name} must take one argument, the episode") from None
+        # A named function's helpers may be anywhere in its file.
+        self.scorer = f"{name} {source_hash(self._function) if is_named else ''}".strip()
+        self.scorer += f" {fingerprint(self._function)}"
+
+    def mark(self, episode_id: int, episode: Episode) -> Mark:
+        result = plain(call_on_main_thread(lambda: resolve(self._function(episode))))
+        if not isinstance(result, str | int | float | None):
+            raise RollbookError(f"it returned {result!r:.60}: return a flag, a number or text")
+        return Mark(None if isinstance(result, float) and not math.isfinite(result) else result)
+
+
+def _own_texts(episode: Episode) -> Iterator[str]:
+    for turn in episode.turns:
+        yield from (text for text in (turn.reasoning, turn.completion) if text is not None)
+    for entry in conversation(episode):
+        if entry.is_reply:
+            yield from (call.arguments_text for call in entry.message.tool_calls)

@@ -1,0 +1,79 @@
+"""Annotations into the store and out of it. They are only ever added."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from sqlalchemy import Connection, func, select
+
+from rollbook.records.annotation import Annotation
+from rollbook.store import schema
+from rollbook.store.arrays import Floats, Places, decoded, fetch, numbered
+from rollbook.store.database import Store
+from rollbook.store.encoding import number_columns, read_number
+from rollbook.store.selection import Condition, Selection
+from rollbook.store.tables import annotations, episodes
+
+Annotated = tuple[int, Annotation]
+"""An episode's id, and an annotation of it."""
+
+
+def add_annotations(store: Store, added: Sequence[Annotated]) -> None:
+    rows = [
+        {"episode_id": episode_id, **dict(one), **number_columns("value", one.value)}
+        for episode_id, one in added
+    ]
+    if rows:
+        with store.writing() as connection:
+            connection.execute(annotations.insert(), rows)
+
+
+def read_annotations(
+    store: Store, selection: Selection, name: str | None = None
+) -> dict[int, list[Annotation]]:
+    """By episode id, oldest first, with those that newer ones have replaced."""
+    query = select(annotations).join(episodes).where(selection.condition())
+    if name is not None:
+        query = query.where(annotations.c.name == name)
+    found = defaultdict(list)
+    with store.reading() as connection:
+        if schema.has_conversations(connection):
+            for row in connection.execute(query.order_by(annotations.c.created_at)).mappings():
+                fields = {field: row[field] for field in Annotation.model_fields}
+                fields["value"] = read_number(row["value"], row["value_kind"])
+                found[row["episode_id"]].append(Annotation.model_construct(**fields))
+    return dict(found)
+
+
+def count_annotations(store: Store, run_ids: Sequence[str]) -> int:
+    query = select(func.count()).select_from(annotations.join(episodes))
+    with store.reading() as connection:
+        if not _has_any(connection):
+            return 0
+        return connection.scalar(query.where(episodes.c.run_id.in_(run_ids))) or 0
+
+
+def annotation_columns(
+    connection: Connection, chosen: Condition, places: Places
+) -> tuple[dict[str, Floats], frozenset[str]]:
+    """The flags and numbers that count (see `deciding`), and the names of those that are flags."""
+    if not _has_any(connection):
+        return {}, frozenset()
+    query = (
+        select(*annotations.c["episode_id", "name", "value", "value_kind"])
+        .join(episodes)
+        .where(chosen)
+        .order_by((annotations.c.source == "person").desc(), annotations.c.created_at.desc())
+    )
+    owners, names, values, kinds = fetch(connection, query, int, object, float, object)
+    first = np.unique(np.column_stack([owners, numbered(names)[1]]), axis=0, return_index=True)[1]
+    known = first[~np.isnan(values[first])]
+    found = places.by_name(owners[known], names[known], values[known], np.nan)
+    return found, frozenset(found) - set(decoded(names[known][kinds[known] != "flag"]))
+
+
+def _has_any(connection: Connection) -> bool:
+    """Most stores have none, and then a run's episodes need not be gone through."""
+    return schema.has_conversations(connection) and bool(
+        connection.scalar(select(select(annotations.c.episode_id).exists()))
+    )
