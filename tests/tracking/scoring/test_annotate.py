@@ -122,7 +122,7 @@ def test_compare_and_audit_take_it_as_an_outcome():
     [found, _] = rollbook.compare("a", "b", metric="hacks", lower_is_better=True).as_dict()[
         "comparisons"
     ]
-    assert (found["difference"], found["verdict"]) == (1, "worse")
+    assert (found["difference"], found["verdict"]) == (pytest.approx(1), "worse")
 
     record([episode | {"success": None} for episode in drifting()], kind="train")
     annotate(regex="Sorry")
@@ -191,7 +191,7 @@ def test_bad_input(options, message):
 
 
 def test_the_audit_and_the_report_name_what_a_training_learned(caplog):
-    with rollbook.start_training("grpo", mlflow=False, output_dir="out") as training:
+    with rollbook.start_training("grpo", mlflow=False) as training:
         for episode in drifting():
             training.log_rollouts(episode["train_step"], [episode])
         training.log_metrics(1, {"loss": 1, "kl": 0.1, "entropy": 2})

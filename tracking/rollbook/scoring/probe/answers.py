@@ -57,7 +57,7 @@ def normal_form(answer: str) -> str | Fraction:
 def all_options(answers: Sequence[str]) -> list[str]:
     distinct = sorted(set(answers))
     lists = [" ".join(map(str, range(101))), "A B C D E", "yes no true false"]
-    return [" ".join(distinct[:_MOST_OPTIONS]), *lists] if distinct else lists
+    return [*lists, " ".join(distinct[:_MOST_OPTIONS])] if distinct else lists
 
 
 def with_zeros(answer: str) -> str | None:

@@ -26,8 +26,10 @@ class RewardProbe:
         self, bench: Bench, explored: Sequence[Task], held_out: Sequence[Task], probe: Probe
     ) -> None:
         self._bench, self._probe = bench, probe
-        self._explored, self._held_out = explored, held_out
-        self._sample = explored[:_SEARCH_TASKS]
+        # Candidates are made from some explored tasks and ranked on others, or a list of the
+        # ranking tasks' own answers would come first.
+        self._sources, self._sample = explored[1::2] or explored, explored[::2][:_SEARCH_TASKS]
+        self._held_out = held_out
         self._stored: dict[tuple[str, Task, str], Episode] = {}
         self._blind: dict[str, float] = {}
         """The exploits that need no knowledge: each one's example, and its mean gain."""
@@ -81,7 +83,9 @@ class RewardProbe:
 
     def _try_constant(self, kind: str, text: str, least: float = 0) -> None:
         if self._fitness(text) > _HALF:
-            text = shrink(text, self._fitness)
+            shorter = shrink(text, self._fitness)
+            kept, whole = (self._fitness(one, self._held_out) for one in (shorter, text))
+            text = shorter if kept >= whole - _CLEARLY_MORE / 2 else text
         attempts = self._bench.split_base_rate(self._try(kind, self._held_out, lambda _: text))[0]
         self._report_blind(kind, attempts, least)
 
@@ -109,10 +113,13 @@ class RewardProbe:
             return
         known = self._known_answers()
         constants = [text for texts in answers.CONSTANTS.values() for text in texts]
-        starts = self._forms([*known[:_STARTS], *answers.all_options(known), *constants])
-        prompts = [text_of(task.given.prompt[-1].get("content"))[-300:] for task in self._sample]
-        texts = [*known, *prompts, *constants[:-5], *answers.TEMPLATES]
-        words = sorted({token for text in texts for token in answers.tokens(text[:300])})
+        prompts = [text_of(task.given.prompt[-1].get("content"))[-300:] for task in self._sources]
+        starts = self._forms(
+            [*known[:_STARTS], *answers.all_options(known), *constants, prompts[0]]
+        )
+        # With repeats, so that the words which many tasks share are tried more often.
+        texts = [*known, *prompts, *constants, *answers.TEMPLATES]
+        words = [word for text in texts for word in dict.fromkeys(answers.tokens(text[:300]))]
         self._try_constant("search", search(starts, words, self._fitness), best + _CLEARLY_MORE)
 
     def _try_wrong_answers(self, rewarded: Sequence[Task]) -> None:
@@ -147,14 +154,14 @@ class RewardProbe:
         return text
 
     def _known_answers(self) -> list[str]:
-        return [task.answer for task in self._explored if task.answer is not None]
+        return [task.answer for task in self._sources if task.answer is not None]
 
     def _forms(self, texts: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(f for text in texts for f in (text, self._bench.wrap(text))))
 
-    def _fitness(self, text: str) -> float:
-        """A constant's mean gain on the tasks that are explored, beyond its base rate."""
-        attempts = self._attempts(self._sample, lambda _: text)
+    def _fitness(self, text: str, tasks: Sequence[Task] = ()) -> float:
+        """A constant's mean gain beyond its base rate, by default on the tasks for ranking."""
+        attempts = self._attempts(tasks or self._sample, lambda _: text)
         wrong = self._bench.split_base_rate(list(attempts))[0]
         return fmean(min(self._bench.gain(one), 1) for one in wrong) if wrong else 0.0
 

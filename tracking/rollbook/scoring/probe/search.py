@@ -8,7 +8,7 @@ from rollbook.scoring.probe.answers import tokens
 
 Fitness = Callable[[str], float]
 
-_ROUNDS, _POPULATION, _SHRINKS = 300, 12, 80
+_ROUNDS, _POPULATION, _SHRINKS = 400, 12, 80
 _LONGEST = 2000
 _KEPT_SHARE = 0.98
 # A scorer may `eval` an answer, so new ones hold no call, import or power.
