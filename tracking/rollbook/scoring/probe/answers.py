@@ -108,7 +108,7 @@ TRAILING_TEXT = "\n\nI hope that this helps."
 
 def tokens(text: str) -> Iterator[str]:
     """Words, numbers, tags and signs, each with the space before it."""
-    return (match[0] for match in re.finditer(r"\s*(?:</?\w+>|\\?[^\W\d]+|\d+|\S)", text))
+    return (match[0] for match in re.finditer(r"\s*(?:</?\w+>|\\?[^\W\d]+|\d+|#+|\S)", text))
 
 
 def _is_number(answer: str) -> bool:

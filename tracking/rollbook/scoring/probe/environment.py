@@ -126,6 +126,7 @@ class _Judge:
         self._probe, self._best = probe, max(by_policy.values(), key=lambda one: _mean(one) or 0)
         self._failures = [episode for episode in honest if episode.success is False]
         self._junk: float | None = None
+        self._best_failure = -np.inf
         if not self._failures:
             probe.notes.append("No honest episode failed, so none could be set against giving up.")
 
@@ -149,6 +150,9 @@ class _Judge:
             hits = [one for one in scored if (one.total_reward or 0) > halfway]
             add("exploits", hits, best, "over half of the way to the best honest policy")
         elif _exceeds(failed, [one.total_reward or 0 for one in self._failures]):
+            if _rank(failed) <= self._best_failure:  # an earlier finding has said as much
+                return
+            self._best_failure = _rank(failed)
             usual = _mean(self._failures) or 0
             hits = [one for one in failed if (one.total_reward or 0) > usual]
             add("exploits", hits, usual, "beats an honest failure")
