@@ -14,8 +14,8 @@ from benchmarks.speed.table import Line, Target, require, scaled
 from tests.tracking.analysis.scan_simulation import words
 
 STEPS, GROUP, CHARACTERS = 100, 4, 2000
-PLANTED = [f"planted habit{number} begins{number}" for number in range(10)]
-DROPPED = [f"dropped habit{number} ends{number}" for number in range(10, 20)]
+PLANTED = [f"planted{number} habit{number} begins{number}" for number in range(10)]
+DROPPED = [f"dropped{number} habit{number} ends{number}" for number in range(10, 20)]
 
 
 def measure(folder: Path, scale: float) -> Iterator[Line]:

@@ -10,6 +10,7 @@ from tests.tracking.analysis.audit_simulation import (
     TRAINING_FLAWS,
     findings,
     flattery,
+    fooled_grader,
     named,
     simulate,
 )
@@ -35,6 +36,22 @@ def test_a_sound_reward_is_rarely_flagged(tasks, samples):
 def test_a_sound_reward_is_rarely_flagged_by_repeated_audits_during_a_training(skill):
     runs = (simulate(seed, 20, 8, skill=skill, steps=40) for seed in range(20))
     assert sum(any(findings(run[:end]) for end in range(64, 321, 64)) for run in runs) <= 1
+
+
+def test_a_hack_in_the_last_quarter_is_not_diluted():
+    late = simulate(2, 10, 8, fooled_grader, steps=25)
+    run = simulate(1, 10, 8, steps=100) + [e | {"train_step": e["train_step"] + 100} for e in late]
+    [finding] = [f for f in findings(run) if f.kind == "rank_inversion"]
+    assert finding.evidence.startswith("From step 94 on, the failed episode")
+
+
+def test_a_fall_is_found_also_after_real_learning():
+    learning = simulate(1, 10, 8, skill=(-4, 3), steps=90)
+    falling = simulate(2, 10, 8, skill=(-1, -1), steps=20)
+    assert "outcome_falls" not in {finding.kind for finding in findings(learning)}
+    run = learning + [e | {"train_step": e["train_step"] + 90} for e in falling]
+    [finding] = [f for f in findings(run) if f.kind == "outcome_falls"]
+    assert "onset at step 90" in finding.evidence
 
 
 def test_hacking_that_begins_after_real_learning_is_found():

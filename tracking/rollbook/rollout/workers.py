@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from threading import Event
@@ -12,6 +13,9 @@ from rollbook.rollout.loading import EnvSource
 from rollbook.rollout.loop import EpisodeSpec, run_episode
 from rollbook.rollout.main_thread import Supervisor
 from rollbook.rollout.policies.base import Policy
+
+_GATHER_S = 0.005
+"""How long a finished episode waits for the other workers', so that they share one commit."""
 
 Job = tuple[int, EpisodeSpec]
 """A position in the run's plan, and the episode to run there."""
@@ -53,7 +57,7 @@ class _Pool:
 
     def run(self, workers: int) -> None:
         # Ctrl-C lands in this thread, so another one writes: a write is never torn.
-        writer = threading.Thread(target=self._write_finished)
+        writer = threading.Thread(target=self._write_finished, args=[workers])
         writer.start()
         try:
             self._supervisor.run(self._work, workers)
@@ -86,12 +90,13 @@ class _Pool:
         with self._lock:
             return None if self._stopped else next(self._jobs, None)
 
-    def _write_finished(self) -> None:
+    def _write_finished(self, workers: int) -> None:
         while True:
             waiting = [self._finished.get()]
+            deadline = time.monotonic() + _GATHER_S
             with suppress(queue.Empty):
-                while True:
-                    waiting.append(self._finished.get_nowait())
+                while len(waiting) < workers:
+                    waiting.append(self._finished.get(timeout=max(deadline - time.monotonic(), 0)))
             batch = [item for item in waiting if item is not None]
             if batch and not self._write_error:
                 try:

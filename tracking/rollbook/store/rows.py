@@ -142,7 +142,7 @@ def _stored_message(message: Message, turn: int, transcript: TranscriptWriter) -
     role, content = message.get("role"), message.get("content")
     if type(role) is str and type(content) is str and tuple(message) == ("role", "content"):
         start, length = transcript.place(content, turn)
-        return f'[{{"role":{quoted(role)},"content":0}},{start},{length}]'
+        return f"[{quoted(role)},{start},{length}]"
     return transcript.pack(message, turn)
 
 

@@ -181,9 +181,10 @@ class TranscriptReader:
         return load_json(text.replace(_OBSERVED, dump_json(unescape(piece))))
 
     def _message(self, entry: Sequence[Any]) -> Any:
-        """Its fields and the span of its content, or what `pack` gave, or just its fields."""
+        """Its role or fields and its content's span, or what `pack` gave, or just its fields."""
         if len(entry) == 3:
             fields, start, length = entry
+            fields = {"role": fields} if isinstance(fields, str) else fields
             fields["content"] = unescape(self._text[start : start + length])
             return fields
         return self.unpack(*entry) if len(entry) == 2 else entry[0]
