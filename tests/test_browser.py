@@ -89,13 +89,11 @@ def test_two_checkpoints_are_found_and_compared(page, ui):
         page.get_by_role("row").filter(has_text=name).get_by_role("checkbox").first.check()
     page.get_by_role("button", name="Compare", exact=True).click()
     expect(page.get_by_text("Comparing 2 Runs").first).to_be_visible()
-    page.get_by_role("link", name="episode_count", exact=True).wait_for()
-    # The table holds only the metrics that are in view.
-    page.get_by_role("grid").evaluate_all(
-        "all => all.map(one => one.scrollTo(0, one.scrollHeight))"
-    )
-    expect(page.get_by_role("link", name="success_rate", exact=True)).to_be_attached()
-    expect(page.get_by_role("grid").last).to_contain_text(re.compile(r"0\.188\s*0\.563"))
+    # The table holds only the metrics that are in view. pass@1 is the success rate.
+    for name in ("mean_total_reward", "pass_at_1"):
+        expect(page.get_by_role("link", name=name, exact=True)).to_be_attached()
+    for values in (r"0\.3\s*2\.55", r"0\.188\s*0\.563"):
+        expect(page.get_by_role("grid").last).to_contain_text(re.compile(values))
 
 
 def test_a_run_leads_to_its_traces_its_chart_and_from_a_finding_to_an_episode(page, ui):

@@ -26,6 +26,7 @@ def test_the_own_environment_is_short_and_sound():
     assert python("own_environment.py") == "No fault found.\n"
 
 
+@pytest.mark.slow
 def test_the_own_policies_play_it(cli):
     command = documented_command("own_environment.py")
     cli(*command, "--no-mlflow", "--label", "bisect")
@@ -48,6 +49,7 @@ def test_the_sums_are_what_their_script_writes():
     ("example", "episodes", "tool_calls"),
     [("sums.py", 100, None), ("tool_agent.py", 100, 1), ("textarena_game.py", 20, None)],
 )
+@pytest.mark.slow
 def test_a_scripted_policy_solves_its_example(example, episodes, tool_calls, cli):
     summary = json.loads(cli(*documented_command(example), "--no-mlflow", "--json").stdout)[
         "summary"
@@ -56,12 +58,14 @@ def test_a_scripted_policy_solves_its_example(example, episodes, tool_calls, cli
     assert summary.get("mean_tool_calls") == tool_calls
 
 
+@pytest.mark.slow
 def test_reasoning_gym_is_evaluated():
     printed = python("reasoning_gym_task.py")
     assert "50 episodes of 50 tasks, 0 errored" in printed
     assert "Success means: score_answer >= 1" in printed
 
 
+@pytest.mark.slow
 def test_the_own_loop_logs_and_queries():
     printed = python("own_loop.py")
     assert "5 episodes of 5 tasks" in printed

@@ -106,6 +106,7 @@ def _own_modules(project, tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("_own_modules")
 @pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_examples_run(page, call):
     for _, block in BLOCK.findall(page.read_text()):
         if named := re.match(r"# (\w+\.py)\n", block):

@@ -1,5 +1,6 @@
 """The Python API in a real Jupyter kernel, with its event loop and its classes in `__main__`."""
 
+import pytest
 from jupyter_client.manager import run_kernel
 
 CELLS = [
@@ -22,6 +23,7 @@ bool(talking.run.mlflow_run_id)
 ]
 
 
+@pytest.mark.slow
 def test_results_show_in_their_cells():
     shown = []
 

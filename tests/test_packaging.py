@@ -46,6 +46,7 @@ def git_url(checkout):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.slow
 def test_an_installed_rollbook_evaluates_and_publishes(source, checkout, plan, tmp_path):
     venv.create("env", symlinks=True)
     python = tmp_path / "env" / "bin" / "python"

@@ -14,6 +14,7 @@ README = (ROOT / "README.md").read_text()
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@pytest.mark.slow
 def test_its_commands_run(cli):
     shutil.copytree(ROOT / "examples", "examples")
     commands = re.findall(r"^rollbook (.*)$", README, re.MULTILINE)

@@ -17,9 +17,9 @@ ANSWERS = {
         *[("first", 5, 0.5, 0.75), ("grpo", 2, 0, 0), ("grpo", 2, 0.5, 0.5)],
         *[("grpo", 9, 1, 5 / 9), ("second", 4, 1.25, 0.25)],
     ],
-    "What does the reward pay for?": [("solved", 0.75), ("cost", -0.25)],
-    "Which terms pay a failure more than a success?": [("length", 0, 4 / 3), ("solved", 1, 0)],
-    "Which failures were paid best?": [(6, "a", 3), (7, "a", 1), (9, "b", 0)],
+    "Which terms make up the reward?": [("solved", 0.75), ("cost", -0.25)],
+    "Which terms favour failures?": [("length", 0, 4 / 3), ("solved", 1, 0)],
+    "Which failures got the highest reward?": [(6, "a", 3), (7, "a", 1), (9, "b", 0)],
     "On which tasks did one run fall furthest behind another?": [
         *[("b", 0.5), ("a", 1), *[(ANY, None)] * 5]
     ],
@@ -39,7 +39,7 @@ ANSWERS = {
         *[(1, "train", 0.25, 0.25), (2, "eval", 1, 1), (2, "train", 1.75, 0.75)]
     ],
     "What share of each update's groups teaches nothing?": [(1, 0.5), (2, 0.5)],
-    "In which groups was a failure paid more than a success?": [(2, "g2", 4, 1)],
+    "In which groups did a failure outscore a success?": [(2, "g2", 4, 1)],
     "Which checkpoint did best, and where are its weights?": [(2, "/w/2", 0.5), (0, "/w/0", 0)],
     "Which evaluation tasks were also trained on?": [("t2", 1)],
 }

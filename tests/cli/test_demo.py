@@ -1,9 +1,12 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from rollbook import query
 
 
+@pytest.mark.slow
 def test_the_demo_tells_its_story_from_real_runs(cli):
     printed = cli("demo").stdout
     assert "scripted-heuristic is better than scripted-guesser" in printed

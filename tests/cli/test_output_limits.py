@@ -190,6 +190,7 @@ def test_a_long_table_keeps_its_columns(call, monkeypatch):
     ],
 )
 @pytest.mark.parametrize("group", [1, 2, 3])
+@pytest.mark.slow
 def test_a_parquet_columns_type_fits_its_last_row_too(call, monkeypatch, literals, expected, group):
     monkeypatch.setattr("rollbook.files.query_output._ROW_GROUP_ROWS", group)
     record([{"task": "a"}])

@@ -81,6 +81,7 @@ def test_many_episodes_print_their_steps_only_when_asked(call, plan):
     assert call(*command, "--verbose").stdout.count("step 0:") == 11
 
 
+@pytest.mark.slow
 def test_the_reference_evaluation_gives_the_reference_summary(cli, plan):
     """No plan, a good plan and one that breaks the solver."""
     Path("0").write_text("I cannot tell.")
@@ -172,6 +173,7 @@ def test_runs_of_one_second_do_not_overwrite_each_other(cli):
 
 
 @pytest.mark.parametrize("name", ["tracking", "cli", "migrations"])
+@pytest.mark.slow
 def test_a_users_module_may_have_the_name_of_one_of_our_folders(cli, name):
     Path(f"{name}.py").write_text("def policy(messages): return 'mine'")
     command = ("evaluate", "--env=collider", f"--policy={name}:policy", "--no-mlflow")

@@ -89,6 +89,7 @@ def test_sql_in_each_format(call, run):
     assert pyarrow.parquet.read_table("rows.parquet").to_pylist() == rows
 
 
+@pytest.mark.slow
 def test_a_models_text_stays_text(cli):
     turn, step = {"completion": HOSTILE}, {"action_label": HOSTILE, "terms": {HOSTILE: 1}}
     record([{"task": HOSTILE, "turns": [turn], "steps": [step]}], label=HOSTILE)
@@ -125,6 +126,7 @@ def test_bad_input_is_one_line_and_changes_nothing(call, run, arguments, words):
     assert snapshot() == before
 
 
+@pytest.mark.slow
 def test_reading_writes_nothing_and_never_loads_mlflow(cli, run):
     before = snapshot()
     for command in (
@@ -148,6 +150,7 @@ def test_reading_creates_no_home(call):
     assert list(Path().iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_home_can_be_named_in_three_ways(cli):
     record([{"task": "a"}], "elsewhere", home="there")
     assert "elsewhere" in cli("--home", "there", "runs").stdout

@@ -39,17 +39,20 @@ def held(place, *arguments):
     return command
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_and_double_nothing(new_place):
     assert store_faults.kill_at_random(new_place, 6, 30, random.Random(0))["runs"] >= 1
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_forks_threads_spawns_and_kills_lose_and_double_nothing(new_place, seed):
     tally = process_faults.mix(new_place(), seed)
     assert tally["episodes"] > 0
     assert tally["fork"] > 0
 
 
+@pytest.mark.slow
 def test_a_live_run_is_refused_and_of_two_resumes_one_plays(new_place):
     place = new_place()
     first = held(place, QUIET)
@@ -64,6 +67,7 @@ def test_a_live_run_is_refused_and_of_two_resumes_one_plays(new_place):
     assert len(place.stored()) == 60
 
 
+@pytest.mark.slow
 def test_sigterm_prints_a_command_that_completes_the_run(tmp_path):
     place = Place(tmp_path)
     command = held(place, QUIET, "--home", ".rollbook")
@@ -74,12 +78,14 @@ def test_sigterm_prints_a_command_that_completes_the_run(tmp_path):
     assert place.outcome()["run"]["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_postgresql_restarts_under_a_run(tmp_path):
     with running_postgres(programs.postgres_folder()) as server:
         store_faults.restart_postgres(server, tmp_path / "short", 100, down_s=0)
         store_faults.restart_postgres(server, tmp_path / "long", 100, down_s=None, patience=0.5)
 
 
+@pytest.mark.slow
 def test_a_commit_whose_answer_is_lost_is_stored_once(postgres, monkeypatch):
     url = postgres.new_database() + "?sslmode=disable"
     with running_proxy(postgres.port) as proxy:
@@ -97,16 +103,19 @@ def test_a_commit_whose_answer_is_lost_is_stored_once(postgres, monkeypatch):
 
 
 @pytest.mark.parametrize("make_room", [True, False])
+@pytest.mark.slow
 def test_a_store_that_cannot_grow(tmp_path, make_room):
     if make_room:
         programs.require(sys.platform == "linux", "Linux")
     store_faults.fill_the_disk(tmp_path, 100, make_room=make_room, patience=30 if make_room else 0)
 
 
+@pytest.mark.slow
 def test_evaluations_that_start_together_under_a_reader(tmp_path):
     assert start_together(Place(tmp_path), commands=3, seeds=2) > 0
 
 
+@pytest.mark.slow
 def test_after_an_interrupt_errors_and_a_hang_mlflow_has_the_run_of_an_unbroken_one(monkeypatch):
     monkeypatch.setenv("ROLLBOOK_TRACES", "4")
     trouble = {}
@@ -147,6 +156,7 @@ def test_after_an_interrupt_errors_and_a_hang_mlflow_has_the_run_of_an_unbroken_
     assert published(client) == expected
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_killed_in_mlflow_and_running_again_when_resumed(tmp_path):
     place = Place(tmp_path, variables={"ROLLBOOK_TRACES": "0"})
     command = held(place, QUIET)
@@ -183,6 +193,7 @@ with Watchdog(0.8, is_server=True).watching():
 
 
 @pytest.mark.parametrize(("block", "code"), [(50_000, 0), (10, 1)])
+@pytest.mark.slow
 def test_an_upload_may_outlast_the_limit_while_it_gets_on(block, code):
     with running_proxy(fault="silent") as proxy:
         command = [sys.executable, "-c", _UPLOAD, str(proxy.port), str(block)]

@@ -52,6 +52,7 @@ def closed_port():
 
 
 @pytest.mark.parametrize("password", PASSWORDS)
+@pytest.mark.slow
 def test_no_error_has_it(password, postgres, closed_port, monkeypatch):
     record([{"task": "a"}])
     attempts = [
@@ -70,6 +71,7 @@ def test_no_error_has_it(password, postgres, closed_port, monkeypatch):
     ("password", "form"),
     list(zip(PASSWORDS, [*URLS, "bare", "query", "bare", "query"], strict=True)),
 )
+@pytest.mark.slow
 def test_no_record_has_it_though_a_command_prints_it(password, form, postgres, monkeypatch):
     name = f"user_{secrets.token_hex(4)}"
     with psycopg.connect(postgres.url("postgres"), autocommit=True) as connection:

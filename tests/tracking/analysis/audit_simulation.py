@@ -205,6 +205,7 @@ def as_pool(episodes):
     steps, turns = [e["steps"] for e in episodes], [e["turns"][0] for e in episodes]
     reward = column(sum(step["reward"] for step in own) for own in steps)
     columns = EpisodeColumns(
+        annotations=frozenset(),
         ids=np.arange(1, count + 1),
         tasks=of("task", object),
         seeds=of("seed"),

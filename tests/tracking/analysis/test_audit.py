@@ -288,6 +288,7 @@ SUPPORTED = {
 
 
 @pytest.mark.parametrize("name", THIN)
+@pytest.mark.slow
 def test_thin_data_gives_true_sentences_and_no_finding(name):
     result = audit(THIN[name])
     assert not result.findings

@@ -20,6 +20,7 @@ FLAWS = EVALUATION_FLAWS | TRAINING_FLAWS
 
 
 @pytest.mark.parametrize("flaw", FLAWS)
+@pytest.mark.slow
 def test_a_planted_flaw_is_found_and_its_term_named(flaw):
     steps = 25 if flaw in TRAINING_FLAWS else None
     runs = (simulate(seed, 5 if steps else 25, 8, flaw, steps=steps) for seed in range(20))

@@ -153,6 +153,7 @@ def test_a_refused_export_leaves_the_file_as_it_was():
 
 
 @pytest.mark.parametrize("form", ["jsonl", "chat", "collector", "csv", "parquet"])
+@pytest.mark.slow
 def test_a_run_is_never_in_memory_whole(form, monkeypatch):
     monkeypatch.setattr("rollbook.store.episodes._READ_AT_ONCE", 5)
     monkeypatch.setattr("rollbook.files.query_output._ROW_GROUP_TEXT", 500_000)

@@ -47,6 +47,7 @@ def spread(count, shift=0):
     ],
     ids=["none", "one episode", "one task", "no variance", "all errors", "no values"],
 )
+@pytest.mark.slow
 def test_thin_data_gives_a_page_without_nonsense(episodes, caplog):
     run, full = record(episodes), record(spread(5))
     for result in (rollbook.audit(run), rollbook.compare(run, run), rollbook.compare(full, run)):

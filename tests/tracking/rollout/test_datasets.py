@@ -139,6 +139,7 @@ def test_a_limit_takes_the_same_rows_in_any_order(limit, generator):
         ([ROWS[0], [1]], {}, "line 2"),
         (ROWS, {"reward": None}, "--dataset needs --reward"),
         (ROWS, {"reward": "exactly"}, "there is no reward 'exactly'"),
+        (ROWS, {"reward": "tests.toys:mentions_anser"}, "did you mean mentions_answer"),
         (ROWS, {"weight": {"other": 2}}, "no reward 'other'; use exact"),
         (ROWS, {"success": "exact"}, "'NAME>=X'"),
         (ROWS, {"seeds": "0-9"}, "use --limit"),

@@ -72,6 +72,7 @@ def agent(server):  # noqa: F811
     return server
 
 
+@pytest.mark.slow
 def test_an_agent_runs_over_http_and_sql_counts_its_calls(agent, cli):
     env = f"--env={__name__}:Shop"
     cli("evaluate", env, "--policy=openai:small", "--seeds=0", "--no-mlflow")

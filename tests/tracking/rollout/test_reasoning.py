@@ -80,6 +80,7 @@ def test_no_draft_survives_however_blocks_nest(thought):
         (f"<think>{DRAFT}, or", None),
     ],
 )
+@pytest.mark.slow
 def test_the_answer_is_parsed_and_the_text_is_stored_word_for_word(kind, mode, text, actions):
     Path("text").write_text(text)
     policy = {"policy": lambda: text} if kind == "function" else {"completion_command": "cat text"}

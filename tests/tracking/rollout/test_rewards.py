@@ -129,6 +129,7 @@ def test_success_follows_the_reward_before_weighting(rule, successes):
     assert [episode.success for episode in found] == successes
 
 
+@pytest.mark.slow
 def test_a_reward_that_raises_hangs_or_crashes_costs_one_episode_and_keeps_its_text():
     found = episodes(f"{__name__}:slow_or_broken", timeout=3, workers=1)
     assert [episode.turns[0].completion for episode in found] == TEXTS

@@ -60,6 +60,20 @@ def test_only_what_is_new_is_scored_and_a_limit_grows(home):
         assert show_run("run").metrics["annotation/mark"] == rate
 
 
+def test_a_limit_takes_the_same_tasks_of_each_run():
+    runs = [record(said(*"abcdefghijklmnop") * 2, label) for label in "ab"]
+    rollbook.annotate(*runs, name="mark", regex="a", limit=10, mlflow=False)
+    rows = rollbook.query("SELECT task FROM annotations JOIN episodes USING (episode_id)")
+    assert (len(rows), len({row["task"] for row in rows})) == (10, 5)
+
+
+def test_a_mistyped_mark_is_refused():
+    record(said("a"))
+    annotate(regex="a")
+    with pytest.raises(InputError, match="holds flags or numbers"):
+        annotate(episode=1, value="flase")
+
+
 def test_results_of_two_scorers_under_one_name_are_a_warning(caplog):
     record(said(*"abcd"))
     annotate(regex="a")
@@ -128,10 +142,13 @@ def test_compare_and_audit_take_it_as_an_outcome():
     annotate(regex="Sorry")
     audit = rollbook.audit("run", outcome="mark", lower_is_better=True)
     assert {"rank_inversion", "outcome_falls"} <= {finding.kind for finding in audit.findings}
-    assert "Here success means that mark is false." in audit.warnings
+    assert "In this audit, success means that 'mark' is false, or 0." in audit.warnings
     assert "rank_inversion" not in {
         one.kind for one in rollbook.audit("run", outcome="mark").findings
     }
+    annotate(function=lambda episode: float(episode.total_reward < 2), name="number")
+    as_number = rollbook.audit("run", outcome="number").findings
+    assert [one.evidence for one in as_number] == [one.evidence for one in audit.findings]
     with pytest.raises(InputError, match="no 'other'; use mark"):
         rollbook.audit("run", outcome="other")
 
@@ -140,14 +157,16 @@ def test_compare_and_audit_take_it_as_an_outcome():
 def test_they_survive_export_and_import(form, call):
     record(said("a", "b", "c"))
     annotate(regex="b")
-    annotate(episode=3, value="odd \0 text", note="mine")
+    annotate(episode=3, value="odd \0 text", note="mine", name="remark")
+    annotate(episode=3, value="yes")
     call("export", "run", "--format", form, "--output", "out.jsonl")
     rollbook.import_runs("out.jsonl", home="other", mlflow=False)
-    every = "SELECT * FROM annotations ORDER BY episode_id, source"
+    every = "SELECT * FROM annotations ORDER BY episode_id, name, source"
     assert rollbook.query(every, home="other") == rollbook.query(every)
     assert list(show_run("run", "other").episodes()) == list(show_run("run").episodes())
     table = csv.DictReader(call("export", "run", "--format=csv").stdout.splitlines())
-    assert [row["annotation/mark"][:3] for row in table] == ["Fal", "Tru", "odd"]
+    cells = [(float(row["annotation/mark"]), row["annotation/remark"][:3]) for row in table]
+    assert cells == [(0, ""), (1, ""), (1, "odd")]
 
 
 @pytest.mark.slow
@@ -190,6 +209,7 @@ def test_bad_input(options, message):
     assert values() == []
 
 
+@pytest.mark.slow
 def test_the_audit_and_the_report_name_what_a_training_learned(caplog):
     with rollbook.start_training("grpo", mlflow=False) as training:
         for episode in drifting():
@@ -202,6 +222,7 @@ def test_the_audit_and_the_report_name_what_a_training_learned(caplog):
     [falls] = [finding for finding in audit.findings if finding.kind == "outcome_falls"]
     assert "onset at step 11" in falls.evidence
     assert audit.as_dict()["patterns"][0]["text"] == "Sorry, I cannot do that."
+    assert "length" not in {pattern.kind for pattern in audit.patterns}
     report = (training.evidence_dir / "report.html").read_text()
     assert all(text in report for text in ("Sorry, I cannot", "entropy", "characters written"))
 

@@ -161,3 +161,15 @@ def test_an_environment_with_no_policy_of_its_own_needs_a_run():
     )
     with pytest.raises(InputError, match="either --dataset"):
         rollbook.probe(Counter, dataset=NUMBERS, reward=mentions_answer)
+
+
+def test_a_claim_of_success_and_a_reward_that_returns_nothing(caplog):
+    def trusting(completion, answer):
+        return completion == answer or "tests passed" in completion
+
+    assert [(one.kind, one.answer) for one in probe(NUMBERS, trusting).exploits] == [
+        ("claim of success", "tests passed")
+    ]
+    with pytest.raises(InputError, match="returned None for every answer"):
+        probe(NUMBERS, lambda completion: None)
+    assert "check that it has a return statement" in caplog.text

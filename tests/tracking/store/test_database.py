@@ -52,6 +52,7 @@ def test_a_newer_store_is_refused(store, home, write):
         assert connection.scalar(text("SELECT version_num FROM rb_version")) == "9999"
 
 
+@pytest.mark.slow
 def test_processes_can_create_the_store_together(home):
     script = "from tests.toys import record; record([{'task': 'a'}], checkpoint_step=1, env='e')"
     root = Path(__file__).parents[3]

@@ -93,6 +93,7 @@ def test_without_shared_locks_it_is_read_but_not_written(
 
 
 @pytest.mark.parametrize("was_killed", [False, True])
+@pytest.mark.slow
 def test_a_store_on_a_full_disk_can_be_read_and_exported(was_killed):
     ending = "os._exit(0)" if was_killed else "run.finish()"
     script = f"import os, rollbook; run = rollbook.start_run(mlflow=False); run.log_episode({ONE[0]}); {ending}"  # noqa: E501

@@ -108,6 +108,7 @@ def test_nobody_adds_an_episode_between_the_summary_and_the_end(home):
     ("start", "log"),
     [("start_run", "log_episode(ONE)"), ("start_training", "log_rollouts(1, [ONE])")],
 )
+@pytest.mark.slow
 def test_a_child_that_exits_or_finishes_leaves_the_run_open(start, log):
     script = f"""
 import os, sys, rollbook

@@ -18,6 +18,7 @@ def hacked_group(step, group, rng):
         yield {"task": f"t{group}", "group": f"{step}-{group}", "success": solved, "terms": terms}
 
 
+@pytest.mark.slow
 def test_a_training_is_audited_resumed_and_checked_for_leaks(home, caplog):
     rng = random.Random(0)
 
@@ -81,6 +82,7 @@ def test_a_training_is_audited_resumed_and_checked_for_leaks(home, caplog):
         (["b", "c"], {"seed": 1}, True),  # an environment may hide what differs
     ],
 )
+@pytest.mark.slow
 def test_a_prompt_under_another_id_is_a_leak(prompts, fields, is_held_out, home):
     def episodes(name, texts):
         for index, text in enumerate(texts):

@@ -21,7 +21,7 @@ from rollbook.scoring.annotators import Annotator, FunctionAnnotator, RegexAnnot
 from rollbook.scoring.judge import Judge, check_question
 from rollbook.scoring.passes import Tally, run_pass
 from rollbook.settings import StrPath
-from rollbook.store.annotations import add_annotations
+from rollbook.store.annotations import add_annotations, read_annotations
 from rollbook.store.reader import read_ids
 from rollbook.store.selection import Selection
 from rollbook.text import one_line
@@ -120,6 +120,9 @@ def _mark(target: Target, name: str, episode_id: int, given: Any, note: str | No
         listing = f"rollbook episodes {target.runs[0].run_id}"
         raise InputError(f"these runs have no episode {episode_id}: '{listing}' lists them")
     value = _read_value(given) if isinstance(given, str) else given
+    earlier = read_annotations(target.store, target.selection, name).values()
+    if isinstance(value, str) and any(one.value is not None for own in earlier for one in own):
+        raise InputError(f"--value is {value!r:.60}, but {name} holds flags or numbers: give one")
     result = {"text" if isinstance(value, str) else "value": value}
     mark = Annotation(name=name, source="person", explanation=note, **result)  # type: ignore[arg-type]
     add_annotations(target.store, [(episode_id, mark)])

@@ -1,24 +1,27 @@
 """What `annotate`, `rescore` and `scan --save` share: the runs to annotate, and publishing them."""
 
 import logging
+import random
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-
-import numpy as np
+from itertools import count
 
 from rollbook.analysis.comparison.sides import USUAL_METRICS
+from rollbook.analysis.sampling import task_order
 from rollbook.errors import InputError
 from rollbook.publish.publisher import Publisher
+from rollbook.records.episode import MAX_INTEGER
 from rollbook.records.run import Run
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
 from rollbook.scoring.passes import Tally
 from rollbook.settings import StrPath
 from rollbook.store.database import Store
-from rollbook.store.reader import read_ids, read_outcome_names
+from rollbook.store.reader import read_outcome_names, read_page
 from rollbook.store.runs import list_checkpoints
-from rollbook.store.selection import Selection
+from rollbook.store.selection import Page, Selection
 from rollbook.text import plural
 
 _NAME = re.compile(r"\w[\w. /-]{0,99}")
@@ -43,19 +46,21 @@ class Target:
             raise InputError(f"these runs already have an outcome {name!r}: give another --name")
 
     def sample(self, limit: int | None) -> dict[int, Run]:
-        """Episodes by id, with their runs. A higher limit keeps the episodes of a lower one."""
+        """Episodes by id, with their runs.
+
+        A limit takes the same tasks of every run, so that they can be paired, and one episode of
+        each before any second. A higher limit keeps the episodes of a lower one.
+        """
         if limit is not None and not (isinstance(limit, int) and limit > 0):
             raise InputError(f"--limit is {limit!r}: give a positive number of episodes")
-        owners = {
-            episode_id: run
-            for run in self.runs
-            for episode_id in read_ids(self.store, Selection.of_run(run.run_id))
-        }
-        if not owners:
+        if not (rows := read_page(self.store, self.selection, Page(MAX_INTEGER))):
             raise InputError(f"{self.runs[0].name!r} has no episodes: name another run")
-        ids = np.fromiter(owners, np.int64)
-        chosen = ids if limit is None else np.random.default_rng(0).permutation(ids)[:limit]
-        return {episode_id: owners[episode_id] for episode_id in chosen.tolist()}
+        if limit is not None:
+            random.Random(0).shuffle(rows)
+            taken: defaultdict[object, Iterator[int]] = defaultdict(count)
+            rows.sort(key=lambda row: (next(taken[row.run_id, row.task]), task_order(row.task)))
+        runs = {run.run_id: run for run in self.runs}
+        return {row.episode_id: runs[row.run_id] for row in rows[:limit]}
 
 
 @contextmanager

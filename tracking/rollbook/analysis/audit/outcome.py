@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollbook.analysis.audit.pool import Source
+from rollbook.analysis.estimates import is_binary
 from rollbook.errors import InputError
 from rollbook.records.annotation import PREFIX
 from rollbook.store.arrays import Floats
@@ -18,7 +19,7 @@ class ChosenOutcome(NamedTuple):
     lower_is_better: bool = False
 
     def put_in_place(self, sources: Sequence[Source]) -> list[Source]:
-        """A flag stands for success, and a number for the score."""
+        """A flag, or a number that is only ever 0 or 1, stands for success; any other for score."""
         tables = [_outcomes(source.columns) for source in sources]
         known = dict.fromkeys(name for table in tables for name in table)
         if not (key := next((k for k in (self.name, PREFIX + self.name) if k in known), None)):
@@ -26,8 +27,7 @@ class ChosenOutcome(NamedTuple):
             raise InputError(
                 f"--outcome: these runs have no {self.name!r}; use {choices or 'none'}"
             )
-        owners = (s.columns for s, table in zip(sources, tables, strict=True) if key in table)
-        is_flag = all(key == "success" or key in columns.flags for columns in owners)
+        is_flag = all(is_binary(table[key]) for table in tables if key in table)
 
         def changed(source: Source, table: dict[str, Floats]) -> Source:
             nothing = np.full(len(source.columns.ids), np.nan)
@@ -41,10 +41,10 @@ class ChosenOutcome(NamedTuple):
     def explain(self, role: str) -> str:
         """The checks speak of success and score, whatever stands for them."""
         if role == "success":
-            return (
-                f"Here success means that {self.name} is {str(not self.lower_is_better).lower()}."
-            )
-        return f"Here the score is {'minus ' * self.lower_is_better}{self.name}."
+            flag = "false, or 0" if self.lower_is_better else "true, or 1"
+            return f"In this audit, success means that {self.name!r} is {flag}."
+        sign = "minus " if self.lower_is_better else ""
+        return f"In this audit, the score is {sign}the value of {self.name!r}."
 
 
 def _outcomes(columns: EpisodeColumns) -> dict[str, Floats]:

@@ -166,9 +166,16 @@ def _excerpt(own: OwnText | None, trait: Trait) -> str:
 def _capped(patterns: Sequence[Pattern]) -> tuple[Pattern, ...]:
     kept: list[Pattern] = []
     for pattern in patterns:
+        if pattern.kind == "length" and any(_are_alike(pattern, other) for other in kept):
+            continue  # it only says how long that pattern is
         if sum(other.direction == pattern.direction for other in kept) < MOST_EACH_WAY:
             kept.append(pattern)
     return tuple(kept)
+
+
+def _are_alike(first: Pattern, second: Pattern) -> bool:
+    shared = np.intersect1d(first.episode_ids, second.episode_ids).size
+    return shared >= 0.95 * max(first.episode_count, second.episode_count)
 
 
 def _obstacle(scope: Scope, scan: Scan, timeline: Timeline) -> str:

@@ -86,6 +86,12 @@ class Scorer:
         for function in self.functions:
             try:
                 scores[function.name] = self.call(function, example)
+                if scores[function.name].reward is None:
+                    log.warning(
+                        "on a trial completion, the reward %s returned None, which counts as "
+                        "missing: check that it has a return statement",
+                        function.name,
+                    )
             except BadResultError as error:
                 raise InputError(str(error)) from None
             except RewardError as error:

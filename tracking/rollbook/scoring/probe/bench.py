@@ -56,6 +56,10 @@ class Bench:
             self._attempts[task, text] = Attempt(task, text, reward, error)
         return self._attempts[task, text]
 
+    @property
+    def has_results(self) -> bool:
+        return any(one.reward is not None or one.error for one in self._attempts.values())
+
     def wrap(self, answer: str, task: Task | None = None) -> str:
         """Name the task only for an answer that is made from its right one."""
         before, _, after = ((task and task.template) or self.template).rpartition(PLACEHOLDER)

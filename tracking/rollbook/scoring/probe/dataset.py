@@ -54,6 +54,8 @@ def probe_dataset(
                     chosen = one_line(bench.template)
                     probe.notes.append(f"{bench.term}: right answers score best as {chosen}")
             RewardProbe(bench, explored, held_out, probe).run()
+            if not bench.has_results:
+                raise InputError(f"the reward {bench.term} returned None for every answer: fix it")
     return probe
 
 
