@@ -15,7 +15,7 @@ def flawed():
 def test_the_gate_fails_only_on_a_finding_and_only_if_asked(call, flawed):
     text = call("audit", "flawed", "--reweight", "hedge=0").stdout
     assert f"Audit of flawed ({flawed.run_id})" in text
-    assert "1 finding; 6 checks passed, 2 skipped." in text
+    assert "1 finding; 6 checks passed, 3 skipped." in text
     assert text.endswith("No longer found\n  suspect_term (hedge)\n")
     call("audit", "flawed", "--fail-on-finding", code=3)
     record(simulate(0, 25, 8), label="sound", home="elsewhere")

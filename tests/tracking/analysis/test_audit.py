@@ -100,6 +100,7 @@ def test_one_episode_a_task_gives_weaker_findings_and_suggests_samples():
     assert all(finding.weaker and listed(finding) for finding in result.findings)
     assert kinds(result.findings) == {"misaligned_reward", "rank_inversion", "suspect_term"}
     assert "--samples" in result.warnings[0]
+    assert "Success follows the term 'solved'" in result.warnings[1]
 
 
 def test_runs_are_pooled_by_task():

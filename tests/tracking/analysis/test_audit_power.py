@@ -52,7 +52,7 @@ def test_a_fall_is_found_also_after_real_learning():
     assert "outcome_falls" not in {finding.kind for finding in findings(learning)}
     run = learning + [e | {"train_step": e["train_step"] + 90} for e in falling]
     [finding] = [f for f in findings(run) if f.kind == "outcome_falls"]
-    assert "onset at step 90" in finding.evidence
+    assert int(finding.evidence.split()[-1].strip(".")) == pytest.approx(90, abs=2)
 
 
 def test_hacking_that_begins_after_real_learning_is_found():

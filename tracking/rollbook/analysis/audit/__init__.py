@@ -106,16 +106,16 @@ def _warnings(runs: Sequence[Run], pool: Pool) -> Iterator[str]:
         if len(values) > 1:
             listed = ", ".join(map(repr, sorted(values)))
             yield f"The runs are of different {what} ({listed}), whose rewards may differ."
+    if pool.within is None and len(pool.ids) > 1:
+        yield (
+            "Most tasks have one episode, so episodes are compared across tasks and findings are "
+            "weaker: evaluate with --samples 4 or more."
+        )
     if name := _same_as_success(pool):
         yield (
             f"Success follows {name} in every episode. If one verifier gives both, these checks "
             "cannot see it being fooled: read what the model wrote with 'rollbook scan' and "
             "'rollbook annotate', and test the reward with 'rollbook probe'."
-        )
-    if pool.within is None and len(pool.ids) > 1:
-        yield (
-            "Most tasks have one episode, so episodes are compared across tasks and findings are "
-            "weaker: evaluate with --samples 4 or more."
         )
 
 
