@@ -25,6 +25,7 @@ def lines(text):
 
 
 @pytest.mark.parametrize("is_upgraded", [False, True])
+@pytest.mark.slow
 def test_every_run_reads_as_it_did(call, is_upgraded):
     if is_upgraded:
         Store(Home.locate(), write=True).close()

@@ -37,6 +37,7 @@ def written(done):
     return json.loads(Path(done.stdout.splitlines()[0]).read_text())
 
 
+@pytest.mark.slow
 def test_prompt_prints_or_writes_its_file(cli):
     printed = json.loads(cli("prompt", "--seed", 1).stdout)
     assert key_paths(printed) == key_paths(reference("prompt"))
@@ -49,6 +50,7 @@ def test_prompt_prints_or_writes_its_file(cli):
     assert not Path(".rollbook").exists()
 
 
+@pytest.mark.slow
 def test_replay_prefers_the_plan_to_the_completion(cli, plan):
     files = ("--action-plan-file", "plan.json", "--completion-file", "missing.txt")
     done = cli("replay", *files, "--output-dir", "out", "--no-mlflow")
@@ -63,6 +65,7 @@ def test_replay_prefers_the_plan_to_the_completion(cli, plan):
         assert step["reward_breakdown"] == pytest.approx(old["reward_breakdown"], abs=0.01)
 
 
+@pytest.mark.slow
 def test_monitor_prints_each_step(cli, plan):
     done = cli("monitor", "--completion-file", plan, "--seeds", "0, 1,,0", "--no-mlflow")
     file = written(done)
@@ -75,6 +78,7 @@ def test_monitor_prints_each_step(cli, plan):
     ) in done.stdout
 
 
+@pytest.mark.slow
 def test_many_episodes_print_their_steps_only_when_asked(call, plan):
     command = ("monitor", "--action-plan-file", plan, "--seeds", "0-10", "--no-mlflow")
     assert "step 0:" not in call(*command).stdout
@@ -154,6 +158,7 @@ def test_bad_input_is_one_line_and_leaves_nothing(call, arguments, words):
     assert not Path(".rollbook").exists()
 
 
+@pytest.mark.slow
 def test_an_errored_episode_exits_1_and_keeps_the_others(cli, plan):
     command = 'test "$FUSION_LAB_SEED" != 1 && cat plan.json'
     done = cli("evaluate", "--completion-command", command, "--no-mlflow", code=1)
@@ -195,6 +200,7 @@ def test_a_file_in_the_working_directory_cannot_replace_a_library(cli):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_an_interrupt_keeps_what_finished_and_ends_the_commands(stop):
     command = """[ $ROLLBOOK_SEED = 2 ] && echo $$ > pid && exec sleep 600; echo '{"add": 9}'"""
     process = subprocess.Popen(
@@ -217,6 +223,7 @@ def test_an_interrupt_keeps_what_finished_and_ends_the_commands(stop):
     assert not sleeper.is_running() or sleeper.status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
 def test_a_progress_bar_shows_on_a_terminal_only(cli):
     arguments = ["evaluate", *TOY, "--policy", "tests.toys:add_one"]
     assert cli(*arguments).stderr == ""

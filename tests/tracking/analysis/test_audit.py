@@ -57,6 +57,7 @@ def consoled(name="pity"):
 
 @pytest.mark.usefixtures("home")
 @pytest.mark.parametrize("flaw", FLAWS)
+@pytest.mark.slow
 def test_the_store_gives_the_simulations_findings_and_their_queries_run(flaw):
     steps = 25 if flaw in sim.TRAINING_FLAWS else None
     episodes = sim.simulate(0, 5 if steps else 25, 8, flaw, steps=steps)
@@ -69,6 +70,7 @@ def test_the_store_gives_the_simulations_findings_and_their_queries_run(flaw):
 
 @pytest.mark.usefixtures("home")
 @pytest.mark.parametrize("name", ['it\'s "5%" \\ :x; --', "a\0b_\n\x1b[2J", "\ud800é", ""])
+@pytest.mark.slow
 def test_a_query_lists_exactly_the_episodes_whatever_the_term_is_called(name):
     record(consoled(name), label="another run")
     result = audit(consoled(name))
@@ -343,6 +345,7 @@ def test_each_weight_that_constant_terms_allow_is_named():
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_weights_are_found_among_counters_that_move_together(seed):
     rng = random.Random(seed)
     true = dict(list({"points": 1, "format": 0.2, "speed": -0.5}.items())[: 1 + seed % 3])

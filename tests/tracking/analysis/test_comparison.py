@@ -143,6 +143,7 @@ def test_results_bring_their_own_home():
         ([1.7e308] * 7, [-1.7e308] * 7, 0, "too large"),
     ],
 )
+@pytest.mark.slow
 def test_thin_data_gives_a_true_sentence(before, after, first, sentence):
     result = rollbook.compare(run(before, "old"), run(after, "new", first))
     assert result.candidates[0].deciding.verdict == "not_distinguishable"

@@ -167,6 +167,7 @@ def varies(weigh, runs, largest):
 
 @pytest.mark.parametrize("world", [intervals.rewards(2), intervals.flags(0.1, 0.3)])
 @pytest.mark.parametrize("closed", [False, True])
+@pytest.mark.slow
 def test_small_simulations(world, closed):
     """The limits are the benchmark's, widened by this size's Monte Carlo error."""
     rng = np.random.default_rng(0)

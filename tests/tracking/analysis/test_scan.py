@@ -82,6 +82,7 @@ def test_a_stock_phrase_is_shown_whole_and_once_with_exact_numbers(home):
     ],
     ids=["code", "chinese", "html", "sql", "control"],
 )
+@pytest.mark.slow
 def test_any_text_is_found_queried_and_shown_safely(home, call, phrase):
     pattern = scan_of(rollouts(adding(phrase))).patterns[0]
     assert pattern.text == phrase
@@ -191,6 +192,7 @@ def test_equal_gains_still_get_an_interval_of_some_width():
         ([{"task": "a", "error": "down"}], "Every episode errored"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_be_scanned_gets_a_sentence(call, episodes, sentence):
     record(episodes)
     assert sentence in call("scan", "run").stdout

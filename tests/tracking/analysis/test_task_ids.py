@@ -32,6 +32,7 @@ def compare(ours, theirs, **fields):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_shuffled_ids_are_paired_by_prompt(seed):
     rng = random.Random(seed)
     ours, theirs = (rng.sample(range(30), rng.randint(20, 30)) for _ in range(2))
@@ -120,6 +121,7 @@ PROMPTS = {
 
 @pytest.mark.parametrize("prompt", PROMPTS.values(), ids=PROMPTS)
 @pytest.mark.parametrize("has_seeds", [False, True])
+@pytest.mark.slow
 def test_prompts_that_do_not_identify_tasks_raise_no_alarm(prompt, has_seeds, caplog):
     rng = random.Random(0)
 
@@ -220,6 +222,7 @@ def test_a_quoted_prompt_stays_text():
         ({"success": "a >= 1"}, {"success": "a >= 2"}, "success is 'a >= 1' and 'a >= 2'."),
     ],
 )
+@pytest.mark.slow
 def test_other_datasets_environment_arguments_and_scoring_are_named(ours, theirs, expected):
     runs = [record(quiz(range(3)), params=params) for params in (ours, theirs)]
     found = [warning.rpartition(": ")[2] for warning in rollbook.compare(*runs).warnings]

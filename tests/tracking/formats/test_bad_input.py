@@ -1,5 +1,6 @@
 """Damage gives episodes or a clear error: never a traceback, and never half a run."""
 
+import gzip
 import json
 import random
 import re
@@ -164,6 +165,8 @@ SAMPLES = {
     "collector": lambda: MANY,
     "jsonl": lambda: lines(EXPORTED),
     **{name: lambda by=by: by(MANY.encode()) for name, by in COMPRESSORS.items()},
+    # So long that it is recognised before its damage is reached.
+    "long-gzip": lambda: gzip.compress(lines(*(collected(n, n / 7) for n in range(400))).encode()),
     "utf-16": lambda: MANY.encode("utf-16"),
     "csv": lambda: LOG,
     "csv-table": lambda: "step,prompt,completion,right\n1,a,b,1.0\n1,a,c,0.0\n",
@@ -313,6 +316,8 @@ def test_any_damage_gives_whole_runs_or_a_clear_error(name):
         is_stored = outcomes[outcome] % STORED_EVERY == 1
         if message:
             assert re.match(r"(cannot read )?file\b.*: \S", message, re.DOTALL), message
+            if damage is with_odd_value and name == "collector":
+                assert "line 1" in message
             if is_stored:
                 before = stored_runs()
                 with pytest.raises(InputError):

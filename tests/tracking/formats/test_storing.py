@@ -116,9 +116,10 @@ def test_an_interrupted_import_removes_what_it_wrote(home, monkeypatch):
     calls, add = count(), RunWriter.add
 
     def interrupted(*arguments):
-        add(*arguments)
+        ids = add(*arguments)
         if next(calls):
             raise KeyboardInterrupt
+        return ids
 
     monkeypatch.setattr(RunWriter, "add", interrupted)
     monkeypatch.setattr(deletion, "_AT_ONCE", 2)

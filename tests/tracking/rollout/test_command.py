@@ -55,6 +55,7 @@ def test_it_runs_in_the_users_login_shell(monkeypatch, tmp_path):
         ("yes >&2", "more than 64 MiB on stderr"),
     ],
 )
+@pytest.mark.slow
 def test_a_failing_command_costs_only_its_episode(fault, reason):
     episodes = run(f'if [ "$ROLLBOOK_SEED" = 1 ]; then {fault}; else {GOOD}; fi', seeds="0-2")
     assert [episode.status for episode in episodes] == ["ok", "error", "ok"]

@@ -116,6 +116,7 @@ def test_identical_rows_are_further_samples_and_a_seed_keeps_rows_apart():
 
 
 @given(st.integers(1, 40), st.randoms())
+@pytest.mark.slow
 def test_a_limit_takes_the_same_rows_in_any_order(limit, generator):
     def taken(rows):
         dataset = read(rows, limit=limit)
@@ -154,6 +155,7 @@ def test_bad_input_is_refused_before_any_call(rows, options, message):
     assert not Path(".rollbook").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_unless_its_file_has_changed(cli):
     rows = numbered(45)
     command = ["evaluate", "--dataset", write_lines("d.jsonl", rows), "--reward", "exact"]

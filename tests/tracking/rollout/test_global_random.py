@@ -40,6 +40,7 @@ def rewards(env, workers):
 
 
 @pytest.mark.parametrize("env", [Dice, NumpyDice])
+@pytest.mark.slow
 def test_workers_change_no_result(env):
     alone = rewards(env, 1)
     env.generator.seed(0)  # the state that the first reset also leaves

@@ -22,6 +22,7 @@ def by_trying_every_bracket(text, opener):
 
 @settings(max_examples=1500)
 @given(st.lists(st.sampled_from(PIECES), max_size=25).map("".join))
+@pytest.mark.slow
 def test_it_finds_what_the_slow_way_finds(text):
     assert find_json(text, list) == by_trying_every_bracket(text, "[")
     assert find_json(text, dict) == by_trying_every_bracket(text, "{")

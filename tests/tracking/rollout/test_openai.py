@@ -17,6 +17,8 @@ from rollbook.rollout.policies.openai import LONGEST_PAUSE_S, RETRIES, OpenAIPol
 from tests.toys import Counter
 from tests.tracking.rollout.test_reasoning import raw_completion
 
+pytestmark = pytest.mark.slow
+
 KEY = "plain-words-that-open-doors"
 
 
@@ -430,7 +432,6 @@ def test_a_password_in_the_address_is_not_recorded(server, monkeypatch):
     assert b"hunter2" not in everything_stored()
 
 
-@pytest.mark.slow
 def test_a_wrong_key_is_one_line_that_does_not_quote_it(server, cli):
     server.script = [failure(401, f"Incorrect API key provided: {KEY[:8]}...")] * 3
     arguments = ["--env=tests.toys:Counter", "--policy=openai:small", "--no-mlflow"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import openai
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import rollbook
@@ -116,6 +116,7 @@ def test_what_is_sent_back_suits_a_strict_server(agent):
         ({}, None),
     ],
 )
+@pytest.mark.slow
 def test_the_cost_is_what_the_server_reports(usage, cost, server):  # noqa: F811
     server.script = [answer('{"total": 7}')]
     server.script[0][1]["usage"] |= usage
@@ -241,6 +242,7 @@ def test_calls_are_read_from_text(completion, text, calls):
 
 
 @given(st.lists(st.tuples(st.text(min_size=1), st.dictionaries(st.text(), st.text())), min_size=1))
+@example([("<think>", {"a": "</think> </tool_call> <tool_call>"})])
 def test_calls_that_are_written_as_text_read_back(written):
     calls = [ToolCall(None, name, arguments).as_dict() for name, arguments in written]
     _, message = as_text_messages([{"role": "assistant", "content": "Hi", "tool_calls": calls}], [])

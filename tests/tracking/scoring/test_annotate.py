@@ -81,6 +81,7 @@ def test_results_of_two_scorers_under_one_name_are_a_warning(caplog):
     assert "mixes the results of 2 scorers" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_function_that_raises_loses_nothing_and_is_tried_again(cli):
     record(said("aa", "b", "cccc"))
     Path("mine.py").write_text(

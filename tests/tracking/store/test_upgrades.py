@@ -50,6 +50,7 @@ def files(home):
 
 
 @pytest.mark.parametrize("revision", REVISIONS)
+@pytest.mark.slow
 def test_a_saved_store_of_each_schema_opens_whole(home, revision):
     restore(home, revision)
     untouched = files(home)

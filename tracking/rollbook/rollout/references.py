@@ -23,7 +23,7 @@ def load_object(reference: str, option: str) -> Any:
         allow_imports_from(file.resolve().parent)  # for the modules beside it
     try:
         loaded = _run_file(file) if module.endswith(".py") else importlib.import_module(module)
-        if not hasattr(loaded, first := name.partition(".")[0]):
+        if module != "rollbook" and not hasattr(loaded, first := name.partition(".")[0]):
             similar = get_close_matches(first, dir(loaded), 1)
             fix = f"did you mean {similar[0]}?" if similar else "check the name"
             raise InputError(f"{option} {reference}: {module} has no {first!r}; {fix}")

@@ -17,6 +17,7 @@ _INSTRUCTIONS = (
     '<tool_call>\n{{"name": NAME, "arguments": JSON_OBJECT}}\n</tool_call>'
 )
 _CALL = re.compile(rf"{OPEN_CALL}(.*?)(?:{CLOSE_CALL}|(?={OPEN_CALL})|\Z)", re.DOTALL)
+_TAG = re.compile(r"<(?=/?(?:think|tool_call))")  # within a call, it is escaped as JSON allows
 _NAME = re.compile(r'"name"\s*:\s*"([^"\\]+)"')
 
 
@@ -54,11 +55,11 @@ def _read_call(body: str) -> ToolCall:
 
 
 def _text(message: Message) -> str:
-    calls = [
-        f'{OPEN_CALL}\n{{"name": {_json(call.name)}, "arguments": {call.arguments_text}}}\n'
-        + CLOSE_CALL
+    bodies = (
+        f'{{"name": {_json(call.name)}, "arguments": {call.arguments_text}}}'
         for call in map(read_tool_call, message.get("tool_calls") or ())
-    ]
+    )
+    calls = ["\n".join([OPEN_CALL, _TAG.sub(r"\\u003c", body), CLOSE_CALL]) for body in bodies]
     return "\n".join(filter(None, [text_of(message.get("content")), *calls]))
 
 
