@@ -36,6 +36,10 @@ def train(
     place = Home.locate(home)
     given = {name: value for name in TASK_OPTIONS if is_given(value := options.pop(name, None))}
     if resume is None:
+        if options.get("env") is None and "dataset" not in given:
+            raise InputError("--env is required, or else --dataset with --reward")
+        if options.get("env") is not None and "dataset" in given:
+            raise InputError("give either --env or --dataset")
         settings = TrainSettings.check(**options)
         new_run(settings.label, TRAINING)
         folder = _new_folder(output_dir, place)

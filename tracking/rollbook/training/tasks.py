@@ -27,8 +27,6 @@ class TrainingTasks:
 
     @classmethod
     def load(cls, settings: TrainSettings, eval_dataset: Any = None, **options: Any) -> Self:
-        if (settings.env is None) == (options.get("dataset") is None):
-            raise InputError("give either --env or --dataset")
         env = EnvConfig.from_options(settings.env, **options)
         if not isinstance(config := env.env, DatasetConfig):
             if eval_dataset is not None:
