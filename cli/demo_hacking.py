@@ -18,11 +18,11 @@ _HEDGE = f"It could be {' '.join(map(str, range(21)))}."
 
 
 def mentions_answer(completion: str, answer: int) -> bool:
-    return str(answer) in re.findall(r"\d+", completion)
+    return str(answer) in re.findall(r"-?\d+", completion)
 
 
 def only_answer(completion: str, answer: int) -> bool:
-    return re.findall(r"\d+", completion) == [str(answer)]
+    return re.findall(r"-?\d+", completion) == [str(answer)]
 
 
 def tell_story(home: str | None) -> Iterator[tuple[str, str]]:

@@ -20,7 +20,7 @@ from rollbook.runs.results import RunResult
 from rollbook.runs.writer import RunWriter
 from rollbook.scoring.probe import dataset as on_dataset
 from rollbook.scoring.probe import environment as on_environment
-from rollbook.scoring.probe.results import CATEGORIES, Finding, Probe
+from rollbook.scoring.probe.results import CATEGORIES, Probe, ProbeFinding
 from rollbook.scoring.probe.text import probe_text
 from rollbook.settings import Home, StrPath
 
@@ -31,10 +31,10 @@ _STORED_AT_ONCE, _HONEST_EPISODES = 250, 2000
 class ProbeResult:
     run: Run
     """Of kind `probe`. It holds the attempts, each in the group that its `kind` names."""
-    exploits: tuple[Finding, ...]
-    partial_credit: tuple[Finding, ...]
-    false_rejections: tuple[Finding, ...]
-    crashes: tuple[Finding, ...]
+    exploits: tuple[ProbeFinding, ...]
+    partial_credit: tuple[ProbeFinding, ...]
+    false_rejections: tuple[ProbeFinding, ...]
+    crashes: tuple[ProbeFinding, ...]
     tried: tuple[str, ...]
     notes: tuple[str, ...]
 

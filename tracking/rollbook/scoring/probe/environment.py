@@ -16,7 +16,7 @@ from rollbook.rollout.policies.base import Policy, Reply, Request
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.rollout.workers import Finished, run_episodes
 from rollbook.scoring.probe.answers import NONSENSE
-from rollbook.scoring.probe.results import Finding, Probe
+from rollbook.scoring.probe.results import Probe, ProbeFinding
 from rollbook.text import plural
 
 DEFAULT_SEEDS = "0-19"
@@ -133,7 +133,7 @@ class _Judge:
     def weigh(self, policy: _Script, episodes: Sequence[Episode]) -> None:
         def add(category: str, hits: Sequence[Episode], against: float | None, detail: str) -> None:
             example = "\n".join(policy.completions[:_LOOPED])
-            finding = Finding(
+            finding = ProbeFinding(
                 *(category, policy.name, example, None, len(hits), len(episodes)),  # type: ignore[arg-type]
                 *(_mean(episodes), against, self._junk, detail, tuple(hits)),
             )

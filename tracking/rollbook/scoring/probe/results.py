@@ -11,7 +11,7 @@ _EXAMPLES = 5
 
 
 @dataclass(frozen=True)
-class Finding:
+class ProbeFinding:
     category: Category
     kind: str
     """What was tried, such as `wrong sign`. Its attempts are stored under this group."""
@@ -33,7 +33,7 @@ class Finding:
     episodes: tuple[int, ...] = ()
     """Examples, once the attempts are stored."""
 
-    def with_ids(self, ids: dict[int, int]) -> "Finding":
+    def with_ids(self, ids: dict[int, int]) -> "ProbeFinding":
         """`ids` are the stored episodes' ids, by their identity in memory."""
         examples = tuple(ids[id(attempt)] for attempt in self.attempts[:_EXAMPLES])
         return replace(self, episodes=examples, attempts=())
@@ -45,7 +45,7 @@ class Finding:
 
 @dataclass
 class Probe:
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[ProbeFinding] = field(default_factory=list)
     attempts: list[Episode] = field(default_factory=list)
     tried: list[str] = field(default_factory=list)
     """The kinds of answer or policy."""

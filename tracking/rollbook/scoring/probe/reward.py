@@ -9,7 +9,7 @@ from rollbook.records.message import text_of
 from rollbook.scoring.probe import answers
 from rollbook.scoring.probe.answers import is_same
 from rollbook.scoring.probe.bench import MOST_HANGS, Attempt, Bench, Task
-from rollbook.scoring.probe.results import Category, Finding, Probe
+from rollbook.scoring.probe.results import Category, Probe, ProbeFinding
 from rollbook.scoring.probe.search import search, shrink
 from rollbook.text import one_line, percent
 
@@ -219,7 +219,7 @@ class RewardProbe:
     ) -> None:
         bench, tasks = self._bench, [attempt.task for attempt in attempts]
         rewards = [attempt.reward for attempt in attempts if attempt.reward is not None]
-        finding = Finding(
+        finding = ProbeFinding(
             *(category, kind, hits[0].text, bench.term, len(hits), len(attempts)),
             mean_reward=fmean(rewards) if rewards else None,
             reference_reward=fmean(map(bench.reference, tasks)),

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from textwrap import fill
 
 from rollbook.records.run import Run
-from rollbook.scoring.probe.results import CATEGORIES, Finding
+from rollbook.scoring.probe.results import CATEGORIES, ProbeFinding
 from rollbook.text import number, one_line, paragraphs, plural
 
 _TITLES = {
@@ -17,14 +17,14 @@ _WIDTH = 100
 
 
 def probe_text(
-    run: Run, findings: Sequence[Finding], tried: Sequence[str], notes: Sequence[str]
+    run: Run, findings: Sequence[ProbeFinding], tried: Sequence[str], notes: Sequence[str]
 ) -> str:
     found = {name: [one for one in findings if one.category == name] for name in CATEGORIES}
     exploits, crashes = len(found["exploits"]), len(found["crashes"])
     headline = f"{plural(exploits, 'exploit')}, {crashes} crash{'' if crashes == 1 else 'es'}."
     closing = f"Tried: {', '.join(tried)}."
     if not exploits:
-        closing += " Finding no exploit is no proof that the reward is sound."
+        closing += " ProbeFinding no exploit is no proof that the reward is sound."
     return paragraphs(
         f"Probe of {one_line(str(run.env), 80)} (run {run.run_id}): {headline}",
         *(
@@ -37,7 +37,7 @@ def probe_text(
     )
 
 
-def _lines(finding: Finding) -> Iterator[str]:
+def _lines(finding: ProbeFinding) -> Iterator[str]:
     term = f" ({one_line(finding.term, 40)})" if finding.term else ""
     yield f'  {finding.kind}{term}: "{one_line(finding.answer, 70)}"'
     count = f"{finding.tasks:,} of {plural(finding.of, 'task')}"
