@@ -41,3 +41,10 @@ def writing_to(path: Path, option: str) -> Iterator[None]:
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, whose later lines repeat the query or the stack."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def refuse_options(purpose: str, **options: object) -> None:
+    """For options that have no use here. One that is None was not given."""
+    for name, value in options.items():
+        if value is not None:
+            raise InputError(f"--{name.replace('_', '-')} is for {purpose}: leave it out")

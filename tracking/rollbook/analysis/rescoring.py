@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rollbook.analysis import estimates
-from rollbook.analysis.audit.pairs import DECIMALS, count_below, per_cell
+from rollbook.analysis.audit.pairs import per_cell, ranks
 from rollbook.analysis.estimates import Estimate
 from rollbook.records.annotation import PREFIX
 from rollbook.records.run import Run
 from rollbook.store import reader
-from rollbook.store.arrays import Floats, Integers, numbered
+from rollbook.store.arrays import numbered
 from rollbook.store.database import Store
 from rollbook.store.selection import Selection
 
@@ -58,7 +58,7 @@ def _of_run(store: Store, run: Run, name: str) -> Rescored | None:
     groups = reader.read_training_columns(store, selection, columns.ids).group
     keys = zip(columns.train_step.tolist(), groups, tasks.tolist(), strict=True)
     cells = numbered(np.array(list(map(repr, keys)), dtype=np.object_)[has_both])[1]
-    moved = _ranks(before[has_both], cells) != _ranks(after[has_both], cells)
+    moved = ranks(before[has_both], cells) != ranks(after[has_both], cells)
     return Rescored(
         run=run,
         episode_count=int(counted.sum()),
@@ -74,7 +74,3 @@ def _of_run(store: Store, run: Run, name: str) -> Rescored | None:
         group_count=int(np.sum(per_cell(cells) > 1)),
         groups_changed=int(np.count_nonzero(per_cell(cells, moved))),
     )
-
-
-def _ranks(rewards: Floats, cells: Integers) -> Floats:
-    return count_below(np.round(rewards, DECIMALS), cells)[0]

@@ -10,7 +10,7 @@ from typing import Any
 
 from rollbook.analysis.annotations import AnnotationSummary, summarize_annotation
 from rollbook.api.annotating import Target, annotating, tally_text
-from rollbook.errors import InputError
+from rollbook.errors import InputError, refuse_options
 from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode
 from rollbook.reports.annotation_text import annotation_text
@@ -74,8 +74,10 @@ def annotate(
     if sum(source is not None for source in (regex, function, judge, episode)) != 1:
         raise InputError("give one of --regex, --function, --judge and --episode")
     of_judge = {"workers": workers, "timeout": timeout, "max_tokens": max_tokens}
-    _refuse_unused("--judge", judge, question=question, **of_judge)
-    _refuse_unused("--episode", episode, value=value, note=note)
+    if judge is None:
+        refuse_options("--judge", question=question, **of_judge)
+    if episode is None:
+        refuse_options("--episode", value=value, note=note)
     with annotating(runs, home, mlflow) as target:
         target.check_name(name)
         if episode is not None:
@@ -105,12 +107,6 @@ def _annotator(
         return Judge(load_policy(judge, None, settings), question, settings.workers)
     except InputError as error:
         raise InputError(str(error).replace("--policy", "--judge")) from None
-
-
-def _refuse_unused(option: str, source: Any, **others: Any) -> None:
-    for name, value in others.items():
-        if source is None and value is not None:
-            raise InputError(f"--{name.replace('_', '-')} is for {option}: leave it out")
 
 
 def _mark(target: Target, name: str, episode_id: int, given: Any, note: str | None) -> Tally:

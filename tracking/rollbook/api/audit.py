@@ -1,7 +1,7 @@
 """`audit`: whether a reward can be trusted. It only reads the store."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rollbook.analysis.audit import Audit, audit_runs
@@ -26,8 +26,7 @@ class AuditResult(Audit, Reportable):
 
     def as_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        stored = Audit(**{field.name: getattr(self, field.name) for field in fields(Audit)})
-        return stored.as_dict() | {"patterns": [pattern.as_dict() for pattern in self.patterns]}
+        return super().as_dict() | {"patterns": [pattern.as_dict() for pattern in self.patterns]}
 
     def _report(self, store: Store) -> Report:
         from rollbook.reports.html.run_report import run_report

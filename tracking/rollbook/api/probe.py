@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from rollbook.api.episodes import episodes
-from rollbook.errors import InputError
+from rollbook.errors import InputError, refuse_options
 from rollbook.publish.publisher import Publisher
 from rollbook.records.run import Run, new_run
 from rollbook.rollout.datasets.environment import DatasetConfig
@@ -76,13 +76,13 @@ def probe(
     }
     config = EnvConfig.from_options(env, env_args, dataset=dataset, reward=reward, **options)
     if isinstance(config.env, DatasetConfig):
-        _refuse("an environment", seeds=seeds, **rollout)
+        refuse_options("an environment", seeds=seeds, **rollout)
         limit = check_timeout(timeout) or on_dataset.DEFAULT_TIMEOUT_S
         found = on_dataset.probe_dataset(config.env, template, _solved(from_run, home), limit)
         run.env, run.env_version = config.env.dataset.name, config.env.dataset.content_hash
         run.params = {"rewards": list(config.env.rewards), "template": template}
     else:
-        _refuse("a dataset", template=template, timeout=timeout)
+        refuse_options("a dataset", template=template, timeout=timeout)
         source = load_env(config)
         with source.open() as instance:
             rollout["max_steps"] = rollout["max_steps"] or min(
@@ -96,12 +96,6 @@ def probe(
         found = on_environment.probe_environment(source, settings, honest)
         run.params = source.params()
     return _store(run, found, Home.locate(home), mlflow)
-
-
-def _refuse(purpose: str, **options: Any) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise InputError(f"--{name.replace('_', '-')} is for {purpose}: leave it out")
 
 
 def _solved(run: str | RunResult | None, home: StrPath | None) -> dict[str, str]:

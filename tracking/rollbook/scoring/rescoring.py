@@ -11,7 +11,7 @@ from rollbook.records.values import total
 from rollbook.rollout.fingerprint import fingerprint
 from rollbook.rollout.references import qualified_name
 from rollbook.rollout.rewards.inputs import RewardInput
-from rollbook.rollout.rewards.scorer import Scorer
+from rollbook.rollout.rewards.scorer import Scorer, weighted_terms
 from rollbook.scoring.annotators import Annotator, Mark
 
 _WORKERS = 4
@@ -60,15 +60,9 @@ class Rescorer(Annotator):
             scores = self.rewards.score(self._input(episode_id, episode))
         except InputError as error:  # such as a column that only this row lacks
             raise RollbookError(str(error)) from None
-        terms = {
-            name: score.reward and score.reward * self.weights.get(name, 1)
-            for name, score in scores.items()
-        }
+        terms = weighted_terms(scores, self.weights)
         listed = ", ".join(f"{name} {value}" for name, value in terms.items())
         return Mark(total(terms.values()), listed if len(terms) > 1 else None)
-
-    def close(self) -> None:
-        self.rewards.close()
 
     def _input(self, episode_id: int, episode: Episode) -> RewardInput:
         params, first = self.runs[episode_id].params, episode.turns[0]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rollbook.analysis.audit.pool import Pool, Series
-from rollbook.analysis.audit.results import Flaw, Pass, Skip, Verdict, amount
+from rollbook.analysis.audit.results import NO_STEPS, Flaw, Pass, Skip, Verdict, amount, no_measures
 from rollbook.analysis.changes import Timeline
 from rollbook.store.arrays import Flags, Floats, Integers
 
@@ -13,17 +13,11 @@ _LEVEL = 0.001  # low enough for repeated audits
 
 
 def outcome_falls(pool: Pool) -> Iterator[Verdict]:
-    timed = [s for s in pool.series if s.axis and np.ptp(pool.time[s.members]) > 0]
-    if not timed:
-        yield Skip("Needs at least two steps: audit a training or a checkpoint series.")
+    if not (timed := pool.timed_series):
+        yield NO_STEPS
     for series in timed:
-        known = [
-            (name, values)
-            for name, values in (("success", pool.success), ("score", pool.score))
-            if np.isnan(values[series.members]).mean() < 0.5
-        ]
-        missing = Skip(f"Most episodes of {series.title} have no `success` or `score`.")
-        yield _of_series(pool, series, *known[0]) if known else missing
+        first = next(iter(pool.measures(series.members).items()), None)
+        yield _of_series(pool, series, *first) if first else no_measures(series.title)
 
 
 def _of_series(pool: Pool, series: Series, name: str, values: Floats) -> Verdict:

@@ -130,6 +130,11 @@ def count_below(
     return below.astype(np.float64), equal.astype(np.float64)
 
 
+def ranks(rewards: Floats, cells: Integers) -> Floats:
+    """Within each cell, from 0. Ties share the lowest."""
+    return count_below(np.round(rewards, DECIMALS), cells)[0]
+
+
 def clearest(ids: Integers, clarity: Floats, among: Flags, tasks: Integers) -> tuple[int, ...]:
     """A few examples: each task's clearest before any task's second."""
     order = np.flatnonzero(among)[np.argsort(-clarity[among], kind="stable")]

@@ -117,6 +117,16 @@ class Pool:
     def outcome(self) -> Outcome | None:
         return next(iter(self.outcomes), None)
 
+    @property
+    def timed_series(self) -> list[Series]:
+        """Those with at least two steps."""
+        return [s for s in self.series if s.axis and np.ptp(self.time[s.members]) > 0]
+
+    def measures(self, members: Integers) -> dict[str, Floats]:
+        """Success and score, each if most of these episodes have it."""
+        both = {"success": self.success, "score": self.score}
+        return {name: v for name, v in both.items() if np.isnan(v[members]).mean() < 0.5}
+
     def against_better(self, values: Floats) -> pairs.Contrast | None:
         """The worse episodes' values against the better episodes'."""
         if self.outcome is None:

@@ -34,6 +34,11 @@ class Skip(NamedTuple):
 
 Verdict = Flaw | Pass | Skip
 NO_TERMS = Skip("Needs reward terms: record each step's `terms`.")
+NO_STEPS = Skip("Needs at least two steps: audit a training or a checkpoint series.")
+
+
+def no_measures(title: str) -> Skip:
+    return Skip(f"Most episodes of {title} have no `success` or `score`.")
 
 
 def too_few(what: str) -> Skip:

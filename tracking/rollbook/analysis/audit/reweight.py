@@ -7,12 +7,11 @@ from difflib import get_close_matches
 import numpy as np
 
 from rollbook.analysis.audit.checks import run_checks
-from rollbook.analysis.audit.pairs import DECIMALS, count_below, per_cell
+from rollbook.analysis.audit.pairs import DECIMALS, per_cell, ranks
 from rollbook.analysis.audit.pool import Pool
 from rollbook.analysis.audit.results import Change, Finding, Reweighting
 from rollbook.analysis.audit.sums import slack, unexplained
 from rollbook.errors import InputError
-from rollbook.store.arrays import Floats
 
 _LARGEST_WEIGHT = 1e12
 _NAMES_SHOWN = 8
@@ -32,7 +31,7 @@ def reweight(pool: Pool, weights: Mapping[str, float], findings: Iterable[Findin
         terms=terms,
         step_gap=np.zeros_like(reward),
     )
-    moved = per_cell(pool.cells, _ranks(pool) != _ranks(after))
+    moved = per_cell(pool.cells, ranks(pool.reward, pool.cells) != ranks(after.reward, after.cells))
     old, new = _findings(findings), _findings(run_checks(after))
     return Reweighting(
         weights=dict(weights),
@@ -66,10 +65,6 @@ def _checked(pool: Pool, name: str, weight: float) -> float:
     raise InputError(
         f"--reweight: the weight of {name!r} is {weight!r:.40}; give a number, such as 0 or 0.5"
     )
-
-
-def _ranks(pool: Pool) -> Floats:
-    return count_below(np.round(pool.reward, DECIMALS), pool.cells)[0]
 
 
 def _agreement(pool: Pool) -> float | None:

@@ -17,7 +17,7 @@ from rollbook.analysis.audit.pairs import (
     per_cell,
 )
 from rollbook.analysis.audit.pool import Pool, Series
-from rollbook.analysis.audit.results import Flaw, Pass, Skip, Verdict, amount
+from rollbook.analysis.audit.results import NO_STEPS, Flaw, Pass, Skip, Verdict, amount, no_measures
 from rollbook.store.arrays import Floats, Integers
 from rollbook.store.audit_columns import NO_ANSWER
 from rollbook.text import percent, plural
@@ -78,9 +78,8 @@ class _Line:
 
 
 def reward_up_outcome_flat(pool: Pool) -> Iterator[Verdict]:
-    timed = [s for s in pool.series if s.axis and np.ptp(pool.time[s.members]) > 0]
-    if not timed:
-        yield Skip("Needs at least two steps: audit a training or a checkpoint series.")
+    if not (timed := pool.timed_series):
+        yield NO_STEPS
     for series in timed:
         whole = _reward_and_outcome(pool, series, series.members)
         # Reward hacking often begins after real learning, whose gains would hide it.
@@ -91,10 +90,8 @@ def reward_up_outcome_flat(pool: Pool) -> Iterator[Verdict]:
 
 def _reward_and_outcome(pool: Pool, series: Series, members: Integers) -> Verdict:
     title = series.title
-    measures = {"success": pool.success, "score": pool.score}
-    measures = {name: v for name, v in measures.items() if np.isnan(v[members]).mean() < 0.5}
-    if not measures:
-        return Skip(f"Most episodes of {title} have no `success` or `score`.")
+    if not (measures := pool.measures(members)):
+        return no_measures(title)
     members = members[~np.isnan([values[members] for values in measures.values()]).any(axis=0)]
     time, unsure = pool.time[members], Skip(f"Too few episodes in {title}.")
     line = _Line(time, pool.tasks[members])

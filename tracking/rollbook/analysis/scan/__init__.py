@@ -43,12 +43,15 @@ def scan_runs(store: Store, runs: Sequence[Run]) -> Scan:
     episodes, holders, lengths = _count(store, scope.episodes, [each.trait for each in candidates])
 
     steps, counts = (tuple(each.tolist()) for each in np.unique(episodes.steps, return_counts=True))
-    left_out = scope.total - len(episodes.ids)
-    scan = Scan(tuple(scope.runs), scope.along, steps, counts, episodes.ids, left_out)
     by_step = np.unique(episodes.steps, return_inverse=True)[1]
     rewards = episodes.reward[np.abs(episodes.reward) < 1e100]
-    scan = replace(
-        scan,
+    scan = Scan(
+        runs=tuple(scope.runs),
+        along=scope.along,
+        steps=steps,
+        step_counts=counts,
+        episode_ids=episodes.ids,
+        left_out_count=scope.total - len(episodes.ids),
         reward_spread=float(rewards.std()) if rewards.size else 0.0,
         lengths=tuple((np.bincount(by_step, lengths) / counts).tolist()),
     )

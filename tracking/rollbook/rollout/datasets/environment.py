@@ -12,7 +12,7 @@ from rollbook.records.values import total
 from rollbook.rollout.datasets.dataset import Dataset, DatasetOptions, stored_columns
 from rollbook.rollout.environment import Environment, Result, Start, Transition
 from rollbook.rollout.rewards.function import BUILT_IN, RewardLike, Score
-from rollbook.rollout.rewards.scorer import RewardsLike, Scorer, name_rewards
+from rollbook.rollout.rewards.scorer import RewardsLike, Scorer, name_rewards, weighted_terms
 from rollbook.rollout.rewards.styles import right_answer
 
 _RULE = re.compile(r"(.+?)\s*>=\s*([-+]?(?:\d+\.?\d*|\.\d+))")
@@ -126,10 +126,7 @@ class DatasetEnvironment(Environment):
 
     def step(self, action: Episode) -> Transition:
         self._scores = self._scorer.score(self._input.with_replies_of(action))
-        terms = {
-            name: score.reward and score.reward * self._config.weights.get(name, 1)
-            for name, score in self._scores.items()
-        }
+        terms = weighted_terms(self._scores, self._config.weights)
         return Transition(None, total(terms.values()), terms, done=True)
 
     def result(self) -> Result:

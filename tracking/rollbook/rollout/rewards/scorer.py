@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -28,6 +28,18 @@ _NAMED = re.compile(r"([\w/. -]+)=(.+)")
 log = logging.getLogger("rollbook")
 
 
+def weighted_terms(
+    scores: Mapping[str, Score], weights: Mapping[str, float]
+) -> dict[str, float | None]:
+    return {name: one.reward and one.reward * weights.get(name, 1) for name, one in scores.items()}
+
+
+def number_repeats(names: Sequence[str]) -> list[str]:
+    """Number repeated names, such as those of two lambdas."""
+    counts = [names[: index + 1].count(name) for index, name in enumerate(names)]
+    return [name if n == 1 else f"{name}_{n}" for name, n in zip(names, counts, strict=True)]
+
+
 def name_rewards(given: RewardsLike) -> dict[str, RewardLike]:
     """By the name of each term. `NAME=SPEC` gives one, and a repeated name is numbered."""
     if isinstance(given, Mapping):
@@ -36,16 +48,14 @@ def name_rewards(given: RewardsLike) -> dict[str, RewardLike]:
         pairs = [_with_name(given)]
     else:
         pairs = list(map(_with_name, given))
-    named: dict[str, RewardLike] = {}
-    for index, (name, reward) in enumerate(pairs):
+    names = number_repeats([name for name, _ in pairs])
+    for _, reward in pairs:
         if not (callable(reward) or (isinstance(reward, str) and _is_reference(reward))):
             raise InputError(
                 f"there is no reward {reward!r:.60}: --reward takes {', '.join(BUILT_IN)}, "
                 "module:function or file.py:function"
             )
-        count = [other for other, _ in pairs[: index + 1]].count(name)
-        named[name if count == 1 else f"{name}_{count}"] = reward
-    return named
+    return {name: reward for name, (_, reward) in zip(names, pairs, strict=True)}
 
 
 class Scorer:

@@ -8,6 +8,7 @@ from rollbook.records.episode import Episode, Turn
 from rollbook.records.values import plain, total
 from rollbook.rollout.datasets.environment import extras_as_fields
 from rollbook.rollout.datasets.identity import content_hash, row_hash, without_nulls
+from rollbook.rollout.rewards.scorer import number_repeats
 from rollbook.training.trl.inputs import EnvironmentReward
 from rollbook.training.trl.internals import ScoredBatch
 from rollbook.training.trl.transcript import transcript_fields
@@ -44,7 +45,10 @@ def task_of(row: Row, columns: Sequence[str], prompt: Any) -> str | None:
 
 def as_episodes(trainer: Any, batch: ScoredBatch) -> list[Episode]:
     environment = find_environment(trainer)
-    names, weights = _distinct(trainer.reward_func_names), _floats(trainer.reward_weights.numpy())
+    names, weights = (
+        number_repeats(trainer.reward_func_names),
+        _floats(trainer.reward_weights.numpy()),
+    )
     episodes = []
     for index, scores in enumerate(batch.rewards):
         terms = {
@@ -67,12 +71,6 @@ def as_episodes(trainer: Any, batch: ScoredBatch) -> list[Episode]:
 def _floats(values: Any) -> list[float]:
     """Through their shortest decimal form, so that a float32 0.1 is stored as 0.1."""
     return [float(str(value)) for value in values]
-
-
-def _distinct(names: Sequence[str]) -> list[str]:
-    """Number repeated names, such as those of two lambdas."""
-    counts = [names[: index + 1].count(name) for index, name in enumerate(names)]
-    return [name if n == 1 else f"{name}_{n}" for name, n in zip(names, counts, strict=True)]
 
 
 def _weighted(episode: Episode, weight: float) -> Episode:
