@@ -15,6 +15,7 @@ from . import (
     export,
     imports,
     maintenance,
+    organize,
     probe,
     publish,
     rollouts,
@@ -41,9 +42,10 @@ for _command in (
     *(rollouts.evaluate, rollouts.prompt, rollouts.replay, rollouts.monitor),
     *(rollouts.resume, train.train),
     *(runs.runs, runs.show, episodes.episodes, sql.sql, publish.ui),
-    *(compare.compare, audit.audit, evidence.evidence),
+    *(compare.compare, compare.leaderboard, audit.audit, evidence.evidence),
     *(probe.probe, scan.scan, annotate.annotate, annotate.rescore),
     *(imports.import_, export.export, publish.sync, maintenance.copy, maintenance.delete),
+    *(organize.tag, organize.rename),
     demo.demo,
 ):
     main.add_command(_command)

@@ -1,7 +1,8 @@
-"""`rollbook compare`."""
+"""`rollbook compare` and `rollbook leaderboard`."""
 
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -9,66 +10,137 @@ from rollbook.text import one_line
 
 from .options import (
     GATE_FAILED,
+    PATH,
+    by_option,
+    combine,
     deliver_report,
     echo_json,
     home_option,
     json_option,
     report_options,
     run_argument,
+    tag_option,
     tell,
     warn,
+)
+
+if TYPE_CHECKING:
+    from rollbook.reports.comparing import ComparisonResult
+
+_FORMATS = ("table", "json", "csv", "markdown", "latex", "html")
+_EXTENSIONS = {"md": "markdown", "tex": "latex", "htm": "html"}
+
+metric_options = combine(
+    click.option(
+        "--metric",
+        default="total_reward",
+        show_default=True,
+        metavar="NAME",
+        help="The metric that decides the verdict: total_reward, success, score, an outcome, "
+        "pass@K, pass^K, output_tokens, cost, or any other that the comparison shows.",
+    ),
+    click.option(
+        "--lower-is-better", is_flag=True, help="Treat lower values of --metric as better."
+    ),
+)
+recipe_options = combine(
+    click.option(
+        "--across-runs",
+        is_flag=True,
+        help="Use every run of each label, so that intervals cover the training seed too.",
+    ),
+    click.option("--env", metavar="NAME", help="Use only runs on this dataset or environment."),
+)
+gate_option = click.option(
+    "--fail-if-worse",
+    is_flag=True,
+    help="Exit with code 3 if a candidate is worse, cannot be compared, or mostly errored.",
 )
 
 
 @click.command()
 @run_argument("baseline")
 @run_argument("candidates", nargs=-1, metavar="[CANDIDATE]...")
-@click.option(
-    "--metric",
-    default="total_reward",
-    show_default=True,
-    metavar="NAME",
-    help="The metric that decides the verdict: total_reward, success, score, an outcome, pass@K, "
-    "pass^K, output_tokens, cost, or any other that the comparison shows.",
-)
-@click.option("--lower-is-better", is_flag=True, help="Treat lower values of --metric as better.")
-@click.option(
-    "--fail-if-worse",
-    is_flag=True,
-    help="Exit with code 3 if a candidate is worse, cannot be compared, or mostly errored.",
-)
+@metric_options
+@gate_option
+@by_option
+@recipe_options
+@click.option("--all-tasks", is_flag=True, help="List every task that got better or worse.")
 @report_options
 @json_option
 @home_option
 def compare(
     baseline: str,
     candidates: tuple[str, ...],
-    metric: str,
-    lower_is_better: bool,
     fail_if_worse: bool,
     output: Path | None,
     publish: bool,
     as_json: bool,
-    home: str | None,
+    **options: Any,
 ) -> None:
     """Test whether runs are better than a baseline, task by task.
 
     The label of a training run or a checkpoint series means its last checkpoint. Pass such a label
     alone to compare each later checkpoint with the first.
     """
-    from rollbook.api.compare import compare as compare_runs
-    from rollbook.reports.comparison_text import comparison_text
+    from rollbook.api.compare import compare
 
-    result = compare_runs(
-        baseline, *candidates, metric=metric, lower_is_better=lower_is_better, home=home
-    )
+    result = compare(baseline, *candidates, **options)
     deliver_report(result, output, publish)
     if as_json:
         echo_json(result.as_dict())
     else:
-        click.echo(comparison_text(result.baseline, result.candidates))
+        click.echo(result.text)
+    warn_and_gate(result, fail_if_worse)
+
+
+def warn_and_gate(result: "ComparisonResult", fail_if_worse: bool) -> None:
     warn(result.warnings)
     if fail_if_worse and result.gate_failures:
         for failure in result.gate_failures:
             tell(f"--fail-if-worse: {one_line(failure)}")
         sys.exit(GATE_FAILED)
+
+
+@click.command()
+@run_argument("runs", nargs=-1, metavar="[RUN]...")
+@tag_option(help="Use only runs with this tag. May be repeated.")
+@metric_options
+@recipe_options
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(_FORMATS),
+    help="Output format.  [default: from the extension of --output, or table]",
+)
+@click.option("--output", type=PATH, help="Write to this file, and not to stdout.")
+@json_option
+@home_option
+def leaderboard(
+    runs: tuple[str, ...], form: str | None, output: Path | None, as_json: bool, **options: Any
+) -> None:
+    """Rank labels on each dataset or environment.
+
+    A label stands for its newest run on each. With no RUN, every label takes part.
+    """
+    from rollbook.api.leaderboard import leaderboard
+    from rollbook.files.strict_json import strict_json
+    from rollbook.files.text import replacing
+
+    extension = output.suffix[1:].lower() if output else ""
+    form = "json" if as_json else form or _EXTENSIONS.get(extension, extension)
+    if form == "html" and not output:
+        raise click.UsageError("--format html needs --output FILE.")
+    board = leaderboard(*runs, **options)
+    writers = {"csv": board.to_csv, "markdown": board.to_markdown, "latex": board.to_latex}
+    writers["json"] = lambda: strict_json(board.as_dict(), indent=2)
+    text = writers[form]() if form in writers else board.text
+    if form == "html":
+        deliver_report(board, output, publish=False)
+    elif output:
+        with replacing(output, "--output") as file:
+            file.write(f"{text}\n".encode())
+        tell(f"The leaderboard is in {output}.")
+    else:
+        click.echo(text)
+    warn(board.warnings)

@@ -11,7 +11,7 @@ import click
 from rollbook.text import one_line
 
 if TYPE_CHECKING:
-    from rollbook.api.reporting import Reportable
+    from rollbook.runs.reporting import Reportable
 
 GATE_FAILED = 3
 # A shell pastes a completion unquoted, and a label can come from anyone's file.
@@ -51,6 +51,24 @@ def complete_run(context: click.Context, _: click.Parameter, beginning: str) -> 
     return [name for name in names if name.startswith(beginning) and _SHELL_WORD.fullmatch(name)]
 
 
+def parse_tags(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    for pair in (pair for pair in given if "=" not in pair):
+        raise click.BadParameter(f"{pair!r} has no value: write KEY=VALUE.")
+    return dict(pair.split("=", 1) for pair in given)
+
+
+tag_option = partial(
+    click.option,
+    "--tag",
+    "tags",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=parse_tags,
+    help="Tag the run. May be repeated.",
+)
+by_option = click.option(
+    "--by", metavar="NAME", help="Split by a dataset column, scenario, difficulty or annotation."
+)
 run_argument = partial(click.argument, shell_complete=complete_run)
 home_option = click.option(
     "--home",

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
+from .compare import gate_option, warn_and_gate
 from .env_options import (
     dataset_option,
     dataset_options,
@@ -23,11 +25,13 @@ from .env_options import (
 from .options import (
     PATH,
     combine,
+    complete_run,
     echo_json,
     home_option,
     json_option,
     mlflow_option,
     run_argument,
+    tag_option,
     tell,
 )
 from .runs import EPISODES_LISTED, echo_episodes
@@ -55,6 +59,7 @@ plan_options = combine(
     click.option("--action-plan-file", type=PATH, help="A JSON list of actions."),
     click.option("--completion-file", type=PATH, help="A model's completion that holds the plan."),
     click.option("--label", help="The run's name.  [default: the command's name]"),
+    tag_option(),
 )
 printing_options = combine(
     click.option("--verbose", is_flag=True, help="Print every episode, with its steps."),
@@ -109,13 +114,30 @@ output_options = combine(
 )
 @click.option("--label", default="model", show_default=True, help="The run's name.")
 @click.option("--checkpoint-step", type=int, help="The training step of the model under test.")
+@tag_option()
+@click.option(
+    "--against",
+    metavar="RUN",
+    shell_complete=complete_run,
+    help="Compare with this run afterwards. Its seeds are the default.",
+)
+@click.option("--stop-early", is_flag=True, help="Stop as soon as that verdict is known.")
+@click.option("--metric", metavar="NAME", help="The metric that decides.  [default: total_reward]")
+@click.option(
+    "--margin", type=float, help="Also stop once the difference is known to be smaller than this."
+)
+@gate_option
 @ray_option
 @output_options
-def evaluate(verbose: bool, as_json: bool, **options: Any) -> None:
+def evaluate(verbose: bool, as_json: bool, fail_if_worse: bool, **options: Any) -> None:
     """Evaluate a model on a dataset or an environment, and record the run."""
     from rollbook.api.evaluate import evaluate
 
-    _run_and_report(partial(evaluate, **options), verbose, as_json)
+    if fail_if_worse and options["against"] is None:
+        raise click.UsageError("--fail-if-worse needs --against RUN.")
+    if click.get_current_context().get_parameter_source("seeds") is ParameterSource.DEFAULT:
+        del options["seeds"]
+    _run_and_report(partial(evaluate, **options), verbose, as_json, fail_if_worse)
 
 
 @click.command()
@@ -188,7 +210,9 @@ def monitor(verbose: bool, as_json: bool, **options: Any) -> None:
     _run_and_report(partial(replay_plan, "monitor", **options), verbose, as_json)
 
 
-def _run_and_report(run: Callable[[], "RunResult"], verbose: bool, as_json: bool) -> None:
+def _run_and_report(
+    run: Callable[[], "RunResult"], verbose: bool, as_json: bool, gate: bool = False
+) -> None:
     with redirect_stdout(sys.stderr):  # a user's own code may print, and stdout is for results
         result = run()
 
@@ -198,6 +222,8 @@ def _run_and_report(run: Callable[[], "RunResult"], verbose: bool, as_json: bool
     count, errors = map(result.summary.count, ("episode_count", "error_episode_count"))
     if as_json:
         echo_json(result.as_dict())
+    elif result.comparison and not verbose:
+        click.echo(f"{result.file}\n{result!r}")
     else:
         click.echo(f"{result.file}\n{result!r}\n")
         # The stellarator's output is a fixed format, which lists every episode.
@@ -209,6 +235,10 @@ def _run_and_report(run: Callable[[], "RunResult"], verbose: bool, as_json: bool
                 click.echo(transcript.episode_steps(*numbered))
         else:
             echo_episodes(result, count if is_fixed else EPISODES_LISTED)
+    if result.comparison:
+        if not as_json:
+            click.echo(f"\n{result.comparison.text}")
+        warn_and_gate(result.comparison, gate)
     if errors:
         reason = next(episode.error for episode in result.episodes() if episode.error)
         tell(f"Error: {errors} of {count} episodes errored. The first: {one_line(reason, 300)}")

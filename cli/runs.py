@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import echo_json, home_option, json_option, run_argument, tell
+from .env_options import parse_pairs
+from .options import by_option, echo_json, home_option, json_option, run_argument, tag_option, tell
 
 if TYPE_CHECKING:
     from rollbook.analysis.progress import Progress
@@ -31,20 +32,34 @@ def _progress(progress: "Progress | None") -> dict[str, Any]:
 
 @click.command()
 @click.option("--limit", type=click.IntRange(1, 10**9), help="List only this many.")
+@tag_option(help="Only runs with this tag. May be repeated.")
+@click.option("--label", help="Only runs with this label. It may have a *.")
+@click.option("--env", help="Only runs on this environment or dataset. It may have a *.")
+@click.option(
+    "--param",
+    "params",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=parse_pairs,
+    help="Only runs with this parameter, or whose training has it. May be repeated.",
+)
 @json_option
 @home_option
-def runs(limit: int | None, as_json: bool, home: str | None) -> None:
+def runs(limit: int | None, as_json: bool, home: str | None, **conditions: Any) -> None:
     """List the runs, newest first."""
     from rollbook.api.runs import list_runs
+    from rollbook.records.tags import RunFilter
     from rollbook.reports.terminal import runs_text
     from rollbook.runs.results import list_progress
 
-    found = list_runs(home, limit)
+    found = list_runs(home, limit, RunFilter(**conditions))
     trainings = list_progress((run for run, _ in found), home)
     if as_json:
         echo_json(runs_json(found, trainings))
     elif found:
         click.echo(runs_text(found, trainings))
+    elif any(conditions.values()):
+        tell("No run matches.")
     else:
         tell("No runs yet: 'rollbook evaluate' makes one.")
 
@@ -58,11 +73,13 @@ def runs(limit: int | None, as_json: bool, home: str | None) -> None:
     metavar="ID",
     help="Print this episode as a transcript.",
 )
+@by_option
 @json_option
 @home_option
-def show(run: str, episode_id: int | None, as_json: bool, home: str | None) -> None:
+def show(run: str, episode_id: int | None, by: str | None, as_json: bool, home: str | None) -> None:
     """Show a run's summary, or one of its episodes."""
     from rollbook.api.runs import list_annotations, list_checkpoints, show_episode, show_run
+    from rollbook.reports.slice_text import slices_text
     from rollbook.reports.terminal import runs_table
     from rollbook.reports.transcript import transcript
     from rollbook.runs.results import list_progress
@@ -77,9 +94,18 @@ def show(run: str, episode_id: int | None, as_json: bool, home: str | None) -> N
     result = show_run(run, home)
     checkpoints = list_checkpoints(result)
     progress = list_progress([result.run], home).get(result.run_id)
+    slices = []
+    if by is not None:
+        is_series = checkpoints and not progress
+        result = show_run(checkpoints[-1][0].run_id, home) if is_series else result
+        slices = result.slices(by)
     if as_json:
         listed = {"checkpoints": runs_json(checkpoints, {})}
+        listed["slices"] = [one.as_dict() for one in slices]
         echo_json(result.as_dict() | listed | _progress(progress))
+        return
+    if slices:
+        click.echo(f"{result!r}\n\n{slices_text(slices)}")
         return
     if progress:
         _show_training(result, progress, runs_table(checkpoints) if checkpoints else "")

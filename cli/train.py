@@ -16,7 +16,15 @@ from .env_options import (
     task_options,
     tools_option,
 )
-from .options import PATH, complete_run, echo_json, home_option, json_option, mlflow_option
+from .options import (
+    PATH,
+    complete_run,
+    echo_json,
+    home_option,
+    json_option,
+    mlflow_option,
+    tag_option,
+)
 from .runs import runs_json
 
 
@@ -53,6 +61,7 @@ from .runs import runs_json
 @click.option("--warm-start", metavar="POLICY", help="First run SFT on this policy's episodes.")
 @click.option("--warm-start-steps", type=int, help="SFT steps.  [default: 2400]")
 @click.option("--label", help="The run's name.  [default: grpo]")
+@tag_option()
 @click.option(
     "--output-dir", type=PATH, help="For checkpoints and evidence.  [default: in the home]"
 )

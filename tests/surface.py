@@ -35,6 +35,9 @@ _ASKED = [
     "episodes hacked --json",
     "compare sft --json",
     "compare sft@200 sft@0 --json",
+    "compare sft@0 sft@200 --by scenario --json",
+    "show hacked --by scenario --json",
+    "leaderboard --json",
     "audit hacked --reweight solved=-1 --json",
     "evidence grpo --json",
     "scan drift --json",
@@ -46,7 +49,17 @@ _ASKED = [
     "copy --json",
 ]
 # The keys within these are metric names, file names or the user's own.
-_OPEN = {"summary", "intervals", "unknown", "left_out", "params", "provenance", "weights", "texts"}
+_OPEN = {
+    "summary",
+    "intervals",
+    "unknown",
+    "left_out",
+    "params",
+    "provenance",
+    "weights",
+    "texts",
+    "tags",
+}
 
 
 def surface():

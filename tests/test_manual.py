@@ -1,8 +1,10 @@
 """The manual's commands are real ones, and those that need nothing else run."""
 
+import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from contextlib import chdir
 from itertools import takewhile
@@ -21,7 +23,7 @@ from tests.toys import Counter, add_one, record
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # Their examples rest on the solver or a trained model, and have tests of their own.
-ONLY_PARSED = ("README.md", "stellarator.md", "train.md")
+ONLY_PARSED = ("README.md", "leaderboard.md", "stellarator.md", "train.md")
 NEEDS_MORE = re.compile(
     r"^(copy|demo|sync|train|ui)\b|--(completion-command|publish|ray)|(hf|openai|openenv|\$\w+):"
 )
@@ -114,3 +116,18 @@ def test_the_examples_run(page, call):
     for words in runnable(page):
         result = call(*words, *sorted(flags(words[0]) & {"--no-mlflow", "--yes"}))
         assert result.stdout or Path(words[words.index("--output") + 1]).stat().st_size, words
+
+
+@pytest.mark.slow
+def test_the_leaderboard_page_gives_its_table():
+    shutil.copytree(ROOT / "examples", "examples")
+    blocks = BLOCK.findall(next(page for page in PAGES if page.stem == "leaderboard").read_text())
+    script = "".join(block for language, block in blocks if language == "sh")
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(
+        ["sh", "-ec", script], env=os.environ | path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert dict(blocks)["text"] in done.stdout
+    assert r"\textbf{0.911}" in Path("table.tex").read_text()
+    exec(dict(blocks)["python"], {"rollbook": rollbook})

@@ -20,6 +20,11 @@ talking = rollbook.evaluate(Echo, lambda messages: "{}", seeds=range(8), label="
 bool(talking.run.mlflow_run_id)
 """,
     "rollbook.compare(silent, talking)",
+    "talking",
+    "rollbook.leaderboard()",
+    "rollbook.audit(silent, talking)",
+    "rollbook.episodes(talking)",
+    "rollbook.query('SELECT ? AS text', ['<b>'])",
 ]
 
 
@@ -30,10 +35,13 @@ def test_results_show_in_their_cells():
     def keep(message):
         assert message["msg_type"] not in ("error", "stream"), message["content"]
         if message["msg_type"] == "execute_result":
-            shown.append(message["content"]["data"]["text/plain"])
+            shown.append(message["content"]["data"])
 
     with run_kernel() as kernel:
         for cell in CELLS:
             kernel.execute_interactive(cell, output_hook=keep, timeout=300)
-    assert shown[0] == "True"
-    assert shown[1].startswith("talking is better than silent")
+    assert shown[0] == {"text/plain": "True"}
+    assert shown[1]["text/plain"].startswith("talking is better than silent")
+    assert all("<table>" in cell["text/html"] for cell in shown[1:])
+    assert all("<img" in cell["text/html"] for cell in shown[1:5])
+    assert "&lt;b&gt;" in shown[-1]["text/html"]

@@ -7,6 +7,9 @@ from .api.evaluate import evaluate as evaluate
 from .api.evaluate import resume as resume
 from .api.evidence import evidence as evidence
 from .api.imports import import_runs as import_runs
+from .api.leaderboard import leaderboard as leaderboard
+from .api.organize import rename as rename
+from .api.organize import tag as tag
 from .api.probe import probe as probe
 from .api.query import query as query
 from .api.rescore import rescore as rescore

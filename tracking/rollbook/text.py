@@ -7,6 +7,8 @@ from rich.cells import cell_len
 
 # Control codes but newline and tab, halves of surrogate pairs, and changes of text direction.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
+# All that could begin a tag, a link, an image or emphasis. An underscore inside a word cannot.
+_MARKUP = re.compile(r"[<>&\[\]*`\\~|#@!]|:(?=\S)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])")
 MISSING = "-"
 
 Table = tuple[Sequence[str], Sequence[Sequence[str]], Collection[int]]
@@ -23,6 +25,10 @@ def fenced(text: str) -> str:
     text = printable(text)
     fence = backticks(text, 3)
     return f"{fence}text\n{text}\n{fence}"
+
+
+def escape_markdown(text: str) -> str:
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", one_line(text, 500))
 
 
 def printable(text: str) -> str:

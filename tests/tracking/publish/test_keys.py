@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 from mlflow.utils.validation import path_not_unique, validate_param_and_metric_name
 
 from rollbook.publish.messages import mlflow_key
-from rollbook.publish.report import escape_markdown
+from rollbook.text import escape_markdown
 
 names = st.text("a1/._@ :\n\0\ud800奖", min_size=1, max_size=8)
 

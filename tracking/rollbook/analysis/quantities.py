@@ -148,9 +148,12 @@ def kind_by_name(name: str) -> Kind:
 
 def _outcomes(columns: EpisodeColumns, outcomes: Outcomes) -> Iterator[Quantity]:
     taken = set(_OWN_NAMES)
+    # One that only the other runs of the training have is an annotation if it is named as one.
+    elsewhere = {n for n in outcomes.keys() - columns.outcomes.keys() if n.startswith(PREFIX)}
+    annotations = columns.annotations | elsewhere
     for name, is_flag in outcomes.items():
         values = columns.outcomes.get(name, np.full(len(columns.ids), np.nan))
-        outcome = Outcome(name, values, is_flag, is_annotation=name.startswith(PREFIX))
+        outcome = Outcome(name, values, is_flag, is_annotation=name in annotations)
         outcome = outcome.avoiding(taken)
         taken.add(outcome.metric)
         yield Quantity(outcome.metric, "rate" if is_flag else "number", values, outcome=name)

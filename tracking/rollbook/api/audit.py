@@ -7,9 +7,9 @@ from typing import Any
 from rollbook.analysis.audit import Audit, audit_runs
 from rollbook.analysis.audit.outcome import ChosenOutcome
 from rollbook.analysis.scan import Pattern, scan_runs
-from rollbook.api.reporting import Report, Reportable
 from rollbook.errors import InputError
 from rollbook.reports.audit_text import audit_text
+from rollbook.runs.reporting import Report, Reportable
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
@@ -36,6 +36,12 @@ class AuditResult(Audit, Reportable):
 
     def __repr__(self) -> str:
         return audit_text(self, self.patterns)
+
+    def _repr_html_(self) -> str:
+        from rollbook.reports.html.notebook import audit_html
+
+        with Store(self.home) as store:
+            return audit_html(store, self)
 
 
 def audit(

@@ -1,28 +1,17 @@
 """`compare`: whether runs are better than a baseline. It only reads the store."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from rollbook.analysis.comparison.sides import REWARD
-from rollbook.api.reporting import Report, Reportable
-from rollbook.reports.comparing import ComparisonResult, compare_runs
+from rollbook.errors import InputError
+from rollbook.records.tags import RunFilter
+from rollbook.reports.comparing import compare_recipes, compare_runs
+from rollbook.reports.comparison_text import TASKS_SHOWN
+from rollbook.runs.comparisons import Comparison as Comparison
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
-from rollbook.settings import Home, StrPath
+from rollbook.settings import StrPath
 from rollbook.store.database import Store
-
-
-@dataclass(frozen=True, repr=False)
-class Comparison(ComparisonResult, Reportable):
-    """Candidates against a baseline. It prints as `rollbook compare` does."""
-
-    home: Home
-    """Where the runs are stored."""
-
-    def _report(self, store: Store) -> Report:
-        from rollbook.reports.html.comparison_report import comparison_report
-
-        page = comparison_report(store, self.baseline, self.candidates, self.warnings)
-        runs = [side.run for side in (self.baseline, *self.candidates)]
-        return Report("compare", page, runs, self.metric)
+from rollbook.store.recipes import Evaluations, find_evaluations, only_newest
 
 
 def compare(
@@ -30,6 +19,10 @@ def compare(
     *candidates: str | RunResult,
     metric: str = REWARD,
     lower_is_better: bool = False,
+    by: str | None = None,
+    across_runs: bool = False,
+    env: str | None = None,
+    all_tasks: bool = False,
     home: StrPath | None = None,
 ) -> Comparison:
     """Compare each candidate with the baseline, paired by task.
@@ -39,10 +32,34 @@ def compare(
     with its first. `metric` decides the headline: `total_reward`, `success`, `score`, an
     outcome, or one such as `pass@8`, `pass^4`, `output_tokens` or `cost`. `lower_is_better` is for
     an outcome whose environment does not declare that; tokens and cost need no such flag.
+
+    `by` also compares each slice of a dataset column, scenario, difficulty or annotation.
+    `across_runs` takes every run of each label, and `env` only those on that dataset or
+    environment. `all_tasks` lists every task that changed, and not only the largest changes.
     """
     place, references = locate_runs((baseline, *candidates), home)
+    shown = None if all_tasks else TASKS_SHOWN
     with Store(place) as store:
-        runs, warnings = resolve_runs(store, references)
-        result = compare_runs(store, runs, metric, lower_is_better)
+        if across_runs or env is not None:
+            if not candidates:
+                raise InputError("--across-runs and --env compare labels: name two or more")
+            found = [find_evaluations(store, [name], RunFilter(env=env)) for name in references]
+            warnings = [warning for _, own in found for warning in own]
+        if across_runs:
+            recipes = {name: runs for name, (runs, _) in zip(references, found, strict=True)}
+            result = compare_recipes(store, recipes, metric, lower_is_better, by, shown)
+        else:
+            chosen = references if env is None else [runs[0].run_id for runs, _ in found]
+            runs, repeated = resolve_runs(store, chosen)
+            warnings = repeated if env is None else warnings + _only_newest(references, found)
+            result = compare_runs(store, runs, metric, lower_is_better, by, shown)
     result = replace(result, warnings=(*warnings, *result.warnings))
     return Comparison(**vars(result), home=place)
+
+
+def _only_newest(references: list[str], found: list[Evaluations]) -> list[str]:
+    return [
+        only_newest(name, runs)
+        for name, (runs, _) in zip(references, found, strict=True)
+        if len(runs) > 1
+    ]

@@ -4,19 +4,22 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from rollbook.errors import InputError
 from rollbook.records.episode import MAX_INTEGER, Episode
 from rollbook.records.run import TRAINING
-from rollbook.reports.terminal import episodes_table
+from rollbook.reports.terminal import episodes_cells, episodes_table
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
 from rollbook.store.reader import count_episodes, read_episodes, read_page
-from rollbook.store.runs import list_checkpoints
+from rollbook.store.runs import find_run, list_checkpoints
 from rollbook.store.selection import EpisodeRow, Page, Selection
 from rollbook.text import plural
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _LISTED = 20
 
@@ -61,8 +64,22 @@ class EpisodeList(Sequence[Episode]):
         count = plural(self.total, "episode")
         return f"{episodes_table(self._read(rows), labels)}\n\n{shown}{count}."
 
+    def to_pandas(self) -> "DataFrame":
+        """A row for each episode: its results, terms, text, annotations and dataset columns."""
+        from rollbook.formats.table import data_frame
+
+        with Store(self.home) as store:
+            runs = [find_run(store, one) for one in dict.fromkeys(r.run_id for r in self.rows)]
+            return data_frame(store, Selection.of_ids(self.ids), runs)
+
     def __repr__(self) -> str:
         return self.table(_LISTED)
+
+    def _repr_html_(self) -> str:
+        from rollbook.reports.html.notebook import cell_html
+
+        listed = episodes_cells(self._read(self.rows[:_LISTED]))
+        return cell_html([plural(self.total, "episode")], [listed])
 
     def _read(self, rows: Iterable[EpisodeRow]) -> Iterator[tuple[int, Episode]]:
         with Store(self.home) as store:

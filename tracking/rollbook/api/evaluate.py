@@ -6,9 +6,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from rollbook.errors import InputError
+from rollbook.errors import InputError, refuse_options
 from rollbook.files.text import read_text
 from rollbook.records.run import Run, new_run
+from rollbook.records.tags import checked_tags
 from rollbook.rollout.env_config import EnvConfig, ToolLike
 from rollbook.rollout.environment import Mode
 from rollbook.rollout.loading import EnvLike, PolicyLike, load_env
@@ -20,6 +21,7 @@ from rollbook.runs.rollouts import Evaluation
 from rollbook.settings import Home, StrPath
 
 if TYPE_CHECKING:
+    from rollbook.runs.baseline import Baseline
     from rollbook.runs.results import RunResult
 
 _DEFAULT_ENV, _DEFAULT_SEEDS = "stellarator", "0,1,2"
@@ -52,6 +54,11 @@ def evaluate(
     price: str | tuple[float, float] | None = None,
     label: str = "model",
     checkpoint_step: int | None = None,
+    tags: Mapping[str, object] | None = None,
+    against: "str | RunResult | None" = None,
+    stop_early: bool = False,
+    metric: str | None = None,
+    margin: float | None = None,
     ray: str | None = None,
     output_dir: StrPath | None = None,
     home: StrPath | None = None,
@@ -68,16 +75,22 @@ def evaluate(
     `env` is a name as for `--env`, an `Environment` class or factory, or one instance, which limits
     the run to one worker. `policy` is a name as for `--policy`, or a function from the messages to
     the completion. The other arguments are the options of `rollbook evaluate`.
+
+    With `against`, the result's `comparison` has the verdict on this run against that one.
     """
     if (policy is None) == (completion_command is None):
         raise InputError("give the policy to evaluate: either --completion-command or --policy")
-    run = new_run(label, "evaluate", checkpoint_step)
+    run, place = new_run(label, "evaluate", checkpoint_step), Home.locate(home)
+    run.tags = checked_tags(tags)
     if dataset is not None:
         _refuse_with_dataset(env, seeds)
     env = EnvConfig.from_options(
         env, env_args, tools, timeout, dataset=dataset, reward=reward, **dataset_options
     )
     source = load_env(env)
+    baseline = _baseline(against, source.name, stop_early, metric, margin, place)
+    if baseline and seeds is _DEFAULT_SEEDS:
+        seeds = baseline.seeds or seeds
     with source.open() as instance:
         settings = RolloutSettings.check(
             instance,
@@ -96,10 +109,15 @@ def evaluate(
             price=price,
         )
         source.params()  # which may refuse a reward, before a model is loaded
-        config = PolicyConfig(policy, completion_command, ray)
-        evaluation = Evaluation(source, config.load(instance, settings), settings, env, config)
         run = run.model_copy(update=source.describe(instance, scenario))
-    return _start(run, evaluation, Home.locate(home), mlflow, output_dir)
+        stopping = (
+            baseline.early_stopping(run, source, settings) if baseline and stop_early else None
+        )
+        config = PolicyConfig(policy, completion_command, ray)
+        loaded = config.load(instance, settings)
+        evaluation = Evaluation(source, loaded, settings, env, config, stopping)
+    result = _start(run, evaluation, place, mlflow, output_dir)
+    return baseline.compare(result, stopping) if baseline else result
 
 
 def resume(
@@ -145,6 +163,7 @@ def replay_plan(
     completion_file: Path | None,
     env: str,
     label: str | None,
+    tags: Mapping[str, object] | None = None,
     output_dir: StrPath | None,
     home: StrPath | None,
     mlflow: bool,
@@ -170,9 +189,28 @@ def replay_plan(
     if problems:
         log.warning("left out of the plan in %s: %s", path, problems)
     run = new_run(kind if label is None else label, kind).model_copy(update=facts)
+    run.tags = checked_tags(tags)
     run.params = {"source": str(path), "actions": list(plan.actions)}
     evaluation = Evaluation(source, FunctionPolicy(lambda: text, f"file:{path}"), settings, env)
     return _start(run, evaluation, Home.locate(home), mlflow, output_dir, text)
+
+
+def _baseline(
+    against: "str | RunResult | None",
+    env: str,
+    stop_early: bool,
+    metric: str | None,
+    margin: float | None,
+    home: Home,
+) -> "Baseline | None":
+    if not stop_early:
+        refuse_options("--stop-early", margin=margin)
+    if against is None:
+        refuse_options("--against RUN", stop_early=stop_early or None, metric=metric)
+        return None
+    from rollbook.runs.baseline import Baseline  # slow to load
+
+    return Baseline.load(against, env, metric, margin, home)
 
 
 def _refuse_with_dataset(env: EnvLike, seeds: object) -> None:

@@ -3,6 +3,7 @@
 from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode
 from rollbook.records.run import Run
+from rollbook.records.tags import RunFilter
 from rollbook.runs.results import RunResult, summarize_run
 from rollbook.settings import Home, StrPath
 from rollbook.store import runs
@@ -13,7 +14,7 @@ from rollbook.store.selection import Selection
 
 
 def list_runs(
-    home: StrPath | None = None, limit: int | None = None
+    home: StrPath | None = None, limit: int | None = None, wanted: RunFilter | None = None
 ) -> list[tuple[Run, dict[str, float | None]]]:
     """The newest runs with their summary metrics."""
     try:
@@ -21,7 +22,8 @@ def list_runs(
     except NoStoreError:
         return []
     with store:
-        return [(run, _summary_metrics(store, run)) for run in runs.list_runs(store, limit=limit)]
+        found = (wanted or RunFilter()).apply(runs.list_runs(store))[:limit]
+        return [(run, _summary_metrics(store, run)) for run in found]
 
 
 def show_run(reference: str, home: StrPath | None = None) -> RunResult:

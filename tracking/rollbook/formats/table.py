@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from rollbook.files.query_output import write_rows, write_typed_parquet
 from rollbook.formats.shared.export import Export
@@ -10,10 +10,15 @@ from rollbook.formats.shared.values import without
 from rollbook.records.annotation import PREFIX, deciding
 from rollbook.records.episode import Episode, Turn
 from rollbook.records.message import normalize, read_tool_call
+from rollbook.records.run import Run
 from rollbook.rollout.policies.base import flat_prompt
 from rollbook.store.annotations import read_annotations
+from rollbook.store.database import Store
 from rollbook.store.reader import read_outcome_names, read_term_names
 from rollbook.store.selection import Selection
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _IDENTITY = {
     "episode_id": int,
@@ -50,6 +55,20 @@ def write_parquet(export: Export, output: IO[bytes]) -> None:
     write_typed_parquet(columns, _rows(export, columns), output)
 
 
+def data_frame(store: Store, selection: Selection, runs: list[Run]) -> "DataFrame":
+    """The same table, and the metadata too. A key with a column's name becomes `metadata/KEY`."""
+    import pandas
+
+    export = Export(store, runs, selection)
+    columns = _columns(export)
+    rows = [
+        dict(zip(columns, row, strict=True))
+        | {f"metadata/{k}" if k in columns else k: v for k, v in episode.metadata.items()}
+        for episode, row in _episode_rows(export, columns)
+    ]
+    return pandas.DataFrame(rows, columns=None if rows else list(columns))
+
+
 def _columns(export: Export) -> dict[str, type]:
     store, selection = export.store, Selection([run.run_id for run in export.runs])
     outcomes = {f"outcome/{name}": float for name in sorted(read_outcome_names(store, selection))}
@@ -63,6 +82,10 @@ def _columns(export: Export) -> dict[str, type]:
 
 
 def _rows(export: Export, columns: dict[str, type]) -> Iterator[list[Any]]:
+    return (row for _, row in _episode_rows(export, columns))
+
+
+def _episode_rows(export: Export, columns: dict[str, type]) -> Iterator[tuple[Episode, list[Any]]]:
     annotated = [column for column in columns if column.startswith(PREFIX)]
     metrics = without(columns, [*_IDENTITY, *_TEXTS, *annotated])
     for run in export.runs:
@@ -73,7 +96,7 @@ def _rows(export: Export, columns: dict[str, type]) -> Iterator[list[Any]]:
             for name, one in deciding(annotations.get(episode_id, ())).items():
                 if PREFIX + name in columns and one.result is not None:
                     cells[PREFIX + name] = columns[PREFIX + name](one.result)
-            yield [cells.get(column) for column in columns]
+            yield episode, [cells.get(column) for column in columns]
 
 
 def _cells(episode: Episode, metrics: dict[str, type]) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """Applying publications to the runs of an MLflow experiment."""
 
+import json
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -13,7 +15,7 @@ from mlflow.entities import LifecycleStage, Metric, Param, Run, RunTag, ViewType
 from rollbook.publish import internals, local
 from rollbook.publish.client_traces import set_traces
 from rollbook.publish.database import open_database
-from rollbook.publish.messages import INCOMPLETE, Destination, Publication, Published
+from rollbook.publish.messages import INCOMPLETE, OWN_TAGS, Destination, Publication, Published
 from rollbook.publish.notes import DESCRIPTION_TAG, add_notes, update_description
 from rollbook.publish.watchdog import Watchdog
 from rollbook.records.run import ROLLOUT_KINDS, TRAINING
@@ -72,7 +74,10 @@ class Experiment:
             run, points = next((c for c in changes if c[1] is not None), (None, None))
             if run is None:
                 tags = {_RUN_TAG: publication["run_id"]}
-                name = found[0].info.run_name if found else publication["name"]
+                # A name that was given in MLflow stays, unless the run was renamed here.
+                label = publication["params"]["label"]
+                is_same = found and found[0].data.params.get("label", label) == label
+                name = found[0].info.run_name if is_same else publication["name"]
                 run = self._client.create_run(self.id, publication["start_ms"], tags, name)
                 points = self._new_points(run, publication)
             for outdated in (other for other in found if other is not run):
@@ -136,9 +141,11 @@ class Experiment:
 
     def _update(self, run: Run, points: list[Metric], publication: Publication) -> None:
         run_id, params, tags = run.info.run_id, publication["params"], dict(publication["tags"])
+        current = self._read_tags(run)
         if generated := tags.get(DESCRIPTION_TAG):
-            current = self._read_tags(run).get(DESCRIPTION_TAG, "")
-            tags[DESCRIPTION_TAG] = update_description(current, generated)
+            tags[DESCRIPTION_TAG] = update_description(current.get(DESCRIPTION_TAG, ""), generated)
+        for removed in (_own_tags(current) & current.keys()) - tags.keys():
+            self._client.delete_tag(run_id, removed)
         self._set_tags(run, tags)
         new_params = [Param(key, params[key]) for key in params if key not in run.data.params]
         self._client.log_batch(run_id, metrics=points, params=new_params, synchronous=True)
@@ -160,6 +167,7 @@ class Experiment:
                 self._set_tags(child, {_PARENT_TAG: new.info.run_id})
         old_tags, new_tags = self._read_tags(old), self._read_tags(new)
         moved = {key: value for key, value in old_tags.items() if not key.startswith("rollbook.")}
+        moved = {key: moved[key] for key in moved.keys() - _own_tags(old_tags)}
         notes = add_notes(new_tags.get(DESCRIPTION_TAG, ""), old_tags.get(DESCRIPTION_TAG, ""))
         self._set_tags(new, moved | new_tags | {DESCRIPTION_TAG: notes})
         self._delete_generated(old, publication["generated"])
@@ -220,6 +228,12 @@ class Experiment:
             yield from page
             if not (token := page.token):
                 return
+
+
+def _own_tags(tags: dict[str, str]) -> set[str]:
+    with suppress(ValueError):  # the list was too long, and is cut
+        return {*json.loads(tags.get(OWN_TAGS, "[]")), OWN_TAGS, "rollbook.stopped_early"}
+    return set()
 
 
 def _is_deleted(run: Run) -> bool:

@@ -12,6 +12,8 @@ MAX_PARAM = 6000
 MAX_TAG = 8000
 INCOMPLETE = ""
 """The revision of a publication that lacks something. It matches no state, so `sync` redoes it."""
+OWN_TAGS = "rollbook.tags"
+"""Lists the tags that came from the store, to tell them from those that users add in MLflow."""
 UNANSWERED = ("connect", "reopen")
 """Requests that nobody waits for."""
 

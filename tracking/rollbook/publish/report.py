@@ -1,7 +1,6 @@
 """A run's HTML report, and its conclusions for the run's description in MLflow."""
 
 import logging
-import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,18 +10,17 @@ from rollbook.analysis.summary import Summary
 from rollbook.errors import InputError, first_line
 from rollbook.publish.artifacts import warn_of_missing
 from rollbook.records.run import CHECKPOINTS, TRAINING, Run
+from rollbook.records.tags import NOTE
 from rollbook.reports.audit_text import audit_headline
 from rollbook.reports.evidence.folder import REPORT, Written, write_folder
 from rollbook.reports.terminal import NOT_HELD_OUT, episode_counts
 from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.runs import list_checkpoints
-from rollbook.text import interval, number, one_line
+from rollbook.text import escape_markdown, interval, number
 
 EVIDENCE = "evidence"
 _MAX_VERDICTS = 10
-# All that could begin a tag, a link, an image or emphasis. An underscore inside a word cannot.
-_MARKUP = re.compile(r"[<>&\[\]*`\\~|#@!]|:(?=\S)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])")
 
 log = logging.getLogger("rollbook")
 
@@ -59,7 +57,15 @@ def describe(run: Run, summary: Summary, verdicts: Sequence[str]) -> str:
             "points for each. The later one is correct."
         )
     where = f"Open `{REPORT}` among the artifacts, or run" if verdicts else "Run"
-    paragraphs = [" ".join(headline), "\n".join(points), f"{where} `rollbook show {run.run_id}`."]
+    if stop := run.early_stop:
+        headline.append(f"Stopped early, after {stop.tasks:,} of {stop.baseline_tasks:,} tasks.")
+    note = escape_markdown(run.tags.get(NOTE, ""))
+    paragraphs = [
+        note,
+        " ".join(headline),
+        "\n".join(points),
+        f"{where} `rollbook show {run.run_id}`.",
+    ]
     return "\n\n".join(filter(None, paragraphs))
 
 
@@ -67,10 +73,6 @@ def replayed_steps(run: Run) -> str:
     """The steps that a resumed training ran twice, as in `11-13, 21`."""
     spans = run.provenance.get("replayed_steps", [])
     return ", ".join(f"{first}-{last}" if last > first else f"{first}" for first, last in spans)
-
-
-def escape_markdown(text: str) -> str:
-    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", one_line(text, 500))
 
 
 def _audit_report(store: Store, run: Run, columns: EpisodeColumns, folder: Path) -> list[str]:
@@ -119,6 +121,6 @@ def _comparison_report(store: Store, parent: Run, folder: Path) -> list[str]:
     except InputError as error:  # trying again would not make them comparable
         log.warning("run %s is published without its report (%s)", parent.run_id, error)
         return []
-    page = comparison_report(store, result.baseline, result.candidates, result.warnings)
+    page = comparison_report(store, result)
     (folder / REPORT).write_bytes(page.encode())
     return list(reversed(result.headlines))

@@ -20,6 +20,7 @@ from rollbook.publish.messages import (
     MAX_KEY,
     MAX_PARAM,
     MAX_TAG,
+    OWN_TAGS,
     Publication,
     TraceRecord,
     mlflow_key,
@@ -28,14 +29,15 @@ from rollbook.publish.messages import (
 from rollbook.publish.notes import DESCRIPTION_TAG
 from rollbook.publish.report import EVIDENCE, describe, replayed_steps, write_report
 from rollbook.publish.traces import episode_trace
-from rollbook.records.run import CHECKPOINTS, TRAINING, Metric, Run
+from rollbook.records.run import CHECKPOINTS, FORMER_LABELS, TRAINING, Metric, Run
+from rollbook.records.tags import RESERVED
 from rollbook.reports.evidence.folder import FILE_NAMES, REPORT, Written
 from rollbook.store.annotations import count_annotations
 from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.deletion import CHECKPOINT_PREFIX, superseded_points
 from rollbook.store.reader import read_columns, read_episodes
-from rollbook.store.runs import count_records, read_metrics, with_checkpoints
+from rollbook.store.runs import count_records, find_run, read_metrics, with_checkpoints
 from rollbook.store.selection import Selection
 from rollbook.text import one_line
 
@@ -51,11 +53,13 @@ _STATUSES = {
 def revision(store: Store, run: Run) -> str:
     """A hash of the run's state. Episodes and metrics never change, so counting them is enough.
 
-    It also covers what can change without them: `held_out`, annotations and checkpoints.
+    It also covers what can change without them: `held_out`, tags, annotations and checkpoints.
     """
     state = f"{run.status} {run.finished_at} {count_records(store, run.run_id)}"
     if overlaps_training(run):
         state += " not held out"
+    if run.tags or FORMER_LABELS in run.provenance:
+        state += ascii([run.label, sorted(run.tags.items())])
     if count := count_annotations(store, [run.run_id]):
         state += f" {count} annotations"
     if run.kind in (CHECKPOINTS, TRAINING):
@@ -112,7 +116,7 @@ def _settings_and_curves(store: Store, run: Run, folder: Path) -> Publication:
         status=_STATUSES[run.status],
         start_ms=_milliseconds(run.created_at),
         end_ms=_milliseconds(run.finished_at) if run.finished_at else None,
-        params=_params(run),
+        params=_params(run) | _training_params(store, run),
         tags={key: truncate(value, MAX_TAG) for key, value in _tags(run).items()},
         metrics=points,
         withdrawn=sorted(former - {(key, step) for key, _, step in points}),
@@ -153,12 +157,26 @@ def _params(run: Run) -> dict[str, str]:
     return {mlflow_key(k): truncate(_as_text(value), MAX_PARAM) for k, value in params.items()}
 
 
+def _training_params(store: Store, run: Run) -> dict[str, str]:
+    """So that a search for `params.training.seed` finds a training's checkpoints."""
+    parent = find_run(store, run.parent_run_id) if run.parent_run_id else None
+    params = parent.params if parent and parent.kind == TRAINING else {}
+    named = {f"training.{key}": value for key, value in params.items()}
+    return {mlflow_key(k): truncate(_as_text(value), MAX_PARAM) for k, value in named.items()}
+
+
 def _tags(run: Run) -> dict[str, str]:
-    tags = {
+    own = {mlflow_key(key): v for key, v in run.tags.items() if not key.startswith(RESERVED)}
+    tags = own | {
+        OWN_TAGS: json.dumps(sorted(own), ensure_ascii=False),
         "rollbook.kind": run.kind,
         "mlflow.source.name": f"rollbook {run.kind}",
         "mlflow.source.type": "LOCAL",
     }
+    if run.early_stop:
+        tags["rollbook.stopped_early"] = "true"
+    if not own:
+        del tags[OWN_TAGS]
     if replayed := replayed_steps(run):
         tags["rollbook.replayed_steps"] = replayed
     if "git_commit" in run.provenance:

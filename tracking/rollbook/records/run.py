@@ -3,10 +3,11 @@
 import numbers
 import secrets
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from rollbook.errors import InputError
 
@@ -21,6 +22,8 @@ ROLLOUT_KINDS = ("evaluate", "replay", "monitor")
 """The kinds of run that roll out a list of seeds, and so can be resumed."""
 TRAIN_SPLIT, EVAL_SPLIT = "train", "eval"
 """A training's rollouts: those that it learnt from, and those of the trainer's own evaluation."""
+STOPPED_EARLY, FORMER_LABELS = "stopped_early", "former_labels"
+"""Keys of a run's provenance."""
 
 
 def now() -> datetime:
@@ -35,6 +38,21 @@ class EnvTraits(BaseModel):
     lower_is_better: list[str] = Field(default_factory=list)
     closed_tasks: list[str] | None = None
     """Every task there is, where they are a closed set."""
+
+
+class EarlyStop(BaseModel):
+    """Where `--stop-early` stopped a run. It is stored, so its fields keep their names."""
+
+    against: str
+    """The baseline's run id."""
+    metric: str
+    margin: float | None
+    is_decided: bool
+    """False if the baseline's tasks ran out first."""
+    tasks: int
+    """How many were drawn up to the decision. Others were already being run, and are stored too."""
+    baseline_tasks: int
+    last_task: str
 
 
 class Run(BaseModel):
@@ -63,10 +81,17 @@ class Run(BaseModel):
     """The settings, with secrets masked."""
     provenance: dict[str, Any] = Field(default_factory=dict)
     """Package versions, and the git commit of the working directory."""
+    tags: dict[str, str] = Field(default_factory=dict)
 
     def as_dict(self) -> dict[str, Any]:
         """The keys that `--json` prints."""
-        return self.model_dump(exclude={"env_traits"})
+        return self.model_dump(exclude={"env_traits"}) | {STOPPED_EARLY: bool(self.early_stop)}
+
+    @property
+    def early_stop(self) -> EarlyStop | None:
+        with suppress(ValidationError):
+            return EarlyStop.model_validate(self.provenance.get(STOPPED_EARLY))
+        return None
 
     @property
     def name(self) -> str:

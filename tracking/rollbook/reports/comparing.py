@@ -1,33 +1,45 @@
 """Comparing stored runs with a baseline, and wording the result."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
+import numpy as np
+
+from rollbook.analysis.comparison.breakdown import TaskDifference
 from rollbook.analysis.comparison.candidates import Candidate, ComparedRun, compare_sides
 from rollbook.analysis.comparison.matching import match_tasks
 from rollbook.analysis.comparison.sides import (
     REWARD,
+    Measure,
     Side,
     choose_measures,
     name_sides,
     other_measures,
 )
+from rollbook.analysis.comparison.slices import compare_slices
 from rollbook.analysis.comparison.verdicts import MetricComparison
 from rollbook.analysis.progress import overlaps_training
+from rollbook.analysis.sampling import task_order
+from rollbook.analysis.slices import slice_by, task_slicings
 from rollbook.errors import InputError
 from rollbook.records.run import TRAINING, Run
 from rollbook.reports import comparison_text as words
 from rollbook.reports.comparison_warnings import measure_warnings, pair_warnings, run_warnings
+from rollbook.reports.recipe_warnings import check_recipes, recipe_warnings
+from rollbook.reports.slice_text import opposite_slices, slicing_warnings
 from rollbook.reports.terminal import NOT_HELD_OUT
 from rollbook.store import runs
 from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
+from rollbook.store.first_prompts import read_prompt_starts
 from rollbook.store.reader import read_columns
 from rollbook.store.selection import Selection
 from rollbook.text import one_line
 
 _MAX_ERROR_SHARE = 0.5
+_FEWEST_FLIPS = 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,6 +52,20 @@ class ComparisonResult:
     """The metric that decides the headlines and the gate."""
     warnings: tuple[str, ...]
     """What a reader must know before trusting the verdicts."""
+    by: str | None = None
+    """The column that the candidates' `slices` are of."""
+    tasks_shown: int | None = words.TASKS_SHOWN
+    """How many gains and how many losses are listed. None lists them all."""
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    """The start of each listed task's prompt."""
+
+    @property
+    def is_across_runs(self) -> bool:
+        return len(self.baseline.runs) > 1
+
+    @property
+    def text(self) -> str:
+        return words.comparison_text(self.baseline, self.candidates, self.tasks_shown, self.prompts)
 
     @property
     def headlines(self) -> tuple[str, ...]:
@@ -60,28 +86,34 @@ class ComparisonResult:
     def as_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         return {
-            "baseline": _identity(self.baseline.run),
+            "baseline": _identity(self.baseline),
             "metric": self.metric,
             "warnings": list(self.warnings),
             "comparisons": [
-                _entry(candidate, result)
+                self._entry(candidate, result)
                 for candidate in self.candidates
                 for result in candidate.metrics.values()
             ],
             "other_comparisons": [
-                _entry(candidate, result)
+                self._entry(candidate, result)
                 for candidate in self.candidates
                 for result in candidate.other_metrics.values()
             ],
+            "slices": [
+                self._entry(candidate, one.result)
+                | {"by": one.by, "value": one.value, "verdict": one.verdict}
+                for candidate in self.candidates
+                for one in candidate.slices
+            ],
             "candidates": [
-                _identity(candidate.run)
+                _identity(candidate)
                 | {
                     "headline": headline,
                     "notes": list(words.notes(candidate)),
                     "terms": _named(candidate.terms),
                     "unexplained": candidate.unexplained,
-                    "gained": _named(candidate.gained(words.TASKS_SHOWN)),
-                    "lost": _named(candidate.lost(words.TASKS_SHOWN)),
+                    "gained": self._tasks(candidate.gained(self.tasks_shown)),
+                    "lost": self._tasks(candidate.lost(self.tasks_shown)),
                 }
                 for candidate, headline in zip(self.candidates, self.headlines, strict=True)
             ],
@@ -89,30 +121,108 @@ class ComparisonResult:
 
     def __repr__(self) -> str:
         warnings = "".join(f"\nWarning: {one_line(warning)}" for warning in self.warnings)
-        return words.comparison_text(self.baseline, self.candidates) + (
-            warnings and f"\n{warnings}"
-        )
+        return self.text + (warnings and f"\n{warnings}")
+
+    def _entry(self, candidate: Candidate, result: MetricComparison) -> dict[str, Any]:
+        values = {key: _named(value) for key, value in vars(result).items()}
+        counts = {"baseline_runs": len(self.baseline.runs), "candidate_runs": len(candidate.runs)}
+        return {"candidate": _identity(candidate)} | values | counts
+
+    def _tasks(self, tasks: Sequence[TaskDifference]) -> list[dict[str, Any]]:
+        return [_named(task) | {"prompt": self.prompts.get(task.task)} for task in tasks]
 
 
 def compare_runs(
-    store: Store, named: Sequence[Run], metric: str = REWARD, lower_is_better: bool = False
+    store: Store,
+    named: Sequence[Run],
+    metric: str = REWARD,
+    lower_is_better: bool = False,
+    by: str | None = None,
+    tasks_shown: int | None = words.TASKS_SHOWN,
 ) -> ComparisonResult:
     """Compare the first run with the others, or a single run's first checkpoint with its rest."""
-    first, *others = sides = name_sides(_load(store, named))
-    measures = choose_measures(sides, metric, lower_is_better)
-    others = [match_tasks(store, first, side) for side in others]
-    found = compare_sides(first, others, measures, other_measures(sides))
-    warnings = [warning for side in sides for warning in _training_warnings(side)]
-    for side in sides:
+    first, *others = name_sides(_load(store, named))
+    sides = [first, *(match_tasks(store, first, side) for side in others)]
+    return _compare(store, sides, choose_measures(sides, metric, lower_is_better), by, tasks_shown)
+
+
+def compare_recipes(
+    store: Store,
+    recipes: Mapping[str, Sequence[Run]],
+    metric: str,
+    lower_is_better: bool,
+    by: str | None,
+    tasks_shown: int | None,
+) -> ComparisonResult:
+    """Compare all the runs of the first label with all those of each other one."""
+    whole = {name: [r for r in runs if not r.early_stop] for name, runs in recipes.items()}
+    check_recipes(whole)
+    members = name_sides([(run, _columns(store, run)) for own in whole.values() for run in own])
+    members[1:] = [match_tasks(store, members[0], side) for side in members[1:]]
+    rest = iter(members)
+    sides = [Side.of_recipe(name, list(islice(rest, len(own)))) for name, own in whole.items()]
+    result = _compare(
+        store, sides, choose_measures(members, metric, lower_is_better), by, tasks_shown
+    )
+    if all(each.deciding.difference is None for each in result.candidates):
+        raise InputError(
+            f"no task has a {result.metric} in every run of {' and '.join(whole)}, so they cannot "
+            "be compared across runs: evaluate them all on the same tasks"
+        )
+    warnings = recipe_warnings(recipes, members, result.candidates)
+    return replace(result, warnings=(*warnings, *result.warnings))
+
+
+def _compare(
+    store: Store,
+    sides: Sequence[Side],
+    measures: Sequence[Measure],
+    by: str | None,
+    tasks_shown: int | None,
+) -> ComparisonResult:
+    first, *others = sides
+    members = [member for side in sides for member in side.members or [side]]
+    found = compare_sides(first, others, measures, other_measures(members))
+    warnings = [warning for side in members for warning in _training_warnings(side)]
+    for side in members:
         warnings += [*run_warnings(side), *measure_warnings(side, measures[0])]
     for side, candidate in zip(others, found, strict=True):
         warnings += pair_warnings(first, side, candidate)
+
+    pool = [side.run.run_id for side in members], [side.columns for side in sides]
+    if by is not None:
+        slicing = slice_by(store, *pool, by)
+        sliced = zip(found, compare_slices(sides, slicing, measures[0]), strict=True)
+        found = [replace(candidate, slices=tuple(own)) for candidate, own in sliced]
+        warnings += slicing_warnings(slicing)
+    elif any(min(each.deciding.wins, each.deciding.losses) >= _FEWEST_FLIPS for each in found):
+        for slicing in task_slicings(store, *pool):
+            for side, own in zip(others, compare_slices(sides, slicing, measures[0]), strict=True):
+                warnings += opposite_slices(side.name, own)
     return ComparisonResult(
         baseline=ComparedRun.of(first, measures[0]),
         candidates=tuple(found),
         metric=measures[0].name,
         warnings=tuple(dict.fromkeys(warnings)),
+        by=by,
+        tasks_shown=tasks_shown,
+        prompts=_prompts(store, found, tasks_shown),
     )
+
+
+def _prompts(store: Store, found: Sequence[Candidate], limit: int | None) -> dict[str, str]:
+    listed = (task for each in found for task in (*each.gained(limit), *each.lost(limit)))
+    episodes = {task.baseline_episodes[0]: task.task for task in listed}
+    return {episodes[at]: start for at, start in read_prompt_starts(store, list(episodes)).items()}
+
+
+def _columns(store: Store, run: Run) -> EpisodeColumns:
+    """Without the tasks that other workers finished after an early stop was decided."""
+    columns = read_columns(store, Selection.for_metrics(run.run_id))
+    if not (stop := run.early_stop):
+        return columns
+    last = task_order(stop.last_task)
+    return columns.take(np.array([task_order(task) <= last for task in columns.tasks], dtype=bool))
 
 
 def _load(store: Store, named: Sequence[Run]) -> list[tuple[Run, EpisodeColumns]]:
@@ -126,7 +236,7 @@ def _load(store: Store, named: Sequence[Run]) -> list[tuple[Run, EpisodeColumns]
         )
     candidates = [run if run in named else _unless_failed_since(store, run) for run in candidates]
     chosen = [baseline, *{run.run_id: run for run in candidates}.values()]
-    return [(run, read_columns(store, Selection.for_metrics(run.run_id))) for run in chosen]
+    return [(run, _columns(store, run)) for run in chosen]
 
 
 def _unless_failed_since(store: Store, checkpoint: Run) -> Run:
@@ -146,13 +256,12 @@ def _training_warnings(side: Side) -> Iterator[str]:
         )
 
 
-def _entry(candidate: Candidate, result: MetricComparison) -> dict[str, Any]:
-    values = {key: _named(value) for key, value in vars(result).items()}
-    return {"candidate": _identity(candidate.run)} | values
-
-
-def _identity(run: Run) -> dict[str, Any]:
-    return {"run_id": run.run_id, "label": run.label, "checkpoint_step": run.checkpoint_step}
+def _identity(side: ComparedRun) -> dict[str, Any]:
+    named = side.run.model_dump(include={"run_id", "label", "checkpoint_step"})
+    if len(side.runs) == 1:
+        return named
+    each = zip(side.runs, side.run_estimates, strict=True)
+    return named | {"runs": [{"run_id": run.run_id} | _named(own) for run, own in each]}
 
 
 def _named(value: Any) -> Any:

@@ -1,12 +1,13 @@
 """A comparison as text: its headlines, notes and tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rollbook.analysis.comparison.breakdown import TaskDifference
 from rollbook.analysis.comparison.candidates import Candidate, ComparedRun
 from rollbook.analysis.comparison.formulas import ALPHA
 from rollbook.analysis.comparison.verdicts import MetricComparison
 from rollbook.analysis.usage import COST
+from rollbook.reports.slice_text import slice_name
 from rollbook.reports.terminal import COST_PLACES
 from rollbook.text import (
     MISSING,
@@ -34,6 +35,9 @@ _METHODS = {
     "within_tasks": "t within tasks",
     "permutation": "permutation",
     "welch": "Welch",
+    "across_runs": "t across runs",
+    "betting": "betting sequence",
+    "asymptotic": "asymptotic sequence",
     "none": MISSING,
 }
 
@@ -59,6 +63,9 @@ def headline(baseline: ComparedRun, candidate: Candidate) -> str:
         "across_tasks": f"over {plural(result.tasks, 'paired task')}",
         "these_tasks": f"on the environment's {plural(result.tasks, 'task')}",
         "unpaired": "with no task in common",
+        "sequential": f"over {plural(result.tasks, 'paired task')}",
+        "across_runs": f"over {len(candidate.runs)} and {len(baseline.runs)} runs on "
+        + plural(result.tasks, "paired task"),
     }[result.scope]
     for change in candidate.match.changes:
         if change.part == "user" and result.tasks:
@@ -71,7 +78,7 @@ def headline(baseline: ComparedRun, candidate: Candidate) -> str:
     return (
         f"{candidate.name} {_VERDICTS[result.verdict]} {baseline.name} on {metric}: "
         f"{number(result.difference, signed=True, places=places)} {where} "
-        f"({', '.join(statistics) or 'one task gives no interval'})"
+        f"({', '.join(statistics) or 'one task gives ' * (result.tasks < 2) + 'no interval'})"
         + (f", leaving out the {errors} that errored." if errors else ".")
     )
 
@@ -79,6 +86,10 @@ def headline(baseline: ComparedRun, candidate: Candidate) -> str:
 def notes(candidate: Candidate) -> Iterator[str]:
     """What explains the verdict, and any values that might seem to contradict it."""
     result = candidate.deciding
+    if result.scope == "sequential":
+        yield _sequence_note(candidate)
+    if result.scope == "across_runs":
+        yield "The interval covers both the choice of runs and the choice of tasks."
     if result.tasks_needed and not result.closed_tasks:
         each = " in each run" if result.scope == "unpaired" else ""
         yield _power_note(plural(result.tasks_needed, "task") + each)
@@ -118,6 +129,22 @@ def notes(candidate: Candidate) -> Iterator[str]:
         )
 
 
+def _sequence_note(candidate: Candidate) -> str:
+    stop, bounds = candidate.run.early_stop, candidate.deciding.interval
+    text = "The intervals are confidence sequences, which hold whenever a run is stopped."
+    if stop is None:
+        return f"The baseline stopped early. {text}"
+    if not stop.is_decided:
+        return f"The tasks ran out before --stop-early could decide. {text}"
+    is_ours = stop.margin and bounds and stop.metric == candidate.deciding.metric
+    if is_ours and max(map(abs, bounds or ())) <= (stop.margin or 0):
+        text = f"The difference is within the margin of {stop.margin:g}. {text}"
+    return (
+        f"Stopped early, after {stop.tasks:,} of {plural(stop.baseline_tasks, 'task')}. {text} "
+        "A difference tends to look larger than it is at the moment of stopping."
+    )
+
+
 def _metric_notes(result: MetricComparison) -> Iterator[str]:
     if result.p_value is None:
         return
@@ -139,7 +166,12 @@ def _metric_notes(result: MetricComparison) -> Iterator[str]:
         )
 
 
-def comparison_text(baseline: ComparedRun, candidates: Sequence[Candidate]) -> str:
+def comparison_text(
+    baseline: ComparedRun,
+    candidates: Sequence[Candidate],
+    tasks_shown: int | None,
+    prompts: Mapping[str, str],
+) -> str:
     """With several candidates, only the last is broken down by term and by task."""
     parts = []
     for candidate in candidates:
@@ -148,9 +180,15 @@ def comparison_text(baseline: ComparedRun, candidates: Sequence[Candidate]) -> s
             one_line(headline(baseline, candidate)),
             table(*metrics_table(candidate)),
             "\n".join(map(one_line, [*counts, *notes(candidate)])),
+            table(*slices_table(candidate)) if candidate.slices else "",
         ]
+    if len(baseline.runs) > 1:
+        parts.append(table(*recipes_table([baseline, *candidates])))
     last = candidates[-1]
-    details = paragraphs(_terms_table(last), _tasks_table(last))
+    tasks = tasks_table(last, tasks_shown, prompts)
+    is_cut = len(tasks[1]) < last.deciding.wins + last.deciding.losses
+    listed = table(*tasks) + "\n--all-tasks lists every task that changed." * is_cut
+    details = paragraphs(_terms_table(last), listed if tasks[1] else "")
     if details and len(candidates) > 1:
         parts.append(f"Breakdown by reward term and task, for {one_line(last.name)}:")
     return paragraphs(*parts, details)
@@ -196,6 +234,30 @@ def metrics_table(candidate: Candidate) -> Table:
     return (*header, "verdict"), rows, {1, 2, 3, 4, 5}
 
 
+def slices_table(candidate: Candidate) -> Table:
+    places = _places(candidate.deciding)
+    rows = [
+        (
+            *(slice_name(one.value), f"{one.result.tasks:,}", *_values(one.result, places)),
+            interval(one.result.interval, signed=True, places=places),
+            _p_text(one.result.p_adjusted),
+            one.verdict.replace("_", " ") if one.verdict else "too few paired tasks",
+        )
+        for one in candidate.slices
+    ]
+    header = ("tasks", "baseline", "candidate", "difference", "95% interval", "adjusted p")
+    return (one_line(candidate.slices[0].by, 40), *header, "verdict"), rows, set(range(1, 7))
+
+
+def recipes_table(sides: Sequence[ComparedRun]) -> Table:
+    rows = [
+        (one_line(side.name, 40), run.run_id, number(run.checkpoint_step), number(own.value))
+        for side in sides
+        for run, own in zip(side.runs, side.run_estimates, strict=True)
+    ]
+    return ("label", "run", "step", "mean"), rows, {2, 3}
+
+
 def _terms_table(candidate: Candidate) -> str:
     changed = [term for term in candidate.terms if term.difference]
     rows = [
@@ -215,18 +277,21 @@ def _terms_table(candidate: Candidate) -> str:
     return table(header, rows, right={1, 2, 3, 4}) if rows else ""
 
 
-def _tasks_table(candidate: Candidate) -> str:
+def tasks_table(candidate: Candidate, limit: int | None, prompts: Mapping[str, str]) -> Table:
     def row(change: str, task: TaskDifference) -> tuple[str, ...]:
         return (
             *(change, one_line(task.task, 40)),
             *_values(task, _places(candidate.deciding)),
             f"{_ids(task.baseline_episodes)} vs {_ids(task.candidate_episodes)}",
+            *[one_line(prompts.get(task.task, MISSING), 60)] * has_prompts,
         )
 
-    rows = [row("gain", task) for task in candidate.gained(TASKS_SHOWN)]
-    rows += [row("loss", task) for task in candidate.lost(TASKS_SHOWN)]
+    has_prompts = len(set(prompts.values())) > (len(prompts) > 1)  # or they tell nothing apart
+
+    rows = [row("gain", task) for task in candidate.gained(limit)]
+    rows += [row("loss", task) for task in candidate.lost(limit)]
     header = ("largest", "task", "baseline", "candidate", "difference", "episode ids")
-    return table(header, rows, right={2, 3, 4}) if rows else ""
+    return (*header, *["prompt"] * has_prompts), rows, {2, 3, 4}
 
 
 def _values(result: MetricComparison | TaskDifference, places: int) -> tuple[str, ...]:

@@ -52,12 +52,9 @@ def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[
     if ours.run_id == theirs.run_id:
         yield f"{side.name} is compared with itself."
     yield from _environment_warnings(both, ours, theirs)
-    yield from _task_warnings(baseline, side)
-    if scoring := list(_setting_changes(ours, theirs, _SCORING)):
-        yield (
-            f"{both} were scored differently, so a difference may come from the scoring: "
-            f"{'; '.join(scoring[:_SETTINGS_SHOWN])}."
-        )
+    if not side.members:
+        yield from task_warnings(baseline, side)
+    yield from scoring_warnings(baseline, side)
     yield from _overflows_as_failures(baseline, side)
     if lost := len(_only_errors(baseline, side) | _only_errors(side, baseline)):
         yield f"Errors removed {plural(lost, 'task')} from comparing {both}, which can bias it."
@@ -68,7 +65,10 @@ def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[
             f"{both} have no task in common, so they are compared unpaired (Welch's t-test), "
             "and a difference may come from the tasks."
         )
-    if result.p_value is None:
+    if result.p_value is None and result.tasks > 1:
+        why = "Too few tasks were run" if result.scope == "sequential" else "Nothing varies"
+        yield f"{why}, so there is no test of {both}."
+    elif result.p_value is None:
         yield f"One task is too few to tell {both} apart, whatever the difference."
     reward, success = (
         candidate.metrics[name].difference or 0 if name in candidate.metrics else 0
@@ -78,6 +78,14 @@ def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[
         yield (
             f"Reward and success move opposite ways for {side.name}: reward changes by "
             f"{number(reward, signed=True)} and the success rate by {number(success, signed=True)}."
+        )
+
+
+def scoring_warnings(baseline: Side, side: Side) -> Iterator[str]:
+    if scoring := list(_setting_changes(baseline.run, side.run, _SCORING)):
+        yield (
+            f"{baseline.name} and {side.name} were scored differently, so a difference may come "
+            f"from the scoring: {'; '.join(scoring[:_SETTINGS_SHOWN])}."
         )
 
 
@@ -112,7 +120,7 @@ def _only_errors(side: Side, other: Side) -> set[str]:
     return set(tasks).intersection(other.columns.tasks).difference(tasks[~side.columns.errored])
 
 
-def _task_warnings(baseline: Side, side: Side) -> Iterator[str]:
+def task_warnings(baseline: Side, side: Side) -> Iterator[str]:
     """Signs that a task id does not name the same problem in both runs."""
     both, match = f"{baseline.name} and {side.name}", side.match
     if match.by_prompt:

@@ -9,6 +9,7 @@ from rollbook.analysis.usage import CUTOFF_RATE
 from rollbook.records.episode import Episode
 from rollbook.records.reasoning import strip_reasoning
 from rollbook.records.run import Run
+from rollbook.records.tags import NOTE
 from rollbook.text import (
     MISSING,
     Table,
@@ -44,9 +45,19 @@ def run_heading(run: Run) -> str:
     source = "Dataset" if "dataset_hash" in run.params else "Environment"
     facts = {source: run.env and run.env + version, "Policy": run.policy, "Error": run.error}
     facts["Success means"] = success_rule(run)
+    facts |= {"Tags": tags_text(run), "Note": run.tags.get(NOTE)}
+    if stop := run.early_stop:
+        facts["Stopped early"] = (
+            f"after {plural(stop.tasks, 'task')}, against run {stop.against}; "
+            f"'rollbook resume {run.run_id}' runs the rest"
+        )
     if overlaps_training(run):
         facts["Tasks"] = "not held out, since they were also trained on"
     return "\n".join(lines + [f"{name}: {one_line(v, 200)}" for name, v in facts.items() if v])
+
+
+def tags_text(run: Run) -> str:
+    return ", ".join(f"{key}={value}" for key, value in run.tags.items() if key != NOTE)
 
 
 def success_rule(run: Run) -> str | None:
@@ -232,27 +243,35 @@ def runs_text(runs: Sequence[tuple[Run, Metrics]], trainings: Mapping[str, Progr
 
 def runs_table(runs: Sequence[tuple[Run, Metrics]]) -> str:
     header = ("run", "label", "kind", "env", "status", "episodes", "errors", "reward", "success")
+    has_tags = any(tags_text(run) for run, _ in runs)
     rows = [
         (
             *(run.run_id, one_line(run.name, 40), run.kind, one_line(run.env or MISSING, 30)),
-            run.status,
+            "stopped early" if run.early_stop and run.status == "finished" else run.status,
             *(_count(metrics.get(name)) for name in ("episode_count", "error_episode_count")),
             *(number(metrics.get(name)) for name in _MAIN_METRICS),
             f"{run.created_at:%Y-%m-%d %H:%M}",
+            *[one_line(tags_text(run), 60)] * has_tags,
         )
         for run, metrics in runs
     ]
-    return table((*header, "created (UTC)"), rows, right={5, 6, 7, 8})
+    return table((*header, "created (UTC)", *["tags"] * has_tags), rows, right={5, 6, 7, 8})
 
 
 def episodes_table(
     episodes: Iterable[tuple[int, Episode]], labels: Mapping[int, str] | None = None
 ) -> str:
+    return table(*episodes_cells(episodes, labels))
+
+
+def episodes_cells(
+    episodes: Iterable[tuple[int, Episode]], labels: Mapping[int, str] | None = None
+) -> Table:
     """Without the columns that no episode has. `labels` name each episode's run."""
     rows = [_episode_cells(*numbered, labels or {}) for numbered in episodes]
     names = [name for name in _EPISODE_COLUMNS if any(row[name] != MISSING for row in rows)]
     right = {index for index, name in enumerate(names) if name in _NUMBER_COLUMNS}
-    return table(names, [[row[name] for name in names] for row in rows], right)
+    return names, [[row[name] for name in names] for row in rows], right
 
 
 def _episode_cells(episode_id: int, episode: Episode, labels: Mapping[int, str]) -> dict[str, str]:

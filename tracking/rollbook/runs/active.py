@@ -13,6 +13,7 @@ from rollbook.errors import InputError
 from rollbook.publish.publisher import Publisher
 from rollbook.records.episode import Episode, describe_invalid
 from rollbook.records.run import EnvTraits, Metric, Run, new_run
+from rollbook.records.tags import checked_tags
 from rollbook.records.values import plain
 from rollbook.redaction import redact
 from rollbook.runs.results import RunResult, summarize_run
@@ -29,6 +30,7 @@ def start_run(
     params: Mapping[str, Any] | None = None,
     checkpoint_step: int | None = None,
     lower_is_better: Collection[str] = (),
+    tags: Mapping[str, object] | None = None,
     home: StrPath | None = None,
     mlflow: bool = True,
 ) -> "ActiveRun":
@@ -39,6 +41,7 @@ def start_run(
     """
     names = {"env": env, "env_version": env_version, "policy": policy}
     run = described(new_run(label, "log", checkpoint_step), params, lower_is_better, **names)
+    run.tags = checked_tags(tags)
     return ActiveRun(run, Home.locate(home), mlflow)
 
 

@@ -4,9 +4,10 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollbook.analysis.progress import Progress, read_progress
+from rollbook.analysis.slices import SliceSummary, summarize_slices
 from rollbook.analysis.summary import Summary, summarize
 from rollbook.errors import InputError
 from rollbook.records.episode import Episode
@@ -17,6 +18,11 @@ from rollbook.store.database import Store
 from rollbook.store.reader import read_columns, read_episodes, read_page
 from rollbook.store.runs import resolve_run
 from rollbook.store.selection import Page, Selection
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from rollbook.runs.comparisons import Comparison
 
 log = logging.getLogger("rollbook")
 
@@ -45,6 +51,8 @@ class RunResult:
     home: Home
     file: Path | None = None
     """The command's JSON file."""
+    comparison: "Comparison | None" = None
+    """Of an evaluation `against` another run."""
 
     @property
     def run_id(self) -> str:
@@ -72,7 +80,28 @@ class RunResult:
             "intervals": self.summary.intervals,
             "unknown": self.summary.unknown,
             **({"file": str(self.file)} if self.file else {}),
+            **(self.comparison.as_dict() if self.comparison else {}),
         }
+
+    def slices(self, by: str) -> list[SliceSummary]:
+        """The summary of each value of a dataset column, scenario, difficulty or annotation."""
+        with Store(self.home) as store:
+            columns = read_columns(store, Selection.for_metrics(self.run_id))
+            return summarize_slices(store, self.run, columns, by)
+
+    def to_pandas(self) -> "DataFrame":
+        """A row for each episode: its results, terms, text, annotations and dataset columns."""
+        from rollbook.formats.table import data_frame
+
+        with Store(self.home) as store:
+            return data_frame(store, Selection.of_run(self.run_id), [self.run])
+
+    def _repr_html_(self) -> str:
+        from rollbook.reports.html.notebook import comparison_html, run_html
+
+        with Store(self.home) as store:
+            verdict = comparison_html(store, self.comparison) if self.comparison else ""
+            return verdict + run_html(store, self.run, self.summary)
 
     def __repr__(self) -> str:
         has_episodes = self.summary.count("episode_count") > 0

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from rollbook.errors import RollbookError
 from rollbook.publish.publisher import Publisher
 from rollbook.records.episode import Episode
-from rollbook.records.run import Run
+from rollbook.records.run import STOPPED_EARLY, Run
 from rollbook.redaction import MASK, redact
 from rollbook.rollout.env_config import EnvConfig
 from rollbook.rollout.loading import EnvLike, EnvSource
@@ -25,6 +25,7 @@ from rollbook.settings import Home
 
 if TYPE_CHECKING:
     from rollbook.runs.results import RunResult
+    from rollbook.runs.stopping import EarlyStopping
     from rollbook.runs.writer import RunWriter
 
 log = logging.getLogger("rollbook")
@@ -40,6 +41,7 @@ class Evaluation:
     env: EnvLike = ""
     """As the user gave it. Only Ray and `resume` need this and the next."""
     policy_config: PolicyConfig = field(default_factory=PolicyConfig)
+    stopping: "EarlyStopping | None" = None
 
     def start(self, run: Run, config: RunConfig, plan: ResumePlan | None = None) -> "RunResult":
         """Run every episode, as this new run. With a plan it can be resumed."""
@@ -79,6 +81,7 @@ class Evaluation:
                 with writer:
                     has_begun = True
                     self._fill(writer, retry_errors)
+                    writer.run = self._marked(writer.run)
             except (KeyboardInterrupt, RollbookError):
                 if plan and has_begun and not writer.is_discarded:
                     command = _resume_command(writer.run, self.policy_config.ray, plan, config)
@@ -109,6 +112,13 @@ class Evaluation:
             output_dir=str(config.output_dir.resolve()) if config.output_dir else None,
         )
 
+    def _marked(self, run: Run) -> Run:
+        """As stopped early, or after a resume no longer so."""
+        provenance = {key: value for key, value in run.provenance.items() if key != STOPPED_EARLY}
+        if self.stopping and not self.stopping.is_complete:
+            provenance[STOPPED_EARLY] = self.stopping.record.model_dump()
+        return run.model_copy(update={"provenance": provenance})
+
     def _fill(self, writer: "RunWriter", retry_errors: bool) -> None:
         from tqdm import tqdm
 
@@ -127,8 +137,11 @@ class Evaluation:
             def keep(batch: list[Finished]) -> None:
                 writer.add(batch)
                 bar.update(len(batch))
+                if self.stopping:
+                    self.stopping.observe(batch)
 
-            self._run_jobs(self.settings.jobs(filled), keep)
+            jobs = self.stopping.jobs() if self.stopping else self.settings.jobs(filled)
+            self._run_jobs(jobs, keep)
 
     def _run_jobs(self, jobs: Iterable[Job], keep: Callable[[list[Finished]], None]) -> None:
         policy, settings = self.policy_config, self.settings

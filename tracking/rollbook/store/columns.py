@@ -1,7 +1,7 @@
 """Episodes as NumPy columns, without their text: what statistics and charts are computed from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,6 +84,18 @@ class EpisodeColumns:
     @property
     def errored(self) -> Flags:
         return np.asarray(self.status == "error", dtype=np.bool_)
+
+    def take(self, chosen: Flags) -> "EpisodeColumns":
+        arrays: dict[str, Any] = {
+            k: v[chosen] for k, v in vars(self).items() if isinstance(v, np.ndarray)
+        }
+        return replace(
+            self,
+            **arrays,
+            outcomes={name: values[chosen] for name, values in self.outcomes.items()},
+            terms={name: values[chosen] for name, values in self.terms.items()},
+            non_finite_count=0,
+        )
 
     def term(self, name: str) -> Floats:
         """As in `terms`, but also for a term that only other runs have."""

@@ -2,7 +2,8 @@
 
 A run is copied in one transaction. Its episodes and metrics are only ever added to, and keep their
 order, so a copy that the source has since outgrown is recognised, and gets the rest.
-Annotations and tags can come later on either side, so the target gains those that it lacks.
+Annotations and tags can come later on either side, so the target gains those that it lacks, and
+the source's value of a tag that both have. Of two labels, the one with more renamings holds.
 """
 
 import tempfile
@@ -16,12 +17,14 @@ from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.exc import DBAPIError
 
 from rollbook.errors import RollbookError, writing_to
+from rollbook.records.run import FORMER_LABELS
 from rollbook.settings import Home
 from rollbook.store import engines, leases, schema, tables
 from rollbook.store.database import Store
 from rollbook.store.encoding import AnyText, JsonText
 from rollbook.store.shared_texts import TEXT_COLUMNS, add_texts, read_texts
 from rollbook.store.tables import annotations, details, episodes, metrics, run_tags, runs
+from rollbook.store.tags import read_tags, write_tags
 
 Outcome = Literal["copied", "unchanged", "diverged"]
 
@@ -73,7 +76,8 @@ def copy_run(
         held = {table: _count(there, table, run_id) for table in _GROWING}
         lacking = [_count(here, table, run_id) - held[table] for table in _GROWING]
         if not is_new and max(lacking) <= 0:
-            return "copied" if _add_later_facts(here, there, run_id) else "unchanged"
+            changes = _rename(there, row), _add_later_facts(here, there, run_id)
+            return "copied" if any(changes) else "unchanged"
         writers = leases.read_leases(there, tables.leases.c.run_id == run_id)
         if min(lacking) < 0 or any(lease.is_alive() for lease in writers):
             return "diverged"
@@ -113,10 +117,19 @@ def _add_episodes(
         advance(len(ids))
 
 
+def _rename(there: Connection, row: dict[str, Any]) -> bool:
+    is_it = runs.c.run_id == row["run_id"]
+    ours, theirs = row["provenance"], there.scalar(select(runs.c.provenance).where(is_it))
+    if is_newer := len(ours.get(FORMER_LABELS, ())) > len(theirs.get(FORMER_LABELS, ())):
+        there.execute(update(runs).where(is_it).values(label=row["label"], provenance=ours))
+    return is_newer
+
+
 def _add_later_facts(here: Connection, there: Connection, run_id: str) -> bool:
     """Add the annotations and tags that the target lacks, and say whether there were any."""
-    tags = here.execute(select(run_tags).where(run_tags.c.run_id == run_id)).mappings()
-    added = _add_missing(there, run_tags, [dict(row) for row in tags])
+    ours, theirs = (read_tags(side, [run_id])[run_id] for side in (here, there))
+    write_tags(there, run_id, changed := dict(ours.items() - theirs.items()))
+    added = len(changed)
     of_run = select(annotations).join(episodes).where(episodes.c.run_id == run_id)
     if here.scalar(select(of_run.exists())):
         ids = (

@@ -23,6 +23,7 @@ NO_PROMPT = 0
 
 _NOT_STORED = -1
 _READ_AT_ONCE = 500
+_START = 200
 
 
 class FirstPrompt(NamedTuple):
@@ -103,7 +104,17 @@ def read_first_prompts(store: Store, ids: Sequence[int]) -> dict[int, FirstPromp
         return dict(_read(connection, ids))
 
 
-def _read(connection: Connection, ids: Sequence[int]) -> Iterator[tuple[int, FirstPrompt]]:
+def read_prompt_starts(store: Store, ids: Sequence[int]) -> dict[int, str]:
+    """The first words of each user prompt, by episode id."""
+    with store.reading() as connection:
+        found = _read(connection, ids, use_checksum=False)
+        starts = ((at, " ".join(prompt.user[: 2 * _START].split())) for at, prompt in found)
+        return {at: start[:_START] for at, start in starts if start}
+
+
+def _read(
+    connection: Connection, ids: Sequence[int], use_checksum: bool = True
+) -> Iterator[tuple[int, FirstPrompt]]:
     is_old = not schema.has_conversations(connection)
     for start in range(0, len(ids), _READ_AT_ONCE):
         chunk = ids[start : start + _READ_AT_ONCE]
@@ -112,7 +123,11 @@ def _read(connection: Connection, ids: Sequence[int]) -> Iterator[tuple[int, Fir
         first_turns = read_rows(connection, turns, chunk, is_old, "turn = 0")
         for episode_id, [row] in found.items():
             *_, metadata = row
-            if stand_in := metadata and FirstPrompt.from_checksum(load_json(metadata)):
+            if (
+                stand_in := use_checksum
+                and metadata
+                and FirstPrompt.from_checksum(load_json(metadata))
+            ):
                 yield episode_id, stand_in
             elif first := first_turns.get(episode_id):
                 turn = read_turn(first[0], open_transcript(row, shared_texts, 1))

@@ -1,14 +1,17 @@
 """Running a user's own SQL, which can read anything and change nothing."""
 
+import math
 import re
 import sqlite3
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 from rollbook.errors import InputError, first_line
+from rollbook.records.values import plain
 from rollbook.redaction import redact
 from rollbook.store import schema
 from rollbook.store.database import Store
@@ -19,6 +22,9 @@ _NEWER_VIEWS = "messages, tool_calls, episode_stats, annotations, run_tags"
 VIEWS = f"{FIRST_VIEWS}, {_NEWER_VIEWS}"
 # As SQLite and PostgreSQL say it.
 _MISSING = re.compile(r'no such table: (?:main\.)?(\w+)|relation "(?:\w+\.)?(\w+)" does not exist')
+_PLACEHOLDER = re.compile(
+    r"""'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/|::|(?P<mark>\?|:(?P<name>[^\W\d]\w*))""", re.DOTALL
+)
 _SQLITE_READS = {
     sqlite3.SQLITE_SELECT,
     sqlite3.SQLITE_READ,
@@ -27,6 +33,8 @@ _SQLITE_READS = {
 }
 _SQLITE_DESCRIBING_PRAGMAS = {"table_info", "table_xinfo", "table_list"}
 
+Parameters = Sequence[Any] | Mapping[str, Any]
+
 
 class Answer(NamedTuple):
     columns: list[str]
@@ -34,20 +42,28 @@ class Answer(NamedTuple):
 
 
 @contextmanager
-def run_query(store: Store, sql: str) -> Iterator[Answer]:
-    """The rows of one SELECT, read as they are asked for."""
+def run_query(
+    store: Store, sql: str, params: Parameters | None = None, seconds: float | None = None
+) -> Iterator[Answer]:
+    """The rows of one SELECT, read as they are asked for. `seconds` limits the time it may take."""
     if not sql.strip():
         raise InputError(f"the query is empty: SELECT from one of {VIEWS}")
     with store.reading() as connection:
         is_old = not schema.has_conversations(connection)
         driver: Any = connection.connection.driver_connection
-        open_cursor = _sqlite_cursor if isinstance(driver, sqlite3.Connection) else _server_cursor
+        is_sqlite = isinstance(driver, sqlite3.Connection)
+        statement, values = _numbered(escape(sql), params, "?" if is_sqlite else "$")
+        deadline = time.monotonic() + (seconds or math.inf)
         try:
-            with open_cursor(driver) as cursor:
-                cursor.execute(escape(sql))
+            with (_sqlite_cursor if is_sqlite else _server_cursor)(driver, deadline) as cursor:
+                cursor.execute(statement, values)
                 names = _distinct([unescape(column[0]) for column in cursor.description or ()])
                 yield Answer(names, (tuple(map(_portable, row)) for row in cursor))
         except connection.dialect.loaded_dbapi.Error as error:
+            if time.monotonic() >= deadline:
+                raise InputError(
+                    f"the query was stopped after {seconds:g} s: narrow it, or use 'rollbook sql'"
+                ) from error
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_INTERRUPT:
                 raise KeyboardInterrupt from None
             missing = _MISSING.match(first_line(error)) if is_old else None
@@ -62,11 +78,37 @@ def run_query(store: Store, sql: str) -> Iterator[Answer]:
             ) from error
 
 
+def _numbered(sql: str, params: Parameters | None, sign: str) -> tuple[str, list[Any]]:
+    """`?` and `:name` as numbered placeholders, which both databases have."""
+    values: list[Any] = []
+    if params is None:
+        return sql, values
+    if isinstance(params, str | bytes) or not isinstance(params, Mapping | Sequence):
+        raise InputError("params must be a list for ?, or a dictionary for :name")
+    given: Mapping[Any, Any] = params if isinstance(params, Mapping) else dict(enumerate(params))
+
+    def number(match: re.Match[str]) -> str:
+        if not match["mark"]:
+            return match[0]
+        if (key := match["name"] or len(values)) not in given:
+            raise InputError(f"the query's {match[0]} has no value: add one to params")
+        value = plain(given[key])
+        values.append(escape(value) if isinstance(value, str) else value)
+        values[-1] = int(value) if isinstance(value, bool) else values[-1]  # as in the views
+        return f"{sign}{len(values)}"
+
+    statement = _PLACEHOLDER.sub(number, sql)
+    if not isinstance(params, Mapping) and len(values) < len(params):
+        raise InputError(f"params has {len(params)} values, and the query {len(values)} ? for them")
+    return statement, values
+
+
 @contextmanager
-def _sqlite_cursor(driver: sqlite3.Connection) -> Iterator[sqlite3.Cursor]:
+def _sqlite_cursor(driver: sqlite3.Connection, deadline: float) -> Iterator[sqlite3.Cursor]:
     # A read-only connection alone would still let ATTACH and VACUUM INTO write other files.
     driver.set_authorizer(_only_reading)
-    driver.set_progress_handler(lambda: 0, 100_000)  # returns to Python, so that Ctrl-C is heard
+    # This returns to Python, so that Ctrl-C is heard too.
+    driver.set_progress_handler(lambda: time.monotonic() >= deadline, 100_000)
     try:
         with closing(driver.cursor()) as cursor:
             yield cursor
@@ -85,10 +127,15 @@ def _only_reading(action: int, subject: str | None, *_: str | None) -> int:
     return sqlite3.SQLITE_OK if is_allowed else sqlite3.SQLITE_DENY
 
 
-def _server_cursor(driver: Any) -> Any:
+def _server_cursor(driver: Any, deadline: float) -> Any:
+    from psycopg import RawServerCursor
+
+    if math.isfinite(deadline):
+        milliseconds = math.ceil((deadline - time.monotonic()) * 1000)
+        driver.execute(f"SET LOCAL statement_timeout = {milliseconds}")
     # PostgreSQL declares a cursor for one SELECT only, so "COMMIT; DROP ..." cannot leave the
     # read-only transaction.
-    return driver.cursor(name="rollbook_query")
+    return RawServerCursor(driver, "rollbook_query")
 
 
 def _portable(value: Any) -> Any:

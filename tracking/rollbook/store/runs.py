@@ -3,16 +3,19 @@
 import logging
 import re
 from collections.abc import Sequence
+from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, delete, exists, func, or_, select, update
+from sqlalchemy import ColumnElement, Connection, Select, delete, exists, func, or_, select, update
 
 from rollbook.errors import InputError
 from rollbook.records.run import CHECKPOINTS, LATEST, Metric, Run, now
+from rollbook.records.tags import NOTE
 from rollbook.store import leases
 from rollbook.store.database import Store
 from rollbook.store.encoding import number_columns, read_number
 from rollbook.store.engines import lock_out_others
 from rollbook.store.tables import episodes, metrics, runs
+from rollbook.store.tags import read_tags, write_tags
 
 _OTHER_RUNS_NAMED = 5
 
@@ -20,10 +23,16 @@ log = logging.getLogger("rollbook")
 
 
 def insert_run(connection: Connection, run: Run) -> Run:
-    """Store a new run. A checkpoint with no parent joins its label's series."""
+    """Store a new run. A checkpoint joins its label's series unless it has a parent, whose tags
+    it gets."""
     if run.checkpoint_step is not None and run.parent_run_id is None:
         run = run.model_copy(update={"parent_run_id": _checkpoint_series(connection, run)})
-    connection.execute(runs.insert(), run.model_dump())
+    if run.parent_run_id:
+        inherited = read_tags(connection, [run.parent_run_id])[run.parent_run_id]
+        inherited.pop(NOTE, None)
+        run = run.model_copy(update={"tags": inherited | run.tags})
+    connection.execute(runs.insert(), run.model_dump(exclude={"tags"}))
+    write_tags(connection, run.run_id, run.tags)
     return run
 
 
@@ -40,7 +49,7 @@ def _checkpoint_series(connection: Connection, run: Run) -> str:
         return str(existing)
     shared = run.model_dump(include={"label", "env", "env_traits", "created_at"})
     series = Run(kind=CHECKPOINTS, status="finished", finished_at=run.created_at, **shared)
-    connection.execute(runs.insert(), series.model_dump())
+    connection.execute(runs.insert(), series.model_dump(exclude={"tags"}))
     return series.run_id
 
 
@@ -87,14 +96,20 @@ def list_runs(
     """Newest first. A run whose process has died is interrupted, whatever its row says."""
     query = select(runs).where(*conditions).order_by(runs.c.created_at.desc()).limit(limit)
     with store.reading() as connection:
-        found = [Run(**row) for row in connection.execute(query).mappings()]
+        found = read_runs(connection, query)
         if not (store.has_leases and any(run.status == "running" for run in found)):
             return found
         dead = leases.dead_tokens(connection)
     with store.reading() as connection:
         held = {lease.run_id: lease for lease in leases.read_leases(connection)}
-        found = [Run(**row) for row in connection.execute(query).mappings()]
+        found = read_runs(connection, query)
     return [_with_live_status(run, held.get(run.run_id), dead) for run in found]
+
+
+def read_runs(connection: Connection, query: Select[Any]) -> list[Run]:
+    rows = connection.execute(query).mappings().all()
+    tags = read_tags(connection, [row["run_id"] for row in rows])
+    return [Run(**row, tags=tags[row["run_id"]]) for row in rows]
 
 
 def _with_live_status(run: Run, lease: leases.Lease | None, dead: set[str]) -> Run:
@@ -109,10 +124,10 @@ def settle_abandoned(store: Store) -> list[Run]:
     query = select(runs).where(runs.c.status == "running").order_by(runs.c.run_id)
     with store.writing() as connection:
         # Locked, so that none of them is finished or resumed meanwhile.
-        rows = connection.execute(query.with_for_update(key_share=True)).mappings().all()
+        found = read_runs(connection, query.with_for_update(key_share=True))
         held = {lease.run_id: lease for lease in leases.read_leases(connection)}
         dead = leases.dead_tokens(connection)
-        judged = (_with_live_status(Run(**row), held.get(row["run_id"]), dead) for row in rows)
+        judged = (_with_live_status(run, held.get(run.run_id), dead) for run in found)
         abandoned = [run for run in judged if run.status == "interrupted"]
         for run in abandoned:
             ending = run.model_dump(include={"status", "finished_at"})
@@ -175,8 +190,15 @@ def _other_runs(store: Store, name: str, taken: Run, *named: ColumnElement[bool]
         listed += f", and {more:,} more that 'rollbook runs' lists"
     return [
         f"{name!r} names {len(others) + 1:,} runs, and only the newest is used: {taken.run_id}. "
-        f"To use another, give its id: {listed}."
+        f"To use another, give its id: {listed}. 'compare --across-runs' uses them all."
     ]
+
+
+def run_of_episode(store: Store, episode_id: int) -> Run:
+    owner = select(episodes.c.run_id).where(episodes.c.episode_id == episode_id)
+    if not (found := list_runs(store, runs.c.run_id == owner.scalar_subquery())):
+        raise InputError(f"there is no episode {episode_id}: 'rollbook episodes RUN' lists them")
+    return found[0]
 
 
 def count_records(store: Store, run_id: str) -> int:

@@ -12,6 +12,10 @@ def of_runs(run_ids: Iterable[str]) -> str:
     return f"run_id IN ({', '.join(map(quoted, run_ids))})"
 
 
+def of_tasks(tasks: Iterable[str]) -> str:
+    return f"task IN ({', '.join(map(quoted, tasks)) or 'NULL'})"
+
+
 def episodes_where(run_ids: Iterable[str], *conditions: str) -> str:
     listing, order, key = Selection(list(run_ids)).sql().rpartition(" ORDER BY ")
     return " AND ".join([listing, *conditions]) + order + key

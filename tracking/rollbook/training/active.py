@@ -12,6 +12,7 @@ from rollbook.analysis.progress import summarize_steps
 from rollbook.errors import InputError
 from rollbook.records.episode import Episode
 from rollbook.records.run import EVAL_SPLIT, TRAIN_SPLIT, TRAINING, Run, new_run
+from rollbook.records.tags import checked_tags
 from rollbook.rollout.loading import EnvLike, PolicyLike, load_env, load_policy
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.runs.active import OpenRun, checked_episode, checked_step, described
@@ -39,6 +40,7 @@ def start_training(
     policy: str | None = None,
     params: Mapping[str, Any] | None = None,
     lower_is_better: Collection[str] = (),
+    tags: Mapping[str, object] | None = None,
     resume_step: int | None = None,
     evidence_dir: StrPath | None = None,
     home: StrPath | None = None,
@@ -53,6 +55,7 @@ def start_training(
     if resume_step is None:
         names = {"env": env, "env_version": env_version, "policy": policy}
         run = described(new_run(label, TRAINING), params, lower_is_better, **names)
+        run.tags = checked_tags(tags)
     else:
         with Store(place) as store:
             run = runs.find_run(store, label)

@@ -5,6 +5,7 @@ from typing import Any, Self
 from pydantic import Field
 
 from rollbook.errors import InputError
+from rollbook.records.tags import checked_tags
 from rollbook.rollout.environment import Mode
 from rollbook.rollout.settings import Options
 
@@ -17,6 +18,7 @@ class TrainSettings(Options):
     """The dataset, rewards, tools and the like, as `EnvConfig.saved`."""
     model: str
     label: str = "grpo"
+    tags: dict[str, str] = Field(default_factory=dict)
     scenario: str | None = None
     difficulty: str | None = None
     mode: Mode | None = None
@@ -38,7 +40,7 @@ class TrainSettings(Options):
 
     @classmethod
     def check(cls, **options: Any) -> Self:
-        settings = cls.from_options(options)
+        settings = cls.from_options(options | {"tags": checked_tags(options.get("tags"))})
         if settings.model == SCRATCH and not settings.warm_start:
             raise InputError("--model scratch is untrained: give --warm-start POLICY to imitate")
         return settings

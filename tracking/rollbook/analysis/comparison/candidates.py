@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rollbook.analysis.comparison import breakdown
 from rollbook.analysis.comparison.breakdown import TaskDifference, TermDifference
 from rollbook.analysis.comparison.sides import REWARD, Measure, PromptMatch, Side
+from rollbook.analysis.comparison.slices import SliceComparison
 from rollbook.analysis.comparison.verdicts import MetricComparison, judge
 from rollbook.analysis.estimates import Estimate
 from rollbook.records.run import Run
@@ -22,10 +23,16 @@ class ComparedRun:
     """The deciding metric as in the run's own summary: over all its episodes, paired or not."""
     error_share: float
     """The share of its episodes that errored. Metrics leave them out, which can hide failures."""
+    runs: tuple[Run, ...]
+    """Across runs, all those of the recipe. `run` is the newest."""
+    run_estimates: tuple[Estimate, ...]
+    """The deciding metric of each of those."""
 
     @staticmethod
     def of(side: Side, measure: Measure) -> "ComparedRun":
-        return ComparedRun(side.run, side.name, side.estimate(measure), side.error_share)
+        overall = side.estimate(measure)
+        each = tuple(member.estimate(measure) for member in side.members) or (overall,)
+        return ComparedRun(side.run, side.name, overall, side.error_share, side.runs, each)
 
 
 @dataclass(frozen=True)
@@ -47,16 +54,18 @@ class Candidate(ComparedRun):
     unknown_terms: dict[str, int]
     """For a term that is None or not finite in some episodes: how many its means leave out."""
     match: PromptMatch
+    slices: tuple[SliceComparison, ...] = ()
+    """The deciding metric within each slice, if the comparison is split."""
 
     @property
     def deciding(self) -> MetricComparison:
         return next(iter(self.metrics.values()))
 
-    def gained(self, limit: int) -> tuple[TaskDifference, ...]:
-        return self.tasks[: min(limit, self.deciding.wins)]
+    def gained(self, limit: int | None = None) -> tuple[TaskDifference, ...]:
+        return self.tasks[: self.deciding.wins][:limit]
 
-    def lost(self, limit: int) -> tuple[TaskDifference, ...]:
-        return self.tasks[::-1][: min(limit, self.deciding.losses)]
+    def lost(self, limit: int | None = None) -> tuple[TaskDifference, ...]:
+        return self.tasks[::-1][: self.deciding.losses][:limit]
 
 
 def compare_sides(

@@ -23,7 +23,18 @@ from rollbook.analysis.estimates import (
 from rollbook.store.arrays import Floats, Integers
 
 ALPHA = 2 * TAIL
-Method = Literal["paired_t", "mcnemar", "sign", "within_tasks", "permutation", "welch", "none"]
+Method = Literal[
+    "paired_t",
+    "mcnemar",
+    "sign",
+    "within_tasks",
+    "permutation",
+    "welch",
+    "across_runs",
+    "betting",
+    "asymptotic",
+    "none",
+]
 
 _SHUFFLES, _FEWEST_SHUFFLES, _MOST_DRAWS = 9_999, 999, 5_000_000
 _POWER = 0.8
@@ -59,7 +70,7 @@ class Evidence(NamedTuple):
 
 def paired_t(gaps: Floats) -> Evidence:
     """Student's paired t test, on two or more differences."""
-    return _student("paired_t", average(gaps), _standard_error(gaps), gaps.size - 1, gaps.size)
+    return student("paired_t", average(gaps), _standard_error(gaps), gaps.size - 1, gaps.size)
 
 
 def sign_test(wins: float, losses: float) -> float:
@@ -104,7 +115,7 @@ def stratified_t(gaps: Floats, errors: Floats, counts: Integers) -> Evidence:
     `errors` and `counts` have an entry for each task's mean in each of the two runs.
     """
     error, freedom = _satterthwaite(errors / gaps.size, counts)
-    return _student("within_tasks", average(gaps), error, freedom, float(counts.mean()))
+    return student("within_tasks", average(gaps), error, freedom, float(counts.mean()))
 
 
 def permutation_test(gaps: Floats, baseline_counts: Integers, candidate_counts: Integers) -> float:
@@ -134,7 +145,7 @@ def welch(baseline: Floats, candidate: Floats, difference: float, is_flag: bool)
     sides = [np.append(side, [0, 1]) if is_flag else side for side in (baseline, candidate)]
     counts = np.array([baseline.size, candidate.size])
     error, freedom = _satterthwaite(np.array([_standard_error(side) for side in sides]), counts)
-    return _student("welch", difference, error, freedom, 2 / float(np.sum(1 / counts)))
+    return student("welch", difference, error, freedom, 2 / float(np.sum(1 / counts)))
 
 
 def split_test(first: int, second: int) -> float:
@@ -173,7 +184,7 @@ def size_needed(effect: float, alpha: float = ALPHA) -> int | None:
     return start + bisect_left(range(start, start + 64), True, key=is_enough)
 
 
-def _student(method: Method, centre: float, error: float, freedom: float, size: float) -> Evidence:
+def student(method: Method, centre: float, error: float, freedom: float, size: float) -> Evidence:
     """There is no interval where it would have zero width, which would claim certainty."""
     if error == 0:
         return Evidence(method, centre, effect=math.inf if centre else None)

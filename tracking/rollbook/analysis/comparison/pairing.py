@@ -6,13 +6,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollbook.analysis.comparison import formulas
+from rollbook.analysis.comparison import formulas, recipes
 from rollbook.analysis.comparison.formulas import Evidence
+from rollbook.analysis.comparison.sequences import ConfidenceSequence
 from rollbook.analysis.comparison.sides import Measure, Side
 from rollbook.analysis.estimates import ROUNDING, average, finite
 from rollbook.store.arrays import Floats, Integers
 
-Scope = Literal["across_tasks", "these_tasks", "unpaired"]
+Scope = Literal["across_tasks", "these_tasks", "unpaired", "across_runs", "sequential"]
 
 
 class TaskMeans(NamedTuple):
@@ -36,6 +37,10 @@ class Pairing(NamedTuple):
     """Which evidence decides: `these_tasks` on a closed set with two or more samples of each."""
     is_closed: bool
     """Whether the tasks in common are all that the environment has."""
+    by_run: tuple[Floats, Floats] | None = None
+    """Across runs: each recipe's means, with a row for each run and a column for each task."""
+    baseline_range: float = 0.0
+    """For a confidence sequence: of the baseline's means, on all its tasks."""
 
     @property
     def sides(self) -> tuple[TaskMeans, TaskMeans]:
@@ -57,13 +62,18 @@ class Pairing(NamedTuple):
         sides = self.sides
         if self.scope == "unpaired":
             return unpaired(*sides, is_flag)
+        if self.by_run:
+            return _if_finite(recipes.across_runs(*reversed(self.by_run)))
+        if self.scope == "sequential":
+            gaps = differences(self.baseline.means, self.candidate.means).tolist()
+            return _if_finite(ConfidenceSequence(self.baseline_range, gaps).evidence(is_flag))
         closed = on_these_tasks(*sides, is_flag) if self.scope == "these_tasks" else None
         return closed or across_tasks(*sides, is_flag)
 
 
 def pair_on(baseline: Side, candidate: Side, measure: Measure) -> Pairing:
     pairing = line_up(baseline, candidate, baseline.measured(measure), candidate.measured(measure))
-    if not (rate := measure.pass_rate):
+    if not (rate := measure.pass_rate) or pairing.scope in ("across_runs", "sequential"):
         return pairing
     # A task has one pass@k, and so no variance within it. Its n samples are n // k trials.
     first, second = (side._replace(counts=side.counts // rate.k) for side in pairing.sides)
@@ -74,6 +84,8 @@ def pair_on(baseline: Side, candidate: Side, measure: Measure) -> Pairing:
 
 def line_up(baseline: Side, candidate: Side, ours: Floats, theirs: Floats) -> Pairing:
     """Pair `ours`, one value for each of the baseline's episodes, with the candidate's `theirs`."""
+    if baseline.members or candidate.members:
+        return _line_up_runs(baseline, candidate, ours, theirs)
     everything = _by_task(baseline, ours), _by_task(candidate, theirs)
     _, *positions = np.intersect1d(
         everything[0].names, everything[1].names, assume_unique=True, return_indices=True
@@ -81,6 +93,9 @@ def line_up(baseline: Side, candidate: Side, ours: Floats, theirs: Floats) -> Pa
     first, second = map(TaskMeans.take, everything, positions)
     if not first.names.size:
         return Pairing(*everything, "unpaired", is_closed=False)
+    if baseline.run.early_stop or candidate.run.early_stop:
+        whole = everything[0 if candidate.run.early_stop else 1].means
+        return Pairing(first, second, "sequential", False, baseline_range=float(np.ptp(whole)))
     # An imported run declares nothing, so one run's declaration is enough.
     declared = [t for side in (baseline, candidate) if (t := side.run.env_traits.closed_tasks)]
     is_closed = bool(declared) and all(set(tasks) == set(first.names) for tasks in declared)
@@ -88,6 +103,25 @@ def line_up(baseline: Side, candidate: Side, ours: Floats, theirs: Floats) -> Pa
     return Pairing(
         first, second, "these_tasks" if is_closed and is_repeated else "across_tasks", is_closed
     )
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _line_up_runs(baseline: Side, candidate: Side, ours: Floats, theirs: Floats) -> Pairing:
+    """On the tasks for which every run has a value."""
+    names, *positions = np.intersect1d(
+        baseline.numbered_tasks[0], candidate.numbered_tasks[0], True, return_indices=True
+    )
+    first, second = (
+        baseline.by_run(ours)[:, positions[0]],
+        candidate.by_run(theirs)[:, positions[1]],
+    )
+    known = ~np.isnan(np.vstack([first, second])).any(axis=0)
+    names, by_run = names[known], (first[:, known], second[:, known])
+    old, new = (
+        TaskMeans(names, own.mean(axis=0), np.zeros(len(names)), np.full(len(names), len(own)))
+        for own in by_run
+    )
+    return Pairing(old, new, "across_runs" if names.size else "unpaired", False, by_run)
 
 
 @np.errstate(over="ignore", invalid="ignore")

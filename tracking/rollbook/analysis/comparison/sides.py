@@ -1,21 +1,22 @@
 """The runs of a comparison, and the metrics that they can be compared on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from rollbook.analysis import estimates
+from rollbook.analysis.comparison.recipes import across_runs, run_by_task
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.pass_rates import PassRate, Samples
 from rollbook.analysis.usage import Usage, usages
 from rollbook.errors import InputError
 from rollbook.records.annotation import PREFIX
 from rollbook.records.run import Run
-from rollbook.store.arrays import Floats, Integers, Texts, numbered
-from rollbook.store.columns import EpisodeColumns
+from rollbook.store.arrays import Flags, Floats, Integers, Texts, numbered
+from rollbook.store.columns import EpisodeColumns, joined
 from rollbook.text import plural
 
 REWARD, SUCCESS, SCORE = USUAL_METRICS = ("total_reward", "success", "score")
@@ -62,6 +63,29 @@ class Side:
     """What the comparison calls it: its label, with its id if another run has the same."""
     columns: EpisodeColumns
     match: PromptMatch = PromptMatch()  # noqa: RUF009 (it is immutable)
+    members: tuple["Side", ...] = ()
+    """The runs of a recipe, whose episodes `columns` has one run after another."""
+
+    @staticmethod
+    def of_recipe(name: str, members: Sequence["Side"]) -> "Side":
+        columns = joined([member.columns for member in members])
+        return Side(members[0].run, name, columns, members[0].match, tuple(members))
+
+    @property
+    def runs(self) -> tuple[Run, ...]:
+        return tuple(side.run for side in self.members or [self])
+
+    def take(self, chosen: Flags) -> "Side":
+        ends = np.cumsum([len(member.columns.ids) for member in self.members], dtype=np.int64)
+        members = tuple(map(Side.take, self.members, np.split(chosen, ends)))
+        return replace(self, columns=self.columns.take(chosen), members=members)
+
+    def by_run(self, values: Floats) -> Floats:
+        """A row for each run, with its mean on each task."""
+        sizes = [len(side.columns.ids) for side in self.members or [self]]
+        names, codes = self.numbered_tasks
+        owners = np.repeat(np.arange(len(sizes)), sizes)
+        return run_by_task(values, owners, codes, (len(sizes), len(names)))
 
     def values(self, metric: str) -> Floats:
         columns = self.columns
@@ -69,6 +93,8 @@ class Side:
         return (columns.outcomes | usual).get(metric, np.full(len(columns.ids), np.nan))
 
     def measured(self, measure: Measure) -> Floats:
+        if self.members:  # pass@k must not mix the samples of different runs
+            return np.concatenate([member.measured(measure) for member in self.members])
         if measure.pass_rate:
             return self.samples.by_episode(measure.pass_rate)
         return self.usage[measure.name].values if measure.is_usage else self.values(measure.name)
@@ -86,6 +112,14 @@ class Side:
 
     def estimate(self, measure: Measure) -> Estimate:
         """As in the run's own summary: over all its episodes, paired or not."""
+        if len(self.members) > 1:
+            means = self.by_run(self.measured(measure))
+            if not (means := means[:, ~np.isnan(means).any(axis=0)]).size:
+                return Estimate(None)
+            value, low, high = across_runs(means).estimate
+            if measure.is_flag and low is not None and high is not None:
+                low, high = max(low, 0.0), min(high, 1.0)
+            return Estimate(value, low, high)
         if measure.pass_rate:
             return self.samples.estimate(measure.pass_rate)
         if measure.is_usage:

@@ -68,13 +68,26 @@ class MetricComparison:
 
 
 def judge(baseline: Side, candidates: Sequence[Side], measure: Measure) -> list[MetricComparison]:
-    pairings = [pair_on(baseline, side, measure) for side in candidates]
-    found = [pairing.weigh(measure.is_flag) for pairing in pairings]
+    return judge_pairs([(baseline, side) for side in candidates], measure)
+
+
+def judge_pairs(
+    pairs: Sequence[tuple[Side, Side]], measure: Measure, *, needs_pairs: bool = False
+) -> list[MetricComparison]:
+    """Each candidate against its baseline, with Holm's adjustment over them all.
+
+    With `needs_pairs`, there is no test where they have no task in common.
+    """
+    pairings = [pair_on(*pair, measure) for pair in pairs]
+    found = [
+        Evidence("none") if needs_pairs and not pairing.tasks else pairing.weigh(measure.is_flag)
+        for pairing in pairings
+    ]
     adjusted = holm([each.p_value for each in found])
     alpha = ALPHA / max(1, sum(p_value is not None for p_value in adjusted))
     results = []
-    for side, pairing, deciding, p_value in zip(candidates, pairings, found, adjusted, strict=True):
-        task_count = len({*baseline.numbered_tasks[0], *side.numbered_tasks[0]})
+    for pair, pairing, deciding, p_value in zip(pairs, pairings, found, adjusted, strict=True):
+        task_count = len({*pair[0].numbered_tasks[0], *pair[1].numbered_tasks[0]})
         result = _describe(measure, pairing, deciding, p_value, task_count)
         if result.verdict == "not_distinguishable":
             result = _with_data_needed(result, pairing, deciding.effect, alpha)
@@ -94,6 +107,7 @@ def _describe(
     gains, across, within = np.zeros(0), None, None
     if pairing.tasks:
         gains = direction * differences(pairing.baseline.means, pairing.candidate.means)
+    if pairing.scope in ("across_tasks", "these_tasks"):
         across = across_tasks(*sides, measure.is_flag)
         within = None if measure.pass_rate else on_these_tasks(*sides, measure.is_flag)
     verdict: Verdict = "not_distinguishable"

@@ -3,7 +3,7 @@
 import gzip
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, cast
 
@@ -21,12 +21,14 @@ class Export:
     store: Store
     runs: list[Run]
     """The requested run, followed by its checkpoints."""
+    wanted: Selection = field(default_factory=Selection)
+    """Which of their episodes."""
     episode_count: int = 0
     """How many episodes the writer has taken so far."""
 
     def episodes(self, run: Run) -> Iterator[tuple[int, Episode]]:
         """The run's episodes with their ids, read in batches."""
-        for item in read_episodes(self.store, Selection.of_run(run.run_id)):
+        for item in read_episodes(self.store, replace(self.wanted, run_ids=[run.run_id])):
             self.episode_count += 1
             yield item
 

@@ -10,10 +10,9 @@ from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from rollbook.analysis.estimates import Estimate, varies
 from rollbook.reports.figures import style
-from rollbook.reports.figures.style import BLUE, GREY, GRID, VERMILLION, Look, label, round_ticks
+from rollbook.reports.figures.style import BLUE, GREY, GRID, LOOKS, label, round_ticks
 from rollbook.text import plural
 
-_LOOKS = list(map(Look, [BLUE, VERMILLION, "#009E73", "#CC79A7", "#E69F00", "#000000"], "os^DvP"))
 # In inches.
 _WIDE, _SMALL, _BETWEEN, _FOOT = 2.1, 1.05, 0.54, 0.22
 _LEFT, _RIGHT, _BESIDE, _LEGEND = 0.64, 0.2, 0.54, 0.34
@@ -97,7 +96,7 @@ def _draw(axes: Axes, panel: Panel, is_wide: bool, bars: bool) -> None:
         size, alpha = (2.6, 0.3) if len(first.raw) <= _MANY_DOTS else (1.5, 0.2)
         axes.plot(*np.array(first.raw).T, "o", ms=size * scale, mew=0, color=BLUE, alpha=alpha)
     handles = []
-    for curve, look in zip(panel.curves, _LOOKS, strict=False):
+    for curve, look in zip(panel.curves, LOOKS, strict=False):
         steps, keys = [point.step for point in curve.points], [point.key for point in curve.points]
         value, low, high = style.columns(point.estimate for point in curve.points)
         layer, alpha = (4, 0.18) if curve is first else (3, 0.09)

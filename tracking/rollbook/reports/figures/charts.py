@@ -117,6 +117,23 @@ def difference_panels(by_metric: Mapping[str, Sequence[Row]]) -> Figure:
     return figure
 
 
+def ranking(rows: Sequence[Row], metric: str) -> Figure:
+    """Each label's mean on one benchmark."""
+    figure, [axes] = style.panels(height=1.0 + 0.26 * len(rows))
+    looks = {"tied with the best": Look(BLUE, "D"), "worse": Look(GREY, "o")}
+    handles = {}
+    for place, (_, estimate, key, kind) in enumerate(rows):
+        style.draw_intervals(
+            axes, [place], [estimate], looks.get(kind, Look(GREY, "X")), [key], kind
+        )
+        handles[kind] = axes.collections[-1]
+    axes.set_yticks(range(len(rows)), [label(row.name, 24) for row in rows], fontsize=9)
+    axes.set(xlabel=label(metric), ylim=(len(rows) - 0.4, -0.6))
+    axes.xaxis.grid(color=style.GRID, linewidth=0.6)
+    style.legend_above(axes, handles.values(), handles)
+    return figure
+
+
 def _by_result(success: Floats) -> dict[str, Flags]:
     return dict(zip(_RESULTS, [success == 1, success == 0, np.isnan(success)], strict=True))
 

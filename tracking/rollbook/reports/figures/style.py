@@ -33,6 +33,7 @@ class Look(NamedTuple):
     marker: str
 
 
+LOOKS = list(map(Look, [BLUE, VERMILLION, "#009E73", "#CC79A7", "#E69F00", "#000000"], "os^DvP"))
 VERDICTS = {
     "better": Look(BLUE, "^"),
     "worse": Look(VERMILLION, "v"),

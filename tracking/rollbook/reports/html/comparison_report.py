@@ -9,12 +9,16 @@ from rollbook.analysis.comparison.candidates import Candidate, ComparedRun
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.sampling import task_order
 from rollbook.analysis.summary import summarize
+from rollbook.reports.comparing import ComparisonResult
 from rollbook.reports.figures import charts
 from rollbook.reports.figures.by_step import Curve, Panel, Point, curve_panels
 from rollbook.reports.html.page import MAX_POINTS, MAX_TERMS, Chart, EpisodeList, chart, render
+from rollbook.reports.html.recipe_charts import recipe_charts
 from rollbook.reports.html.side_by_side import Pair, choose_tasks, read_pair
+from rollbook.reports.slice_text import slice_name
 from rollbook.store import sql_text
 from rollbook.store.database import Store
+from rollbook.store.first_prompts import read_prompt_starts
 from rollbook.store.reader import read_columns
 from rollbook.store.selection import Selection
 
@@ -26,17 +30,17 @@ _CURVES = {
 }
 
 
-def comparison_report(
-    store: Store, baseline: ComparedRun, candidates: Sequence[Candidate], warnings: Sequence[str]
-) -> str:
-    """Only the last candidate is broken down by task and by term."""
+def comparison_report(store: Store, result: ComparisonResult) -> str:
+    """Only the last candidate is broken down by slice, by task and by term."""
+    baseline, candidates = result.baseline, result.candidates
     size, last = max(_SAMPLE_SIZE // len(candidates), _MIN_TASKS_EACH), candidates[-1]
     pairs = [
         read_pair(store, each, task) for each in candidates for task in choose_tasks(each, size)
     ]
 
     def query(runs: Sequence[ComparedRun], *conditions: str) -> str:
-        return sql_text.episodes_where([each.run.run_id for each in (baseline, *runs)], *conditions)
+        ids = [run.run_id for each in (baseline, *runs) for run in each.runs]
+        return sql_text.episodes_where(ids, *conditions)
 
     lists = []
     for number, each in enumerate(candidates):
@@ -57,14 +61,19 @@ def comparison_report(
         lists.append(
             EpisodeList(row.key, row.name, shown, query([last], sql_text.paid_by(row.name)))
         )
+    for index, one in enumerate(last.slices):
+        shown = [at for at, pair in last_pairs.items() if pair.task.task in one.tasks]
+        title, count = f"{one.by}: {slice_name(one.value)}", one.result.tasks
+        sql = query([last], sql_text.of_tasks(sorted(one.tasks)))
+        lists.append(EpisodeList(f"slice-{index}", title, shown, sql, count, "paired task"))
     return render(
         "comparison.html",
         baseline=baseline,
         candidates=candidates,
-        warnings=warnings,
+        warnings=result.warnings,
+        prompts=read_prompt_starts(store, [pair.ids[0] for pair in pairs]),
         charts=[
-            _difference_chart(candidates, keys),
-            _checkpoint_chart(store, [baseline, *candidates], ["everything", *keys]),
+            *overview_charts(store, result),
             _task_chart(baseline, last, last_pairs, keys[-1]),
             _term_chart(last, rows),
         ],
@@ -72,6 +81,36 @@ def comparison_report(
         total=sum(len(candidate.tasks) for candidate in candidates),
         all_sql=query(candidates),
         lists=lists,
+    )
+
+
+def overview_charts(store: Store, result: ComparisonResult) -> list[Chart | None]:
+    sides = [result.baseline, *result.candidates]
+    keys = [f"candidate-{number}" for number in range(len(result.candidates))]
+    found = [_difference_chart(result.candidates, keys), _slice_chart(result.candidates[-1])]
+    if result.is_across_runs:
+        return [*found, *recipe_charts(store, sides, result.metric, ["everything", *keys])]
+    return [*found, _checkpoint_chart(store, sides, ["everything", *keys])]
+
+
+def _slice_chart(candidate: Candidate) -> Chart | None:
+    rows = [
+        charts.Row(
+            slice_name(one.value),
+            Estimate(one.result.difference, one.result.low, one.result.high),
+            f"slice-{index}",
+            one.result.verdict,
+        )
+        for index, one in enumerate(candidate.slices)
+        if one.verdict
+    ]
+    if not rows:
+        return None
+    return chart(
+        f"By {candidate.slices[0].by}, for {candidate.name}",
+        "Candidate minus baseline in each slice, with 95% intervals. Verdicts are adjusted for the "
+        "number of slices, and intervals are not.",
+        partial(charts.difference_panels, {candidate.deciding.metric: rows}),
     )
 
 

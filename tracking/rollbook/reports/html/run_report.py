@@ -93,6 +93,16 @@ def run_report(
     )
 
 
+def reward_charts(store: Store, runs: Sequence[Run]) -> list[Chart | None]:
+    """The histogram and the terms, for a place where they link to nothing."""
+    pool = joined([read_columns(store, Selection.for_metrics(run.run_id)) for run in runs])
+    terms = [EpisodeList("", name, [], "") for name in list(pool.terms)[:MAX_TERMS]]
+    if not (edges := bin_edges(pool.reward)).size:
+        return []
+    draw = partial(charts.reward_histogram, pool.reward, pool.success, edges, [""] * len(edges[1:]))
+    return [chart("Reward distribution", "", draw), _term_chart(pool, terms)]
+
+
 def _query(runs: Sequence[Run], *conditions: str) -> str:
     trainings = [run.run_id for run in runs if run.kind == TRAINING]
     scope = [f"({TRAINED_ON} OR NOT {sql_text.of_runs(trainings)})"] if trainings else []

@@ -11,6 +11,7 @@ from rollbook.records.episode import Episode
 from rollbook.reports.html.page import first_entries, read_shown
 from rollbook.reports.timeline import Entry
 from rollbook.store.database import Store
+from rollbook.store.runs import run_of_episode
 
 _EPISODES_LOOKED_AT = 8
 
@@ -21,6 +22,7 @@ class Pair:
     task: TaskDifference
     ids: tuple[int, int]
     episodes: tuple[Episode, Episode]
+    run_ids: tuple[str, str]
 
     @property
     def first_difference(self) -> int | None:
@@ -45,6 +47,9 @@ class Pair:
 def choose_tasks(candidate: Candidate, size: int) -> list[TaskDifference]:
     """The largest gains, the largest losses and a sample of the other tasks."""
     extremes = [*candidate.gained(size // 3), *candidate.lost(size // 3)]
+    for one in candidate.slices:  # no slice may open an empty list
+        extremes += [task for task in reversed(candidate.tasks) if task.task in one.tasks][:1]
+    size = max(size, len(extremes))
     shuffled = sorted(candidate.tasks, key=lambda task: task_order(task.task))
     names = set(islice(dict.fromkeys(task.task for task in (*extremes, *shuffled[:size])), size))
     return [task for task in candidate.tasks if task.task in names]
@@ -69,7 +74,8 @@ def read_pair(store: Store, candidate: Candidate, task: TaskDifference) -> Pair:
         return is_mixed, gap * typical <= 0, abs(gap - typical)
 
     left, right = min(((a, b) for a in sides[0] for b in sides[1]), key=mismatch)
-    return Pair(candidate, task, (left[0], right[0]), (left[1], right[1]))
+    owners = run_of_episode(store, left[0]).run_id, run_of_episode(store, right[0]).run_id
+    return Pair(candidate, task, (left[0], right[0]), (left[1], right[1]), owners)
 
 
 def _mean_reward(episodes: Sequence[tuple[int, Episode]]) -> float:

@@ -66,6 +66,7 @@ class GrpoJob:
         tracker = track(
             trainer,
             settings.label,
+            tags=settings.tags,
             held_out=self._eval_seeds,
             eval_every=settings.eval_every,
             eval_samples=settings.eval_samples,

@@ -16,6 +16,7 @@ from transformers import TrainerCallback
 from rollbook.errors import InputError
 from rollbook.records.episode import Episode
 from rollbook.records.run import EVAL_SPLIT, TRAIN_SPLIT, TRAINING, Run, new_run
+from rollbook.records.tags import checked_tags
 from rollbook.records.values import plain
 from rollbook.redaction import redact_settings
 from rollbook.rollout.seeds import format_seeds
@@ -47,6 +48,7 @@ def track(
     eval_every: int | None = None,
     eval_samples: int = 1,
     params: Mapping[str, Any] | None = None,
+    tags: Mapping[str, object] | None = None,
     home: StrPath | None = None,
     mlflow: bool = True,
 ) -> "GrpoTracker":
@@ -76,6 +78,7 @@ def track(
     run = new_run(label, TRAINING)
     run.env, run.params = env, {"eval_every": eval_every, "eval_samples": eval_samples}
     run.params |= params or {}
+    run.tags = checked_tags(tags)
     return GrpoTracker(trainer, run, tasks, Home.locate(home), mlflow, eval_every)
 
 
@@ -211,6 +214,7 @@ def _describe_trainer(trainer: Any, template: Run) -> Run:
     """A new run with the trainer's settings, and the template's label, environment and params."""
     run = new_run(template.label, TRAINING)
     run.env, run.policy = template.env, f"hf:{trainer.model.config.name_or_path}"
+    run.tags = template.tags
     run.params = trainer.args.to_dict() | {
         "max_steps": trainer.state.max_steps,
         "output_dir": str(Path(trainer.args.output_dir).resolve()),

@@ -20,9 +20,11 @@ function refresh() {
 
 function follow(target) {
   selection = target.classList.contains("selection") ? target : null;
-  filter.value = "";
-  refresh();
-  if (target.classList.contains("item")) target.open = true;
+  if (filter) {
+    filter.value = "";
+    refresh();
+  }
+  if (target.tagName === "DETAILS") target.open = true;
   target.scrollIntoView();
 }
 
@@ -49,8 +51,8 @@ document.addEventListener("click", (event) => {
   const address = link.getAttribute("href") || link.getAttribute("xlink:href");
   follow(document.getElementById(address.slice(1)));
 });
-filter.addEventListener("input", refresh);
+filter?.addEventListener("input", refresh);
 document.querySelectorAll(".head button").forEach((button, column) => {
   button.addEventListener("click", () => sortBy(button, column));
 });
-refresh();
+if (filter) refresh();

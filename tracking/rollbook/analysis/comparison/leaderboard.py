@@ -1,0 +1,52 @@
+"""A leaderboard's column: each model on one benchmark, and which cannot be told from the best."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rollbook.analysis.comparison.sides import Measure, Side
+from rollbook.analysis.comparison.verdicts import judge_pairs
+from rollbook.analysis.estimates import Estimate
+from rollbook.records.run import Run
+
+
+class Cell(NamedTuple):
+    label: str
+    env: str
+    runs: tuple[Run, ...]
+    """Newest first. More than one only across runs."""
+    estimate: Estimate
+    tasks: int
+    has_other_tasks: bool
+    """Whether its tasks differ from those of most of the column, so that it is not ranked."""
+    is_best: bool
+    tied_with_best: bool | None
+    """True for the best too. None if it could not be tested."""
+
+
+def rank_column(env: str, sides: Sequence[Side], measure: Measure) -> list[Cell]:
+    tasks = [frozenset(side.columns.tasks.tolist()) for side in sides]
+    counts = Counter(tasks)
+    usual = max(counts, key=lambda own: (counts[own], len(own)))
+    estimates = {side: side.estimate(measure) for side in sides}
+    sign = -1 if measure.lower_is_better else 1
+    ranked = {
+        side: sign * value
+        for side, own in zip(sides, tasks, strict=True)
+        if own == usual and (value := estimates[side].value) is not None
+    }
+    tied: dict[Side, bool] = {}
+    if best := max(ranked, key=ranked.__getitem__, default=None):
+        others = [side for side in ranked if side is not best]
+        results = judge_pairs([(best, side) for side in others], measure, needs_pairs=True)
+        tested = zip(others, results, strict=True)
+        tied = {side: r.verdict != "worse" for side, r in tested if r.p_adjusted is not None}
+        tied[best] = True
+    return [
+        Cell(
+            *(side.name, env, side.runs, estimates[side], len(own), own != usual),
+            is_best=side in ranked and ranked[side] == max(ranked.values()),
+            tied_with_best=tied.get(side),
+        )
+        for side, own in zip(sides, tasks, strict=True)
+    ]

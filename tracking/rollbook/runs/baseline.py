@@ -1,0 +1,119 @@
+"""The run that `evaluate --against` compares with, checked before any model is called."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from rollbook.analysis.comparison.sides import REWARD, USUAL_METRICS, Side, choose_measures
+from rollbook.errors import InputError
+from rollbook.records.run import STOPPED_EARLY, Run
+from rollbook.reports.comparing import compare_runs
+from rollbook.reports.comparison_warnings import source_changes
+from rollbook.rollout.loading import EnvSource
+from rollbook.rollout.settings import RolloutSettings
+from rollbook.runs.comparisons import Comparison
+from rollbook.runs.results import RunResult, locate_runs
+from rollbook.runs.stopping import EarlyStopping
+from rollbook.settings import Home
+from rollbook.store.database import Store
+from rollbook.store.reader import read_columns
+from rollbook.store.runs import find_run, list_checkpoints, list_runs
+from rollbook.store.selection import Selection
+from rollbook.text import plural
+
+log = logging.getLogger("rollbook")
+
+
+@dataclass(frozen=True)
+class Baseline:
+    side: Side
+    metric: str
+    margin: float | None
+    home: Home
+
+    @classmethod
+    def load(
+        cls,
+        against: str | RunResult,
+        env: str,
+        metric: str | None,
+        margin: float | None,
+        home: Home,
+    ) -> Self:
+        """Of a label's runs, the newest on `env` is taken, if it has one."""
+        if margin is not None and not (isinstance(margin, int | float) and 0 < margin < math.inf):
+            raise InputError(f"--margin is {margin!r}: give a difference above 0, such as 0.02")
+        with Store(home) as store:
+            [reference] = locate_runs([against], None)[1]
+            own = [one for one in list_runs(store) if one.label == reference]
+            same = [one for one in own if one.env == env and not one.parent_run_id]
+            is_mixed = same and any(one.env != env for one in own)
+            run = find_run(store, same[0].run_id if is_mixed else reference)
+            run = [run, *list_checkpoints(store, run)][-1]
+            side = Side(run, run.name, read_columns(store, Selection.for_metrics(run.run_id)))
+        measure = choose_measures([side], metric or REWARD, lower_is_better=False)[0]
+        if measure.name in side.columns.annotations:
+            raise InputError(f"--metric: a new run has no annotation {metric!r}; choose another")
+        if np.isnan(side.measured(measure)).all():
+            raise InputError(f"--against {run.name} has no {measure.name}: choose another --metric")
+        return cls(side, measure.name, margin, home)
+
+    @property
+    def seeds(self) -> list[int]:
+        seeds = self.side.columns.seeds
+        return [int(seed) for seed in np.unique(seeds[~np.isnan(seeds)])]
+
+    def early_stopping(
+        self, run: Run, source: EnvSource, settings: RolloutSettings
+    ) -> EarlyStopping:
+        side, columns = self.side, self.side.columns
+        if self.metric not in (*USUAL_METRICS, *columns.outcomes):
+            choices = ", ".join(
+                [*USUAL_METRICS, *sorted(columns.outcomes.keys() - columns.annotations)]
+            )
+            raise InputError(f"--stop-early cannot decide on {self.metric}: use {choices}")
+        if source.dataset:
+            tasks = dict(enumerate(problem.task for problem in source.dataset.dataset.problems))
+        else:
+            self._refuse_other_problems(run, source, settings)
+            tasks = dict(zip(columns.seeds.tolist(), columns.tasks.tolist(), strict=True))
+        jobs = list(settings.jobs())
+        stopping = EarlyStopping(side, self.metric, self.margin, jobs, tasks.get)
+        if not stopping.tasks:
+            raise InputError(
+                f"--against {side.name} has a {self.metric} for none of these tasks, so nothing "
+                "can be paired: give its dataset or its seeds"
+            )
+        if not stopping.is_complete:
+            log.warning(
+                "%s lacks some of these tasks, so only the %s that it has can be run and compared",
+                side.name,
+                plural(len(stopping.tasks), "task"),
+            )
+        return stopping
+
+    def compare(self, result: RunResult, stopping: EarlyStopping | None) -> RunResult:
+        run = result.run
+        if stopping:  # even if it ran to the end: a second, ordinary test would add false alarms
+            looked = {STOPPED_EARLY: stopping.record.model_dump()}
+            run = run.model_copy(update={"provenance": run.provenance | looked})
+        with Store(self.home) as store:
+            found = compare_runs(store, [self.side.run, run], self.metric)
+        return replace(result, comparison=Comparison(**vars(found), home=self.home))
+
+    def _refuse_other_problems(
+        self, run: Run, source: EnvSource, settings: RolloutSettings
+    ) -> None:
+        """A seed names the same problem only in the same environment, with the same settings."""
+        ours = self.side.run
+        params = source.params() | settings.model_dump(exclude_none=True)
+        changes = source_changes(ours, run.model_copy(update={"params": params}))
+        if ours.env and ours.env != run.env:
+            changes.insert(0, f"the environment is {ours.env} and {run.env}")
+        if changes:
+            raise InputError(
+                f"--against {self.side.name} ran other problems ({changes[0]}): give its settings"
+            )
