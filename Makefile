@@ -16,7 +16,7 @@ demo: .venv/.demo
 check: lint
 	$(PYTEST) -m "not slow"
 
-test: .venv/.dev
+test: .venv/.dev .venv/trl-0.24.0/.installed
 	$(PYTEST)
 
 lint: .venv/.dev
@@ -44,6 +44,19 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --no-compile --no-deps uv $(shell grep -o 'torch==[0-9.]*' $<)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python $(DEV) "graphene>=3.4.3" \
 		|| $(BIN)/pip install --quiet --no-compile $(DEV)
+	touch $@
+
+# An older TRL with a Transformers of its time. The rest, PyTorch above all, is shared with .venv.
+# Once another has been made, as by `make .venv/trl-1.0.0/.installed`, the tests train on it too.
+TRANSFORMERS_FOR_0.24.0 := transformers==4.57.6 "huggingface-hub<1" "tokenizers==0.22.*" "peft==0.17.*"
+TRANSFORMERS_FOR_0.29.0 := transformers==5.2.0 "huggingface-hub<2" "tokenizers==0.22.*" "peft==0.18.*"
+TRANSFORMERS_FOR_1.0.0 := transformers==5.5.4 "huggingface-hub<2" "tokenizers==0.22.*" "peft==0.18.*"
+.venv/trl-%/.installed: .venv/.dev
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-compile --no-deps \
+		trl==$* $(TRANSFORMERS_FOR_$*) "datasets==4.7.*" "accelerate==1.12.*" "kernels==0.12.*"
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> $$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth
 	touch $@
 
 # The reference of the speed table, kept apart so that neither's packages change the other's.

@@ -4,25 +4,28 @@ from typing import Any
 
 import click
 
-from .options import echo_json, home_option, json_option, run_argument
+from .options import combine, echo_json, home_option, json_option, run_argument
 
 _LISTED = 50
+filter_options = combine(
+    click.option("--task", multiple=True, help="Only this task. May be repeated."),
+    click.option(
+        "--contains",
+        metavar="TEXT",
+        help="With this text in a message, in reasoning or in a tool's arguments. Case matters.",
+    ),
+    click.option("--tool", metavar="NAME", help="With a call of this tool."),
+    click.option("--failed", is_flag=True, help="Only those whose success is false."),
+    click.option("--succeeded", is_flag=True, help="Only those whose success is true."),
+    click.option("--errored", is_flag=True, help="Only those that ended in an error."),
+    click.option("--step", metavar="N[-M]", help="Only this training step, or range of steps."),
+    click.option("--group", multiple=True, help="Only this group of rollouts. May be repeated."),
+)
 
 
 @click.command()
 @run_argument("runs", nargs=-1, required=True, metavar="RUN...")
-@click.option("--task", multiple=True, help="Only this task. May be repeated.")
-@click.option(
-    "--contains",
-    metavar="TEXT",
-    help="With this text in a message, in reasoning or in a tool's arguments. Case matters.",
-)
-@click.option("--tool", metavar="NAME", help="With a call of this tool.")
-@click.option("--failed", is_flag=True, help="Only those whose success is false.")
-@click.option("--succeeded", is_flag=True, help="Only those whose success is true.")
-@click.option("--errored", is_flag=True, help="Only those that ended in an error.")
-@click.option("--step", metavar="N[-M]", help="Only this training step, or range of steps.")
-@click.option("--group", multiple=True, help="Only this group of rollouts. May be repeated.")
+@filter_options
 @click.option(
     "--limit",
     type=click.IntRange(1, 10**9),

@@ -2,16 +2,19 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
 from rollbook.formats import EXPORT_FORMATS
 
+from .episodes import filter_options
 from .options import home_option, output_option, run_argument, tell
 
 _HELP = """Export the episodes of a run and of its checkpoints.
 
 To import them again later, use jsonl, or chat if the episodes are long conversations.
+For training data, use chat with a filter such as --succeeded.
 
 \b
 """ + "\n".join(f"{name:<11}{form.description}" for name, form in EXPORT_FORMATS.items())
@@ -25,15 +28,16 @@ To import them again later, use jsonl, or chat if the episodes are long conversa
     type=click.Choice(list(EXPORT_FORMATS)),
     help="The file format.  [default: the extension of --output, or jsonl]",
 )
+@filter_options
 @output_option
 @home_option
-def export(run: str, form: str | None, output: Path | None, home: str | None) -> None:
+def export(run: str, form: str | None, output: Path | None, **options: Any) -> None:
     from rollbook.api.export import export_run
     from rollbook.text import one_line, plural
 
     if form == "parquet" and not output:
         raise click.UsageError("--format parquet needs --output FILE.")
-    done = export_run(run, output or sys.stdout.buffer, format=form, home=home)
+    done = export_run(run, output or sys.stdout.buffer, format=form, **options)
     if output:
         named, *checkpoints = done.runs
         others = f" and its {plural(len(checkpoints), 'checkpoint')}" if checkpoints else ""

@@ -2,12 +2,22 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
 from rollbook.formats import FORMATS
 
-from .options import PATH, echo_json, home_option, json_option, mlflow_option, tell
+from .options import (
+    PATH,
+    echo_json,
+    home_option,
+    json_option,
+    mlflow_option,
+    parse_tags,
+    tag_option,
+    tell,
+)
 
 _HELP = """Import runs from files and folders.
 
@@ -21,35 +31,28 @@ The format is detected from the content. Importing a file again adds nothing.
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
 @click.option("--label", help="Label for the runs.  [default: the file's own label or name]")
 @click.option("--env", metavar="NAME", help="The environment, for files that do not name theirs.")
+@tag_option(help="Tag the runs. May be repeated.")
+@click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    metavar="FIELD=NAME",
+    callback=parse_tags,
+    help="The key that holds the reward, task, step, group or success. May be repeated.",
+)
+@click.option("--watch", is_flag=True, help="Follow a verl training or a Harbor job as it runs.")
 @click.option("--dry-run", is_flag=True, help="Check and summarise the files without storing them.")
 @click.option("--skip-bad", is_flag=True, help="Skip invalid records and import the rest.")
 @mlflow_option
 @json_option
 @home_option
-def import_(
-    paths: tuple[Path, ...],
-    label: str | None,
-    env: str | None,
-    dry_run: bool,
-    skip_bad: bool,
-    mlflow: bool,
-    as_json: bool,
-    home: str | None,
-) -> None:
+def import_(paths: tuple[Path, ...], as_json: bool, **options: Any) -> None:
     from rollbook.api.imports import import_runs
     from rollbook.importing.results import ImportFailedError
     from rollbook.text import one_line
 
     try:
-        result = import_runs(
-            *paths,
-            label=label,
-            env=env,
-            skip_bad=skip_bad,
-            dry_run=dry_run,
-            home=home,
-            mlflow=mlflow,
-        )
+        result = import_runs(*paths, **options)
     except ImportFailedError as error:
         result = error.result
     if as_json:

@@ -35,8 +35,8 @@ _ASKED = [
     "episodes hacked --json",
     "compare sft --json",
     "compare sft@200 sft@0 --json",
-    "compare sft@0 sft@200 --by scenario --json",
-    "show hacked --by scenario --json",
+    "compare seeded other --across-runs --by topic --json",
+    "show seeded --by topic --json",
     "leaderboard --json",
     "audit hacked --reweight solved=-1 --json",
     "evidence grpo --json",
@@ -103,6 +103,8 @@ def _json_keys():
     assert takes_json - {line.split()[0] for line in _ASKED} == {"sql"}  # its keys are the query's
     Path("plan.json").write_text('[{"add": 2}]')
     Path("lines.jsonl").write_text('{"task": "t", "total_reward": 1}\n')
+    for label in ("seeded", "other") * 2:
+        record([{"task": n, "total_reward": n, "metadata": {"topic": "a"}} for n in (0, 1)], label)
     record(drifting(), "drift", kind="train")
     write_lines("rows.jsonl", [{"prompt": f"Say {n}.", "answer": n} for n in range(10, 30)])
     # The keys of these two are made in cli/, and their work takes a trainer or PostgreSQL.

@@ -52,6 +52,10 @@ def compare(
             chosen = references if env is None else [runs[0].run_id for runs, _ in found]
             runs, repeated = resolve_runs(store, chosen)
             warnings = repeated if env is None else warnings + _only_newest(references, found)
+            if repeated:
+                warnings.append(
+                    "--across-runs uses every run of a label, and --env those on one dataset."
+                )
             result = compare_runs(store, runs, metric, lower_is_better, by, shown)
     result = replace(result, warnings=(*warnings, *result.warnings))
     return Comparison(**vars(result), home=place)

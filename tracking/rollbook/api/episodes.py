@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, overload
 
 from rollbook.errors import InputError
@@ -108,24 +108,38 @@ def episodes(
     """
     if not runs:
         raise InputError("name at least one run")
-    if failed + succeeded + errored > 1:
-        raise InputError("give only one of --failed, --succeeded and --errored")
+    wanted = select_episodes(task, contains, tool, failed, succeeded, errored, step, group)
     place, references = locate_runs(runs, home)
     with Store(place) as store:
-        selection = Selection(
-            _run_ids(store, references),
-            train_steps=_steps(step),
-            tasks=_names(task),
-            groups=_names(group),
-            statuses=["error"] if errored else None,
-            success=succeeded if failed or succeeded else None,
-            contains=contains,
-            tool=tool,
-        )
+        selection = replace(wanted, run_ids=_run_ids(store, references))
         rows = read_page(store, selection, Page(MAX_INTEGER if limit is None else limit))
         is_all = limit is None or len(rows) < limit
         total = len(rows) if is_all else count_episodes(store, selection)
     return EpisodeList(rows, total, selection.sql(), place)
+
+
+def select_episodes(
+    task: Any = None,
+    contains: str | None = None,
+    tool: str | None = None,
+    failed: bool = False,
+    succeeded: bool = False,
+    errored: bool = False,
+    step: Any = None,
+    group: Any = None,
+) -> Selection:
+    """What the filters of `rollbook episodes` mean."""
+    if failed + succeeded + errored > 1:
+        raise InputError("give only one of --failed, --succeeded and --errored")
+    return Selection(
+        train_steps=_steps(step),
+        tasks=_names(task),
+        groups=_names(group),
+        statuses=["error"] if errored else None,
+        success=succeeded if failed or succeeded else None,
+        contains=contains,
+        tool=tool,
+    )
 
 
 def _run_ids(store: Store, references: Sequence[str]) -> list[str]:

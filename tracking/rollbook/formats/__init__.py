@@ -20,6 +20,16 @@ class Format(NamedTuple):
     """`read(source: Source) -> Parts` yields a `Draft` of each run, followed by its episodes."""
     write: str | None = None
     """`write(export: Export, output: IO[bytes]) -> None` writes stored runs."""
+    group: str | None = None
+    """`group(files: list[Path]) -> list[tuple[Path, list[Path]]]` says which of the files that were
+    detected belong together, each lot after the path that names it."""
+    claim: str | None = None
+    """`claim(folder: Path) -> list[Path]` gives the files to read if the whole folder is of this
+    format, so that no other file in it is looked at."""
+    parts: str | None = None
+    """`parts(source: Source) -> Progress` is for a folder that another program is still filling."""
+    columns: tuple[str, ...] = ()
+    """What `--column` can choose."""
 
     def load(self, function: str | None) -> Callable[..., Any]:
         """One of the functions above. `other.function` names one in another format's module."""
@@ -34,6 +44,35 @@ FORMATS = (
     Format("inspect", "inspect", "Inspect logs (.eval or .json)"),
     TRL := Format("trl", "trl", "TRL's trainer_state.json and completion tables"),
     Format("rollout", "rollout_files", "the JSON files of replay, monitor and evaluate"),
+    Format(
+        *("harbor", "harbor", "Harbor's job and trial folders"),
+        group="group",
+        claim="claim",
+        parts="parts",
+        columns=("reward",),
+    ),
+    Format("atif", "atif", "ATIF trajectories, such as Harbor's trajectory.json"),
+    Format(
+        "swe-bench",
+        "swe_bench",
+        "mini-swe-agent's and SWE-agent's trajectories, and SWE-bench's reports",
+        group="group",
+    ),
+    Format("tau2", "tau2", "tau2-bench's results.json", group="group"),
+    Format("tau-bench", "tau_bench", "tau-bench's results"),
+    Format(
+        "lm-eval",
+        "lm_eval",
+        "lm-evaluation-harness's results and samples",
+        group="group",
+        columns=("reward",),
+    ),
+    Format(
+        *("verl", "verl", "verl's rollout and validation dumps, and its metrics file"),
+        group="group",
+        parts="parts",
+        columns=("reward", "task", "group", "success", "split"),
+    ),
     Format("verifiers", "verifiers", "verifiers' traces.jsonl", "detect_traces", "read_traces"),
     Format(
         *("chat", "chat", "Rollbook's own data as one conversation per line, each message once"),
@@ -42,7 +81,10 @@ FORMATS = (
     Format("collector", "collector", "rollout collector files", read="jsonl.read", write="write"),
     Format("verifiers", "verifiers", "verifiers' results.jsonl", "detect_results", "read_results"),
     Format("jsonl", "jsonl", "Rollbook's own JSON Lines, with all of a run's data", write="write"),
-    CHAT := Format("chat", "chat", "conversations in OpenAI's or Anthropic's shape, one per line"),
+    CHAT := Format(
+        *("chat", "chat", "conversations, one per line: OpenAI, Responses, Anthropic or ShareGPT"),
+        columns=("reward", "task", "step", "group", "success"),
+    ),
     Format("log", "trl", "a JSON Lines training log with a step key", "detect_log", "read_log"),
     CSV_LOG := Format("log", "csv_log", "a CSV training log with a step column", detect=None),
     EVIDENCE := Format("evidence", "evidence_folder", "a training's evidence folder", detect=None),

@@ -7,10 +7,11 @@ import json
 from collections.abc import Iterator
 from typing import IO, Any
 
+from rollbook.errors import InputError
 from rollbook.files.json_files import read_records
 from rollbook.formats import jsonl
 from rollbook.formats.hashing import short_id
-from rollbook.formats.shared import packing
+from rollbook.formats.shared import packing, shapes
 from rollbook.formats.shared.conversations import chat_line_fields
 from rollbook.formats.shared.export import Export
 from rollbook.formats.shared.source import IMPORTED, Draft, Parts, Preview, Source, readable
@@ -21,11 +22,12 @@ from rollbook.records.run import Run
 
 # No standard names these. A bare `id` is left out, since it is usually unique to its line.
 _CANDIDATES = {
-    "task": ("task", "task_id", "instance_id", "example_id", "problem_id"),
+    "task": ("task", "task_id", "instance_id", "example_id", "problem_id", "_ng_task_index"),
     "total_reward": ("reward", "total_reward", "score"),
-    "sample": ("sample", "trial", "epoch"),
+    "sample": ("sample", "trial", "epoch", "_ng_rollout_index"),
     **{name: (name,) for name in ("success", "error", "truth", "train_step", "group", "split")},
 }
+_CHOSEN = {"reward": "total_reward", "step": "train_step"}
 _IN_METADATA = "metadata."
 
 
@@ -41,7 +43,8 @@ def write(export: Export, output: IO[bytes]) -> None:
 
 
 def detect(preview: Preview) -> bool:
-    return isinstance(parse_json(preview.record.get("messages")), list)
+    record = preview.record
+    return isinstance(parse_json(record.get("messages")), list) or shapes.is_other_shape(record)
 
 
 def read(source: Source) -> Parts:
@@ -53,11 +56,12 @@ def read(source: Source) -> Parts:
         has_turns = has_turns or bool(episode.turns)
         yield episode
     task, reward = keys.get("task"), keys.get("total_reward")
-    if task != "task" or reward not in ("reward", "total_reward"):
+    is_known = {"task": task == "task", "reward": reward in ("reward", "total_reward")}
+    if not all(known or name in source.columns for name, known in is_known.items()):
         source.warn(
             f"{source.path}: tasks are named after {repr(task) if task else 'the first prompt'}, "
             + (f"and the reward is {reward!r}" if reward else "and there are no rewards")
-            + ". To choose them, give each line the keys 'task' and 'reward'"
+            + ". To choose them, give --column task=KEY and --column reward=KEY"
         )
     if not has_turns:
         source.warn(f"{source.path} has no assistant messages, so its episodes have no turns")
@@ -81,8 +85,10 @@ def _survey(source: Source) -> tuple[dict[str, str], set[str]]:
     for line in readable(read_records(source.path)):
         for key, value in _values(line).items():
             types.setdefault(key, set()).add(type(identifier(value)))
-        if isinstance(line.get("model"), str):
-            models.add(line["model"])
+        response = line.get("response")
+        model = (response if isinstance(response, dict) else line).get("model")
+        if isinstance(model := model or line.get("model"), str):
+            models.add(model)
 
     def fits(field: str, key: str) -> bool:
         found = types.get(key, set()) - {type(None)}
@@ -91,6 +97,10 @@ def _survey(source: Source) -> tuple[dict[str, str], set[str]]:
         return bool(found if field in ("error", "truth") else found - {dict, list})
 
     keys: dict[str, str] = {}
+    for field, key in source.columns.items():
+        if not (present := [one for one in (key, _IN_METADATA + key) if one in types]):
+            raise InputError(f"--column {field}: no line of {source.path} has the key {key!r}")
+        keys[_CHOSEN.get(field, field)] = present[0]
     for field, names in _CANDIDATES.items():
         for key in (*names, *(_IN_METADATA + name for name in names)):
             if fits(field, key):
@@ -101,6 +111,7 @@ def _survey(source: Source) -> tuple[dict[str, str], set[str]]:
 def _episode(line: dict[str, Any], keys: dict[str, str]) -> Episode:
     if packing.is_packed(line):
         raise ValueError("it is from an export, which must be in a file of its own")
+    line = shapes.with_messages(line)
     fields = chat_line_fields(line)
     values = _values(line)
     for field, key in keys.items():

@@ -47,6 +47,10 @@ def files_hash(paths: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
+def part_hash(path: Path) -> str:
+    return files_hash([path])[:12]
+
+
 def _file_hash(path: Path) -> bytes:
     if not (is_archive(path) or is_parquet(path)):
         digest = hashlib.sha256()

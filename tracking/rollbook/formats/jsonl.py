@@ -200,10 +200,14 @@ def write(export: Export, output: IO[bytes]) -> None:
 def write_runs(
     export: Export, output: IO[bytes], line: Callable[[Episode], Iterable[bytes]], version: int
 ) -> None:
-    """Write each episode's `line`, which comes in pieces. A run's first also has its header."""
+    """Write each episode's `line`, which comes in pieces. A run's first also has its header.
+
+    A part of a run has none, or importing it would give a run that passes for the whole.
+    """
+    is_whole = export.wanted == Selection()
     for run in export.runs:
-        header = _dump({"run": _header(export, run, version)})[:-1]
-        annotations = read_annotations(export.store, Selection.of_run(run.run_id))
+        header = _dump({"run": _header(export, run, version)})[:-1] if is_whole else b""
+        annotations = read_annotations(export.store, Selection([run.run_id] * is_whole))
         for episode_id, one in export.episodes(run):
             if episode_id in annotations:
                 listed = [

@@ -17,7 +17,7 @@ from rollbook.formats import CHAT, CSV_LOG, EVIDENCE, FORMATS, TRL, Format, evid
 from rollbook.formats.shared.source import Preview, Source
 
 # Within a folder only these are opened, and not weights, images or code.
-_EXTENSIONS = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".eval", ".parquet"}
+_EXTENSIONS = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".eval", ".parquet", ".traj"}
 _OPENING_CHARACTERS = 4096
 _RECORDS_TRIED = 50
 _SEE_HELP = "'rollbook import --help' lists the formats"
@@ -38,6 +38,7 @@ class Search:
     passed_over: list[Path] = field(default_factory=list)
     """Files in a folder that have a data file's extension but no supported format."""
     _found: dict[Path, tuple[Source, Format]] = field(default_factory=dict)
+    _ungrouped: dict[Format, dict[Path, Path]] = field(default_factory=lambda: defaultdict(dict))
     _hits: int = 0
 
     def add(self, path: Path) -> None:
@@ -53,12 +54,16 @@ class Search:
             self.failures.append(f"{path} {problem}: give a file or a folder")
 
     def sources(self) -> list[tuple[Source, Format]]:
+        found = list(self._found.values())
+        for form, files in self._ungrouped.items():
+            for path, own in form.load(form.group)(list(files.values())):
+                found.append((Source(path, self.skip_bad, own), form))
         folders = defaultdict(set)
-        for source, _ in self._found.values():
+        for source, _ in found:
             folders[source.name].add(source.path.resolve().parent)
-        for source, _ in self._found.values():
+        for source, _ in found:
             source.is_name_shared = len(folders[source.name]) > 1
-        return list(self._found.values())
+        return found
 
     def _add_folder(self, top: Path) -> None:
         def report(error: OSError) -> None:
@@ -66,6 +71,9 @@ class Search:
 
         for name, folders, names in os.walk(top, onerror=report):
             folder = Path(name)
+            if self._is_claimed(folder):
+                folders.clear()
+                continue
             folders[:] = [p.name for p in _visible(folder, folders) if p.resolve() != self.home]
             files = [path for path in _visible(folder, names) if _is_data(path)]
             if members := evidence_folder.members(files):
@@ -73,6 +81,13 @@ class Search:
             for path in files:
                 if path not in members:
                     self._add_file(path, is_named=False)
+
+    def _is_claimed(self, folder: Path) -> bool:
+        for form in (form for form in FORMATS if form.claim):
+            if files := form.load(form.claim)(folder):
+                self._add_to_run(folder, files, form)
+                return True
+        return False
 
     def _add_file(self, path: Path, *, is_named: bool) -> None:
         source = Source(path, self.skip_bad)
@@ -95,6 +110,9 @@ class Search:
         else:
             if form is TRL:
                 self._add_to_run(trl.run_of(path), [path], TRL)
+            elif form.group:
+                self._hits += 1
+                self._ungrouped[form].setdefault(path.resolve(), path)
             else:
                 self._hits += 1
                 self._found.setdefault(path.resolve(), (source, form))
@@ -153,7 +171,7 @@ def _match_table(columns: set[str]) -> Format | None:
 
 
 def _match_json(source: Source) -> Format:
-    if form := _match(Preview(document=source.document.members)):
+    if form := _match(Preview(document=source.document.members, name=source.path.name)):
         return form
     damage = form = None
     try:

@@ -3,29 +3,30 @@
 import logging
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Never
 
-import numpy as np
 from tqdm import tqdm
 
-from rollbook.analysis import estimates
 from rollbook.analysis.summary import Summary
 from rollbook.errors import InputError, RollbookError
 from rollbook.formats import Format
 from rollbook.formats.shared.source import Source, is_claim_wrong
 from rollbook.importing.finding import Search
+from rollbook.importing.following import Follower
+from rollbook.importing.options import ImportOptions
 from rollbook.importing.recognition import EarlierImports, changed_fields
-from rollbook.importing.results import ImportedRun, ImportResult
-from rollbook.importing.staging import Staged, runs_to_store, stage
+from rollbook.importing.results import ImportedRun, ImportResult, logged_rewards
+from rollbook.importing.staging import Staged, choose_columns, runs_to_store, stage
 from rollbook.importing.writing import Placed, Writer, place
 from rollbook.publish.publisher import Publisher, PublishError
 from rollbook.records.run import TRAINING, Run
 from rollbook.runs.results import summarize_run
 from rollbook.settings import Home
 from rollbook.store.database import NoStoreError, Store
+from rollbook.store.tags import tag_runs
 from rollbook.text import one_line, plural
 
 _MAX_DIFFERENCES_SHOWN = 4
@@ -35,13 +36,7 @@ log = logging.getLogger("rollbook")
 
 
 @dataclass(frozen=True)
-class Importer:
-    home: Home
-    label: str | None
-    env: str | None
-    skip_bad: bool
-    dry_run: bool
-    mlflow: bool
+class Importer(ImportOptions):
     _earlier: EarlierImports = field(default_factory=EarlierImports)
 
     def import_paths(self, paths: Iterable[Path]) -> ImportResult:
@@ -63,15 +58,26 @@ class Importer:
                     publisher = stack.enter_context(Publisher(self.home))
                     publisher.connect()
             if publisher:
-                self._publish(result.runs, publisher)
+                self.publish(result.runs, publisher)
         return result
 
     def _import(self, source: Source, form: Format) -> list[ImportedRun]:
+        choose_columns(source, form, self.columns)
+        if form.parts and not self.dry_run:
+            with closing(Follower(self, form)) as follower:
+                if follower.can_continue(source):
+                    follower.catch_up(source)
+                    return follower.finish(source)
         with _scratch() as scratch, tempfile.TemporaryFile(dir=scratch) as spool:
             with _progress(f"Reading {source.name}") as bar:
                 staged = stage(source, form, spool, bar.update)
             runs = runs_to_store(staged, source, form, self.label, self.env)
+            for _, run in runs:
+                run.tags = run.tags | dict(self.tags)
             placed, stored = self._look_up(source, runs)
+            if self.tags and not self.dry_run and (known := [one for one, _ in stored.values()]):
+                with Store(self.home, write=True) as store:
+                    tag_runs(store, known, self.tags)
             if any(one.is_new for one in placed):
                 stored |= self._write(source, placed, scratch)
         return [_report(source, form, one, *stored[one.run.run_id]) for one in placed]
@@ -106,7 +112,7 @@ class Importer:
             writer.write(placed)
         return writer.written
 
-    def _publish(self, imported: list[ImportedRun], publisher: Publisher) -> None:
+    def publish(self, imported: list[ImportedRun], publisher: Publisher) -> None:
         from rollbook.publish.sync import sync  # slow to import, and not needed with --no-mlflow
 
         with Store(self.home, write=True) as store:
@@ -148,16 +154,15 @@ def _report(
     source: Source, form: Format, placed: Placed, run: Run, summary: Summary
 ) -> ImportedRun:
     _check(source, placed, summary)
-    logged = placed.staged.draft.metrics if run.kind == TRAINING else []
-    rewards = np.array([m.value for m in logged if m.name == "reward"], dtype=np.float64)
+    steps, reward = logged_rewards(placed.staged.draft.metrics if run.kind == TRAINING else [])
     return ImportedRun(
         run=run,
         summary=summary,
         path=source.path,
         format=form.name,
         is_new=placed.is_new,
-        logged_steps=len({metric.step for metric in logged}),
-        mean_logged_reward=estimates.mean(rewards[np.isfinite(rewards)]),
+        logged_steps=steps,
+        mean_logged_reward=reward,
         skipped=source.skipped,
         warnings=source.warnings,
     )

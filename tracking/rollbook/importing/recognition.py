@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rollbook.formats.hashing import canonical
 from rollbook.formats.shared.values import only, parse_json
-from rollbook.importing.staging import FORMAT, SOURCE_HASH, Staged
+from rollbook.importing.staging import FORMAT, KEY, SOURCE_HASH, Staged
 from rollbook.records.episode import Episode, Turn
 from rollbook.records.history import History
 from rollbook.records.run import Metric, Run
@@ -78,6 +78,7 @@ class EarlierImports:
             for one in self._runs or ()
             if one.provenance[FORMAT] == run.provenance[FORMAT]
             and (one.kind, one.checkpoint_step) == (run.kind, run.checkpoint_step)
+            and one.provenance.get(KEY) == run.provenance.get(KEY)
             and parent_id in (None, one.parent_run_id)
         )
         return sorted(

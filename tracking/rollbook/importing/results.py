@@ -1,15 +1,30 @@
 """The result of an import."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
+
+from rollbook.analysis import estimates
 from rollbook.analysis.summary import Summary
 from rollbook.errors import InputError
-from rollbook.records.run import Run
+from rollbook.formats.shared.source import Source
+from rollbook.records.run import TRAINING, Metric, Run
+from rollbook.runs.results import summarize_run
+from rollbook.store.database import Store
+from rollbook.store.runs import read_metrics
 from rollbook.text import MISSING, number, one_line, plural, table
 
 _MAX_PASSED_OVER_SHOWN = 5
+
+
+def logged_rewards(metrics: Sequence[Metric]) -> tuple[int, float | None]:
+    """How many steps have metrics, and the mean of their `reward`."""
+    rewards = np.array([m.value for m in metrics if m.name == "reward"], dtype=np.float64)
+    steps = {metric.step for metric in metrics if metric.step is not None}
+    return len(steps), estimates.mean(rewards[np.isfinite(rewards)])
 
 
 @dataclass(frozen=True)
@@ -27,6 +42,14 @@ class ImportedRun:
     skipped: int
     """How many invalid records of its source were skipped."""
     warnings: list[str]
+
+    @classmethod
+    def of_stored(cls, store: Store, run: Run, source: Source, form: str, is_new: bool) -> Self:
+        logged = logged_rewards(read_metrics(store, run.run_id) if run.kind == TRAINING else [])
+        summary = summarize_run(store, run)
+        return cls(
+            run, summary, source.path, form, is_new, *logged, source.skipped, source.warnings
+        )
 
     @property
     def run_id(self) -> str:

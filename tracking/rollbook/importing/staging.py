@@ -7,7 +7,7 @@ untouched, and the run's id, a hash of its content, is known before the run is c
 import hashlib
 import pickle
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
@@ -26,7 +26,7 @@ from rollbook.records.values import plain
 from rollbook.redaction import redact, redact_settings
 from rollbook.rollout.loading import ENTRY_POINT_GROUP
 
-FORMAT, SOURCE_HASH = "format", "source_sha256"
+FORMAT, SOURCE_HASH, KEY, FOLDERS = "format", "source_sha256", "source_key", "source_folders"
 """Keys of an imported run's provenance."""
 
 # A batch is one transaction, which other writers to the store must wait for.
@@ -87,6 +87,13 @@ class Staged:
         return chain.from_iterable(self.batches())
 
 
+def choose_columns(source: Source, form: Format, columns: Mapping[str, str]) -> None:
+    for name in columns.keys() - set(form.columns):
+        fix = f"use {', '.join(form.columns)}" if form.columns else "leave it out"
+        raise InputError(f"--column {name} does not apply to {source.path}, of {form.name}: {fix}")
+    source.columns = columns
+
+
 def stage(
     source: Source, form: Format, spool: IO[bytes], on_episode: Callable[[], object]
 ) -> list[Staged]:
@@ -123,9 +130,12 @@ def runs_to_store(
     """Complete each run. `label` replaces the file's, and `env` is used if the file names none."""
     files = source.files or [source.path]
     modified = datetime.fromtimestamp(max(path.stat().st_mtime for path in files), UTC)
-    provenance = {"imported_from": str(source.path.absolute()), FORMAT: form.name}
+    provenance: dict[str, Any] = {"imported_from": str(source.path.absolute()), FORMAT: form.name}
     if not all(one.draft.is_export for one in staged):
-        provenance[SOURCE_HASH] = files_hash(files)
+        chosen = f" {sorted(source.columns.items())}" * bool(source.columns)
+        provenance[SOURCE_HASH] = "" if source.parts else files_hash(files) + chosen
+    if form.parts:
+        provenance[FOLDERS] = source_folders(source)
 
     def complete(draft: Draft) -> Run:
         run = draft.run
@@ -140,7 +150,7 @@ def runs_to_store(
         }
         if not draft.is_export:
             changes["env_traits"] = run.env_traits.model_copy(update=_traits(its_env), deep=True)
-            changes["provenance"] = dict(provenance)
+            changes["provenance"] = provenance | ({KEY: draft.key} if draft.key else {})
         if run.status == "running":  # exported while it ran, or the reader kept the default
             changes["status"] = "interrupted" if draft.is_export else "finished"
         if run.finished_at is None and (run.status == "running" or not draft.is_export):
@@ -148,6 +158,13 @@ def runs_to_store(
         return run.model_copy(update=changes)
 
     return [(one, complete(one.draft)) for one in staged]
+
+
+def source_folders(source: Source) -> list[str]:
+    """By these a growing source is known again, even when it has gained a second folder."""
+    top = source.path.resolve()
+    within = {file.resolve().parent for file in source.files if file.name[0].isdigit()}
+    return sorted(map(str, within or [top]))
 
 
 @cache

@@ -10,6 +10,7 @@ from rollbook.store.database import Store
 from rollbook.store.derived import TOOL_CALL_COLUMNS, Totals
 from rollbook.store.first_prompts import HASH_COLUMNS, prompt_hashes
 from rollbook.store.rows import COLUMNS, from_rows, read_rows, shared_texts_of, to_rows
+from rollbook.store.selection import Selection
 from rollbook.store.shared_texts import add_texts
 
 _READ_AT_ONCE = 200
@@ -62,7 +63,7 @@ def add_episodes(
 
 def supersede_episodes(store: Store, episode_ids: Sequence[int]) -> None:
     """Keep these episodes, but out of the views and of every metric."""
-    chosen = tables.episodes.c.episode_id.in_(episode_ids)
+    chosen = Selection.of_ids(episode_ids).condition()
     with store.writing() as connection:
         connection.execute(update(tables.episodes).where(chosen).values(superseded=True))
 

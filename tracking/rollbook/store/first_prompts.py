@@ -2,14 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from sqlalchemy import ColumnElement, Connection, func, literal
 
-from rollbook.records.episode import TASK_CHECKSUM, Episode, Message
-from rollbook.records.message import SYSTEM_ROLES
+from rollbook.records.episode import TASK_CHECKSUM, Episode, Message, Turn
+from rollbook.records.message import SYSTEM_ROLES, USER, role_of, text_of
 from rollbook.store import schema
 from rollbook.store.arrays import Integers, Places
 from rollbook.store.database import Store
@@ -105,30 +106,39 @@ def read_first_prompts(store: Store, ids: Sequence[int]) -> dict[int, FirstPromp
 
 
 def read_prompt_starts(store: Store, ids: Sequence[int]) -> dict[int, str]:
-    """The first words of each user prompt, by episode id."""
+    """The first words that the user wrote, after any examples, by episode id."""
     with store.reading() as connection:
-        found = _read(connection, ids, use_checksum=False)
-        starts = ((at, " ".join(prompt.user[: 2 * _START].split())) for at, prompt in found)
-        return {at: start[:_START] for at, start in starts if start}
+        found = ((at, first()) for at, _, first in _first_turns(connection, ids))
+        starts = ((at, _question(turn)[: 2 * _START].split()) for at, turn in found if turn)
+        return {at: " ".join(words)[:_START] for at, words in starts if words}
 
 
-def _read(
-    connection: Connection, ids: Sequence[int], use_checksum: bool = True
-) -> Iterator[tuple[int, FirstPrompt]]:
+def _question(turn: Turn) -> str:
+    asked = [text_of(one.get("content")) for one in turn.messages if role_of(one) == USER]
+    return asked[-1] if asked else turn.prompt or ""
+
+
+def _read(connection: Connection, ids: Sequence[int]) -> Iterator[tuple[int, FirstPrompt]]:
+    for episode_id, metadata, first in _first_turns(connection, ids):
+        if stand_in := metadata and FirstPrompt.from_checksum(load_json(metadata)):
+            yield episode_id, stand_in
+        elif turn := first():
+            yield episode_id, FirstPrompt.of(turn.messages, turn.prompt)
+
+
+def _first_turns(
+    connection: Connection, ids: Sequence[int]
+) -> Iterator[tuple[int, str | None, Callable[[], Turn | None]]]:
+    """Each episode's id and stored metadata, and a function that reads its first turn."""
     is_old = not schema.has_conversations(connection)
+
+    def first_turn(row: Any, rows: Any, shared_texts: Any) -> Turn | None:
+        return read_turn(rows[0], open_transcript(row, shared_texts, 1)) if rows else None
+
     for start in range(0, len(ids), _READ_AT_ONCE):
         chunk = ids[start : start + _READ_AT_ONCE]
         found = read_rows(connection, details, chunk, is_old)
         shared_texts = shared_texts_of(connection, found)
         first_turns = read_rows(connection, turns, chunk, is_old, "turn = 0")
-        for episode_id, [row] in found.items():
-            *_, metadata = row
-            if (
-                stand_in := use_checksum
-                and metadata
-                and FirstPrompt.from_checksum(load_json(metadata))
-            ):
-                yield episode_id, stand_in
-            elif first := first_turns.get(episode_id):
-                turn = read_turn(first[0], open_transcript(row, shared_texts, 1))
-                yield episode_id, FirstPrompt.of(turn.messages, turn.prompt)
+        for at, [row] in found.items():
+            yield at, row[-1], partial(first_turn, row, first_turns.get(at), shared_texts)

@@ -190,7 +190,7 @@ def _other_runs(store: Store, name: str, taken: Run, *named: ColumnElement[bool]
         listed += f", and {more:,} more that 'rollbook runs' lists"
     return [
         f"{name!r} names {len(others) + 1:,} runs, and only the newest is used: {taken.run_id}. "
-        f"To use another, give its id: {listed}. 'compare --across-runs' uses them all."
+        f"To use another, give its id: {listed}."
     ]
 
 

@@ -1,5 +1,6 @@
 """What only a training needs of the store."""
 
+from collections import defaultdict
 from typing import Any
 
 from sqlalchemy import ColumnElement, Select, func, select, update
@@ -9,7 +10,7 @@ from rollbook.store.database import Store
 from rollbook.store.episodes import of_run
 from rollbook.store.first_prompts import NO_PROMPT
 from rollbook.store.runs import list_runs
-from rollbook.store.tables import episodes, metrics, runs
+from rollbook.store.tables import details, episodes, metrics, runs
 
 
 def list_evaluations(store: Store, training: Run) -> list[Run]:
@@ -37,6 +38,29 @@ def abandon_after(store: Store, run_id: str, step: int) -> int | None:
             .values(checkpoint_step=None, status="interrupted", error="abandoned by a resume")
         )
     return max((last for last in reached if last is not None), default=None)
+
+
+def read_source_parts(store: Store, run_id: str, key: str) -> dict[tuple[str, str], list[int]]:
+    """The ids of a run's episodes, by the pair of texts that their metadata has under `key`."""
+    query = select(episodes.c.episode_id, details.c.metadata).join(details).where(of_run(run_id))
+    found = defaultdict(list)
+    with store.reading() as connection:
+        for episode_id, metadata in connection.execute(query.execution_options(yield_per=1000)):
+            match (metadata or {}).get(key):
+                case [str(name), str(digest)]:
+                    found[name, digest].append(episode_id)
+    return found
+
+
+def abandon_evaluation(store: Store, run: Run, reason: str) -> None:
+    """It stays under its training, but as a checkpoint no more."""
+    ending = {"checkpoint_step": None, "status": "interrupted", "error": reason}
+    with store.writing() as connection:
+        for table in (episodes, metrics):
+            connection.execute(
+                update(table).where(table.c.run_id == run.run_id).values(superseded=True)
+            )
+        connection.execute(update(runs).where(runs.c.run_id == run.run_id).values(ending))
 
 
 def count_trained_tasks(store: Store, training_id: str, evaluation_id: str, split: str) -> int:

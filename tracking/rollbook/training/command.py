@@ -55,6 +55,9 @@ def train(
         mlflow_environment(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
     )
     from rollbook.api.runs import show_run
+    from rollbook.training.trl.internals import OLDEST_BUILT, require_trl
+
+    require_trl(OLDEST_BUILT, "rollbook train")
     from rollbook.training.trl.job import GrpoJob
 
     job = GrpoJob(settings, tasks, folder, place, mlflow)

@@ -2,13 +2,13 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
@@ -23,8 +23,12 @@ from rollbook.records.run import Metric, Run
 IMPORTED = "import"
 """The kind of a run whose file does not say how it was made."""
 
+SOURCE_PART = "source_part"
+"""A key of the metadata: the name and the hash of the part of a folder that an episode came
+from."""
+
 T = TypeVar("T")
-_LONG_LISTS = ("episodes", "seeds", "samples", "reductions", "log_history")
+_LONG_LISTS = ("episodes", "seeds", "samples", "reductions", "log_history", "simulations")
 _MAX_WARNINGS = 10
 _ROUNDING = 1e-4  # the summaries in rollout files have four decimal places
 
@@ -43,6 +47,8 @@ class Preview:
     """The JSON object that the file begins with. Long lists have only their first item."""
     record: dict[str, Any] = field(default_factory=dict)
     """One of the first lines of JSON Lines, or one of the first items of a JSON list."""
+    name: str = ""
+    """With `document`, the file's name."""
 
 
 @dataclass(eq=False)
@@ -59,6 +65,8 @@ class Draft:
     annotations: dict[int, list[Annotation]] = field(default_factory=dict)
     """By the position of their episode in the run."""
     parent: "Draft | None" = None
+    key: str | None = None
+    """Tells apart the runs of a source that has several."""
     identity: Any = None
     """Anything that distinguishes the run from another with identical episodes."""
     origin_id: str | None = None
@@ -68,6 +76,16 @@ class Draft:
 
 
 Parts = Iterator[Draft | Episode]
+
+
+class Progress(NamedTuple):
+    """What another program has written so far."""
+
+    parts: dict[str, Path]
+    """The file of each part that is complete, by a name that does not depend on the folder's."""
+    has_ended: bool = False
+    logs: Collection[str] = ()
+    """The parts that have only metrics, and keep growing."""
 
 
 @dataclass(eq=False)
@@ -83,6 +101,13 @@ class Source:
     """How many invalid records were skipped."""
     is_name_shared: bool = False
     """Whether another source in this import has the same name."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """What `--column` chose."""
+    parts: Collection[str] | None = None
+    """Read only these parts of a folder that is still being filled."""
+
+    def wants(self, part: str) -> bool:
+        return self.parts is None or part in self.parts
 
     @property
     def name(self) -> str:
@@ -96,8 +121,9 @@ class Source:
         return document(self.path)
 
     def warn(self, message: str) -> None:
-        self.warnings.append(message)
-        log.warning("%s", message)
+        if message not in self.warnings:
+            self.warnings.append(message)
+            log.warning("%s", message)
 
     def damaged(self, error: DamagedError | None) -> None:
         """Stop the import, unless the error is an incomplete last line or `--skip-bad` is set."""
@@ -132,6 +158,34 @@ class Source:
 
 def document(path: Path) -> Document:
     return read_document(path, _LONG_LISTS)
+
+
+def whole_object(path: Path) -> dict[str, Any]:
+    """A file that is one JSON object. Raises a `DamagedError`."""
+    found = read_document(path, ())
+    if found.damage or not found.members:
+        raise found.damage or DamagedError(f"{path} is not a JSON object")
+    return found.members
+
+
+def whole_objects(paths: Iterable[Path]) -> Iterator[Placed]:
+    """For `Source.convert`, which reports a damaged one and goes on to the next."""
+    for path in paths:
+        try:
+            yield str(path), whole_object(path)
+        except DamagedError as error:
+            yield str(path), error
+
+
+def file_within(folder: Path, reference: Any) -> Path | None:
+    """The file that another refers to, unless that is a URL or leads out of the folder."""
+    with suppress(OSError, ValueError):
+        if isinstance(reference, str) and "://" not in reference:
+            path = folder / reference
+            return (
+                path if path.is_file() and path.resolve().is_relative_to(folder.resolve()) else None
+            )
+    return None
 
 
 def readable(records: Iterable[Placed]) -> Iterator[dict[str, Any]]:

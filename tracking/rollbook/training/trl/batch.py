@@ -10,7 +10,7 @@ from rollbook.rollout.datasets.environment import extras_as_fields
 from rollbook.rollout.datasets.identity import content_hash, row_hash, without_nulls
 from rollbook.rollout.rewards.scorer import number_repeats
 from rollbook.training.trl.inputs import EnvironmentReward
-from rollbook.training.trl.internals import ScoredBatch
+from rollbook.training.trl.internals import ScoredBatch, has_environments
 from rollbook.training.trl.transcript import transcript_fields
 
 Row = Mapping[str, Any]
@@ -26,7 +26,7 @@ def find_environment(trainer: Any) -> EnvironmentReward | None:
 
 def problem_columns(trainer: Any, row: Row) -> list[str]:
     """The columns that define a row's problem, besides its prompt."""
-    if not trainer.environment_factories:
+    if not has_environments(trainer):
         return [name for name in _PROBLEM_COLUMNS if name in row]
     # An environment's `reset` gets every column. A held-out row may have more than training's.
     names = getattr(trainer.train_dataset, "column_names", None) or row
@@ -86,7 +86,7 @@ def _row_episode(trainer: Any, batch: ScoredBatch, index: int) -> Episode:
     row = batch.rows[index]
     metadata = {name: value for name, value in row.items() if name not in _NOT_METADATA}
     # The batch's prompt ends with the first observation, if TRL's environment gave one.
-    prompt = batch.prompts[index] if trainer.environment_factories else row["prompt"]
+    prompt = batch.prompts[index] if has_environments(trainer) else row["prompt"]
     task = task_of(row, problem_columns(trainer, row), prompt)
     return Episode(task=task, metadata=metadata, **transcript_fields(trainer, batch, index))
 

@@ -16,7 +16,7 @@ from rollbook.errors import InputError
 from rollbook.rollout.seeds import format_seeds, parse_seeds
 from rollbook.text import plural
 from rollbook.training.trl.batch import find_environment, problem_columns, task_of
-from rollbook.training.trl.internals import discarding_logs
+from rollbook.training.trl.internals import discarding_logs, has_environments, one_rollout_each
 
 DEFAULT_TASK_COUNT = 100
 
@@ -81,7 +81,7 @@ def _trained_tasks(trainer: Any, columns: list[str]) -> set[str | None]:
     if not isinstance(dataset, Dataset):  # a stream
         return set()
     tasks = set(_tasks(dataset, columns)) - {None}
-    is_drawn_by_environment = trainer.environment_factories and not columns and len(tasks) == 1
+    is_drawn_by_environment = has_environments(trainer) and not columns and len(tasks) == 1
     return set() if is_drawn_by_environment else tasks
 
 
@@ -97,16 +97,15 @@ def evaluating(trainer: Any) -> Iterator[None]:
     """One rollout for each row, from the same random state at every checkpoint. Afterwards the
     trainer's random state, mode and pending logs are restored."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    was_training, generations = trainer.model.training, trainer.num_generations_eval
+    was_training = trainer.model.training
     device = trainer.accelerator.device
     devices = [] if device.type == "cpu" else [device]
     try:
         with discarding_logs(trainer), torch.random.fork_rng(devices, device_type=device.type):
             transformers.set_seed(trainer.args.seed + trainer.accelerator.process_index)
-            trainer.num_generations_eval = 1
-            yield
+            with one_rollout_each(trainer):
+                yield
     finally:
-        trainer.num_generations_eval = generations
         trainer.model.train(was_training)
         random.setstate(python_state)
         np.random.set_state(numpy_state)

@@ -19,7 +19,12 @@ from rollbook.rollout.policies.base import Policy, Reply, Request
 from rollbook.rollout.policies.hf_model import Chat
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.training.trl.generation import Conversation, generate_episodes
-from rollbook.training.trl.internals import calling_trainer
+from rollbook.training.trl.internals import (
+    OLDEST_BUILT,
+    calling_trainer,
+    eos_token_ids,
+    require_trl,
+)
 
 
 def grpo_inputs(
@@ -62,6 +67,8 @@ class EnvironmentReward:
         self._is_first_batch = True
 
     def inputs(self) -> dict[str, Any]:
+        if self.settings.mode == "turns":
+            require_trl(OLDEST_BUILT, "grpo_inputs in turns mode")
         inputs = {"train_dataset": self.dataset(self.settings.seeds), "reward_funcs": [self]}
         return inputs | ({"rollout_func": self._roll_out} if self.settings.mode == "turns" else {})
 
@@ -143,7 +150,7 @@ class _FixedReply(Policy):
 
 def _chat(trainer: Any) -> Chat:
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-    return Chat(tokenizer, trainer.eos_token_ids, "the model", **trainer.chat_template_kwargs)
+    return Chat(tokenizer, eos_token_ids(trainer), "the model", **trainer.chat_template_kwargs)
 
 
 def _replies(completions: Sequence[list[Message]], batch: dict[str, Any]) -> list[Reply]:

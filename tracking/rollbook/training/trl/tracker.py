@@ -4,8 +4,8 @@ import functools
 import logging
 import sys
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,15 @@ from typing import Any
 from accelerate.utils import broadcast_object_list, gather_object
 from transformers import TrainerCallback
 
-from rollbook.errors import InputError
+from rollbook.errors import InputError, first_line
 from rollbook.records.episode import Episode
 from rollbook.records.run import EVAL_SPLIT, TRAIN_SPLIT, TRAINING, Run, new_run
 from rollbook.records.tags import checked_tags
 from rollbook.records.values import plain
-from rollbook.redaction import redact_settings
+from rollbook.redaction import redact, redact_settings
 from rollbook.rollout.seeds import format_seeds
 from rollbook.settings import Home, StrPath
-from rollbook.store.database import Store
+from rollbook.store.database import Store, StoreError
 from rollbook.store.runs import find_run
 from rollbook.training.active import ActiveTraining
 from rollbook.training.trl import internals
@@ -58,8 +58,7 @@ def track(
     `eval_samples` episodes per task. It is a dataset or, with `grpo_inputs`, seeds: by default the
     100 after the training's, and none if `[]`. `env` is a name to store for the dataset.
     """
-    if not internals.is_grpo_trainer(trainer):
-        raise InputError(f"a {type(trainer).__name__} cannot be tracked: give a GRPOTrainer")
+    internals.check_trainer(trainer)
     if any(isinstance(each, GrpoTracker) for each in trainer.callback_handler.callbacks):
         raise InputError("this trainer is tracked already: call track once for each trainer")
     for name, value in (("eval_every", eval_every), ("eval_samples", eval_samples)):
@@ -104,6 +103,7 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
         self._evaluated: list[Episode] | None = None
         self._evaluated_step: int | None = None
         self._groups: Counter[tuple[str, int]] = Counter()
+        self._failed: set[str] = set()
         # Transformers' own MLflow callback would make a second run, and fail with its server.
         for callback in list(trainer.callback_handler.callbacks):
             if mlflow and type(callback).__name__ == "MLflowCallback":
@@ -146,7 +146,22 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if self._training:
             metrics: Any = {k: v for k, v in logs.items() if isinstance(v, Real | None)}
-            self._training.log_metrics(state.global_step, metrics)
+            with self._surviving("metrics"):
+                self._training.log_metrics(state.global_step, metrics)
+
+    @contextmanager
+    def _surviving(self, what: str) -> Iterator[None]:
+        """A fault of ours must not cost a training. A store that cannot be written does stop it,
+        since everything from there on would be lost."""
+        try:
+            yield
+        except StoreError:
+            raise
+        except Exception as error:
+            if what not in self._failed:
+                self._failed.add(what)
+                reason = redact(f"{type(error).__name__}: {first_line(error)}")
+                log.warning("some %s are not recorded (%s). Training continues", what, reason)
 
     def _train(self, train: Any, *arguments: Any, **options: Any) -> Any:
         try:
@@ -159,21 +174,31 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
         finally:
             self._session = self._training = None
 
-    def _on_scored_batch(self, batch: internals.ScoredBatch) -> None:
+    def _on_scored_batch(self, read_batch: Callable[[], internals.ScoredBatch]) -> None:
         if self._session is None:
             return
-        episodes = gather_object(as_episodes(self._trainer, batch))
+        own: list[Episode | None] = [None]  # every process must take part in the gathering
+        with self._surviving("rollouts"):
+            own = [*as_episodes(self._trainer, read_batch())]
+        episodes = gather_object(own)
+        if None in episodes:  # the rest would be put in the wrong groups
+            return
         if self._evaluated is not None:
             self._evaluated += episodes
         elif self._training:
-            self._log_rollouts(self._training, episodes)
+            with self._surviving("rollouts"):
+                self._log_rollouts(self._training, episodes)
 
     def _log_rollouts(self, training: ActiveTraining, episodes: list[Episode]) -> None:
         trainer = self._trainer
         if trainer.model.training:  # the update that they feed is not counted yet
             split, step, size = TRAIN_SPLIT, trainer.state.global_step + 1, trainer.num_generations
         else:
-            split, step, size = EVAL_SPLIT, trainer.state.global_step, trainer.num_generations_eval
+            split, step, size = (
+                EVAL_SPLIT,
+                trainer.state.global_step,
+                internals.eval_group_size(trainer),
+            )
         for index, episode in enumerate(episodes):
             episode.sample = index % size
             self._groups[split, step] += episode.sample == 0
@@ -187,11 +212,12 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
         self._evaluated_step = step
         # Separate from the trainer's own checkpoints, which save_total_limit deletes.
         path = Path(self._trainer.args.output_dir, "evaluated", f"{self.run_id}-step-{step}")
-        with evaluating(self._trainer):
+        with self._surviving("evaluations"), evaluating(self._trainer):
             internals.save_without_pushing(self._trainer, path)
             episodes = self._predict(held_out.rows)
             if self._training:
-                self._training.log_checkpoint(step, path, episodes, held_out.params)
+                with self._surviving("evaluations"):
+                    self._training.log_checkpoint(step, path, episodes, held_out.params)
             deque(episodes, maxlen=0)  # the other processes must generate their share too
 
     def _predict(self, rows: Any) -> Iterator[Episode]:

@@ -7,7 +7,7 @@ from typing import Any
 from rollbook.records.chat import conversation_fields
 from rollbook.records.message import ASSISTANT, TOOL, Message, read_tool_call, role_of
 from rollbook.records.values import plain
-from rollbook.training.trl.internals import ScoredBatch
+from rollbook.training.trl.internals import ScoredBatch, eos_token_ids, has_tools
 
 _TOOL_ERROR = "{'error': "  # how TRL shows the model an exception
 
@@ -21,12 +21,12 @@ def transcript_fields(trainer: Any, batch: ScoredBatch, index: int) -> dict[str,
     if len(spans) != len(turns):  # a rollout function of the user's gives all its turns as one
         spans = [slice(0, len(tokens))]
     for turn, span in zip(turns, spans, strict=False):
-        has_ended = span.stop and tokens[span.stop - 1] in trainer.eos_token_ids
+        has_ended = span.stop and tokens[span.stop - 1] in eos_token_ids(trainer)
         ending = "tool_calls" if turn.get("tool_calls") else "stop"
         turn["finish_reason"] = ending if has_ended else "length"
         turn["input_tokens"] = len(batch.prompt_ids[index]) + span.start
         turn["output_tokens"] = sum(mask[span])
-    if trainer.tools and turns[-1].get("tool_calls"):  # it ran out of tokens or of iterations
+    if has_tools(trainer) and turns[-1].get("tool_calls"):  # it ran out of tokens or of iterations
         fields["status"] = "truncated"
     return fields
 
