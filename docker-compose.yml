@@ -1,4 +1,4 @@
-# PostgreSQL and an MLflow server for a team, on this machine's loopback. See docs/team.md.
+# PostgreSQL and an MLflow server with the explorer for a team, on this machine's loopback. See docs/team.md.
 services:
   postgres:
     image: postgres:17.6-bookworm
@@ -23,8 +23,8 @@ services:
 
   mlflow:
     build:
-      context: deploy
-      dockerfile: mlflow.Dockerfile
+      context: .
+      dockerfile: deploy/mlflow.Dockerfile
     restart: unless-stopped
     depends_on:
       postgres:
@@ -35,11 +35,13 @@ services:
       - --host=0.0.0.0  # within the container: `ports` decides who can reach it
       - --port=5000
       - --workers=2
+      - --app-name=rollbook  # MLflow, with the explorer at /rollbook/
       - --backend-store-uri=postgresql+psycopg://mlflow@postgres:5432/mlflow
       - --artifacts-destination=/mlflow/artifacts
     environment:
       # Not in the URI, where it would need escaping and show in the list of processes.
       PGPASSWORD: ${MLFLOW_DB_PASSWORD:?choose a password for the MLflow server}
+      ROLLBOOK_DATABASE_URL: postgresql://mlflow@postgres:5432/rollbook
       MLFLOW_DISABLE_TELEMETRY: "true"
       MLFLOW_MODEL_CATALOG_URI: ""
       MLFLOW_SERVER_ENABLE_JOB_EXECUTION: "false"

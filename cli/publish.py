@@ -29,9 +29,17 @@ def sync(as_json: bool, home: str | None) -> None:
 )
 @home_option
 def ui(port: int | None, home: str | None) -> None:
-    """Start the MLflow UI, and print the link to the runs."""
-    from rollbook.publish.server import serve_ui
+    """Serve MLflow and the explorer, and print their links.
+
+    If MLFLOW_TRACKING_URI names a server, only the explorer is served here.
+    """
+    from rollbook.explorer.server import serve_ui
     from rollbook.settings import Home
 
-    tell("Starting MLflow; Ctrl-C stops it.")
-    serve_ui(Home.locate(home), port, click.echo)
+    def announce(mlflow: str, explorer: str) -> None:
+        if mlflow:
+            click.echo(mlflow)
+        tell(f"The episodes are at {explorer}")
+
+    tell("Starting; Ctrl-C stops it.")
+    serve_ui(Home.locate(home), port, announce)

@@ -18,9 +18,11 @@ COMMIT;
 CREATE DATABASE rollbook OWNER rollbook;
 CREATE DATABASE mlflow OWNER mlflow;
 REVOKE ALL ON DATABASE rollbook, mlflow FROM PUBLIC;
-GRANT CONNECT ON DATABASE rollbook TO analyst;
+GRANT CONNECT ON DATABASE rollbook TO analyst, mlflow;
 
 \connect rollbook
 REVOKE CREATE ON SCHEMA public FROM PUBLIC;
 -- Covers the views that Rollbook has yet to create, in later versions too.
 ALTER DEFAULT PRIVILEGES FOR ROLE rollbook IN SCHEMA public GRANT SELECT ON TABLES TO analyst;
+-- The explorer runs within the MLflow server. It reads, and adds the marks that people make.
+ALTER DEFAULT PRIVILEGES FOR ROLE rollbook IN SCHEMA public GRANT SELECT, INSERT ON TABLES TO mlflow;

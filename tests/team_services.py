@@ -103,7 +103,10 @@ def _running_mlflow(service, places, folder):
     _, *health_check = _moved(service["healthcheck"]["test"], places)
     assert "--host=127.0.0.1" in command
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    options = {"env": {"PATH": path, "HOME": str(folder)} | service["environment"], "cwd": folder}
+    variables = dict(
+        zip(service["environment"], _moved(service["environment"].values(), places), strict=True)
+    )
+    options = {"env": {"PATH": path, "HOME": str(folder)} | variables, "cwd": folder}
     log = folder / "server.log"
     with log.open("wb") as output:
         server = subprocess.Popen(

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from urllib.parse import urljoin
 
 import pytest
 from playwright.sync_api import expect
@@ -171,3 +172,18 @@ def test_a_comparison_marks_where_two_episodes_diverge_and_fits_a_phone(page):
     expect(diverges.locator("code")).to_contain_text(["--> right", "--> left"])
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     assert page.locator("img").count() == 0
+
+
+def test_the_link_opens_rewards_and_curves_and_each_run_links_to_the_explorer_and_back(page, ui):
+    page.goto(ui)
+    for name in ("mean_total_reward", "success_rate"):
+        expect(page.get_by_role("columnheader").filter(has_text=name)).to_be_visible()
+    page.get_by_role("link", name="odd </script>").click()
+    expect(page.get_by_text("traces are a chosen sample")).to_be_visible()
+    page.goto(urljoin(ui, page.get_by_role("link", name="in the explorer").get_attribute("href")))
+    expect(page.locator(".tiles")).to_contain_text("81")
+    page.get_by_role("link", name="Open in MLflow").click()
+    expect(page.get_by_role("link", name="in the explorer")).to_be_visible()
+    page.goto(ui + "&compareRunsMode=CHART")
+    page.reload()
+    expect(page.get_by_text("Training curves").first).to_be_visible()

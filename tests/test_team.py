@@ -6,7 +6,7 @@ import subprocess
 from importlib.metadata import version
 from pathlib import Path
 from urllib.parse import quote, urlencode
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 import psycopg
 import pytest
@@ -62,7 +62,7 @@ def test_the_services_are_pinned_checked_and_on_loopback():
         assert service["healthcheck"]["test"]
         assert service["volumes"]
     assert re.match(r"postgres:\d+\.\d+", services["postgres"]["image"])
-    recipe = (ROOT / "deploy" / services["mlflow"]["build"]["dockerfile"]).read_text()
+    recipe = (ROOT / services["mlflow"]["build"]["dockerfile"]).read_text()
     assert re.match(r"FROM python:\d+\.\d+\.\d+", recipe)
     assert f"mlflow=={version('mlflow').partition('.')[0]}." in recipe
 
@@ -120,7 +120,7 @@ def test_an_analyst_reads_every_view_and_can_change_nothing(team, join, monkeypa
         ):
             with pytest.raises(psycopg.errors.InsufficientPrivilege):
                 connection.execute(statement)
-    for role, database in (("analyst", "mlflow"), ("mlflow", "rollbook")):
+    for role, database in (("analyst", "mlflow"), ("rollbook", "mlflow")):
         with pytest.raises(psycopg.OperationalError, match="permission denied"):
             psycopg.connect(team.url(role, database))
 
@@ -162,3 +162,17 @@ def test_a_copied_home_fills_the_server_and_deleting_empties_it(team, join, monk
     delete_run("sft@1")
     assert {mlflow_run(team, run)["lifecycle_stage"] for run in (first, parent)} == {"deleted"}
     assert "not deleted" not in caplog.text
+
+
+def test_the_explorer_is_behind_mlflows_door_and_can_mark_but_not_delete(team, join):
+    [(episode_id, _)] = record([{"task": "a", "total_reward": 2.0}], "to-read").numbered_episodes()
+    page = f"{team.mlflow_uri}/rollbook/episodes/{episode_id}"
+    with urlopen(page) as answer:
+        assert b"to-read" in answer.read()
+    urlopen(Request(f"{page}/mark", b"", {"Origin": team.mlflow_uri})).close()
+    assert rollbook.query("SELECT name FROM annotations") == [{"name": "marked"}]
+    with (
+        psycopg.connect(team.url("mlflow")) as connection,
+        pytest.raises(psycopg.errors.InsufficientPrivilege),
+    ):
+        connection.execute("DELETE FROM rb_episodes")

@@ -21,6 +21,10 @@ class Home:
     experiment: str = "rollbook"
     trace_count: int = 20
     """How many episodes of a run become MLflow traces."""
+    experiment_id: str | None = None
+    """If it is set, it counts in place of the name."""
+    explorer_url: str | None = None
+    """Where MLflow's links to the explorer lead."""
 
     @classmethod
     def locate(cls, path: StrPath | None = None) -> Self:
@@ -33,6 +37,8 @@ class Home:
             tracking_uri=os.environ.get("MLFLOW_TRACKING_URI") or None,
             experiment=os.environ.get("MLFLOW_EXPERIMENT_NAME") or cls.experiment,
             trace_count=_trace_count(os.environ.get("ROLLBOOK_TRACES") or str(cls.trace_count)),
+            experiment_id=os.environ.get("MLFLOW_EXPERIMENT_ID") or None,
+            explorer_url=os.environ.get("ROLLBOOK_EXPLORER_URL") or None,
         )
 
     @property

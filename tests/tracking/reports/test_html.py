@@ -7,6 +7,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import rollbook
+from rollbook.reports.html.side_by_side import read_pair
 from tests.toys import record
 from tests.tracking import strategies
 
@@ -112,3 +113,37 @@ def test_a_task_that_changed_shows_a_pair_that_differs():
         )
 
     assert "The actions first differ here" in saved(rollbook.compare(run(1), run(2)))
+
+
+def test_a_lost_task_opens_a_pair_that_lost_on_the_deciding_metric(store):
+    def samples(wins):
+        return [
+            {"task": task, "sample": n, "success": n in wins, "total_reward": float(n == 3)}
+            for task in "ab"
+            for n in range(4)
+        ]
+
+    result = rollbook.compare(record(samples({0, 1, 2})), record(samples({0, 2})), metric="success")
+    [candidate] = result.candidates
+    for task in candidate.tasks:
+        assert [one.success for one in read_pair(store, candidate, task).episodes] == [True, False]
+
+
+def test_steps_that_differ_only_in_their_label_are_not_the_same(store):
+    runs = [record([{"task": "t", "steps": [{"action_label": one, "reward": 1}]}]) for one in "ab"]
+    [candidate] = rollbook.compare(*runs).candidates
+    assert read_pair(store, candidate, candidate.tasks[0]).first_difference == 0
+
+
+def test_each_runs_tile_opens_its_own_errors_and_a_long_episode_says_that_it_goes_on():
+    turns, steps = [{"completion": "x"}] * 50, [{"turn": 0, "reward": 1}] * 50
+    runs = [
+        record([{"task": "t", "error": "no"}, {"task": "u", "turns": turns, "steps": steps}])
+        for _ in "ab"
+    ]
+    rollbook.audit(*runs).save_report("report.html")
+    html = Path("report.html").read_text()
+    for run, errored in zip(runs, (1, 3), strict=True):
+        assert f'href="#errors-{run.run_id}"' in html
+        assert f'id="errors-{run.run_id}" data-members="{errored}"' in html
+    assert html.count("The episode goes on") == 2

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from rollbook.errors import InputError
 from rollbook.records.episode import MAX_INTEGER, Episode
-from rollbook.records.run import TRAINING
+from rollbook.records.run import TRAINING, Run
 from rollbook.reports.terminal import episodes_cells, episodes_table
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
 from rollbook.settings import Home, StrPath
@@ -143,10 +143,14 @@ def select_episodes(
 
 
 def _run_ids(store: Store, references: Sequence[str]) -> list[str]:
-    """A checkpoint series stands for its checkpoints, and a training for its own rollouts."""
     runs, warnings = resolve_runs(store, references)
     for warning in warnings:
         log.warning("%s", warning)
+    return with_series(store, runs)
+
+
+def with_series(store: Store, runs: Sequence[Run]) -> list[str]:
+    """A checkpoint series stands for its checkpoints, and a training for its own rollouts."""
     series = [run for run in runs if run.kind != TRAINING]
     checkpoints = [checkpoint for run in series for checkpoint in list_checkpoints(store, run)]
     return [run.run_id for run in (*runs, *checkpoints)]

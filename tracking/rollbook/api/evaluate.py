@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from rollbook.errors import InputError, refuse_options
 from rollbook.files.text import read_text
+from rollbook.publish.nesting import nest
 from rollbook.records.run import Run, new_run
 from rollbook.records.tags import checked_tags
 from rollbook.rollout.env_config import EnvConfig, ToolLike
@@ -59,6 +60,7 @@ def evaluate(
     stop_early: bool = False,
     metric: str | None = None,
     margin: float | None = None,
+    nested: bool = False,
     ray: str | None = None,
     output_dir: StrPath | None = None,
     home: StrPath | None = None,
@@ -77,11 +79,12 @@ def evaluate(
     the completion. The other arguments are the options of `rollbook evaluate`.
 
     With `against`, the result's `comparison` has the verdict on this run against that one.
+    `nested` puts the run under the active MLflow run.
     """
     if (policy is None) == (completion_command is None):
         raise InputError("give the policy to evaluate: either --completion-command or --policy")
     run, place = new_run(label, "evaluate", checkpoint_step), Home.locate(home)
-    run.tags = checked_tags(tags)
+    run.tags, place = checked_tags(tags), nest(run, place) if nested and mlflow else place
     if dataset is not None:
         _refuse_with_dataset(env, seeds)
     env = EnvConfig.from_options(

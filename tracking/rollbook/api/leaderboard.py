@@ -58,10 +58,21 @@ def leaderboard(
     """
     place, references = locate_runs(runs, home)
     with Store(place) as store:
-        found, warnings = find_evaluations(store, references, RunFilter(tags or {}, env=env))
-        # Checkpoints that were named one by one each get a row.
-        asked = set(references)
-        rows = [(r.name if asked & {r.name, r.run_id} else r.label, r) for r in found]
-        result = build_leaderboard(store, rows, metric, lower_is_better, across_runs)
-    result = replace(result, warnings=(*warnings, *result.warnings))
+        wanted = RunFilter(tags or {}, env=env)
+        result = rank_labels(store, references, wanted, metric, lower_is_better, across_runs)
     return Leaderboard(**vars(result), home=place)
+
+
+def rank_labels(
+    store: Store,
+    references: list[str],
+    wanted: RunFilter,
+    metric: str,
+    lower_is_better: bool,
+    across_runs: bool,
+) -> LeaderboardResult:
+    found, warnings = find_evaluations(store, references, wanted)
+    asked = set(references)  # checkpoints that were named one by one each get a row
+    rows = [(run.name if asked & {run.name, run.run_id} else run.label, run) for run in found]
+    result = build_leaderboard(store, rows, metric, lower_is_better, across_runs)
+    return replace(result, warnings=(*warnings, *result.warnings))

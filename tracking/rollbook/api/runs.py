@@ -23,7 +23,7 @@ def list_runs(
         return []
     with store:
         found = (wanted or RunFilter()).apply(runs.list_runs(store))[:limit]
-        return [(run, _summary_metrics(store, run)) for run in found]
+        return [(run, summary_metrics(store, run)) for run in found]
 
 
 def show_run(reference: str, home: StrPath | None = None) -> RunResult:
@@ -35,7 +35,7 @@ def show_run(reference: str, home: StrPath | None = None) -> RunResult:
 def list_checkpoints(result: RunResult) -> list[tuple[Run, dict[str, float | None]]]:
     with Store(result.home) as store:
         return [
-            (run, _summary_metrics(store, run)) for run in runs.list_checkpoints(store, result.run)
+            (run, summary_metrics(store, run)) for run in runs.list_checkpoints(store, result.run)
         ]
 
 
@@ -52,7 +52,7 @@ def list_annotations(episode_id: int, home: StrPath | None = None) -> list[Annot
     return list({(one.name, one.source): one for one in every}.values())
 
 
-def _summary_metrics(store: Store, run: Run) -> dict[str, float | None]:
+def summary_metrics(store: Store, run: Run) -> dict[str, float | None]:
     stored = [] if run.status == "running" else runs.read_metrics(store, run.run_id)
     metrics = {name: value for name, value, step in stored if step is None}
     if not metrics and run.status in ("running", "interrupted"):  # it never got to store them

@@ -173,6 +173,8 @@ def _exchange(line: dict[str, Any]) -> dict[str, Any]:
     # In multiple choice nothing is generated, so the likeliest option stands for the answer.
     at = max(range(len(answers)), key=lambda n: float(answers[n][0])) if is_choice else 0
     prompt, completion = requests[at][0], str(requests[at][1] if is_choice else answers[0])
+    if not isinstance(answers[0], str | list) or requests[at][1:] == []:  # a perplexity
+        return {"turns": [{"prompt": str(prompt)}]}
     if isinstance(prompt, list):  # a chat API's messages, as one JSON text
         prompt = parse_json(prompt[0]) if isinstance(prompt[0], str) else prompt
     if isinstance(prompt, str):

@@ -8,15 +8,19 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from posixpath import dirname
+from typing import Any, cast
+from urllib.parse import urlsplit
 
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import LifecycleStage, Metric, Param, Run, RunTag, ViewType
 
-from rollbook.publish import internals, local
+from rollbook.publish import internals, links, local
+from rollbook.publish.client_models import log_dataset, log_model, model_ids
 from rollbook.publish.client_traces import set_traces
 from rollbook.publish.database import open_database
 from rollbook.publish.messages import INCOMPLETE, OWN_TAGS, Destination, Publication, Published
 from rollbook.publish.notes import DESCRIPTION_TAG, add_notes, update_description
+from rollbook.publish.refusals import RetryingClient, if_supported, with_retry
 from rollbook.publish.watchdog import Watchdog
 from rollbook.records.run import ROLLOUT_KINDS, TRAINING
 
@@ -27,7 +31,7 @@ _REPLACED_TAG = "rollbook.replaced_run_id"
 
 
 def is_server(uri: str | None) -> bool:
-    return (uri or "").startswith(("http", "databricks"))
+    return bool(uri) and urlsplit(uri or "").scheme.partition("+")[0] not in local.DATABASES
 
 
 class Experiment:
@@ -38,12 +42,22 @@ class Experiment:
         # Processes that create the database or a run together would collide.
         self._lock = partial(watchdog.holding, home / "mlflow.lock")
         if remote and is_server(remote):
-            self._client = MlflowClient(remote)
+            client = MlflowClient(remote)
         else:
             with self._lock():
-                self._client = open_database(remote or local.database_uri(home), home)
-        root = None if is_server(remote) else home
-        self.id = self._find_or_create(destination["experiment"], root)
+                client = open_database(remote or local.database_uri(home), home)
+        self._client = cast(MlflowClient, RetryingClient(client, watchdog))
+        self._retrying = partial(with_retry, watchdog)
+        # Others may share any database but a SQLite file, and cannot reach this home's artifacts.
+        root = home if not remote or local.sqlite_file(remote) else None
+        if given := destination["experiment_id"]:
+            experiment = self._client.get_experiment(given)
+        else:
+            experiment = self._find_or_create(destination["experiment"], root)
+        self.id = str(experiment.experiment_id)
+        if links.VIEW_TAG not in experiment.tags:
+            with suppress(MlflowException):  # a user who may only read can still get the link
+                self._client.set_experiment_tag(self.id, links.VIEW_TAG, links.saved_view())
 
     def experiment_id(self) -> str:
         return self.id
@@ -74,6 +88,7 @@ class Experiment:
             run, points = next((c for c in changes if c[1] is not None), (None, None))
             if run is None:
                 tags = {_RUN_TAG: publication["run_id"]}
+                tags |= {k: v for k, v in publication["tags"].items() if k == "mlflow.user"}
                 # A name that was given in MLflow stays, unless the run was renamed here.
                 label = publication["params"]["label"]
                 is_same = found and found[0].data.params.get("label", label) == label
@@ -85,13 +100,13 @@ class Experiment:
             self._update(run, points or [], publication)
             return str(run.info.run_id)
 
-    def reopen(self, run_id: str) -> None:
+    def set_status(self, run_id: str, status: str) -> None:
         with self._lock():
             for run in self._runs_of(run_id):
                 if not _is_deleted(run):
                     # So that `sync` corrects the status if this process dies.
                     self._set_tags(run, {_REVISION_TAG: INCOMPLETE})
-                    self._client.update_run(run.info.run_id, "RUNNING")
+                    self._client.update_run(run.info.run_id, status)
 
     def attach(self, mlflow_run_id: str, file: str, folder: str) -> None:
         self._client.log_artifact(mlflow_run_id, file, folder)
@@ -116,7 +131,8 @@ class Experiment:
         """The points that the run lacks, or None if it has an outdated point or parameter."""
         kind, status = publication["tags"]["rollbook.kind"], publication["status"]
         is_resumable = status == "KILLED" and kind in ROLLOUT_KINDS
-        if is_resumable or (status == "RUNNING" and kind != TRAINING):
+        is_loop = kind == "log" and not publication["generated"]  # whose curves are all it has yet
+        if is_resumable or (status == "RUNNING" and kind != TRAINING and not is_loop):
             return []  # the summary will change, so for now only the description shows it
         wanted = {(key, step): value for key, value, step in publication["metrics"]}
         withdrawn = {(key, step) for key, step in publication["withdrawn"]}
@@ -148,12 +164,22 @@ class Experiment:
             self._client.delete_tag(run_id, removed)
         self._set_tags(run, tags)
         new_params = [Param(key, params[key]) for key in params if key not in run.data.params]
+        if points and publication["status"] == "FINISHED" and "model" in publication:
+            with if_supported():
+                model_id = self._retrying(
+                    log_model, self._client, self._client.get_run(run_id), publication["model"]
+                )
+                points = [Metric(p.key, p.value, p.timestamp, p.step, model_id) for p in points]
+        if "dataset" in publication and not run.data.params:
+            with if_supported():
+                log_dataset(self._client, run, publication["dataset"])
         self._client.log_batch(run_id, metrics=points, params=new_params, synchronous=True)
         self._client.log_artifacts(run_id, publication["artifacts"])
         if run.data.params:  # it has been published before
             self._delete_generated(run, publication["generated"], Path(publication["artifacts"]))
         if publication["traces"]:
-            set_traces(self._client, run, publication["traces"])
+            with if_supported():
+                self._retrying(set_traces, self._client, run, publication["traces"])
         if publication["end_ms"] is not None:
             self._client.set_terminated(run_id, publication["status"], publication["end_ms"])
         elif run.info.status != publication["status"]:
@@ -176,7 +202,11 @@ class Experiment:
 
     def _remove(self, run: Run) -> None:
         """MLflow only hides a deleted run, so it first loses its traces and our tag."""
-        set_traces(self._client, run, [])
+        with if_supported():
+            set_traces(self._client, run, [])
+        for model_id in model_ids(self._client.get_run(run.info.run_id)):
+            with suppress(MlflowException):  # it is gone already
+                self._client.delete_logged_model(model_id)
         self._client.delete_tag(run.info.run_id, _RUN_TAG)
         self._client.delete_run(run.info.run_id)
 
@@ -197,17 +227,15 @@ class Experiment:
         entities = [RunTag(key, value) for key, value in tags.items()]
         self._client.log_batch(run.info.run_id, tags=entities, synchronous=True)
 
-    def _find_or_create(self, name: str, home: Path | None) -> str:
+    def _find_or_create(self, name: str, home: Path | None) -> Any:
         experiment = self._client.get_experiment_by_name(name)
         if experiment is None:
             # By default MLflow puts artifacts under the working directory.
             root = local.artifact_root(home).as_uri() if home else None
             tags = {"mlflow.experimentKind": "custom_model_development"}
             try:
-                created: str = self._client.create_experiment(
-                    name, root, tags | ({internals.ROOT_TAG: root} if root else {})
-                )
-                return created
+                tags |= {internals.ROOT_TAG: root} if root else {}
+                return self._client.get_experiment(self._client.create_experiment(name, root, tags))
             except MlflowException:  # another process may have been quicker
                 experiment = self._client.get_experiment_by_name(name)
                 if experiment is None:
@@ -215,7 +243,7 @@ class Experiment:
         if experiment.lifecycle_stage == LifecycleStage.DELETED:
             # A deleted experiment keeps its name, so no new one could take it.
             self._client.restore_experiment(experiment.experiment_id)
-        return str(experiment.experiment_id)
+        return experiment
 
     def _runs_of(self, run_id: str) -> list[Run]:
         """At most one, unless a replacement was interrupted."""

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Run, Span, TraceInfo
@@ -24,7 +25,15 @@ PATH_COLUMNS = {
     "experiment_tags": "value",
     "runs": "artifact_uri",
     "trace_tags": "value",
+    "logged_models": "artifact_location",
 }
+
+
+def server_app() -> Any:
+    """What `mlflow server` serves when it is given no app."""
+    from mlflow.server import fastapi_app
+
+    return fastapi_app.app
 
 
 def log_traces(
@@ -53,6 +62,8 @@ def span_attributes(trace_id: str, span: SpanRecord) -> dict[str, str]:
     }
     if "usage" in span:
         attributes[SpanAttributeKey.CHAT_USAGE] = span["usage"]
+    if "cost" in span:
+        attributes[SpanAttributeKey.LLM_COST] = {"total_cost": span["cost"]}
     return {key: json.dumps(value) for key, value in attributes.items()}
 
 

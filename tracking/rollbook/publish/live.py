@@ -1,20 +1,16 @@
 """Showing runs in MLflow while they are being written, without holding up their writer."""
 
-import logging
 import threading
 import time
 from collections.abc import Iterable
 from typing import Self
 
-from rollbook.errors import RollbookError
 from rollbook.publish.publisher import Publisher
 from rollbook.settings import Home
 
 FIRST_AFTER_S = 2.0
 """A run that ends sooner is published only once."""
 _SHORTEST_PAUSE_S, _PAUSE_FACTOR = 10.0, 20
-
-log = logging.getLogger("rollbook")
 
 
 class LivePublisher:
@@ -23,6 +19,7 @@ class LivePublisher:
     def __init__(self, home: Home, publisher: Publisher | None) -> None:
         self._home, self._publisher = home, publisher
         self._run_ids: list[str] = []
+        self.has_published = False
         self._is_ending = threading.Event()
         self._thread = threading.Thread(target=self._keep_publishing, daemon=True)
 
@@ -46,8 +43,9 @@ class LivePublisher:
                 began = time.monotonic()
                 try:
                     self._publish()
-                except RollbookError:
+                except Exception:
                     return  # the run's end tries again, and warns
+                self.has_published = True
                 is_first = pause == FIRST_AFTER_S  # and mostly spent in starting MLflow
                 busy = 0.0 if is_first else time.monotonic() - began
                 pause = max(_SHORTEST_PAUSE_S, _PAUSE_FACTOR * busy)
@@ -62,4 +60,4 @@ class LivePublisher:
             for run_id in self._run_ids:
                 for run in with_checkpoints(store, find_run(store, run_id)):
                     if not self._is_ending.is_set():
-                        sync(store, run, self._publisher)
+                        sync(store, run, self._publisher, is_live=True)

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from urllib.parse import quote
 
+DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
+"""The schemes of tracking URIs that name a database, and not a server."""
 # MLflow sends telemetry and fetches a model catalogue unless it is told not to.
 _QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",

@@ -14,8 +14,6 @@ INCOMPLETE = ""
 """The revision of a publication that lacks something. It matches no state, so `sync` redoes it."""
 OWN_TAGS = "rollbook.tags"
 """Lists the tags that came from the store, to tell them from those that users add in MLflow."""
-UNANSWERED = ("connect", "reopen")
-"""Requests that nobody waits for."""
 
 
 class Destination(TypedDict):
@@ -23,6 +21,7 @@ class Destination(TypedDict):
     tracking_uri: str | None
     """None for the home's own database."""
     experiment: str
+    experiment_id: str | None
 
 
 class SpanRecord(TypedDict):
@@ -33,6 +32,7 @@ class SpanRecord(TypedDict):
     seconds: NotRequired[float]
     """Only calls of the model have a measured duration."""
     usage: NotRequired[dict[str, int]]
+    cost: NotRequired[float]
 
 
 class TraceRecord(TypedDict):
@@ -45,6 +45,18 @@ class TraceRecord(TypedDict):
     spans: list[SpanRecord]
     """The root first."""
     assessments: dict[str, float | bool]
+
+
+class ModelRecord(TypedDict):
+    name: str
+    step: int
+    tags: dict[str, str]
+
+
+class DatasetRecord(TypedDict):
+    name: str
+    digest: str
+    context: str
 
 
 class Publication(TypedDict):
@@ -64,6 +76,9 @@ class Publication(TypedDict):
     withdrawn: list[tuple[str, int]]
     """The key and step of each metric point that has been removed from the run."""
     traces: list[TraceRecord]
+    model: NotRequired[ModelRecord]
+    """The checkpoint that was evaluated."""
+    dataset: NotRequired[DatasetRecord]
     artifacts: str
     """The folder to upload."""
     generated: list[str]

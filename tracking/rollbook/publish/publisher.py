@@ -5,7 +5,6 @@ caller's, and the watchdog can end it when a server hangs.
 """
 
 import gc
-import os
 import sys
 import threading
 import time
@@ -44,7 +43,10 @@ class Publisher:
         self._is_connected = self._is_closed = False
         self._lock = threading.Lock()
         destination = Destination(
-            home=str(home.path), tracking_uri=home.tracking_uri, experiment=home.experiment
+            home=str(home.path),
+            tracking_uri=home.tracking_uri,
+            experiment=home.experiment,
+            experiment_id=home.experiment_id,
         )
         # With MLflow's default retries, a dead server blocks one call for four minutes.
         env = mlflow_environment(MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
@@ -77,7 +79,10 @@ class Publisher:
     def reopen(self, run_id: str) -> None:
         """Mark a resumed run as running again, in the background."""
         self.connect()
-        self._send("reopen", run_id)
+        self._send("set_status", run_id, "RUNNING")
+
+    def mark_interrupted(self, run_id: str) -> None:
+        self._call("set_status", run_id, "KILLED")
 
     def delete(self, run_id: str) -> list[str]:
         """Delete the run, if MLflow has it. Returns the URIs of artifacts that remain."""
@@ -125,7 +130,7 @@ class _Client:
     def __init__(self, destination: Destination) -> None:
         # Importing MLflow creates a million objects and no garbage; collecting would only slow it.
         gc.disable()
-        if not (uri := os.environ.get("MLFLOW_TRACKING_URI")):
+        if not (uri := destination["tracking_uri"]):
             # MLflow imports these if it can, which takes a second, but works without them. A
             # plug-in for another server might need them, so they are hidden only for a local one.
             sys.modules.update(dict.fromkeys(["pandas", "scipy"]))  # type: ignore[arg-type]
@@ -144,9 +149,20 @@ class _Client:
             with self._watchdog.watching():
                 return getattr(self._experiment, method)(*args)
         except Exception as error:  # unpickling MLflow's own would import it in the parent
-            raise PublishError(first_line(error)) from None
+            raise PublishError(self._explained(error)) from None
         finally:
             gc.enable()
+
+    def _explained(self, error: Exception) -> str:
+        from rollbook.publish.refusals import is_forbidden
+
+        if not is_forbidden(error):
+            return first_line(error)
+        name = self._destination["experiment_id"] or self._destination["experiment"]
+        return (
+            f"403: this user needs the EDIT permission on the experiment {name}; ask its owner "
+            "for it, or set MLFLOW_EXPERIMENT_NAME to one of your own"
+        )
 
     def _open_experiment(self) -> "Experiment":
         from rollbook.publish.client import Experiment

@@ -4,16 +4,19 @@ import logging
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import quote
 
 from rollbook.analysis.audit import Audit, audit_runs
 from rollbook.analysis.summary import Summary
 from rollbook.errors import InputError, first_line
 from rollbook.publish.artifacts import warn_of_missing
+from rollbook.publish.server import DEFAULT_PORT, HOST, remote_address
 from rollbook.records.run import CHECKPOINTS, TRAINING, Run
 from rollbook.records.tags import NOTE
 from rollbook.reports.audit_text import audit_headline
 from rollbook.reports.evidence.folder import REPORT, Written, write_folder
 from rollbook.reports.terminal import NOT_HELD_OUT, episode_counts
+from rollbook.settings import Home
 from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.runs import list_checkpoints
@@ -40,7 +43,9 @@ def write_report(
         return [], False
 
 
-def describe(run: Run, summary: Summary, verdicts: Sequence[str]) -> str:
+def describe(
+    home: Home, run: Run, summary: Summary, verdicts: Sequence[str], trace_count: int = 0
+) -> str:
     """The description on the run's page, in Markdown: key metrics, then the verdicts."""
     headline = [f"{episode_counts(summary)}."] if summary.count("episode_count") else []
     for title, name in (("Mean reward", "mean_total_reward"), ("Success rate", "success_rate")):
@@ -50,6 +55,14 @@ def describe(run: Run, summary: Summary, verdicts: Sequence[str]) -> str:
                 f"{title} **{number(summary.metrics[name])}**"
                 + (f" (95% interval {bounds})." if bounds else ".")
             )
+    if run.kind == TRAINING:
+        headline[:0] = ["Over the whole training:"] * bool(headline)
+        headline.append(
+            "Metrics named `overall/` cover the whole training. The others are curves, and "
+            "their listed value is that of the last step."
+        )
+    if run.status == "running":
+        headline.insert(0, "Still running.")
     points = [f"- {escape_markdown(verdict)}" for verdict in verdicts[:_MAX_VERDICTS]]
     if replayed := replayed_steps(run):
         points.append(
@@ -60,13 +73,26 @@ def describe(run: Run, summary: Summary, verdicts: Sequence[str]) -> str:
     if stop := run.early_stop:
         headline.append(f"Stopped early, after {stop.tasks:,} of {stop.baseline_tasks:,} tasks.")
     note = escape_markdown(run.tags.get(NOTE, ""))
+    sample = (
+        f"The {trace_count} traces are a chosen sample (the best, the worst, errors and fixed "
+        "tasks), so the rates on the Traces tab are not this run's."
+    )
     paragraphs = [
         note,
         " ".join(headline),
+        f"**[Open its episodes in the explorer]({_explorer(home)}runs/{run.run_id})**",
         "\n".join(points),
+        sample * (0 < trace_count < summary.count("episode_count")),
         f"{where} `rollbook show {run.run_id}`.",
     ]
     return "\n\n".join(filter(None, paragraphs))
+
+
+def _explorer(home: Home) -> str:
+    """Beside MLflow if `rollbook ui` serves both, and else where it serves the explorer alone."""
+    is_apart = remote_address(home) is not None
+    default = f"http://{HOST}:{DEFAULT_PORT}" * is_apart + "/rollbook"
+    return quote(home.explorer_url or default, safe=":/%").rstrip("/") + "/"
 
 
 def replayed_steps(run: Run) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -21,11 +22,14 @@ from rollbook.publish.messages import (
     MAX_PARAM,
     MAX_TAG,
     OWN_TAGS,
+    DatasetRecord,
+    ModelRecord,
     Publication,
     TraceRecord,
     mlflow_key,
     truncate,
 )
+from rollbook.publish.nesting import PARENT
 from rollbook.publish.notes import DESCRIPTION_TAG
 from rollbook.publish.report import EVIDENCE, describe, replayed_steps, write_report
 from rollbook.publish.traces import episode_trace
@@ -42,6 +46,7 @@ from rollbook.store.selection import Selection
 from rollbook.text import one_line
 
 _GENERATED = [*PATTERNS, REPORT, *(f"{EVIDENCE}/{name}" for name in FILE_NAMES)]
+_OVERALL = ("mean_total_reward", "success_rate", "episode_count", "error_episode_count")
 _STATUSES = {
     "running": "RUNNING",
     "finished": "FINISHED",
@@ -70,26 +75,39 @@ def revision(store: Store, run: Run) -> str:
 
 
 def build_publication(
-    store: Store, run: Run, folder: Path, summary: Summary | None, evidence: Written | None
+    store: Store,
+    run: Run,
+    folder: Path,
+    summary: Summary | None,
+    evidence: Written | None,
+    is_live: bool = False,
 ) -> Publication:
-    """Write the run's artifacts into `folder`, and return all that MLflow should have of it."""
+    """Write the run's artifacts into `folder`, and return all that MLflow should have of it.
+
+    A running training, and any run that `is_live`, gets only its settings, curves and description.
+    """
     publication = _settings_and_curves(store, run, folder)
     if evidence:
         (folder / EVIDENCE).mkdir()
         for file in evidence.files:
             shutil.copy(file, folder / EVIDENCE)
-    if run.kind == TRAINING and run.status == "running":  # the rest is too slow to do often
-        if evidence:  # which can change while the run's revision does not
+    is_brief = run.status == "running" and (is_live or run.kind == TRAINING)
+    columns = read_columns(store, Selection.for_metrics(run.run_id), with_terms=not is_brief)
+    summary = summary or summarize(columns, run.env_traits)
+    tags = publication["tags"]
+    if is_brief:  # the rest is too slow to do often
+        tags[DESCRIPTION_TAG] = truncate(describe(store.home, run, summary, []), MAX_TAG)
+        if evidence or is_live:  # the evidence can change while the run's revision does not
             publication["revision"] = INCOMPLETE
         return publication
 
-    columns = read_columns(store, Selection.for_metrics(run.run_id))
-    summary = summary or summarize(columns, run.env_traits)
     verdicts, has_report = write_report(store, run, columns, folder, evidence)
     if not (write_artifacts(store, run, summary, folder) and has_report):
         publication["revision"] = INCOMPLETE
-    tags = publication["tags"]
-    tags[DESCRIPTION_TAG] = truncate(describe(run, summary, verdicts), MAX_TAG)
+    traces = publication["traces"] = _traces(store, columns)
+    tags[DESCRIPTION_TAG] = truncate(
+        describe(store.home, run, summary, verdicts, len(traces)), MAX_TAG
+    )
     if summary.count("episode_count"):
         tags["mlflow.loggedArtifacts"] = json.dumps([{"path": EPISODE_TABLE, "type": "table"}])
     if run.kind not in (CHECKPOINTS, TRAINING):  # whose curves have the same names
@@ -97,7 +115,11 @@ def build_publication(
         publication["metrics"] += _points(metrics)
     else:
         publication["metrics"] += _points(_annotation_curves(columns))
-    publication["traces"] = _traces(store, columns)
+        if run.status == "finished" and summary.count("episode_count"):
+            last = max((step for _, _, step in publication["metrics"]), default=0)
+            overall = (Metric(f"overall/{n}", summary.metrics[n], last) for n in _OVERALL)
+            publication["metrics"] += _points(overall)
+    _add_model_and_dataset(run, publication)
     publication["generated"] = _GENERATED
     return publication
 
@@ -124,6 +146,19 @@ def _settings_and_curves(store: Store, run: Run, folder: Path) -> Publication:
         artifacts=str(folder),
         generated=[],
     )
+
+
+def _add_model_and_dataset(run: Run, publication: Publication) -> None:
+    if (step := run.checkpoint_step) is not None:
+        name = re.sub(r"[^\w -]", "_", f"{run.label[:200]}-step-{step}")
+        path = truncate(run.checkpoint_path or run.policy or "", MAX_TAG)
+        publication["model"] = ModelRecord(name=name, step=step, tags={"rollbook.path": path})
+    if isinstance(digest := run.params.get("dataset_hash"), str):
+        name, use = (
+            one_line(run.env or "dataset", MAX_KEY),
+            "training" if run.kind == TRAINING else "eval",
+        )
+        publication["dataset"] = DatasetRecord(name=name, digest=digest[:32], context=use)
 
 
 def _annotation_curves(columns: EpisodeColumns) -> Iterator[Metric]:
@@ -173,6 +208,9 @@ def _tags(run: Run) -> dict[str, str]:
         "mlflow.source.name": f"rollbook {run.kind}",
         "mlflow.source.type": "LOCAL",
     }
+    for tag, key in (("mlflow.user", "user"), ("mlflow.parentRunId", PARENT)):
+        if isinstance(run.provenance.get(key), str):
+            tags[tag] = run.provenance[key]
     if run.early_stop:
         tags["rollbook.stopped_early"] = "true"
     if not own:

@@ -36,6 +36,7 @@ def sync(
     summary: Summary | None = None,
     *,
     evidence: Written | None = None,
+    is_live: bool = False,
 ) -> Run:
     """Publish a run unless it is up to date in MLflow, and return it with its `mlflow_run_id`.
 
@@ -44,7 +45,7 @@ def sync(
     """
     if run.mlflow_run_id and not evidence:  # a new run does not wait for a listing
         _list_once(publisher)
-    return _sync(store, run, publisher, summary, evidence)
+    return _sync(store, run, publisher, summary, evidence, is_live)
 
 
 def sync_or_warn(store: Store, run: Run, summary: Summary | None, publisher: Publisher) -> Run:
@@ -67,13 +68,14 @@ def _sync(
     publisher: Publisher,
     summary: Summary | None = None,
     evidence: Written | None = None,
+    is_live: bool = False,
 ) -> Run:
     mlflow_run_id = None if evidence else _current_id(store, run, publisher)
     if mlflow_run_id is None:
         parent = run.parent_run_id and _sync(store, find_run(store, run.parent_run_id), publisher)
         state = revision(store, run)
         with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
-            publication = build_publication(store, run, Path(folder), summary, evidence)
+            publication = build_publication(store, run, Path(folder), summary, evidence, is_live)
             if parent:
                 publication["tags"]["mlflow.parentRunId"] = str(parent.mlflow_run_id)
             mlflow_run_id = publisher.publish(publication)

@@ -45,9 +45,19 @@ def episode_trace(episode_id: int, episode: Episode, reason: str) -> TraceRecord
         request=one_line(f"{episode.task}{seed}", 200),
         response=one_line(episode.error or f"reward {number(episode.total_reward)}", 200),
         error=one_line(episode.error or "error", 1000) if is_error else None,
-        spans=[root, *islice(_spans(episode), _MAX_SPANS)],
+        spans=[root, *_first_spans(episode_id, episode)],
         assessments={mlflow_key(name).replace(".", "_"): value for name, value in results.items()},
     )
+
+
+def _first_spans(episode_id: int, episode: Episode) -> list[SpanRecord]:
+    spans = list(islice(_spans(episode), _MAX_SPANS + 1))
+    if len(spans) > _MAX_SPANS:
+        note = f"After {_MAX_SPANS} spans. The explorer has all of episode {episode_id}."
+        spans[-1] = SpanRecord(
+            name="cut: the episode goes on", kind="UNKNOWN", inputs={}, outputs={"note": note}
+        )
+    return spans
 
 
 def _spans(episode: Episode) -> Iterator[SpanRecord]:
@@ -76,6 +86,8 @@ def _turn_span(call: ModelCall) -> SpanRecord:
     if turn.input_tokens is not None and turn.output_tokens is not None:
         usage = {"input_tokens": turn.input_tokens, "output_tokens": turn.output_tokens}
         span["usage"] = usage | {"total_tokens": sum(usage.values())}
+    if turn.cost is not None and math.isfinite(turn.cost):
+        span["cost"] = turn.cost
     return span
 
 
@@ -106,7 +118,7 @@ def _readable(value: Any) -> Any:
         if isinstance(item, float) and not math.isfinite(item):
             return str(item)
         if isinstance(item, str):
-            return _fenced(item) if _ACTIVE_MARKDOWN.search(item) else printable(item[:_MAX_TEXT])
+            return _fenced(item) if _ACTIVE_MARKDOWN.search(item) else printable(_cut(item))
         return item
 
     return replace_leaves(value, leaf)
@@ -114,4 +126,9 @@ def _readable(value: Any) -> Any:
 
 def _fenced(text: str) -> str:
     """The UI renders span text as Markdown, and would fetch any image outside a code fence."""
-    return fenced(text[:_MAX_TEXT])
+    return fenced(_cut(text))
+
+
+def _cut(text: str) -> str:
+    rest = len(text) - _MAX_TEXT
+    return text if rest <= 0 else f"{text[:_MAX_TEXT]}… (cut: {rest:,} more characters)"

@@ -56,6 +56,14 @@ class Watchdog:
             self._is_armed = False
 
     @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_armed, self._is_armed = self._is_armed, False
+        try:
+            yield
+        finally:
+            self._is_armed = was_armed
+
+    @contextmanager
     def holding(self, lock: Path) -> Iterator[None]:
         """Hold a lock that publishers share. Waiting is free while its holder makes progress."""
         self._heartbeat = lock.with_suffix(".busy")

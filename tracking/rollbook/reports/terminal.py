@@ -226,16 +226,20 @@ def repeated_step(newest: Run, older: Sequence[Run]) -> str:
     )
 
 
+def progress_metrics(progress: Progress) -> Metrics:
+    """A training is listed with its latest reward, since a mean over its steps mixes policies."""
+    return {
+        "episode_count": progress.rollouts,
+        "error_episode_count": progress.errors,
+        "mean_total_reward": progress.reward.value if progress.reward else None,
+    }
+
+
 def runs_text(runs: Sequence[tuple[Run, Metrics]], trainings: Mapping[str, Progress]) -> str:
-    """A training run shows its latest reward, since a mean over its steps would mix policies."""
     rows, lines = [], []
     for run, metrics in runs:
         if progress := trainings.get(run.run_id):
-            metrics = {
-                "episode_count": progress.rollouts,
-                "error_episode_count": progress.errors,
-                "mean_total_reward": progress.reward.value if progress.reward else None,
-            }
+            metrics = progress_metrics(progress)
             lines.append(f"{one_line(run.name, 40)} ({run.run_id}): {progress_text(progress)}")
         rows.append((run, metrics))
     return paragraphs(runs_table(rows), "\n".join(lines))

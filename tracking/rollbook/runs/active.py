@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Collection, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from numbers import Integral, Real
 from types import TracebackType
 from typing import Any, Self
@@ -10,7 +11,9 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from rollbook.errors import InputError
-from rollbook.publish.publisher import Publisher
+from rollbook.publish.live import LivePublisher
+from rollbook.publish.nesting import nest
+from rollbook.publish.publisher import Publisher, PublishError
 from rollbook.records.episode import Episode, describe_invalid
 from rollbook.records.run import EnvTraits, Metric, Run, new_run
 from rollbook.records.tags import checked_tags
@@ -31,18 +34,21 @@ def start_run(
     checkpoint_step: int | None = None,
     lower_is_better: Collection[str] = (),
     tags: Mapping[str, object] | None = None,
+    nested: bool = False,
     home: StrPath | None = None,
     mlflow: bool = True,
 ) -> "ActiveRun":
     """Start a run to log episodes into. Use it in a `with` block, or call its `finish`.
 
     `env`, `env_version` and `policy` are names to store with it, and `params` any settings.
-    `lower_is_better` lists the outcomes for which less is better.
+    `lower_is_better` lists the outcomes for which less is better. `nested` puts the run under the
+    active MLflow run.
     """
     names = {"env": env, "env_version": env_version, "policy": policy}
     run = described(new_run(label, "log", checkpoint_step), params, lower_is_better, **names)
     run.tags = checked_tags(tags)
-    return ActiveRun(run, Home.locate(home), mlflow)
+    place = Home.locate(home)
+    return ActiveRun(run, nest(run, place) if nested and mlflow else place, mlflow)
 
 
 class OpenRun:
@@ -104,8 +110,22 @@ class ActiveRun(OpenRun):
     def __init__(self, run: Run, home: Home, mlflow: bool) -> None:
         with ExitStack() as stack:
             publisher = stack.enter_context(Publisher(home)) if mlflow else None
+            live = LivePublisher(home, publisher)
+            stack.push(partial(self._correct_mlflow, live, publisher))
             writer = stack.enter_context(RunWriter(run, home, publisher))
+            stack.enter_context(live).publish_soon([run.run_id])
             super().__init__(writer, stack.pop_all())
+
+    def _correct_mlflow(
+        self, live: LivePublisher, publisher: Publisher | None, kind: object, *_: object
+    ) -> None:
+        """A run that was cut short is not published at its end, and must not stay as running."""
+        if publisher and live.has_published:
+            with suppress(PublishError):
+                if self._writer.is_discarded:
+                    publisher.delete(self.run_id)
+                elif kind is KeyboardInterrupt:
+                    publisher.mark_interrupted(self.run_id)
 
     def log_episode(self, episode: Episode | Mapping[str, Any]) -> int:
         """Store an `Episode`, or a dictionary of its fields, and return its `episode_id`.

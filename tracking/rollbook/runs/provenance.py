@@ -1,5 +1,7 @@
 """What made a run: the packages, and the state of the user's code."""
 
+import getpass
+import os
 import platform
 import subprocess
 from contextlib import suppress
@@ -17,7 +19,13 @@ def collect_provenance() -> dict[str, Any]:
     for name in _PACKAGES:
         with suppress(PackageNotFoundError):
             packages[name] = version(name)
-    return {"packages": packages, **_git_state()}
+    return {"packages": packages, **_git_state(), **_user()}
+
+
+def _user() -> dict[str, str]:
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        return {"user": os.environ.get("MLFLOW_TRACKING_USERNAME") or getpass.getuser()}
+    return {}
 
 
 def _git_state() -> dict[str, Any]:

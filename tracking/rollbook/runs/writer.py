@@ -184,6 +184,6 @@ def _with_provenance(run: Run) -> Run:
             "env": run.env and redact(run.env),
             "policy": run.policy and redact(run.policy),
             "params": redact_settings(plain(run.params)),
-            "provenance": collect_provenance(),
+            "provenance": run.provenance | collect_provenance(),
         }
     )

@@ -10,11 +10,11 @@ from sqlalchemy import ColumnElement, Connection, Select, delete, exists, func, 
 from rollbook.errors import InputError
 from rollbook.records.run import CHECKPOINTS, LATEST, Metric, Run, now
 from rollbook.records.tags import NOTE
-from rollbook.store import leases
+from rollbook.store import leases, schema
 from rollbook.store.database import Store
 from rollbook.store.encoding import number_columns, read_number
 from rollbook.store.engines import lock_out_others
-from rollbook.store.tables import episodes, metrics, runs
+from rollbook.store.tables import annotations, episodes, metrics, run_tags, runs
 from rollbook.store.tags import read_tags, write_tags
 
 _OTHER_RUNS_NAMED = 5
@@ -208,6 +208,21 @@ def count_records(store: Store, run_id: str) -> int:
     )
     with store.reading() as connection:
         return sum(connection.scalar(query) or 0 for query in queries)
+
+
+def store_state(store: Store) -> str:
+    """A text that changes when an episode, a metric, an annotation, a tag or a run's status
+    does."""
+    newest = (func.max(episodes.c.episode_id), func.max(metrics.c.metric_id))
+    with store.reading() as connection:
+        found = [connection.scalar(select(one)) for one in newest]
+        if schema.has_conversations(connection):
+            found.append(connection.scalar(select(func.count()).select_from(annotations)))
+            found.append(sorted(map(tuple, connection.execute(select(run_tags)))))
+        listed = select(*runs.c["run_id", "label", "status", "mlflow_run_id"]).order_by(
+            runs.c.run_id
+        )
+        return ascii([found, connection.execute(listed).all()])
 
 
 def log_metrics(store: Store, run_id: str, values: Sequence[Metric]) -> None:

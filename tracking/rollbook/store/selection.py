@@ -1,6 +1,7 @@
 """Which episodes to read, and the SQL that lists them."""
 
 import json
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -82,6 +83,10 @@ class Selection:
     """Text in a message, in the model's reasoning or in a tool's arguments. Case matters."""
     tool: str | None = None
     """A tool that was called."""
+    rewards: tuple[float | None, float | None] = (None, None)
+    """The total reward is at least the first, and below the second."""
+    annotation: tuple[str, float | str] | None = None
+    """Its name, and the value that counts: a person's newest, or else the newest."""
 
     @classmethod
     def of_run(cls, run_id: str) -> Self:
@@ -111,7 +116,8 @@ class Selection:
         query = query.where(*self._conditions("episodes"))
         if page:
             key = columns[page.order].desc() if page.descending else columns[page.order]
-            query = query.order_by(key.nulls_last())
+            # An id is never null, and without this clause its index gives the order.
+            query = query.order_by(key if page.order == "episode_id" else key.nulls_last())
             query = query.limit(_integer(page.limit)).offset(_integer(page.offset))
         return query.order_by(columns["episode_id"])
 
@@ -153,6 +159,11 @@ class Selection:
             yield has_row("outcomes", _text("name") == name, sa.column("value") == float(value))
         if self.term is not None:
             yield has_row("reward_terms", _text("term") == self.term, sa.column("value") != 0)
+        for bound, holds in zip(self.rewards, (operator.ge, operator.lt), strict=True):
+            if bound is not None:
+                yield (_text("status") != "error") & holds(sa.column("total_reward"), bound)
+        if self.annotation:
+            yield _has_annotation(episode_id, *self.annotation)
         if self.contains:
             # LIKE would ignore case on SQLite only, and the two have no other search in common.
             wanted = sa.literal(self.contains, _Text)
@@ -164,6 +175,26 @@ class Selection:
             )
         if self.tool is not None:
             yield has_row("tool_calls", _text("name") == self.tool)
+
+
+def _has_annotation(episode_id: sa.ColumnElement[int], name: str, value: float | str) -> Condition:
+    def annotations(alias: str) -> Any:
+        texts = map(_text, ("name", "source", "text"))
+        others: list[Any] = [sa.column(one) for one in ("episode_id", "value", "created_at")]
+        return sa.table("annotations", *texts, *others).alias(alias)
+
+    own, other = annotations("own"), annotations("other")
+    is_overruled = sa.exists().where(
+        other.c.episode_id == own.c.episode_id,
+        other.c.name == name,
+        (other.c.source == "person") | (other.c.created_at > own.c.created_at),
+    )
+    return sa.exists().where(
+        own.c.episode_id == episode_id,
+        own.c.name == name,
+        (own.c.text if isinstance(value, str) else own.c.value) == value,
+        (own.c.source == "person") | ~is_overruled.correlate(own),
+    )
 
 
 def quoted(text: str) -> str:

@@ -40,6 +40,8 @@ def read(source: Source) -> Parts:
     trajectories = {instance_id(file): file for file in files.get("trajectory", ())}
 
     model = next(filter(None, map(model_of, source.files)), None)
+    if len(models := set(map(model_of, trajectories.values())) - {None}) > 1:
+        source.warn(f"{source.path} has trajectories of {len(models)} models, merged into one run")
     label = model.rpartition("/")[2].rpartition("__")[2] if model else source.name
     yield Draft(Run(label=label, kind=IMPORTED, env="swe-bench", policy=model))
     for name in sorted({*grades, *patches, *trajectories}):

@@ -11,12 +11,12 @@ from rollbook.analysis import curves, estimates, quantities
 from rollbook.analysis.before_after import BeforeAfter
 from rollbook.analysis.curves import Row, Table
 from rollbook.analysis.estimates import Estimate
+from rollbook.analysis.histogram import bin_edges
 from rollbook.analysis.training import Training
 from rollbook.reports.evidence import words
 from rollbook.reports.evidence.metrics import end_rows
 from rollbook.reports.figures import before_after
 from rollbook.reports.figures.by_step import Curve, Panel, Point, curve_sheet
-from rollbook.reports.figures.style import bin_edges
 from rollbook.store.columns import Floats
 from rollbook.text import plural
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from rollbook.analysis.estimates import Estimate, varies
+from rollbook.analysis.estimates import Estimate
 from rollbook.store.columns import Floats
 from rollbook.text import one_line
 
@@ -23,7 +23,6 @@ BLUE, VERMILLION, GREY, GRID = "#0072B2", "#D55E00", "#666666", "#E6E6E6"
 DPI = 130
 SHEET_WIDTH = 7.6
 _HEADING_HEIGHT, _HEADING_LENGTH = 0.56, 74
-_BINS = 16
 
 
 class Look(NamedTuple):
@@ -134,19 +133,3 @@ def draw_histogram(
     drawn = axes.bar(*bars[:, filled], align="edge", edgecolor="white", **options)
     for bar, index in zip(drawn, filled.tolist(), strict=True):
         bar.set_url(f"#{keys[index]}")
-
-
-@np.errstate(all="ignore")
-def bin_edges(values: Floats) -> Floats:
-    """Round numbers, the last above the highest value. Empty if the values are too extreme."""
-    if not (known := values[~np.isnan(values)]).size:
-        return np.zeros(0)
-    rough = (np.ptp(known) if varies(known) else max(abs(known[0]), 1)) / _BINS
-    power = 10 ** np.floor(np.log10(rough))
-    width = next((step * power for step in (1, 2, 5) if step * power >= rough), 10 * power)
-    if not 1e-300 < width < 1e300:
-        return np.zeros(0)
-    first, last = np.floor(np.array([known.min(), known.max()]) / width)
-    edges = np.array([float(f"{step * width:.15g}") for step in np.arange(first - 1, last + 3)])
-    low, high = np.searchsorted(edges, [known.min(), known.max()], side="right")
-    return edges[low - 1 : high + 1]

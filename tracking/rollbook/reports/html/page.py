@@ -96,6 +96,10 @@ def first_entries(episode: Episode) -> list[Entry]:
     return list(islice(timeline(episode), _MAX_ENTRIES))
 
 
+def is_cut(episode: Episode) -> bool:
+    return any(islice(timeline(episode), _MAX_ENTRIES, None))
+
+
 def render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(**values)
 
@@ -118,6 +122,7 @@ def _environment() -> jinja2.Environment:
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "plural": text.plural,
         "first_entries": first_entries,
+        "is_cut": is_cut,
         "max_entries": _MAX_ENTRIES,
         # The reports say the same as the terminal.
         "audit_text": audit_text,

@@ -8,11 +8,11 @@ import numpy as np
 
 from rollbook.analysis.audit import Audit
 from rollbook.analysis.estimates import estimate
+from rollbook.analysis.histogram import bin_edges
 from rollbook.analysis.sampling import choose_episodes
 from rollbook.analysis.summary import summarize
 from rollbook.records.run import TRAINING, Run
 from rollbook.reports.figures import charts
-from rollbook.reports.figures.style import bin_edges
 from rollbook.reports.html import page
 from rollbook.reports.html.page import MAX_POINTS, MAX_TERMS, Chart, EpisodeList, chart
 from rollbook.store import sql_text
@@ -63,7 +63,12 @@ def run_report(
         EpisodeList(f"run-{run.run_id}", run.name, own.ids.tolist(), _query([run]), len(own.ids))
         for run, own in read
     ]
-    lists += [where("errors", "Errored", pool.errored, "status = 'error'"), *bins, *terms]
+    for run, own in read:
+        ids, sql = own.ids[own.errored].tolist(), _query([run], "status = 'error'")
+        lists.append(
+            EpisodeList(f"errors-{run.run_id}", f"Errors of {run.name}", ids, sql, len(ids))
+        )
+    lists += [*bins, *terms]
 
     shown = set(choose_episodes(pool, _SAMPLE_SIZE))
     shown.update(episode for finding in audit.findings for episode in finding.episodes)

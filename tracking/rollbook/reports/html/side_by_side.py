@@ -1,19 +1,18 @@
 """The same task's episodes from two runs, side by side."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 
 from rollbook.analysis.comparison.breakdown import TaskDifference
 from rollbook.analysis.comparison.candidates import Candidate
+from rollbook.analysis.comparison.examples import typical_pair
 from rollbook.analysis.sampling import task_order
 from rollbook.records.episode import Episode
 from rollbook.reports.html.page import first_entries, read_shown
 from rollbook.reports.timeline import Entry
 from rollbook.store.database import Store
 from rollbook.store.runs import run_of_episode
-
-_EPISODES_LOOKED_AT = 8
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,10 @@ class Pair:
     @property
     def first_difference(self) -> int | None:
         """The first step at which the actions differ, or that only one episode has."""
-        actions = ([repr(step.action) for step in episode.steps] for episode in self.episodes)
+        actions = (
+            [repr([step.action, step.action_label]) for step in episode.steps]
+            for episode in self.episodes
+        )
         differing = (index for index, (a, b) in enumerate(zip_longest(*actions)) if a != b)
         return next(differing, None)
 
@@ -56,27 +58,7 @@ def choose_tasks(candidate: Candidate, size: int) -> list[TaskDifference]:
 
 
 def read_pair(store: Store, candidate: Candidate, task: TaskDifference) -> Pair:
-    """A typical episode of the task from each run.
-
-    Pairs with the same seed and sample come first. Among those, the one whose difference in reward
-    has the sign of the mean difference, and is closest to it.
-    """
-    sides = [
-        read_shown(store, ids[:_EPISODES_LOOKED_AT])
-        for ids in (task.baseline_episodes, task.candidate_episodes)
-    ]
-    typical = _mean_reward(sides[1]) - _mean_reward(sides[0])
-
-    def mismatch(pair: tuple[tuple[int, Episode], tuple[int, Episode]]) -> tuple[bool, bool, float]:
-        (_, left), (_, right) = pair
-        gap = (right.total_reward or 0) - (left.total_reward or 0)
-        is_mixed = (left.seed, left.sample) != (right.seed, right.sample)
-        return is_mixed, gap * typical <= 0, abs(gap - typical)
-
-    left, right = min(((a, b) for a in sides[0] for b in sides[1]), key=mismatch)
-    owners = run_of_episode(store, left[0]).run_id, run_of_episode(store, right[0]).run_id
-    return Pair(candidate, task, (left[0], right[0]), (left[1], right[1]), owners)
-
-
-def _mean_reward(episodes: Sequence[tuple[int, Episode]]) -> float:
-    return sum(episode.total_reward or 0 for _, episode in episodes) / len(episodes)
+    ids = typical_pair(store, candidate.run, candidate.measure, task)
+    (_, left), (_, right) = read_shown(store, ids)
+    first, second = (run_of_episode(store, one).run_id for one in ids)
+    return Pair(candidate, task, ids, (left, right), (first, second))

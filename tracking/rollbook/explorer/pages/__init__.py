@@ -1,0 +1,1 @@
+"""A function for each page, from a `Visit` to a response."""
