@@ -177,7 +177,7 @@ def test_a_comparison_marks_where_two_episodes_diverge_and_fits_a_phone(page):
 def test_the_link_opens_rewards_and_curves_and_each_run_links_to_the_explorer_and_back(page, ui):
     page.goto(ui)
     for name in ("mean_total_reward", "success_rate"):
-        expect(page.get_by_role("columnheader").filter(has_text=name)).to_be_visible()
+        expect(page.get_by_role("columnheader").filter(has_text=name).first).to_be_visible()
     page.get_by_role("link", name="odd </script>").click()
     expect(page.get_by_text("traces are a chosen sample")).to_be_visible()
     page.goto(urljoin(ui, page.get_by_role("link", name="in the explorer").get_attribute("href")))

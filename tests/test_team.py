@@ -11,6 +11,7 @@ from urllib.request import Request, urlopen
 import psycopg
 import pytest
 
+import rollbook
 from rollbook import evaluate, query
 from rollbook.api.copy import copy_home
 from rollbook.api.delete import delete_run

@@ -20,6 +20,8 @@ class Proxy(socketserver.ThreadingTCPServer):
     """Before each HTTP request."""
     cut_after = None
     """Given a connection's bytes since its last COMMIT, whether to drop this one's answer."""
+    refuse = None
+    """Given an HTTP request, the status with which to answer it in place of the server."""
     requests = cuts = 0
 
     def __init__(self, target_port):
@@ -54,6 +56,9 @@ class _Relay(socketserver.BaseRequestHandler):
                 if proxy.fault and proxy.requests > proxy.healthy_requests:
                     self._misbehave()
                     return
+                if status := proxy.refuse and proxy.refuse(data):
+                    self._refuse(status)
+                    return
                 time.sleep(proxy.delay_s)
             target.sendall(data)
             if proxy.cut_after:
@@ -64,6 +69,13 @@ class _Relay(socketserver.BaseRequestHandler):
                         target.recv(2**16)
                         return
                     sent = b""
+
+    def _refuse(self, status):
+        self.request.sendall(
+            b"HTTP/1.1 %d No\r\nContent-Length: 0\r\nConnection: close\r\n\r\n" % status
+        )
+        while self.request.recv(2**16):  # the rest of the request
+            pass
 
     def _misbehave(self):
         if self.server.fault == "silent":

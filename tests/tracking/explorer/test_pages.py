@@ -90,7 +90,7 @@ def episodes(skill):
     """Forty tasks of three samples. Success has the lower reward, since `chatty` pays failures."""
     call = {"id": "c", "function": {"name": "look", "arguments": "{}"}}
     for n in range(120):
-        won = (n * 7 + skill) % 10 < skill
+        won = (n * 7 + n // 40 * 3 + skill) % 10 < skill
         tool = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "seen"}]
         reply = {"role": "assistant", "content": f"Answer {n}" + " needle" * (n % 9 == 0)}
         yield {
@@ -277,10 +277,9 @@ def test_ticked_runs_are_compared_and_each_lost_task_shows_a_loss(page):
     page.locator("[name=metric]").select_option("success")
     follow(page, page.get_by_role("button", name="Compare"))
     expected = rollbook.compare("a", "b", metric="success")
+    lost = expected.candidates[0].deciding.losses
     expect(page.locator(".verdict")).to_have_text(expected.headlines[0])
-    assert page.locator(".tasks tbody tr").count() == (
-        lost := expected.candidates[0].deciding.losses
-    )
+    assert page.locator(".tasks tbody tr").count() == lost
     follow(page, page.locator(".tasks a").first)
     for number in range(lost):
         expect(page.locator(".left h2")).to_contain_text("succeeded")

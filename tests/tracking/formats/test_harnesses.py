@@ -214,7 +214,7 @@ def test_lm_eval_merges_filters_and_gives_a_run_for_each_task():
         f"samples_my_math_{STAMP}.jsonl",
         *(line(d, resps=[["4"]], filter=f, metrics=["em"], em=v) for f, d, v in filters),
     )
-    options = {f"gen_args_{n}": {"arg_0": "Q", "arg_1": text} for n, text in enumerate("AB")}
+    options = {f"gen_args_{n}": {"arg_1": text, "arg_0": "Q"} for n, text in ((1, "B"), (0, "A"))}
     choice = line(0, arguments=options, resps=[[["-3.5", "False"]], [["-0.5", "True"]]], acc=1.0)
     save(f"samples_quiz_{STAMP}.jsonl", choice)
     scores = {

@@ -91,10 +91,8 @@ def test_a_checkpoint_is_a_model_that_the_registry_takes_and_a_dataset_an_input(
     ]
     model = client().get_logged_model(run.outputs.model_outputs[0].model_id)
     assert {metric.key: metric.value for metric in model.metrics}["mean_total_reward"] == 0.5
-    registry = MlflowClient(*[database_uri(Home.locate().path)] * 2)
-    registry.create_registered_model("sft")
-    version = registry.create_model_version("sft", model.artifact_location, model_id=model.model_id)
-    assert int(version.version) == 1
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", database_uri(Home.locate().path))
+    assert int(mlflow.register_model(model.model_uri, "sft").version) == 1
 
 
 @pytest.mark.slow
@@ -133,9 +131,16 @@ def test_a_server_that_refuses(status, server, monkeypatch, caplog):
         429: lambda request: next(counted) % 9 == 3,
         403: lambda request: b"runs/create" in request[:80],
     }
-    with running_proxy(server, refuse=lambda request: rules[status](request) and status) as proxy:
+    refused = []
+
+    def refuse(request):
+        refused.append(rules[status](request))
+        return refused[-1] and status
+
+    with running_proxy(server, refuse=refuse) as proxy:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{proxy.port}")
         run = rollbook.evaluate(Counter, add_one, seeds=1).run
+    assert any(refused)
     if status == 403:
         assert "needs the EDIT permission on the experiment rollbook" in caplog.text
     else:

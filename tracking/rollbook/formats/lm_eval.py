@@ -22,6 +22,7 @@ from rollbook.formats.shared.source import (
 from rollbook.formats.shared.values import (
     identifier,
     is_number,
+    number_or_none,
     object_at,
     only,
     parse_json,
@@ -107,7 +108,9 @@ def _episodes(
         at, lines[doc] = lines[doc], lines[doc] + 1
         name = line.get("filter") or (filters[at] if at < len(filters) else str(at or _NO_FILTER))
         for metric in line.get("metrics") or without(line, _FIXED):
-            outcomes[doc][metric if name == _NO_FILTER else f"{metric}/{name}"] = line.get(metric)
+            outcomes[doc][metric if name == _NO_FILTER else f"{metric}/{name}"] = _value(
+                line.get(metric)
+            )
 
     for _ in source.convert(read_records(file), note):
         pass
@@ -143,6 +146,10 @@ def _episodes(
     yield from source.convert(firsts, episode)
 
 
+def _value(given: Any) -> Any:
+    return number_or_none(given) if isinstance(given, str) else given
+
+
 def _episode(
     line: dict[str, Any], task: str, values: dict[str, Any], reward: str | None, is_flag: bool
 ) -> Episode:
@@ -163,9 +170,7 @@ def _episode(
 
 
 def _exchange(line: dict[str, Any]) -> dict[str, Any]:
-    given = line.get("arguments") or []
-    listed = given.values() if isinstance(given, dict) else given
-    requests = [list(one.values()) if isinstance(one, dict) else one for one in listed]
+    requests = [_in_order(one) for one in _in_order(line.get("arguments") or [])]
     if not requests:
         return {}
     answers = [one[0] for one in line["resps"]]
@@ -181,6 +186,13 @@ def _exchange(line: dict[str, Any]) -> dict[str, Any]:
         return {"turns": [{"prompt": prompt, "completion": completion}]}
     asked = as_messages(prompt, USER)
     return turns_after(len(asked), [*asked, {"role": ASSISTANT, "content": completion}])
+
+
+def _in_order(given: Any) -> list[Any]:
+    """A list, which newer files write as an object with the keys `arg_0`, `arg_1` and so on."""
+    if not isinstance(given, dict):
+        return list(given)
+    return [given[key] for key in sorted(given, key=lambda key: (len(key), key))]
 
 
 def _reward_name(source: Source, task: str, outcomes: dict[Any, dict[str, Any]]) -> str | None:

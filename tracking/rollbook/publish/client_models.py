@@ -1,8 +1,9 @@
 """A checkpoint as a logged model, which MLflow's registry can take, and a dataset as an input."""
 
 import json
+import tempfile
+from pathlib import Path
 
-import mlflow
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelOutput, Run
 
@@ -13,10 +14,14 @@ def log_model(client: MlflowClient, run: Run, model: ModelRecord) -> str:
     """Returns its id. The weights stay where they are, and its tag `rollbook.path` says where."""
     if known := model_ids(run):
         return known[0]
-    mlflow.set_tracking_uri(client.tracking_uri)  # this call has no form on the client
-    made = mlflow.create_external_model(
-        model["name"], run.info.run_id, model["tags"], experiment_id=run.info.experiment_id
-    )
+    # As `mlflow.create_external_model`, which takes a second to import all of MLflow's flavors.
+    tags = model["tags"] | {"mlflow.model.isExternal": "true"}
+    made = client.create_logged_model(run.info.experiment_id, model["name"], run.info.run_id, tags)
+    with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
+        described = {"model_id": made.model_id, "flavors": {}, "metadata": tags}
+        Path(folder, "MLmodel").write_text(json.dumps(described))  # JSON is YAML
+        client.log_model_artifacts(made.model_id, folder)
+    client.finalize_logged_model(made.model_id, "READY")
     client.log_outputs(run.info.run_id, [LoggedModelOutput(made.model_id, model["step"])])
     return str(made.model_id)
 
