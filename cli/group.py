@@ -43,6 +43,8 @@ class RollbookGroup(click.Group):
                 signal.signal(stop, signal.default_int_handler)
         atexit.unregister(_skip_last_collection)
         atexit.register(_skip_last_collection)
+        # By default the collector searches every batch of rows again and again, and finds nothing.
+        gc.set_threshold(50_000)
         with _short_errors(), _repeating_lost_interrupts():
             return super().invoke(ctx)
 

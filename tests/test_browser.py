@@ -186,4 +186,4 @@ def test_the_link_opens_rewards_and_curves_and_each_run_links_to_the_explorer_an
     expect(page.get_by_role("link", name="in the explorer")).to_be_visible()
     page.goto(ui + "&compareRunsMode=CHART")
     page.reload()
-    expect(page.get_by_text("Training curves").first).to_be_visible()
+    expect(page.get_by_text("Training curves").first).to_be_in_viewport()

@@ -25,6 +25,7 @@ class Home:
     """If it is set, it counts in place of the name."""
     explorer_url: str | None = None
     """Where MLflow's links to the explorer lead."""
+    compresses_artifacts: bool = False
 
     @classmethod
     def locate(cls, path: StrPath | None = None) -> Self:
@@ -39,6 +40,7 @@ class Home:
             trace_count=_trace_count(os.environ.get("ROLLBOOK_TRACES") or str(cls.trace_count)),
             experiment_id=os.environ.get("MLFLOW_EXPERIMENT_ID") or None,
             explorer_url=os.environ.get("ROLLBOOK_EXPLORER_URL") or None,
+            compresses_artifacts=_is_compressed(os.environ.get("ROLLBOOK_ARTIFACTS") or "plain"),
         )
 
     @property
@@ -62,6 +64,12 @@ def cache_folder() -> Path:
 
     chosen = os.environ.get("ROLLBOOK_CACHE_DIR")
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("rollbook")
+
+
+def _is_compressed(text: str) -> bool:
+    if text not in ("plain", "compressed"):
+        raise InputError(f"ROLLBOOK_ARTIFACTS is {text!r}: give plain or compressed")
+    return text == "compressed"
 
 
 def _trace_count(text: str) -> int:

@@ -4,12 +4,19 @@ import random
 import numpy as np
 import pytest
 
+import rollbook
 from rollbook import Episode
 from rollbook.analysis.audit import audit_runs
 from rollbook.records.run import Run
+from rollbook.store import saved_columns
 from rollbook.store.audit_columns import NO_ANSWER
 from rollbook.store.episodes import add_episodes, supersede_episodes
-from rollbook.store.reader import read_audit_columns, read_columns
+from rollbook.store.reader import (
+    read_audit_columns,
+    read_columns,
+    read_training_columns,
+    save_columns,
+)
 from rollbook.store.runs import add_run
 from rollbook.store.selection import Selection
 
@@ -72,3 +79,41 @@ def test_an_audit_is_made_again_only_when_its_episodes_have_changed(store, run):
     assert (first.task_count, audit_runs(store, [run]).task_count) == (2, 1)
     renamed = run.model_copy(update={"label": "other"})
     assert audit_runs(store, [renamed]).runs == (renamed,)
+
+
+def all_columns(store, run):
+    selection = Selection.for_metrics(run.run_id)
+    own = read_columns(store, selection)
+    more = (read(store, selection, own.ids) for read in (read_training_columns, read_audit_columns))
+    return [vars(own), *(columns._asdict() for columns in more)]
+
+
+def test_saved_columns_equal_the_rows_and_are_used_only_while_they_do(store, run, monkeypatch):
+    monkeypatch.setattr("rollbook.store.reader._FEWEST_SAVED", 2)
+    episodes = [
+        Episode(
+            task=f"é\0{index % 3}",
+            train_step=index,
+            outcomes={"solved": index > 2, "size": index or math.nan},
+            turns=[{"prompt": "p", "completion": str(index % 2)}],
+            steps=[{"terms": {"a": index / 3}}],
+        )
+        for index in range(6)
+    ]
+    ids = add_episodes(store, run.run_id, [(None, episode) for episode in episodes])
+    from_rows, selection = all_columns(store, run), Selection.for_metrics(run.run_id)
+    save_columns(store, run.run_id)
+    assert saved_columns.load(store, selection, "audit")
+    np.testing.assert_equal(all_columns(store, run), from_rows)
+
+    rollbook.annotate(run.run_id, value=True, name="seen", episode=ids[0], mlflow=False)
+    assert read_columns(store, selection).annotations == {"annotation.seen"}
+
+    supersede_episodes(store, ids[:1])
+    add_episodes(store, run.run_id, [(None, Episode(task="new"))])
+    assert read_columns(store, selection).tasks[-1] == "new"
+
+    save_columns(store, run.run_id)
+    file = store.home.run_folder(run.run_id) / "columns.npz"
+    file.write_bytes(file.read_bytes()[:-100])
+    assert len(read_columns(store, selection).ids) == 6

@@ -7,6 +7,7 @@ from rollbook.runs.finishing import store_summary
 from rollbook.runs.results import summarize_run
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import NoStoreError, Store
+from rollbook.store.reader import save_columns
 from rollbook.store.runs import list_runs, settle_abandoned
 
 
@@ -24,6 +25,8 @@ def sync(home: StrPath | None = None) -> tuple[list[Run], list[Run]]:
             store_summary(store, run, summarize_run(store, run))
         publisher.forget_hang()
         for run in parents_first(list_runs(store)):
+            if run.status != "running":
+                save_columns(store, run.run_id)
             group = unchanged if publishing.is_up_to_date(store, run, publisher) else published
             group.append(publishing.sync(store, run, publisher))
     return published, unchanged

@@ -4,7 +4,6 @@ An export has all of a run's data, so `jsonl.read` reads it.
 """
 
 import json
-from collections.abc import Iterator
 from typing import IO, Any
 
 from rollbook.errors import InputError
@@ -36,10 +35,11 @@ def detect_export(preview: Preview) -> bool:
 
 
 def write(export: Export, output: IO[bytes]) -> None:
-    def line(episode: Episode) -> Iterator[bytes]:
-        yield json.dumps(packing.pack(episode), separators=(",", ":")).encode() + b"\n"
+    jsonl.write_runs(export, output, _line, jsonl.CHAT_VERSION)
 
-    jsonl.write_runs(export, output, line, jsonl.CHAT_VERSION)
+
+def _line(_: int, episode_id: int, episode: Episode) -> jsonl.Line:
+    return episode_id, [json.dumps(packing.pack(episode), separators=(",", ":")).encode() + b"\n"]
 
 
 def detect(preview: Preview) -> bool:

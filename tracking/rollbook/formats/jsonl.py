@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -34,9 +34,13 @@ from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode, Integer, Step, Turn
 from rollbook.records.run import Metric, Run
 from rollbook.store.annotations import read_annotations
+from rollbook.store.parallel import Work
 from rollbook.store.runs import read_metrics
 from rollbook.store.selection import Selection
 from rollbook.text import plural
+
+Line = tuple[int, Iterable[bytes]]
+"""An episode's id, and the pieces of its line."""
 
 _VERSION = 1
 CHAT_VERSION = 2
@@ -176,18 +180,7 @@ def _read_header(header: dict[str, Any], path: Path) -> Draft:
 
 
 def write(export: Export, output: IO[bytes]) -> None:
-    too_long = 0
-
-    def line(episode: Episode) -> Iterator[bytes]:
-        nonlocal too_long
-        size = 0
-        for piece in _pieces(episode):
-            size += len(piece)
-            yield piece
-        too_long += size > json_files.MAX_LINE
-
-    write_runs(export, output, line, _VERSION)
-    if too_long:
+    if too_long := write_runs(export, output, _line, _VERSION):
         log.warning(
             "This export has %s over %s MB, the longest that 'rollbook import' can read on this "
             "machine, because every turn repeats its history. Use --format chat, which has each "
@@ -197,29 +190,36 @@ def write(export: Export, output: IO[bytes]) -> None:
         )
 
 
-def write_runs(
-    export: Export, output: IO[bytes], line: Callable[[Episode], Iterable[bytes]], version: int
-) -> None:
+def write_runs(export: Export, output: IO[bytes], line: Work[Line], version: int) -> int:
     """Write each episode's `line`, which comes in pieces. A run's first also has its header.
 
     A part of a run has none, or importing it would give a run that passes for the whole.
+    Returns the number of lines that are too long to import.
     """
-    is_whole = export.wanted == Selection()
+    is_whole, too_long = export.wanted == Selection(), 0
     for run in export.runs:
         header = _dump({"run": _header(export, run, version)})[:-1] if is_whole else b""
         annotations = read_annotations(export.store, Selection([run.run_id] * is_whole))
-        for episode_id, one in export.episodes(run):
+        for episode_id, pieces in export.map(run, line):
             if episode_id in annotations:
                 listed = [
                     dict(a, created_at=a.created_at.isoformat()) for a in annotations[episode_id]
                 ]
                 opening = _dump({"annotations": listed})[:-1]
                 header = header + b"," + opening[1:] if header else opening
-            for piece in line(one):
+            size = 0
+            for piece in pieces:
                 output.write(header + b"," + piece[1:] if header else piece)
-                header = b""
+                header, size = b"", size + len(piece)
+            too_long += size > json_files.MAX_LINE
         if header:
             output.write(header + (b"}\n" if version == _VERSION else b',"messages":[]}\n'))
+    return too_long
+
+
+def _line(_: int, episode_id: int, episode: Episode) -> Line:
+    is_short = len(episode.turns) <= packing.MANY_TURNS
+    return episode_id, [episode_line(episode)] if is_short else _pieces(episode)
 
 
 def episode_line(episode: Episode) -> bytes:
@@ -227,10 +227,7 @@ def episode_line(episode: Episode) -> bytes:
 
 
 def _pieces(episode: Episode) -> Iterator[bytes]:
-    """An episode's line. A long one comes a turn at a time, since it may not fit in memory."""
-    if len(episode.turns) <= packing.MANY_TURNS:
-        yield episode_line(episode)
-        return
+    """A long episode's line, a turn at a time, since it may not fit in memory."""
     after_turns = {"steps", "last_messages"}
     yield _json(episode, _FIELDS - after_turns - {"turns"})[:-1] + b',"turns":['
     for index, turn in enumerate(episode.turns):

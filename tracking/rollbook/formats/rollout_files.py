@@ -5,10 +5,12 @@ writer needs no knowledge of an environment's keys. The reader knows the stellar
 the older rollout tool left its task, outcomes and reward terms implicit.
 """
 
+import json
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -33,7 +35,7 @@ from rollbook.formats.shared.values import (
 from rollbook.records.episode import Episode, Step, Turn
 from rollbook.records.run import Run
 from rollbook.store.database import Store
-from rollbook.store.reader import read_episodes
+from rollbook.store.parallel import map_episodes
 from rollbook.store.selection import Selection
 
 STEMS = {"replay": "llm_rollout", "monitor": "llm_monitor", "evaluate": "llm_evaluate"}
@@ -207,16 +209,34 @@ def file_name(run: Run, attempt: int = 1) -> str:
     return f"{STEMS[run.kind]}_{run.created_at:%Y%m%dT%H%M%SZ}{suffix}.json"
 
 
+class Entry(NamedTuple):
+    """An episode as its run's file has it."""
+
+    text: str
+    seed: int | None
+    numbers: dict[str, float]
+    """Of its metadata, unless it errored."""
+
+
+def file_entry(kind: str, _: int, episode_id: int, episode: Episode) -> Entry:
+    fields = (_evaluation_entry if kind == "evaluate" else _trace)(episode_id, episode)
+    metadata = {} if episode.status == "error" else episode.metadata
+    numbers = {name: value for name, value in metadata.items() if isinstance(value, float)}
+    return Entry(
+        f"\n{strict_json(fields, indent=2)}".replace("\n", "\n    "), episode.seed, numbers
+    )
+
+
 def write_rollout_file(
     store: Store,
     run: Run,
     summary: Summary,
     folder: Path,
-    episodes: Iterator[tuple[int, Episode]] | None = None,
+    entries: Iterator[Entry] | None = None,
 ) -> Path:
     """Write the run's file into `folder`, under a name that no other file there has.
 
-    `episodes` are the run's, if the caller is reading them anyway.
+    `entries` are the run's, if the caller is reading its episodes anyway.
     """
     folder.mkdir(parents=True, exist_ok=True)
     for attempt in count(1):
@@ -226,8 +246,8 @@ def write_rollout_file(
         except FileExistsError:
             continue
         with file:
-            episodes = episodes or read_episodes(store, Selection.of_run(run.run_id))
-            _write(run, episodes, summary, file)
+            selection, work = Selection.of_run(run.run_id), partial(file_entry, run.kind)
+            _write(run, entries or map_episodes(store, selection, work), summary, file)
         break
     return path
 
@@ -255,9 +275,7 @@ def _trace(episode_id: int, episode: Episode) -> dict[str, Any]:
     }
 
 
-def _write(
-    run: Run, episodes: Iterator[tuple[int, Episode]], summary: Summary, file: IO[str]
-) -> None:
+def _write(run: Run, entries: Iterator[Entry], summary: Summary, file: IO[str]) -> None:
     created = run.created_at.isoformat(timespec="seconds")
     head: dict[str, Any] = {"created_at_utc": created, "run_id": run.run_id}
     if run.kind == "evaluate":
@@ -268,13 +286,12 @@ def _write(
         head |= {"source": run.params["source"], "actions": actions}
         head["parsed_action_count"] = len(actions)
     if run.kind == "replay":
-        episode_id, episode = next(episodes)
-        whole = head | {"seed": episode.seed, "trace": _trace(episode_id, episode)}
+        only_one = next(entries)
+        whole = head | {"seed": only_one.seed, "trace": json.loads(only_one.text)}
         file.write(strict_json(whole, indent=2) + "\n")
         return
 
     # The episodes are written one at a time, so that a run never has to fit in memory.
-    entry = _evaluation_entry if run.kind == "evaluate" else _trace
     seeds: list[int | None] = []
     # Readers expect each mean to be that of the traces, even where a trace has a placeholder,
     # such as 1e6, for an outcome that is missing in the store.
@@ -282,13 +299,11 @@ def _write(
         name: [] for name, kind in run.env_traits.outcomes.items() if kind == "number"
     }
     file.write(_members(head, "{\n") + ',\n  "episodes": [')
-    for episode_id, episode in episodes:
-        text = strict_json(entry(episode_id, episode), indent=2)
-        file.write(("," if seeds else "") + f"\n{text}".replace("\n", "\n    "))
-        seeds.append(episode.seed)
-        for name, values in traced.items():
-            if episode.status != "error" and isinstance(episode.metadata.get(name), float):
-                values.append(episode.metadata[name])
+    for text, seed, numbers in entries:
+        file.write(("," if seeds else "") + text)
+        seeds.append(seed)
+        for name in traced.keys() & numbers.keys():
+            traced[name].append(numbers[name])
     metrics = summary.metrics | {
         f"mean_{name}": estimates.mean(np.array(values))
         for name, values in traced.items()

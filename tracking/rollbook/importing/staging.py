@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import entry_points
-from itertools import chain
 from typing import IO, Any
 
 from rollbook.errors import InputError
@@ -25,6 +24,7 @@ from rollbook.records.run import LATEST, Run
 from rollbook.records.values import plain
 from rollbook.redaction import redact, redact_settings
 from rollbook.rollout.loading import ENTRY_POINT_GROUP
+from rollbook.store.episodes import EncodedEpisode
 
 FORMAT, SOURCE_HASH, KEY, FOLDERS = "format", "source_sha256", "source_key", "source_folders"
 """Keys of an imported run's provenance."""
@@ -47,7 +47,7 @@ class Staged:
     """The run that an earlier import made from the same source, possibly under another key."""
     first_episode: Episode | None = None
     _offsets: list[int] = field(default_factory=list)
-    _batch: list[Episode] = field(default_factory=list)
+    _batch: list[EncodedEpisode] = field(default_factory=list)
     _batch_size: int = 0
     _samples: Counter[object] = field(default_factory=Counter)
 
@@ -66,7 +66,7 @@ class Staged:
             episode.error = redact(episode.error)
         self.episode_count += 1
         self.first_episode = self.first_episode or episode
-        self._batch.append(episode)
+        self._batch.append(EncodedEpisode.of(episode))
         self._batch_size += len(content)
         if len(self._batch) >= _BATCH_EPISODES or self._batch_size >= _BATCH_CHARACTERS:
             self.flush()
@@ -78,13 +78,13 @@ class Staged:
             pickle.dump(self._batch, self.spool, pickle.HIGHEST_PROTOCOL)
             self._batch, self._batch_size = [], 0
 
-    def batches(self) -> Iterator[list[Episode]]:
+    def batches(self) -> Iterator[list[EncodedEpisode]]:
         for offset in self._offsets:
             self.spool.seek(offset)
             yield pickle.load(self.spool)  # written by this process, to an anonymous file
 
     def episodes(self) -> Iterator[Episode]:
-        return chain.from_iterable(self.batches())
+        return (encoded.decode() for batch in self.batches() for encoded in batch)
 
 
 def choose_columns(source: Source, form: Format, columns: Mapping[str, str]) -> None:

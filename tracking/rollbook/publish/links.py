@@ -5,7 +5,7 @@ import os
 from urllib.parse import quote
 
 VIEW_TAG = "mlflow.sharedViewState.rollbook"
-_COLUMNS = ("mean_total_reward", "success_rate", "episode_count", "error_episode_count")
+_COLUMNS = ("mean_total_reward", "success_rate")
 _CURVES = ("mean_total_reward", "success_rate", "checkpoint/mean_total_reward", "reward", "loss")
 
 
@@ -30,11 +30,12 @@ def saved_view() -> str:
         for index, name in enumerate(_CURVES)
     ]
     columns = [f"metrics.`{name}`" for name in _COLUMNS] + ["params.`env`", "params.`policy`"]
-    state = {
+    state: dict[str, object] = {
         "selectedColumns": columns,
         "compareRunSections": [section],
         "compareRunCharts": charts,
     }
+    state |= {"isAccordionReordered": True}  # or the sections are sorted by name
     return json.dumps({"name": "Rollbook", "createdAt": 1, "state": json.dumps(state)})
 
 

@@ -23,6 +23,8 @@ from rollbook.runs.results import RunResult, summarize_run
 from rollbook.settings import Home
 from rollbook.store import runs
 from rollbook.store.database import StoreError
+from rollbook.store.episodes import EncodedEpisode
+from rollbook.store.reader import save_columns
 from rollbook.store.run_store import RunStore
 
 _ALL_ERRORED = "every episode errored"
@@ -81,7 +83,7 @@ class RunWriter:
             self._stores[pid] = next(iter(self._stores.values())).for_forked_child()
         return self._stores[pid]
 
-    def add(self, episodes: Sequence[tuple[int | None, Episode]]) -> list[int]:
+    def add(self, episodes: Sequence[tuple[int | None, Episode | EncodedEpisode]]) -> list[int]:
         """Store episodes, each with its position in the run's plan, and return their ids."""
         return self.store.add_episodes(self.run.run_id, episodes)
 
@@ -93,7 +95,9 @@ class RunWriter:
     ) -> None:
         """Store the summary, and then the final status and provenance that `run` has."""
         store, file = self.store, None
-        summary = summary or summarize_run(store, run)
+        if summary is None:
+            save_columns(store, run.run_id)
+            summary = summarize_run(store, run)
         if run.kind != CHECKPOINTS:
             store_summary(store, run, summary, update_parent=update_parent)
         ending = run.model_dump(include={"status", "error", "finished_at", "provenance"})
@@ -140,6 +144,8 @@ class RunWriter:
 
     def _finish_after(self, error: BaseException | None) -> None:
         self.store.stop_taking_episodes()
+        if error is None:
+            save_columns(self.store, self.run.run_id)
         summary = summarize_run(self.store, self.run)
         status, reason = _final_status(summary, error)
         ending = {"status": status, "error": reason, "finished_at": now()}

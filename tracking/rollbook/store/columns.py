@@ -149,8 +149,6 @@ def episode_columns(connection: Connection, chosen: Condition, with_terms: bool)
         for values in (*numbers, *_parse_counts(connection, chosen, places))
     )
     outcome_values, flags, non_finite = _outcomes(connection, chosen, places)
-    later, later_flags = annotation_columns(connection, chosen, places)
-    later = {PREFIX + n: values for n, values in later.items() if PREFIX + n not in outcome_values}
     non_finite += _count_non_finite(reward_kinds) + _count_non_finite(score_kinds)
     no_terms = _TermSums({}, np.zeros(len(ids), dtype=np.bool_), 0)
     by_term = _term_sums(connection, chosen, ids) if with_terms else no_terms
@@ -172,11 +170,24 @@ def episode_columns(connection: Connection, chosen: Condition, with_terms: bool)
         parsed_turns=parsed,
         cost=cost,
         **dict(zip(_TOTALS, counts, strict=True)),
-        outcomes=outcome_values | later,
-        flags=flags | (later.keys() & {PREFIX + name for name in later_flags}),
-        annotations=frozenset(later),
+        outcomes=outcome_values,
+        flags=flags,
+        annotations=frozenset(),
         terms={name: np.where(unexplained, np.nan, sums) for name, sums in by_term.sums.items()},
         non_finite_count=non_finite + by_term.non_finite_count,
+    )
+
+
+def with_annotations(
+    connection: Connection, chosen: Condition, own: EpisodeColumns
+) -> EpisodeColumns:
+    later, flags = annotation_columns(connection, chosen, Places(own.ids))
+    later = {PREFIX + n: values for n, values in later.items() if PREFIX + n not in own.outcomes}
+    return replace(
+        own,
+        outcomes=own.outcomes | later,
+        flags=own.flags | (later.keys() & {PREFIX + name for name in flags}),
+        annotations=frozenset(later),
     )
 
 

@@ -1,15 +1,16 @@
 """Whole episodes into the store and out of it. `add_episodes` is the one way in."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
 
 from sqlalchemy import ColumnElement, and_, update
 
 from rollbook.records.episode import Episode
 from rollbook.store import bulk, schema, tables
 from rollbook.store.database import Store
-from rollbook.store.derived import TOOL_CALL_COLUMNS, Totals
+from rollbook.store.derived import TOOL_CALL_COLUMNS, Derived, Totals
 from rollbook.store.first_prompts import HASH_COLUMNS, prompt_hashes
-from rollbook.store.rows import COLUMNS, from_rows, read_rows, shared_texts_of, to_rows
+from rollbook.store.rows import COLUMNS, Rows, from_rows, read_rows, shared_texts_of, to_rows
 from rollbook.store.selection import Selection
 from rollbook.store.shared_texts import add_texts
 
@@ -33,8 +34,24 @@ def of_run(run_id: str) -> ColumnElement[bool]:
     return and_(tables.episodes.c.run_id == run_id, ~tables.episodes.c.superseded)
 
 
+class EncodedEpisode(NamedTuple):
+    """An episode that is ready to be stored. It pickles many times faster than the record."""
+
+    hashes: tuple[int, int]
+    rows: Rows
+    derived: Derived
+    shared_texts: dict[str, str]
+
+    @classmethod
+    def of(cls, episode: Episode) -> Self:
+        return cls(prompt_hashes(episode), *to_rows(episode))
+
+    def decode(self) -> Episode:
+        return from_rows(self.rows, self.shared_texts)
+
+
 def add_episodes(
-    store: Store, run_id: str, episodes: Sequence[tuple[int | None, Episode]]
+    store: Store, run_id: str, episodes: Sequence[tuple[int | None, Episode | EncodedEpisode]]
 ) -> list[int]:
     """Store episodes, each after its position in the run's plan, and return their ids."""
     if not episodes:
@@ -43,8 +60,9 @@ def add_episodes(
     encoded = []
     shared_texts: dict[str, str] = {}
     for position, episode in episodes:
-        ([head], [details], *parts), derived, shared = to_rows(episode)
-        head = (run_id, position, False, *prompt_hashes(episode), *head, *derived.totals)
+        own = EncodedEpisode.of(episode) if isinstance(episode, Episode) else episode
+        hashes, ([head], [details], *parts), derived, shared = own
+        head = (run_id, position, False, *hashes, *head, *derived.totals)
         encoded.append(([head], [(*details, derived.conversation)], *parts, derived.tool_calls))
         shared_texts |= shared
     by_table = zip(_WRITTEN.items(), zip(*encoded, strict=True), strict=True)

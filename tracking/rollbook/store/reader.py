@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from sqlalchemy import Select, func, select
 
 from rollbook.errors import InputError
 from rollbook.records.episode import Episode
 from rollbook.records.run import Metric
-from rollbook.store import audit_columns, columns
+from rollbook.store import audit_columns, columns, saved_columns
 from rollbook.store.arrays import Integers
 from rollbook.store.audit_columns import AuditColumns
 from rollbook.store.columns import ORDER, EpisodeColumns, TrainingColumns
@@ -18,6 +19,8 @@ from rollbook.store.database import Store
 from rollbook.store.episodes import load_episodes
 from rollbook.store.selection import EpisodeRow, Page, Selection
 from rollbook.store.tables import episodes, metrics, outcomes, runs, terms
+
+_FEWEST_SAVED = 2000
 
 
 def count_episodes(store: Store, selection: Selection) -> int:
@@ -64,18 +67,49 @@ def find_episode(store: Store, run_id: str, episode_id: int) -> Episode:
 
 def read_columns(store: Store, selection: Selection, *, with_terms: bool = True) -> EpisodeColumns:
     """In the order of `read_ids`. Terms are most of a run's rows, so they can be left out."""
+    saved, chosen = saved_columns.load(store, selection, "episodes"), selection.condition()
     with store.reading() as connection:
-        return columns.episode_columns(connection, selection.condition(), with_terms)
+        if saved is None:
+            own = columns.episode_columns(connection, chosen, with_terms)
+        else:
+            own = EpisodeColumns(**saved)
+            own = own if with_terms else replace(own, terms={})
+        return columns.with_annotations(connection, chosen, own)
+
+
+def save_columns(store: Store, run_id: str) -> None:
+    """Keep the columns of a large run that has ended, unless they are kept already."""
+    selection = Selection.for_metrics(run_id)
+    is_large = count_episodes(store, selection) >= _FEWEST_SAVED
+    if not is_large or saved_columns.load(store, selection, "ids"):
+        return
+    state, chosen = saved_columns.run_state(store, run_id), selection.condition()
+    with store.reading() as connection:
+        own = columns.episode_columns(connection, chosen, with_terms=True)
+        training = columns.training_columns(connection, chosen, own.ids)
+        audit = audit_columns.audit_columns(connection, chosen, own.ids)
+    parts = {"episodes": vars(own), "training": training._asdict(), "audit": audit._asdict()}
+    saved_columns.save(store, run_id, state, parts | {"ids": {"ids": own.ids}})
+
+
+def _saved(store: Store, selection: Selection, ids: Integers, part: str) -> dict[str, Any] | None:
+    known = saved_columns.load(store, selection, "ids")
+    is_same = known and np.array_equal(known["ids"], ids)
+    return saved_columns.load(store, selection, part) if is_same else None
 
 
 def read_training_columns(store: Store, selection: Selection, ids: Integers) -> TrainingColumns:
     """More columns for the `ids` that `read_columns` gave, even if the run has grown since."""
+    if saved := _saved(store, selection, ids, "training"):
+        return TrainingColumns(**saved)
     with store.reading() as connection:
         return columns.training_columns(connection, selection.condition(), ids)
 
 
 def read_audit_columns(store: Store, selection: Selection, ids: Integers) -> AuditColumns:
     """Likewise. These take a pass over every step and completion."""
+    if saved := _saved(store, selection, ids, "audit"):
+        return AuditColumns(**saved)
     with store.reading() as connection:
         return audit_columns.audit_columns(connection, selection.condition(), ids)
 

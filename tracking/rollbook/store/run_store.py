@@ -16,7 +16,7 @@ from rollbook.records.run import Run, now
 from rollbook.settings import Home
 from rollbook.store import leases, tables
 from rollbook.store.database import Store, StoreError, StoreUnavailableError
-from rollbook.store.episodes import add_episodes
+from rollbook.store.episodes import EncodedEpisode, add_episodes
 from rollbook.store.runs import insert_run
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ class RunStore(Store):
         return run.model_copy(update=_RUNNING)
 
     def add_episodes(
-        self, run_id: str, episodes: Sequence[tuple[int | None, Episode]]
+        self, run_id: str, episodes: Sequence[tuple[int | None, Episode | EncodedEpisode]]
     ) -> list[int]:
         def add() -> list[int]:
             with self._turn:
