@@ -12,8 +12,8 @@ from benchmarks.common import hardware, neutral_environment
 from benchmarks.speed.table import HEADING
 
 ROWS = (
-    *("evaluate", "log", "write", "questions", "growth", "size", "long", "scan"),
-    *("help", "stellarator"),
+    *("evaluate", "log", "write", "questions", "reasoning", "release", "growth", "size", "long"),
+    *("scan", "help", "stellarator"),
 )
 
 

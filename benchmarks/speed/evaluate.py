@@ -24,7 +24,7 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
     reference = _inspect(folder, count)
     completed, reward = json.loads(reference.output)
 
-    for way, options, times in (("`--no-mlflow`", ["--no-mlflow"], 30), ("published", [], 8)):
+    for way, options, times in (("`--no-mlflow`", ["--no-mlflow"], 40), ("published", [], 12)):
         ours = median(_rollbook(folder, count, f"{times}-{n}", *options) for n in range(ROUNDS))
         run = json.loads(ours.output)
         require(run["summary"]["episode_count"] == completed == count, "episodes are missing")

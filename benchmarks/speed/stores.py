@@ -9,10 +9,12 @@ from rollbook.records.run import Run, now
 from rollbook.settings import Home
 from rollbook.store.database import Store
 from rollbook.store.episodes import add_episodes
-from rollbook.store.rows import COLUMNS
+from rollbook.store.reader import save_columns
 from rollbook.store.runs import add_run, list_runs, update_run
 
-EPISODE_TABLES = {table.name: table.columns.keys() for table in COLUMNS}
+_EPISODE_TABLES = """
+    SELECT t.name, group_concat(c.name) FROM source.sqlite_master t, pragma_table_info(t.name) c
+    WHERE t.type = 'table' GROUP BY t.name HAVING max(c.name = 'episode_id')"""
 _PLAYED = 1000
 
 
@@ -25,10 +27,11 @@ def new_run(home: Home, label: str) -> str:
 
 
 def finish(home: Home) -> None:
-    """Call its runs finished, as they stand."""
+    """End its runs as they stand, and keep their columns as the writer would."""
     with Store(home, write=True) as store:
         for run in list_runs(store):
             update_run(store, run, status="finished", finished_at=now())
+            save_columns(store, run.run_id)
 
 
 def played(path: Path, count: int = _PLAYED, variant: int = 0) -> Home:
@@ -48,13 +51,15 @@ def fill(home: Home, run_id: str, count: int, source: Home) -> None:
         database.execute("ATTACH ? AS source", (str(source.store_file),))
         [[size]] = database.execute("SELECT count(*) FROM source.rb_episodes")
         [[last_id]] = database.execute("SELECT coalesce(max(episode_id), 0) FROM main.rb_episodes")
+        found = database.execute(_EPISODE_TABLES)  # so that it fills an older schema too
+        tables = {table: columns.split(",") for table, columns in found}
         for done in range(0, count, size):
             shifted = {"episode_id": f"episode_id + {last_id + done}"}
             seed = f"seed + {done // furnace.SAMPLES}"
             head = {"run_id": f"'{run_id}'", "position": f"position + {done}"}
             head |= {"seed": seed, "task": f"'seed-' || ({seed})"}
             with database:
-                for table, columns in EPISODE_TABLES.items():
+                for table, columns in tables.items():
                     changed = shifted | head if table == "rb_episodes" else shifted
                     database.execute(
                         f"INSERT INTO main.{table} ({', '.join(columns)}) "
@@ -62,3 +67,8 @@ def fill(home: Home, run_id: str, count: int, source: Home) -> None:
                         f"FROM source.{table} WHERE episode_id <= {count - done}"
                     )
         database.execute("PRAGMA main.journal_mode = WAL")
+
+
+def bare(home: Home, query: str, *values: object) -> list[tuple]:
+    with closing(sqlite3.connect(home.store_file)) as database:
+        return database.execute(query, values).fetchall()

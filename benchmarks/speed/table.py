@@ -13,14 +13,14 @@ class Target(NamedTuple):
     most: float
 
     def ratio(self, ours: float, reference: float) -> str:
-        if self.most < 1:
+        if self.most <= 1 / 2:
             return f"{reference / ours:.1f} times less"
         return f"{ours / reference:.2f} times"
 
     def __str__(self) -> str:
-        if self.most < 1:
+        if self.most <= 1 / 2:
             return f"{1 / self.most:.0f} times less"
-        return f"at most {self.most:g} times" if self.most > 1 else "less"
+        return "less" if self.most == 1 else f"at most {self.most:g} times"
 
 
 class Line(NamedTuple):

@@ -1,6 +1,7 @@
 """The work that every row shares: a search of six turns. It imports no tracker, so that each
 side of a row plays the very same game."""
 
+import json
 import random
 
 TURNS = 6
@@ -43,3 +44,35 @@ def answer(last_message: str, variant: int = 0) -> str:
     """The instant model."""
     setting = (sum(last_message.encode()) + variant) * 37 % 1000
     return f'The last report narrows it down, so I will try {setting}. {{"setting": {setting}}}'
+
+
+def collector_line(seed: int) -> str:
+    """A short episode to import: in the collector's format, with a prompt and a completion on each step."""
+    rng = random.Random(seed)
+    rewards = [round(rng.uniform(-1, 1), 4) for _ in range(TURNS)]
+    steps = [
+        {
+            "step": index,
+            "prompt": f"Turn {index}. The budget is {rng.random():.3f}. "
+            + "Choose an action. " * 8,
+            "completion": json.dumps({"action_type": "collect", "amount": rng.randrange(100)}),
+            "action": {"action_type": "collect", "amount": rng.randrange(100)},
+            "parsed_ok": True,
+            "reward": reward,
+            "done": index == TURNS - 1,
+            "rule_violations": [],
+            "observation_summary": {"step_index": index, "significance": rng.random()},
+        }
+        for index, reward in enumerate(rewards)
+    ]
+    flags = ("discovered", "correct_mass", "correct_channel", "correct_spin")
+    episode = {
+        "seed": seed,
+        "scenario": "light",
+        "difficulty": "medium",
+        "truth": {"mass": 125.0},
+        **dict.fromkeys(("total_reward", "cumulative_reward"), sum(rewards)),
+        **{name: rng.random() < 0.5 for name in flags},
+        "steps": steps,
+    }
+    return json.dumps(episode) + "\n"

@@ -107,7 +107,7 @@ def test_saved_columns_equal_the_rows_and_are_used_only_while_they_do(store, run
     np.testing.assert_equal(all_columns(store, run), from_rows)
 
     rollbook.annotate(run.run_id, value=True, name="seen", episode=ids[0], mlflow=False)
-    assert read_columns(store, selection).annotations == {"annotation.seen"}
+    assert read_columns(store, selection).annotations == {"annotation/seen"}
 
     supersede_episodes(store, ids[:1])
     add_episodes(store, run.run_id, [(None, Episode(task="new"))])

@@ -4,6 +4,7 @@ import pytest
 from xopen import xopen
 
 import rollbook
+from rollbook.api.export import export_run
 from rollbook.publish.artifacts import write_artifacts
 from rollbook.runs.results import summarize_run
 from rollbook.settings import Home
@@ -29,7 +30,7 @@ def artifacts(folder):
 def test_several_processes_write_the_same_bytes_as_one(evaluated, tmp_path, monkeypatch):
     def written(name):
         for form in ("jsonl", "chat"):
-            rollbook.export_run(evaluated.run_id, tmp_path / f"{name}.{form}", format=form)
+            export_run(evaluated.run_id, tmp_path / f"{name}.{form}", format=form)
         exports = [(tmp_path / f"{name}.{form}").read_bytes() for form in ("jsonl", "chat")]
         return exports, artifacts(tmp_path / name)
 
