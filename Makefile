@@ -26,7 +26,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports --no-logo
 
 # For some rows only, or a quick trial: make bench BENCH="write help --scale 0.1"
-bench: .venv/.demo .venv/inspect/.installed
+bench: .venv/.demo .venv/inspect/.installed .venv/released/.installed
 	$(BIN)/python -m benchmarks.speed $(BENCH)
 
 $(BIN)/pip:
@@ -46,6 +46,10 @@ $(BIN)/pip:
 		|| $(BIN)/pip install --quiet --no-compile $(DEV)
 	touch $@
 
+# Lets the environment that a rule makes import what it lacks from .venv.
+SHARE_PACKAGES = $(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	> $$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth
+
 # An older TRL with a Transformers of its time. The rest, PyTorch above all, is shared with .venv.
 # Once another has been made, as by `make .venv/trl-1.0.0/.installed`, the tests train on it too.
 TRANSFORMERS_FOR_0.24.0 := transformers==4.57.6 "huggingface-hub<1" "tokenizers==0.22.*" "peft==0.17.*"
@@ -55,12 +59,19 @@ TRANSFORMERS_FOR_1.0.0 := transformers==5.5.4 "huggingface-hub<2" "tokenizers==0
 	$(BIN)/python -m venv --without-pip $(@D)
 	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-compile --no-deps \
 		trl==$* $(TRANSFORMERS_FOR_$*) "datasets==4.7.*" "accelerate==1.12.*" "kernels==0.12.*"
-	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
-		> $$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth
+	$(SHARE_PACKAGES)
 	touch $@
 
 # The reference of the speed table, kept apart so that neither's packages change the other's.
 .venv/inspect/.installed: | $(BIN)/pip
 	$(BIN)/python -m venv $(@D)
 	$(@D)/bin/pip install --quiet inspect-ai==0.3.298
+	touch $@
+
+# The first release, which the speed table compares with, on the same dependencies.
+.venv/released/.installed: | $(BIN)/pip
+	$(BIN)/python -m venv --without-pip $(@D)
+	git archive --prefix=source/ 68ea3eb | tar -xC $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-deps $(@D)/source
+	$(SHARE_PACKAGES)
 	touch $@

@@ -60,7 +60,7 @@ def _explorer_lines(home: Home, run_ids: list[str], count: int) -> Iterator[Line
     pages = {
         "a run's list": [(f"episodes?run={r}", listed.format(f"run_id = '{r}'")) for r in runs],
         "a filter on reward": [
-            (f"episodes?min_reward={r}", listed.format(f"total_reward >= {r}")) for r in rewards
+            (f"episodes?from={r}", listed.format(f"total_reward >= {r}")) for r in rewards
         ],
         "a transcript": [
             (f"episodes/{n}", f"SELECT * FROM messages WHERE episode_id = {n}") for n in ids

@@ -47,7 +47,7 @@ def answer(last_message: str, variant: int = 0) -> str:
 
 
 def collector_line(seed: int) -> str:
-    """A short episode to import: in the collector's format, with a prompt and a completion on each step."""
+    """A short episode in the collector's format, to import."""
     rng = random.Random(seed)
     rewards = [round(rng.uniform(-1, 1), 4) for _ in range(TURNS)]
     steps = [

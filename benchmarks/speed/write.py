@@ -7,12 +7,13 @@ from pathlib import Path
 
 from benchmarks.speed import furnace
 from benchmarks.speed.cost import Cost, median, of_call
-from benchmarks.speed.stores import EPISODE_TABLES, new_run
+from benchmarks.speed.stores import new_run
 from benchmarks.speed.table import Line, Target, require, scaled
 from rollbook.records.episode import Episode
 from rollbook.settings import Home
 from rollbook.store.database import Store
 from rollbook.store.episodes import add_episodes
+from rollbook.store.rows import COLUMNS
 
 ROUNDS = 3
 
@@ -51,7 +52,7 @@ def _stored(home: Home, ids: Sequence[Sequence[int]]) -> list[dict[str, list[tup
         return [
             {
                 table: database.execute(query.format(table), (batch[0], batch[-1])).fetchall()
-                for table in EPISODE_TABLES
+                for table in (table.name for table in COLUMNS)
             }
             for batch in ids
         ]
