@@ -36,6 +36,10 @@ def instant(messages: list[dict[str, Any]], sample: int) -> str:
     return answer(messages[-1]["content"], sample)
 
 
+def brevity(completion: str) -> float:
+    return -len(completion) / 100
+
+
 def dying(seed: int) -> str:
     """Ends the whole process at the first question, as a crash would, and notes its seed."""
     Path(LAST_SEED_FILE).write_text(str(seed))
