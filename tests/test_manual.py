@@ -1,10 +1,8 @@
 """The manual's commands are real ones, and those that need nothing else run."""
 
-import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 from contextlib import chdir
 from itertools import takewhile
@@ -17,13 +15,12 @@ from rollbook.cli import main
 import rollbook
 from docs import commands
 from tests.conftest import ROOT
+from tests.manual import BLOCK, GUIDES, PAGES, README, SAVED_AS, page_name
 from tests.sample_home import add_checkpoints, played
 from tests.toys import Counter, add_one, record
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # Their examples rest on the solver or a trained model, and have tests of their own.
-ONLY_PARSED = ("README.md", "leaderboard.md", "stellarator.md", "train.md")
+ONLY_PARSED = ("stellarator.md", "train.md")
 NEEDS_MORE = re.compile(
     r"^(copy|demo|sync|train|ui)\b|--(completion-command|publish|ray)|(hf|openai|openenv|\$\w+):"
 )
@@ -35,11 +32,12 @@ def examples(page):
         if language in ("", "sh"):
             for line in re.findall(r"(?m)^[ $]*rollbook (.*)", block.replace("\\\n", " ")):
                 words = shlex.split(line, comments=True)
-                yield list(takewhile(lambda word: word not in (">", "|", "&", "&&"), words))
+                yield list(takewhile(lambda word: word not in (">", "|", "&", "&&", "||"), words))
 
 
 def runnable(page):
-    found = [] if page.name in ONLY_PARSED else examples(page)
+    """The README and the guides are run whole, by test_readme.py."""
+    found = [] if page in (README, *GUIDES) or page.name in ONLY_PARSED else examples(page)
     return [words for words in found if not NEEDS_MORE.search(shlex.join(words))]
 
 
@@ -52,7 +50,7 @@ def test_the_command_reference_is_current():
     assert commands.PAGE.read_text() == commands.page(), "run: python -m docs.commands"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_every_example_parses_and_every_mention_exists(page):
     root = click.Context(main)
     root.params["home"] = None
@@ -107,27 +105,12 @@ def _own_modules(project, tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("_own_modules")
-@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=page_name)
 @pytest.mark.slow
 def test_the_examples_run(page, call):
     for _, block in BLOCK.findall(page.read_text()):
-        if named := re.match(r"# (\w+\.py)\n", block):
+        if named := SAVED_AS.match(block):
             Path(named[1]).write_text(block)
     for words in runnable(page):
         result = call(*words, *sorted(flags(words[0]) & {"--no-mlflow", "--yes"}))
         assert result.stdout or Path(words[words.index("--output") + 1]).stat().st_size, words
-
-
-@pytest.mark.slow
-def test_the_leaderboard_page_gives_its_table():
-    shutil.copytree(ROOT / "examples", "examples")
-    blocks = BLOCK.findall(next(page for page in PAGES if page.stem == "leaderboard").read_text())
-    script = "".join(block for language, block in blocks if language == "sh")
-    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    done = subprocess.run(
-        ["sh", "-ec", script], env=os.environ | path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert dict(blocks)["text"] in done.stdout
-    assert r"\textbf{0.911}" in Path("table.tex").read_text()
-    exec(dict(blocks)["python"], {"rollbook": rollbook})
