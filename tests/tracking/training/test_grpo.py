@@ -413,8 +413,8 @@ def test_the_private_parts_of_trl_that_we_use_have_not_moved(monkeypatch):
         return [2.0] * len(completions)
 
     trainer = make_trainer({"train_dataset": prompts([1, 2]), "reward_funcs": [letters, caller]})
-    assert internals.is_grpo_trainer(trainer)
-    internals.on_scored_batch(trainer, lambda batch: batches.append(copy.deepcopy(batch)))
+    internals.check_trainer(trainer)
+    internals.on_scored_batch(trainer, lambda read: batches.append(copy.deepcopy(read())))
     with internals.discarding_logs(trainer):
         trainer.predict(prompts([7]))
         assert trainer._metrics["eval"]

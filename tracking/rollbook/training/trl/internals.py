@@ -5,7 +5,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -97,6 +97,7 @@ def on_scored_batch(trainer: Any, callback: Callable[[Callable[[], ScoredBatch]]
     generate, calculate = trainer._generate, trainer._calculate_rewards
     generated: list[Any] = []
 
+    @wraps(generate)
     def generate_and_keep(*arguments: Any, **options: Any) -> Any:
         output = generate(*arguments, **options)
         generated[:] = [output]
@@ -111,6 +112,7 @@ def on_scored_batch(trainer: Any, callback: Callable[[Callable[[], ScoredBatch]]
         extras = getattr(trainer, "_pending_extra_logs", {})
         return ScoredBatch(rows, prompts, completions, prompt_ids, tokens, masks, own, extras)
 
+    @wraps(calculate)
     def calculate_and_report(*arguments: Any, **options: Any) -> Any:
         rewards = calculate(*arguments, **options)  # of all processes
         callback(partial(read_batch, [*arguments, *options.values()], rewards))
