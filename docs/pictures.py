@@ -1,21 +1,30 @@
-"""Makes the README's pictures: python -m docs.pictures
+"""Makes the manual's pictures: python -m docs.pictures
 
-The four "checkpoints" are scripted: the collider's heuristic, with fewer and fewer random slips.
+Each is a page as a first visit shows it. The four "checkpoints" of the report are scripted: the
+collider's heuristic, with fewer and fewer random slips.
 """
 
 import random
-import re
+import shutil
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import chdir
 from pathlib import Path
+from urllib.parse import urljoin
+
+from playwright.sync_api import Page
 
 import rollbook
 from collider_lab import ColliderEnvironment
+from tests.conftest import ROOT
+from tests.manual import README, follow
 from tests.mlflow_ui import open_page, running_ui
 
-IMAGES = Path(__file__).parent / "images"
+IMAGES = ROOT / "docs" / "images"
+WIDTH = 1180
 SLIPS = {0: 0.25, 100: 0.22, 200: 0.1, 300: 0.03}
-METRICS = ("mean_total_reward", "success_rate", "mean_n_steps")
 
 
 def slipping(share: float) -> Callable[..., str]:
@@ -27,30 +36,51 @@ def slipping(share: float) -> Callable[..., str]:
     return policy
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as home, open_page(1180, 835) as page:
-        for step, share in SLIPS.items():
-            options = {"seeds": "0-39", "samples": 2, "checkpoint_step": step, "home": home}
-            rollbook.evaluate("collider", slipping(share), label="scripted", **options)
-        report = Path(home, "comparison.html")
-        rollbook.compare("scripted", home=home).save_report(report)
-        page.goto(report.as_uri())
-        page.screenshot(path=IMAGES / "comparison.png")
+def save(page: Page, name: str, height: int) -> None:
+    page.set_viewport_size({"width": WIDTH, "height": height})
+    page.screenshot(path=IMAGES / name, animations="disabled")
 
-        with running_ui(home) as link:
-            page.set_viewport_size({"width": 1240, "height": 520})
-            page.goto(link)
-            page.get_by_role("button", name="Close", exact=True).click()  # MLflow's assistant
-            parent = page.get_by_role("gridcell", name=re.compile(r" scripted$"))
-            parent.get_by_role("button").click()
-            page.get_by_role("link", name="scripted@300").wait_for()
-            page.get_by_role("button", name="Columns").click()
-            for column in (*METRICS, "Dataset", "Source", "Models"):
-                page.get_by_placeholder("Search columns").fill(column)
-                page.locator("[class*=tree-title]", has_text=re.compile(f"^{column}$")).click()
-            page.get_by_role("heading", name="Runs").click()
-            page.get_by_placeholder("Search columns").wait_for(state="hidden")
-            page.screenshot(path=IMAGES / "mlflow.png", animations="disabled")
+
+def training(page: Page) -> None:
+    shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
+    subprocess.run([sys.executable, "scripted_training.py"], check=True)
+    with running_ui(".rollbook") as link:
+        page.goto(urljoin(link, "/rollbook/"))
+        page.get_by_role("link", name="grpo", exact=True).click()
+        page.get_by_text("It must be one of").first.wait_for()
+        save(page, "explorer.png", 860)
+
+
+def first_steps(page: Page) -> None:
+    follow(README.read_text())
+    with running_ui(".rollbook") as link:
+        page.goto(urljoin(link, "/rollbook/"))
+        for label in ("before", "after"):
+            page.get_by_label(f"Compare {label}").check()
+        page.get_by_role("button", name="Compare the ticked").click()
+        page.locator("table.tasks a").first.click()
+        page.wait_for_url("**/compare/task*")
+        save(page, "transcripts.png", 520)
+
+        page.goto(link)
+        page.get_by_role("link", name="before", exact=True).wait_for()
+        page.get_by_role("button", name="Close", exact=True).click()  # MLflow's assistant
+        save(page, "mlflow.png", 480)
+
+
+def report(page: Page) -> None:
+    for step, share in SLIPS.items():
+        options = {"seeds": "0-39", "samples": 2, "checkpoint_step": step, "mlflow": False}
+        rollbook.evaluate("collider", slipping(share), label="scripted", **options)
+    rollbook.compare("scripted").save_report(file := Path("comparison.html").absolute())
+    page.goto(file.as_uri())
+    save(page, "comparison.png", 835)
+
+
+def main() -> None:
+    for pictures in (training, first_steps, report):
+        with tempfile.TemporaryDirectory() as folder, chdir(folder), open_page(WIDTH) as page:
+            pictures(page)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,11 @@ from tests.conftest import ROLLBOOK
 
 
 @contextmanager
-def running_ui(home):
+def running_ui(home, **settings):
     """Yields the link that the command prints."""
     command = [ROLLBOOK, "ui", "--port", "0", "--home", home]
     variables = {k: v for k, v in os.environ.items() if k != "MLFLOW_TRACKING_URI"}
+    variables |= settings
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as process:
         try:
             link = process.stdout.readline().strip()

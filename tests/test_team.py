@@ -166,6 +166,7 @@ def test_a_copied_home_fills_the_server_and_deleting_empties_it(team, join, monk
 
 
 def test_the_explorer_is_behind_mlflows_door_and_can_mark_but_not_delete(team, join):
+    join()
     [(episode_id, _)] = record([{"task": "a", "total_reward": 2.0}], "to-read").numbered_episodes()
     page = f"{team.mlflow_uri}/rollbook/episodes/{episode_id}"
     with urlopen(page) as answer:

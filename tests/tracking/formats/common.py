@@ -75,7 +75,7 @@ class Read:
         [(source, form)] = search.sources()
         with tempfile.TemporaryFile() as spool:
             staged = stage(source, form, spool, lambda: None)[0]
-            self.episodes = [episode for batch in staged.batches() for episode in batch]
+            self.episodes = list(staged.episodes())
         self.key, self.draft, self.format = staged.key, staged.draft, form.name
         self.log, self.warnings = by_name(staged.draft.metrics), source.warnings
 

@@ -275,7 +275,8 @@ def test_a_server_gets_the_run_and_never_a_secret(cli, monkeypatch):
         [run] = client.search_runs([experiment])
         assert run.data.metrics["error_episode_count"] == 1
         assert len(traces_of(client, run)) == 2
-        assert cli("ui", **remote).stdout.startswith(f"{server}/#/experiments/{experiment}")
+        with running_ui(".rollbook", **remote) as printed:
+            assert printed.startswith(f"{server}/#/experiments/{experiment}")
     assert len(list(Path("server").rglob("report.html"))) == 1
     assert not Path(".rollbook/mlflow.db").exists()
     written = [path.read_bytes() for path in Path().rglob("*") if path.is_file()]

@@ -193,7 +193,8 @@ def write(export: Export, output: IO[bytes]) -> None:
 def write_runs(export: Export, output: IO[bytes], line: Work[Line], version: int) -> int:
     """Write each episode's `line`, which comes in pieces. A run's first also has its header.
 
-    A part of a run has none, or importing it would give a run that passes for the whole.
+    A part of a run has no header, or importing it would give a run that passes for the whole. Nor
+    has it annotations: its lines are the episodes alone, as training data wants them.
     Returns the number of lines that are too long to import.
     """
     is_whole, too_long = export.wanted == Selection(), 0
@@ -247,9 +248,10 @@ def _json(record: Episode | Turn, include: set[str] | None = None) -> bytes:
 def _header(export: Export, run: Run, version: int) -> dict[str, Any]:
     # JSON mode is for the times only, since it would turn a NaN in the params into null.
     times = run.model_dump(mode="json", include={"created_at", "finished_at"})
+    left_out = {"mlflow_run_id"} if run.tags else {"mlflow_run_id", "tags"}
     return {
         "format": version,
-        "run": run.model_dump(exclude={"mlflow_run_id"}) | times,
+        "run": run.model_dump(exclude=left_out) | times,
         "metrics": [m for m in read_metrics(export.store, run.run_id) if m.step is not None],
     }
 

@@ -158,10 +158,11 @@ class _Client:
 
         if not is_forbidden(error):
             return first_line(error)
-        name = self._destination["experiment_id"] or self._destination["experiment"]
+        given = self._destination["experiment_id"]
+        name, setting = (given, "ID") if given else (self._destination["experiment"], "NAME")
         return (
             f"403: this user needs the EDIT permission on the experiment {name}; ask its owner "
-            "for it, or set MLFLOW_EXPERIMENT_NAME to one of your own"
+            f"for it, or set MLFLOW_EXPERIMENT_{setting} to one of your own"
         )
 
     def _open_experiment(self) -> "Experiment":
