@@ -60,7 +60,7 @@ def first_steps(page: Page) -> None:
         page.get_by_role("button", name="Compare the ticked").click()
         page.locator("table.tasks a").first.click()
         page.wait_for_url("**/compare/task*")
-        save(page, "transcripts.png", 520)
+        save(page, "transcripts.png", 430)
 
         page.goto(link)
         page.get_by_role("link", name="before", exact=True).wait_for()
