@@ -4,6 +4,7 @@ import statistics
 import subprocess
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from urllib.parse import urljoin
 from urllib.request import urlopen
 
 from benchmarks.common import ROLLBOOK, neutral_environment
@@ -15,12 +16,12 @@ from rollbook.settings import Home
 @contextmanager
 def serving(home: Home) -> Iterator[Callable[[str], str]]:
     """Gives a function from an address to its page, which must link to an episode."""
-    command = [ROLLBOOK, "ui", "--home", home.path]
+    command = [ROLLBOOK, "ui", "--port", "0", "--home", home.path]
     with subprocess.Popen(
         command, env=neutral_environment(), stdout=subprocess.PIPE, text=True
     ) as server:
         try:
-            root = next(line for line in server.stdout if "/rollbook/" in line).split()[-1]
+            root = urljoin(server.stdout.readline(), "/rollbook/")
 
             def get(path: str) -> str:
                 with urlopen(root + path) as answer:

@@ -20,9 +20,9 @@ QUESTIONS = {
     "`leaderboard`": ("leaderboard",),
     "`audit`": ("audit", "second"),
     "`scan`": ("scan", "first", "second"),
-    "`annotate`": ("annotate", "second", "--regex", r"try 1\d\d", *_SCORED, "low"),
+    "`annotate`": ("annotate", "first", "second", "--regex", r"try 1\d\d", *_SCORED, "low"),
     "`show --by`": ("show", "second", "--by", "low"),
-    "`compare --by`": ("compare", "first", "second", "--by", "difficulty"),
+    "`compare --by`": ("compare", "first", "second", "--by", "low"),
     "`rescore`": ("rescore", "second", "--reward", f"{furnace.__name__}:brevity", *_SCORED, "new"),
 }
 

@@ -44,7 +44,7 @@ def played(path: Path, count: int = _PLAYED, variant: int = 0) -> Home:
 
 
 def fill(home: Home, run_id: str, count: int, source: Home) -> None:
-    """Give a run `count` episodes: the source's, again and again under new seeds."""
+    """Fill a run up to `count` episodes: the source's, again and again under new seeds."""
     with closing(sqlite3.connect(home.store_file)) as database:
         # This is only the setting up, and the write-ahead log would write everything twice.
         database.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF")
@@ -53,8 +53,11 @@ def fill(home: Home, run_id: str, count: int, source: Home) -> None:
         [[last_id]] = database.execute("SELECT coalesce(max(episode_id), 0) FROM main.rb_episodes")
         found = database.execute(_EPISODE_TABLES)  # so that it fills an older schema too
         tables = {table: columns.split(",") for table, columns in found}
-        for done in range(0, count, size):
-            shifted = {"episode_id": f"episode_id + {last_id + done}"}
+        [[held]] = database.execute(
+            "SELECT count(*) FROM main.rb_episodes WHERE run_id = ?", (run_id,)
+        )
+        for done in range(held, count, size):
+            shifted = {"episode_id": f"episode_id + {last_id + done - held}"}
             seed = f"seed + {done // furnace.SAMPLES}"
             head = {"run_id": f"'{run_id}'", "position": f"position + {done}"}
             head |= {"seed": seed, "task": f"'seed-' || ({seed})"}
