@@ -118,6 +118,22 @@ def test_a_publication_that_was_interrupted_is_completed_without_duplicates():
     assert (artifacts(run) / "report.html").exists()
 
 
+def test_traces_that_never_got_their_spans_are_written_again():
+    rollbook.evaluate(Counter, add_one)
+    client = connect()
+    [run] = all_runs(client)
+    whole = [len(trace.data.spans) for trace in traces_of(client, run)]
+    client.delete_tag(run.info.run_id, "rollbook.revision")
+    with closing(sqlite3.connect(".rollbook/mlflow.db")) as database, database:
+        database.execute("DELETE FROM spans")
+        database.execute("DELETE FROM trace_tags WHERE key = 'mlflow.trace.spansLocation'")
+
+    sync()
+    traces = traces_of(client, run)
+    assert [len(trace.data.spans) for trace in traces] == whole
+    assert [len(trace.info.assessments) for trace in traces] == [3, 3, 3]
+
+
 def test_awkward_values_are_published_without_loss_or_collision(caplog):
     names = [
         "pass@1",

@@ -18,15 +18,14 @@ def sync(home: StrPath | None = None) -> tuple[list[Run], list[Run]]:
         Store(place).close()
     except NoStoreError:
         return [], []
-    published: list[Run] = []
-    unchanged: list[Run] = []
     with Publisher(place) as publisher, Store(place, write=True) as store:
         for run in settle_abandoned(store):
             store_summary(store, run, summarize_run(store, run))
         publisher.forget_hang()
-        for run in parents_first(list_runs(store)):
+        runs = parents_first(list_runs(store))
+        for run in runs:
             if run.status != "running":
                 save_columns(store, run.run_id)
-            group = unchanged if publishing.is_up_to_date(store, run, publisher) else published
-            group.append(publishing.sync(store, run, publisher))
-    return published, unchanged
+        current = {run.run_id for run in runs if publishing.is_up_to_date(store, run, publisher)}
+        done = list(publishing.sync_all(store, runs, publisher))
+    return [r for r in done if r.run_id not in current], [r for r in done if r.run_id in current]

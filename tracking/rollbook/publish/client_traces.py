@@ -35,8 +35,9 @@ def set_traces(client: MlflowClient, run: Run, records: Sequence[TraceRecord]) -
         max_results=MAX_TRACES,
         include_spans=False,
     )
-    existing = {t.info.trace_id: t.info.tags for t in found if _EPISODE_TAG in t.info.tags}
-    if outdated := existing.keys() - wanted.keys():  # chosen while the run was still in progress
+    ours = {t.info.trace_id: t.info for t in found if _EPISODE_TAG in t.info.tags}
+    existing = {k: one.tags for k, one in ours.items() if k in wanted and internals.has_spans(one)}
+    if outdated := ours.keys() - existing.keys():  # half written, or chosen before the run's end
         client.delete_traces(experiment_id, trace_ids=sorted(outdated))
     new = []
     for index, (trace_id, record) in enumerate(wanted.items()):

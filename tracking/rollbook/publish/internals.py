@@ -14,7 +14,7 @@ from mlflow.entities import Run, Span, TraceInfo
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from mlflow.tracing.client import TracingClient
-from mlflow.tracing.constant import SpanAttributeKey, TraceMetadataKey
+from mlflow.tracing.constant import SpanAttributeKey, TraceMetadataKey, TraceTagKey
 
 from rollbook.publish.messages import SpanRecord
 
@@ -40,9 +40,11 @@ def log_traces(
     client: MlflowClient, experiment_id: str, traces: Sequence[tuple[TraceInfo, list[Span]]]
 ) -> None:
     """`MlflowClient.start_trace` writes each span in its own transaction, invents the ids and only
-    logs a failure. The tracing client takes our ids and a batch of spans, and raises."""
+    logs a failure. The tracing client takes our ids and a batch of spans, and raises.
+
+    The spans go last: merging a trace into one that its spans began takes several times as long.
+    """
     tracing = TracingClient(client.tracking_uri)
-    tracing.log_spans(experiment_id, [span for _, spans in traces for span in spans])
     for info, (root, *_) in traces:
         info.trace_metadata |= {
             TraceMetadataKey.INPUTS: json.dumps(root.inputs)[:250],
@@ -50,6 +52,11 @@ def log_traces(
             "mlflow.trace_schema.version": "3",
         }
         tracing.start_trace(info)
+    tracing.log_spans(experiment_id, [span for _, spans in traces for span in spans])
+
+
+def has_spans(trace: TraceInfo) -> bool:
+    return TraceTagKey.SPANS_LOCATION in trace.tags
 
 
 def span_attributes(trace_id: str, span: SpanRecord) -> dict[str, str]:

@@ -2,6 +2,10 @@
 
 import logging
 import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -45,7 +49,30 @@ def sync(
     """
     if run.mlflow_run_id and not evidence:  # a new run does not wait for a listing
         _list_once(publisher)
-    return _sync(store, run, publisher, summary, evidence, is_live)
+    return _with_id(store, run, _begin(store, run, publisher, summary, evidence, is_live)())
+
+
+def sync_all(store: Store, runs: Iterable[Run], publisher: Publisher) -> Iterator[Run]:
+    """`sync` of each in turn. While MLflow takes one run, the next one's artifacts are made."""
+    _list_once(publisher)
+    sender, sent = ThreadPoolExecutor(1), deque[tuple[Run, Future[str]]]()
+
+    def oldest() -> Run:
+        run, answer = sent.popleft()
+        return _with_id(store, run, answer.result())
+
+    try:
+        for run in runs:
+            if sent and sent[0][0].run_id == run.parent_run_id:
+                yield oldest()
+            send = _begin(store, run, publisher)
+            if sent:
+                yield oldest()
+            sent.append((run, sender.submit(send)))
+        if sent:
+            yield oldest()
+    finally:
+        sender.shutdown(wait=False)  # on Ctrl-C, closing the publisher ends the request
 
 
 def sync_or_warn(store: Store, run: Run, summary: Summary | None, publisher: Publisher) -> Run:
@@ -62,26 +89,39 @@ def is_up_to_date(store: Store, run: Run, publisher: Publisher) -> bool:
     return _current_id(store, run, publisher) is not None
 
 
-def _sync(
+def _begin(
     store: Store,
     run: Run,
     publisher: Publisher,
     summary: Summary | None = None,
     evidence: Written | None = None,
     is_live: bool = False,
-) -> Run:
-    mlflow_run_id = None if evidence else _current_id(store, run, publisher)
-    if mlflow_run_id is None:
-        parent = run.parent_run_id and _sync(store, find_run(store, run.parent_run_id), publisher)
-        state = revision(store, run)
-        with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
-            publication = build_publication(store, run, Path(folder), summary, evidence, is_live)
-            if parent:
-                publication["tags"]["mlflow.parentRunId"] = str(parent.mlflow_run_id)
+) -> Callable[[], str]:
+    """Make the run's publication. Returns what sends it, and gives its MLflow id."""
+    if known := None if evidence else _current_id(store, run, publisher):
+        return lambda: known
+    parent = find_run(store, run.parent_run_id) if run.parent_run_id else None
+    parent = parent and _with_id(store, parent, _begin(store, parent, publisher)())
+    state = revision(store, run)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollbook-")))
+        publication = build_publication(store, run, folder, summary, evidence, is_live)
+        artifacts = stack.pop_all()
+    if parent:
+        publication["tags"]["mlflow.parentRunId"] = str(parent.mlflow_run_id)
+
+    def send() -> str:
+        with artifacts:
             mlflow_run_id = publisher.publish(publication)
         # Even if a file was missing, or each of a parent's checkpoints would try again and warn.
         published = Published(mlflow_run_id=mlflow_run_id, revision=state, is_deleted=False)
         _cache(publisher).runs[run.run_id] = published
+        return mlflow_run_id
+
+    return send
+
+
+def _with_id(store: Store, run: Run, mlflow_run_id: str) -> Run:
     if mlflow_run_id == run.mlflow_run_id:
         return run
     return update_run(store, run, mlflow_run_id=mlflow_run_id)
