@@ -70,7 +70,7 @@ def _run(language, block):
 
 
 def _visit_ui():
-    """What it prints, as on the default port. The explorer's first page is left in `explorer.html`."""
+    """What it prints, as on the default port. The first page is left in `explorer.html`."""
     command = [ROLLBOOK, "ui", "--port", "0"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 # Control codes but newline and tab, halves of surrogate pairs, and changes of text direction.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
 # All that could begin a tag, a link, an image or emphasis. An underscore inside a word cannot.
-_MARKUP = re.compile(r"[<>&\[\]*`\\~|#@!]|:(?=\S)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])")
+_MARKUP = re.compile(r"[<>&\[\]*`\\~|#@!]|:(?=//|\w{1,40}:)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])")
 MISSING = "-"
 
 Table = tuple[Sequence[str], Sequence[Sequence[str]], Collection[int]]

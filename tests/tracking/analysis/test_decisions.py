@@ -254,3 +254,36 @@ def test_a_leaderboard_across_runs_averages_the_seeds():
         ("B", 0.52, True),
         ("A", 0.5, True),
     ]
+
+
+def test_a_run_with_only_errors_is_left_out_of_its_recipe(call):
+    for label, rate in [("a", 20), ("a", 30), ("b", 60), ("b", 90)]:
+        rated(label, rate)
+    failed = [{"task": task, "status": "error", "error": "killed"} for task in range(100)]
+    Path("b.jsonl").write_text("".join(json.dumps(one) + "\n" for one in failed))
+    [broken] = rollbook.import_runs("b.jsonl", label="b", env="sums", mlflow=False).runs
+    board = answer(call, "leaderboard", "--across-runs")
+    assert {cell["label"]: cell["mean"] for cell in board["cells"]} == {"a": 0.25, "b": 0.75}
+    compared = answer(call, "compare", "a", "b", "--across-runs")
+    for warnings in (board["warnings"], compared["warnings"]):
+        assert f"Left out, as every episode errored: b ({broken.run.run_id})." in warnings
+
+
+def test_a_difference_of_rates_across_runs_stays_within_its_range():
+    rates = [np.arange(100) < count for count in (60, 90, 30, 31)]
+    candidate, baseline = np.array(rates, dtype=float).reshape(2, 2, 100)
+    assert across_runs(candidate, baseline).high > 1
+    assert across_runs(candidate, baseline, is_flag=True).high == 1
+
+
+def test_renaming_into_a_label_in_use_is_said(call):
+    rated("a", 20), rated("b", 30)
+    assert "1 other run had the label 'a'" in call("rename", "b", "a").stderr
+    assert "had the label" not in call("rename", "a", "c").stderr
+
+
+def test_a_markdown_table_keeps_a_datasets_name():
+    rated("a", 20, env="sums:rows"), rated("b", 20, env="http://x.example")
+    text = rollbook.leaderboard().to_markdown()
+    assert "sums:rows" in text
+    assert "http://" not in text

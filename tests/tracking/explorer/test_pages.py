@@ -181,6 +181,29 @@ def test_keys_move_through_a_selection_and_mark(page):
     assert listed_ids(page) == []
 
 
+def test_unmarking_within_the_marked_skips_none(page):
+    ids = [at for at, _ in record(episodes(4), "a").numbered_episodes()][:3]
+    for at in ids:
+        rollbook.annotate("a", name="marked", episode=at, value=True, mlflow=False)
+    page.open("/episodes", annotation="marked")
+    follow(page, page.locator("a.episode").first)
+    page.keyboard.press("m")
+    expect(page.locator("#mark")).to_have_attribute("aria-pressed", "false")
+    for at in ids[1:]:
+        press(page, "j")
+        expect(page.locator("h1")).to_contain_text(f"Episode {at} ")
+
+
+def test_back_gives_a_result_with_its_own_query(page):
+    record(episodes(4), "a")
+    page.open("/sql", query="SELECT 111")
+    page.locator("textarea").fill("SELECT 222")
+    follow(page, page.get_by_role("button", name="Run"))
+    page.go_back()
+    expect(page.locator("td")).to_have_text("111")
+    assert page.locator("textarea").input_value() == "SELECT 111"
+
+
 def test_a_transcript_is_rendered_and_a_models_text_stays_text(page):
     rich = "<think>Hm</think>**Bold** \\(\\frac{1}{2}\\) costs $5 or $6\n```python\nif x: 1\n```\n"
     sly = (
@@ -197,6 +220,7 @@ def test_a_transcript_is_rendered_and_a_models_text_stays_text(page):
     page.open("/episodes/1")
     expect(page.locator(".assistant strong")).to_have_text("Bold")
     expect(page.locator(".assistant")).to_contain_text("costs $5 or $6")
+    expect(page.locator(".assistant")).to_contain_text(r"$\href{http://127.0.0.2:9}{x}$")
     assert page.locator("mfrac").count() == page.locator("code .k").count() == 1
     assert page.locator(".reasoning:not([open])").count() == 1
     assert page.locator("article :is(a, img, script, [href], [src])").count() == 0

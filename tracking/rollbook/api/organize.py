@@ -1,5 +1,6 @@
 """`tag` and `rename`: organising runs that are already stored."""
 
+import logging
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -10,8 +11,11 @@ from rollbook.records.tags import NOTE, checked_tags
 from rollbook.runs.results import RunResult, locate_runs
 from rollbook.settings import StrPath
 from rollbook.store.database import Store
-from rollbook.store.runs import find_run, with_checkpoints
+from rollbook.store.runs import find_run, list_runs, with_checkpoints
 from rollbook.store.tags import rename_runs, tag_runs
+from rollbook.text import plural
+
+log = logging.getLogger("rollbook")
 
 
 def tag(
@@ -52,6 +56,10 @@ def rename(
             )
         for one in (one for one in runs if one.status == "running"):
             raise InputError(f"run {one.run_id} is still running: rename it when it has ended")
+        others = [r for r in list_runs(store) if r.label == label and not r.parent_run_id]
+        if others and runs[0].label != label:
+            message = "%s had the label %r already: it means the newest, or with --across-runs all"
+            log.warning(message, plural(len(others), "other run"), label)
         rename_runs(store, [one for one in runs if one.label != label], label)
     return runs[0]
 

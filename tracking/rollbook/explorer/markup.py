@@ -77,9 +77,11 @@ def _render_math(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
     token = tokens[index]
     latex = token.content.replace("{aligned}", "{align*}")  # which the converter does know
     try:
-        return _mathml(convert_to_element(latex, display="block" if token.block else "inline"))
+        math = convert_to_element(latex, display="block" if token.block else "inline")
     except Exception:  # the converter has an error class for each mistake in LaTeX
         return escape(token.markup)
+    has_link = any("href" in element.attrib for element in math.iter())
+    return escape(token.markup) if has_link else _mathml(math)
 
 
 def _mathml(element: Element) -> str:

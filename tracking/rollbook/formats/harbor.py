@@ -120,7 +120,7 @@ def _run(source: Source, key: str, trials: list[_Trial], stats: dict[str, Any]) 
         params={"agent": first.agent, "agent_kwargs": agent.get("kwargs") or {}},
     )
     means = [m.get(name, m.get("mean")) for m in objects_at(stats, "metrics")]
-    draft = Draft(run, timestamp(first.result.get("started_at")), key=key)
+    draft = Draft(run, timestamp(_start(first)), key=key)
     draft.claims["mean_total_reward"] = claimed = next(iter(means), None)
     # Harbor's mean once counted a trial without a reward as 0, and now leaves it out.
     finished = [one for one in trials if one.file.name == _RESULT]
@@ -147,6 +147,13 @@ def _run(source: Source, key: str, trials: list[_Trial], stats: dict[str, Any]) 
             source.damaged(error)
         else:
             yield episode
+
+
+def _start(trial: _Trial) -> object:
+    """A killed trial has no time but its trajectory's."""
+    files = _trajectories(trial.file.parent)
+    steps = (step for file in files for step in objects_at(_members(file), "steps"))
+    return trial.result.get("started_at") or next(steps, {}).get("timestamp")
 
 
 def _episode(source: Source, trial: _Trial, name: str) -> Episode:

@@ -13,6 +13,7 @@ from rollbook.analysis.summary import count_overflows
 from rollbook.analysis.task_ids import several_prompts
 from rollbook.records.run import Run
 from rollbook.reports.terminal import errors_left, overflow_text
+from rollbook.store.first_prompts import CHECKSUM_PREFIX
 from rollbook.text import interval, number, one_line, plural
 
 # The parameters in which Rollbook, Inspect and verifiers record where a run's tasks came from.
@@ -148,6 +149,8 @@ def _prompt_change(both: str, change: PromptChange, shared_tasks: int) -> str:
     where = f"in {change.tasks:,} of their {plural(shared_tasks, 'paired task')}"
     if change.part == "system":
         return f"{both} have different system prompts {where}. {example}"
+    if old.startswith(CHECKSUM_PREFIX):
+        return f"{both} ran different versions of the task {where}. {example}"
     return (
         f"{both} have different user prompts {where}. {example} Unless only the prompt template "
         "changed, these ids name different problems, and the difference may come from the tasks."

@@ -2,9 +2,9 @@
 
 import io
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rollbook.analysis.comparison.leaderboard import Cell, rank_column
@@ -173,6 +173,11 @@ def _load(store: Store, chosen: dict[str, list[Run]]) -> Iterator[Side]:
 
 
 def _column_warnings(members: Sequence[Side]) -> Iterator[str]:
+    counts = Counter(side.name for side in members)
+    members = [
+        replace(side, name=f"{side.name} ({side.run.run_id})") if counts[side.name] > 1 else side
+        for side in members
+    ]
     for side in members:
         yield from run_warnings(side)
     for check in (task_warnings, scoring_warnings):  # one example of each is enough

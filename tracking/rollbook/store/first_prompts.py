@@ -19,6 +19,7 @@ from rollbook.store.rows import open_transcript, read_rows, read_turn, shared_te
 from rollbook.store.tables import details, episodes, turns
 
 HASH_COLUMNS = ("prompt_hash", "system_hash")
+CHECKSUM_PREFIX = "task checksum "
 NO_PROMPT = 0
 """Both hashes of an episode that has no first prompt."""
 
@@ -50,7 +51,7 @@ class FirstPrompt(NamedTuple):
     @classmethod
     def from_checksum(cls, metadata: dict[str, Any]) -> "FirstPrompt | None":
         checksum = metadata.get(TASK_CHECKSUM)
-        return cls(f"task checksum {checksum}", "", None) if isinstance(checksum, str) else None
+        return cls(f"{CHECKSUM_PREFIX}{checksum}", "", None) if isinstance(checksum, str) else None
 
     def hashes(self) -> tuple[int, int]:
         """The values of `HASH_COLUMNS`. They are stored, so the function must never change."""

@@ -124,6 +124,12 @@ def read_outcome_names(store: Store, selection: Selection) -> list[str]:
     return _values(store, query.order_by(func.max(outcomes.c.position), outcomes.c.name))
 
 
+def has_only_errors(store: Store, selection: Selection) -> bool:
+    is_error = episodes.c.status == "error"
+    some = _select(selection, episodes.c.episode_id).limit(1)
+    return not _values(store, some.where(~is_error)) and bool(_values(store, some))
+
+
 def has_terminal_rewards(store: Store, selection: Selection) -> bool:
     column = episodes.c.terminal_reward
     return bool(_values(store, _select(selection, column).where(column.is_not(None)).limit(1)))

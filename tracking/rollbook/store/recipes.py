@@ -8,7 +8,9 @@ from rollbook.errors import InputError
 from rollbook.records.run import CHECKPOINTS, TRAINING, Run
 from rollbook.records.tags import RunFilter
 from rollbook.store.database import Store
+from rollbook.store.reader import has_only_errors
 from rollbook.store.runs import list_runs, resolve_run
+from rollbook.store.selection import Selection
 
 _TASK_SETTINGS = ("scenario", "difficulty", "env_args", "task_args")
 _NOT_EVALUATIONS = ("demonstrations", "probe")
@@ -42,7 +44,11 @@ def find_evaluations(store: Store, references: Sequence[str], wanted: RunFilter)
                 left_out["no checkpoint was evaluated"].append(run)
         elif own and run.status != "finished":
             left_out["it did not finish"].append(own.pop())
-        found |= {one.run_id: one for one in own}
+        for one in own:
+            if has_only_errors(store, Selection.of_run(one.run_id)):
+                left_out["every episode errored"].append(one)
+            else:
+                found[one.run_id] = one
     warnings = [f"Left out, as {why}: {_listed(runs)}." for why, runs in left_out.items()]
     if not found:
         which = f" of {', '.join(references)}" if references else ""

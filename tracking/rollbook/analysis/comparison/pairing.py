@@ -63,7 +63,7 @@ class Pairing(NamedTuple):
         if self.scope == "unpaired":
             return unpaired(*sides, is_flag)
         if self.by_run:
-            return _if_finite(recipes.across_runs(*reversed(self.by_run)))
+            return _if_finite(recipes.across_runs(*reversed(self.by_run), is_flag=is_flag))
         if self.scope == "sequential":
             gaps = differences(self.baseline.means, self.candidate.means).tolist()
             return _if_finite(ConfidenceSequence(self.baseline_range, gaps).evidence(is_flag))

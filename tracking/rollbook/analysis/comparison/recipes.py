@@ -20,7 +20,9 @@ def run_by_task(values: Floats, runs: Integers, tasks: Integers, shape: tuple[in
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def across_runs(candidate: Floats, baseline: Floats | None = None) -> Evidence:
+def across_runs(
+    candidate: Floats, baseline: Floats | None = None, *, is_flag: bool = False
+) -> Evidence:
     """A recipe's mean, less the baseline's if there is one. Each has a row for each run.
 
     Runs and tasks are crossed random effects. The variance is that between the runs' means, as in
@@ -42,9 +44,11 @@ def across_runs(candidate: Floats, baseline: Floats | None = None) -> Evidence:
     if not math.isfinite(variance + noise) or math.sqrt(variance + noise) <= ROUNDING * size:
         return Evidence("none", 0.0 if abs(centre) <= ROUNDING * size else centre)
     freedom = _freedom(parts, variance) if variance else tasks - 1
-    return student("across_runs", centre, math.sqrt(max(variance, noise)), freedom, 1)._replace(
-        effect=None
-    )
+    found = student("across_runs", centre, math.sqrt(max(variance, noise)), freedom, 1)
+    if is_flag and found.low is not None and found.high is not None:
+        least = 0.0 if baseline is None else -1.0
+        found = found._replace(low=max(found.low, least), high=min(found.high, 1.0))
+    return found._replace(effect=None)
 
 
 def _freedom(parts: Sequence[tuple[float, int]], variance: float) -> float:

@@ -116,10 +116,7 @@ class Side:
             means = self.by_run(self.measured(measure))
             if not (means := means[:, ~np.isnan(means).any(axis=0)]).size:
                 return Estimate(None)
-            value, low, high = across_runs(means).estimate
-            if measure.is_flag and low is not None and high is not None:
-                low, high = max(low, 0.0), min(high, 1.0)
-            return Estimate(value, low, high)
+            return across_runs(means, is_flag=measure.is_flag).estimate
         if measure.pass_rate:
             return self.samples.estimate(measure.pass_rate)
         if measure.is_usage:

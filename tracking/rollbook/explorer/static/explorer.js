@@ -110,6 +110,11 @@ document.addEventListener("keydown", (event) => {
   else target.click();
 });
 
+// After Back, a form says what the page shows, and not what was typed to leave it.
+const asked = () => all("form:not(#ticked)");
+for (const form of asked()) form.autocomplete = "off";
+addEventListener("pagehide", () => asked().forEach((form) => form.reset()));
+
 highlight();
 document.querySelector("article mark")?.scrollIntoView({ block: "center" });
 loadParts().finally(keepCurrent);
