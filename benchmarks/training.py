@@ -37,12 +37,14 @@ def timed(owner, name, spent):
 def train(model, steps, is_tracked):
     import rollbook
     from rollbook.training.active import ActiveTraining
+    from rollbook.training.tasks import TrainingTasks
     from rollbook.training.trl import tracker as grpo
     from rollbook.training.trl.job import GrpoJob
 
     options = {"difficulty": "easy", "steps": steps, "learning_rate": 3e-4, "max_tokens": 16}
     settings = TrainSettings(env="collider", model=model, **options)
-    trainer = GrpoJob(settings, Path("out"), Home.locate(), mlflow=True).trainer(model)
+    job = GrpoJob(settings, TrainingTasks.load(settings), Path("out"), Home.locate(), mlflow=True)
+    trainer = job.trainer(model)
     spent = {}
     if is_tracked:
         timed(grpo, "as_episodes", spent)
