@@ -8,11 +8,12 @@ import rollbook
 from rollbook.records.run import TRAINING, Metric, Run
 from rollbook.store import runs
 from rollbook.store.episodes import add_episodes
+from tests.stores import add_run
 from tests.toys import record
 
 
 def add_training(store, rollouts=(), metrics=(), label="grpo", **fields):
-    run = runs.add_run(store, Run(label=label, **{"kind": TRAINING, "status": "finished"} | fields))
+    run = add_run(store, Run(label=label, **{"kind": TRAINING, "status": "finished"} | fields))
     episodes = [(None, rollbook.Episode.model_validate(item)) for item in rollouts]
     add_episodes(store, run.run_id, episodes)
     runs.log_metrics(store, run.run_id, list(metrics))

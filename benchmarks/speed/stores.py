@@ -10,7 +10,8 @@ from rollbook.settings import Home
 from rollbook.store.database import Store
 from rollbook.store.episodes import add_episodes
 from rollbook.store.reader import save_columns
-from rollbook.store.runs import add_run, list_runs, update_run
+from rollbook.store.runs import list_runs, update_run
+from tests.stores import add_run
 
 _EPISODE_TABLES = """
     SELECT t.name, group_concat(c.name) FROM source.sqlite_master t, pragma_table_info(t.name) c

@@ -14,7 +14,8 @@ class Target(NamedTuple):
 
     def ratio(self, ours: float, reference: float) -> str:
         if self.most <= 1 / 2:
-            return f"{reference / ours:.1f} times less"
+            smaller, larger = sorted([ours, reference])
+            return f"{larger / smaller:.1f} times {'less' if ours < reference else 'more'}"
         return f"{ours / reference:.2f} times"
 
     def __str__(self) -> str:

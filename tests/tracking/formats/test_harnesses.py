@@ -126,6 +126,14 @@ def test_harbor_follows_its_jobs_own_rule_for_errors(claimed, errors):
     assert [one.run_id for one in imported("job/result.json")] == [big.run_id, small.run_id]
 
 
+def test_a_killed_harbor_job_has_the_date_of_its_trajectory():
+    harbor_trial("a__1", 1, is_finished=False)
+    first = {"source": "user", "message": "Fix it.", "timestamp": "2026-05-02T09:00:00Z"}
+    save("job/a__1/agent/trajectory.json", trajectory(steps=[first]))
+    [killed] = imported("job")
+    assert killed.run.created_at.isoformat() == "2026-05-02T09:00:00+00:00"
+
+
 @pytest.mark.parametrize(
     "reference", ["../secret.json", "https://example.invalid/a", "link.json", "t.json"]
 )

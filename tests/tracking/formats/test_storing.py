@@ -24,6 +24,7 @@ from rollbook.store import deletion, runs
 from rollbook.store.database import Store
 from rollbook.store.deletion import delete_run
 from rollbook.store.episodes import add_episodes
+from tests.stores import add_run
 from tests.tracking import strategies
 from tests.tracking.formats.common import (
     LOG,
@@ -202,7 +203,7 @@ def test_an_export_comes_back_with_nothing_lost(family, text, packed):
                 params=params,
                 provenance=params,
             )
-            originals.append(runs.add_run(store, run))
+            originals.append(add_run(store, run))
             add_episodes(store, run.run_id, list(enumerate(episodes)))
             runs.log_metrics(store, run.run_id, logged)
     path = "export.jsonl.gz" if packed else "export.jsonl"

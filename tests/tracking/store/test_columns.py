@@ -17,8 +17,8 @@ from rollbook.store.reader import (
     read_training_columns,
     save_columns,
 )
-from rollbook.store.runs import add_run
 from rollbook.store.selection import Selection
+from tests.stores import add_run
 
 
 @pytest.fixture

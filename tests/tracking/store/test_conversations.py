@@ -20,8 +20,8 @@ from rollbook.store.deletion import delete_run
 from rollbook.store.encoding import dump_json, unescape
 from rollbook.store.episodes import add_episodes, load_episodes, supersede_episodes
 from rollbook.store.first_prompts import FirstPrompt, read_first_prompts
-from rollbook.store.runs import add_run
 from rollbook.store.shared_texts import add_texts, remove_unused_texts
+from tests.stores import add_run
 from tests.toys import record
 from tests.tracking import strategies
 

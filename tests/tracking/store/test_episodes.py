@@ -10,8 +10,9 @@ from rollbook.records.run import Metric, Run
 from rollbook.store import tables
 from rollbook.store.episodes import add_episodes, supersede_episodes
 from rollbook.store.reader import read_episodes
-from rollbook.store.runs import add_run, log_metrics
+from rollbook.store.runs import log_metrics
 from rollbook.store.selection import Selection
+from tests.stores import add_run
 from tests.toys import Counter, record
 from tests.tracking import strategies
 

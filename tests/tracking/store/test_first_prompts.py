@@ -11,8 +11,9 @@ from rollbook.store.database import Store
 from rollbook.store.episodes import add_episodes
 from rollbook.store.first_prompts import NO_PROMPT, prompt_hashes
 from rollbook.store.reader import read_columns
-from rollbook.store.runs import add_run, find_run
+from rollbook.store.runs import find_run
 from rollbook.store.selection import Selection
+from tests.stores import add_run
 from tests.toys import record
 from tests.tracking import strategies
 from tests.tracking.store.saved_stores import EPISODES

@@ -11,8 +11,8 @@ from rollbook.records.run import TRAINING, Run
 from rollbook.store import reader
 from rollbook.store.episodes import add_episodes, supersede_episodes
 from rollbook.store.query import run_query
-from rollbook.store.runs import add_run
 from rollbook.store.selection import EpisodeRow, Page, Selection
+from tests.stores import add_run
 
 # Text that means something to SQL, to a driver or to a terminal, and near misses for each.
 NAMES = [

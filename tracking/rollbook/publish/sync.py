@@ -2,7 +2,6 @@
 
 import logging
 import tempfile
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -55,22 +54,22 @@ def sync(
 def sync_all(store: Store, runs: Iterable[Run], publisher: Publisher) -> Iterator[Run]:
     """`sync` of each in turn. While MLflow takes one run, the next one's artifacts are made."""
     _list_once(publisher)
-    sender, sent = ThreadPoolExecutor(1), deque[tuple[Run, Future[str]]]()
+    sender = ThreadPoolExecutor(1)
+    pending: list[tuple[Run, Future[str]]] = []  # at most one
 
-    def oldest() -> Run:
-        run, answer = sent.popleft()
-        return _with_id(store, run, answer.result())
+    def wait() -> Iterator[Run]:
+        while pending:
+            run, answer = pending.pop()
+            yield _with_id(store, run, answer.result())
 
     try:
         for run in runs:
-            if sent and sent[0][0].run_id == run.parent_run_id:
-                yield oldest()
+            if any(sent.run_id == run.parent_run_id for sent, _ in pending):
+                yield from wait()
             send = _begin(store, run, publisher)
-            if sent:
-                yield oldest()
-            sent.append((run, sender.submit(send)))
-        if sent:
-            yield oldest()
+            yield from wait()
+            pending.append((run, sender.submit(send)))
+        yield from wait()
     finally:
         sender.shutdown(wait=False)  # on Ctrl-C, closing the publisher ends the request
 

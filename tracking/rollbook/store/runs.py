@@ -36,12 +36,6 @@ def insert_run(connection: Connection, run: Run) -> Run:
     return run
 
 
-def add_run(store: Store, run: Run) -> Run:
-    """Store a run that is already complete. One that is still to be written needs a `RunWriter`."""
-    with store.writing() as connection:
-        return insert_run(connection, run)
-
-
 def _checkpoint_series(connection: Connection, run: Run) -> str:
     lock_out_others(connection)
     same = (runs.c.kind == CHECKPOINTS, runs.c.label == run.label, runs.c.env == run.env)
