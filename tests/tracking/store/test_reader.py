@@ -196,3 +196,15 @@ def test_a_hundred_thousand_ids_can_be_selected(store, stored):
 def test_a_bad_page_is_refused(options, message):
     with pytest.raises(InputError, match=message):
         Page(**options)
+
+
+def test_ctrl_c_between_a_request_and_its_answer_is_only_an_interrupt(store):
+    def interrupted():
+        with store.reading() as connection:
+            if pgconn := getattr(connection.connection.driver_connection, "pgconn", None):
+                pgconn.send_query(b"SELECT 1")
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    assert reader.count_episodes(store, Selection()) == 0

@@ -81,7 +81,12 @@ class Store:
             self._engine.connect() as connection,
         ):
             connection.execution_options(write=write).begin()
-            yield connection
+            try:
+                yield connection
+            except KeyboardInterrupt:
+                if not self._file:  # a request may be under way, and then a rollback fails
+                    connection.invalidate()
+                raise
             if write:  # anything else is rolled back as the connection closes
                 connection.commit()
 
