@@ -75,7 +75,7 @@ def connect(url: URL, *, write: bool) -> Engine:
 def set_journal(path: Path, *, write_ahead: bool) -> None:
     """Choose the database's journal, making the file if need be. With a write-ahead log readers
     never block a run, but all processes must be on one machine."""
-    with closing(sqlite3.connect(path, _BUSY_TIMEOUT_S)) as connection:
+    with closing(sqlite3.connect(path, timeout=_BUSY_TIMEOUT_S)) as connection:
         connection.execute(f"PRAGMA journal_mode = {'WAL' if write_ahead else 'DELETE'}")
 
 
