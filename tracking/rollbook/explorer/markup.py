@@ -78,10 +78,10 @@ def _render_math(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
     latex = token.content.replace("{aligned}", "{align*}")  # which the converter does know
     try:
         math = convert_to_element(latex, display="block" if token.block else "inline")
+        has_link = any("href" in element.attrib for element in math.iter())
+        return escape(token.markup) if has_link else _mathml(math)
     except Exception:  # the converter has an error class for each mistake in LaTeX
         return escape(token.markup)
-    has_link = any("href" in element.attrib for element in math.iter())
-    return escape(token.markup) if has_link else _mathml(math)
 
 
 def _mathml(element: Element) -> str:

@@ -2,14 +2,14 @@
 
 import io
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from rollbook.analysis.comparison.leaderboard import Cell, rank_column
 from rollbook.analysis.comparison.matching import match_tasks
-from rollbook.analysis.comparison.sides import Side, choose_measures
+from rollbook.analysis.comparison.sides import Side, choose_measures, tell_apart
 from rollbook.errors import InputError
 from rollbook.files.query_output import write_rows
 from rollbook.records.run import Run
@@ -150,7 +150,7 @@ def build_leaderboard(
         cells += rank_column(env, pooled, measure)
         if not across_runs:
             warnings += [only_newest(n, own) for n, own in labelled.items() if len(own) > 1]
-        warnings += [f"{env}: {warning}" for warning in _column_warnings(members)]
+        warnings += [f"{env}: {warning}" for warning in _column_warnings(tell_apart(members))]
     if not cells:
         raise refusals[0]
     return LeaderboardResult(metric, _best_first(cells, measure.lower_is_better), tuple(warnings))
@@ -173,11 +173,6 @@ def _load(store: Store, chosen: dict[str, list[Run]]) -> Iterator[Side]:
 
 
 def _column_warnings(members: Sequence[Side]) -> Iterator[str]:
-    counts = Counter(side.name for side in members)
-    members = [
-        replace(side, name=f"{side.name} ({side.run.run_id})") if counts[side.name] > 1 else side
-        for side in members
-    ]
     for side in members:
         yield from run_warnings(side)
     for check in (task_warnings, scoring_warnings):  # one example of each is enough

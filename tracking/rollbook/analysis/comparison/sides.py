@@ -1,5 +1,6 @@
 """The runs of a comparison, and the metrics that they can be compared on."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -139,11 +140,16 @@ class Side:
 
 
 def name_sides(runs: Sequence[tuple[Run, EpisodeColumns]]) -> list[Side]:
-    def name(run: Run) -> str:
-        is_shared = any(o.name == run.name and o.run_id != run.run_id for o, _ in runs)
-        return f"{run.name} ({run.run_id})" if is_shared else run.name
+    return tell_apart([Side(run, run.name, columns) for run, columns in runs])
 
-    return [Side(run, name(run), columns) for run, columns in runs]
+
+def tell_apart(sides: Sequence[Side]) -> list[Side]:
+    """Add its run's id to each name that different runs share."""
+    counts = Counter(name for name, _ in {(side.name, side.run.run_id) for side in sides})
+    return [
+        replace(side, name=f"{side.name} ({side.run.run_id})") if counts[side.name] > 1 else side
+        for side in sides
+    ]
 
 
 def choose_measures(sides: Sequence[Side], metric: str, lower_is_better: bool) -> list[Measure]:

@@ -69,11 +69,11 @@ def neighbour(visit: Visit) -> Response:
         ids = sorted(read_ids(visit.store, selection))
         current = visit.integer("after") or visit.integer("before")
         place = sum(one < current for one in ids) + (1 if visit.get("after") else -1)
-    if left := visit.integer("leaving"):
-        # Marking can take an episode off the list, and then the next one has its place.
-        there = read_page(visit.store, selection, page_at(visit, 1, place))
-        place += bool(there) and there[0].episode_id == left
-    if place < 0 or not (rows := read_page(visit.store, selection, page_at(visit, 1, place))):
+    rows = read_page(visit.store, selection, page_at(visit, 2, place)) if place >= 0 else []
+    # Marking can take an episode off the list, and then the next one has its place already.
+    if rows and rows[0].episode_id == visit.integer("leaving"):
+        place, rows = place + 1, rows[1:]
+    if not rows:
         return Response(status_code=204)  # there is none, and the browser stays where it is
     moved = {"at": place, "after": None, "before": None, "leaving": None, "turn": None}
     return RedirectResponse(visit.link(f"/episodes/{rows[0].episode_id}", **moved))
