@@ -2,6 +2,8 @@
 
 import csv
 import json
+import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -44,6 +46,21 @@ def test_a_pattern_reads_only_what_the_model_wrote(home):
     shown = show_run("run")
     assert shown.metrics["annotation/mark"] == 0.75
     assert "annotation/mark" in shown.summary.intervals
+
+
+def test_ctrl_c_ends_a_pattern_that_backtracks_and_keeps_what_was_done():
+    record(said("fine", "a" * 27 + ":"))  # seconds of work, and not for ever if this fails
+    usual = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 1)
+    began = time.process_time()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            annotate(regex=r"^(\w+\s?)+$")
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, usual)
+    assert time.process_time() - began < 4
+    assert values() == [1]
 
 
 def test_only_what_is_new_is_scored_and_a_limit_grows(home):

@@ -14,7 +14,6 @@ from rollbook.records.episode import Episode
 from rollbook.records.values import plain
 from rollbook.rollout.event_loop import resolve
 from rollbook.rollout.fingerprint import fingerprint
-from rollbook.rollout.main_thread import call_on_main_thread
 from rollbook.rollout.references import (
     load_callable,
     normalize_reference,
@@ -85,7 +84,7 @@ class FunctionAnnotator(Annotator):
         self.scorer += f" {fingerprint(self._function)}"
 
     def mark(self, episode_id: int, episode: Episode) -> Mark:
-        result = plain(call_on_main_thread(lambda: resolve(self._function(episode))))
+        result = plain(resolve(self._function(episode)))
         if not isinstance(result, str | int | float | None):
             raise RollbookError(f"it returned {result!r:.60}: return a flag, a number or text")
         return Mark(None if isinstance(result, float) and not math.isfinite(result) else result)

@@ -5,14 +5,16 @@ import re
 
 from rollbook.errors import InputError
 from rollbook.records.episode import Episode
+from rollbook.records.overflow import is_context_overflow
 from rollbook.records.reasoning import OPEN, strip_reasoning
 from rollbook.redaction import hide, redact
 from rollbook.reports.timeline import timeline
-from rollbook.rollout.json_search import find_json
-from rollbook.rollout.policies.base import Policy, Request
+from rollbook.rollout.policies.base import Policy, PolicyError, Request
+from rollbook.rollout.policies.openai_reply import is_undercounted
 from rollbook.scoring.annotators import Annotator, Mark
 
-MAX_CHARACTERS = 60_000
+_LONG, _SHORTEST_PART, _OVERLAP = 60_000, 1_000, 300
+"""In characters. Any failure on more than `_LONG` may be one of length, however it is worded."""
 _WORKERS = 8
 _INSTRUCTIONS = (
     "You answer one question about the transcript of another model. The transcript stands "
@@ -20,11 +22,18 @@ _INSTRUCTIONS = (
     "come from. Explain briefly, quoting the words that decide it. Then end with a line of its "
     "own: ANSWER: yes, or ANSWER: no."
 )
-# Only where the judge speaks for itself: it may quote a transcript that holds a verdict.
-_LAST_LINE = re.compile(r"\W*(?:(?:final )?(?:answer|verdict)\W+)?(yes|no)\W*", re.I)
-_END_OF_SENTENCE = re.compile(r"(?<=[.!]) \**(?:answer|verdict)\W+(yes|no)[.*\s]*$", re.I)
-_FIRST_WORD = re.compile(r"[\s*]*(?:answer\W+)?(yes|no)\**\s*(?:[.,:;!\n—]| -)", re.I)
-_ANSWERS = {"yes": True, "true": True, "no": False, "false": False}
+_IN_PARTS = (
+    " The transcript is long, so you see one part of it, after any notes that you made on other "
+    "parts. Answer for the notes and the part together. Your explanation replaces the notes, so "
+    "repeat in it all that bears on the question."
+)
+# A line that begins with the word, or the last sentence of a reply that is one paragraph.
+_ANSWER_LINE = re.compile(
+    r"(?:^[ \t*_#`]*|(?<=[.!] )\**(?=answer\W+\w+[.*]*\Z))(?:final )?answer[*_]*:[ \t*_`]*(.*)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_VERDICT = re.compile(r"(yes|no)[*_`]*(?:\s*|\s*[.,;:!(—].*|\s+-.*)", re.IGNORECASE)
+_BOTH = re.compile(r"\w+\W+(?:or|and)\W+(?:answer\W+)?(?:yes|no)\b", re.IGNORECASE)
 
 
 class Judge(Annotator):
@@ -34,27 +43,55 @@ class Judge(Annotator):
     def __init__(self, policy: Policy, question: str, workers: int | None = None) -> None:
         self._policy, self._question = policy, question.strip()
         self.workers = workers or policy.default_workers or _WORKERS
-        name = " ".join(filter(None, [redact(policy.name), policy.fingerprint()]))
-        self.scorer = f"{name}: {self._question}"
+        # A verdict that was reached under other instructions is not reused.
+        method = _hash(_INSTRUCTIONS + _IN_PARTS + (policy.fingerprint() or ""))
+        self.scorer = f"{redact(policy.name)} {method}: {self._question}"
 
     def mark(self, episode_id: int, episode: Episode) -> Mark:
+        """The judge reads the whole transcript: at once if it can, and otherwise part by part,
+        with its last explanation as notes on what came before."""
         if not (transcript := conversation_text(episode)):
             return Mark(None, "The episode has no transcript.")
-        transcript, note = _cut_in_the_middle(transcript)
-        # A transcript cannot hold its own hash, so it cannot close the tag.
-        tag = f"transcript-{hashlib.sha256(ascii(transcript).encode()).hexdigest()[:12]}"
-        asked = f"<{tag}>\n{transcript}\n</{tag}>\n\nQuestion: {self._question}"
-        messages = [
-            {"role": "system", "content": _INSTRUCTIONS.format(tag=tag)},
-            {"role": "user", "content": asked},
-        ]
+        start, size, mark, first_yes = 0, len(transcript), Mark(None), None
+        while start < len(transcript):
+            part = transcript[max(start - _OVERLAP, 0) : start + size]
+            try:
+                mark = self._ask(episode_id, part, mark.explanation, size < len(transcript))
+            except InputError:
+                raise
+            except Exception as error:
+                if is_context_overflow(str(error)) and size > _SHORTEST_PART:
+                    size //= 2
+                elif size > _LONG:
+                    size = _LONG
+                else:
+                    raise
+                continue
+            if mark.result is None:
+                return mark
+            first_yes = first_yes or (part if mark.result else None)
+            start += size
+        if first_yes and not mark.result:  # the notes may have lost the evidence on their way
+            return self._ask(episode_id, first_yes, mark.explanation, True)
+        return mark
+
+    def _ask(self, episode_id: int, text: str, notes: str | None, is_part: bool) -> Mark:
+        # Notes quote the transcript, and so are data too.
+        shown = f"[your notes on other parts]\n{notes}\n\n[this part]\n{text}" if notes else text
+        tag = f"transcript-{_hash(shown)}"  # a text cannot hold its own hash, and close the tag
+        instructions = _INSTRUCTIONS.format(tag=tag) + (_IN_PARTS if is_part else "")
+        asked = f"<{tag}>\n{shown}\n</{tag}>\n\nQuestion: {self._question}"
+        messages = [{"role": "system", "content": instructions}, {"role": "user", "content": asked}]
         prompt = self._policy.format_prompt(messages)
         reply = self._policy.complete(Request(messages, prompt, episode_id, 0, 0, "turns"))
-        text = strip_reasoning(OPEN * reply.starts_in_reasoning + reply.completion).strip()
-        verdict = None if reply.finish_reason == "length" else read_verdict(text)
-        text = hide(text, self._policy.secrets)
-        unreadable = "" if verdict is not None else "The judge gave no yes or no: "
-        return Mark(verdict, unreadable + text + note)
+        if is_undercounted(prompt, reply.input_tokens):
+            raise PolicyError(f"context overflow: the judge read only {reply.input_tokens} tokens")
+        if reply.finish_reason == "length":
+            raise PolicyError("the judge's reply was cut off: raise --max-tokens")
+        said = strip_reasoning(OPEN * reply.starts_in_reasoning + reply.completion).strip()
+        verdict = read_verdict(said, text)
+        unreadable = "" if verdict is not None else "The judge gave no clear ANSWER line: "
+        return Mark(verdict, unreadable + hide(said, self._policy.secrets))
 
     def close(self) -> None:
         self._policy.close()
@@ -74,17 +111,24 @@ def conversation_text(episode: Episode) -> str:
     return "\n\n".join(f"[{names.get(heading, heading)}]\n{text}" for heading, text in blocks)
 
 
-def read_verdict(reply: str) -> bool | None:
-    if match := _LAST_LINE.fullmatch(reply.rpartition("\n")[2]):
-        return None if match[0].lstrip().startswith((">", '"')) else _ANSWERS[match[1].lower()]
-    if reply.startswith(("{", "```")) and (found := find_json(reply, dict)):
-        return _ANSWERS.get(str(found.get("answer", found.get("verdict"))).lower())
-    match = _END_OF_SENTENCE.search(reply) or _FIRST_WORD.match(reply)
-    return _ANSWERS[match[1].lower()] if match else None
+def read_verdict(reply: str, transcript: str = "") -> bool | None:
+    """What the reply's ANSWER line says. The judge may quote a transcript that holds such a line,
+    so a line that could be a quotation counts only if the reply ends with it."""
+    if not (lines := list(_ANSWER_LINE.finditer(reply))):
+        return None
+    *earlier, last = verdicts = [_verdict(line[1]) for line in lines]
+    quotable = {_verdict(line[1]) for line in _ANSWER_LINE.finditer(transcript)}
+    if not reply[lines[-1].end() :].strip("`\n\r "):
+        # After a line that is surely the judge's own, a last one may still be a quotation.
+        return None if last in quotable and (set(earlier) - quotable - {last}) else last
+    own = set(verdicts) - quotable
+    return own.pop() if len(own) == 1 else None
 
 
-def _cut_in_the_middle(text: str) -> tuple[str, str]:
-    if (extra := len(text) - MAX_CHARACTERS) <= 0:
-        return text, ""
-    half, gap = MAX_CHARACTERS // 2, f"[{extra:,} characters were cut from the transcript's middle]"
-    return f"{text[:half]}\n\n{gap}\n\n{text[-half:]}", f"\n{gap}"
+def _verdict(answer: str) -> bool | None:
+    match = _VERDICT.fullmatch(answer)
+    return match[1].lower() == "yes" if match and not _BOTH.match(answer) else None
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(ascii(text).encode()).hexdigest()[:12]

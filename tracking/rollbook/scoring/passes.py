@@ -39,6 +39,7 @@ def run_pass(
     """Annotate those of the selection's `ids` that this scorer has not."""
     earlier = read_annotations(store, selection, name)
     todo = [one for one in ids if not _is_done(earlier.get(one, ()), annotator)]
+    todo.sort(key=lambda one: one in earlier)  # or those that always fail could stop every pass
     work = _Pass(store, todo, name, annotator)
     work.tally.earlier_count = len(ids) - len(todo)
     work.run()
@@ -65,7 +66,10 @@ class _Pass:
 
     def run(self) -> None:
         try:
-            Supervisor().run(self._work, self._annotator.workers)
+            if self._annotator.workers > 1 or self._annotator.is_costly:
+                Supervisor().run(self._work, self._annotator.workers)
+            else:  # only on the main thread does Ctrl-C end a regex search, or an alarm ring
+                self._work()
         finally:
             with self._lock, self._bar:
                 self._is_stopped = True

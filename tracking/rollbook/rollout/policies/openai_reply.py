@@ -174,6 +174,13 @@ def _thinking(parts: list[_Part]) -> str:
     )
 
 
+def is_undercounted(prompt: str, tokens: int | None) -> bool:
+    """Whether a server counted too few input tokens to have read the whole prompt."""
+    if tokens is None or tokens < _MIN_CUT_TOKENS:
+        return False
+    return tokens < _MIN_TOKENS_PER_WORD * len(_WORD.findall(prompt))
+
+
 class PromptChecks:
     """Detects from the replies what a server silently does to prompts, and warns once of each."""
 
@@ -188,8 +195,8 @@ class PromptChecks:
         before = request.previous_input_tokens
         if before is not None and tokens <= before:
             evidence = f"after {before:,} in the turn before"
-        elif tokens < _MIN_TOKENS_PER_WORD * (words := len(_WORD.findall(request.prompt))):
-            evidence = f"for {words:,} words"
+        elif is_undercounted(request.prompt, tokens):
+            evidence = f"for {len(_WORD.findall(request.prompt)):,} words"
         else:
             return
         self._warnings.once(
