@@ -52,7 +52,7 @@ class Home:
 
     def create(self) -> None:
         with writing_to(self.path, "--home"):
-            self.path.mkdir(parents=True, exist_ok=True)
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             # A folder that already holds files may be the user's own, and must stay in git.
             if not any(self.path.iterdir()):
                 (self.path / ".gitignore").write_text("*\n")

@@ -10,7 +10,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from sqlalchemy import select
 
-from rollbook import Episode, evaluate, query, start_run
+from rollbook import Episode, evaluate, query, rename, start_run, tag
 from rollbook.api.copy import copy_home
 from rollbook.errors import InputError, RollbookError
 from rollbook.records.run import now
@@ -177,6 +177,37 @@ def test_a_run_that_went_on_in_one_place_or_in_both(team, cli):
     assert "changed in both places" in done.stderr
     assert contents(team, "a") == contents(here, "a")
     assert [contents(team, label) for label in "bc"] == before
+
+
+@pytest.mark.parametrize("has_grown", [False, True])
+def test_no_tag_or_label_that_the_team_changed_is_undone(team, has_grown, caplog):
+    keys = ["ours", "theirs", "both", "we_remove", "they_remove", "they_go_back"]
+    run_id = evaluate(Counter, add_one, tags=dict.fromkeys(keys, 0), mlflow=False).run_id
+    copy(team)
+    tag(run_id, {"ours": 1, "both": 1, "new": 1, "they_go_back": 1}, remove="we_remove")
+    tag(run_id, {"both": 3})
+    with joined(team):
+        tag(run_id, {"theirs": 2, "both": 2, "they_go_back": 1}, remove="they_remove")
+        tag(run_id, {"they_go_back": 0})
+        rename(run_id, "the team's")
+    if has_grown:
+        with Store(Home.locate()) as store:
+            go_on(store.home, runs.find_run(store, run_id), 0, 1.0)
+    assert (len(copy(team).copied), len(copy(team).unchanged)) == (1, 1)
+    with Store(team) as store:
+        run = runs.find_run(store, run_id)
+    assert run.label == "the team's"
+    assert run.tags == {"ours": "1", "theirs": "2", "both": "2", "new": "1", "they_go_back": "0"}
+    assert {line.split("own ")[1][:10] for line in caplog.messages} == {"tag 'both'"}
+
+
+def test_a_tag_removed_while_the_run_was_resumed_stays_removed(team):
+    run = evaluate(Counter, add_one, tags={"cite": "yes"}, mlflow=False).run
+    copy(team)
+    with joined(team), RunWriter(run, team, None, reopen=True):
+        tag(run.run_id, remove="cite")
+    copy(team)
+    assert contents(team)["rb_run_tags"] == []
 
 
 def test_a_run_that_is_alive_waits_and_mlflow_ids_stay_behind(team):

@@ -1,6 +1,7 @@
 """Tags, notes, renaming, and getting results into a notebook."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from mlflow import MlflowClient
@@ -9,6 +10,7 @@ import rollbook
 from rollbook.api.copy import copy_home
 from rollbook.publish.local import database_uri
 from rollbook.settings import Home
+from rollbook.store.tags import tag_runs
 from tests.toys import Counter, add_one, record
 
 ODD = """it's <b>"odd"</b>"""
@@ -59,6 +61,13 @@ def test_tags_and_a_new_label_survive_export_and_import(call, home, monkeypatch)
 def test_bad_input_is_named(call, words, message):
     record(ONE, "a", checkpoint_step=1)
     assert message in call(*words, code=2).stderr
+
+
+def test_many_can_set_one_tag_at_once(store):
+    run = record(ONE).run
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda n: tag_runs(store, [run], {"k": str(n), f"k{n}": ""}), range(40)))
+    assert len(tags()) == 41
 
 
 def test_a_secret_in_a_tag_is_masked():

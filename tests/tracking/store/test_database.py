@@ -10,13 +10,13 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import text
 
-from rollbook import InputError, RollbookError, query
+from rollbook import InputError, RollbookError, evaluate, query
 from rollbook.settings import Home
 from rollbook.store import schema, tables
 from rollbook.store.database import NoStoreError, Store
 from rollbook.store.runs import find_run, list_checkpoints
 from tests.postgres import free_port
-from tests.toys import record
+from tests.toys import Counter, add_one, record
 
 ONE = [{"task": "a", "total_reward": 1}]
 
@@ -70,6 +70,16 @@ def test_the_home_hides_from_git_unless_it_holds_the_users_files(tmp_path):
     assert Path(".rollbook/.gitignore").read_text() == "*\n"
     record(ONE, home=tmp_path)
     assert not Path(".gitignore").exists()
+
+
+def test_a_new_home_is_its_owners_alone_and_a_folder_that_exists_keeps_its_mode():
+    Path("shared").mkdir()
+    Path("shared").chmod(0o770)
+    for home in ("new/home", "shared"):
+        record(ONE, home=home)
+    evaluate(Counter, add_one, home="other", output_dir="other/files", mlflow=False)
+    modes = [Path(home).stat().st_mode & 0o777 for home in ("new/home", "other", "shared")]
+    assert modes == [0o700, 0o700, 0o770]
 
 
 def test_a_home_may_have_any_name():

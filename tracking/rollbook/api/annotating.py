@@ -77,7 +77,9 @@ def annotating(
     for warning in warnings:
         log.warning("%s", warning)
     with Store(place, write=True) as store:
+        store.used_run_ids.update(members)
         yield Target(store, list(members.values()))
+        store.check_runs()
         published = [r for r in members.values() if r.mlflow_run_id and r.status != "running"]
         if mlflow and published:
             from rollbook.publish.sync import sync_or_warn  # slow to load

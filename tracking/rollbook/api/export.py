@@ -48,4 +48,5 @@ def export_run(
         export = Export(store, runs[:1] if is_rollouts else runs, wanted)
         with open_output(target) as file:
             form.load(form.write)(export, file)
+            store.check_runs()  # before the file appears
     return Exported(export.runs, export.episode_count, format)

@@ -4,7 +4,7 @@ import logging
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -15,8 +15,8 @@ from rollbook.publish.publisher import Publisher, PublishError
 from rollbook.publish.runs import build_publication, revision
 from rollbook.records.run import Run
 from rollbook.reports.evidence.folder import Written
-from rollbook.store.database import Store
-from rollbook.store.runs import find_run, update_run
+from rollbook.store.database import RunDeletedError, Store
+from rollbook.store.runs import find_run, reload_run, update_run
 
 log = logging.getLogger("rollbook")
 
@@ -48,11 +48,16 @@ def sync(
     """
     if run.mlflow_run_id and not evidence:  # a new run does not wait for a listing
         _list_once(publisher)
-    return _with_id(store, run, _begin(store, run, publisher, summary, evidence, is_live)())
+    while True:
+        run = reload_run(store, run)
+        run = _with_id(store, run, _begin(store, run, publisher, summary, evidence, is_live)())
+        if not _is_reorganized(store, run):
+            return run
 
 
 def sync_all(store: Store, runs: Iterable[Run], publisher: Publisher) -> Iterator[Run]:
-    """`sync` of each in turn. While MLflow takes one run, the next one's artifacts are made."""
+    """`sync` of each in turn, leaving out any that is deleted meanwhile. While MLflow takes one
+    run, the next one's artifacts are made."""
     _list_once(publisher)
     sender = ThreadPoolExecutor(1)
     pending: list[tuple[Run, Future[str]]] = []  # at most one
@@ -60,15 +65,19 @@ def sync_all(store: Store, runs: Iterable[Run], publisher: Publisher) -> Iterato
     def wait() -> Iterator[Run]:
         while pending:
             run, answer = pending.pop()
-            yield _with_id(store, run, answer.result())
+            with _unless_deleted(store, run):
+                run = _with_id(store, run, answer.result())
+                yield sync(store, run, publisher) if _is_reorganized(store, run) else run
 
     try:
-        for run in runs:
-            if any(sent.run_id == run.parent_run_id for sent, _ in pending):
+        for listed in runs:
+            if any(sent.run_id == listed.parent_run_id for sent, _ in pending):
                 yield from wait()
-            send = _begin(store, run, publisher)
-            yield from wait()
-            pending.append((run, sender.submit(send)))
+            with _unless_deleted(store, listed):
+                run = reload_run(store, listed)
+                send = _begin(store, run, publisher)
+                yield from wait()
+                pending.append((run, sender.submit(send)))
         yield from wait()
     finally:
         sender.shutdown(wait=False)  # on Ctrl-C, closing the publisher ends the request
@@ -77,6 +86,9 @@ def sync_all(store: Store, runs: Iterable[Run], publisher: Publisher) -> Iterato
 def sync_or_warn(store: Store, run: Run, summary: Summary | None, publisher: Publisher) -> Run:
     try:
         return sync(store, run, publisher, summary)
+    except RunDeletedError as error:
+        log.warning("%s", error)
+        return run
     except Exception as error:  # whatever went wrong, the caller must still get the run
         reason = error if isinstance(error, PublishError) else f"publishing failed ({error!r})"
         log.warning("%s. The run is stored: 'rollbook sync' publishes it later", reason)
@@ -105,6 +117,7 @@ def _begin(
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollbook-")))
         publication = build_publication(store, run, folder, summary, evidence, is_live)
+        reload_run(store, run)  # one that was deleted meanwhile must not be published as empty
         artifacts = stack.pop_all()
     if parent:
         publication["tags"]["mlflow.parentRunId"] = str(parent.mlflow_run_id)
@@ -118,6 +131,25 @@ def _begin(
         return mlflow_run_id
 
     return send
+
+
+def _is_reorganized(store: Store, published: Run) -> bool:
+    """Whether it was renamed or tagged while we published it, so that we may have undone that."""
+    now = reload_run(store, published)
+    return (now.label, now.tags) != (published.label, published.tags)
+
+
+@contextmanager
+def _unless_deleted(store: Store, run: Run) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        try:
+            reload_run(store, run)
+        except RunDeletedError:
+            store.used_run_ids.discard(run.run_id)
+            return
+        raise
 
 
 def _with_id(store: Store, run: Run, mlflow_run_id: str) -> Run:

@@ -22,7 +22,7 @@ ROLLOUT_KINDS = ("evaluate", "replay", "monitor")
 """The kinds of run that roll out a list of seeds, and so can be resumed."""
 TRAIN_SPLIT, EVAL_SPLIT = "train", "eval"
 """A training's rollouts: those that it learnt from, and those of the trainer's own evaluation."""
-STOPPED_EARLY, FORMER_LABELS = "stopped_early", "former_labels"
+STOPPED_EARLY, FORMER_LABELS, FORMER_TAGS = "stopped_early", "former_labels", "former_tags"
 """Keys of a run's provenance."""
 
 

@@ -70,6 +70,8 @@ class RunConfig:
             return cls(home, mlflow)
         folder = Path(output_dir)
         with writing_to(folder, "--output-dir"):
+            if folder.resolve().is_relative_to(home.path):
+                home.create()  # or it would be made below, readable by all
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
         return cls(home, mlflow, folder)

@@ -40,6 +40,7 @@ class Reportable(ABC):
         """Write the report: one HTML file that works offline."""
         with Store(self.home) as store, replacing(Path(path), "--output") as file:
             file.write(self._report(store).html.encode())
+            store.check_runs()  # before the file appears
 
     def publish_report(self) -> str | None:
         """Add the report to the MLflow artifacts of its runs, and return its path among them.

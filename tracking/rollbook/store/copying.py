@@ -2,10 +2,11 @@
 
 A run is copied in one transaction. Its episodes and metrics are only ever added to, and keep their
 order, so a copy that the source has since outgrown is recognised, and gets the rest.
-Annotations and tags can come later on either side, so the target gains those that it lacks, and
-the source's value of a tag that both have. Of two labels, the one with more renamings holds.
+Annotations can come later on either side, so the target gains those that it lacks. A label or a
+tag is copied only if the target has not changed it since the two were the same.
 """
 
+import logging
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,14 +18,14 @@ from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.exc import DBAPIError
 
 from rollbook.errors import RollbookError, writing_to
-from rollbook.records.run import FORMER_LABELS
+from rollbook.records.run import FORMER_LABELS, FORMER_TAGS
 from rollbook.settings import Home
 from rollbook.store import engines, leases, schema, tables
 from rollbook.store.database import Store
 from rollbook.store.encoding import AnyText, JsonText
 from rollbook.store.shared_texts import TEXT_COLUMNS, add_texts, read_texts
 from rollbook.store.tables import annotations, details, episodes, metrics, run_tags, runs
-from rollbook.store.tags import read_tags, write_tags
+from rollbook.store.tags import read_tags, tag_history, write_tags
 
 Outcome = Literal["copied", "unchanged", "diverged"]
 
@@ -35,6 +36,8 @@ _APART = (runs, tables.leases, tables.texts, annotations, run_tags, *_GROWING)
 _OTHERS = [table for table in tables.metadata.sorted_tables if table not in _APART]
 _OF_EPISODES = [table for table in _OTHERS if "episode_id" in table.c]
 _OF_RUNS = [table for table in _OTHERS if table not in _OF_EPISODES]
+
+log = logging.getLogger("rollbook")
 
 
 @contextmanager
@@ -76,12 +79,15 @@ def copy_run(
         held = {table: _count(there, table, run_id) for table in _GROWING}
         lacking = [_count(here, table, run_id) - held[table] for table in _GROWING]
         if not is_new and max(lacking) <= 0:
-            changes = _rename(there, row), _add_later_facts(here, there, run_id)
+            changes = _reorganize(here, there, row), _add_annotations(here, there, run_id)
             return "copied" if any(changes) else "unchanged"
         writers = leases.read_leases(there, tables.leases.c.run_id == run_id)
         if min(lacking) < 0 or any(lease.is_alive() for lease in writers):
             return "diverged"
-        there.execute(update(runs).where(is_it).values(row))
+        if is_new:
+            write_tags(there, run_id, read_tags(here, [run_id])[run_id])
+        else:
+            _reorganize(here, there, row, has_grown=True)
         for table in _GROWING:
             _supersede_alike(here, there, table, run_id)
         _add_episodes(here, there, run_id, held[episodes], advance)
@@ -91,7 +97,7 @@ def copy_run(
         for table in _OF_RUNS:
             there.execute(table.delete().where(table.c.run_id == run_id))
             _write(there, table, table.c, here.execute(_in_order(table, run_id, table.c)))
-        _add_later_facts(here, there, run_id)
+        _add_annotations(here, there, run_id)
         _verify(here, there, run_id)
         return "copied"
 
@@ -117,19 +123,46 @@ def _add_episodes(
         advance(len(ids))
 
 
-def _rename(there: Connection, row: dict[str, Any]) -> bool:
-    is_it = runs.c.run_id == row["run_id"]
-    ours, theirs = row["provenance"], there.scalar(select(runs.c.provenance).where(is_it))
-    if is_newer := len(ours.get(FORMER_LABELS, ())) > len(theirs.get(FORMER_LABELS, ())):
-        there.execute(update(runs).where(is_it).values(label=row["label"], provenance=ours))
-    return is_newer
+def _reorganize(
+    here: Connection, there: Connection, row: dict[str, Any], has_grown: bool = False
+) -> bool:
+    """Give the target our later label and tags, and say whether there were any. If the run
+    `has_grown`, it gets the rest of the row too."""
+    run_id, ours = row["run_id"], row["provenance"]
+    is_it = runs.c.run_id == run_id
+    label, theirs = there.execute(select(runs.c.label, runs.c.provenance).where(is_it)).one()
+    our_tags, their_tags = (read_tags(side, [run_id])[run_id] for side in (here, there))
+
+    def is_later(what: str, our_history: list[Any], their_history: list[Any]) -> bool:
+        is_alike = all(a == b for a, b in zip(our_history, their_history, strict=False))
+        if not is_alike and our_history[-1] != their_history[-1]:
+            log.warning("the database keeps its own %s of run %s, which differs", what, run_id)
+        return is_alike and len(our_history) > len(their_history)
+
+    labels, tags = theirs.get(FORMER_LABELS, []), dict(theirs.get(FORMER_TAGS, {}))
+    our_labels = ours.get(FORMER_LABELS, [])
+    if is_renamed := is_later("label", [*our_labels, row["label"]], [*labels, label]):
+        label, labels = row["label"], our_labels
+    keys = [
+        key
+        for key in sorted({*our_tags, *ours.get(FORMER_TAGS, ())})
+        if is_later(
+            f"tag {key!r}", tag_history(ours, our_tags, key), tag_history(theirs, their_tags, key)
+        )
+    ]
+    write_tags(there, run_id, {key: our_tags[key] for key in keys if key in our_tags}, keys)
+    tags |= {key: former for key, former in ours.get(FORMER_TAGS, {}).items() if key in keys}
+    histories = {FORMER_LABELS: labels, FORMER_TAGS: tags}
+    provenance = (ours if has_grown else theirs) | histories
+    provenance = {key: value for key, value in provenance.items() if value or key not in histories}
+    changes = (row if has_grown else {}) | {"label": label, "provenance": provenance}
+    there.execute(update(runs).where(is_it).values(changes))
+    return is_renamed or bool(keys)
 
 
-def _add_later_facts(here: Connection, there: Connection, run_id: str) -> bool:
-    """Add the annotations and tags that the target lacks, and say whether there were any."""
-    ours, theirs = (read_tags(side, [run_id])[run_id] for side in (here, there))
-    write_tags(there, run_id, changed := dict(ours.items() - theirs.items()))
-    added = len(changed)
+def _add_annotations(here: Connection, there: Connection, run_id: str) -> bool:
+    """Add those that the target lacks, and say whether there were any."""
+    added = 0
     of_run = select(annotations).join(episodes).where(episodes.c.run_id == run_id)
     if here.scalar(select(of_run.exists())):
         ids = (

@@ -3,19 +3,20 @@
 import logging
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select
 from sqlalchemy.exc import DBAPIError
 
 from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.redaction import redact
 from rollbook.settings import Home
-from rollbook.store import engines, forks, leases, schema
+from rollbook.store import engines, forks, leases, schema, tables
 
 T = TypeVar("T")
+_IDS_AT_ONCE = 500
 
 log = logging.getLogger("rollbook")
 
@@ -32,6 +33,10 @@ class StoreUnavailableError(StoreError):
     """The database failed in a way that may pass, such as a restart or a full disk."""
 
 
+class RunDeletedError(RollbookError):
+    """Another process deleted a run that this one was using."""
+
+
 class Store:
     """An open episode store. Opening to read creates and changes nothing."""
 
@@ -39,7 +44,9 @@ class Store:
     """False in an old database that is open for reading, and so stays as it is."""
 
     def __init__(self, home: Home, *, write: bool = False) -> None:
-        self.home = home
+        self.home, self._is_reader = home, not write
+        self.used_run_ids: set[str] = set()
+        """A deleted run reads as an empty one, so these are checked when the `with` block ends."""
         url = engines.store_url(home)
         self._file = engines.sqlite_file(url)
         self.location = str(self._file or redact(url.render_as_string()))
@@ -70,8 +77,21 @@ class Store:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
+        with closing(self), suppress(StoreError):
+            if isinstance(error, Exception) or (error is None and self._is_reader):
+                self.check_runs()
+
+    def check_runs(self) -> None:
+        """Refuse to go on if a run that was read has been deleted since."""
+        if self.used_run_ids:
+            ids = tables.runs.c.run_id
+            is_few = len(self.used_run_ids) <= _IDS_AT_ONCE
+            query = select(ids).where(ids.in_(self.used_run_ids)) if is_few else select(ids)
+            with self.reading() as connection:
+                gone = self.used_run_ids - set(connection.scalars(query))
+            if gone:
+                raise RunDeletedError(f"run {min(gone)} was deleted while it was being read")
 
     @contextmanager
     def _transaction(self, *, write: bool) -> Iterator[Connection]:

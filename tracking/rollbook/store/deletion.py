@@ -23,6 +23,7 @@ _PAUSE_S = 0.11
 def delete_run(store: Store, run_id: str) -> None:
     """Remove a run with its checkpoints, all their episodes and metrics, and what its parent has
     from it. A checkpoint series goes with its last checkpoint."""
+    store.used_run_ids.clear()
     with store.writing() as connection:
         _remove(connection, _lock_with_checkpoints(connection, run_id))
 

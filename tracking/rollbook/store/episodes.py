@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, and_, update
 
 from rollbook.records.episode import Episode
 from rollbook.store import bulk, schema, tables
-from rollbook.store.database import Store
+from rollbook.store.database import RunDeletedError, Store
 from rollbook.store.derived import TOOL_CALL_COLUMNS, Derived, Totals
 from rollbook.store.first_prompts import HASH_COLUMNS, prompt_hashes
 from rollbook.store.rows import COLUMNS, Rows, from_rows, read_rows, shared_texts_of, to_rows
@@ -94,4 +94,6 @@ def load_episodes(store: Store, ids: Sequence[int]) -> Iterator[tuple[int, Episo
             found = {table: read_rows(connection, table, chunk, is_old) for table in COLUMNS}
             shared_texts = shared_texts_of(connection, found[tables.details])
         for episode_id in chunk:
+            if not found[tables.episodes].get(episode_id):
+                raise RunDeletedError(f"the run of episode {episode_id} was deleted")
             yield episode_id, from_rows([rows[episode_id] for rows in found.values()], shared_texts)

@@ -30,6 +30,7 @@ def count_episodes(store: Store, selection: Selection) -> int:
 def read_ids(store: Store, selection: Selection) -> Sequence[int]:
     """Run by run, in the order of each run's plan."""
     query = _select(selection, episodes.c.episode_id).order_by(*ORDER)
+    store.used_run_ids.update(selection.run_ids or ())
     with store.reading() as connection:
         return array("q", connection.scalars(query))  # 8 bytes an episode
 
@@ -67,6 +68,7 @@ def find_episode(store: Store, run_id: str, episode_id: int) -> Episode:
 
 def read_columns(store: Store, selection: Selection, *, with_terms: bool = True) -> EpisodeColumns:
     """In the order of `read_ids`. Terms are most of a run's rows, so they can be left out."""
+    store.used_run_ids.update(selection.run_ids or ())
     saved, chosen = saved_columns.load(store, selection, "episodes"), selection.condition()
     with store.reading() as connection:
         if saved is None:

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, select, update
 
 from rollbook.errors import InputError, RollbookError
 from rollbook.records.episode import Episode
-from rollbook.records.run import Run, now
+from rollbook.records.run import FORMER_TAGS, Run, now
 from rollbook.settings import Home
 from rollbook.store import leases, tables
 from rollbook.store.database import Store, StoreError, StoreUnavailableError
@@ -89,10 +89,15 @@ class RunStore(Store):
 
     def end(self, changes: dict[str, Any]) -> None:
         """Set the run's final status and release its lease, with no renewal in between."""
-        ending = update(tables.runs).where(tables.runs.c.run_id == self._run_id).values(changes)
+        runs, is_it = tables.runs, tables.runs.c.run_id == self._run_id
         with self._turn:
             with self.writing() as connection:
-                connection.execute(ending)
+                locking = select(runs.c.provenance).where(is_it).with_for_update(key_share=True)
+                stored = connection.scalar(locking) or {}
+                if FORMER_TAGS in stored:  # it may have been tagged while it ran
+                    kept = {FORMER_TAGS: stored[FORMER_TAGS]}
+                    changes = changes | {"provenance": changes.get("provenance", stored) | kept}
+                connection.execute(update(runs).where(is_it).values(changes))
             self.release()
 
     def release(self) -> None:

@@ -11,7 +11,7 @@ from rollbook.errors import InputError
 from rollbook.records.run import CHECKPOINTS, LATEST, Metric, Run, now
 from rollbook.records.tags import NOTE
 from rollbook.store import leases, schema
-from rollbook.store.database import Store
+from rollbook.store.database import RunDeletedError, Store
 from rollbook.store.encoding import number_columns, read_number
 from rollbook.store.engines import lock_out_others
 from rollbook.store.tables import annotations, episodes, metrics, run_tags, runs
@@ -143,7 +143,19 @@ def resolve_run(store: Store, reference: str) -> tuple[Run, list[str]]:
     A label means its newest run or, if that is one of a parent's checkpoints, the parent. It comes
     with a warning if the label names other runs too.
     """
+    run, warnings = _resolve(store, reference)
+    store.used_run_ids.add(run.run_id)
+    return run, warnings
 
+
+def reload_run(store: Store, run: Run) -> Run:
+    """The run as it is stored now."""
+    if not (found := list_runs(store, runs.c.run_id == run.run_id)):
+        raise RunDeletedError(f"run {run.run_id} was deleted while it was being read")
+    return found[0]
+
+
+def _resolve(store: Store, reference: str) -> tuple[Run, list[str]]:
     def newest(*conditions: ColumnElement[bool]) -> Run | None:
         return next(iter(list_runs(store, *conditions, limit=1)), None)
 

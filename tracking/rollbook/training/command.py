@@ -62,7 +62,7 @@ def train(
 
     job = GrpoJob(settings, tasks, folder, place, mlflow)
     with writing_to(folder, "--output-dir"):
-        if not output_dir:
+        if folder.resolve().is_relative_to(place.path):
             place.create()
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _SETTINGS_FILE).write_text(settings.model_dump_json(indent=2))
