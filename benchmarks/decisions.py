@@ -47,32 +47,28 @@ def flag_gaps(rng, gain, tasks=TASKS):
     return rng.choice([-1.0, 0.0, 1.0], tasks, p=chances)
 
 
-def stops_at(gaps, is_flag, baseline_range=1.0):
+def stops_at(gaps, width=1.0):
     """The number of tasks at which the sequence decides, or None."""
-    sequence = ConfidenceSequence(baseline_range)
-    for gap in gaps.tolist():
+    sequence = ConfidenceSequence(width)
+    for count, gap in enumerate(gaps.tolist(), 1):
         sequence.add(gap)
-        if sequence.is_decided(is_flag):
-            return sequence.count
+        if sequence.sign:
+            return count
     return None
 
 
 def flags_stop(rng, tasks=TASKS):
-    return stops_at(flag_gaps(rng, 0, tasks), True) is not None
+    return stops_at(flag_gaps(rng, 0, tasks)) is not None
 
 
 def rewards_stop(rng, tasks=TASKS):
-    before, after = rng.normal(size=(2, tasks))
-    return stops_at(after - before, False, np.ptp(before)) is not None
+    before, after = rng.uniform(-1, 1, (2, tasks))
+    return stops_at(after - before, 2.0) is not None
 
 
-def skewed_stops(rng, tasks=TASKS, is_seen=True):
-    """Nearly every task gains a little, and one in fifty loses all that: no gain on average.
-
-    Unless `is_seen`, the loss is far larger than anything in the baseline's rewards.
-    """
-    gaps = np.where(rng.random(tasks) < 0.02, -0.98, 0.02) + rng.normal(0, 0.01, tasks)
-    return stops_at(gaps, False, 1.0 if is_seen else 0.05) is not None
+def skewed_stops(rng, tasks=TASKS):
+    """Nearly every task gains a little, and one in fifty loses all that: no gain on average."""
+    return stops_at(np.where(rng.random(tasks) < 0.02, -0.98, 0.02)) is not None
 
 
 class Coin(rollbook.Environment):
@@ -146,19 +142,8 @@ ERRORS = [
         (0, RARE),
     ),
     ("early stopping, equal policies, flags", flags_stop, 400, (0, RARE)),
-    ("early stopping, equal policies, normal rewards", rewards_stop, 1000, (0, RARE)),
-    (
-        "early stopping, no gain, rare losses within the baseline's range",
-        skewed_stops,
-        1000,
-        (0, RARE),
-    ),
-    (
-        "early stopping, no gain, rare losses 20 times that range",
-        partial(skewed_stops, is_seen=False),
-        1000,
-        (0, 1),
-    ),
+    ("early stopping, equal policies, rewards from -1 to 1", rewards_stop, 400, (0, RARE)),
+    ("early stopping, no gain, rare losses 49 times the usual gain", skewed_stops, 400, (0, RARE)),
 ]
 
 
@@ -174,7 +159,7 @@ def main():
     print("|---" * 4 + "|")
     rng = np.random.default_rng(0)
     for gain, repeats in ((0.1, 31), (0.05, 11), (0.02, 3)):
-        stops = [stops_at(flag_gaps(rng, gain), True) for _ in range(300)]
+        stops = [stops_at(flag_gaps(rng, gain)) for _ in range(300)]
         simulated, decided = np.median([n or TASKS for n in stops]), np.mean(list(map(bool, stops)))
         real = np.median([evaluated_until_decided(rng, gain, 16, 0.02)[0] for _ in range(repeats)])
         misses += gain == 0.1 and max(simulated, real) >= 400

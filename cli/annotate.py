@@ -10,7 +10,7 @@ import click
 
 from rollbook.text import one_line, plural
 
-from .env_options import answer_options, reward_option, weight_option
+from .env_options import answer_options, reward_option, success_option, weight_option
 from .options import combine, echo_json, home_option, json_option, mlflow_option, run_argument, tell
 
 if TYPE_CHECKING:
@@ -65,14 +65,18 @@ def annotate(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
 
 @click.command()
 @runs_argument
-@reward_option(required=True, help="The new reward, as for evaluate. May be repeated.")
+@reward_option(help="The new reward, as for evaluate. May be repeated.")
 @weight_option
+@success_option(
+    help="Set what counts as success: 'NAME>=X', or none. NAME is a reward term, an outcome, an "
+    "annotation or total_reward."
+)
 @click.option("--name", help="The annotation that keeps it.  [default: the reward's name]")
 @answer_options
 @click.option("--timeout", type=float, help="Seconds allowed for each call of a reward.")
 @closing_options
 def rescore(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Score stored episodes with another reward, with no new rollout."""
+    """Score stored episodes with another reward, or say what success is, with no new rollout."""
     from rollbook.api.rescore import rescore
 
     _run_and_report(partial(rescore, *runs, **options), as_json)

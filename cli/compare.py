@@ -36,8 +36,8 @@ metric_options = combine(
         default="total_reward",
         show_default=True,
         metavar="NAME",
-        help="The metric that decides the verdict: total_reward, success, score, an outcome, "
-        "pass@K, pass^K, output_tokens, cost, or any other that the comparison shows.",
+        help="The metric that decides the verdict: total_reward, success, score, an outcome, a "
+        "reward term, pass@K, pass^K, output_tokens, cost, or any other that the comparison shows.",
     ),
     click.option(
         "--lower-is-better", is_flag=True, help="Treat lower values of --metric as better."
@@ -54,7 +54,8 @@ recipe_options = combine(
 gate_option = click.option(
     "--fail-if-worse",
     is_flag=True,
-    help="Exit with code 3 if a candidate is worse, cannot be compared, or mostly errored.",
+    help="Exit with code 3 if a candidate is worse with its unscored episodes at worst, or "
+    "cannot be compared.",
 )
 
 

@@ -57,6 +57,7 @@ tools_option = partial(
     metavar="MODULE:NAME",
     help="A function that the model may call, or a list of them. May be repeated.",
 )
+success_option = partial(click.option, "--success", metavar="RULE")
 weight_option = click.option(
     "--weight",
     multiple=True,
@@ -82,10 +83,9 @@ dataset_options = combine(
     dataset_option(),
     reward_option(),
     weight_option,
-    click.option(
-        "--success",
-        metavar="RULE",
-        help="'NAME>=X', or none.  [default: the first reward is at least 1]",
+    success_option(
+        help="'NAME>=X', or none.  [default: what a reward returns as success or acc, or else "
+        "the only reward, if that is always 0 or 1]"
     ),
     column_options,
     click.option(

@@ -14,6 +14,7 @@ from .env_options import (
     max_steps_option,
     mode_option,
     reward_option,
+    success_option,
     task_options,
 )
 from .options import GATE_FAILED, complete_run, echo_json, home_option, json_option, mlflow_option
@@ -44,6 +45,7 @@ from .options import GATE_FAILED, complete_run, echo_json, home_option, json_opt
     help="Take this run's successful completions as the right answers, or its episodes as the "
     "honest ones.",
 )
+@success_option(help="Which episodes of --from are successes: 'NAME>=X'.  [default: its own]")
 @click.option("--label", default="probe", show_default=True, help="The name of the attempts' run.")
 @click.option(
     "--fail-on-finding", is_flag=True, help="Exit with code 3 if there is an exploit or a crash."

@@ -126,6 +126,11 @@ output_options = combine(
 @click.option(
     "--margin", type=float, help="Also stop once the difference is known to be smaller than this."
 )
+@click.option(
+    "--reward-range",
+    metavar="LOW,HIGH",
+    help="The least and the most that the metric can be. --stop-early needs it, except for flags.",
+)
 @gate_option
 @ray_option
 @output_options
@@ -142,7 +147,9 @@ def evaluate(verbose: bool, as_json: bool, fail_if_worse: bool, **options: Any) 
 
 @click.command()
 @run_argument("run")
-@click.option("--retry-errors", is_flag=True, help="Also rerun the episodes that errored.")
+@click.option(
+    "--retry-errors", is_flag=True, help="Also rerun the episodes that errored or got no score."
+)
 @click.option(
     "--completion-command",
     metavar="COMMAND",
@@ -217,6 +224,7 @@ def _run_and_report(
         result = run()
 
     from rollbook.reports import transcript
+    from rollbook.runs.writer import ALL_ERRORED
     from rollbook.text import one_line
 
     count, errors = map(result.summary.count, ("episode_count", "error_episode_count"))
@@ -239,6 +247,10 @@ def _run_and_report(
         if not as_json:
             click.echo(f"\n{result.comparison.text}")
         warn_and_gate(result.comparison, gate)
+    if result.run.status == "failed" and result.run.error != ALL_ERRORED:
+        tell(f"Error: {one_line(str(result.run.error))}")
+        tell(f"Once that is fixed, 'rollbook resume {result.run_id} --retry-errors' goes on.")
+        sys.exit(1)
     if errors:
         reason = next(episode.error for episode in result.episodes() if episode.error)
         tell(f"Error: {errors} of {count} episodes errored. The first: {one_line(reason, 300)}")

@@ -79,17 +79,16 @@ def test_holm_can_overrule_an_interval_and_says_so():
 def test_terms_add_up_and_tasks_lead_to_their_episodes():
     old = run([{"terms": {"cost": -1}}] * 3 + [{"terms": {"cost": -50}}])
     gain = {"terms": {"cost": -2, "bonus": 4}}
-    new = run([[gain, gain, ERROR], {"terms": {"cost": -3}}, gain | {"total_reward": 5}, ERROR])
+    new = run([[gain, gain], {"terms": {"cost": -3}}, gain | {"total_reward": 5}])
     result = rollbook.compare(old, new)
     (found,) = result.candidates
     terms = {term.term: term.difference for term in found.terms}
     assert terms == pytest.approx({"bonus": 8 / 3, "cost": -4 / 3})
     assert (found.unexplained, found.deciding.difference) == pytest.approx((1, 7 / 3))
     assert [task.task for task in found.gained(5)] == ["t2", "t0"]
-    assert found.lost(5) == (("t1", -1, -3, -2, (2,), (8,)),)
+    assert found.lost(5) == (("t1", -1, -3, -2, (2,), (7,)),)
     assert found.tasks[1].candidate_episodes == (5, 6)
     assert found.deciding.unpaired_tasks == 1
-    assert "Errors removed 1 task" in repr(result)
     assert rollbook.compare(old, run([1, 2, 3])).candidates[0].terms == ()
 
 
@@ -164,15 +163,6 @@ def test_the_rounding_of_step_rewards_is_not_called_unexplained():
         return record([{"task": task, "steps": steps} for task in "abc"])
 
     assert rollbook.compare(run(0.12344), run(0.56786)).candidates[0].unexplained == 0
-
-
-@pytest.mark.parametrize(("errors", "is_stopped"), [(1, False), (6, True)])
-def test_errors_are_in_the_headline_and_most_of_them_fail_the_gate(errors, is_stopped):
-    episodes = [{"task": task, "total_reward": task % 2} for task in range(10)]
-    crashing = [e | {"error": "boom"} for e in episodes[:errors]] + episodes[errors:]
-    result = rollbook.compare(record(episodes, "old"), record(crashing, "new"))
-    assert result.headlines[0].endswith(f"leaving out the {errors}0% of new that errored.")
-    assert bool(result.gate_failures) is is_stopped
 
 
 @pytest.mark.parametrize("gained", [0, 2, 20])

@@ -12,7 +12,7 @@ from scipy import stats
 import rollbook
 from benchmarks import decisions
 from rollbook.analysis.comparison.recipes import across_runs
-from rollbook.analysis.comparison.sequences import ConfidenceSequence
+from rollbook.analysis.comparison.sequences import ConfidenceSequence, sequence_evidence
 from tests.toys import record
 
 HOSTILE = """<script>alert('x')</script> "a"|b"""
@@ -162,15 +162,15 @@ def test_simulated_error_rates(case):
     assert least <= share <= most + 2 * math.sqrt(most * (1 - most) / repeats)
 
 
-@pytest.mark.parametrize("is_flag", [True, False])
-def test_a_sequence_decides_just_when_its_interval_excludes_zero(is_flag):
-    sequence, decided = ConfidenceSequence(1.0), []
-    for gap in decisions.flag_gaps(np.random.default_rng(3), 0.2, 300).tolist():
+@pytest.mark.parametrize("width", [1.0, 30.0])
+def test_a_sequence_decides_just_when_its_interval_excludes_zero(width):
+    sequence, decided = ConfidenceSequence(width), []
+    gaps = width * decisions.flag_gaps(np.random.default_rng(3), 0.2, 300)
+    for count, gap in enumerate(gaps.tolist(), 1):
         sequence.add(gap)
-        found = sequence.evidence(is_flag)
-        decided.append(sequence.is_decided(is_flag))
-        assert decided[-1] == bool(found.interval and not found.low <= 0 <= found.high)
-        assert decided[-1] == (found.p_value is not None and found.p_value < 0.05)
+        found = sequence_evidence(gaps[:count], width)
+        decided.append(sequence.sign == 1)
+        assert decided[-1] == (not found.low <= 0 <= found.high) == (found.p_value < 0.05)
     assert decided[-1]
     assert not decided[0]
 

@@ -8,6 +8,7 @@ from scipy import stats
 import rollbook
 from rollbook.analysis.comparison.pairing import pair_on
 from rollbook.analysis.comparison.sides import Measure, Side
+from rollbook.analysis.comparison.unscored import Extremes
 from rollbook.analysis.pass_rates import PassRate
 from rollbook.errors import InputError
 from rollbook.records.run import EnvTraits, Run
@@ -33,7 +34,7 @@ def run(tasks, label="run", **fields):
 
 def by_counting(tasks, k, rule):
     """For each task with k samples: the share of all its sets of k that pass."""
-    samples = ([mark == "1" for mark in marks if mark != "E"] for marks in tasks)
+    samples = ([mark == "1" for mark in marks] for marks in tasks)
     return [np.mean([rule(s) for s in combinations(own, k)]) for own in samples if len(own) >= k]
 
 
@@ -43,7 +44,12 @@ def columns_of(successes):
         tasks=np.arange(len(successes)).repeat(successes.shape[1]).astype(object),
         success=successes.ravel().astype(float),
         train_step=np.full(successes.size, np.nan),
-        errored=np.zeros(successes.size, dtype=bool),
+        unscored=np.zeros(successes.size, dtype=bool),
+        ids=np.arange(successes.size),
+        reward=None,
+        score=None,
+        outcomes={},
+        failed_rescorings={},
     )
 
 
@@ -81,7 +87,7 @@ def test_the_estimates_equal_counting_every_set_of_samples(seed):
         (["10", "0", "1"], []),
         (["100", "011", "1"], [1, 2, 3]),
         (["10" * 20] * 2, [1, 2, 3, 4, 5, 6, 7, 8, 16, 32]),
-        (["EE", "EE"], []),
+        (["EE", "EE"], [1, 2]),
     ],
 )
 def test_k_goes_up_to_the_samples_that_most_tasks_have(tasks, ks):
@@ -103,19 +109,12 @@ def test_the_ends_have_the_intervals_of_the_rates_that_they_are():
 
 
 def test_tasks_with_too_few_samples_are_left_out_and_counted():
-    old, new = run(["1100"] * 5, "old"), run(["1100", "1111", "1EEE", "110E", "10"], "new")
-    assert "1 task from k = 2, 2 tasks from k = 3, 3 tasks from k = 4." in repr(new)
-    assert "Errors left 2 tasks with fewer than 4" in repr(new)
-    assert "pass@4 in 2, pass^4 in 2." in repr(rollbook.compare(old, new))
-    assert rollbook.compare(old, new, metric="pass^4").warnings[-1] == (
-        "new: pass^4 leaves out 3 tasks with fewer than 4 samples. "
-        "Errors left 2 tasks with fewer than 4, which can bias the result."
-    )
-    emptied = run(["110E"] * 5, "emptied")
-    assert emptied.metrics["pass_at_4"] is None
-    assert (
-        "emptied has no value" in rollbook.compare(old, emptied, metric="pass@4").gate_failures[0]
-    )
+    old, new = run(["1100"] * 5, "old"), run(["1100", "1111", "1EEE", "110", "1"], "new")
+    assert "1 task from k = 2, 2 tasks from k = 4." in repr(new)
+    assert new.metrics["pass_hat_4"] == pytest.approx(1 / 3)
+    assert "pass@4 in 3, pass^4 in 3." in repr(rollbook.compare(old, new))
+    warning = "new: pass^4 leaves out 2 tasks with fewer than 4 samples."
+    assert warning in rollbook.compare(old, new, metric="pass^4").warnings
 
 
 @pytest.mark.parametrize(
@@ -173,8 +172,8 @@ def test_intervals_cover_and_equal_policies_are_not_told_apart(rate, shape, task
         old, same, worse = (
             side_of(rng.random((tasks, samples)) < scale * chances) for scale in (1, 1, 0.8)
         )
-        _, low, high = old.estimate(measure)
-        gap = pair_on(old, worse, measure).weigh(True).interval or (-1, 1)
-        p_value = pair_on(old, same, measure).weigh(True).p_value
+        _, low, high = old.estimate(measure, 0.0)
+        gap = pair_on(old, worse, Extremes(measure), (0, 0)).weigh(True).interval or (-1, 1)
+        p_value = pair_on(old, same, Extremes(measure), (0, 0)).weigh(True).p_value
         results.append((low <= truth <= high, gap[0] <= loss <= gap[1], p_value >= 0.05))
     assert np.mean(results, axis=0).min() >= 0.9

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from rollbook.cli import main
 
 import rollbook
-from rollbook.analysis.progress import summarize_steps
+from rollbook.analysis.progress import read_step_metrics
 from rollbook.settings import Home
 from rollbook.store.database import Store
 from rollbook.store.episodes import add_episodes, supersede_episodes
@@ -37,12 +37,11 @@ def test_a_range_of_steps_counts_only_what_was_trained_on(store):
     abandoned = rollbook.Episode.model_validate(rollout(2, 100))
     supersede_episodes(store, add_episodes(store, run.run_id, [(None, abandoned)]))
 
-    summary = summarize_steps(store, run, 2, 3)
-    assert (summary.count("episode_count"), summary.count("error_episode_count")) == (4, 1)
-    assert summary.metrics["mean_total_reward"] == 3.5
-    assert summary.terms["a"] == 1.5
-    assert summary.unknown["term/a"] == 1
-    assert summarize_steps(store, run, 5, 9).metrics["mean_total_reward"] is None
+    metrics = read_step_metrics(store, run, 2, 3)
+    assert (metrics["episode_count"], metrics["error_episode_count"]) == (4, 1)
+    assert (metrics["mean_total_reward"], metrics["unscored_rate"]) == (3.5, 0.5)
+    assert metrics["term/a"] == 1.5
+    assert "mean_total_reward" not in read_step_metrics(store, run, 5, 9)
 
 
 def test_an_evaluation_keeps_its_episodes_of_the_eval_split():

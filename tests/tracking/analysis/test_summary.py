@@ -31,7 +31,7 @@ def test_the_metrics_follow_the_naming_rule(home):
     assert metrics["reward_fast_correlation"] == pytest.approx(3 / math.sqrt(38 * 0.75))
 
 
-def test_errors_and_unknowns_are_left_out_and_counted():
+def test_unscored_episodes_count_against_the_run_and_unknowns_are_left_out():
     summary = record(
         [
             episode("a", 2, success=True),
@@ -42,20 +42,23 @@ def test_errors_and_unknowns_are_left_out_and_counted():
     ).summary
     metrics = summary.metrics
     assert (metrics["error_episode_count"], metrics["non_finite_count"]) == (1, 1)
-    assert (metrics["mean_total_reward"], metrics["success_rate"]) == (3, 0.5)
-    assert metrics["success_rate_with_errors"] == pytest.approx(1 / 3)
-    assert (summary.unknown["success_rate"], summary.unknown["mean_total_reward"]) == (1, 1)
+    assert (metrics["mean_total_reward"], metrics["success_rate"]) == (1.5, 1 / 3)
+    assert (metrics["mean_scored_reward"], metrics["success_rate_scored"]) == (3, 1)
+    assert (metrics["unscored_episode_count"], summary.unknown["success_rate"]) == (2, 1)
 
 
 def test_nothing_to_average_gives_no_value_rather_than_zero():
     traits = EnvTraits(outcomes={"solved": "flag", "cost": "number"})
     metrics = record([episode("a", 1, error="boom")], env_traits=traits).metrics
-    for name in ("mean_total_reward", "success_rate", "solved_rate", "mean_cost", "parsed_rate"):
+    for name in (
+        "mean_scored_reward",
+        "success_rate_scored",
+        "solved_rate",
+        "mean_cost",
+        "parsed_rate",
+    ):
         assert metrics[name] is None
-    assert (
-        record([episode("a", 1), {"task": "b", "error": "x"}]).metrics["success_rate_with_errors"]
-        is None
-    )
+    assert record([episode("a", 1), {"task": "b", "error": "x"}]).metrics["success_rate"] is None
 
 
 def test_a_correlation_needs_variance_beyond_rounding():
@@ -64,10 +67,10 @@ def test_a_correlation_needs_variance_beyond_rounding():
 
 
 def test_more_samples_of_the_same_tasks_are_not_more_evidence():
-    tasks = [episode("a", 1), episode("b", 2), episode("c", 6)]
+    tasks = [episode("a", 1), episode("b", 3), episode("c", 5)]
     few, many = (record(tasks * n).summary.intervals["mean_total_reward"] for n in (1, 100))
     assert many == pytest.approx(few)
-    assert few == pytest.approx((3 - 6.5724, 3 + 6.5724), abs=1e-4)
+    assert few == pytest.approx((3 - 4.9683, 3 + 4.9683), abs=1e-4)
     assert "mean_total_reward" not in record(tasks[:1] * 9).summary.intervals
 
 
@@ -76,7 +79,7 @@ def test_an_absent_term_is_zero_but_an_unknown_one_is_left_out(home):
         [
             {"task": "a", "steps": [{"terms": {"cost": -1}}, {"terms": {"cost": -1, "win": 6}}]},
             {"task": "b", "steps": [{"terms": {"cost": -1}}], "terms": {"judge": 3}},
-            {"task": "c", "terms": {"judge": None}},
+            {"task": "c", "terms": {"judge": None, "cost": 0}},
             episode("no terms at all", 5),
         ]
     ).summary

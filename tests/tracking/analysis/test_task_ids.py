@@ -82,12 +82,12 @@ def test_the_same_prompt_is_recognised_in_any_form():
 
 def test_other_problems_under_the_same_ids_are_counted_and_quoted():
     theirs = quiz([0, 1, 2, *range(103, 111)])
-    theirs[-1]["error"] = "it is in no pair"
     result = compare(quiz(range(11)), theirs)
     [warning] = [each for each in result.warnings if "prompt" in each]
-    assert "different user prompts in 7 of their 10 paired tasks" in warning
-    assert "episode 4 has 'What is 3 squared?' and episode 15 has 'What is 103 squared?'" in warning
-    assert "over 10 paired tasks, 7 of them with different prompts" in result.headlines[0]
+    assert "different user prompts in 8 of their 11 paired tasks" in warning
+    assert "11 has 'What is 10 squared?' and episode 22 has 'What is 110 squared?'" in warning
+    assert result.candidates[0].deciding.verdict == "inconclusive"
+    assert "their task ids name different problems" in result.headlines[0]
 
 
 @pytest.mark.parametrize(

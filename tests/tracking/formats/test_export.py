@@ -97,15 +97,16 @@ def test_the_mean_of_a_column_is_the_summarys_metric(home, name, read):
     table = read(name)
     assert list(table["task"]) == list("abcdef")
     means = {
-        "mean_total_reward": "total_reward",
-        "success_rate": "success",
+        "mean_scored_reward": "total_reward",
+        "success_rate_scored": "success",
         "won_rate": "outcome/won",
         "mean_gap": "outcome/gap",
         "term/x": "term/x",
         "term/y": "term/y",
     }
     for figure, column in means.items():
-        assert table[column].mean() == pytest.approx(figures[figure]), column
+        scored = table[table["total_reward"].notna()]
+        assert scored[column].mean() == pytest.approx(figures[figure]), column
 
 
 @pytest.mark.parametrize(("name", "read"), [("t.csv", pd.read_csv), ("t.parquet", pd.read_parquet)])

@@ -118,7 +118,8 @@ def test_harbor_follows_its_jobs_own_rule_for_errors(claimed, errors):
     assert (big.run.label, small.run.label) == ("term/big", "term/small")
     counts = [big.metrics[f"{name}episode_count"] for name in ("", "error_", "truncated_")]
     assert counts == [5, errors, 1 + (errors == 1)]
-    assert big.metrics["mean_total_reward"] == pytest.approx(claimed)
+    assert big.metrics["mean_scored_reward"] == pytest.approx(claimed)
+    assert big.metrics["mean_total_reward"] == 0.4
     assert not [warning for warning in big.warnings if "disagrees" in warning]
     assert "6 of its 7 trials" in big.warnings[-1]
     assert (big.metrics["mean_input_tokens"], big.metrics["total_cost"]) == (7, 2.5)
@@ -204,7 +205,7 @@ def test_tau2_counts_only_the_agent(is_folder):
         save(f"sim/simulations/{n}.json", one)
     [run] = imported("sim")
     names = ("mean_total_reward", "error_episode_count", "mean_input_tokens", "mean_COMMUNICATE")
-    assert [run.metrics[name] for name in names] == [0.5, 1, 10, 1]
+    assert [run.metrics[name] for name in names] == [1 / 3, 1, 10, 1]
     assert calls() == [("assistant_tool", "ok", 0)] * 3
     assert "hunter2" not in str(run.run.params)
 

@@ -27,7 +27,7 @@ def answered(text, usage=None, **fields):
 def test_a_log_of_agents_has_inspects_results():
     [run] = bring(AGENTS)
     [score] = agents_log()["results"]["scores"]
-    assert run.metrics["mean_total_reward"] == score["metrics"]["accuracy"]["value"]
+    assert run.metrics["mean_scored_reward"] == score["metrics"]["accuracy"]["value"]
     assert (run.metrics["non_finite_count"], run.warnings) == (0, [])
     episodes = {one.task: one for one in episodes_of(run)}
     assert (episodes["unscored"].total_reward, episodes["crash"].total_reward) == (None, 0)

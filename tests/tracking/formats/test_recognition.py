@@ -53,7 +53,7 @@ def test_a_run_that_was_misread_says_how_to_import_it_again(released):
             delete_run(store, one.run_id)
     [new] = bring("moved/inspect-agents")
     assert (new.is_new, new.warnings) == (True, [])
-    assert (old.metrics["mean_total_reward"], new.metrics["mean_total_reward"]) == (0.4, 2 / 6)
+    assert (old.metrics["mean_scored_reward"], new.metrics["mean_scored_reward"]) == (0.4, 2 / 6)
 
 
 def test_files_that_only_resemble_those_of_the_first_release_are_new(released):

@@ -14,7 +14,8 @@ from tests.tracking.formats.common import bring, lines, write
 NEW_FORMAT = """
 from rollbook import Episode
 from rollbook.files.json_files import read_records
-from rollbook.formats.shared.source import IMPORTED, Draft
+from rollbook.records.run import IMPORTED
+from rollbook.formats.shared.source import Draft
 from rollbook.records.run import Run
 
 def detect(preview):

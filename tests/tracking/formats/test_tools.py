@@ -36,7 +36,8 @@ def test_an_inspect_log_has_inspects_metrics(ending):
         assert run.metrics[f"mean_{name}"] == pytest.approx(mean)
         values = np.array([episode.outcomes[name] for episode in episodes])
         assert error == pytest.approx([clustered_error(values, tasks)[0]][: len(error)])
-    assert run.metrics["mean_total_reward"] == run.metrics["success_rate"] == 0.5
+    assert run.metrics["mean_scored_reward"] == run.metrics["success_rate_scored"] == 0.5
+    assert run.metrics["mean_total_reward"] == run.metrics["success_rate"] == 3 / 8
     assert (run.metrics["episode_count"], run.metrics["error_episode_count"]) == (8, 2)
     assert (run.run.env, run.run.policy, run.warnings) == ("sums", "mockllm/model", [])
     assert run.run.created_at == datetime.fromisoformat(header["eval"]["created"])

@@ -80,7 +80,6 @@ def test_older_metadata_names_the_run_and_shows_that_rows_are_missing():
     assert (run.run.label, run.run.env) == ("sums--m", "sums")
     assert "term/correct is 0.25 in the file and 1 from the episodes; " in warning
     assert "episode_count is 4 in the file and 2 from the episodes" in warning
-    assert warning.endswith("exclude 1 failed episode")
 
 
 @pytest.mark.parametrize("varying", ["prompt", "answer"])

@@ -50,8 +50,8 @@ def test_plain_rewards_are_split_by_term_and_missing_is_not_zero(store):
     log, table = write_part(store, run, OUT, parts="tables")
     assert math.isnan(read_rows(log)[0]["loss"])
     first, second = read_rows(table)
-    expected = {"n": 4, "errors": 1, "mean_cumulative": 4, "mean_cumulative_unknown": 1}
-    expected |= {"term/x": 2, "term/y": 4, "term/y_unknown": 2, "mean_gap": 2.5}
+    expected = {"n": 4, "errors": 1, "mean_cumulative": 4, "unscored_rate": 0.5}
+    expected |= {"term/x": 2, "term/y": 4, "term/y_unknown": 1, "mean_gap": 2.5}
     expected |= {"mean_terminal": None, "parsed_rate": None, "outcome/parsed_rate": 0}
     assert {name: first[name] for name in expected} == expected
     assert (second["n"], second["mean_cumulative"]) == (0, None)

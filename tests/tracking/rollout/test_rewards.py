@@ -122,7 +122,7 @@ def test_a_plain_function_gets_what_it_names_and_may_be_async():
 
 @pytest.mark.parametrize(
     ("rule", "successes"),
-    [(None, [False, True, True, True]), ("n>=2", [False, False, True, True]), ("none", [None] * 4)],
+    [(None, [None] * 4), ("n>=2", [False, False, True, True]), ("none", [None] * 4)],
 )
 def test_success_follows_the_reward_before_weighting(rule, successes):
     found = episodes({"n": lambda completion, id: id}, weight={"n": 0.1}, success=rule)

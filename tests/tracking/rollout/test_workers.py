@@ -36,7 +36,7 @@ def test_workers_run_at_the_same_time():
             meeting.wait()
         return add_one(messages)
 
-    assert run(policy, seeds="0-7", workers=8).metrics["success_rate_with_errors"] == 1
+    assert run(policy, seeds="0-7", workers=8).metrics["success_rate"] == 1
 
 
 def test_episodes_are_stored_as_they_finish():
@@ -100,7 +100,8 @@ def test_a_fast_policy_is_never_more_than_an_episode_a_worker_ahead_of_the_store
     def slow_add(recording, batch):
         time.sleep(0.005)
         leads.append(len(begun) - len(stored))
-        stored.extend(add(recording, batch))
+        stored.extend(ids := add(recording, batch))
+        return ids
 
     monkeypatch.setattr(RunWriter, "add", slow_add)
     run(lambda messages, seed: begun.add(seed) or add_one(messages), seeds="0-199", workers=3)

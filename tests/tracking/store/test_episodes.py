@@ -122,7 +122,7 @@ def test_the_views_hide_what_the_summary_leaves_out(home):
     ]
     assert column("SELECT value FROM outcomes ORDER BY episode_id") == [2, None]
     assert column("SELECT value FROM reward_terms ORDER BY episode_id") == [1, None, None]
-    assert column("SELECT AVG(success) FROM episodes") == [result.metrics["success_rate"]]
+    assert column("SELECT AVG(success) FROM episodes") == [result.metrics["success_rate_scored"]]
 
 
 def test_json_columns_suit_the_databases_own_functions(home):

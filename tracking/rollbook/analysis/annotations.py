@@ -10,6 +10,7 @@ import numpy as np
 from rollbook.analysis import estimates
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.scan.trend import Trend, follow_flag
+from rollbook.analysis.summary import counted_outcome
 from rollbook.records.annotation import PREFIX, Annotation, deciding
 from rollbook.records.run import Run
 from rollbook.store.annotations import read_annotations
@@ -104,7 +105,8 @@ def _of_run(store: Store, run: Run, name: str, known: Mapping[int, Annotation]) 
     mean, key = Estimate(None), PREFIX + name
     if key in columns.annotations:
         tasks = numbered(columns.tasks)[1]
-        mean = estimates.estimate(columns.outcomes[key], tasks, key in columns.flags)
+        values = counted_outcome(columns, key, columns.outcomes[key])
+        mean = estimates.estimate(values, tasks, key in columns.flags)
     return OfRun(run, len(columns.ids), len(known.keys() & columns.ids.tolist()), mean)
 
 

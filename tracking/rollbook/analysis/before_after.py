@@ -9,9 +9,18 @@ from rollbook.analysis import estimates, quantities
 from rollbook.analysis.comparison.breakdown import TaskDifference
 from rollbook.analysis.comparison.candidates import Candidate, ComparedRun, compare_sides
 from rollbook.analysis.comparison.matching import match_tasks
-from rollbook.analysis.comparison.sides import REWARD, Measure, Side, choose_measures, name_sides
+from rollbook.analysis.comparison.sides import (
+    REWARD,
+    SUCCESS,
+    Measure,
+    Side,
+    choose_measures,
+    name_sides,
+)
+from rollbook.analysis.comparison.unscored import Extremes
 from rollbook.analysis.comparison.verdicts import MetricComparison, judge
 from rollbook.analysis.quantities import Outcomes, Quantity, RunEpisodes
+from rollbook.analysis.summary import UNSCORED_RATE
 from rollbook.store.database import Store
 
 
@@ -44,18 +53,24 @@ def compare_ends(
     first, last = name_sides([(before.run, before.columns), (after.run, after.columns)])
     last = match_tasks(store, first, last)
     measures = choose_measures([first, last], REWARD, lower_is_better=False)
-    [candidate] = compare_sides(first, [last], measures)
+    baseline, [candidate] = compare_sides(first, [last], measures)
     lower = {name for side in (first, last) for name in side.run.env_traits.lower_is_better}
 
     def change(ours: Quantity, theirs: Quantity) -> MetricComparison:
-        measure = Measure(ours.name, ours.is_rate and theirs.is_rate, ours.outcome in lower)
-        return judge(_with(first, ours), [_with(last, theirs)], measure)[0]
+        measure = Measure(
+            ours.name,
+            is_flag=ours.is_rate and theirs.is_rate,
+            lower_is_better=ours.outcome in lower or ours.name == UNSCORED_RATE,
+            counts_unscored=ours.name in (quantities.MEAN_REWARD, quantities.SUCCESS),
+        )
+        sides = _with(first, ours), _with(last, theirs)
+        return judge(sides[0], sides[1:], Extremes.of(sides, measure))[0]
 
     pairs = zip(*(quantities.of_checkpoint(p, outcomes) for p in (before, after)), strict=True)
     return BeforeAfter(
         played=(before, after),
         sides=(first, last),
-        baseline=ComparedRun.of(first, measures[0]),
+        baseline=baseline,
         candidate=candidate,
         changes={ours.name: change(ours, theirs) for ours, theirs in pairs},
     )
@@ -76,4 +91,8 @@ def choose_samples(candidate: Candidate) -> list[Sample]:
 
 
 def _with(side: Side, quantity: Quantity) -> Side:
-    return replace(side, columns=replace(side.columns, outcomes={quantity.name: quantity.values}))
+    """Without the 0 that an unscored episode counts as, since a verdict allows for any value."""
+    is_headline = quantity.name in (quantities.MEAN_REWARD, quantities.SUCCESS)
+    scored = side.values(REWARD if quantity.kind == "reward" else SUCCESS)
+    values = scored if is_headline else quantity.values
+    return replace(side, columns=replace(side.columns, outcomes={quantity.name: values}))

@@ -36,7 +36,7 @@ class Row:
     count: float | None
     figures: dict[str, Estimate]
     unknown: dict[str, int] = field(default_factory=dict)
-    """For a metric: the episodes that did not error and still had no value."""
+    """For a metric: the episodes that are not unscored, and still have no value."""
     errors: int | None = None
     tasks: int | None = None
     places: Integers = field(default_factory=lambda: np.zeros(0, dtype=np.int64))
@@ -106,7 +106,7 @@ def checkpoint_table(
 def measure(
     step: int, episodes: RunEpisodes, measured: Sequence[Quantity], places: Integers
 ) -> Row:
-    is_counted = episodes.columns.status[places] != "error"
+    is_counted = ~episodes.columns.unscored[places]
     missing = {q.name: np.isnan(q.values[places]) for q in measured}
     return Row(
         step=step,
@@ -117,7 +117,7 @@ def measure(
             if not missing[q.name].all()
         },
         unknown={name: int(np.sum(gaps & is_counted)) for name, gaps in missing.items()},
-        errors=int(np.sum(~is_counted)),
+        errors=int(np.sum(episodes.columns.status[places] == "error")),
         tasks=len(np.unique(episodes.tasks[places[is_counted]])),
         places=places,
     )

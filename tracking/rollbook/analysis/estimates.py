@@ -76,7 +76,8 @@ def _known(
 
 
 def mean_estimate(values: Floats, tasks: NDArray[Any]) -> Estimate:
-    """The mean, with Student's t interval on its clustered standard error.
+    """The mean, with the union of Student's t interval and Hall's skew-corrected one, both on the
+    clustered standard error. Student's alone is too short on the side of a long tail.
 
     Tasks whose means all agree give no interval: one of zero width would claim certainty.
     """
@@ -84,8 +85,24 @@ def mean_estimate(values: Floats, tasks: NDArray[Any]) -> Estimate:
     error, task_count = clustered_error(values, tasks)
     if centre is None or error is None or error <= ROUNDING * np.nanmax(np.abs(values)):
         return Estimate(centre)
-    reach = t_quantile(task_count - 1) * error
-    return Estimate(centre, centre - reach, centre + reach)
+    reach, skewness = t_quantile(task_count - 1), _skewness_of_mean(values - centre, tasks)
+    below = max(reach, _hall_quantile(reach, skewness))
+    above = max(reach, -_hall_quantile(-reach, skewness))
+    return Estimate(centre, centre - below * error, centre + above * error)
+
+
+def _skewness_of_mean(deviations: Floats, tasks: NDArray[Any]) -> float:
+    """The skewness of the tasks' residuals, over the square root of their number."""
+    known = ~np.isnan(deviations)
+    residuals = np.bincount(np.unique(tasks[known], return_inverse=True)[1], deviations[known])
+    return float(np.sum((residuals / np.hypot.reduce(residuals)) ** 3))
+
+
+def _hall_quantile(quantile: float, skewness: float) -> float:
+    """The inverse of Hall's (1992) cubic transformation of the t statistic."""
+    shifted = quantile - skewness / 6
+    root = float(np.cbrt(1 + skewness * shifted))
+    return 3 * shifted / (root * root + root + 1)  # 3 (root - 1) / skewness, also where that is 0
 
 
 def rate_estimate(flags: Floats, tasks: NDArray[Any], trials: Floats | None = None) -> Estimate:

@@ -41,15 +41,15 @@ class Samples:
     In a training, a task counts anew at each step: samples of different policies do not mix.
     """
 
-    def __init__(self, columns: EpisodeColumns, tasks: Integers) -> None:
+    def __init__(self, columns: EpisodeColumns, tasks: Integers, success: Floats) -> None:
         steps = np.unique(columns.train_step, return_inverse=True)[1]
         keys = steps * len(tasks) + tasks
         _, first, self._of_episode = np.unique(keys, return_index=True, return_inverse=True)
-        self._tasks, self._is_known = tasks[first], ~np.isnan(columns.success)
+        self._tasks, self._is_known = tasks[first], ~np.isnan(success)
         self._planned = np.bincount(self._of_episode)
-        self._known, self._successes, self._errors = (
+        self._known, self._successes = (
             np.bincount(self._of_episode[chosen], minlength=len(first))
-            for chosen in (self._is_known, columns.success == 1, columns.errored)
+            for chosen in (self._is_known, success == 1)
         )
 
     @property
@@ -69,11 +69,9 @@ class Samples:
         powers = takewhile(lambda k: k <= largest, (_EVERY_K_UP_TO << n for n in count(1)))
         return [*range(1, min(largest, _EVERY_K_UP_TO) + 1), *powers]
 
-    def count_short(self, k: int) -> tuple[int, int]:
-        """How many tasks have fewer than k samples, and how many of those because of errors."""
-        is_short = self._known < k
-        by_errors = is_short & (self._known + self._errors >= k)
-        return np.unique(self._tasks[is_short]).size, np.unique(self._tasks[by_errors]).size
+    def count_short(self, k: int) -> int:
+        """How many tasks have fewer than k samples."""
+        return np.unique(self._tasks[self._known < k]).size
 
     def estimate(self, rate: PassRate) -> Estimate:
         """n samples of a task are worth at most n / k independent trials."""

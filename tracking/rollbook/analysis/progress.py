@@ -4,9 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rollbook.analysis.summary import Summary, summarize
-from rollbook.records.run import EVAL_SPLIT, TRAINING, Metric, Run
+from rollbook.analysis.summary import (
+    MEAN_REWARD,
+    SCORED_REWARD,
+    SCORED_SUCCESS,
+    SUCCESS_RATE,
+    UNSCORED_COUNT,
+    UNSCORED_RATE,
+    summarize,
+)
+from rollbook.records.run import EVAL_SPLIT, TRAINING, EnvTraits, Metric, Run
 from rollbook.store import reader
+from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.runs import list_checkpoints
 from rollbook.store.selection import Selection
@@ -30,17 +39,29 @@ class Progress(NamedTuple):
         return self._asdict() | {"reward": value, "reward_step": step}
 
 
-def summarize_steps(store: Store, run: Run, first: int, last: int) -> Summary:
-    """The summary of the rollouts that were trained on from step `first` to step `last`."""
+def read_step_metrics(store: Store, run: Run, first: int, last: int) -> dict[str, float]:
+    """The metrics of the rollouts that were trained on from step `first` to step `last`."""
     selection = replace(Selection.for_metrics(run.run_id), train_steps=(first, last))
-    return summarize(reader.read_columns(store, selection), run.env_traits, every_k=False)
+    return step_metrics(reader.read_columns(store, selection), run.env_traits)
+
+
+def step_metrics(columns: EpisodeColumns, traits: EnvTraits) -> dict[str, float]:
+    """As in a trainer's log, the means are of the scored rollouts. The rest are `unscored_rate`."""
+    summary = summarize(columns, traits, every_k=False)
+    metrics = summary.metrics
+    if unscored := summary.count(UNSCORED_COUNT):
+        metrics[MEAN_REWARD] = metrics.pop(SCORED_REWARD)
+        metrics[SUCCESS_RATE] = metrics.pop(SCORED_SUCCESS)
+    if count := summary.count("episode_count"):
+        metrics[UNSCORED_RATE] = unscored / count
+    return {name: value for name, value in metrics.items() if value is not None}
 
 
 def read_progress(store: Store, run: Run) -> Progress:
     last = reader.read_last_step(store, run.run_id)
     reward = reader.read_latest_metric(store, run.run_id, "reward")
     if reward is None and last is not None:
-        value = summarize_steps(store, run, last, last).metrics["mean_total_reward"]
+        value = read_step_metrics(store, run, last, last).get(MEAN_REWARD)
         reward = None if value is None else Metric("reward", value, last)
     checkpoints = list_checkpoints(store, run)
     trained = Selection.for_metrics(run.run_id)

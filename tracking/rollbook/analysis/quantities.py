@@ -9,7 +9,15 @@ import numpy as np
 
 from rollbook.analysis import estimates
 from rollbook.analysis.estimates import Estimate
-from rollbook.analysis.summary import TERM_PREFIX, Outcome
+from rollbook.analysis.summary import (
+    SCORED_REWARD,
+    SCORED_SUCCESS,
+    TERM_PREFIX,
+    UNSCORED_RATE,
+    Outcome,
+    counted_reward,
+    counted_success,
+)
 from rollbook.records.annotation import PREFIX
 from rollbook.records.run import Run
 from rollbook.store import reader
@@ -24,7 +32,7 @@ Outcomes = dict[str, bool]
 
 CUMULATIVE, TERMINAL, SHAPING = "mean_cumulative", "mean_terminal", "mean_step_shaping"
 TOTAL, MEAN_REWARD, MEDIAN_REWARD = "mean_total_reward", "mean_reward", "median_reward"
-SUCCESS, STRICT_SUCCESS, SCORE = "success_rate", "success_rate_with_errors", "mean_score"
+SUCCESS, SCORE = "success_rate", "mean_score"
 PARSED, STEPS = "parsed_rate", "mean_n_steps"
 _OWN_NAMES = (CUMULATIVE, TERMINAL, SHAPING, TOTAL, MEAN_REWARD, SUCCESS, SCORE, PARSED, STEPS)
 _CORRECT = "_correct"
@@ -80,7 +88,7 @@ def read_run(store: Store, run: Run, *, with_terms: bool = False) -> RunEpisodes
     selection = Selection.for_metrics(run.run_id)
     columns = reader.read_columns(store, selection, with_terms=with_terms)
     extra = reader.read_training_columns(store, selection, columns.ids)
-    own, terminal = np.where(columns.errored, np.nan, [extra.env_reward, extra.terminal_reward])
+    own, terminal = np.where(columns.unscored, np.nan, [extra.env_reward, extra.terminal_reward])
     names = list(run.env_traits.outcomes)
     if columns.outcomes.keys() - names - columns.annotations:
         names += reader.read_outcome_names(store, replace(selection, statuses=["ok", "truncated"]))
@@ -113,6 +121,7 @@ def of_rollouts(episodes: RunEpisodes, outcomes: Outcomes) -> list[Quantity]:
         Quantity(SUCCESS, "rate", columns.success),
         Quantity(SCORE, "number", columns.score),
         *(Quantity(TERM_PREFIX + name, "term", sums) for name, sums in columns.terms.items()),
+        Quantity(UNSCORED_RATE, "rate", columns.unscored.astype(np.float64)),
     ]
 
 
@@ -124,16 +133,17 @@ def of_checkpoint(episodes: RunEpisodes, outcomes: Outcomes) -> list[Quantity]:
             accuracies.append(replace(quantity, name=quantity.name.removesuffix(suffix) + "_acc"))
         else:
             others.append(quantity)
-    reports_success = not np.isnan(columns.success).all()
-    strict = np.where(columns.errored & reports_success, 0.0, columns.success)
+    unscored = columns.unscored
     return [
-        Quantity(MEAN_REWARD, "reward", columns.reward),
-        Quantity(SUCCESS, "rate", columns.success),
+        Quantity(MEAN_REWARD, "reward", counted_reward(columns.reward, unscored)),
+        Quantity(SUCCESS, "rate", counted_success(columns.success, unscored)),
         *accuracies,
         *others,
         Quantity(SCORE, "number", columns.score),
         _parsed(columns),
-        Quantity(STRICT_SUCCESS, "rate", strict),
+        Quantity(SCORED_REWARD, "reward", columns.reward),
+        Quantity(SCORED_SUCCESS, "rate", columns.success),
+        Quantity(UNSCORED_RATE, "rate", unscored.astype(np.float64)),
     ]
 
 
@@ -141,13 +151,13 @@ def kind_by_name(name: str) -> Kind:
     """For a column that came with no episodes."""
     if name.startswith(TERM_PREFIX):
         return "term"
-    if name in (CUMULATIVE, TERMINAL, SHAPING, TOTAL, MEAN_REWARD):
+    if name in (CUMULATIVE, TERMINAL, SHAPING, TOTAL, MEAN_REWARD, SCORED_REWARD):
         return "reward"
-    return "rate" if name.endswith(("_rate", "_acc", STRICT_SUCCESS)) else "number"
+    return "rate" if name.endswith(("_rate", "_acc", SCORED_SUCCESS)) else "number"
 
 
 def _outcomes(columns: EpisodeColumns, outcomes: Outcomes) -> Iterator[Quantity]:
-    taken = set(_OWN_NAMES)
+    taken = {*_OWN_NAMES, SCORED_REWARD, UNSCORED_RATE}
     # One that only the other runs of the training have is an annotation if it is named as one.
     elsewhere = {n for n in outcomes.keys() - columns.outcomes.keys() if n.startswith(PREFIX)}
     annotations = columns.annotations | elsewhere

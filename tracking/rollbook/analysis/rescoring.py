@@ -8,6 +8,7 @@ import numpy as np
 from rollbook.analysis import estimates
 from rollbook.analysis.audit.pairs import per_cell, ranks
 from rollbook.analysis.estimates import Estimate
+from rollbook.analysis.summary import counted_reward
 from rollbook.records.annotation import PREFIX
 from rollbook.records.run import Run
 from rollbook.store import reader
@@ -26,7 +27,8 @@ class Changed(NamedTuple):
 
 
 class Rescored(NamedTuple):
-    """One run. The means are over the episodes that have both rewards, unless none has."""
+    """One run. The means are over the episodes that were rescored, and follow the summary's rule
+    for those without a score."""
 
     run: Run
     episode_count: int
@@ -53,7 +55,10 @@ def _of_run(store: Store, run: Run, name: str) -> Rescored | None:
         return None
     before, tasks = columns.reward, numbered(columns.tasks)[1]
     is_new, has_both = ~np.isnan(after), ~np.isnan(after) & ~np.isnan(before)
-    counted = has_both if has_both.any() else is_new
+    failed = columns.failed_rescorings.get(PREFIX + name, np.zeros_like(is_new))
+    counted = is_new | failed
+    old = counted_reward(before[counted], columns.unscored[counted], columns.has_negative_reward)
+    new = counted_reward(after[counted], failed[counted])
     gaps = np.where(has_both & ~np.isclose(after, before, 1e-6, 1e-9), np.abs(after - before), 0)
     groups = reader.read_training_columns(store, selection, columns.ids).group
     keys = zip(columns.train_step.tolist(), groups, tasks.tolist(), strict=True)
@@ -63,8 +68,8 @@ def _of_run(store: Store, run: Run, name: str) -> Rescored | None:
         run=run,
         episode_count=int(counted.sum()),
         recovered_count=int(np.sum(is_new & ~has_both)),
-        mean_before=estimates.estimate(before[counted], tasks[counted]),
-        mean_after=estimates.estimate(after[counted], tasks[counted]),
+        mean_before=estimates.estimate(old, tasks[counted]),
+        mean_after=estimates.estimate(new, tasks[counted]),
         changed_count=int(np.count_nonzero(gaps)),
         changed_most=tuple(
             Changed(int(columns.ids[at]), columns.tasks[at], float(before[at]), float(after[at]))

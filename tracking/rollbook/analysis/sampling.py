@@ -27,7 +27,7 @@ def choose_episodes(columns: EpisodeColumns, size: int) -> dict[int, str]:
         ("task", by_task[: size - 3 * share]),
         ("best", by_reward[::-1][:share]),
         ("worst", by_reward[:share]),
-        ("error", np.flatnonzero(columns.errored)[:share]),
+        ("error", np.flatnonzero(columns.unscored)[:share]),
         ("task", by_task[:size]),
     ]
     chosen: dict[int, str] = {}

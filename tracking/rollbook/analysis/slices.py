@@ -40,7 +40,7 @@ class SliceSummary(NamedTuple):
         return {
             "by": self.by,
             "value": self.value,
-            "tasks": summary.count("task_count"),
+            "tasks": summary.tasks,
             "mean": summary.metrics[reward],
             "low": low,
             "high": high,

@@ -12,11 +12,14 @@ from rollbook.analysis.pass_rates import PassRate, Samples
 from rollbook.analysis.task_ids import SeveralPrompts, several_prompts
 from rollbook.analysis.usage import COST, usages
 from rollbook.records.run import EnvTraits
-from rollbook.store.arrays import Floats, Integers, numbered
+from rollbook.store.arrays import Flags, Floats, Integers, numbered
 from rollbook.store.columns import EpisodeColumns
 
 TERM_PREFIX = "term/"
 TOTAL_COST = "total_cost"
+MEAN_REWARD, SUCCESS_RATE = HEADLINE = ("mean_total_reward", "success_rate")
+SCORED_REWARD, SCORED_SUCCESS = "mean_scored_reward", "success_rate_scored"
+UNSCORED_COUNT, UNSCORED_RATE = "unscored_episode_count", "unscored_rate"
 
 
 class Outcome(NamedTuple):
@@ -52,39 +55,31 @@ class Outcome(NamedTuple):
         return self
 
 
-class Overflows(NamedTuple):
-    """The episodes that exceeded the model's context window. They are errors, and so in no mean."""
-
-    episodes: int
-    metric: str | None
-    """`success`, or else `total_reward` if that is only ever 0 or 1."""
-    rate: float | None
-    """Of that metric, over the episodes that did not error."""
-    rate_as_failures: float | None
-    """The same with the overflows counted as 0."""
-
-
 @dataclass
 class Summary:
-    """Metrics by name. Means leave out the episodes that errored."""
+    """Metrics by name. An unscored episode counts as 0 in the mean reward, and as a failure in the
+    success rate and pass@k. The other metrics are of the scored episodes."""
 
     metrics: dict[str, float | None] = field(default_factory=dict)
     """None where the episodes give no value."""
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     """95% intervals, clustered by task, of the means and rates that have one."""
     unknown: dict[str, int] = field(default_factory=dict)
-    """For a mean or rate: how many episodes did not error and still had no value."""
+    """For a mean or rate: how many episodes are not unscored, and still have no value."""
     correlations: dict[str, str] = field(default_factory=dict)
     """For an outcome's mean or rate: the metric that holds its correlation with reward."""
-    short_tasks: dict[int, tuple[int, int]] = field(default_factory=dict)
-    """For each k of pass@k: the tasks with too few samples, and those of them left so by errors."""
+    short_tasks: dict[int, int] = field(default_factory=dict)
+    """For each k of pass@k: how many tasks have too few samples."""
     usage: list[str] = field(default_factory=list)
     """The built-in metrics of tokens, cut-offs and tool calls that the run has."""
     of_annotations: set[str] = field(default_factory=set)
     """The metrics that come from annotations, and so can change after the run has ended."""
     known_cost: float | None = None
     """Of the episodes that have a cost. `total_cost` is None unless they all do."""
-    overflows: Overflows | None = None
+    tasks: int = 0
+    """Unlike `task_count`, with those that have only unscored episodes."""
+    is_reward_withheld: bool = False
+    """There are unscored episodes and negative rewards, so counting them as 0 could help."""
     several_prompts: SeveralPrompts | None = None
 
     @property
@@ -111,42 +106,55 @@ class Summary:
             self.unknown[name] = unknown
 
 
+def counted_reward(rewards: Floats, unscored: Flags, has_negative: bool = False) -> Floats:
+    """With 0 for the unscored episodes. All are missing if 0 is not the least that they can get."""
+    if unscored.any() and (has_negative or np.any(rewards < 0)):
+        return np.full_like(rewards, np.nan)
+    return counted_success(rewards, unscored)
+
+
+def counted_success(success: Floats, unscored: Flags) -> Floats:
+    """With 0 for the unscored episodes, unless the others have no value either."""
+    has_values = unscored.all() or not np.isnan(success).all()
+    return np.where(unscored & has_values, 0.0, success)
+
+
 def summarize(columns: EpisodeColumns, traits: EnvTraits, *, every_k: bool = True) -> Summary:
     """Without `every_k`, pass@k and pass^k are given for the largest k only."""
-    errored = columns.errored
-    tasks = numbered(columns.tasks)[1]
-    summary = Summary(
-        overflows=count_overflows(columns), several_prompts=several_prompts(columns, tasks)
-    )
+    unscored = columns.unscored
+    names, tasks = numbered(columns.tasks)
+    summary = Summary(tasks=len(names), several_prompts=several_prompts(columns, tasks))
+    summary.is_reward_withheld = columns.has_negative_reward and bool(unscored.any())
     metrics = summary.metrics
 
     def add(name: str, values: Floats, is_flag: bool = False) -> None:
-        missing = int(np.sum(np.isnan(values) & ~errored))
+        missing = int(np.sum(np.isnan(values) & ~unscored))
         summary.add(name, estimates.estimate(values, tasks, is_flag), missing)
 
-    metrics["episode_count"] = len(errored)
-    metrics["error_episode_count"] = int(errored.sum())
+    metrics["episode_count"] = len(unscored)
+    metrics["error_episode_count"] = int(columns.errored.sum())
+    metrics[UNSCORED_COUNT] = int(unscored.sum())
     metrics["context_overflow_count"] = int(columns.overflowed.sum())
     metrics["truncated_episode_count"] = int(np.sum(columns.status == "truncated"))
-    metrics["task_count"] = len(np.unique(tasks[~errored]))
+    metrics["task_count"] = len(np.unique(tasks[~unscored]))
     metrics["non_finite_count"] = columns.non_finite_count
-    add("mean_total_reward", columns.reward)
+    add(MEAN_REWARD, counted_reward(columns.reward, unscored, columns.has_negative_reward))
+    if summary.is_reward_withheld:
+        summary.unknown.pop(MEAN_REWARD, None)
+    if unscored.any():
+        add(SCORED_REWARD, columns.reward)
+        add(SCORED_SUCCESS, columns.success, is_flag=True)
     metrics["median_total_reward"] = estimates.median(columns.reward)
     metrics["mean_n_steps"] = estimates.mean(columns.step_count)
     judged = float(np.nansum(columns.judged_turns))
     metrics["parsed_rate"] = float(np.nansum(columns.parsed_turns)) / judged if judged else None
-
-    # Where no episode reports success, errors alone must not make up a rate of zero.
-    reports_success = errored.all() or not np.isnan(columns.success).all()
-    strict = np.where(errored & reports_success, 0.0, columns.success)
-    add("success_rate_with_errors", strict, is_flag=True)
 
     for name, sums in columns.terms.items():
         add(TERM_PREFIX + name, sums)
 
     for listed in _outcomes(columns, traits):
         outcome = listed.avoiding(metrics)
-        add(outcome.metric, outcome.values, outcome.is_flag)
+        add(outcome.metric, counted_outcome(columns, outcome.name, outcome.values), outcome.is_flag)
         if outcome.is_flag:
             metrics[outcome.count_metric] = int(np.nansum(outcome.values))
         metrics[outcome.correlation_metric] = estimates.correlation(columns.reward, outcome.values)
@@ -154,7 +162,8 @@ def summarize(columns: EpisodeColumns, traits: EnvTraits, *, every_k: bool = Tru
         if outcome.is_annotation:
             summary.of_annotations |= {outcome.metric, outcome.count_metric}
             summary.of_annotations.add(outcome.correlation_metric)
-    _add_pass_rates(summary, Samples(columns, tasks), every_k)
+    samples = Samples(columns, tasks, counted_success(columns.success, unscored))
+    _add_pass_rates(summary, samples, every_k)
     _add_usage(summary, columns, tasks)
     return summary
 
@@ -170,21 +179,20 @@ def _add_usage(summary: Summary, columns: EpisodeColumns, tasks: Integers) -> No
     """After the outcomes, which keep their names."""
     for usage in usages(columns).values():
         if usage.name != COST and usage.is_recorded and usage.metric not in summary.metrics:
-            summary.add(usage.metric, usage.estimate(tasks), usage.count_unknown(columns.errored))
+            summary.add(usage.metric, usage.estimate(tasks), usage.count_unknown(columns.unscored))
             summary.usage.append(usage.metric)
     if (missing := int(np.isnan(columns.cost).sum())) < len(columns.cost):
         summary.known_cost = float(np.nansum(columns.cost))
         summary.add(TOTAL_COST, Estimate(None if missing else summary.known_cost), missing)
 
 
-def count_overflows(columns: EpisodeColumns) -> Overflows | None:
-    if not (count := int(columns.overflowed.sum())):
-        return None
-    for metric, values in (("success", columns.success), ("total_reward", columns.reward)):
-        if (rate := estimates.mean(values)) is not None and estimates.is_binary(values):
-            as_failures = estimates.mean(np.where(columns.overflowed, 0.0, values))
-            return Overflows(count, metric, rate, as_failures)
-    return Overflows(count, None, None, None)
+def counted_outcome(columns: EpisodeColumns, name: str, values: Floats) -> Floats:
+    """Success, and a reward from `rescore`, count the episodes that have no score."""
+    if values is columns.success:
+        return counted_success(values, columns.unscored)
+    if name in columns.failed_rescorings:
+        return counted_reward(values, columns.failed_rescorings[name])
+    return values
 
 
 def _outcomes(columns: EpisodeColumns, traits: EnvTraits) -> Iterator[Outcome]:

@@ -16,7 +16,7 @@ TOOL_ERROR_RATE = "tool_error_rate"
 class Usage(NamedTuple):
     name: str
     values: Floats
-    """One for each episode. NaN if it is unknown, or the episode errored."""
+    """One for each episode. NaN if it is unknown, or the episode is unscored."""
     trials: Floats | None = None
     """For a rate: how many turns or calls each value is a share of."""
 
@@ -29,10 +29,10 @@ class Usage(NamedTuple):
         """A run without tools has no tool metrics, although it is known to have made 0 calls."""
         return bool(np.any(self.values > 0 if self.name == TOOL_CALLS else ~np.isnan(self.values)))
 
-    def count_unknown(self, errored: Flags) -> int:
+    def count_unknown(self, unscored: Flags) -> int:
         """An episode with no calls has no share of them, and yet nothing is unknown."""
         has_trials = True if self.trials is None else self.trials != 0
-        return int(np.sum(np.isnan(self.values) & has_trials & ~errored))
+        return int(np.sum(np.isnan(self.values) & has_trials & ~unscored))
 
     def estimate(self, tasks: Integers) -> Estimate:
         if self.trials is None:
@@ -51,7 +51,7 @@ def usages(columns: EpisodeColumns) -> dict[str, Usage]:
     found = [
         Usage("input_tokens", columns.input_tokens),
         Usage("output_tokens", columns.output_tokens),
-        Usage(COST, np.where(columns.errored, np.nan, columns.cost)),
+        Usage(COST, np.where(columns.unscored, np.nan, columns.cost)),
         rate(CUTOFF_RATE, columns.length_cutoffs, columns.finish_reasons),
         Usage(TOOL_CALLS, columns.tool_calls),
         rate(TOOL_ERROR_RATE, tool_errors, columns.tool_calls),

@@ -11,7 +11,7 @@ from rollbook.runs.comparisons import Comparison as Comparison
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
 from rollbook.settings import StrPath
 from rollbook.store.database import Store
-from rollbook.store.recipes import Evaluations, find_evaluations, only_newest
+from rollbook.store.recipes import Evaluations, find_evaluations, only_one
 
 
 def compare(
@@ -30,8 +30,8 @@ def compare(
     A run is a RUN as on the command line, or what `evaluate` returned. A training or a checkpoint
     series stands for its last checkpoint; given alone, each later checkpoint is compared
     with its first. `metric` decides the headline: `total_reward`, `success`, `score`, an
-    outcome, or one such as `pass@8`, `pass^4`, `output_tokens` or `cost`. `lower_is_better` is for
-    an outcome whose environment does not declare that; tokens and cost need no such flag.
+    outcome, a reward term, or one such as `pass@8`, `pass^4`, `output_tokens` or `cost`.
+    `lower_is_better` is for an outcome whose environment does not declare that.
 
     `by` also compares each slice of a dataset column, scenario, difficulty or annotation.
     `across_runs` takes every run of each label, and `env` only those on that dataset or
@@ -63,7 +63,7 @@ def compare(
 
 def _only_newest(references: list[str], found: list[Evaluations]) -> list[str]:
     return [
-        only_newest(name, runs)
+        only_one(name, runs, runs[0])
         for name, (runs, _) in zip(references, found, strict=True)
         if len(runs) > 1
     ]

@@ -60,6 +60,7 @@ def evaluate(
     stop_early: bool = False,
     metric: str | None = None,
     margin: float | None = None,
+    reward_range: str | tuple[float, float] | None = None,
     nested: bool = False,
     ray: str | None = None,
     output_dir: StrPath | None = None,
@@ -91,7 +92,9 @@ def evaluate(
         env, env_args, tools, timeout, dataset=dataset, reward=reward, **dataset_options
     )
     source = load_env(env)
-    baseline = _baseline(against, source.name, stop_early, metric, margin, place)
+    if not stop_early:
+        refuse_options("--stop-early", margin=margin, reward_range=reward_range)
+    baseline = _baseline(against, source.name, stop_early, metric, place)
     if baseline and seeds is _DEFAULT_SEEDS:
         seeds = baseline.seeds or seeds
     with source.open() as instance:
@@ -113,9 +116,10 @@ def evaluate(
         )
         source.params()  # which may refuse a reward, before a model is loaded
         run = run.model_copy(update=source.describe(instance, scenario))
-        stopping = (
-            baseline.early_stopping(run, source, settings) if baseline and stop_early else None
-        )
+        stopping = None
+        if baseline and stop_early:
+            rule = baseline.stopping_rule(margin, reward_range)
+            stopping = baseline.early_stopping(rule, run, source, settings)
         config = PolicyConfig(policy, completion_command, ray)
         loaded = config.load(instance, settings)
         evaluation = Evaluation(source, loaded, settings, env, config, stopping)
@@ -141,7 +145,7 @@ def resume(
     home: StrPath | None = None,
     mlflow: bool = True,
 ) -> "RunResult":
-    """Run the episodes that a run lacks, and with `retry_errors` those that errored.
+    """Run the episodes that a run lacks, and with `retry_errors` those that have no score.
 
     Pass the policy, environment, dataset, rewards or tools again if they could not be saved with
     the run: a Python object, or a name with a masked key. They must be the same as before.
@@ -203,17 +207,14 @@ def _baseline(
     env: str,
     stop_early: bool,
     metric: str | None,
-    margin: float | None,
     home: Home,
 ) -> "Baseline | None":
-    if not stop_early:
-        refuse_options("--stop-early", margin=margin)
     if against is None:
         refuse_options("--against RUN", stop_early=stop_early or None, metric=metric)
         return None
     from rollbook.runs.baseline import Baseline  # slow to load
 
-    return Baseline.load(against, env, metric, margin, home)
+    return Baseline.load(against, env, metric, home)
 
 
 def _refuse_with_dataset(env: EnvLike, seeds: object) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from rollbook.api.episodes import episodes
 from rollbook.errors import InputError, refuse_options
 from rollbook.publish.publisher import Publisher
+from rollbook.records.episode import Episode
 from rollbook.records.run import Run, new_run
 from rollbook.rollout.datasets.environment import DatasetConfig
 from rollbook.rollout.env_config import EnvConfig
@@ -16,13 +17,18 @@ from rollbook.rollout.loading import EnvLike, load_env
 from rollbook.rollout.rewards.inputs import RewardInput
 from rollbook.rollout.rewards.scorer import RewardsLike
 from rollbook.rollout.settings import RolloutSettings, check_timeout
-from rollbook.runs.results import RunResult
+from rollbook.runs.results import RunResult, locate_runs
+from rollbook.runs.success import check_rule, success_flags
 from rollbook.runs.writer import RunWriter
 from rollbook.scoring.probe import dataset as on_dataset
 from rollbook.scoring.probe import environment as on_environment
 from rollbook.scoring.probe.results import CATEGORIES, Probe, ProbeFinding
 from rollbook.scoring.probe.text import probe_text
 from rollbook.settings import Home, StrPath
+from rollbook.store.database import Store
+from rollbook.store.reader import read_episodes
+from rollbook.store.runs import find_run
+from rollbook.store.selection import Selection
 
 _STORED_AT_ONCE, _HONEST_EPISODES = 250, 2000
 
@@ -55,6 +61,7 @@ def probe(
     reward: RewardsLike | None = None,
     template: str | None = None,
     from_run: str | RunResult | None = None,
+    success: str | None = None,
     env_args: Mapping[str, Any] | None = None,
     seeds: str | Iterable[int] | None = None,
     timeout: float | None = None,
@@ -78,11 +85,13 @@ def probe(
     if isinstance(config.env, DatasetConfig):
         refuse_options("an environment", seeds=seeds, **rollout)
         limit = check_timeout(timeout) or on_dataset.DEFAULT_TIMEOUT_S
-        found = on_dataset.probe_dataset(config.env, template, _solved(from_run, home), limit)
+        found = on_dataset.probe_dataset(
+            config.env, template, _solved(from_run, success, home), limit
+        )
         run.env, run.env_version = config.env.dataset.name, config.env.dataset.content_hash
         run.params = {"rewards": list(config.env.rewards), "template": template}
     else:
-        refuse_options("a dataset", template=template, timeout=timeout)
+        refuse_options("a dataset", template=template, timeout=timeout, success=success)
         source = load_env(config)
         with source.open() as instance:
             rollout["max_steps"] = rollout["max_steps"] or min(
@@ -98,14 +107,27 @@ def probe(
     return _store(run, found, Home.locate(home), mlflow)
 
 
-def _solved(run: str | RunResult | None, home: StrPath | None) -> dict[str, str]:
+def _solved(
+    run: str | RunResult | None, success: str | None, home: StrPath | None
+) -> dict[str, str]:
     """A successful completion for each task that has one."""
     if run is None:
+        refuse_options("--from RUN", success=success)
         return {}
-    found = (one for one in episodes(run, succeeded=True, home=home) if one.turns)
+    found: Iterable[Episode] = episodes(run, succeeded=True, home=home)
+    if success is not None:
+        place, [reference] = locate_runs([run], home)
+        with Store(place) as store:
+            stored = find_run(store, reference)
+            flags = success_flags(store, stored, check_rule(store, [stored], success))
+            chosen = Selection.of_ids([episode_id for episode_id, flag in flags.items() if flag])
+            found = [episode for _, episode in read_episodes(store, chosen)]
     solved = {str(one.task): RewardInput([], {}).with_replies_of(one).completion for one in found}
     if not any(solved.values()):
-        raise InputError("--from: that run has no successful completion: name another run")
+        raise InputError(
+            "--from: that run has no successful completion: name another run, or say what success "
+            "is with --success 'NAME>=X'"
+        )
     return {task: text for task, text in solved.items() if text}
 
 

@@ -2,44 +2,65 @@
 
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rollbook.analysis.rescoring import Rescored, compare_rewards
-from rollbook.api.annotating import annotating, tally_text
-from rollbook.errors import InputError
+from rollbook.analysis.summary import SUCCESS_RATE
+from rollbook.api.annotating import Target, annotating, tally_text
+from rollbook.errors import InputError, refuse_options
+from rollbook.records.run import CHECKPOINTS, Run
+from rollbook.records.success import SuccessRule
 from rollbook.reports.annotation_text import rescoring_text
 from rollbook.rollout.datasets.environment import checked_weights
 from rollbook.rollout.rewards.scorer import RewardsLike, Scorer, name_rewards
 from rollbook.rollout.settings import check_timeout
 from rollbook.runs.results import RunResult
+from rollbook.runs.success import apply_rule, check_rule, summarize_again
 from rollbook.scoring.passes import Tally, run_pass
 from rollbook.scoring.rescoring import Rescorer, has_completion
 from rollbook.settings import StrPath
 from rollbook.store.reader import read_episodes
 from rollbook.store.selection import Selection
-from rollbook.text import one_line
+from rollbook.text import number, one_line, paragraphs, table
 
 
 @dataclass(frozen=True, repr=False)
 class RescoreResult:
-    name: str
-    """Of the annotation that keeps the new rewards."""
-    tally: Tally
-    runs: tuple[Rescored, ...]
+    name: str | None = None
+    """Of the annotation that keeps the new rewards. None if only success was set."""
+    tally: Tally = field(default_factory=Tally)
+    runs: tuple[Rescored, ...] = ()
+    success: tuple[tuple[Run, float | None], ...] = ()
+    """Each run whose success was set, and its success rate."""
 
     def as_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return {"name": self.name, "runs": list(map(_run_json, self.runs))} | asdict(self.tally)
+        rates = [
+            {"run_id": run.run_id, "label": run.name, "rule": run.params["success"], "rate": rate}
+            for run, rate in self.success
+        ]
+        runs = list(map(_run_json, self.runs))
+        return {"name": self.name, "runs": runs, "success": rates} | asdict(self.tally)
 
     def __repr__(self) -> str:
-        heading = f"Rescored as the annotation {one_line(self.name)}: {tally_text(self.tally)}."
-        return f"{heading}\n\n{rescoring_text(self.runs)}"
+        parts = []
+        if self.name:
+            parts.append(
+                f"Rescored as the annotation {one_line(self.name)}: {tally_text(self.tally)}."
+            )
+            parts.append(rescoring_text(self.runs))
+        if self.success:
+            rows = [(one_line(run.name, 40), number(rate)) for run, rate in self.success]
+            parts.append(f"Success means: {one_line(self.success[0][0].params['success'])}")
+            parts.append(table(("run", "success_rate"), rows, {1}))
+        return paragraphs(*parts)
 
 
 def rescore(
     *runs: str | RunResult,
-    reward: RewardsLike,
+    reward: RewardsLike = (),
+    success: str | None = None,
     name: str | None = None,
     weight: Mapping[str, float] | None = None,
     answer_column: str | None = None,
@@ -50,14 +71,23 @@ def rescore(
     mlflow: bool = True,
 ) -> RescoreResult:
     """Run reward functions on the stored completions and columns, and keep their weighted sum as
-    an annotation. `reward` is as for `evaluate`, and the rest are `rollbook rescore`'s options."""
+    an annotation. `success` is a rule such as `correct>=1` that sets the episodes' success.
+
+    `reward` is as for `evaluate`, and the rest are `rollbook rescore`'s options.
+    """
     if not (rewards := name_rewards(reward)):
-        raise InputError("give the new reward with --reward")
+        if success is None:
+            raise InputError("give the new reward with --reward, or a rule with --success")
+        unused = {"name": name, "answer_column": answer_column, "limit": limit, "timeout": timeout}
+        refuse_options("--reward", **unused, weight=weight or None, chat=chat or None)
+        with annotating(runs, home, mlflow) as target:
+            return RescoreResult(success=_set_success(target, _success_rule(target, success)))
     name = name or (next(iter(rewards)) if len(rewards) == 1 else "rescored")
     weights = checked_weights(weight or {}, rewards)
     scorer = Scorer(rewards, check_timeout(timeout))
     with closing(scorer), annotating(runs, home, mlflow) as target:
         target.check_name(name)
+        rule = None if success is None else _success_rule(target, success, name)
         store, owners = target.store, target.sample(limit)
         rescorer = Rescorer(scorer, weights, owners, chat, answer_column)
         episodes = read_episodes(store, Selection.of_ids(list(owners)))
@@ -65,7 +95,21 @@ def rescore(
             raise InputError(f"no episode of {target.runs[0].name!r} has a completion to score")
         rescorer.try_out(*first)
         tally = run_pass(store, target.selection, list(owners), name, rescorer)
-        return RescoreResult(name, tally, tuple(compare_rewards(store, target.runs, name)))
+        rates = _set_success(target, rule) if rule else ()
+        return RescoreResult(name, tally, tuple(compare_rewards(store, target.runs, name)), rates)
+
+
+def _success_rule(target: Target, text: str, *new_names: str) -> SuccessRule:
+    for run in target.runs:
+        if run.status == "running":
+            raise InputError(f"{run.name} is still running: set its success when it has ended")
+    return check_rule(target.store, target.runs, text, new_names)
+
+
+def _set_success(target: Target, rule: SuccessRule) -> tuple[tuple[Run, float | None], ...]:
+    changed = [apply_rule(target.store, run, rule) for run in target.runs]
+    rates = [(run, summarize_again(target.store, run).metrics[SUCCESS_RATE]) for run in changed]
+    return tuple((run, rate) for run, rate in rates if run.kind != CHECKPOINTS)
 
 
 def _run_json(one: Rescored) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Listing runs, and showing one. Nothing here writes, creates a home or loads MLflow."""
 
+from rollbook.analysis.summary import UNSCORED_COUNT
 from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode
 from rollbook.records.run import Run
@@ -55,6 +56,10 @@ def list_annotations(episode_id: int, home: StrPath | None = None) -> list[Annot
 def summary_metrics(store: Store, run: Run) -> dict[str, float | None]:
     stored = [] if run.status == "running" else runs.read_metrics(store, run.run_id)
     metrics = {name: value for name, value, step in stored if step is None}
-    if not metrics and run.status in ("running", "interrupted"):  # it never got to store them
+    is_missing = not metrics and run.status in ("running", "interrupted")
+    if is_missing or (
+        UNSCORED_COUNT not in metrics and runs.has_outdated_summary(store, run.run_id)
+    ):
         return summarize_run(store, run).metrics
+    metrics.pop("success_rate_with_errors", None)
     return metrics

@@ -8,7 +8,7 @@ from rollbook.runs.results import summarize_run
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import NoStoreError, Store
 from rollbook.store.reader import save_columns
-from rollbook.store.runs import list_runs, settle_abandoned
+from rollbook.store.runs import has_outdated_summary, list_runs, settle_abandoned
 
 
 def sync(home: StrPath | None = None) -> tuple[list[Run], list[Run]]:
@@ -19,7 +19,8 @@ def sync(home: StrPath | None = None) -> tuple[list[Run], list[Run]]:
     except NoStoreError:
         return [], []
     with Publisher(place) as publisher, Store(place, write=True) as store:
-        for run in settle_abandoned(store):
+        outdated = [run for run in list_runs(store) if has_outdated_summary(store, run.run_id)]
+        for run in (*settle_abandoned(store), *outdated):
             store_summary(store, run, summarize_run(store, run))
         publisher.forget_hang()
         runs = parents_first(list_runs(store))

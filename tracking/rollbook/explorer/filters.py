@@ -14,10 +14,11 @@ from rollbook.explorer.visit import Visit
 from rollbook.reports.scan_text import pattern_name
 from rollbook.reports.slice_text import slice_name
 from rollbook.store.query import run_query
+from rollbook.store.reader import read_columns
 from rollbook.store.search import TextSearch
 from rollbook.store.selection import Page, Selection
 
-RESULTS = ("succeeded", "failed", "errored", "truncated")
+RESULTS = ("succeeded", "failed", "errored", "unscored", "truncated")
 _SEARCH_S = 0.4
 _FLAGS = {"true": 1.0, "false": 0.0}
 
@@ -35,6 +36,9 @@ class Listing(NamedTuple):
 def listing(visit: Visit) -> Listing:
     ids, subset = _subset(visit)
     asked = replace(_filters(visit), episode_ids=ids)
+    if visit.get("result") == "unscored":  # which the views cannot tell from never graded
+        columns = read_columns(visit.store, replace(asked, contains=None), with_terms=False)
+        asked = replace(asked, episode_ids=columns.ids[columns.unscored].tolist())
     if not asked.contains:
         return Listing(asked, asked, None, subset)
     search, lock = visit.remember(

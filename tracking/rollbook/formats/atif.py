@@ -6,7 +6,6 @@ from typing import Any
 
 from rollbook.formats.shared.conversations import ModelCall, episode_fields
 from rollbook.formats.shared.source import (
-    IMPORTED,
     Draft,
     Parts,
     Preview,
@@ -17,7 +16,7 @@ from rollbook.formats.shared.source import (
 from rollbook.formats.shared.values import object_at, objects_at
 from rollbook.records.episode import TOTAL_USAGE, Episode
 from rollbook.records.message import ASSISTANT, TOOL, USER, Message, ToolCall
-from rollbook.records.run import Run
+from rollbook.records.run import IMPORTED, Run
 
 _KNOWN = {f"ATIF-v1.{minor}" for minor in range(9)}
 _USAGE = {"input_tokens": "prompt_tokens", "output_tokens": "completion_tokens", "cost": "cost_usd"}

@@ -13,11 +13,11 @@ from rollbook.formats.hashing import short_id
 from rollbook.formats.shared import packing, shapes
 from rollbook.formats.shared.conversations import chat_line_fields
 from rollbook.formats.shared.export import Export
-from rollbook.formats.shared.source import IMPORTED, Draft, Parts, Preview, Source, readable
+from rollbook.formats.shared.source import Draft, Parts, Preview, Source, readable
 from rollbook.formats.shared.values import identifier, object_at, parse_json, without
 from rollbook.records.episode import Episode
 from rollbook.records.message import ASSISTANT, USER, role_of
-from rollbook.records.run import Run
+from rollbook.records.run import IMPORTED, Run
 
 # No standard names these. A bare `id` is left out, since it is usually unique to its line.
 _CANDIDATES = {

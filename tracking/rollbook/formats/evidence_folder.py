@@ -12,7 +12,6 @@ from rollbook.files.tables import find_table
 from rollbook.files.text import DamagedError, uncompressed_name
 from rollbook.formats import csv_log, jsonl
 from rollbook.formats.shared.source import (
-    IMPORTED,
     Draft,
     Parts,
     Source,
@@ -21,7 +20,7 @@ from rollbook.formats.shared.source import (
     reading,
 )
 from rollbook.formats.shared.values import object_at
-from rollbook.records.run import TRAINING, Run
+from rollbook.records.run import IMPORTED, TRAINING, Run
 
 _LOGS = {
     "training_log.csv": "",

@@ -12,7 +12,6 @@ from rollbook.files.text import DamagedError
 from rollbook.formats import atif
 from rollbook.formats.hashing import part_hash
 from rollbook.formats.shared.source import (
-    IMPORTED,
     SOURCE_PART,
     Draft,
     Parts,
@@ -27,7 +26,7 @@ from rollbook.formats.shared.source import (
 )
 from rollbook.formats.shared.values import is_number, number, object_at, objects_at, timestamp
 from rollbook.records.episode import TASK_CHECKSUM, TOTAL_USAGE, Episode
-from rollbook.records.run import Run
+from rollbook.records.run import IMPORTED, Run
 from rollbook.text import plural
 
 _RESULT, _CONFIG = "result.json", "config.json"

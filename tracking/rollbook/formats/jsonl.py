@@ -20,7 +20,7 @@ from rollbook.formats import collector
 from rollbook.formats.shared import packing
 from rollbook.formats.shared.conversations import chat_line_fields, exchange
 from rollbook.formats.shared.export import Export
-from rollbook.formats.shared.source import IMPORTED, Draft, Parts, Preview, Source
+from rollbook.formats.shared.source import Draft, Parts, Preview, Source
 from rollbook.formats.shared.values import (
     identifier,
     integer,
@@ -32,7 +32,7 @@ from rollbook.formats.shared.values import (
 )
 from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode, Integer, Step, Turn
-from rollbook.records.run import Metric, Run
+from rollbook.records.run import IMPORTED, Metric, Run
 from rollbook.store.annotations import read_annotations
 from rollbook.store.parallel import Work
 from rollbook.store.runs import read_metrics

@@ -11,7 +11,6 @@ from rollbook.files.json_files import read_records
 from rollbook.files.text import uncompressed_name
 from rollbook.formats.shared.conversations import as_messages, turns_after
 from rollbook.formats.shared.source import (
-    IMPORTED,
     Draft,
     Parts,
     Preview,
@@ -31,7 +30,7 @@ from rollbook.formats.shared.values import (
 )
 from rollbook.records.episode import TASK_CHECKSUM, Episode
 from rollbook.records.message import ASSISTANT, USER
-from rollbook.records.run import Metric, Run
+from rollbook.records.run import IMPORTED, Metric, Run
 
 _STAMP = re.compile(r"_?(\d{4}-\d\d-\d\dT[\d.-]*\d)")
 _FIXED = {"doc_id", "doc", "target", "arguments", "resps", "filtered_resps", "filter", "metrics"}

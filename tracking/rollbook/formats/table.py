@@ -115,7 +115,7 @@ def _cells(episode: Episode, metrics: dict[str, type]) -> dict[str, Any]:
             value = episode.paid_by(name) if are_terms_known else None
         else:
             value = episode.outcomes.get(name) if prefix == "outcome" else cells[column]
-        # Empty where the SQL views are null, so that a column's mean equals the summary's.
+        # Empty where the SQL views are null.
         is_counted = value is not None and episode.status != "error" and math.isfinite(value)
         cells[column] = kind(value) if is_counted else None
     return cells

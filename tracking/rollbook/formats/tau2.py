@@ -9,7 +9,6 @@ from rollbook.files.text import Placed
 from rollbook.formats.hashing import short_id
 from rollbook.formats.shared.conversations import ModelCall, as_message, episode_fields
 from rollbook.formats.shared.source import (
-    IMPORTED,
     Draft,
     Parts,
     Preview,
@@ -29,7 +28,7 @@ from rollbook.formats.shared.values import (
 from rollbook.formats.tau_bench import is_success
 from rollbook.records.episode import TASK_CHECKSUM, TOTAL_USAGE, Episode
 from rollbook.records.message import ASSISTANT, TOOL, USER, Message, read_tool_call
-from rollbook.records.run import Run
+from rollbook.records.run import IMPORTED, Run
 
 _FOLDER = "simulations"
 _GRADED, _LEFT_OUT = ("user_stop", "agent_stop"), "infrastructure_error"

@@ -6,7 +6,7 @@ from typing import Any
 from rollbook.files.json_files import read_records
 from rollbook.formats.hashing import short_id
 from rollbook.formats.shared.conversations import turns_after
-from rollbook.formats.shared.source import IMPORTED, Draft, Parts, Preview, Source, readable
+from rollbook.formats.shared.source import Draft, Parts, Preview, Source, readable
 from rollbook.formats.shared.values import (
     identifier,
     is_number,
@@ -18,7 +18,7 @@ from rollbook.formats.shared.values import (
 )
 from rollbook.records.episode import TASK_CHECKSUM, Episode
 from rollbook.records.message import ASSISTANT, TOOL, USER, Message, read_tool_call, text_of
-from rollbook.records.run import Run
+from rollbook.records.run import IMPORTED, Run
 from rollbook.redaction import redact
 from rollbook.text import plural
 

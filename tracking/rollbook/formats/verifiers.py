@@ -14,7 +14,6 @@ from rollbook.files.text import COMPRESSION_SUFFIXES
 from rollbook.formats.hashing import short_id
 from rollbook.formats.shared import conversations
 from rollbook.formats.shared.source import (
-    IMPORTED,
     Draft,
     Parts,
     Preview,
@@ -36,7 +35,7 @@ from rollbook.formats.shared.values import (
     without,
 )
 from rollbook.records.episode import TOTAL_USAGE, Episode, Message, Turn
-from rollbook.records.run import Run
+from rollbook.records.run import IMPORTED, Run
 
 _RESULT_KEYS = {"example_id", "id", "prompt", "completion", "reward", "metrics", "answer", "error"}
 _MAX_TURNS = "max_turns_reached"

@@ -10,7 +10,14 @@ from typing import Never
 
 from tqdm import tqdm
 
-from rollbook.analysis.summary import Summary
+from rollbook.analysis.summary import (
+    MEAN_REWARD,
+    SCORED_REWARD,
+    SCORED_SUCCESS,
+    SUCCESS_RATE,
+    UNSCORED_COUNT,
+    Summary,
+)
 from rollbook.errors import InputError, RollbookError
 from rollbook.formats import Format
 from rollbook.formats.shared.source import Source, is_claim_wrong
@@ -181,17 +188,19 @@ def _check(source: Source, placed: Placed, summary: Summary) -> None:
             f"with {summary.count('episode_count'):,}: give a --label to import it as another run"
         )
         return
+    # Many tools leave out the episodes that have no score.
+    scored = {MEAN_REWARD: SCORED_REWARD, SUCCESS_RATE: SCORED_SUCCESS}
+    scored = scored if summary.count(UNSCORED_COUNT) else {}
     differences = [
         f"{name} is {claimed:.6g} in the file and {summary.metrics[name]:.6g} from the episodes"
         for name, claimed in placed.staged.draft.claims.items()
         if is_claim_wrong(claimed, summary.metrics.get(name))
+        and (name not in scored or is_claim_wrong(claimed, summary.metrics[scored[name]]))
     ]
     if differences:
         more = len(differences) - _MAX_DIFFERENCES_SHOWN
-        errors = summary.count("error_episode_count")
         source.warn(
             f"{source.path}: the file's summary disagrees with the episodes of {run.name}, and "
             f"Rollbook uses the episodes: {'; '.join(differences[:_MAX_DIFFERENCES_SHOWN])}"
             + (f"; and {more} more" if more > 0 else "")
-            + (f". Rollbook's means exclude {plural(errors, 'failed episode')}" if errors else "")
         )

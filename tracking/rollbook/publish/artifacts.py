@@ -158,6 +158,6 @@ def _table_row(episode_id: int, episode: Episode) -> dict[str, Any]:
 def _write_figure(store: Store, run: Run, summary: Summary, path: Path) -> None:
     from rollbook.reports.figures.reward_by_step import reward_by_step  # Matplotlib loads slowly
 
-    counted = summary.count("episode_count") - summary.count("error_episode_count")
+    counted = summary.count("episode_count") - summary.count("unscored_episode_count")
     rewards, terms = read_step_rewards(store, run.run_id), read_step_terms(store, run.run_id)
     reward_by_step(run.name, counted, rewards, terms).savefig(path)

@@ -7,7 +7,13 @@ from pathlib import Path
 from urllib.parse import quote
 
 from rollbook.analysis.audit import Audit, audit_runs
-from rollbook.analysis.summary import Summary
+from rollbook.analysis.summary import (
+    MEAN_REWARD,
+    SCORED_REWARD,
+    SCORED_SUCCESS,
+    SUCCESS_RATE,
+    Summary,
+)
 from rollbook.errors import InputError, first_line
 from rollbook.publish.artifacts import warn_of_missing
 from rollbook.publish.server import DEFAULT_PORT, HOST, remote_address
@@ -15,7 +21,7 @@ from rollbook.records.run import CHECKPOINTS, TRAINING, Run
 from rollbook.records.tags import NOTE
 from rollbook.reports.audit_text import audit_headline
 from rollbook.reports.evidence.folder import REPORT, Written, write_folder
-from rollbook.reports.terminal import NOT_HELD_OUT, episode_counts
+from rollbook.reports.terminal import NOT_HELD_OUT, episode_counts, unscored_note
 from rollbook.settings import Home
 from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
@@ -24,6 +30,12 @@ from rollbook.text import escape_markdown, interval, number
 
 EVIDENCE = "evidence"
 _MAX_VERDICTS = 10
+_HEADLINE = {
+    "Mean reward": MEAN_REWARD,
+    "Success rate": SUCCESS_RATE,
+    "Mean reward of the scored episodes": SCORED_REWARD,
+    "Success rate of the scored episodes": SCORED_SUCCESS,
+}
 
 log = logging.getLogger("rollbook")
 
@@ -48,13 +60,15 @@ def describe(
 ) -> str:
     """The description on the run's page, in Markdown: key metrics, then the verdicts."""
     headline = [f"{episode_counts(summary)}."] if summary.count("episode_count") else []
-    for title, name in (("Mean reward", "mean_total_reward"), ("Success rate", "success_rate")):
-        if summary.metrics[name] is not None:
+    for title, name in _HEADLINE.items():
+        if summary.metrics.get(name) is not None:
             bounds = interval(summary.intervals.get(name))
             headline.append(
                 f"{title} **{number(summary.metrics[name])}**"
                 + (f" (95% interval {bounds})." if bounds else ".")
             )
+    if note := unscored_note(run, summary):
+        headline.append(escape_markdown(note))
     if run.kind == TRAINING:
         headline[:0] = ["Over the whole training:"] * bool(headline)
         headline.append(

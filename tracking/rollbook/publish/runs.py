@@ -14,7 +14,14 @@ import numpy as np
 
 from rollbook.analysis.progress import overlaps_training
 from rollbook.analysis.sampling import choose_episodes
-from rollbook.analysis.summary import Summary, summarize
+from rollbook.analysis.summary import (
+    HEADLINE,
+    SCORED_REWARD,
+    SCORED_SUCCESS,
+    UNSCORED_COUNT,
+    Summary,
+    summarize,
+)
 from rollbook.publish.artifacts import EPISODE_TABLE, PATTERNS, write_artifacts
 from rollbook.publish.messages import (
     INCOMPLETE,
@@ -46,7 +53,14 @@ from rollbook.store.selection import Selection
 from rollbook.text import one_line
 
 _GENERATED = [*PATTERNS, REPORT, *(f"{EVIDENCE}/{name}" for name in FILE_NAMES)]
-_OVERALL = ("mean_total_reward", "success_rate", "episode_count", "error_episode_count")
+_OVERALL = (
+    *HEADLINE,
+    SCORED_REWARD,
+    SCORED_SUCCESS,
+    "episode_count",
+    "error_episode_count",
+    UNSCORED_COUNT,
+)
 _STATUSES = {
     "running": "RUNNING",
     "finished": "FINISHED",
@@ -94,7 +108,7 @@ def build_publication(
     is_brief = run.status == "running" and (is_live or run.kind == TRAINING)
     columns = read_columns(store, Selection.for_metrics(run.run_id), with_terms=not is_brief)
     summary = summary or summarize(columns, run.env_traits)
-    tags = publication["tags"]
+    tags, curves = publication["tags"], list(publication["metrics"])
     if is_brief:  # the rest is too slow to do often
         tags[DESCRIPTION_TAG] = truncate(describe(store.home, run, summary, []), MAX_TAG)
         if evidence or is_live:  # the evidence can change while the run's revision does not
@@ -113,11 +127,14 @@ def build_publication(
     if run.kind not in (CHECKPOINTS, TRAINING):  # whose curves have the same names
         metrics = (Metric(*metric, run.checkpoint_step) for metric in summary.metrics.items())
         publication["metrics"] += _points(metrics)
+        if not any(key in HEADLINE for key, _, _ in curves):
+            absent = [n for n in (*HEADLINE, SCORED_REWARD) if summary.metrics.get(n) is None]
+            publication["withdrawn"] += [(name, run.checkpoint_step or 0) for name in absent]
     else:
         publication["metrics"] += _points(_annotation_curves(columns))
         if run.status == "finished" and summary.count("episode_count"):
             last = max((step for _, _, step in publication["metrics"]), default=0)
-            overall = (Metric(f"overall/{n}", summary.metrics[n], last) for n in _OVERALL)
+            overall = (Metric(f"overall/{n}", summary.metrics.get(n), last) for n in _OVERALL)
             publication["metrics"] += _points(overall)
     _add_model_and_dataset(run, publication)
     publication["generated"] = _GENERATED

@@ -2,6 +2,9 @@
 
 import re
 
+CONTEXT_OVERFLOW = "context_overflow"
+"""The `finish_reason` of a turn whose prompt did not fit in the model's context window."""
+
 _MESSAGES = (
     r"context[ _-]?overflow",  # our own policies
     r"the prompt has \d+ tokens, and the model's context window",  # and what they once stored

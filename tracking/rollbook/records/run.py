@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import PurePath
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
@@ -16,6 +17,10 @@ LATEST = "latest"
 """Names the newest run, and so cannot be a label."""
 CHECKPOINTS = "checkpoints"
 """The kind of a run that has no episodes, and only holds the evaluations of one label."""
+IMPORTED = "import"
+"""The kind of a run whose file does not say how it was made."""
+CHECKPOINT = "checkpoint"
+"""The kind of a run that evaluates a training's weights at one step."""
 TRAINING = "train"
 """The kind of a run whose episodes are a trainer's rollouts, and whose children evaluate it."""
 ROLLOUT_KINDS = ("evaluate", "replay", "monitor")
@@ -24,6 +29,10 @@ TRAIN_SPLIT, EVAL_SPLIT = "train", "eval"
 """A training's rollouts: those that it learnt from, and those of the trainer's own evaluation."""
 STOPPED_EARLY, FORMER_LABELS, FORMER_TAGS = "stopped_early", "former_labels", "former_tags"
 """Keys of a run's provenance."""
+INFERRED_SUCCESS = "inferred_success"
+"""In the provenance of a run whose `success` parameter Rollbook chose, and not the user."""
+SERVER_FAULT = "server_fault"
+"""The `finish_reason` of a turn that failed in a way that may pass, such as an outage."""
 
 
 def now() -> datetime:
@@ -53,6 +62,8 @@ class EarlyStop(BaseModel):
     """How many were drawn up to the decision. Others were already being run, and are stored too."""
     baseline_tasks: int
     last_task: str
+    reward_range: tuple[float, float] | None = None
+    """What the user stated of a metric that is no flag."""
 
 
 class Run(BaseModel):
@@ -92,6 +103,12 @@ class Run(BaseModel):
         with suppress(ValidationError):
             return EarlyStop.model_validate(self.provenance.get(STOPPED_EARLY))
         return None
+
+    @property
+    def source(self) -> str:
+        """The name of its dataset or environment, or else of the file that it came from."""
+        file = self.provenance.get("imported_from")
+        return self.env or (PurePath(file).name if isinstance(file, str) else "unnamed")
 
     @property
     def name(self) -> str:

@@ -35,10 +35,10 @@ from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.first_prompts import read_prompt_starts
 from rollbook.store.reader import read_columns
+from rollbook.store.recipes import full_runs
 from rollbook.store.selection import Selection
 from rollbook.text import one_line
 
-_MAX_ERROR_SHARE = 0.5
 _FEWEST_FLIPS = 2
 
 
@@ -74,13 +74,13 @@ class ComparisonResult:
 
     @property
     def gate_failures(self) -> tuple[str, ...]:
-        """The headlines of the candidates that are worse, or have too many errors to judge."""
+        """The headlines of the candidates that are or may be worse, or cannot be compared."""
         return tuple(
             headline
+            if candidate.run.status == "finished"
+            else f"{candidate.name} did not finish. {headline}"
             for candidate, headline in zip(self.candidates, self.headlines, strict=True)
-            if candidate.deciding.verdict == "worse"
-            or candidate.deciding.difference is None
-            or candidate.error_share > _MAX_ERROR_SHARE
+            if candidate.fails_gate
         )
 
     def as_dict(self) -> dict[str, Any]:
@@ -88,6 +88,7 @@ class ComparisonResult:
         return {
             "baseline": _identity(self.baseline),
             "metric": self.metric,
+            "dataset": self.baseline.run.source,
             "warnings": list(self.warnings),
             "comparisons": [
                 self._entry(candidate, result)
@@ -109,6 +110,8 @@ class ComparisonResult:
                 _identity(candidate)
                 | {
                     "headline": headline,
+                    "dataset": candidate.run.source,
+                    "settings": _named(candidate.settings),
                     "notes": list(words.notes(candidate)),
                     "terms": _named(candidate.terms),
                     "unexplained": candidate.unexplained,
@@ -157,10 +160,13 @@ def compare_recipes(
     """Compare all the runs of the first label with all those of each other one."""
     whole = {name: [r for r in runs if not r.early_stop] for name, runs in recipes.items()}
     check_recipes(whole)
-    members = name_sides([(run, _columns(store, run)) for own in whole.values() for run in own])
+    full = {name: full_runs(store, own) for name, own in whole.items()}
+    full = {name: own if len(own) > 1 else whole[name] for name, own in full.items()}
+    short = [run.run_id for name, own in whole.items() for run in own if run not in full[name]]
+    members = name_sides([(run, _columns(store, run)) for own in full.values() for run in own])
     members[1:] = [match_tasks(store, members[0], side) for side in members[1:]]
     rest = iter(members)
-    sides = [Side.of_recipe(name, list(islice(rest, len(own)))) for name, own in whole.items()]
+    sides = [Side.of_recipe(name, list(islice(rest, len(own)))) for name, own in full.items()]
     result = _compare(
         store, sides, choose_measures(members, metric, lower_is_better), by, tasks_shown
     )
@@ -169,7 +175,9 @@ def compare_recipes(
             f"no task has a {result.metric} in every run of {' and '.join(whole)}, so they cannot "
             "be compared across runs: evaluate them all on the same tasks"
         )
-    warnings = recipe_warnings(recipes, members, result.candidates)
+    warnings = list(recipe_warnings(recipes, members, result.candidates))
+    if short:
+        warnings.append(f"Left out, as they lack tasks or mostly errored: {', '.join(short)}.")
     return replace(result, warnings=(*warnings, *result.warnings))
 
 
@@ -182,7 +190,7 @@ def _compare(
 ) -> ComparisonResult:
     first, *others = sides
     members = [member for side in sides for member in side.members or [side]]
-    found = compare_sides(first, others, measures, other_measures(members))
+    baseline, found = compare_sides(first, others, measures, other_measures(members))
     warnings = [warning for side in members for warning in _training_warnings(side)]
     for side in members:
         warnings += [*run_warnings(side), *measure_warnings(side, measures[0])]
@@ -200,7 +208,7 @@ def _compare(
             for side, own in zip(others, compare_slices(sides, slicing, measures[0]), strict=True):
                 warnings += opposite_slices(side.name, own)
     return ComparisonResult(
-        baseline=ComparedRun.of(first, measures[0]),
+        baseline=baseline,
         candidates=tuple(found),
         metric=measures[0].name,
         warnings=tuple(dict.fromkeys(warnings)),

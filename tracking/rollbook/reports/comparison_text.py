@@ -8,7 +8,7 @@ from rollbook.analysis.comparison.formulas import ALPHA
 from rollbook.analysis.comparison.verdicts import MetricComparison
 from rollbook.analysis.usage import COST
 from rollbook.reports.slice_text import slice_name
-from rollbook.reports.terminal import COST_PLACES
+from rollbook.reports.terminal import COST_PLACES, how_to_complete
 from rollbook.text import (
     MISSING,
     Table,
@@ -16,13 +16,12 @@ from rollbook.text import (
     number,
     one_line,
     paragraphs,
-    percent,
     plural,
     table,
 )
 
 TASKS_SHOWN = 3
-_TERMS_SHOWN = 8
+_TERMS_SHOWN, _SETTINGS_SHOWN = 8, 12
 _VERDICTS = {
     "better": "is better than",
     "worse": "is worse than",
@@ -37,7 +36,6 @@ _METHODS = {
     "welch": "Welch",
     "across_runs": "t across runs",
     "betting": "betting sequence",
-    "asymptotic": "asymptotic sequence",
     "none": MISSING,
 }
 
@@ -50,6 +48,11 @@ def headline(baseline: ComparedRun, candidate: Candidate) -> str:
         return (
             f"{candidate.name} cannot be compared with {baseline.name} on {metric}: "
             f"{_why_no_difference(baseline, candidate)}."
+        )
+    if result.verdict == "inconclusive":
+        return (
+            f"Inconclusive: {candidate.name} against {baseline.name} on {metric}. "
+            f"{_why_inconclusive(baseline, candidate)}"
         )
     places = _places(result)
     statistics = [f"p {_p_relation(result.p_value)}"] if result.p_value is not None else []
@@ -70,22 +73,73 @@ def headline(baseline: ComparedRun, candidate: Candidate) -> str:
     for change in candidate.match.changes:
         if change.part == "user" and result.tasks:
             where += f", {min(change.tasks, result.tasks):,} of them with different prompts"
-    errors = " and ".join(
-        f"{percent(run.error_share)} of {run.name}"
-        for run in (candidate, baseline)
-        if run.error_share
-    )
+    ending = "."
+    if result.unscored:
+        ending = f", whatever {_unscored_episodes(baseline, candidate)} would have got."
+    if not statistics:
+        statistics.append("one task gives no interval" if result.tasks < 2 else "no interval")
     return (
         f"{candidate.name} {_VERDICTS[result.verdict]} {baseline.name} on {metric}: "
         f"{number(result.difference, signed=True, places=places)} {where} "
-        f"({', '.join(statistics) or 'one task gives ' * (result.tasks < 2) + 'no interval'})"
-        + (f", leaving out the {errors} that errored." if errors else ".")
+        f"({', '.join(statistics)}){ending}"
     )
+
+
+def _why_inconclusive(baseline: ComparedRun, candidate: Candidate) -> str:
+    result = candidate.deciding
+    if obstacle := candidate.match.obstacle:
+        return f"There is no verdict, since {obstacle}. Evaluate both on one dataset."
+    if result.p_value is None and result.scope == "sequential":
+        stopped = (candidate if candidate.run.early_stop else baseline).run
+        return (
+            "No test of this metric holds for a run that stopped early: "
+            f"'rollbook resume {stopped.run_id}' runs the rest."
+        )
+    bounds = result.unscored
+    assert bounds is not None
+    low, high = (
+        number(gap, signed=True, places=_places(result))
+        for gap in sorted([bounds.worst_case or 0, bounds.best_case or 0])
+    )
+    counts = (candidate, bounds.candidate_episodes), (baseline, bounds.baseline_episodes)
+    fixes = [how_to_complete(side.run) for side, count in counts if count]
+    return (
+        f"The difference lies between {low} and {high}, and the verdict depends on what "
+        f"{_unscored_episodes(baseline, candidate)} would have got. {' '.join(fixes)}"
+    ).rstrip()
+
+
+def _unscored_episodes(baseline: ComparedRun, candidate: Candidate) -> str:
+    bounds = candidate.deciding.unscored
+    assert bounds is not None
+    counts = (candidate, bounds.candidate_episodes), (baseline, bounds.baseline_episodes)
+    parts = [f"the {plural(n, 'unscored episode')} of {side.name}" for side, n in counts if n]
+    return " and ".join(parts) or "the other candidates' unscored episodes"
+
+
+def setting_lines(baseline: ComparedRun, candidate: Candidate) -> list[str]:
+    """What the two runs were evaluated on, and the settings in which they differ."""
+    runs = baseline.run, candidate.run
+    kind = "Dataset" if any("dataset_hash" in run.params for run in runs) else "Environment"
+    names = " and ".join(dict.fromkeys(run.source for run in runs))
+    lines = [f"{kind if any(run.env for run in runs) else 'Dataset'}: {names}"]
+    if changes := list(map(str, candidate.settings)):
+        if (more := len(changes) - _SETTINGS_SHOWN) > 0:
+            changes[_SETTINGS_SHOWN:] = [f"and {more} more, which --json lists"]
+        lines.append(f"Settings that differ, baseline first: {'; '.join(changes)}.")
+    return lines
 
 
 def notes(candidate: Candidate) -> Iterator[str]:
     """What explains the verdict, and any values that might seem to contradict it."""
     result = candidate.deciding
+    if candidate.match.obstacle:
+        return
+    if result.unscored:
+        yield (
+            f"In {result.metric}, an unscored episode counts as the worst value, "
+            f"{result.unscored.worst:g}. Reward terms, scores and usage are of the scored episodes."
+        )
     if result.scope == "sequential":
         yield _sequence_note(candidate)
     if result.scope == "across_runs":
@@ -146,7 +200,7 @@ def _sequence_note(candidate: Candidate) -> str:
 
 
 def _metric_notes(result: MetricComparison) -> Iterator[str]:
-    if result.p_value is None:
+    if result.p_value is None or result.verdict == "inconclusive":
         return
     if result.verdict == "not_distinguishable" and result.p_value < ALPHA:
         yield (
@@ -177,7 +231,9 @@ def comparison_text(
     for candidate in candidates:
         counts = [task_counts(candidate.deciding)] if candidate.deciding.tasks else []
         parts += [
-            one_line(headline(baseline, candidate)),
+            "\n".join(
+                map(one_line, [headline(baseline, candidate), *setting_lines(baseline, candidate)])
+            ),
             table(*metrics_table(candidate)),
             "\n".join(map(one_line, [*counts, *notes(candidate)])),
             table(*slices_table(candidate)) if candidate.slices else "",
@@ -216,7 +272,7 @@ def metrics_table(candidate: Candidate) -> Table:
             return MISSING
         # More tokens or tool calls are only worse for a reader who asked to compare on them.
         is_usage = result.metric in candidate.other_metrics and result.lower_is_better
-        if is_usage and result.verdict != "not_distinguishable":
+        if is_usage and result.verdict in ("better", "worse"):
             return "higher" if result.difference > 0 else "lower"
         return result.verdict.replace("_", " ")
 

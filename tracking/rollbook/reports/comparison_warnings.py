@@ -1,36 +1,26 @@
 """Warnings that make a comparison less trustworthy than it looks."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-import numpy as np
 
 from rollbook.analysis.comparison.candidates import Candidate
-from rollbook.analysis.comparison.pairing import line_up
+from rollbook.analysis.comparison.settings import TASK_SOURCES, SettingChange, setting_changes
 from rollbook.analysis.comparison.sides import REWARD, SUCCESS, Measure, PromptChange, Side
-from rollbook.analysis.estimates import is_binary
-from rollbook.analysis.summary import count_overflows
 from rollbook.analysis.task_ids import several_prompts
 from rollbook.records.run import Run
-from rollbook.reports.terminal import errors_left, overflow_text
+from rollbook.reports.terminal import how_to_complete
 from rollbook.store.first_prompts import CHECKSUM_PREFIX
-from rollbook.text import interval, number, one_line, plural
+from rollbook.text import number, plural
 
-# The parameters in which Rollbook, Inspect and verifiers record where a run's tasks came from.
-_TASK_SOURCES = ("dataset", "dataset_hash", "env_args", "task_args", "scenario", "difficulty")
 _SCORING = ("rewards", "success")
 _SETTINGS_SHOWN = 4
 
 
 def run_warnings(side: Side) -> Iterator[str]:
-    errored = side.columns.errored
-    if errored.any():
+    if (unscored := side.columns.unscored).any():
         yield (
-            f"{side.name}: {errored.sum():,} of {plural(errored.size, 'episode')} errored, "
-            "and the metrics exclude them."
+            f"{side.name}: {unscored.sum():,} of {plural(unscored.size, 'episode')} errored or got "
+            f"no score. {how_to_complete(side.run)}"
         )
-    if overflows := count_overflows(side.columns):
-        yield f"{side.name}: {overflow_text(overflows)}"
     if (found := several_prompts(side.columns, side.task_codes)) and found.is_mixed_up:
         yield f"{side.name}: {found.describe()}"
     if side.run.status != "finished":
@@ -38,12 +28,14 @@ def run_warnings(side: Side) -> Iterator[str]:
 
 
 def measure_warnings(side: Side, measure: Measure) -> Iterator[str]:
-    if (rate := measure.pass_rate) and (short := side.samples.count_short(rate.k))[0]:
+    if (rate := measure.pass_rate) and (short := side.samples.count_short(rate.k)):
         yield (
-            f"{side.name}: {rate.name} leaves out {plural(short[0], 'task')} with fewer than "
-            f"{plural(rate.k, 'sample')}.{errors_left(short[1], rate.k)}"
+            f"{side.name}: {rate.name} leaves out {plural(short, 'task')} with fewer than "
+            f"{plural(rate.k, 'sample')}."
         )
-    if measure.is_usage and (count := side.usage[measure.name].count_unknown(side.columns.errored)):
+    if measure.is_usage and (
+        count := side.usage[measure.name].count_unknown(side.columns.unscored)
+    ):
         yield f"{side.name}: {measure.name} excludes {plural(count, 'episode')} with no value."
 
 
@@ -56,10 +48,9 @@ def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[
     if not side.members:
         yield from task_warnings(baseline, side)
     yield from scoring_warnings(baseline, side)
-    yield from _overflows_as_failures(baseline, side)
-    if lost := len(_only_errors(baseline, side) | _only_errors(side, baseline)):
-        yield f"Errors removed {plural(lost, 'task')} from comparing {both}, which can bias it."
-    if result.difference is None:
+    if obstacle := side.match.obstacle:
+        yield f"{both} cannot be compared, since {obstacle}."
+    if result.difference is None or result.verdict == "inconclusive":
         return
     if result.scope == "unpaired":
         yield (
@@ -67,8 +58,7 @@ def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[
             "and a difference may come from the tasks."
         )
     if result.p_value is None and result.tasks > 1:
-        why = "Too few tasks were run" if result.scope == "sequential" else "Nothing varies"
-        yield f"{why}, so there is no test of {both}."
+        yield f"Nothing varies, so there is no test of {both}."
     elif result.p_value is None:
         yield f"One task is too few to tell {both} apart, whatever the difference."
     reward, success = (
@@ -83,42 +73,21 @@ def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[
 
 
 def scoring_warnings(baseline: Side, side: Side) -> Iterator[str]:
-    if scoring := list(_setting_changes(baseline.run, side.run, _SCORING)):
+    if scoring := setting_changes(baseline.run, side.run, _SCORING):
         yield (
             f"{baseline.name} and {side.name} were scored differently, so a difference may come "
-            f"from the scoring: {'; '.join(scoring[:_SETTINGS_SHOWN])}."
+            f"from the scoring: {_listed(scoring)}."
         )
 
 
 def _environment_warnings(both: str, ours: Run, theirs: Run) -> Iterator[str]:
     if "dataset_hash" in ours.params and "dataset_hash" in theirs.params:
-        return  # `source_changes` tells a renamed dataset from another one
+        return  # the hashes tell a renamed dataset from another one
     if ours.env and theirs.env and ours.env != theirs.env:
         yield f"{both} ran in different environments: {ours.env} and {theirs.env}."
     elif ours.env_version and theirs.env_version and ours.env_version != theirs.env_version:
         versions = f"{ours.env_version} and {theirs.env_version}"
         yield f"{both} ran in different versions of the environment: {versions}."
-
-
-def _overflows_as_failures(baseline: Side, side: Side) -> Iterator[str]:
-    both = baseline, side
-    metric = SUCCESS if all(run.has(SUCCESS) for run in both) else REWARD
-    is_rate = all(run.has(metric) and is_binary(run.values(metric)) for run in both)
-    if not (is_rate and any(run.columns.overflowed.any() for run in both)):
-        return
-    values = (np.where(run.columns.overflowed, 0.0, run.values(metric)) for run in both)
-    found = line_up(baseline, side, *values).weigh(is_flag=True)
-    bounds = f" (95% interval {interval(found.interval, signed=True)})" if found.interval else ""
-    yield (
-        f"With context overflows as failures, {metric} changes by "
-        f"{number(found.difference, signed=True)} from {baseline.name} to {side.name}{bounds}."
-    )
-
-
-def _only_errors(side: Side, other: Side) -> set[str]:
-    """The tasks of both runs on which every episode of `side` errored."""
-    tasks = side.columns.tasks
-    return set(tasks).intersection(other.columns.tasks).difference(tasks[~side.columns.errored])
 
 
 def task_warnings(baseline: Side, side: Side) -> Iterator[str]:
@@ -132,13 +101,18 @@ def task_warnings(baseline: Side, side: Side) -> Iterator[str]:
         )
     for change in match.changes:
         yield _prompt_change(both, change, match.shared_tasks)
-    if settings := source_changes(baseline.run, side.run):
-        more = len(settings) - _SETTINGS_SHOWN
+    if settings := setting_changes(baseline.run, side.run, TASK_SOURCES):
         yield (
             f"{both} differ in their dataset or environment arguments, so a task id may not mean "
-            f"the same problem in both: {'; '.join(settings[:_SETTINGS_SHOWN])}"
-            + (f"; and {more} more." if more > 0 else ".")
+            f"the same problem in both: {_listed(settings)}."
         )
+
+
+def _listed(settings: Sequence[SettingChange]) -> str:
+    shown = list(map(str, settings[:_SETTINGS_SHOWN]))
+    if (more := len(settings) - _SETTINGS_SHOWN) > 0:
+        shown.append(f"and {more} more")
+    return "; ".join(shown)
 
 
 def _prompt_change(both: str, change: PromptChange, shared_tasks: int) -> str:
@@ -151,33 +125,4 @@ def _prompt_change(both: str, change: PromptChange, shared_tasks: int) -> str:
         return f"{both} have different system prompts {where}. {example}"
     if old.startswith(CHECKSUM_PREFIX):
         return f"{both} ran different versions of the task {where}. {example}"
-    return (
-        f"{both} have different user prompts {where}. {example} Unless only the prompt template "
-        "changed, these ids name different problems, and the difference may come from the tasks."
-    )
-
-
-def source_changes(ours: Run, theirs: Run) -> list[str]:
-    """How the sources of the runs' tasks differ. A dataset that was only renamed is the same."""
-    content = ours.params.get("dataset_hash")
-    is_same_data = content is not None and content == theirs.params.get("dataset_hash")
-    names = [name for name in _TASK_SOURCES if not (is_same_data and name == "dataset")]
-    return list(_setting_changes(ours, theirs, names))
-
-
-def _setting_changes(ours: Run, theirs: Run, names: Sequence[str]) -> Iterator[str]:
-    """A run that does not record a setting says nothing about it."""
-    for name in names:
-        if name not in ours.params or name not in theirs.params:
-            continue
-        old, new = (_flattened(name, run.params[name]) for run in (ours, theirs))
-        for key in old | new:
-            if (before := old.get(key, "not set")) != (after := new.get(key, "not set")):
-                yield f"{key} is {one_line(before, 60)} and {one_line(after, 60)}"
-
-
-def _flattened(name: str, value: Any) -> dict[str, str]:
-    if not isinstance(value, dict):
-        return {} if value is None else {name: repr(value)}
-    parts = (_flattened(f"{name}.{key}", item) for key, item in value.items())
-    return {key: text for part in parts for key, text in part.items()}
+    return f"{both} have different user prompts {where}. {example}"

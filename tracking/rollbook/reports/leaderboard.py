@@ -3,24 +3,29 @@
 import io
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rollbook.analysis.comparison.leaderboard import Cell, rank_column
 from rollbook.analysis.comparison.matching import match_tasks
-from rollbook.analysis.comparison.sides import Side, choose_measures, tell_apart
+from rollbook.analysis.comparison.sides import USUAL_METRICS, Side, choose_measures, tell_apart
 from rollbook.errors import InputError
 from rollbook.files.query_output import write_rows
 from rollbook.records.run import Run
 from rollbook.reports.comparison_warnings import run_warnings, scoring_warnings, task_warnings
 from rollbook.store.database import Store
 from rollbook.store.reader import read_columns
-from rollbook.store.recipes import by_benchmark, only_newest
+from rollbook.store.recipes import by_benchmark, full_runs, only_one
 from rollbook.store.selection import Selection
 from rollbook.text import MISSING, Table, escape_markdown, number, one_line, paragraphs, table
 
 _PLACES = 3
+_MARKS = {
+    "‡": "has unscored episodes, which count as the worst value",
+    "†": "evaluated on other tasks than the rest, and not ranked",
+    "?": "too few tasks or runs to test against the best",
+}
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}"}
 
@@ -53,15 +58,12 @@ class LeaderboardResult:
         return {"metric": self.metric, "cells": cells, "warnings": list(self.warnings)}
 
     def caption(self, mark: str) -> str:
-        runs = " over runs and tasks" * any(len(cell.runs) > 1 for cell in self.cells)
+        runs = " over runs and tasks" if any(len(cell.runs) > 1 for cell in self.cells) else ""
+        used = "".join(map(cell_mark, self.cells))
         return (
             f"Mean {self.metric}, with its 95% interval{runs}. {mark}: the best of its column, or "
             "not distinguishable from it (paired by task, with Holm's adjustment)."
-            + " †: evaluated on other tasks than the rest, and not ranked."
-            * any(cell.has_other_tasks for cell in self.cells)
-            + " ?: too few tasks or runs to test against the best."
-            * any(cell_mark(cell) == "?" for cell in self.cells)
-        )
+        ) + "".join(f" {sign}: {meaning}." for sign, meaning in _MARKS.items() if sign in used)
 
     @property
     def text(self) -> str:
@@ -87,7 +89,7 @@ class LeaderboardResult:
             *(rf"\begin{{tabular}}{{{'l' * len(header)}}}", r"\toprule", first, r"\midrule", *body),
             *(r"\bottomrule", r"\end{tabular}", r"\end{table}"),
         ]
-        return "\n".join(lines).replace("†", r"\dag{}")
+        return "\n".join(lines).replace("†", r"\dag{}").replace("‡", r"\ddag{}")
 
     def to_csv(self) -> str:
         """A line for each cell."""
@@ -116,8 +118,10 @@ def cell_text(cell: Cell) -> tuple[str, str]:
 
 
 def cell_mark(cell: Cell) -> str:
-    is_untested = cell.tied_with_best is None and cell.estimate.value is not None
-    return "†" if cell.has_other_tasks else "?" * is_untested
+    mark = "‡" if cell.unscored else ""
+    if cell.has_other_tasks:
+        return mark + "†"
+    return mark + "?" if cell.tied_with_best is None and cell.estimate.value is not None else mark
 
 
 def build_leaderboard(
@@ -128,48 +132,77 @@ def build_leaderboard(
     across_runs: bool,
 ) -> LeaderboardResult:
     """`rows` has each evaluation, newest first, after the name of its row."""
-    names = {run.run_id: name for name, run in rows}
     cells: list[Cell] = []
     warnings: list[str] = []
     refusals = []
-    for env, runs in by_benchmark([run for _, run in rows]).items():
-        labelled = defaultdict(list)
-        for run in runs:
-            labelled[names[run.run_id]].append(run)
-        chosen = {name: _choose(own, across_runs) for name, own in labelled.items()}
-        members = list(_load(store, chosen))
+    for env, members in _columns(store, rows, metric, across_runs, warnings):
         try:
             measure = choose_measures(members, metric, lower_is_better)[0]
         except InputError as refusal:
             refusals.append(refusal)
             warnings.append(f"{env} is left out ({refusal}).")
             continue
-        sides = [[side for side in members if side.name == name] for name in chosen]
+        labels = dict.fromkeys(side.name for side in members)
+        sides = [[side for side in members if side.name == name] for name in labels]
         is_pooled = any(len(own) > 1 for own in sides)
         pooled = [Side.of_recipe(own[0].name, own) if is_pooled else own[0] for own in sides]
         cells += rank_column(env, pooled, measure)
-        if not across_runs:
-            warnings += [only_newest(n, own) for n, own in labelled.items() if len(own) > 1]
         warnings += [f"{env}: {warning}" for warning in _column_warnings(tell_apart(members))]
     if not cells:
         raise refusals[0]
     return LeaderboardResult(metric, _best_first(cells, measure.lower_is_better), tuple(warnings))
 
 
-def _choose(runs: list[Run], across_runs: bool) -> list[Run]:
-    """A run that stopped early gives way to one that has all the tasks."""
-    runs[:] = [run for run in runs if not run.early_stop] or runs[:1]
-    return runs if across_runs else runs[:1]
+def _columns(
+    store: Store,
+    rows: Sequence[tuple[str, Run]],
+    metric: str,
+    across_runs: bool,
+    warnings: list[str],
+) -> Iterator[tuple[str, list[Side]]]:
+    """Each column's name and runs. Runs that are on other problems get a column of their own."""
+    names = {run.run_id: name for name, run in rows}
+    with_terms = metric not in USUAL_METRICS
 
+    def load(run: Run) -> Side:
+        columns = read_columns(store, Selection.for_metrics(run.run_id), with_terms=with_terms)
+        return Side(run, names[run.run_id], columns)
 
-def _load(store: Store, chosen: dict[str, list[Run]]) -> Iterator[Side]:
-    first = None
-    for name, runs in chosen.items():
+    def choose(runs: Sequence[Run]) -> list[Run]:
+        labelled = defaultdict(list)
         for run in runs:
-            columns = read_columns(store, Selection.for_metrics(run.run_id), with_terms=False)
-            side = Side(run, name, columns)
-            yield match_tasks(store, first, side) if first else side
-            first = first or side
+            labelled[names[run.run_id]].append(run)
+        chosen = []
+        for name, own in labelled.items():
+            full = full_runs(store, own)
+            chosen += full if across_runs else full[:1]
+            if len(own) > 1 and not across_runs:
+                warnings.append(only_one(name, own, full[0]))
+        return chosen
+
+    for env, runs in by_benchmark([run for _, run in rows]).items():
+        # Without a name, only its tasks say which benchmark a run is on.
+        is_named = runs[0].env is not None
+        groups = _related(store, map(load, choose(runs) if is_named else runs))
+        for group in groups:
+            first = group[0].run
+            if not is_named:
+                chosen = {run.run_id for run in choose([side.run for side in group])}
+                group = [side for side in group if side.run.run_id in chosen]
+            yield f"{first.source} ({first.run_id})" if len(groups) > 1 else env, group
+
+
+def _related(store: Store, sides: Iterable[Side]) -> list[list[Side]]:
+    """Groups of runs that can be compared, each with its tasks under the ids of the first."""
+    groups: list[list[Side]] = []
+    for side in sides:
+        for group in groups:
+            if not (matched := match_tasks(store, group[0], side)).match.obstacle:
+                group.append(matched)
+                break
+        else:
+            groups.append([side])
+    return groups
 
 
 def _column_warnings(members: Sequence[Side]) -> Iterator[str]:
@@ -205,6 +238,7 @@ def _values(cell: Cell) -> dict[str, Any]:
         "tasks": cell.tasks,
         "runs": len(cell.runs),
         "has_other_tasks": cell.has_other_tasks,
+        "unscored_episode_count": cell.unscored,
     }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rollbook.analysis.comparison.slices import SliceComparison
 from rollbook.analysis.slices import SliceSummary, Slicing
+from rollbook.analysis.summary import UNSCORED_COUNT
 from rollbook.text import Table, interval, number, one_line, table
 
 
@@ -17,7 +18,8 @@ def slices_cells(slices: Sequence[SliceSummary]) -> Table:
     rows = [
         [
             slice_name(value),
-            *(f"{summary.count(f'{n}_count'):,}" for n in ("task", "episode", "error_episode")),
+            f"{summary.tasks:,}",
+            *(f"{summary.count(name):,}" for name in ("episode_count", UNSCORED_COUNT)),
             *(
                 cell
                 for name in names
@@ -26,13 +28,13 @@ def slices_cells(slices: Sequence[SliceSummary]) -> Table:
         ]
         for _, value, summary in slices
     ]
-    header = [one_line(slices[0].by, 40), "tasks", "episodes", "errors"]
+    header = [one_line(slices[0].by, 40), "tasks", "episodes", "unscored"]
     header += [cell for name in names for cell in (shown[name], "95% interval")]
     return header, rows, range(1, len(header))
 
 
 def slices_text(slices: Sequence[SliceSummary]) -> str:
-    has_single = any(one.summary.count("task_count") == 1 for one in slices)
+    has_single = any(one.summary.tasks == 1 for one in slices)
     note = "\nA slice with one task says next to nothing about other tasks." * has_single
     return table(*slices_cells(slices)) + note
 

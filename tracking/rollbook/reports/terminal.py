@@ -4,11 +4,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rollbook.analysis.pass_rates import PassRate
 from rollbook.analysis.progress import Progress, overlaps_training
-from rollbook.analysis.summary import TERM_PREFIX, TOTAL_COST, Overflows, Summary
+from rollbook.analysis.summary import (
+    HEADLINE,
+    MEAN_REWARD,
+    SCORED_REWARD,
+    SCORED_SUCCESS,
+    SUCCESS_RATE,
+    TERM_PREFIX,
+    TOTAL_COST,
+    UNSCORED_COUNT,
+    Summary,
+)
 from rollbook.analysis.usage import CUTOFF_RATE
 from rollbook.records.episode import Episode
 from rollbook.records.reasoning import strip_reasoning
-from rollbook.records.run import Run
+from rollbook.records.run import INFERRED_SUCCESS, ROLLOUT_KINDS, Run
 from rollbook.records.tags import NOTE
 from rollbook.text import (
     MISSING,
@@ -30,8 +40,8 @@ NOT_HELD_OUT = (
 )
 COST_PLACES = 6
 """An episode often costs a few hundredths of a cent."""
-_MAIN_METRICS = ("mean_total_reward", "success_rate")
 _MANY_CUTOFFS = 0.1
+_TERMS_NAMED = 6
 _EPISODE_COLUMNS = (
     *("episode", "run", "task", "train step", "group", "seed", "sample", "status", "steps"),
     *("reward", "success", "score", "last reply", "error"),
@@ -82,7 +92,7 @@ def progress_text(progress: Progress) -> str:
 def training_text(run: Run, progress: Progress, summary: Summary) -> str:
     parts = [f"{run_heading(run)}\nProgress: {progress_text(progress)}"]
     if progress.rollouts:
-        parts.append(f"Over the whole training: {summary_text(summary)}")
+        parts.append(f"Over the whole training: {summary_text(run, summary)}")
     if count := progress.eval_rollouts:
         parts.append(
             f"The metrics exclude the trainer's own evaluation: {plural(count, 'rollout')}."
@@ -91,18 +101,20 @@ def training_text(run: Run, progress: Progress, summary: Summary) -> str:
 
 
 def episode_counts(summary: Summary) -> str:
-    tasks, truncated = summary.count("task_count"), summary.count("truncated_episode_count")
-    overflows = summary.overflows
-    return (
-        plural(summary.count("episode_count"), "episode")
-        + (f" of {plural(tasks, 'task')}" if tasks else "")
-        + f", {summary.count('error_episode_count')} errored"
-        + (f" ({plural(overflows.episodes, 'context overflow')})" if overflows else "")
-        + (f", {truncated} truncated" if truncated else "")
-    )
+    errors, overflows = map(summary.count, ("error_episode_count", "context_overflow_count"))
+    parts = [plural(summary.count("episode_count"), "episode"), f"{errors} errored"]
+    if summary.tasks:
+        parts[0] += f" of {plural(summary.tasks, 'task')}"
+    if others := summary.count(UNSCORED_COUNT) - errors:
+        parts.append(f"{others} got no score")
+    if truncated := summary.count("truncated_episode_count"):
+        parts.append(f"{truncated} truncated")
+    if overflows:
+        parts.append(plural(overflows, "context overflow"))
+    return ", ".join(parts)
 
 
-def summary_text(summary: Summary) -> str:
+def summary_text(run: Run, summary: Summary) -> str:
     terms = [
         (
             one_line(name, 60),
@@ -116,7 +128,7 @@ def summary_text(summary: Summary) -> str:
         table(*summary_table(summary)),
         table(*pass_table(summary)) if summary.short_tasks else "",
         table(("reward term", "per episode", "95% interval"), terms, {1, 2}) if terms else "",
-        "\n".join(summary_notes(summary)),
+        "\n".join(summary_notes(run, summary)),
     )
 
 
@@ -124,7 +136,7 @@ def summary_table(summary: Summary) -> Table:
     """The means and rates that have a value."""
     metrics, correlations = summary.metrics, summary.correlations
     names = [
-        *("mean_total_reward", "median_total_reward", "success_rate", "success_rate_with_errors"),
+        *(MEAN_REWARD, SCORED_REWARD, "median_total_reward", SUCCESS_RATE, SCORED_SUCCESS),
         *(*correlations, "parsed_rate", "mean_n_steps", *summary.usage),
     ]
     rows = [
@@ -133,8 +145,10 @@ def summary_table(summary: Summary) -> Table:
             number(metrics[correlations[name]]) if name in correlations else "",
         )
         for name in dict.fromkeys(names)
-        if metrics[name] is not None or name in _MAIN_METRICS
+        if metrics.get(name) is not None or name in HEADLINE
     ]
+    if unscored := summary.count(UNSCORED_COUNT):
+        rows.append((UNSCORED_COUNT, f"{unscored:,}", "", ""))
     if (cost := metrics.get(TOTAL_COST)) is not None:
         rows.append((TOTAL_COST, _dollars(cost), "", ""))
     return ("metric", "value", "95% interval", "correlation with reward"), rows, {1, 2, 3}
@@ -150,18 +164,51 @@ def pass_table(summary: Summary) -> Table:
     return ("any of k succeeds", *columns, "all k succeed", *columns), rows, {1, 2, 4, 5}
 
 
-def summary_notes(summary: Summary) -> Iterator[str]:
+def unscored_note(run: Run, summary: Summary) -> str:
+    if not (count := summary.count(UNSCORED_COUNT)):
+        return ""
+    text = "Each counts as a failure, and as a reward of 0."
+    if summary.is_reward_withheld:
+        text = (
+            f"Each counts as a failure. {MEAN_REWARD} is withheld: other rewards are negative, so "
+            "a 0 could raise it."
+        )
+    return f"No score: {plural(count, 'episode')}. {text} {how_to_complete(run)}"
+
+
+def how_to_complete(run: Run) -> str:
+    if run.kind in ROLLOUT_KINDS and "imported_from" not in run.provenance:
+        return f"'rollbook resume {run.run_id} --retry-errors' completes the run."
+    return (
+        f"Run them again where they came from, or grade them with 'rollbook rescore {run.run_id} "
+        "--reward REWARD'."
+    )
+
+
+def _success_note(run: Run, summary: Summary) -> str:
+    is_declined = run.params.get("success") == "none" and INFERRED_SUCCESS not in run.provenance
+    has_reward = summary.metrics["median_total_reward"] is not None
+    if is_declined or not has_reward or summary.metrics[SUCCESS_RATE] is not None:
+        return ""
+    terms = [one_line(name, 40) for name in summary.terms]
+    names = ", ".join(["total_reward", *terms[:_TERMS_NAMED]])
+    return (
+        f"Nothing says what success is. To name it: rollbook rescore {run.run_id} --success "
+        f"'NAME>=X', with {'one of ' if terms else ''}{names} for NAME."
+    )
+
+
+def summary_notes(run: Run, summary: Summary) -> Iterator[str]:
     """What a reader must know before trusting the metrics."""
-    if summary.overflows:
-        yield overflow_text(summary.overflows)
+    yield from filter(None, [unscored_note(run, summary), _success_note(run, summary)])
     if summary.several_prompts and not summary.several_prompts.is_mixed_up:  # that is a warning
         yield summary.several_prompts.describe()
     has_reward = summary.metrics["mean_total_reward"] is not None
-    if summary.count("task_count") == 1:
+    if summary.tasks == 1:
         yield "The means have no intervals: those need at least 2 tasks."
     elif has_reward and "mean_total_reward" not in summary.intervals:
         yield "mean_total_reward has no interval: that needs tasks whose mean rewards differ."
-    elif summary.count("episode_count") > 2 * summary.count("task_count") > 0:
+    elif summary.count("episode_count") > 2 * summary.tasks > 0:
         yield "Intervals are clustered by task, since episodes of one task are not independent."
     if (parsed := summary.metrics["parsed_rate"]) is not None and parsed < 0.5:
         yield (
@@ -170,7 +217,7 @@ def summary_notes(summary: Summary) -> Iterator[str]:
         )
     if CUTOFF_RATE in summary.usage and (cut := summary.metrics[CUTOFF_RATE] or 0) >= _MANY_CUTOFFS:
         yield f"Of the turns, {percent(cut)} were cut off at the token limit."
-    if short := {k: counts for k, counts in summary.short_tasks.items() if counts[0]}:
+    if short := {k: tasks for k, tasks in summary.short_tasks.items() if tasks}:
         yield _short_tasks_text(short)
     if summary.known_cost is not None and (count := summary.unknown.get(TOTAL_COST)):
         yield (
@@ -178,44 +225,20 @@ def summary_notes(summary: Summary) -> Iterator[str]:
             f"The rest cost {_dollars(summary.known_cost)}."
         )
     for name, count in summary.unknown.items():
-        if summary.metrics[name] is not None and name != "success_rate_with_errors":
+        if summary.metrics[name] is not None:
             yield f"{one_line(name, 60)} excludes {plural(count, 'episode')} with no value."
     if count := summary.count("non_finite_count"):
-        yield f"The means exclude {plural(count, 'NaN or infinite value')}."
+        yield f"Taken as missing: {plural(count, 'NaN or infinite value')}."
 
 
-def _short_tasks_text(short: Mapping[int, tuple[int, int]]) -> str:
-    first_k = {tasks: k for k, (tasks, _) in reversed(list(short.items()))}
+def _short_tasks_text(short: Mapping[int, int]) -> str:
+    first_k = {tasks: k for k, tasks in reversed(list(short.items()))}
     listed = [f"{plural(tasks, 'task')} from k = {k}" for tasks, k in sorted(first_k.items())]
-    largest = max(short)
-    return (
-        f"pass@k and pass^k leave out tasks with fewer than k samples: {', '.join(listed)}."
-        + errors_left(short[largest][1], largest)
-    )
-
-
-def errors_left(tasks: int, k: int) -> str:
-    """A sentence to follow another, if errors left tasks with too few samples."""
-    text = f" Errors left {plural(tasks, 'task')} with fewer than {k}, which can bias the result."
-    return text if tasks else ""
+    return f"pass@k and pass^k leave out tasks with fewer than k samples: {', '.join(listed)}."
 
 
 def _dollars(amount: float) -> str:
     return f"${number(amount, places=COST_PLACES if abs(amount) < 0.01 else 4)}"
-
-
-def overflow_text(overflows: Overflows) -> str:
-    text = (
-        f"{plural(overflows.episodes, 'episode')} overflowed the model's context window. The means "
-        "exclude overflows, so they are biased towards short episodes."
-    )
-    if overflows.metric is None:
-        return text
-    rate = "the success rate" if overflows.metric == "success" else "the mean reward"
-    return (
-        f"{text} With them as failures, {rate} is {number(overflows.rate_as_failures)} "
-        f"instead of {number(overflows.rate)}."
-    )
 
 
 def repeated_step(newest: Run, older: Sequence[Run]) -> str:
@@ -253,7 +276,7 @@ def runs_table(runs: Sequence[tuple[Run, Metrics]]) -> str:
             *(run.run_id, one_line(run.name, 40), run.kind, one_line(run.env or MISSING, 30)),
             "stopped early" if run.early_stop and run.status == "finished" else run.status,
             *(_count(metrics.get(name)) for name in ("episode_count", "error_episode_count")),
-            *(number(metrics.get(name)) for name in _MAIN_METRICS),
+            *(number(metrics.get(name)) for name in HEADLINE),
             f"{run.created_at:%Y-%m-%d %H:%M}",
             *[one_line(tags_text(run), 60)] * has_tags,
         )

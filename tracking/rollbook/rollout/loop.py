@@ -11,12 +11,14 @@ from typing import Any, TypeVar, cast
 from rollbook.errors import InputError, RollbookError
 from rollbook.records.episode import Episode, Step, Turn, turn_sharing
 from rollbook.records.message import ASSISTANT, TOOL, USER, Message, ToolCall, read_tool_call
+from rollbook.records.overflow import CONTEXT_OVERFLOW, is_context_overflow
 from rollbook.records.prompts import PromptLog
 from rollbook.records.reasoning import OPEN, THINK_TAGS, USUAL_TAGS, leading_reasoning
+from rollbook.records.run import SERVER_FAULT
 from rollbook.records.values import plain
 from rollbook.rollout.environment import Environment, Mode, Result, Start, Transition
 from rollbook.rollout.failures import describe_failure, mask_secrets
-from rollbook.rollout.policies.base import Policy, Reply, Request
+from rollbook.rollout.policies.base import Policy, Reply, Request, ServerFaultError
 from rollbook.rollout.tools import Toolbox, result_text
 
 T = TypeVar("T")
@@ -92,7 +94,7 @@ class _Rollout:
         }
         self._turns: list[Turn] = []
         self._steps: list[Step] = []
-        self._think_tags: dict[str, list[str]] = {}
+        self._metadata: dict[str, Any] = {}
         self._messages: list[Message] = []
         self._prompts = PromptLog()
         self._observation: Any = None
@@ -115,15 +117,16 @@ class _Rollout:
 
     def _take_turn(self) -> bool:
         """Call the model and act on its reply. Return whether the episode continues."""
-        answer = self._separate_reasoning(self._ask())
+        if (reply := self._ask()) is None:
+            return self._truncate()
+        answer = self._separate_reasoning(reply)
         turn = self._turns[-1]
         if turn.tool_calls and self._tools.schemas:
             if not self._call_tools(turn):
                 return False
             if not self._is_out_of_turns():
                 return True
-            self.update(status="truncated")
-            return _is_dataset(self._env) and self._grade()  # or it would leave the mean
+            return self._truncate()
         if turn.tool_calls:
             _warn_of_calls_without_tools()
         if _is_dataset(self._env):
@@ -137,13 +140,19 @@ class _Rollout:
         self._messages.append(_user_message(self._env, self._observation))
         return True
 
+    def _truncate(self) -> bool:
+        """End the episode as it stands. A dataset's rewards grade what there is."""
+        self.update(status="truncated")
+        return _is_dataset(self._env) and self._grade()
+
     def _is_out_of_turns(self) -> bool:
         if self._spec.max_turns:
             return len(self._turns) >= self._spec.max_turns
         acted = cast(int, self._steps[-1].turn) + 1 if self._steps else 0
         return len(self._turns) - acted >= MAX_TOOL_TURNS
 
-    def _ask(self) -> Reply:
+    def _ask(self) -> Reply | None:
+        """None if the conversation no longer fits in the model's context window."""
         spec, index = self._spec, len(self._turns)
         messages, tools = self._messages, self._tools.schemas
         text = self._policy.format_prompt(messages, tools)
@@ -151,9 +160,21 @@ class _Rollout:
         tokens = self._turns[-1].input_tokens if index else None
         self._turns.append(asked := turn_sharing(messages, prompt))
         began = time.perf_counter()
-        reply = self._policy.complete(
-            Request(asked.messages, text, spec.seed, spec.sample, index, spec.mode, tokens, tools)
+        request = Request(
+            asked.messages, text, spec.seed, spec.sample, index, spec.mode, tokens, tools
         )
+        try:
+            reply = self._policy.complete(request)
+        except InputError:
+            raise
+        except Exception as error:
+            if _is_server_fault(error):
+                asked.finish_reason = SERVER_FAULT
+            elif is_context_overflow(f"{type(error).__name__}: {error}"):
+                asked.finish_reason = CONTEXT_OVERFLOW
+                self._metadata[CONTEXT_OVERFLOW] = describe_failure(error)
+                return None
+            raise
         self._turns[-1] = turn_sharing(
             messages,
             prompt,
@@ -201,7 +222,7 @@ class _Rollout:
         if is_split and (reasoning := leading_reasoning(reply.completion, answer)):
             turn.reasoning, turn.completion = reasoning.text, answer
             if (tags := (reasoning.opening, reasoning.closing)) != USUAL_TAGS:
-                self._think_tags[str(len(self._turns) - 1)] = list(tags)
+                self._metadata.setdefault(THINK_TAGS, {})[str(len(self._turns) - 1)] = list(tags)
         return answer
 
     def _parse(self, answer: str) -> Sequence[Any]:
@@ -250,11 +271,20 @@ class _Rollout:
         episode = Episode(
             **self._fields, turns=self._turns, steps=self._steps, last_messages=unread
         )
-        if self._think_tags:
-            episode.metadata[THINK_TAGS] = self._think_tags
+        episode.metadata.update(self._metadata)
         if not self._steps and episode.status != "error":
             episode.total_reward = 0.0  # an empty plan's reward is known to be zero
         return episode
+
+
+def _is_server_fault(error: Exception) -> bool:
+    """Also as the clients of OpenAI, Anthropic and LiteLLM raise it, in a policy of the user's."""
+    if isinstance(error, ServerFaultError | ConnectionError):
+        return True
+    if is_context_overflow(str(error)):  # which some servers answer with a 500
+        return False
+    is_lost = any(kind.__name__ == "APIConnectionError" for kind in type(error).__mro__)
+    return is_lost or getattr(error, "status_code", None) in (408, 429, 500, 502, 503, 504, 529)
 
 
 def _with_ids(calls: Sequence[dict[str, Any]], turn: int) -> list[dict[str, Any]]:

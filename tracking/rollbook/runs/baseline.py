@@ -2,21 +2,23 @@
 
 import logging
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from rollbook.analysis.comparison.settings import source_changes
 from rollbook.analysis.comparison.sides import REWARD, USUAL_METRICS, Side, choose_measures
+from rollbook.analysis.estimates import is_binary
 from rollbook.errors import InputError
 from rollbook.records.run import STOPPED_EARLY, Run
 from rollbook.reports.comparing import compare_runs
-from rollbook.reports.comparison_warnings import source_changes
 from rollbook.rollout.loading import EnvSource
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.runs.comparisons import Comparison
 from rollbook.runs.results import RunResult, locate_runs
-from rollbook.runs.stopping import EarlyStopping
+from rollbook.runs.stopping import EarlyStopping, StoppingRule
 from rollbook.settings import Home
 from rollbook.store.database import Store
 from rollbook.store.reader import read_columns
@@ -31,7 +33,6 @@ log = logging.getLogger("rollbook")
 class Baseline:
     side: Side
     metric: str
-    margin: float | None
     home: Home
 
     @classmethod
@@ -40,12 +41,9 @@ class Baseline:
         against: str | RunResult,
         env: str,
         metric: str | None,
-        margin: float | None,
         home: Home,
     ) -> Self:
         """Of a label's runs, the newest on `env` is taken, if it has one."""
-        if margin is not None and not (isinstance(margin, int | float) and 0 < margin < math.inf):
-            raise InputError(f"--margin is {margin!r}: give a difference above 0, such as 0.02")
         with Store(home) as store:
             [reference] = locate_runs([against], None)[1]
             own = [one for one in list_runs(store) if one.label == reference]
@@ -59,35 +57,58 @@ class Baseline:
             raise InputError(f"--metric: a new run has no annotation {metric!r}; choose another")
         if np.isnan(side.measured(measure)).all():
             raise InputError(f"--against {run.name} has no {measure.name}: choose another --metric")
-        return cls(side, measure.name, margin, home)
+        return cls(side, measure.name, home)
 
     @property
     def seeds(self) -> list[int]:
         seeds = self.side.columns.seeds
         return [int(seed) for seed in np.unique(seeds[~np.isnan(seeds)])]
 
-    def early_stopping(
-        self, run: Run, source: EnvSource, settings: RolloutSettings
-    ) -> EarlyStopping:
-        side, columns = self.side, self.side.columns
+    def stopping_rule(self, margin: float | None, reward_range: object) -> StoppingRule:
+        """Without bounds, a rare, large loss that has not come yet could overturn any verdict."""
+        if margin is not None and not (isinstance(margin, int | float) and 0 < margin < math.inf):
+            raise InputError(f"--margin is {margin!r}: give a difference above 0, such as 0.02")
+        columns = self.side.columns
         if self.metric not in (*USUAL_METRICS, *columns.outcomes):
             choices = ", ".join(
                 [*USUAL_METRICS, *sorted(columns.outcomes.keys() - columns.annotations)]
             )
             raise InputError(f"--stop-early cannot decide on {self.metric}: use {choices}")
+        values = self.side.values(self.metric)
+        least, most = float(np.nanmin(values)), float(np.nanmax(values))
+        if reward_range is None:
+            if not is_binary(values):
+                raise InputError(
+                    f"--stop-early needs --reward-range LOW,HIGH, the least and the most that "
+                    f"{self.metric} can ever be, since it is not only 0 or 1. Without such bounds, "
+                    "leave out --stop-early"
+                )
+            return StoppingRule(self.metric, margin, None)
+        low, high = _parse_range(reward_range)
+        if least < low or most > high:
+            raise InputError(
+                f"--reward-range is {low:g},{high:g}, and {self.side.name} has a {self.metric} "
+                f"from {least:g} to {most:g}: widen it"
+            )
+        return StoppingRule(self.metric, margin, (low, high))
+
+    def early_stopping(
+        self, rule: StoppingRule, run: Run, source: EnvSource, settings: RolloutSettings
+    ) -> EarlyStopping:
+        side, columns = self.side, self.side.columns
         if source.dataset:
             tasks = dict(enumerate(problem.task for problem in source.dataset.dataset.problems))
         else:
             self._refuse_other_problems(run, source, settings)
             tasks = dict(zip(columns.seeds.tolist(), columns.tasks.tolist(), strict=True))
         jobs = list(settings.jobs())
-        stopping = EarlyStopping(side, self.metric, self.margin, jobs, tasks.get)
+        stopping = EarlyStopping(side, rule, jobs, tasks.get)
         if not stopping.tasks:
             raise InputError(
                 f"--against {side.name} has a {self.metric} for none of these tasks, so nothing "
                 "can be paired: give its dataset or its seeds"
             )
-        if not stopping.is_complete:
+        if not stopping.has_every_task:
             log.warning(
                 "%s lacks some of these tasks, so only the %s that it has can be run and compared",
                 side.name,
@@ -97,8 +118,9 @@ class Baseline:
 
     def compare(self, result: RunResult, stopping: EarlyStopping | None) -> RunResult:
         run = result.run
-        if stopping:  # even if it ran to the end: a second, ordinary test would add false alarms
-            looked = {STOPPED_EARLY: stopping.record.model_dump()}
+        # Even if it ran to the end: a second, ordinary test would add false alarms.
+        if stopping and (record := stopping.record):
+            looked = {STOPPED_EARLY: record.model_dump()}
             run = run.model_copy(update={"provenance": run.provenance | looked})
         with Store(self.home) as store:
             found = compare_runs(store, [self.side.run, run], self.metric)
@@ -111,9 +133,15 @@ class Baseline:
         ours = self.side.run
         params = source.params() | settings.model_dump(exclude_none=True)
         changes = source_changes(ours, run.model_copy(update={"params": params}))
-        if ours.env and ours.env != run.env:
-            changes.insert(0, f"the environment is {ours.env} and {run.env}")
         if changes:
             raise InputError(
                 f"--against {self.side.name} ran other problems ({changes[0]}): give its settings"
             )
+
+
+def _parse_range(given: Any) -> tuple[float, float]:
+    with suppress(TypeError, ValueError):
+        low, high = map(float, given.split(",") if isinstance(given, str) else given)
+        if 0 < high - low < math.inf:
+            return low, high
+    raise InputError(f"--reward-range is {given!r}: give the least and the most, as in -1,1")

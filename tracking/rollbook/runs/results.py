@@ -105,7 +105,9 @@ class RunResult:
 
     def __repr__(self) -> str:
         has_episodes = self.summary.count("episode_count") > 0
-        return run_heading(self.run) + (f"\n{summary_text(self.summary)}" if has_episodes else "")
+        return run_heading(self.run) + (
+            f"\n{summary_text(self.run, self.summary)}" if has_episodes else ""
+        )
 
 
 def list_progress(runs: Iterable[Run], home: StrPath | None) -> dict[str, Progress]:

@@ -23,7 +23,7 @@ from rollbook.runs.finishing import write_file
 from rollbook.runs.results import RunResult, summarize_run
 from rollbook.runs.rollouts import Evaluation
 from rollbook.store.database import Store
-from rollbook.store.plans import filled_positions, read_plan
+from rollbook.store.plans import filled_positions, read_plan, unscored_ids
 from rollbook.store.run_store import refuse_if_alive
 from rollbook.store.runs import find_run, list_checkpoints
 from rollbook.text import plural
@@ -44,7 +44,8 @@ def resume_run(
     with Store(config.home, write=True) as store:
         run, plan = _find(store, reference)
         size = plan.episode_count
-        missing = filled_positions(store, run.run_id, size, errors=not retry_errors).count(0)
+        missing = filled_positions(store, run.run_id, size).count(0)
+        missing += len(unscored_ids(store, run.run_id)) if retry_errors else 0
         config = RunConfig.check(config.home, config.mlflow, config.output_dir or plan.output_dir)
         if run.status == "finished" and not missing:
             log.info("Run %s has all its episodes: there is nothing to resume.", run.run_id)

@@ -26,7 +26,6 @@ from rollbook.settings import Home
 if TYPE_CHECKING:
     from rollbook.runs.results import RunResult
     from rollbook.runs.stopping import EarlyStopping
-    from rollbook.runs.writer import RunWriter
 
 log = logging.getLogger("rollbook")
 
@@ -65,6 +64,7 @@ class Evaluation:
         with ExitStack() as stack:
             publisher = stack.enter_context(Publisher(config.home)) if config.mlflow else None
             # Only now, so that MLflow loads on another core meanwhile.
+            from rollbook.runs.filling import Filling
             from rollbook.runs.writer import RunWriter
 
             stored = plan.model_dump() if plan else None
@@ -80,7 +80,7 @@ class Evaluation:
             try:
                 with writer:
                     has_begun = True
-                    self._fill(writer, retry_errors)
+                    Filling(writer, self).run(retry_errors)
                     writer.run = self._marked(writer.run)
             except (KeyboardInterrupt, RollbookError):
                 if plan and has_begun and not writer.is_discarded:
@@ -115,35 +115,11 @@ class Evaluation:
     def _marked(self, run: Run) -> Run:
         """As stopped early, or after a resume no longer so."""
         provenance = {key: value for key, value in run.provenance.items() if key != STOPPED_EARLY}
-        if self.stopping and not self.stopping.is_complete:
-            provenance[STOPPED_EARLY] = self.stopping.record.model_dump()
+        if self.stopping and not self.stopping.is_complete and (record := self.stopping.record):
+            provenance[STOPPED_EARLY] = record.model_dump()
         return run.model_copy(update={"provenance": provenance})
 
-    def _fill(self, writer: "RunWriter", retry_errors: bool) -> None:
-        from tqdm import tqdm
-
-        from rollbook.store.plans import filled_positions, supersede_errors
-
-        store, run_id, size = writer.store, writer.run.run_id, self.settings.episode_count
-        if retry_errors:
-            supersede_errors(store, run_id)
-        # Read under the lease, so that nobody adds to them afterwards.
-        filled = store.with_retry(lambda: filled_positions(store, run_id, size))
-        done = filled.count(1)
-        if done == size:
-            return
-        with tqdm(total=size, initial=done, unit="episode", disable=None, leave=False) as bar:
-
-            def keep(batch: list[Finished]) -> None:
-                writer.add(batch)
-                bar.update(len(batch))
-                if self.stopping:
-                    self.stopping.observe(batch)
-
-            jobs = self.stopping.jobs() if self.stopping else self.settings.jobs(filled)
-            self._run_jobs(jobs, keep)
-
-    def _run_jobs(self, jobs: Iterable[Job], keep: Callable[[list[Finished]], None]) -> None:
+    def run_jobs(self, jobs: Iterable[Job], keep: Callable[[list[Finished]], None]) -> None:
         policy, settings = self.policy_config, self.settings
         if policy.ray is None:
             run_episodes(self.source, self.policy, jobs, settings.worker_count(self.policy), keep)

@@ -27,7 +27,7 @@ from rollbook.store.episodes import EncodedEpisode
 from rollbook.store.reader import save_columns
 from rollbook.store.run_store import RunStore
 
-_ALL_ERRORED = "every episode errored"
+ALL_ERRORED = "every episode errored"
 
 log = logging.getLogger("rollbook")
 
@@ -41,6 +41,8 @@ class RunWriter:
 
     result: RunResult
     """Set when the run is finished."""
+    failure: str | None = None
+    """Set it to end the run as failed, for this reason."""
 
     def __init__(
         self,
@@ -139,7 +141,7 @@ class RunWriter:
         )
 
     def _needs_file(self, run: Run) -> bool:
-        is_complete = run.status == "finished" or run.error == _ALL_ERRORED
+        is_complete = run.status == "finished" or run.error in (ALL_ERRORED, self.failure or "")
         return run.kind in STEMS and is_complete and not self._imported
 
     def _finish_after(self, error: BaseException | None) -> None:
@@ -148,6 +150,8 @@ class RunWriter:
             save_columns(self.store, self.run.run_id)
         summary = summarize_run(self.store, self.run)
         status, reason = _final_status(summary, error)
+        if self.failure and error is None:
+            status, reason = "failed", self.failure
         ending = {"status": status, "error": reason, "finished_at": now()}
         self.finish(self.run.model_copy(update=ending), summary)
 
@@ -179,7 +183,7 @@ def _final_status(summary: Summary, error: BaseException | None) -> tuple[RunSta
     if error is not None:
         return "failed", redact(first_line(error))
     if 0 < summary.count("episode_count") == summary.count("error_episode_count"):
-        return "failed", _ALL_ERRORED
+        return "failed", ALL_ERRORED
     return "finished", None
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rollbook.errors import InputError, RollbookError
 from rollbook.records.episode import Episode
 from rollbook.records.message import USER, text_of
+from rollbook.records.overflow import CONTEXT_OVERFLOW
 from rollbook.records.run import Run
 from rollbook.records.values import total
 from rollbook.rollout.fingerprint import fingerprint
@@ -81,4 +82,7 @@ class Rescorer(Annotator):
 
 def has_completion(episode: Episode) -> bool:
     """False if the model's last call failed. An episode whose reward failed has one."""
-    return bool(episode.turns) and episode.turns[-1].completion is not None
+    if not episode.turns:
+        return False
+    last = episode.turns[-1]
+    return last.completion is not None or last.finish_reason == CONTEXT_OVERFLOW

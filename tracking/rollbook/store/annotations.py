@@ -8,7 +8,7 @@ from sqlalchemy import Connection, func, select
 
 from rollbook.records.annotation import Annotation
 from rollbook.store import schema
-from rollbook.store.arrays import Floats, Places, decoded, fetch, numbered
+from rollbook.store.arrays import Flags, Floats, Places, decoded, fetch, numbered
 from rollbook.store.database import Store
 from rollbook.store.encoding import number_columns, read_number
 from rollbook.store.selection import Condition, Selection
@@ -55,21 +55,27 @@ def count_annotations(store: Store, run_ids: Sequence[str]) -> int:
 
 def annotation_columns(
     connection: Connection, chosen: Condition, places: Places
-) -> tuple[dict[str, Floats], frozenset[str]]:
-    """The flags and numbers that count (see `deciding`), and the names of those that are flags."""
+) -> tuple[dict[str, Floats], frozenset[str], dict[str, Flags]]:
+    """The flags and numbers that count (see `deciding`), the names of those that are flags, and
+    for each rescoring the episodes that it gave no score."""
     if not _has_any(connection):
-        return {}, frozenset()
+        return {}, frozenset(), {}
     query = (
-        select(*annotations.c["episode_id", "name", "value", "value_kind"])
+        select(*annotations.c["episode_id", "name", "value", "value_kind", "source"])
         .join(episodes)
         .where(chosen)
         .order_by((annotations.c.source == "person").desc(), annotations.c.created_at.desc())
     )
-    owners, names, values, kinds = fetch(connection, query, int, object, float, object)
+    owners, names, values, kinds, sources = fetch(
+        connection, query, int, object, float, object, object
+    )
     first = np.unique(np.column_stack([owners, numbered(names)[1]]), axis=0, return_index=True)[1]
     known = first[~np.isnan(values[first])]
     found = places.by_name(owners[known], names[known], values[known], np.nan)
-    return found, frozenset(found) - set(decoded(names[known][kinds[known] != "flag"]))
+    failed = first[np.isnan(values[first]) & (sources[first] == "reward")]
+    failures = places.by_name(owners[failed], names[failed], np.ones(len(failed)), 0.0)
+    flags = frozenset(found) - set(decoded(names[known][kinds[known] != "flag"]))
+    return found, flags, {name: column == 1 for name, column in failures.items()}
 
 
 def _has_any(connection: Connection) -> bool:

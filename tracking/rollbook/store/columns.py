@@ -8,7 +8,8 @@ import numpy as np
 from sqlalchemy import ColumnElement, Connection, Integer, Select, Table, case, cast, func, select
 
 from rollbook.records.annotation import PREFIX
-from rollbook.records.overflow import is_context_overflow
+from rollbook.records.overflow import CONTEXT_OVERFLOW, is_context_overflow
+from rollbook.records.run import CHECKPOINT, ROLLOUT_KINDS
 from rollbook.store.annotations import annotation_columns
 from rollbook.store.arrays import Flags as Flags
 from rollbook.store.arrays import Floats as Floats
@@ -18,7 +19,7 @@ from rollbook.store.database import Store
 from rollbook.store.episodes import PLAN_ORDER
 from rollbook.store.first_prompts import fill_hashes, stored_hashes
 from rollbook.store.selection import Condition, Selection
-from rollbook.store.tables import episodes, outcomes, steps, terms, turns
+from rollbook.store.tables import episodes, outcomes, runs, steps, terms, turns
 from rollbook.store.totals import total_columns
 
 ORDER = (episodes.c.run_id, *PLAN_ORDER)
@@ -40,8 +41,7 @@ _MOST_TERM_COLUMNS = 16  # every row is tested for each, so beyond this sorting 
 class EpisodeColumns:
     """One entry for each episode.
 
-    As in the views, a value is missing (NaN here) if it is unknown, not finite, or belongs to
-    an episode that errored.
+    A value is missing (NaN) if it is unknown, not finite, or belongs to an unscored episode.
     """
 
     ids: Integers
@@ -52,8 +52,10 @@ class EpisodeColumns:
     """Of the first prompt without its system message, or `NO_PROMPT`."""
     system_hashes: Integers
     status: Texts
+    unscored: Flags
+    """It errored, or was graded and got no finite reward. One that was never graded is not."""
     overflowed: Flags
-    """The errors that are context overflows."""
+    """Its conversation outgrew the model's context window."""
     reward: Floats
     success: Floats
     score: Floats
@@ -76,8 +78,12 @@ class EpisodeColumns:
     annotations: frozenset[str]
     """The outcomes that are annotations, named `annotation/NAME`. An episode that errored has
     them too, so that a rescoring can recover it."""
+    failed_rescorings: dict[str, Flags]
+    """For an annotation that holds another reward: the episodes that it gave no score."""
     terms: dict[str, Floats]
     """Each term's sum over the episode: 0 where it never occurred."""
+    has_negative_reward: bool
+    """Of the whole run, also after `take`."""
     non_finite_count: int
     """How many rewards, scores, outcomes and terms were NaN or infinite."""
 
@@ -85,7 +91,7 @@ class EpisodeColumns:
     def errored(self) -> Flags:
         return np.asarray(self.status == "error", dtype=np.bool_)
 
-    def take(self, chosen: Flags) -> "EpisodeColumns":
+    def take(self, chosen: Flags | Integers) -> "EpisodeColumns":
         arrays: dict[str, Any] = {
             k: v[chosen] for k, v in vars(self).items() if isinstance(v, np.ndarray)
         }
@@ -93,6 +99,7 @@ class EpisodeColumns:
             self,
             **arrays,
             outcomes={name: values[chosen] for name, values in self.outcomes.items()},
+            failed_rescorings={name: own[chosen] for name, own in self.failed_rescorings.items()},
             terms={name: values[chosen] for name, values in self.terms.items()},
             non_finite_count=0,
         )
@@ -102,7 +109,7 @@ class EpisodeColumns:
         if name in self.terms:
             return self.terms[name]
         has_terms = np.any([~np.isnan(sums) for sums in self.terms.values()], axis=0)
-        return np.where(_unexplained(self.reward, self.errored, has_terms), np.nan, 0.0)
+        return np.where(_unexplained(self.reward, self.unscored, has_terms), np.nan, 0.0)
 
 
 class TrainingColumns(NamedTuple):
@@ -144,15 +151,18 @@ def episode_columns(connection: Connection, chosen: Condition, with_terms: bool)
     places, errored = Places(ids), status == "error"
     if errored.any() and not np.isnan(cost).all():
         cost[np.isin(ids, _failed_before_any_answer(connection, chosen))] = 0.0
+    unscored = errored | np.isin(reward_kinds, _NON_FINITE)
+    if (np.isnan(numbers[0]) & ~unscored).any():
+        unscored |= np.isin(ids, _graded_without_reward(connection, chosen))
+    *parse_counts, overflows = _turn_counts(connection, chosen, places)
     reward, success, score, step_count, *counts, judged, parsed = (
-        np.where(errored, np.nan, values)
-        for values in (*numbers, *_parse_counts(connection, chosen, places))
+        np.where(unscored, np.nan, values) for values in (*numbers, *parse_counts)
     )
     outcome_values, flags, non_finite = _outcomes(connection, chosen, places)
     non_finite += _count_non_finite(reward_kinds) + _count_non_finite(score_kinds)
     no_terms = _TermSums({}, np.zeros(len(ids), dtype=np.bool_), 0)
     by_term = _term_sums(connection, chosen, ids) if with_terms else no_terms
-    unexplained = _unexplained(reward, errored, by_term.has_terms)
+    unexplained = _unexplained(reward, unscored, by_term.has_terms)
     return EpisodeColumns(
         ids=ids,
         tasks=decoded(tasks),
@@ -161,7 +171,8 @@ def episode_columns(connection: Connection, chosen: Condition, with_terms: bool)
         prompt_hashes=prompt_hashes,
         system_hashes=system_hashes,
         status=decoded(status),
-        overflowed=errored & _overflows(errors),
+        unscored=unscored,
+        overflowed=(overflows > 0) | (errored & _overflows(errors)),
         reward=reward,
         success=success,
         score=score,
@@ -170,10 +181,12 @@ def episode_columns(connection: Connection, chosen: Condition, with_terms: bool)
         parsed_turns=parsed,
         cost=cost,
         **dict(zip(_TOTALS, counts, strict=True)),
-        outcomes=outcome_values,
+        outcomes={name: np.where(unscored, np.nan, own) for name, own in outcome_values.items()},
         flags=flags,
         annotations=frozenset(),
+        failed_rescorings={},
         terms={name: np.where(unexplained, np.nan, sums) for name, sums in by_term.sums.items()},
+        has_negative_reward=bool(np.any((reward < 0) | ((reward_kinds == "-inf") & ~errored))),
         non_finite_count=non_finite + by_term.non_finite_count,
     )
 
@@ -181,13 +194,14 @@ def episode_columns(connection: Connection, chosen: Condition, with_terms: bool)
 def with_annotations(
     connection: Connection, chosen: Condition, own: EpisodeColumns
 ) -> EpisodeColumns:
-    later, flags = annotation_columns(connection, chosen, Places(own.ids))
+    later, flags, failed = annotation_columns(connection, chosen, Places(own.ids))
     later = {PREFIX + n: values for n, values in later.items() if PREFIX + n not in own.outcomes}
     return replace(
         own,
         outcomes=own.outcomes | later,
         flags=own.flags | (later.keys() & {PREFIX + name for name in flags}),
         annotations=frozenset(later),
+        failed_rescorings={PREFIX + n: own for n, own in failed.items() if PREFIX + n in later},
     )
 
 
@@ -208,6 +222,9 @@ def joined(parts: Sequence[EpisodeColumns]) -> EpisodeColumns:
     def outcome(name: str) -> Floats:
         return np.concatenate([p.outcomes.get(name, np.full(len(p.ids), np.nan)) for p in parts])
 
+    def failed(name: str) -> Flags:
+        return np.concatenate([p.failed_rescorings.get(name, p.unscored & False) for p in parts])
+
     arrays = [name for name, value in vars(parts[0]).items() if isinstance(value, np.ndarray)]
     numbers = {name for part in parts for name in part.outcomes.keys() - part.flags}
     return EpisodeColumns(
@@ -215,6 +232,8 @@ def joined(parts: Sequence[EpisodeColumns]) -> EpisodeColumns:
         outcomes={name: outcome(name) for name in sorted({n for p in parts for n in p.outcomes})},
         flags=frozenset(name for part in parts for name in part.flags) - numbers,
         annotations=frozenset(name for part in parts for name in part.annotations),
+        failed_rescorings={name: failed(name) for p in parts for name in p.failed_rescorings},
+        has_negative_reward=any(part.has_negative_reward for part in parts),
         terms={
             name: np.concatenate([part.term(name) for part in parts])
             for name in sorted({name for part in parts for name in part.terms})
@@ -258,9 +277,9 @@ def whole_sum(column: ColumnElement[Any]) -> ColumnElement[Any]:
     return case((func.count(parts) == func.count(), func.sum(parts)))
 
 
-def _unexplained(reward: Floats, errored: Flags, has_terms: Flags) -> Flags:
+def _unexplained(reward: Floats, unscored: Flags, has_terms: Flags) -> Flags:
     """A reward that came with no terms at all says nothing about any of them."""
-    return np.asarray(errored | (np.logical_not(has_terms) & (reward != 0)))
+    return np.asarray(unscored | (np.logical_not(has_terms) & (reward != 0)))
 
 
 def _overflows(errors: Texts) -> Flags:
@@ -282,11 +301,22 @@ def _failed_before_any_answer(connection: Connection, chosen: Condition) -> list
     return list(connection.scalars(query))
 
 
-def _parse_counts(connection: Connection, chosen: Condition, places: Places) -> list[Floats]:
+def _graded_without_reward(connection: Connection, chosen: Condition) -> list[int]:
+    """Every reward function gave None, or an environment that Rollbook stepped did."""
+    has_terms = select(terms.c.position).where(terms.c.episode_id == episodes.c.episode_id).exists()
+    rolled_out = select(runs.c.run_id).where(runs.c.kind.in_([*ROLLOUT_KINDS, CHECKPOINT]))
+    was_stepped = episodes.c.run_id.in_(rolled_out) & (episodes.c.step_count > 0)
+    query = select(episodes.c.episode_id).where(chosen, episodes.c.total_reward.is_(None))
+    return list(connection.scalars(query.where(has_terms | was_stepped)))
+
+
+def _turn_counts(connection: Connection, chosen: Condition, places: Places) -> list[Floats]:
+    """The turns that are known to have parsed or not, those that parsed, and the overflows."""
     # By the episode's own id, in whose order the rows come, so that they need no sorting.
     owner, flag = episodes.c.episode_id, cast(turns.c.parsed_ok, Integer)
-    query = select_from(turns, chosen, owner, func.count(flag), func.sum(flag))
-    owners, *counts = fetch(connection, query.group_by(owner), int, float, float)
+    overflows = func.count().filter(turns.c.finish_reason == CONTEXT_OVERFLOW)
+    query = select_from(turns, chosen, owner, func.count(flag), func.sum(flag), overflows)
+    owners, *counts = fetch(connection, query.group_by(owner), int, float, float, float)
     return [places.spread(owners, np.nan_to_num(count), 0.0) for count in counts]
 
 

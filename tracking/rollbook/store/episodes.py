@@ -1,14 +1,16 @@
 """Whole episodes into the store and out of it. `add_episodes` is the one way in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
-from sqlalchemy import ColumnElement, and_, update
+from sqlalchemy import ColumnElement, and_, select, update
 
 from rollbook.records.episode import Episode
+from rollbook.records.run import Run, now
 from rollbook.store import bulk, schema, tables
 from rollbook.store.database import RunDeletedError, Store
 from rollbook.store.derived import TOOL_CALL_COLUMNS, Derived, Totals
+from rollbook.store.encoding import number_columns
 from rollbook.store.first_prompts import HASH_COLUMNS, prompt_hashes
 from rollbook.store.rows import COLUMNS, Rows, from_rows, read_rows, shared_texts_of, to_rows
 from rollbook.store.selection import Selection
@@ -97,3 +99,29 @@ def load_episodes(store: Store, ids: Sequence[int]) -> Iterator[tuple[int, Episo
             if not found[tables.episodes].get(episode_id):
                 raise RunDeletedError(f"the run of episode {episode_id} was deleted")
             yield episode_id, from_rows([rows[episode_id] for rows in found.values()], shared_texts)
+
+
+def set_success(
+    store: Store, run: Run, flags: Mapping[int, bool | None], keep_as: str | None
+) -> None:
+    """Give episodes other success flags, and their run its parameters and provenance.
+
+    With `keep_as`, the flags that they had become annotations of that name.
+    """
+    episodes, stamp = tables.episodes, now()
+    with store.writing() as connection:
+        if keep_as:
+            query = select(episodes.c.episode_id, episodes.c.success).where(of_run(run.run_id))
+            kept = [
+                {"episode_id": episode_id, "name": keep_as, "source": "reward", "created_at": stamp}
+                | number_columns("value", flag)
+                for episode_id, flag in connection.execute(query)
+                if flag is not None and episode_id in flags
+            ]
+            if kept:
+                connection.execute(tables.annotations.insert(), kept)
+        bulk.update(connection, episodes, "success = ?", [(f, at) for at, f in flags.items()])
+        changes = run.model_dump(include={"params", "provenance"})
+        connection.execute(
+            update(tables.runs).where(tables.runs.c.run_id == run.run_id).values(changes)
+        )

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from sqlalchemy import select, update
+from sqlalchemy import select
 
 from rollbook.store.database import Store
 from rollbook.store.episodes import of_run
+from rollbook.store.reader import read_columns
+from rollbook.store.selection import Selection
 from rollbook.store.tables import episodes, plans
-
-_IS_ERROR = episodes.c.status == "error"
 
 
 def read_plan(store: Store, run_id: str) -> dict[str, Any] | None:
@@ -19,19 +19,16 @@ def read_plan(store: Store, run_id: str) -> dict[str, Any] | None:
     return plan
 
 
-def filled_positions(store: Store, run_id: str, size: int, *, errors: bool = True) -> bytearray:
-    """A 1 for each place in the plan that has its episode. Without `errors`, those do not count."""
+def filled_positions(store: Store, run_id: str, size: int) -> bytearray:
+    """A 1 for each place in the plan that has its episode."""
     query = select(episodes.c.position).where(of_run(run_id), episodes.c.position < size)
     filled = bytearray(size)
     with store.reading() as connection:
-        chosen = query if errors else query.where(~_IS_ERROR)
-        for position in connection.scalars(chosen.execution_options(yield_per=10_000)):
+        for position in connection.scalars(query.execution_options(yield_per=10_000)):
             filled[position] = 1
     return filled
 
 
-def supersede_errors(store: Store, run_id: str) -> None:
-    with store.writing() as connection:
-        connection.execute(
-            update(episodes).where(of_run(run_id), _IS_ERROR).values(superseded=True)
-        )
+def unscored_ids(store: Store, run_id: str) -> list[int]:
+    columns = read_columns(store, Selection.of_run(run_id), with_terms=False)
+    return list(columns.ids[columns.unscored].tolist())

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sqlalchemy import func, select
+
 from rollbook.errors import InputError
 from rollbook.records.run import CHECKPOINTS, TRAINING, Run
 from rollbook.records.tags import RunFilter
@@ -11,6 +13,7 @@ from rollbook.store.database import Store
 from rollbook.store.reader import has_only_errors
 from rollbook.store.runs import list_runs, resolve_run
 from rollbook.store.selection import Selection
+from rollbook.store.tables import episodes
 
 _TASK_SETTINGS = ("scenario", "difficulty", "env_args", "task_args")
 _NOT_EVALUATIONS = ("demonstrations", "probe")
@@ -72,10 +75,26 @@ def by_benchmark(runs: Sequence[Run]) -> dict[str, list[Run]]:
     return dict(sorted(named.items()))
 
 
-def only_newest(name: str, runs: Sequence[Run]) -> str:
+def full_runs(store: Store, runs: Sequence[Run]) -> list[Run]:
+    """Those of one label's runs, in their order, that have the most tasks. A smoke test is left
+    out, and so is a rerun in which most episodes errored."""
+    if len(runs) < 2:
+        return list(runs)
+    errors = func.count().filter(episodes.c.status == "error")
+    query = select(episodes.c.run_id, func.count(episodes.c.task.distinct()), errors, func.count())
+    query = query.where(Selection([run.run_id for run in runs]).condition())
+    with store.reading() as connection:
+        rows = connection.execute(query.group_by(episodes.c.run_id))
+        ranks = {run_id: (2 * failed <= total, tasks) for run_id, tasks, failed, total in rows}
+    best = max(ranks.values(), default=None)
+    return [run for run in runs if ranks.get(run.run_id) == best]
+
+
+def only_one(name: str, runs: Sequence[Run], used: Run) -> str:
+    which = "the newest" if used is runs[0] else "the newest full one"
     return (
-        f"{name!r} has {len(runs):,} runs on {runs[0].env or 'these tasks'}, and only the newest "
-        f"is used: {runs[0].run_id}. --across-runs uses them all."
+        f"{name!r} has {len(runs):,} runs on {used.env or 'these tasks'}, and only {which} is "
+        f"used: {used.run_id}. --across-runs uses them all."
     )
 
 

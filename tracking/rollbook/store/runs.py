@@ -232,7 +232,8 @@ def store_state(store: Store) -> str:
 
 
 def log_metrics(store: Store, run_id: str, values: Sequence[Metric]) -> None:
-    """Store metrics. One that has the name and step of an earlier one supersedes it."""
+    """Store metrics. One that has the name and step of an earlier one supersedes it, and a summary,
+    whose metrics have no step, supersedes the whole of an earlier summary."""
     store.with_retry(lambda: _log_metrics(store, run_id, values))
 
 
@@ -245,12 +246,9 @@ def _log_metrics(store: Store, run_id: str, values: Sequence[Metric]) -> None:
     ]
     with store.writing() as connection:
         for step in {step for _, step in latest}:
-            names = [name for name, at in latest if at == step]
-            earlier = (
-                metrics.c.run_id == run_id,
-                metrics.c.step == step,
-                metrics.c.name.in_(names),
-            )
+            earlier = [metrics.c.run_id == run_id, metrics.c.step == step]
+            if step is not None:
+                earlier.append(metrics.c.name.in_([name for name, at in latest if at == step]))
             connection.execute(update(metrics).where(*earlier).values(superseded=True))
         if rows:
             connection.execute(metrics.insert(), rows)
@@ -267,3 +265,18 @@ def read_metrics(store: Store, run_id: str) -> list[Metric]:
             Metric(name, read_number(value, kind), step)
             for name, value, kind, step in connection.execute(query)
         ]
+
+
+def has_outdated_summary(store: Store, run_id: str) -> bool:
+    """Whether its stored means may leave out unscored episodes, as they did up to schema 0003."""
+    summary = select(metrics.c.name).where(
+        metrics.c.run_id == run_id, metrics.c.step.is_(None), ~metrics.c.superseded
+    )
+    has_no_score = (episodes.c.status == "error") | episodes.c.total_reward.is_(None)
+    without_score = exists().where(
+        episodes.c.run_id == run_id, ~episodes.c.superseded, has_no_score
+    )
+    with store.reading() as connection:
+        names = set(connection.scalars(summary))
+        is_old = bool(names) and "unscored_episode_count" not in names
+        return is_old and bool(connection.scalar(select(without_score)))

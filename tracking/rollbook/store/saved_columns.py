@@ -20,9 +20,10 @@ from rollbook.store.database import Store
 from rollbook.store.selection import Selection
 from rollbook.store.tables import episodes, runs
 
-_VERSION = 1
+_VERSION = 2
 """Raise it when a column is added, or computed in another way."""
 _HEADER = "header"
+_FLAGS = (True, False)
 
 
 def save(store: Store, run_id: str, state: str, parts: Mapping[str, Mapping[str, Any]]) -> None:
@@ -82,9 +83,10 @@ def load(store: Store, selection: Selection, part: str) -> dict[str, Any] | None
 
 
 def run_state(store: Store, run_id: str) -> str:
-    """An episode never changes and an id is never used again, so the ids say what a run holds."""
+    """An id is never used again, and only `success` can change in an episode."""
     ids = episodes.c.episode_id
     totals = select(func.count(), func.max(ids), func.sum(ids))
+    totals = totals.add_columns(*(func.sum(ids).filter(episodes.c.success == f) for f in _FLAGS))
     with store.reading() as connection:
         found = connection.execute(totals.where(Selection.of_run(run_id).condition())).one()
         created = connection.scalar(select(runs.c.created_at).where(runs.c.run_id == run_id))

@@ -8,16 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollbook.analysis.progress import summarize_steps
+from rollbook.analysis.progress import read_step_metrics
 from rollbook.errors import InputError
 from rollbook.records.episode import Episode
-from rollbook.records.run import EVAL_SPLIT, TRAIN_SPLIT, TRAINING, Run, new_run
+from rollbook.records.run import EVAL_SPLIT, INFERRED_SUCCESS, TRAIN_SPLIT, TRAINING, Run, new_run
 from rollbook.records.tags import checked_tags
 from rollbook.rollout.loading import EnvLike, PolicyLike, load_env, load_policy
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.runs.active import OpenRun, checked_episode, checked_step, described
 from rollbook.runs.results import RunResult
 from rollbook.runs.rollouts import record_rollouts
+from rollbook.runs.success import SuccessInference
 from rollbook.runs.writer import RunWriter
 from rollbook.settings import Home, StrPath
 from rollbook.store import runs
@@ -77,7 +78,9 @@ class ActiveTraining(OpenRun):
         resume_step: int | None,
         evidence_dir: StrPath | None,
         mlflow: bool,
+        success: SuccessInference | None = None,
     ) -> None:
+        self._success = success
         self._home, self._began = home, time.monotonic()
         self._logged_step = 0 if resume_step is None else checked_step(resume_step)
         self._has_errors = False
@@ -115,7 +118,12 @@ class ActiveTraining(OpenRun):
                 log.warning("a rollout of step %d errored, and later ones may: %s", step, reason)
         if split == TRAIN_SPLIT and episodes:
             self._unsummarized.add(step)
-        return self._writer.add([(None, episode) for episode in episodes])
+        return self._store(self._writer, episodes)
+
+    def _store(self, writer: RunWriter, episodes: list[Episode]) -> list[int]:
+        if self._success:
+            self._success.mark(writer, episodes)
+        return writer.add([(None, episode) for episode in episodes])
 
     def _log_metrics(self, step: int, values: Mapping[str, float | None]) -> None:
         """Adds the wall time and a summary of the rollouts since the last call, except to an
@@ -158,7 +166,7 @@ class ActiveTraining(OpenRun):
         child.params |= params or {}
         with RunWriter(child, self._home) as writer:
             for episode in episodes:
-                writer.add([(None, checked_episode(episode))])
+                self._store(writer, [checked_episode(episode)])
         return self._after_evaluation(writer.result)
 
     def finish(self) -> RunResult:
@@ -178,11 +186,12 @@ class ActiveTraining(OpenRun):
         if covered := {each for each in self._unsummarized if each <= step}:
             self._unsummarized -= covered
             store, run = self._writer.store, self._writer.run
-            summary = summarize_steps(store, run, min(covered), step)
-            metrics |= {name: value for name, value in summary.metrics.items() if value is not None}
+            metrics |= read_step_metrics(store, run, min(covered), step)
         return metrics
 
     def _resume_at(self, writer: RunWriter, step: int, params: dict[str, Any]) -> None:
+        if INFERRED_SUCCESS in writer.run.provenance and "success" not in params:
+            params = params | {"success": writer.run.params["success"]}
         run = runs.update_run(writer.store, writer.run, params=params)
         writer.run = go_back(writer.store, run, step)
         stored = runs.read_metrics(writer.store, run.run_id)

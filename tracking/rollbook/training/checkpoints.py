@@ -3,12 +3,14 @@
 import logging
 from pathlib import Path
 
-from rollbook.records.run import TRAIN_SPLIT, Run
+from rollbook.records.run import CHECKPOINT, INFERRED_SUCCESS, TRAIN_SPLIT, Run
 from rollbook.settings import StrPath
 from rollbook.store import runs
 from rollbook.store.database import Store
 from rollbook.store.training import abandon_after, count_trained_tasks
 from rollbook.text import plural
+
+_SCORING = ("success", "rewards", "reward_funcs", "reward_weights")
 
 log = logging.getLogger("rollbook")
 
@@ -17,12 +19,13 @@ def evaluation_of(training: Run, step: int, path: StrPath) -> Run:
     saved = str(path) if "://" in str(path) else str(Path(path).resolve())
     return Run(
         **training.model_dump(include={"label", "env", "env_version", "env_traits"}),
-        kind="checkpoint",
+        kind=CHECKPOINT,
         policy=f"hf:{saved}",
         parent_run_id=training.run_id,
         checkpoint_step=step,
         checkpoint_path=saved,
-        params={"held_out": True},
+        provenance={k: v for k, v in training.provenance.items() if k == INFERRED_SUCCESS},
+        params={"held_out": True} | {k: v for k, v in training.params.items() if k in _SCORING},
     )
 
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rollbook.analysis.comparison.pairing import differences, line_up
-from rollbook.analysis.comparison.sides import Measure, Side
+from rollbook.analysis.comparison.sides import Side
+from rollbook.analysis.comparison.unscored import Extremes
 from rollbook.analysis.estimates import ROUNDING, finite, is_binary, mean
 from rollbook.records.episode import TERM_TOLERANCE
 from rollbook.store.arrays import Floats
@@ -78,16 +79,16 @@ def count_unknown(terms: list[TermDifference], *sides: Side) -> dict[str, int]:
     return {term: count for term, count in counts.items() if count}
 
 
-def task_differences(baseline: Side, candidate: Side, measure: Measure) -> list[TaskDifference]:
+def task_differences(baseline: Side, candidate: Side, extremes: Extremes) -> list[TaskDifference]:
     """Every paired task, from the candidate's greatest gain to its greatest loss."""
-    values = baseline.measured(measure), candidate.measured(measure)
+    values = [extremes.values(side, extremes.shown) for side in (baseline, candidate)]
     pairing = line_up(baseline, candidate, *values)
     if not pairing.tasks:
         return []
     before, after = pairing.baseline.means, pairing.candidate.means
     gaps = differences(before, after)
     ours, theirs = _episodes(baseline, values[0]), _episodes(candidate, values[1])
-    order = np.argsort(gaps if measure.lower_is_better else -gaps, kind="stable")
+    order = np.argsort(gaps if extremes.measure.lower_is_better else -gaps, kind="stable")
     tasks = pairing.baseline.names[order].tolist()
     numbers = [_finite_list(values[order]) for values in (before, after, gaps)]
     return [

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from rollbook.analysis.comparison import breakdown
 from rollbook.analysis.comparison.breakdown import TaskDifference, TermDifference
+from rollbook.analysis.comparison.settings import SettingChange, setting_changes
 from rollbook.analysis.comparison.sides import REWARD, Measure, PromptMatch, Side
 from rollbook.analysis.comparison.slices import SliceComparison
+from rollbook.analysis.comparison.unscored import Extremes
 from rollbook.analysis.comparison.verdicts import MetricComparison, judge
 from rollbook.analysis.estimates import Estimate
 from rollbook.records.run import Run
@@ -20,19 +22,18 @@ class ComparedRun:
     name: str
     """Its label and step, with its id if another of the runs has the same."""
     estimate: Estimate
-    """The deciding metric as in the run's own summary: over all its episodes, paired or not."""
-    error_share: float
-    """The share of its episodes that errored. Metrics leave them out, which can hide failures."""
+    """The deciding metric over all its episodes, paired or not, with unscored ones at worst."""
     runs: tuple[Run, ...]
     """Across runs, all those of the recipe. `run` is the newest."""
     run_estimates: tuple[Estimate, ...]
     """The deciding metric of each of those."""
 
     @staticmethod
-    def of(side: Side, measure: Measure) -> "ComparedRun":
-        overall = side.estimate(measure)
-        each = tuple(member.estimate(measure) for member in side.members) or (overall,)
-        return ComparedRun(side.run, side.name, overall, side.error_share, side.runs, each)
+    def of(side: Side, extremes: Extremes) -> "ComparedRun":
+        overall, *each = (
+            one.estimate(extremes.measure, extremes.worst) for one in (side, *side.members)
+        )
+        return ComparedRun(side.run, side.name, overall, side.runs, tuple(each or [overall]))
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,24 @@ class Candidate(ComparedRun):
     unknown_terms: dict[str, int]
     """For a term that is None or not finite in some episodes: how many its means leave out."""
     match: PromptMatch
+    settings: tuple[SettingChange, ...]
+    """Those in which it differs from the baseline."""
     slices: tuple[SliceComparison, ...] = ()
     """The deciding metric within each slice, if the comparison is split."""
 
     @property
     def deciding(self) -> MetricComparison:
         return next(iter(self.metrics.values()))
+
+    @property
+    def fails_gate(self) -> bool:
+        """It is worse with its unscored episodes at worst, or it cannot be compared."""
+        result = self.deciding
+        if self.match.obstacle or self.run.status != "finished" or result.verdict == "worse":
+            return True
+        if result.unscored:
+            return result.unscored.worst_case_verdict in ("worse", "inconclusive")
+        return result.verdict == "inconclusive"
 
     def gained(self, limit: int | None = None) -> tuple[TaskDifference, ...]:
         return self.tasks[: self.deciding.wins][:limit]
@@ -73,10 +86,15 @@ def compare_sides(
     sides: Sequence[Side],
     measures: Sequence[Measure],
     others: Sequence[Measure] = (),
-) -> list[Candidate]:
+) -> tuple[ComparedRun, list[Candidate]]:
     """Each side against the baseline. The first of `measures` decides."""
-    by_measure = [judge(baseline, sides, measure) for measure in measures]
-    by_other = [judge(baseline, sides, each) for each in others if each.name != measures[0].name]
+    deciding, *usual = (Extremes.of([baseline, *sides], measure) for measure in measures)
+    by_measure = [judge(baseline, sides, each) for each in (deciding, *usual)]
+    by_other = [
+        judge(baseline, sides, Extremes.of([baseline, *sides], each))
+        for each in others
+        if each.name != measures[0].name
+    ]
     candidates = []
     for index, side in enumerate(sides):
         results, more = ([each[index] for each in found] for found in (by_measure, by_other))
@@ -89,15 +107,16 @@ def compare_sides(
         is_split = bool(terms) and REWARD in metrics and metrics[REWARD].difference is not None
         candidates.append(
             Candidate(
-                **vars(ComparedRun.of(side, measures[0])),
+                **vars(ComparedRun.of(side, deciding)),
                 metrics=metrics,
                 other_metrics={each.metric: each for each in more if each.difference is not None},
                 measure=measures[0],
-                tasks=tuple(breakdown.task_differences(baseline, side, measures[0])),
+                tasks=tuple(breakdown.task_differences(baseline, side, deciding)),
                 terms=tuple(terms),
                 unexplained=breakdown.unexplained(baseline, side) if is_split else None,
                 unknown_terms=breakdown.count_unknown(terms, baseline, side),
                 match=side.match,
+                settings=tuple(setting_changes(baseline.run, side.run)),
             )
         )
-    return candidates
+    return ComparedRun.of(baseline, deciding), candidates

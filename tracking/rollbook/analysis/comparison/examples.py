@@ -21,7 +21,7 @@ def typical_pair(store: Store, run: Run, measure: Measure, task: TaskDifference)
     if measure.pass_rate:  # which no single episode has
         measure = Measure(SUCCESS, is_flag=True, lower_is_better=False)
     before, after = (
-        Side(run, "", read_columns(store, Selection.of_ids(ids[:_LOOKED_AT]), with_terms=False))
+        Side(run, "", read_columns(store, Selection.of_ids(ids[:_LOOKED_AT])))
         for ids in (task.baseline_episodes, task.candidate_episodes)
     )
     with np.errstate(all="ignore"):

@@ -32,7 +32,6 @@ Method = Literal[
     "welch",
     "across_runs",
     "betting",
-    "asymptotic",
     "none",
 ]
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rollbook.analysis.comparison.sides import Measure, Side
-from rollbook.analysis.comparison.verdicts import judge_pairs
+from rollbook.analysis.comparison.unscored import Extremes
+from rollbook.analysis.comparison.verdicts import compare_filled
 from rollbook.analysis.estimates import Estimate
 from rollbook.records.run import Run
 
@@ -22,13 +23,18 @@ class Cell(NamedTuple):
     is_best: bool
     tied_with_best: bool | None
     """True for the best too. None if it could not be tested."""
+    unscored: int
+    """How many of its episodes have no score, and count as the worst value in the column."""
 
 
 def rank_column(env: str, sides: Sequence[Side], measure: Measure) -> list[Cell]:
     tasks = [frozenset(side.columns.tasks.tolist()) for side in sides]
     counts = Counter(tasks)
     usual = max(counts, key=lambda own: (counts[own], len(own)))
-    estimates = {side: side.estimate(measure) for side in sides}
+    # Every task counts, as in each run's summary.
+    extremes = Extremes.of(sides, measure)._replace(left_out=frozenset())
+    worst = extremes.worst
+    estimates = {side: side.estimate(measure, worst) for side in sides}
     sign = -1 if measure.lower_is_better else 1
     ranked = {
         side: sign * value
@@ -38,7 +44,8 @@ def rank_column(env: str, sides: Sequence[Side], measure: Measure) -> list[Cell]
     tied: dict[Side, bool] = {}
     if best := max(ranked, key=ranked.__getitem__, default=None):
         others = [side for side in ranked if side is not best]
-        results = judge_pairs([(best, side) for side in others], measure, needs_pairs=True)
+        pairs = [(best, side) for side in others]
+        results = compare_filled(pairs, extremes, (worst, worst), needs_pairs=True)
         tested = zip(others, results, strict=True)
         tied = {side: r.verdict != "worse" for side, r in tested if r.p_adjusted is not None}
         tied[best] = True
@@ -47,6 +54,7 @@ def rank_column(env: str, sides: Sequence[Side], measure: Measure) -> list[Cell]
             *(side.name, env, side.runs, estimates[side], len(own), own != usual),
             is_best=side in ranked and ranked[side] == max(ranked.values()),
             tied_with_best=tied.get(side),
+            unscored=extremes.count(side),
         )
         for side, own in zip(sides, tasks, strict=True)
     ]

@@ -7,14 +7,18 @@ from itertools import zip_longest
 import numpy as np
 
 from rollbook.analysis import task_ids
+from rollbook.analysis.comparison.settings import has_same_rows, source_changes
 from rollbook.analysis.comparison.sides import PromptChange, PromptMatch, PromptPart, Side
 from rollbook.analysis.task_ids import TaskPrompts, hashes_differ
+from rollbook.records.run import IMPORTED, Run
 from rollbook.rollout.policies.base import flat_prompt
 from rollbook.store.arrays import Integers
 from rollbook.store.database import Store
 from rollbook.store.first_prompts import NO_PROMPT, read_first_prompts
+from rollbook.text import one_line
 
 _CHANCE_FACTOR = 3
+_READ_AT_ONCE = 250
 _CHARACTERS_BEFORE, _CHARACTERS_SHOWN = 25, 80
 _FLAT_ENDING = "\n\n" + flat_prompt([])
 
@@ -33,14 +37,43 @@ def match_tasks(store: Store, baseline: Side, candidate: Side) -> Side:
         columns = replace(candidate.columns, tasks=np.array(tasks, dtype=np.object_))
         candidate = replace(candidate, columns=columns)
         same_id = task_ids.by_id(ours, task_ids.task_prompts(columns))
-    paired = _completed_tasks(baseline) & _completed_tasks(candidate)
+    paired = set(baseline.numbered_tasks[0]).intersection(candidate.columns.tasks.tolist())
     is_paired = np.array([name in paired for name in same_id[0].names.tolist()], dtype=np.bool_)
-    changes = _changes(store, *(side.take(is_paired) for side in same_id))
-    return replace(candidate, match=PromptMatch(len(paired), len(moved), tuple(changes)))
+    ours, theirs = (side.take(is_paired) for side in same_id)
+    runs = baseline.run, candidate.run
+    obstacle = _other_problems(store, *runs, ours, theirs) if paired else _unrelated(*runs)
+    changes = tuple(_changes(store, ours, theirs))
+    return replace(candidate, match=PromptMatch(len(paired), len(moved), changes, obstacle))
 
 
-def _completed_tasks(side: Side) -> set[str]:
-    return set(side.columns.tasks[~side.columns.errored].tolist())
+def _other_problems(
+    store: Store, baseline: Run, candidate: Run, ours: TaskPrompts, theirs: TaskPrompts
+) -> str | None:
+    """A template adds to a problem's text, so two prompts of which neither contains the other are
+    two problems, unless the rows or the seeds say that they are one."""
+    if has_same_rows(baseline, candidate):
+        return None
+    differ = hashes_differ(ours.user, theirs.user)
+    if not source_changes(baseline, candidate):
+        differ &= ours.seeds != theirs.seeds  # as a missing seed does
+    for start in range(0, len(places := np.flatnonzero(differ)), _READ_AT_ONCE):
+        chosen = places[start : start + _READ_AT_ONCE]
+        pairs = np.column_stack([ours.episodes[chosen], theirs.episodes[chosen]])
+        prompts = read_first_prompts(store, pairs.ravel().tolist())
+        for task, (first, second) in zip(ours.names[chosen], pairs.tolist(), strict=True):
+            old, new = prompts[first].user, prompts[second].user
+            if old not in new and new not in old:
+                return f"their task ids name different problems, such as {one_line(task, 60)}"
+    return None
+
+
+def _unrelated(baseline: Run, candidate: Run) -> str | None:
+    """Runs with no task in common can be compared only as two samples from one source."""
+    if changes := source_changes(baseline, candidate):
+        return f"they have no task in common, and {changes[0]}"
+    if IMPORTED in (baseline.kind, candidate.kind) and not (baseline.env and candidate.env):
+        return "they have no task in common, and nothing says that they are of one dataset"
+    return None
 
 
 def _moved(ours: TaskPrompts, theirs: TaskPrompts, ids_conflict: bool) -> dict[str, str]:

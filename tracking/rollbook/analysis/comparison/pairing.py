@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from rollbook.analysis.comparison import formulas, recipes
 from rollbook.analysis.comparison.formulas import Evidence
-from rollbook.analysis.comparison.sequences import ConfidenceSequence
-from rollbook.analysis.comparison.sides import Measure, Side
+from rollbook.analysis.comparison.sequences import sequence_evidence
+from rollbook.analysis.comparison.sides import Side
+from rollbook.analysis.comparison.unscored import Extremes
 from rollbook.analysis.estimates import ROUNDING, average, finite
 from rollbook.store.arrays import Floats, Integers
 
@@ -39,8 +40,8 @@ class Pairing(NamedTuple):
     """Whether the tasks in common are all that the environment has."""
     by_run: tuple[Floats, Floats] | None = None
     """Across runs: each recipe's means, with a row for each run and a column for each task."""
-    baseline_range: float = 0.0
-    """For a confidence sequence: of the baseline's means, on all its tasks."""
+    stated_width: float | None = None
+    """For a confidence sequence: how far apart the ends of the metric's stated range are."""
 
     @property
     def sides(self) -> tuple[TaskMeans, TaskMeans]:
@@ -65,14 +66,24 @@ class Pairing(NamedTuple):
         if self.by_run:
             return _if_finite(recipes.across_runs(*reversed(self.by_run), is_flag=is_flag))
         if self.scope == "sequential":
-            gaps = differences(self.baseline.means, self.candidate.means).tolist()
-            return _if_finite(ConfidenceSequence(self.baseline_range, gaps).evidence(is_flag))
+            gaps = differences(self.baseline.means, self.candidate.means)
+            width = self.stated_width or float(is_flag)
+            if not width or np.abs(gaps).max() > width:  # no test holds without bounds
+                return _if_finite(Evidence("none", average(gaps)))
+            return sequence_evidence(gaps, width)
         closed = on_these_tasks(*sides, is_flag) if self.scope == "these_tasks" else None
         return closed or across_tasks(*sides, is_flag)
 
 
-def pair_on(baseline: Side, candidate: Side, measure: Measure) -> Pairing:
-    pairing = line_up(baseline, candidate, baseline.measured(measure), candidate.measured(measure))
+def pair_on(
+    baseline: Side, candidate: Side, extremes: Extremes, fills: tuple[float, float]
+) -> Pairing:
+    """`fills` are the values of the baseline's unscored episodes, and of the candidate's."""
+    measure = extremes.measure
+    pairing = line_up(baseline, candidate, *map(extremes.values, (baseline, candidate), fills))
+    stop = candidate.run.early_stop or baseline.run.early_stop
+    if stop and stop.reward_range and stop.metric == measure.name:
+        pairing = pairing._replace(stated_width=stop.reward_range[1] - stop.reward_range[0])
     if not (rate := measure.pass_rate) or pairing.scope in ("across_runs", "sequential"):
         return pairing
     # A task has one pass@k, and so no variance within it. Its n samples are n // k trials.
@@ -94,8 +105,7 @@ def line_up(baseline: Side, candidate: Side, ours: Floats, theirs: Floats) -> Pa
     if not first.names.size:
         return Pairing(*everything, "unpaired", is_closed=False)
     if baseline.run.early_stop or candidate.run.early_stop:
-        whole = everything[0 if candidate.run.early_stop else 1].means
-        return Pairing(first, second, "sequential", False, baseline_range=float(np.ptp(whole)))
+        return Pairing(first, second, "sequential", is_closed=False)
     # An imported run declares nothing, so one run's declaration is enough.
     declared = [t for side in (baseline, candidate) if (t := side.run.env_traits.closed_tasks)]
     is_closed = bool(declared) and all(set(tasks) == set(first.names) for tasks in declared)

@@ -1,99 +1,78 @@
-"""Anytime-valid 95% confidence sequences for a paired difference.
+"""An anytime-valid 95% confidence sequence for a bounded paired difference.
 
-Unlike an ordinary interval, one of these may be looked at after every task: the chance that it
-ever misses the truth is at most 5%. Both kinds need only sums, so a look costs the same each time.
+Unlike an ordinary interval, it may be looked at after every task: the chance that it ever misses
+the truth is at most 5%. It is the mixture of constant bets of Waudby-Smith and Ramdas, half of them
+on each side. A value is rejected once betting against it has multiplied the wealth by 20.
 """
 
 import math
-from collections.abc import Iterable
 
 import numpy as np
 
 from rollbook.analysis.comparison.formulas import ALPHA, Evidence
+from rollbook.analysis.estimates import average
+from rollbook.store.arrays import Floats
 
-MIN_REWARD_TASKS = 30
 # The share of its wealth that a bettor stakes on each task. The best is about the difference over
 # the share of tasks that differ, so these cover both a small gain and a clear one.
 _STAKES = np.array([0.04, 0.08, 0.14, 0.22, 0.32, 0.44, 0.6, 0.85])
-_TIGHTEST_AT = 200
-_MIXING = (-2 * math.log(ALPHA) + math.log(1 - 2 * math.log(ALPHA))) / _TIGHTEST_AT
 _HALVINGS = 40
 
 
 class ConfidenceSequence:
-    """Takes each task's difference, candidate minus baseline."""
+    """Takes each task's difference, and follows only the values that can decide a run."""
 
-    def __init__(self, baseline_range: float, gaps: Iterable[float] = ()) -> None:
-        """`baseline_range` is how far the baseline's best task is above its worst."""
-        self.count = 0
-        self._mean = self._squares = 0.0
-        self._largest = baseline_range
-        self._seen: dict[float, int] = {}
-        for gap in gaps:
-            self.add(gap)
+    def __init__(self, width: float = 1.0, margin: float | None = None) -> None:
+        """No difference is larger than `width`, either way."""
+        self._width, self._margin = width, margin
+        self._total, self._count = 0.0, 0
+        followed = [0.0, margin, -margin] if margin and margin < width else [0.0]
+        self._log_wealth = {truth: np.zeros(2 * len(_STAKES)) for truth in followed}
 
     def add(self, gap: float) -> None:
-        self.count += 1
-        step = gap - self._mean
-        self._mean += step / self.count
-        self._squares += step * (gap - self._mean)
-        self._largest = max(self._largest, abs(gap))
-        self._seen[gap] = self._seen.get(gap, 0) + 1
+        self._total, self._count = self._total + gap, self._count + 1
+        for truth, wealth in self._log_wealth.items():
+            wealth += _log_gains(np.array([gap / self._width]), truth / self._width)[:, 0]
 
-    def is_decided(self, is_flag: bool, margin: float | None = None) -> bool:
-        """Whether the interval excludes zero, or lies within the margin."""
-        if not is_flag and self.count < MIN_REWARD_TASKS:
+    @property
+    def sign(self) -> int:
+        """Of the difference, or 0 while the interval includes zero."""
+        return int(np.sign(self._total)) if _rejects(self._log_wealth[0.0]) else 0
+
+    @property
+    def is_within_margin(self) -> bool:
+        if not self._margin or abs(self._total) >= self._margin * self._count:
             return False
-        excludes = self._excludes_by_betting if is_flag else self._excludes_asymptotically
-        is_within = margin and abs(self._mean) < margin and excludes(margin) and excludes(-margin)
-        return excludes(0.0) or bool(is_within)
+        return all(_rejects(wealth) for truth, wealth in self._log_wealth.items() if truth)
 
-    def evidence(self, is_flag: bool) -> Evidence:
-        """The p-value is one over the e-value, which holds at any stopping time."""
-        mean = self._mean
-        if is_flag:
-            low, high = (self._bisect(limit) for limit in (-1.0, 1.0))
-            return Evidence("betting", mean, low, high, math.exp(-max(self._log_wealth(0.0), 0)))
-        if self.count < MIN_REWARD_TASKS:
-            return Evidence("none", mean)
-        if not (variance := self._variance):
-            return Evidence("asymptotic", mean, p_value=1.0)
-        time = self.count * _MIXING + 1
-        gained = (self.count * mean) * (self.count * mean) * _MIXING / (2 * time * variance)
-        p_value = math.exp(-max(gained - math.log(time) / 2, 0))
-        return Evidence("asymptotic", mean, mean - self._radius, mean + self._radius, p_value)
 
-    def _log_wealth(self, truth: float) -> float:
-        """Of a mixture of constant bets against `truth`, half on each side (Waudby-Smith and
-        Ramdas). It is convex in `truth`, so the values that it does not reject are an interval."""
-        gaps, counts = np.array(list(self._seen.items())).T
-        bets = np.concatenate([_STAKES / (1 + truth), -_STAKES / (1 - truth)])
-        wealth = np.log1p(np.outer(bets, gaps - truth)) @ counts
-        return float(np.logaddexp.reduce(wealth)) - math.log(len(bets))
+def sequence_evidence(gaps: Floats, width: float) -> Evidence:
+    """The sequence after these differences. Its p-value is one over the wealth."""
+    values, counts = np.unique(gaps / width, return_counts=True)
+    mean = average(gaps)
 
-    def _excludes_by_betting(self, truth: float) -> bool:
-        return abs(truth) >= 1 or self._log_wealth(truth) > -math.log(ALPHA)
-
-    def _bisect(self, outside: float) -> float:
-        inside = self._mean
+    def bound(outside: float) -> float:
+        """The wealth is convex in the value, so the values that it accepts are an interval."""
+        inside = mean / width
         for _ in range(_HALVINGS):
             middle = (inside + outside) / 2
-            is_out = self._excludes_by_betting(middle)
+            is_out = abs(middle) >= 1 or _rejects(_log_gains(values, middle) @ counts)
             inside, outside = (inside, middle) if is_out else (middle, outside)
-        return outside
+        return outside * width
 
-    @property
-    def _variance(self) -> float:
-        """With one more difference each way, as large as any could be. Without them, frequent small
-        gains would be called a gain before the first of the rare, large losses had been seen."""
-        return (self._squares + 2 * self._largest * self._largest) / self.count
+    p_value = math.exp(-max(_mixture(_log_gains(values, 0.0) @ counts), 0))
+    return Evidence("betting", mean, bound(-1.0), bound(1.0), p_value)
 
-    @property
-    def _radius(self) -> float:
-        """Of the Gaussian-mixture sequence of Waudby-Smith, Arbour, Sinha, Kennedy and Ramdas."""
-        time = self.count * _MIXING + 1
-        spread = 2 * time / _MIXING * math.log(math.sqrt(time) / ALPHA)
-        return math.sqrt(self._variance * spread) / self.count
 
-    def _excludes_asymptotically(self, truth: float) -> bool:
-        return abs(self._mean - truth) > self._radius
+def _log_gains(gaps: Floats, truth: float) -> Floats:
+    """A row for each bet against `truth`, and a column for each difference from -1 to 1."""
+    bets = np.concatenate([_STAKES / (1 + truth), -_STAKES / (1 - truth)])
+    return np.asarray(np.log1p(np.outer(bets, gaps - truth)))
+
+
+def _mixture(log_wealth: Floats) -> float:
+    return float(np.logaddexp.reduce(log_wealth)) - math.log(len(log_wealth))
+
+
+def _rejects(log_wealth: Floats) -> bool:
+    return _mixture(log_wealth) > -math.log(ALPHA)

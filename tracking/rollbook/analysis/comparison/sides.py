@@ -1,5 +1,6 @@
 """The runs of a comparison, and the metrics that they can be compared on."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from rollbook.analysis import estimates
 from rollbook.analysis.comparison.recipes import across_runs, run_by_task
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.pass_rates import PassRate, Samples
+from rollbook.analysis.summary import TERM_PREFIX, counted_success
 from rollbook.analysis.usage import Usage, usages
 from rollbook.errors import InputError
 from rollbook.records.annotation import PREFIX
@@ -34,6 +36,8 @@ class Measure(NamedTuple):
     pass_rate: PassRate | None = None
     is_usage: bool = False
     """Whether the name means tokens, cost and the like, which it does unless an outcome has it."""
+    counts_unscored: bool = False
+    """Whether its means count unscored episodes, at worst. Its verdicts always allow for them."""
 
 
 class PromptChange(NamedTuple):
@@ -53,6 +57,8 @@ class PromptMatch(NamedTuple):
     by_prompt: int = 0
     """How many were paired by their prompt, because their ids differ."""
     changes: tuple[PromptChange, ...] = ()
+    obstacle: str | None = None
+    """Why the two runs are on different problems, so that there can be no verdict."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +76,8 @@ class Side:
     @staticmethod
     def of_recipe(name: str, members: Sequence["Side"]) -> "Side":
         columns = joined([member.columns for member in members])
-        return Side(members[0].run, name, columns, members[0].match, tuple(members))
+        match = next((one.match for one in members if one.match.obstacle), members[0].match)
+        return Side(members[0].run, name, columns, match, tuple(members))
 
     @property
     def runs(self) -> tuple[Run, ...]:
@@ -91,18 +98,32 @@ class Side:
     def values(self, metric: str) -> Floats:
         columns = self.columns
         usual = {REWARD: columns.reward, SUCCESS: columns.success, SCORE: columns.score}
-        return (columns.outcomes | usual).get(metric, np.full(len(columns.ids), np.nan))
+        if (found := (columns.outcomes | usual).get(metric)) is not None:
+            return found
+        if metric.startswith(TERM_PREFIX):
+            return columns.term(metric.removeprefix(TERM_PREFIX))
+        return np.full(len(columns.ids), np.nan)
 
-    def measured(self, measure: Measure) -> Floats:
+    def measured(self, measure: Measure, fill: float = math.nan) -> Floats:
+        """Each episode's value, with `fill` for those that are unscored."""
         if self.members:  # pass@k must not mix the samples of different runs
-            return np.concatenate([member.measured(measure) for member in self.members])
+            return np.concatenate([member.measured(measure, fill) for member in self.members])
+        values = self._own_values(measure)
+        if not np.isnan(values).all():  # a run that lacks the metric does not get it from `fill`
+            values = np.where(self.unscored(measure), fill, values)
         if measure.pass_rate:
-            return self.samples.by_episode(measure.pass_rate)
-        return self.usage[measure.name].values if measure.is_usage else self.values(measure.name)
+            return Samples(self.columns, self.task_codes, values).by_episode(measure.pass_rate)
+        return values
 
-    @property
-    def error_share(self) -> float:
-        return estimates.mean(self.columns.errored.astype(np.float64)) or 0.0
+    def unscored(self, measure: Measure) -> Flags:
+        """An annotation can give a value to an episode that has no reward."""
+        unscored = self.columns.unscored | self.columns.failed_rescorings.get(measure.name, False)
+        return np.asarray(unscored & np.isnan(self._own_values(measure)))
+
+    def _own_values(self, measure: Measure) -> Floats:
+        if measure.is_usage:
+            return self.usage[measure.name].values
+        return self.values(SUCCESS if measure.pass_rate else measure.name)
 
     @property
     def task_codes(self) -> Integers:
@@ -111,19 +132,21 @@ class Side:
     def has(self, metric: str) -> bool:
         return not np.isnan(self.values(metric)).all()
 
-    def estimate(self, measure: Measure) -> Estimate:
+    def estimate(self, measure: Measure, fill: float) -> Estimate:
         """As in the run's own summary: over all its episodes, paired or not."""
+        values = self.measured(measure, fill)
         if len(self.members) > 1:
-            means = self.by_run(self.measured(measure))
+            means = self.by_run(values)
             if not (means := means[:, ~np.isnan(means).any(axis=0)]).size:
                 return Estimate(None)
             return across_runs(means, is_flag=measure.is_flag).estimate
         if measure.pass_rate:
-            return self.samples.estimate(measure.pass_rate)
-        if measure.is_usage:
+            success = self.measured(measure._replace(name=SUCCESS, pass_rate=None), fill)
+            return Samples(self.columns, self.task_codes, success).estimate(measure.pass_rate)
+        if measure.is_usage and not self.unscored(measure).any():
             return self.usage[measure.name].estimate(self.task_codes)
         is_flag = measure.name == SUCCESS or measure.name in self.columns.flags
-        return estimates.estimate(self.values(measure.name), self.task_codes, is_flag)
+        return estimates.estimate(values, self.task_codes, is_flag)
 
     @cached_property
     def numbered_tasks(self) -> tuple[Texts, Integers]:
@@ -132,7 +155,8 @@ class Side:
 
     @cached_property
     def samples(self) -> Samples:
-        return Samples(self.columns, self.task_codes)
+        success = counted_success(self.columns.success, self.columns.unscored)
+        return Samples(self.columns, self.task_codes, success)
 
     @cached_property
     def usage(self) -> dict[str, Usage]:
@@ -160,12 +184,15 @@ def choose_measures(sides: Sequence[Side], metric: str, lower_is_better: bool) -
     def recorded(name: str) -> Measure:
         is_flag = all(estimates.is_binary(side.values(name)) for side in sides)
         is_lower_better = any(name in side.run.env_traits.lower_is_better for side in sides)
-        return Measure(name, is_flag, is_lower_better and name not in USUAL_METRICS)
+        is_lower_better = is_lower_better and name not in USUAL_METRICS
+        return Measure(name, is_flag, is_lower_better, counts_unscored=name != SCORE)
 
     usage = _usage_measures(sides)
-    if metric not in (*USUAL_METRICS, *outcomes) and PREFIX + metric in outcomes:
-        metric = PREFIX + metric
-    if metric in (*USUAL_METRICS, *outcomes):
+    terms = sorted({TERM_PREFIX + name for side in sides for name in side.columns.terms})
+    names = {*USUAL_METRICS, *outcomes, *terms}
+    spellings = [metric, PREFIX + metric] + ([] if metric in usage else [TERM_PREFIX + metric])
+    metric = next((name for name in spellings if name in names), metric)
+    if metric in names:
         deciding = recorded(metric)
     elif rate := PassRate.parse(metric):
         _check_samples(sides, rate)
@@ -174,9 +201,10 @@ def choose_measures(sides: Sequence[Side], metric: str, lower_is_better: bool) -
         deciding = usage[metric]
     else:
         others = (measure.name for measure in other_measures(sides))
-        choices = dict.fromkeys([REWARD, *known, *sorted(outcomes), *others])
+        choices = dict.fromkeys([REWARD, *known, *sorted(outcomes), *others, *terms])
         raise InputError(f"--metric: these runs have no {metric!r}; use {', '.join(choices)}")
-    deciding = deciding._replace(lower_is_better=deciding.lower_is_better or lower_is_better)
+    lower_is_better = deciding.lower_is_better or lower_is_better
+    deciding = deciding._replace(lower_is_better=lower_is_better, counts_unscored=True)
     return [deciding, *(recorded(name) for name in known if name != metric)]
 
 
@@ -193,7 +221,9 @@ def _outcomes(sides: Sequence[Side]) -> set[str]:
 
 
 def _pass_measure(rate: PassRate) -> Measure:
-    return Measure(rate.name, is_flag=True, lower_is_better=False, pass_rate=rate)
+    return Measure(
+        rate.name, is_flag=True, lower_is_better=False, pass_rate=rate, counts_unscored=True
+    )
 
 
 def _usage_measures(sides: Sequence[Side]) -> dict[str, Measure]:

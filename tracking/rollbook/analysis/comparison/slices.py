@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rollbook.analysis.comparison.sides import Measure, Side
+from rollbook.analysis.comparison.unscored import Extremes
 from rollbook.analysis.comparison.verdicts import MetricComparison, Verdict, judge_pairs
 from rollbook.analysis.slices import Slicing
 
@@ -31,7 +32,9 @@ def compare_slices(
         for value, chosen in slicing.members.items()
         if chosen[0].any() or chosen[index].any()
     ]
-    results = judge_pairs([cell[2:] for cell in cells], measure, needs_pairs=True)
+    results = judge_pairs(
+        [cell[2:] for cell in cells], Extremes.of(sides, measure), needs_pairs=True
+    )
     found: list[list[SliceComparison]] = [[] for _ in sides[1:]]
     for (index, value, baseline, _), result in zip(cells, results, strict=True):
         tasks = frozenset(baseline.columns.tasks.tolist())

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import partial
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -17,9 +18,25 @@ from rollbook.analysis.comparison.pairing import (
     pair_on,
 )
 from rollbook.analysis.comparison.sides import Measure, Side
+from rollbook.analysis.comparison.unscored import Extremes
 from rollbook.analysis.estimates import Estimate
 
-Verdict = Literal["better", "worse", "not_distinguishable"]
+Verdict = Literal["better", "worse", "not_distinguishable", "inconclusive"]
+
+
+class UnscoredBounds(NamedTuple):
+    """The comparison at the two extremes of what its unscored episodes could have got."""
+
+    baseline_episodes: int
+    candidate_episodes: int
+    worst: float
+    best: float
+    worst_case: float | None
+    """The difference with the candidate's unscored episodes at worst and the baseline's at best."""
+    worst_case_verdict: Verdict
+    best_case: float | None
+    """The difference the other way round."""
+    best_case_verdict: Verdict
 
 
 @dataclass(frozen=True)
@@ -37,7 +54,7 @@ class MetricComparison:
     high: float | None
     p_value: float | None
     p_adjusted: float | None
-    """By Holm's method, over the candidates. Below 0.05, the verdict is `better` or `worse`."""
+    """By Holm's method, over the candidates. Without unscored episodes, it decides."""
     tasks: int
     """How many tasks have a value in both runs."""
     unpaired_tasks: int
@@ -61,24 +78,81 @@ class MetricComparison:
     """The difference on tasks like these."""
     on_these_tasks: Estimate | None
     """The difference on these tasks only, where each has two or more samples."""
+    unscored: UnscoredBounds | None = None
 
     @property
     def interval(self) -> tuple[float, float] | None:
         return None if self.low is None or self.high is None else (self.low, self.high)
 
 
-def judge(baseline: Side, candidates: Sequence[Side], measure: Measure) -> list[MetricComparison]:
-    return judge_pairs([(baseline, side) for side in candidates], measure)
+def judge(baseline: Side, candidates: Sequence[Side], extremes: Extremes) -> list[MetricComparison]:
+    return judge_pairs([(baseline, side) for side in candidates], extremes)
 
 
 def judge_pairs(
-    pairs: Sequence[tuple[Side, Side]], measure: Measure, *, needs_pairs: bool = False
+    pairs: Sequence[tuple[Side, Side]], extremes: Extremes, *, needs_pairs: bool = False
 ) -> list[MetricComparison]:
     """Each candidate against its baseline, with Holm's adjustment over them all.
 
-    With `needs_pairs`, there is no test where they have no task in common.
+    A verdict holds whatever the unscored episodes would have got, or else it is `inconclusive`.
+    With `needs_pairs`, there is no test where the two have no task in common.
     """
-    pairings = [pair_on(*pair, measure) for pair in pairs]
+    worst, best, shown = extremes.worst, extremes.best, extremes.shown
+    results = compare_filled(pairs, extremes, (shown, shown), needs_pairs)
+    counts = [(extremes.count(baseline), extremes.count(side)) for baseline, side in pairs]
+    if any(map(any, counts)):
+        against = compare_filled(pairs, extremes, (best, worst), needs_pairs)
+        in_favour = compare_filled(pairs, extremes, (worst, best), needs_pairs)
+        results = list(map(partial(_bounded, extremes), results, against, in_favour, counts))
+    return [
+        _with_verdict(result, "inconclusive")
+        if ours.match.obstacle or theirs.match.obstacle
+        else result
+        for result, (ours, theirs) in zip(results, pairs, strict=True)
+    ]
+
+
+def _bounded(
+    extremes: Extremes,
+    shown: MetricComparison,
+    against: MetricComparison,
+    in_favour: MetricComparison,
+    counts: tuple[int, int],
+) -> MetricComparison:
+    verdict: Verdict = "inconclusive"
+    if against.verdict == "better" or against.verdict == in_favour.verdict:
+        verdict = against.verdict
+    elif in_favour.verdict == "worse":
+        verdict = "worse"
+    bounds = UnscoredBounds(
+        *counts,
+        extremes.worst,
+        extremes.best,
+        worst_case=against.difference,
+        worst_case_verdict=against.verdict,
+        best_case=in_favour.difference,
+        best_case_verdict=in_favour.verdict,
+    )
+    # Holm's method ties a pair's verdict to the others', so it may change with no count of its own.
+    has_bounds = any(counts) or verdict != shown.verdict
+    return replace(_with_verdict(shown, verdict), unscored=bounds if has_bounds else None)
+
+
+def _with_verdict(result: MetricComparison, verdict: Verdict) -> MetricComparison:
+    if verdict == result.verdict:
+        return result
+    return replace(result, verdict=verdict, tasks_needed=None, samples_needed=None)
+
+
+def compare_filled(
+    pairs: Sequence[tuple[Side, Side]],
+    extremes: Extremes,
+    fills: tuple[float, float],
+    needs_pairs: bool,
+) -> list[MetricComparison]:
+    """With these values for the baselines' unscored episodes, and for the candidates'."""
+    measure = extremes.measure
+    pairings = [pair_on(*pair, extremes, fills) for pair in pairs]
     found = [
         Evidence("none") if needs_pairs and not pairing.tasks else pairing.weigh(measure.is_flag)
         for pairing in pairings
@@ -113,6 +187,8 @@ def _describe(
     verdict: Verdict = "not_distinguishable"
     if deciding.difference and p_adjusted is not None and p_adjusted < ALPHA:
         verdict = "better" if direction * deciding.difference > 0 else "worse"
+    elif deciding.difference is None or (pairing.scope == "sequential" and p_adjusted is None):
+        verdict = "inconclusive"
     wins, losses = int(np.sum(gains > 0)), int(np.sum(gains < 0))
     return MetricComparison(
         metric=measure.name,

@@ -10,6 +10,7 @@ from rollbook.analysis.comparison.candidates import Candidate
 from rollbook.analysis.comparison.examples import typical_pair
 from rollbook.analysis.comparison.sides import REWARD
 from rollbook.analysis.slices import sliceable
+from rollbook.analysis.summary import TERM_PREFIX
 from rollbook.api.compare import compare
 from rollbook.errors import InputError
 from rollbook.explorer import results
@@ -30,6 +31,7 @@ def compare_page(visit: Visit) -> Response:
     tasks = lists.get(shown, ())[start : start + _LISTED]
     columns = results.columns(visit, result.baseline.run)
     outcomes = [name for name, values in columns.outcomes.items() if not np.isnan(values).all()]
+    terms = [TERM_PREFIX + name for name in columns.terms]
     return visit.render(
         "compare.html",
         result=result,
@@ -39,7 +41,9 @@ def compare_page(visit: Visit) -> Response:
         tasks=tasks,
         has_more=start + _LISTED < len(lists.get(shown, ())),
         prompts=read_prompt_starts(visit.store, [task.baseline_episodes[0] for task in tasks]),
-        metrics=list(dict.fromkeys([*candidate.metrics, *candidate.other_metrics, *outcomes])),
+        metrics=list(
+            dict.fromkeys([*candidate.metrics, *candidate.other_metrics, *outcomes, *terms])
+        ),
         columns=sliceable(visit.store, [columns]),
     )
 

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from rollbook.analysis.estimates import Estimate, is_binary
 from rollbook.analysis.slices import sliceable, summarize_slices
-from rollbook.analysis.summary import summarize
+from rollbook.analysis.summary import SCORED_SUCCESS, SUCCESS_RATE, UNSCORED_COUNT, summarize
 from rollbook.api.runs import summary_metrics
 from rollbook.errors import InputError
 from rollbook.explorer import charts, results
@@ -75,9 +75,8 @@ def findings(visit: Visit) -> Response:
 
 def _metric_links(columns: EpisodeColumns, link: Link) -> Iterator[tuple[str, str]]:
     """A rate opens the episodes that it counts. Any other metric opens them all."""
-    yield from (
-        (name, link(result="succeeded")) for name in ("success_rate", "success_rate_with_errors")
-    )
+    yield from ((name, link(result="succeeded")) for name in (SUCCESS_RATE, SCORED_SUCCESS))
+    yield UNSCORED_COUNT, link(result="unscored")
     for name in columns.flags:
         if name in columns.annotations:
             yield name, link(annotation=name.removeprefix(PREFIX))
@@ -90,6 +89,8 @@ def _rollout_curves(columns: EpisodeColumns, link: Link) -> Iterator[Curve]:
         return
     tasks = numbered(columns.tasks)[1]
     series = {"reward": columns.reward, "success": columns.success}
+    if columns.unscored.any():
+        series["unscored"] = columns.unscored.astype(np.float64)
     series |= {name: columns.outcomes[name] for name in sorted(columns.annotations)}
     series |= {
         f"term/{name}": sums for name, sums in columns.terms.items() if len(columns.terms) > 1

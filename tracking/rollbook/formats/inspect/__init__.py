@@ -8,7 +8,7 @@ from rollbook.files.archives import Archive, is_archive, open_archive
 from rollbook.files.text import DamagedError, Placed
 from rollbook.formats.inspect import scores
 from rollbook.formats.inspect.turns import read_turns, with_attachments
-from rollbook.formats.shared.source import IMPORTED, Draft, Parts, Preview, Source, readable
+from rollbook.formats.shared.source import Draft, Parts, Preview, Source, readable
 from rollbook.formats.shared.values import (
     as_object,
     identifier,
@@ -19,7 +19,7 @@ from rollbook.formats.shared.values import (
     without,
 )
 from rollbook.records.episode import Episode
-from rollbook.records.run import Run, RunStatus
+from rollbook.records.run import IMPORTED, Run, RunStatus
 
 # The log of a crashed run has only the second.
 _HEADERS = ("header.json", "_journal/start.json")

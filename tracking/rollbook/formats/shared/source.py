@@ -20,9 +20,6 @@ from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode, describe_invalid
 from rollbook.records.run import Metric, Run
 
-IMPORTED = "import"
-"""The kind of a run whose file does not say how it was made."""
-
 SOURCE_PART = "source_part"
 """A key of the metadata: the name and the hash of the part of a folder that an episode came
 from."""

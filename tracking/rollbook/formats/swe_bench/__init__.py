@@ -7,14 +7,14 @@ as 0, whatever went wrong.
 from pathlib import Path
 from typing import Any
 
-from rollbook.formats.shared.source import IMPORTED, Draft, Parts, Source, whole_objects
+from rollbook.formats.shared.source import Draft, Parts, Source, whole_objects
 from rollbook.formats.shared.values import object_at
 from rollbook.formats.swe_bench.files import detect as detect
 from rollbook.formats.swe_bench.files import group as group
 from rollbook.formats.swe_bench.files import instance_id, kind_of, model_of
 from rollbook.formats.swe_bench.trajectories import trajectory_fields
 from rollbook.records.episode import Episode, Turn
-from rollbook.records.run import Run
+from rollbook.records.run import IMPORTED, Run
 from rollbook.text import plural
 
 _TESTS = ("FAIL_TO_PASS", "PASS_TO_PASS")

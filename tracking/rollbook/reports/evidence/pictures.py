@@ -12,6 +12,7 @@ from rollbook.analysis.before_after import BeforeAfter
 from rollbook.analysis.curves import Row, Table
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.histogram import bin_edges
+from rollbook.analysis.summary import SCORED_REWARD, SCORED_SUCCESS, UNSCORED_RATE
 from rollbook.analysis.training import Training
 from rollbook.reports.evidence import words
 from rollbook.reports.evidence.metrics import end_rows
@@ -43,8 +44,8 @@ def reward_edges(ends: BeforeAfter) -> Floats:
 def shown_metrics(table: Table) -> list[str]:
     """The metrics that have a value, except any that would only repeat another."""
     redundant = {quantities.TOTAL}
-    if not any(row.errors for row in table.rows):
-        redundant.add(quantities.STRICT_SUCCESS)
+    if not any(row.get(UNSCORED_RATE).value for row in table.rows):
+        redundant |= {SCORED_REWARD, SCORED_SUCCESS, UNSCORED_RATE}
     if not any(row.get(quantities.STEPS).value for row in table.rows):
         redundant.add(quantities.STEPS)
     return [name for name in table.columns if table.has(name) and name not in redundant]

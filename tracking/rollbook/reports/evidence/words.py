@@ -21,7 +21,6 @@ _NAMES = {
     quantities.TERMINAL: "terminal",
     quantities.SHAPING: "shaping",
     quantities.STEPS: "steps per episode",
-    quantities.STRICT_SUCCESS: "success, errors as failures",
 }
 
 
@@ -110,8 +109,11 @@ def _on_rollouts(training: Training) -> Iterator[str]:
     run, columns = training.run, training.rollouts.columns
     if run.kind == TRAINING and run.status != "finished":
         yield f"Training has not finished: it is {run.status}, at step {training.last_step:,}."
-    if errors := int(columns.errored.sum()):
-        yield f"{errors:,} of {plural(len(columns.ids), 'rollout')} errored; means exclude them."
+    if unscored := int(columns.unscored.sum()):
+        yield (
+            f"{unscored:,} of {plural(len(columns.ids), 'rollout')} have no score. As in the "
+            "trainer's log, the curves are means of the others."
+        )
     if rest := len(columns.ids) - sum(row.places.size for row in training.components.rows):
         yield f"Tables and charts exclude {plural(rest, 'rollout')} that no logged update covers."
 

@@ -37,6 +37,7 @@ VERDICTS = {
     "better": Look(BLUE, "^"),
     "worse": Look(VERMILLION, "v"),
     "not_distinguishable": Look(GREY, "o"),
+    "inconclusive": Look(GREY, "x"),
 }
 
 

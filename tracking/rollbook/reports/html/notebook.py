@@ -37,7 +37,9 @@ def run_html(store: Store, run: Run, summary: Summary) -> str:
     tables = [terminal.summary_table(summary)]
     tables += [terminal.pass_table(summary)] * bool(summary.short_tasks)
     lines.append(terminal.episode_counts(summary))
-    return cell_html(lines, tables, terminal.summary_notes(summary), reward_charts(store, [run]))
+    return cell_html(
+        lines, tables, terminal.summary_notes(run, summary), reward_charts(store, [run])
+    )
 
 
 def comparison_html(store: Store, result: ComparisonResult) -> str:
@@ -47,7 +49,8 @@ def comparison_html(store: Store, result: ComparisonResult) -> str:
         tables += [comparison_text.slices_table(candidate)] if candidate.slices else []
     last = result.candidates[-1]
     tasks = comparison_text.tasks_table(last, result.tasks_shown, result.prompts)
-    lines = [*result.headlines, *(f"Warning: {warning}" for warning in result.warnings)]
+    lines = [*result.headlines, *comparison_text.setting_lines(result.baseline, last)]
+    lines += [*(f"Warning: {warning}" for warning in result.warnings)]
     tables += [tasks] * bool(tasks[1])
     return cell_html(lines, tables, comparison_text.notes(last), overview_charts(store, result))
 

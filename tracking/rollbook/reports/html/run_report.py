@@ -64,9 +64,9 @@ def run_report(
         for run, own in read
     ]
     for run, own in read:
-        ids, sql = own.ids[own.errored].tolist(), _query([run], "status = 'error'")
+        ids, sql = own.ids[own.unscored].tolist(), _query([run], "total_reward IS NULL")
         lists.append(
-            EpisodeList(f"errors-{run.run_id}", f"Errors of {run.name}", ids, sql, len(ids))
+            EpisodeList(f"errors-{run.run_id}", f"Unscored in {run.name}", ids, sql, len(ids))
         )
     lists += [*bins, *terms]
 

@@ -1,35 +1,19 @@
 """The environment that poses a dataset's prompts, and grades each episode with its rewards."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from rollbook.errors import InputError
 from rollbook.records.episode import Episode
+from rollbook.records.success import SuccessRule
 from rollbook.records.values import total
 from rollbook.rollout.datasets.dataset import Dataset, DatasetOptions, stored_columns
 from rollbook.rollout.environment import Environment, Result, Start, Transition
 from rollbook.rollout.rewards.function import BUILT_IN, RewardLike, Score
 from rollbook.rollout.rewards.scorer import RewardsLike, Scorer, name_rewards, weighted_terms
 from rollbook.rollout.rewards.styles import right_answer
-
-_RULE = re.compile(r"(.+?)\s*>=\s*([-+]?(?:\d+\.?\d*|\.\d+))")
-
-
-class SuccessRule(NamedTuple):
-    """An episode succeeds if this reward, before weighting, is at least so much."""
-
-    reward: str
-    threshold: float
-
-    def holds(self, scores: Mapping[str, Score]) -> bool | None:
-        value = scores[self.reward].reward
-        return None if value is None else value >= self.threshold
-
-    def __str__(self) -> str:
-        return f"{self.reward} >= {self.threshold:g}"
 
 
 @dataclass(frozen=True)
@@ -62,16 +46,15 @@ class DatasetConfig:
         return config
 
     def success_rule(self) -> SuccessRule | None:
-        if self.success is None:
-            return SuccessRule(next(iter(self.rewards)), 1.0)
-        if self.success.strip().lower() == "none":
-            return None
-        if (match := _RULE.fullmatch(self.success.strip())) and match[1] in self.rewards:
-            return SuccessRule(match[1], float(match[2]))
-        raise InputError(
-            f"--success is {self.success!r}: give none, or 'NAME>=X' in quotes, where NAME is "
-            f"{' or '.join(self.rewards)}"
-        )
+        """None unless the user gave one."""
+        return None if self.success is None else SuccessRule.check(self.success, self.rewards)
+
+    @property
+    def grader(self) -> tuple[str, float] | None:
+        """The name and weight of the only reward, or else of the only built-in one."""
+        built_in = [name for name, given in self.rewards.items() if given in tuple(BUILT_IN)]
+        names = list(self.rewards) if len(self.rewards) == 1 else built_in
+        return (names[0], self.weights.get(names[0], 1.0)) if len(names) == 1 else None
 
     def params(self, scorer: Scorer) -> dict[str, Any]:
         dataset = self.dataset
@@ -135,9 +118,9 @@ class DatasetEnvironment(Environment):
             for name, value in score.extras.items():
                 extras[f"{reward}_{name}" if name in extras else name] = value
         fields = extras_as_fields(extras)
-        if self._config.success is not None or "success" not in fields:
-            rule = self._config.success_rule()
-            fields["success"] = rule.holds(self._scores) if rule and self._scores else None
+        if rule := self._config.success_rule():
+            named = self._scores.get(rule.name or "")
+            fields["success"] = rule.holds(named.reward if named else None)
         prompt_column = self._config.dataset.options.prompt_column
         fields["metadata"] |= stored_columns(self._problem.row, prompt_column)
         return Result(**fields)

@@ -23,6 +23,10 @@ class PolicyError(RollbookError):
     """One call failed. That episode is an error, and the run continues."""
 
 
+class ServerFaultError(PolicyError):
+    """The model's server is down, overloaded or slow, which may pass."""
+
+
 class PolicyTimeoutError(PolicyError):
     def __init__(self, who: str, seconds: float) -> None:
         super().__init__(f"{who} timed out after {seconds:g} s: raise --timeout if it is slow")

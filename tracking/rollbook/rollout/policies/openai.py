@@ -24,6 +24,7 @@ from rollbook.rollout.policies.base import (
     Reply,
     Request,
     Sampling,
+    ServerFaultError,
     encodable,
 )
 from rollbook.rollout.policies.messages import for_server
@@ -85,7 +86,10 @@ class OpenAIPolicy(Policy):
         chat = replace_leaves({"messages": messages} | tools, encodable)
         deadline = time.monotonic() + self._limit.seconds
         # A socket's timeout restarts with every byte, so it cannot enforce the deadline.
-        reply = self._limit.call(lambda: self._post_with_retries(chat, deadline))
+        try:
+            reply = self._limit.call(lambda: self._post_with_retries(chat, deadline))
+        except PolicyTimeoutError as error:
+            raise ServerFaultError(str(error)) from None
         self._checks.check_truncation(request, reply.input_tokens)
         self._checks.check_calls_are_parsed(request, reply)
         return self._checks.mark_open_reasoning(reply)
@@ -130,9 +134,9 @@ class OpenAIPolicy(Policy):
             elif status != 429 and failures < RETRIES:
                 failures += 1
             else:
-                raise PolicyError(problem)
+                raise ServerFaultError(problem)
             if time.monotonic() + pause >= deadline:
-                raise PolicyError(
+                raise ServerFaultError(
                     f"{problem}, and a retry in {pause:,.1f} s would pass the --timeout of "
                     f"{self._limit.seconds:g} s"
                 )
@@ -180,7 +184,7 @@ class OpenAIPolicy(Policy):
         """An error that every episode would hit is an `InputError`, which stops the run."""
         status, details = error.status, self._describe(error)
         if error.is_overflow:
-            return PolicyError(f"context overflow ({details}): lower --max-steps or --max-tokens")
+            return PolicyError(f"context overflow ({details})")
         if error.lacks_tools:
             return InputError(
                 f"the model server at {self._url} takes no tools for {self._model!r} ({details}): "

@@ -34,7 +34,9 @@ class RewardInput:
         return replace(self, replies=({"role": ASSISTANT, "content": text},))
 
     def with_replies_of(self, episode: Episode) -> Self:
-        return replace(self, replies=tuple(_replies(episode)))
+        """The reply is empty if the context overflowed before the model gave one."""
+        replies = tuple(_replies(episode))
+        return replace(self, replies=replies) if replies else self.with_completion("")
 
 
 def _replies(episode: Episode) -> Iterator[Message]:

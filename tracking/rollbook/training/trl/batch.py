@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollbook.records.episode import Episode, Turn
+from rollbook.records.success import SuccessRule
 from rollbook.records.values import plain, total
 from rollbook.rollout.datasets.environment import extras_as_fields
 from rollbook.rollout.datasets.identity import content_hash, row_hash, without_nulls
 from rollbook.rollout.rewards.scorer import number_repeats
+from rollbook.runs.success import SuccessInference
 from rollbook.training.trl.inputs import EnvironmentReward
 from rollbook.training.trl.internals import ScoredBatch, has_environments
 from rollbook.training.trl.transcript import transcript_fields
@@ -22,6 +24,15 @@ def find_environment(trainer: Any) -> EnvironmentReward | None:
     return next(
         (each for each in trainer.reward_funcs if isinstance(each, EnvironmentReward)), None
     )
+
+
+def success_inference(trainer: Any) -> SuccessInference | None:
+    """An environment says for itself what success is."""
+    names, weights = trainer.reward_func_names, _floats(trainer.reward_weights.numpy())
+    if not (environment := find_environment(trainer)):
+        return SuccessInference((names[0], weights[0]) if len(names) == 1 else None)
+    dataset = environment.source.dataset
+    return SuccessInference(dataset.grader) if dataset else None
 
 
 def problem_columns(trainer: Any, row: Row) -> list[str]:
@@ -43,7 +54,7 @@ def task_of(row: Row, columns: Sequence[str], prompt: Any) -> str | None:
     return Episode(turns=[Turn(**asked)]).task if prompt else None
 
 
-def as_episodes(trainer: Any, batch: ScoredBatch) -> list[Episode]:
+def as_episodes(trainer: Any, batch: ScoredBatch, rule: SuccessRule | None) -> list[Episode]:
     environment = find_environment(trainer)
     names, weights = (
         number_repeats(trainer.reward_func_names),
@@ -64,6 +75,9 @@ def as_episodes(trainer: Any, batch: ScoredBatch) -> list[Episode]:
             episode = _row_episode(trainer, batch, index)
         episode.terms, episode.total_reward = episode.terms | terms, reward
         _add_extras(episode, batch, index)
+        if rule:
+            unweighted = dict(zip(names, _floats(scores), strict=True))
+            episode.success = rule.holds(unweighted.get(rule.name or ""))
         episodes.append(episode)
     return episodes
 

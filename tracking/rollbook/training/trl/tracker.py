@@ -16,16 +16,18 @@ from transformers import TrainerCallback
 from rollbook.errors import InputError, first_line
 from rollbook.records.episode import Episode
 from rollbook.records.run import EVAL_SPLIT, TRAIN_SPLIT, TRAINING, Run, new_run
+from rollbook.records.success import SuccessRule
 from rollbook.records.tags import checked_tags
 from rollbook.records.values import plain
 from rollbook.redaction import redact, redact_settings
+from rollbook.rollout.rewards.scorer import number_repeats
 from rollbook.rollout.seeds import format_seeds
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store, StoreError
 from rollbook.store.runs import find_run
 from rollbook.training.active import ActiveTraining
 from rollbook.training.trl import internals
-from rollbook.training.trl.batch import as_episodes, find_environment
+from rollbook.training.trl.batch import as_episodes, find_environment, success_inference
 from rollbook.training.trl.held_out import HeldOut, choose_held_out, evaluating
 
 _STATE_KEY = "rollbook"
@@ -47,6 +49,7 @@ def track(
     held_out: Any = None,
     eval_every: int | None = None,
     eval_samples: int = 1,
+    success: str | None = None,
     params: Mapping[str, Any] | None = None,
     tags: Mapping[str, object] | None = None,
     home: StrPath | None = None,
@@ -57,6 +60,7 @@ def track(
     `held_out` is evaluated before training, every `eval_every` steps and at the end, with
     `eval_samples` episodes per task. It is a dataset or, with `grpo_inputs`, seeds: by default the
     100 after the training's, and none if `[]`. `env` is a name to store for the dataset.
+    `success` is a rule such as `accuracy>=1`, as for `evaluate`.
     """
     internals.check_trainer(trainer)
     if any(isinstance(each, GrpoTracker) for each in trainer.callback_handler.callbacks):
@@ -77,8 +81,12 @@ def track(
     run = new_run(label, TRAINING)
     run.env, run.params = env, {"eval_every": eval_every, "eval_samples": eval_samples}
     run.params |= params or {}
+    rule = None
+    if success is not None:
+        rule = SuccessRule.check(success, number_repeats(trainer.reward_func_names))
+        run.params["success"] = str(rule)
     run.tags = checked_tags(tags)
-    return GrpoTracker(trainer, run, tasks, Home.locate(home), mlflow, eval_every)
+    return GrpoTracker(trainer, run, tasks, Home.locate(home), mlflow, eval_every, rule)
 
 
 class GrpoTracker(TrainerCallback):  # type: ignore[misc]
@@ -95,7 +103,9 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
         home: Home,
         mlflow: bool,
         eval_every: int | None,
+        rule: SuccessRule | None,
     ) -> None:
+        self._rule = rule
         self._trainer, self._template, self._home, self._mlflow = trainer, template, home, mlflow
         self._held_out, self._eval_every = held_out, eval_every
         self._session: ExitStack | None = None
@@ -122,7 +132,8 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
                 earlier = _run_to_resume(saved["run_id"], run, self._home)
             run = earlier or run
             step, folder = state.global_step if earlier else None, Path(args.output_dir, "evidence")
-            training = ActiveTraining(run, self._home, step, folder, self._mlflow)
+            inference = success_inference(self._trainer)
+            training = ActiveTraining(run, self._home, step, folder, self._mlflow, inference)
             self._training, self.run_id = self._session.enter_context(training), run.run_id
         self.run_id, is_resumed = broadcast_object_list([self.run_id, earlier is not None])
         # Saved with every checkpoint, so that a resumed training finds its run.
@@ -179,7 +190,7 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
             return
         own: list[Episode | None] = [None]  # every process must take part in the gathering
         with self._surviving("rollouts"):
-            own = [*as_episodes(self._trainer, read_batch())]
+            own = [*as_episodes(self._trainer, read_batch(), self._rule)]
         episodes = gather_object(own)
         if None in episodes:  # the rest would be put in the wrong groups
             return

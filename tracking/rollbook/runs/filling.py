@@ -1,0 +1,130 @@
+"""Running the episodes that a run lacks, and storing each."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from tqdm import tqdm
+
+from rollbook.records.episode import Episode
+from rollbook.records.overflow import CONTEXT_OVERFLOW
+from rollbook.records.run import INFERRED_SUCCESS, SERVER_FAULT
+from rollbook.records.success import SuccessRule
+from rollbook.rollout.workers import Finished, Job
+from rollbook.runs.success import SuccessInference, apply_rule
+from rollbook.runs.writer import RunWriter
+from rollbook.store.episodes import supersede_episodes
+from rollbook.store.plans import filled_positions, unscored_ids
+from rollbook.text import one_line, plural
+
+if TYPE_CHECKING:
+    from rollbook.runs.rollouts import Evaluation
+
+FIRST_EPISODES = 20
+"""A run stops if so many at its start all fail, since the rest would fail in the same way."""
+
+log = logging.getLogger("rollbook")
+
+
+class Filling:
+    def __init__(self, writer: RunWriter, evaluation: "Evaluation") -> None:
+        self._writer, self._evaluation = writer, evaluation
+        dataset = evaluation.source.dataset
+        self._inference = SuccessInference(dataset.grader) if dataset else None
+        self._first: dict[int, str | None] = {}
+        """By position: why each of the first episodes failed, or None while it runs."""
+        self._has_worked = False
+        self._server_faults: dict[int, int] = {}
+        """Episode ids, by position."""
+        self._first_id: int | None = None
+
+    def run(self, retry_unscored: bool) -> None:
+        writer, settings, stopping = (
+            self._writer,
+            self._evaluation.settings,
+            self._evaluation.stopping,
+        )
+        store, run_id, size = writer.store, writer.run.run_id, settings.episode_count
+        # Read under the lease, so that nobody adds to them afterwards.
+        filled = store.with_retry(lambda: filled_positions(store, run_id, size))
+        if any(filled):
+            unscored = unscored_ids(store, run_id)
+            self._has_worked = len(unscored) < filled.count(1)
+            if retry_unscored:
+                supersede_episodes(store, unscored)
+                filled = store.with_retry(lambda: filled_positions(store, run_id, size))
+        if (done := filled.count(1)) == size:
+            return
+        self._bar = tqdm(total=size, initial=done, unit="episode", disable=None, leave=False)
+        try:
+            self._run(stopping.jobs() if stopping else settings.jobs(filled))
+            if stopping and stopping.must_go_on:
+                self._run(stopping.jobs())
+            if self._server_faults and not writer.failure:
+                self._retry_server_faults()
+        finally:
+            self._bar.close()
+        self._follow_stored_rule()
+
+    def _run(self, jobs: Iterable[Job]) -> None:
+        self._evaluation.run_jobs(self._until_failure(jobs), self._keep)
+
+    def _until_failure(self, jobs: Iterable[Job]) -> Iterator[Job]:
+        for job in jobs:
+            if self._writer.failure:
+                return
+            if len(self._first) < FIRST_EPISODES:
+                self._first[job[0]] = None
+            yield job
+
+    def _keep(self, batch: list[Finished]) -> None:
+        ids = self._store(batch)
+        self._bar.update(len(batch))
+        for (position, episode), episode_id in zip(batch, ids, strict=True):
+            if episode.turns and episode.turns[-1].finish_reason == SERVER_FAULT:
+                self._server_faults[position] = episode_id
+            if position in self._first and not self._has_worked:
+                self._check_start(position, episode)
+        if stopping := self._evaluation.stopping:
+            stopping.observe(batch)
+
+    def _store(self, batch: list[Finished]) -> list[int]:
+        if self._inference:
+            self._inference.mark(self._writer, [episode for _, episode in batch])
+        ids = self._writer.add(batch)
+        self._first_id = self._first_id or ids[0]
+        return ids
+
+    def _check_start(self, position: int, episode: Episode) -> None:
+        overflow = episode.metadata.get(CONTEXT_OVERFLOW) if len(episode.turns) == 1 else None
+        reason = self._first[position] = overflow or episode.error
+        self._has_worked = not reason
+        reasons = list(self._first.values())
+        if len(reasons) == FIRST_EPISODES and all(reasons):
+            self._writer.failure = (
+                f"the first {FIRST_EPISODES} episodes all failed, so the run was stopped. "
+                f"The first: {one_line(str(reasons[0]), 300)}"
+            )
+
+    def _retry_server_faults(self) -> None:
+        faults, store = self._server_faults, self._writer.store
+        log.info("Trying %s again, after a fault of the server.", plural(len(faults), "episode"))
+
+        def replace(batch: list[Finished]) -> None:
+            supersede_episodes(store, [faults[position] for position, _ in batch])
+            self._store(batch)
+
+        jobs = (job for job in self._evaluation.settings.jobs() if job[0] in faults)
+        self._evaluation.run_jobs(jobs, replace)
+
+    def _follow_stored_rule(self) -> None:
+        """A resumed run's new episodes get the success rule of its old ones."""
+        run, dataset = self._writer.run, self._evaluation.source.dataset
+        rule = SuccessRule.parse(run.params.get("success"))
+        is_applied = INFERRED_SUCCESS in run.provenance or (
+            dataset and dataset.success_rule() == rule
+        )
+        if rule and self._first_id and not is_applied:
+            self._writer.run = apply_rule(
+                self._writer.store, run, rule, after_id=self._first_id - 1
+            )
