@@ -15,7 +15,7 @@ from rollbook import Episode, InputError, flat_prompt
 from rollbook.api.export import export_run
 from rollbook.files import json_files
 from rollbook.formats import jsonl
-from rollbook.formats.shared.packing import pack
+from rollbook.formats.packing import pack
 from tests.toys import record
 from tests.tracking import strategies
 from tests.tracking.formats.common import AGENTS, Read, bring, episodes_of, lines, write

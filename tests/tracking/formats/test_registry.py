@@ -15,7 +15,7 @@ NEW_FORMAT = """
 from rollbook import Episode
 from rollbook.files.json_files import read_records
 from rollbook.records.run import IMPORTED
-from rollbook.formats.shared.source import Draft
+from rollbook.formats.source import Draft
 from rollbook.records.run import Run
 
 def detect(preview):

@@ -6,7 +6,7 @@ from typing import IO, Any, NamedTuple, cast
 from rollbook.api.episodes import select_episodes
 from rollbook.errors import InputError
 from rollbook.formats import DEFAULT_EXPORT, EXPORT_FORMATS
-from rollbook.formats.shared.export import Export, open_output
+from rollbook.formats.export import Export, open_output
 from rollbook.records.run import TRAINING, Run
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store

@@ -51,15 +51,23 @@ FORMATS = (
         parts="parts",
         columns=("reward",),
     ),
-    Format("atif", "atif", "ATIF trajectories, such as Harbor's trajectory.json"),
+    Format(
+        "atif",
+        "harbor",
+        "ATIF trajectories, such as Harbor's trajectory.json",
+        "detect_atif",
+        "read_atif",
+    ),
     Format(
         "swe-bench",
         "swe_bench",
         "mini-swe-agent's and SWE-agent's trajectories, and SWE-bench's reports",
         group="group",
     ),
-    Format("tau2", "tau2", "tau2-bench's results.json", group="group"),
-    Format("tau-bench", "tau_bench", "tau-bench's results"),
+    Format(
+        "tau2", "tau", "tau2-bench's results.json", "detect_tau2", "read_tau2", group="group_tau2"
+    ),
+    Format("tau-bench", "tau", "tau-bench's results", "detect_tau", "read_tau"),
     Format(
         "lm-eval",
         "lm_eval",
@@ -86,7 +94,7 @@ FORMATS = (
         columns=("reward", "task", "step", "group", "success"),
     ),
     Format("log", "trl", "a JSON Lines training log with a step key", "detect_log", "read_log"),
-    CSV_LOG := Format("log", "csv_log", "a CSV training log with a step column", detect=None),
+    CSV_LOG := Format("log", "logs", "a CSV training log with a step column", None, "read_csv"),
     EVIDENCE := Format("evidence", "evidence_folder", "a training's evidence folder", detect=None),
     Format("csv", "table", "a table with one row per episode", None, None, "write_csv"),
     Format("parquet", "table", "the same table, with typed columns", None, None, "write_parquet"),

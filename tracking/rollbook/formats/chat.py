@@ -8,13 +8,12 @@ from typing import IO, Any
 
 from rollbook.errors import InputError
 from rollbook.files.json_files import read_records
-from rollbook.formats import jsonl
+from rollbook.formats import conversations, jsonl, packing
+from rollbook.formats.conversations import chat_line_fields
+from rollbook.formats.export import Export
 from rollbook.formats.hashing import short_id
-from rollbook.formats.shared import packing, shapes
-from rollbook.formats.shared.conversations import chat_line_fields
-from rollbook.formats.shared.export import Export
-from rollbook.formats.shared.source import Draft, Parts, Preview, Source, readable
-from rollbook.formats.shared.values import identifier, object_at, parse_json, without
+from rollbook.formats.source import Draft, Parts, Preview, Source, readable
+from rollbook.formats.values import identifier, object_at, parse_json, without
 from rollbook.records.episode import Episode
 from rollbook.records.message import ASSISTANT, USER, role_of
 from rollbook.records.run import IMPORTED, Run
@@ -44,7 +43,9 @@ def _line(_: int, episode_id: int, episode: Episode) -> jsonl.Line:
 
 def detect(preview: Preview) -> bool:
     record = preview.record
-    return isinstance(parse_json(record.get("messages")), list) or shapes.is_other_shape(record)
+    return isinstance(parse_json(record.get("messages")), list) or conversations.is_other_shape(
+        record
+    )
 
 
 def read(source: Source) -> Parts:
@@ -111,7 +112,7 @@ def _survey(source: Source) -> tuple[dict[str, str], set[str]]:
 def _episode(line: dict[str, Any], keys: dict[str, str]) -> Episode:
     if packing.is_packed(line):
         raise ValueError("it is from an export, which must be in a file of its own")
-    line = shapes.with_messages(line)
+    line = conversations.with_messages(line)
     fields = chat_line_fields(line)
     values = _values(line)
     for field, key in keys.items():

@@ -11,15 +11,15 @@ from typing import IO, TYPE_CHECKING, Any
 from rollbook.errors import InputError
 from rollbook.files.json_files import read_records
 from rollbook.files.text import DamagedError, replacing
-from rollbook.formats.shared.source import Preview
-from rollbook.formats.shared.values import flag, number, object_at, objects_at, only, without
+from rollbook.formats.source import Preview
+from rollbook.formats.values import flag, number, object_at, objects_at, only, without
 from rollbook.records.episode import Episode, Step, Turn
 from rollbook.records.run import Run
 from rollbook.records.values import plain
 from rollbook.settings import StrPath
 
 if TYPE_CHECKING:  # `load_episodes_jsonl` should not wait for the store to be imported
-    from rollbook.formats.shared.export import Export
+    from rollbook.formats.export import Export
 
 _ENV = "collider"
 _OUTCOME_KEYS = {

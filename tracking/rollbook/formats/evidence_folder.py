@@ -10,8 +10,8 @@ from rollbook.analysis import estimates
 from rollbook.files.json_files import read_records
 from rollbook.files.tables import find_table
 from rollbook.files.text import DamagedError, uncompressed_name
-from rollbook.formats import csv_log, jsonl
-from rollbook.formats.shared.source import (
+from rollbook.formats import jsonl, logs
+from rollbook.formats.source import (
     Draft,
     Parts,
     Source,
@@ -19,7 +19,7 @@ from rollbook.formats.shared.source import (
     is_claim_wrong,
     reading,
 )
-from rollbook.formats.shared.values import object_at
+from rollbook.formats.values import object_at
 from rollbook.records.run import IMPORTED, TRAINING, Run
 
 _LOGS = {
@@ -53,7 +53,7 @@ def read(source: Source) -> Parts:
     training = Draft(Run(label=source.name, kind=TRAINING))
     for name, prefix in _LOGS.items():
         if name in files and (table := find_table(files[name])):
-            training.metrics += csv_log.read_log(table, source, training.run.params, prefix)
+            training.metrics += logs.csv_metrics(table, source, training.run.params, prefix)
         elif name in files and files[name].stat().st_size:
             source.damaged(DamagedError(f"{files[name]} has no header with a step column"))
     yield training

@@ -10,7 +10,7 @@ from typing import Any
 from rollbook.files.archives import is_archive
 from rollbook.files.parquet import is_parquet
 from rollbook.files.text import DamagedError, open_text
-from rollbook.formats.shared.packing import MANY_TURNS, pack
+from rollbook.formats.packing import MANY_TURNS, pack
 from rollbook.records.episode import Episode, Message
 
 _CHUNK = 2**20

@@ -16,12 +16,11 @@ from rollbook.errors import InputError
 from rollbook.files import json_files
 from rollbook.files.json_files import read_records
 from rollbook.files.text import Placed
-from rollbook.formats import collector
-from rollbook.formats.shared import packing
-from rollbook.formats.shared.conversations import chat_line_fields, exchange
-from rollbook.formats.shared.export import Export
-from rollbook.formats.shared.source import Draft, Parts, Preview, Source
-from rollbook.formats.shared.values import (
+from rollbook.formats import collector, packing
+from rollbook.formats.conversations import chat_line_fields, exchange
+from rollbook.formats.export import Export
+from rollbook.formats.source import Draft, Parts, Preview, Source
+from rollbook.formats.values import (
     identifier,
     integer,
     object_at,

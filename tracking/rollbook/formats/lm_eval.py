@@ -9,8 +9,8 @@ from typing import Any
 from rollbook.errors import InputError
 from rollbook.files.json_files import read_records
 from rollbook.files.text import uncompressed_name
-from rollbook.formats.shared.conversations import as_messages, turns_after
-from rollbook.formats.shared.source import (
+from rollbook.formats.conversations import as_messages, turns_after
+from rollbook.formats.source import (
     Draft,
     Parts,
     Preview,
@@ -18,7 +18,7 @@ from rollbook.formats.shared.source import (
     document,
     whole_object,
 )
-from rollbook.formats.shared.values import (
+from rollbook.formats.values import (
     identifier,
     is_number,
     number_or_none,

@@ -18,9 +18,9 @@ from rollbook.analysis import estimates
 from rollbook.analysis.summary import TERM_PREFIX, Summary
 from rollbook.files.strict_json import strict_json
 from rollbook.formats import collector
-from rollbook.formats.shared.conversations import as_messages
-from rollbook.formats.shared.source import Draft, Parts, Preview, Source
-from rollbook.formats.shared.values import (
+from rollbook.formats.conversations import as_messages
+from rollbook.formats.source import Draft, Parts, Preview, Source
+from rollbook.formats.values import (
     as_object,
     flag,
     integer,

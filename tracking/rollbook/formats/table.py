@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, Any
 
 from rollbook.files.query_output import write_rows, write_typed_parquet
-from rollbook.formats.shared.export import Export
-from rollbook.formats.shared.values import without
+from rollbook.formats.export import Export
+from rollbook.formats.values import without
 from rollbook.records.annotation import PREFIX, deciding
 from rollbook.records.episode import Episode, Turn
 from rollbook.records.message import normalize, read_tool_call

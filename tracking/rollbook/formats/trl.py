@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.files import numerals, parquet
+from rollbook.files import parquet, tables
 from rollbook.files.json_files import Document, read_records
 from rollbook.files.tables import find_table
 from rollbook.files.text import DamagedError, Placed
+from rollbook.formats.conversations import exchange
 from rollbook.formats.logs import Row, metrics_of, refuse_episode_rows
-from rollbook.formats.shared.conversations import exchange
-from rollbook.formats.shared.source import (
+from rollbook.formats.source import (
     Draft,
     Parts,
     Preview,
@@ -28,7 +28,7 @@ from rollbook.formats.shared.source import (
     readable,
     reading,
 )
-from rollbook.formats.shared.values import integer, number, number_or_none, without
+from rollbook.formats.values import integer, number, number_or_none, without
 from rollbook.records.episode import Episode, Turn
 from rollbook.records.run import TRAIN_SPLIT, TRAINING, Metric, Run
 
@@ -73,10 +73,10 @@ def run_of(path: Path) -> Path:
 
 def read(source: Source) -> Parts:
     draft = Draft(Run(label=source.name.removesuffix(f".{_STATE}"), kind=TRAINING))
-    tables = [path for path in source.files if _is_table(path)]
+    table_files = [path for path in source.files if _is_table(path)]
     latest = None
     for path in source.files:
-        if path not in tables:
+        if path not in table_files:
             state = document(path)
             if not (state.damage or _is_state(state.members)):
                 state.damage = DamagedError(f"{path} is neither a trainer state nor a table")
@@ -90,7 +90,7 @@ def read(source: Source) -> Parts:
         if not draft.run.params.get("max_steps"):
             draft.run.params.pop("max_steps", None)
     yield draft
-    yield from _episodes(tables, source, draft)
+    yield from _episodes(table_files, source, draft)
 
 
 def _global_step(state: Document) -> float:
@@ -195,7 +195,7 @@ def _rows(path: Path) -> Iterator[Placed]:
     elif table := find_table(path):
         marks: set[str] = set()
         for cells in readable(table.rows()):
-            marks |= numerals.decimal_marks(without(cells, _TEXTS).values())
+            marks |= tables.decimal_marks(without(cells, _TEXTS).values())
         for place, row in table.rows():
             try:
                 with reading(place):
@@ -208,10 +208,10 @@ def _rows(path: Path) -> Iterator[Placed]:
 def _with_numbers(row: dict[str, str], marks: set[str]) -> dict[str, Any]:
     numbers: dict[str, Any] = {}
     for name, cell in without(row, _TEXTS).items():
-        if numerals.is_missing(cell):
+        if tables.is_missing(cell):
             numbers[name] = None
-        elif numerals.is_numeral(cell):
-            numbers[name] = numerals.read_numeral(cell, marks, name)
+        elif tables.is_numeral(cell):
+            numbers[name] = tables.read_numeral(cell, marks, name)
     return row | numbers
 
 

@@ -11,9 +11,9 @@ from typing import Any
 from rollbook.analysis.summary import TERM_PREFIX
 from rollbook.files.json_files import read_records
 from rollbook.files.text import COMPRESSION_SUFFIXES
+from rollbook.formats import conversations
 from rollbook.formats.hashing import short_id
-from rollbook.formats.shared import conversations
-from rollbook.formats.shared.source import (
+from rollbook.formats.source import (
     Draft,
     Parts,
     Preview,
@@ -21,7 +21,7 @@ from rollbook.formats.shared.source import (
     document,
     readable,
 )
-from rollbook.formats.shared.values import (
+from rollbook.formats.values import (
     flag,
     identifier,
     integer,

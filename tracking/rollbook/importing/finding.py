@@ -14,7 +14,7 @@ from rollbook.files.json_files import read_records
 from rollbook.files.tables import find_table
 from rollbook.files.text import DamagedError, check_gzip, open_text, uncompressed_name
 from rollbook.formats import CHAT, CSV_LOG, EVIDENCE, FORMATS, TRL, Format, evidence_folder, trl
-from rollbook.formats.shared.source import Preview, Source
+from rollbook.formats.source import Preview, Source
 
 # Within a folder only these are opened, and not weights, images or code.
 _EXTENSIONS = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".eval", ".parquet", ".traj"}

@@ -15,7 +15,7 @@ from typing import cast
 from rollbook.errors import InputError
 from rollbook.formats import Format
 from rollbook.formats.hashing import part_hash
-from rollbook.formats.shared.source import SOURCE_PART, Progress, Source
+from rollbook.formats.source import SOURCE_PART, Progress, Source
 from rollbook.importing.options import ImportOptions
 from rollbook.importing.results import ImportedRun
 from rollbook.importing.staging import (

@@ -20,7 +20,7 @@ from rollbook.analysis.summary import (
 )
 from rollbook.errors import InputError, RollbookError
 from rollbook.formats import Format
-from rollbook.formats.shared.source import Source, is_claim_wrong
+from rollbook.formats.source import Source, is_claim_wrong
 from rollbook.importing.finding import Search
 from rollbook.importing.following import Follower
 from rollbook.importing.options import ImportOptions

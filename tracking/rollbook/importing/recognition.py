@@ -10,7 +10,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from rollbook.formats.hashing import canonical
-from rollbook.formats.shared.values import only, parse_json
+from rollbook.formats.values import only, parse_json
 from rollbook.importing.staging import FORMAT, KEY, SOURCE_HASH, Staged
 from rollbook.records.episode import Episode, Turn
 from rollbook.records.history import History

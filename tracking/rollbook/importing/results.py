@@ -10,7 +10,7 @@ import numpy as np
 from rollbook.analysis import estimates
 from rollbook.analysis.summary import Summary
 from rollbook.errors import InputError
-from rollbook.formats.shared.source import Source
+from rollbook.formats.source import Source
 from rollbook.records.run import TRAINING, Metric, Run
 from rollbook.runs.results import summarize_run
 from rollbook.store.database import Store

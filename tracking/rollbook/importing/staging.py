@@ -18,7 +18,7 @@ from rollbook.errors import InputError
 from rollbook.files.text import DamagedError
 from rollbook.formats import Format
 from rollbook.formats.hashing import canonical, episode_content, files_hash, short_id
-from rollbook.formats.shared.source import Draft, Source, reading
+from rollbook.formats.source import Draft, Source, reading
 from rollbook.records.episode import Episode
 from rollbook.records.run import LATEST, Run
 from rollbook.records.values import plain

@@ -9,7 +9,7 @@ from time import monotonic, sleep
 
 from rollbook.errors import InputError
 from rollbook.formats import Format
-from rollbook.formats.shared.source import Source
+from rollbook.formats.source import Source
 from rollbook.importing.finding import Search
 from rollbook.importing.following import Follower
 from rollbook.importing.importer import Importer

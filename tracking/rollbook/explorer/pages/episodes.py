@@ -12,7 +12,7 @@ from rollbook.errors import InputError
 from rollbook.explorer.filters import RESULTS, listing, page_at
 from rollbook.explorer.visit import Visit
 from rollbook.formats import EXPORT_FORMATS
-from rollbook.formats.shared.export import Export
+from rollbook.formats.export import Export
 from rollbook.records.reasoning import strip_reasoning
 from rollbook.store.first_prompts import read_prompt_starts
 from rollbook.store.reader import count_episodes, read_ids, read_page

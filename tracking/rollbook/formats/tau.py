@@ -1,47 +1,121 @@
-"""tau2-bench's results.json, with its simulations inside it or in a folder beside it."""
+"""The results of tau-bench, which are one JSON list of episodes, and those of tau2-bench."""
 
+import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from rollbook.files.json_files import read_records
 from rollbook.files.text import Placed
+from rollbook.formats.conversations import ModelCall, as_message, episode_fields, turns_after
 from rollbook.formats.hashing import short_id
-from rollbook.formats.shared.conversations import ModelCall, as_message, episode_fields
-from rollbook.formats.shared.source import (
+from rollbook.formats.source import (
     Draft,
     Parts,
     Preview,
     Source,
     file_within,
+    readable,
     whole_objects,
 )
-from rollbook.formats.shared.values import (
+from rollbook.formats.values import (
     identifier,
     is_number,
     number,
     object_at,
     objects_at,
     only,
+    parse_json,
     timestamp,
 )
-from rollbook.formats.tau_bench import is_success
 from rollbook.records.episode import TASK_CHECKSUM, TOTAL_USAGE, Episode
-from rollbook.records.message import ASSISTANT, TOOL, USER, Message, read_tool_call
+from rollbook.records.message import ASSISTANT, TOOL, USER, Message, read_tool_call, text_of
 from rollbook.records.run import IMPORTED, Run
+from rollbook.redaction import redact
+from rollbook.text import plural
 
+_FILE_NAME = re.compile(r"(?:tool-calling|act|react|few-shot)-(.+)-[\d.]+_range_.*")
+_DOMAIN = re.compile(r"# *(\w+) agent policy", re.IGNORECASE)
+_API_OUTPUT = "API output:"
 _FOLDER = "simulations"
 _GRADED, _LEFT_OUT = ("user_stop", "agent_stop"), "infrastructure_error"
 _SETTINGS = ("num_trials", "max_steps", "max_errors", "seed")
 
 
-def detect(preview: Preview) -> bool:
+def detect_tau(preview: Preview) -> bool:
+    return {"task_id", "reward", "traj"} <= preview.record.keys()
+
+
+def _is_success(reward: float | None) -> bool | None:
+    return None if reward is None else abs(reward - 1) <= 1e-6
+
+
+def read_tau(source: Source) -> Parts:
+    # Only the system prompt names the domain, and only the file's name the model.
+    first = next((item for item in readable(read_records(source.path)) if item.get("traj")), {})
+    found = _DOMAIN.search(str(first.get("traj", ""))[:500])
+    domain, named = found and found[1].lower(), _FILE_NAME.fullmatch(source.path.name)
+    model = named and named[1]
+    env = f"tau-bench/{domain}" if domain else "tau-bench"
+    yield Draft(Run(label=model or source.name, kind=IMPORTED, env=env, policy=model))
+    crashes = 0
+    for episode in source.convert(
+        read_records(source.path), lambda item: _tau_episode(item, domain)
+    ):
+        crashes += "crash" in episode.metadata
+        yield episode
+    if crashes:
+        source.warn(
+            f"{source.path}: as in tau-bench, {plural(crashes, 'crashed episode')} count as 0"
+        )
+
+
+def _tau_episode(item: dict[str, Any], domain: str | None) -> Episode:
+    info, task = object_at(item, "info"), identifier(item["task_id"])
+    goal, grading = object_at(info, "task"), object_at(info, "reward_info")
+    reward, metadata = number(item["reward"], "reward"), only(info, ["user_cost"])
+    if goal:  # the user is a model, so the first prompt is never the same twice
+        metadata[TASK_CHECKSUM] = short_id(goal.get("user_id"), goal.get("instruction"))
+    if "error" in info:
+        metadata["crash"] = redact(str(info["error"]))
+    messages = _with_calls(objects_at(item, "traj"))
+    return Episode(
+        task=f"{domain}/{task}" if domain else task,
+        **({} if item.get("trial") is None else {"sample": item["trial"]}),
+        status="ok" if grading or not info else "truncated",
+        total_reward=reward,
+        success=_is_success(reward),
+        outcomes={k: v for k, v in object_at(grading, "info").items() if is_number(v)},
+        truth=goal or None,
+        metadata=metadata,
+        **turns_after(0, messages),
+    )
+
+
+def _with_calls(messages: list[Message]) -> list[Message]:
+    """The act and react strategies write a call as text, and get its result from the user."""
+    found: list[Message] = []
+    for message in messages:
+        role, text = message.get("role"), text_of(message.get("content"))
+        if role == USER and text.startswith(_API_OUTPUT):
+            role, text = TOOL, text.removeprefix(_API_OUTPUT).strip()
+            message = {"role": role, "content": text}
+        elif role == ASSISTANT and "Action:" in text and not message.get("tool_calls"):
+            call = parse_json(text.rpartition("Action:")[2])
+            if isinstance(call, dict) and call.get("name") not in (None, "respond"):
+                message = message | {"tool_calls": [read_tool_call(call).as_dict()]}
+        found.append(message | {"is_error": text.startswith("Error")} if role == TOOL else message)
+    return found
+
+
+def detect_tau2(preview: Preview) -> bool:
     keys = preview.document.keys()
     is_results = {"info", "tasks"} <= keys and bool({_FOLDER, "simulation_index"} & keys)
     return is_results or {"task_id", "termination_reason", "duration"} <= keys
 
 
-def group(files: list[Path]) -> list[tuple[Path, list[Path]]]:
+def group_tau2(files: list[Path]) -> list[tuple[Path, list[Path]]]:
     def results_of(file: Path) -> Path:
         above = file.parent.name == _FOLDER and file_within(file.parent.parent, "results.json")
         return above or file
@@ -58,7 +132,7 @@ def _beside(results: Path) -> list[Path]:
     return [path for name in names if (path := file_within(results.parent, f"{_FOLDER}/{name}"))]
 
 
-def read(source: Source) -> Parts:
+def read_tau2(source: Source) -> Parts:
     document = source.document
     source.damaged(document.damage)
     members = document.members
@@ -81,7 +155,7 @@ def read(source: Source) -> Parts:
         inside = iter([(str(source.path), members)])
     records = inside if members.get(_FOLDER) else chain(inside, whole_objects(source.files[1:]))
     count = 0
-    for episode in source.convert(records, lambda one: _episode(one, tasks, env)):
+    for episode in source.convert(records, lambda one: _tau2_episode(one, tasks, env)):
         count += 1
         yield episode
     planned = len(tasks) * info["num_trials"] if is_number(info.get("num_trials")) else 0
@@ -89,7 +163,9 @@ def read(source: Source) -> Parts:
         source.warn(f"{source.path} has {count:,} of its {planned:,} simulations: it is incomplete")
 
 
-def _episode(simulation: dict[str, Any], tasks: dict[str, Any], env: dict[str, Any]) -> Episode:
+def _tau2_episode(
+    simulation: dict[str, Any], tasks: dict[str, Any], env: dict[str, Any]
+) -> Episode:
     name, ending = str(identifier(simulation["task_id"])), simulation.get("termination_reason")
     grading, task = object_at(simulation, "reward_info"), tasks.get(name)
     reward = number(grading.get("reward"), "reward")
@@ -103,7 +179,7 @@ def _episode(simulation: dict[str, Any], tasks: dict[str, Any], env: dict[str, A
         status="error" if ending == _LEFT_OUT else "ok" if ending in _GRADED else "truncated",
         error=_LEFT_OUT if ending == _LEFT_OUT else None,
         total_reward=reward,
-        success=is_success(reward),
+        success=_is_success(reward),
         # The reward is their product, so as terms they would not add up.
         outcomes=object_at(grading, "reward_breakdown"),
         truth=task,

@@ -12,7 +12,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rollbook.formats.shared.values import as_object, objects_at, without
+from rollbook.formats.values import as_object, objects_at, without
 from rollbook.ranges import Span, merge_spans
 from rollbook.records.chat import CheckedMessages
 from rollbook.records.conversation import given_messages_at, places

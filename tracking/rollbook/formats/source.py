@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from rollbook.errors import InputError, RollbookError
 from rollbook.files.json_files import Document, read_document
 from rollbook.files.text import DamagedError, Placed, TornError, uncompressed_name
-from rollbook.formats.shared.values import as_object, is_number
+from rollbook.formats.values import as_object, is_number
 from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode, describe_invalid
 from rollbook.records.run import Metric, Run
