@@ -155,6 +155,8 @@ def evaluate(verbose: bool, as_json: bool, fail_if_worse: bool, **options: Any) 
     metavar="COMMAND",
     help="Pass the command again if a secret in it was masked.",
 )
+@click.option("--allow-changes", is_flag=True, help="Go on though the model or a reward differs.")
+@click.option("--yes", "-y", is_flag=True, help="Run what another user stored without asking.")
 @click.option("--policy", help="Pass the policy again if it could not be saved with the run.")
 @click.option("--env", help="Pass the environment again if it could not be saved with the run.")
 @env_arg_option(help="Pass the environment's arguments again if one is a secret.")
@@ -169,8 +171,17 @@ def evaluate(verbose: bool, as_json: bool, fail_if_worse: bool, **options: Any) 
 def resume(verbose: bool, as_json: bool, **options: Any) -> None:
     """Continue an interrupted run."""
     from rollbook.api.evaluate import resume
+    from rollbook.runs.resuming import UnconfirmedError
+    from rollbook.text import one_line
 
-    _run_and_report(partial(resume, **options), verbose, as_json)
+    try:
+        _run_and_report(partial(resume, **options), verbose, as_json)
+    except UnconfirmedError as error:
+        if not (sys.stdin and sys.stdin.isatty()):
+            raise
+        click.confirm(f"The {one_line(error.warning)}. Go on?", abort=True, err=True)
+        options["yes"] = True
+        _run_and_report(partial(resume, **options), verbose, as_json)
 
 
 @click.command()

@@ -2,10 +2,15 @@ import json
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
 
 import rollbook
-from rollbook.redaction import redact, redact_settings
-from tests.toys import Counter
+from rollbook.api.export import export_run
+from rollbook.records.masking import mask_secrets
+from rollbook.records.values import replace_leaves
+from rollbook.redaction import Secret, redact, redact_settings
+from tests.toys import Counter, record
+from tests.tracking import strategies
 
 
 @pytest.mark.parametrize(
@@ -131,3 +136,136 @@ def test_a_secret_in_a_completion_is_scored_as_written_and_stored_nowhere():
     assert "{'say': '***'} again" in episode.error
     stored = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file())
     assert secret.encode() not in stored
+
+
+KEY = "QZ7-made-up-0123"
+
+
+def is_anywhere(text=KEY):
+    files = (path for path in Path(".rollbook").rglob("*") if path.is_file())
+    return any(text.encode() in path.read_bytes() for path in files)
+
+
+def texts_with(text):
+    """For each field that can hold text, an episode with it there and nowhere else."""
+    said = {"role": "user", "content": [{"type": "text", "text": text}]}
+    call = {"function": {"name": "f", "arguments": json.dumps({"key": text})}}
+    names = ("task", "scenario", "difficulty", "group", "split", "truth", "error")
+    in_turn = [{name: text} for name in ("prompt", "completion", "reasoning", "finish_reason")]
+    in_step = [{name: text} for name in ("action", "action_label", "observation")]
+    fields = [
+        *({name: text} for name in names),
+        *({name: {text: 1}} for name in ("metadata", "terms", "outcomes")),
+        *({"turns": [one, {}]} for one in [*in_turn, {"messages": [said]}, {"tool_calls": [call]}]),
+        *({"steps": [one]} for one in [*in_step, {"info": {"a": [text]}}, {"terms": {text: 1}}]),
+        {"last_messages": [said]},
+    ]
+    return [{"task": "t"} | one for one in fields]
+
+
+@pytest.mark.parametrize("secret", [KEY, f'{KEY}"\né'])
+@pytest.mark.parametrize("way", ["log", "train", "import"])
+def test_a_secret_is_masked_in_any_field_however_the_episode_arrives(way, secret, monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", secret)
+    episodes = texts_with(f"<{secret}>")
+    if way == "log":
+        with rollbook.start_run("run", mlflow=False) as run:
+            for episode in episodes:
+                run.log_episode(episode)
+    elif way == "train":
+        with rollbook.start_training("run", mlflow=False) as training:
+            training.log_rollouts(1, episodes)
+    else:
+        monkeypatch.delenv("SERVICE_TOKEN")
+        export_run(record(episodes, home="theirs").run_id, "run.jsonl", home="theirs")
+        monkeypatch.setenv("SERVICE_TOKEN", secret)
+        rollbook.import_runs("run.jsonl", mlflow=False)
+    assert not is_anywhere()
+    stored = [one.model_dump_json() for one in rollbook.episodes("run")]
+    assert len(stored) == len(episodes)
+    assert sum("<***>" in one for one in stored) >= len(episodes) - (way == "train")  # its split
+
+
+@settings(max_examples=25)
+@given(strategies.episodes | strategies.long_episodes)
+def test_masking_changes_nothing_else(episode):
+    def dump(one):
+        return repr(replace_leaves(one.model_dump(), repr))
+
+    assert mask_secrets(episode, [Secret(KEY)]) is episode
+    with_key, expected = (episode.model_copy(update={"truth": text}) for text in (KEY, "***"))
+    assert dump(mask_secrets(with_key, [Secret(KEY)])) == dump(expected)
+    assert with_key.truth == KEY
+
+
+class Leaky(Counter):
+    def __init__(self, api_key=KEY, url=""):
+        super().__init__()
+        self._shown = f"The key is {api_key}. {url}"
+
+    def describe(self, observation):
+        return self._shown
+
+
+@pytest.mark.parametrize(
+    ("variables", "arguments"),
+    [
+        ({"WANDB_API_KEY": KEY}, {}),
+        ({"HTTPS_PROXY": f"http://me:{KEY}@127.0.0.1:1"}, {}),
+        ({}, {"api_key": KEY}),
+        ({}, {"url": f"http://me:{KEY}@127.0.0.1:1"}),
+    ],
+)
+def test_what_an_environment_shows_a_function_is_masked_also_on_resuming(
+    variables, arguments, monkeypatch
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    seen = []
+
+    def policy(messages):
+        seen.append(messages[-1]["content"])
+        assert len(seen) > 1
+        return seen[-1]
+
+    options = {"env_args": arguments, "workers": 1, "mlflow": False}
+    run = rollbook.evaluate(Leaky, policy, seeds="0,1", max_steps=3, **options)
+    for episode in rollbook.resume(run, policy, retry_errors=True, **options).episodes():
+        assert episode.turns[-1].prompt.count("The key is ***.") == 5
+    assert all(KEY in text for text in seen)
+    assert not is_anywhere()
+
+
+def test_a_logged_runs_own_key_is_masked_but_not_the_password_of_a_task():
+    params = {"client": {"api_key": KEY}, "system": "The password: swordfish9"}
+    with rollbook.start_run("run", params=params, mlflow=False) as run:
+        run.log_episode({"task": "t", "truth": f"{KEY} swordfish9"})
+    assert rollbook.episodes("run")[0].truth == "*** swordfish9"
+
+
+def test_a_trainings_own_key_is_masked_in_its_checkpoints_episodes():
+    with rollbook.start_training("run", params={"api_key": KEY}, mlflow=False) as training:
+        result = training.log_checkpoint(0, "weights", [{"task": "t", "truth": KEY}])
+    assert [episode.truth for episode in result.episodes()] == ["***"]
+    assert not is_anywhere()
+
+
+def test_a_common_word_in_another_programs_url_is_kept_in_prose(monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "postgresql://postgres:postgres@127.0.0.1/db")
+    [episode] = record([{"task": "t", "truth": "Use postgres, as postgres:postgres@db"}]).episodes()
+    assert episode.truth == "Use postgres, as postgres:***@db"
+
+
+def test_annotations_are_masked(monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", KEY)
+    record([{"task": "t", "turns": [{"prompt": "a", "completion": "b"}]}])
+    ways = [
+        {"function": lambda episode: KEY},
+        {"judge": lambda prompt: f"{KEY}\nANSWER: no", "question": f"Is it {KEY}?"},
+        {"regex": KEY},
+        {"episode": 1, "value": KEY, "note": KEY},
+    ]
+    for number, way in enumerate(ways):
+        rollbook.annotate("run", name=f"mark{number}", **way)
+    assert len(rollbook.query("SELECT * FROM annotations")) == len(ways)
+    assert not is_anywhere()

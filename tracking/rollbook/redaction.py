@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
@@ -60,11 +61,33 @@ def secrets_in(text: str) -> list[Secret]:
     return [secret for match in matches if (secret := _matched_secret(match))]
 
 
-def secrets_in_environment() -> list[Secret]:
-    named = [Secret(value, name) for name, value in os.environ.items() if _is_secret(name, value)]
-    urls = [os.environ.get(name, "") for name in _URL_VARIABLES]
+def secrets_in_environment() -> tuple[Secret, ...]:
+    return _secrets_in_variables(tuple(os.environ.items()))
+
+
+@lru_cache(maxsize=1)
+def _secrets_in_variables(variables: tuple[tuple[str, str], ...]) -> tuple[Secret, ...]:
+    urls = [value for name, value in variables if name in _URL_VARIABLES]
     in_urls = [form for url in urls for found in _passwords(url) for form in _spellings(found)]
-    return [*named, *map(Secret, in_urls), *secrets_in(" ".join(urls))]
+    named = secrets_in_settings(dict(variables))
+    return tuple({*named, *map(Secret, in_urls), *secrets_in(" ".join(urls))})
+
+
+def secrets_in_settings(value: Any, name: str = "") -> list[Secret]:
+    """What stands under a secret's name in a plain value, and the passwords of its URLs.
+
+    Other text is not searched: a prompt may say `password: ...` as a part of its task.
+    """
+    if isinstance(value, dict):
+        return [one for key, item in value.items() for one in secrets_in_settings(item, key)]
+    if isinstance(value, list):
+        return [one for item in value for one in secrets_in_settings(item)]
+    if _is_secret(name, value):
+        bare = value.removeprefix("Bearer ")
+        return [Secret(form, name) for form in _spellings(bare)]
+    # Named as a key, since a word such as `postgres` is as often a placeholder there.
+    found = _PATTERNS[0].finditer(value) if isinstance(value, str) else ()
+    return [Secret(form, "key") for match in found for form in _spellings(match["secret"])]
 
 
 def hide(text: str, secrets: Iterable[Secret], *, placeholders: bool = False) -> str:
@@ -73,9 +96,8 @@ def hide(text: str, secrets: Iterable[Secret], *, placeholders: bool = False) ->
     A short one is masked only where a password stands: in a URL, or after that word. A
     placeholder is masked only after a secret's name, unless `placeholders` is set.
     """
-    for secret in sorted(secrets, key=lambda secret: len(secret.value), reverse=True):
-        if not secret.value or secret.value not in text:
-            continue
+    found = (secret for secret in secrets if secret.value and secret.value in text)
+    for secret in sorted(found, key=lambda secret: len(secret.value), reverse=True):
         exact = re.escape(secret.value)
         if len(secret.value) < _MIN_SECRET_LENGTH:
             label = "password"

@@ -177,7 +177,11 @@ class TestOverflow:
             if int(messages[0]["content"]) % 4:
                 return messages[0]["content"]
             call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
-            return self.overflow() if turn else {"role": "assistant", "content": "So far", "tool_calls": [call]}
+            return (
+                self.overflow()
+                if turn
+                else {"role": "assistant", "content": "So far", "tool_calls": [call]}
+            )
 
         def look() -> str:
             """Look around."""

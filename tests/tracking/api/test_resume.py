@@ -2,17 +2,23 @@ import functools
 import json
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from sqlalchemy import select
 
 from rollbook import InputError, evaluate, query
 from rollbook.api.evaluate import replay_plan, resume
 from rollbook.rollout.fingerprint import fingerprint
+from rollbook.rollout.references import source_hash
 from rollbook.settings import Home
+from rollbook.store import tables
 from rollbook.store.database import Store
 from rollbook.store.runs import find_run, update_run
-from tests.toys import Counter, add_one, record
+from tests.conftest import ROLLBOOK
+from tests.toys import Counter, add_one, mentions_answer, record
 
 trouble = {}
 asked = []
@@ -111,8 +117,8 @@ def test_objects_are_given_again_and_checked(caplog):
         go_on(policy)
     with pytest.raises(InputError, match=r"Python object.*policy=\.\.\."):
         go_on(env=Moody())
-    for other in (adding(2), add_one):
-        with pytest.raises(InputError, match="code or settings differ"):
+    for other, words in ((adding(2), "code or settings differ"), (add_one, "name is")):
+        with pytest.raises(InputError, match=words):
             go_on(other, env=Moody())
     assert go_on(policy, env=Moody()).metrics["success_rate"] == 1
 
@@ -132,11 +138,15 @@ def test_a_fingerprint_follows_code_and_settings_but_not_state_or_keys():
     assert len(set(map(fingerprint, different))) == len(different)
 
 
-def test_a_mended_function_is_taken_with_a_warning(monkeypatch, caplog):
+def test_a_mended_function_is_taken_only_when_that_is_allowed(monkeypatch, caplog):
     stopped()
     monkeypatch.setattr(add_one, "__code__", (lambda messages: '{"add": 2}').__code__)
-    assert go_on().run.status == "finished"
-    assert "the code of tests.toys:add_one has changed" in caplog.text
+    with pytest.raises(InputError, match=r"tests\.toys:add_one had.*--allow-changes"):
+        go_on()
+    assert (asked, query("SELECT status FROM runs")) == ([], [{"status": "interrupted"}])
+    run = go_on(allow_changes=True).run
+    [change] = run.provenance["allowed_changes"]
+    assert (run.status, change in caplog.text) == ("finished", True)
 
 
 def test_a_masked_command_is_given_again_and_runs_where_it_began(home, caplog):
@@ -191,14 +201,109 @@ def test_resuming_makes_no_home():
     assert not Path(".rollbook").exists()
 
 
-def test_an_edited_environment_is_a_warning(caplog, monkeypatch):
+@pytest.mark.parametrize("is_old", [False, True])
+def test_an_edited_environment_is_refused(is_old, monkeypatch):
     source = "from tests.tracking.api.test_resume import Moody\nclass Edited(Moody): pass\n"
     Path("edited.py").write_text(source)
     monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "edited", raising=False)
     stopped(env="edited:Edited")
+    if is_old:
+        as_first_release(source_hash(sys.modules["edited"]))
     Path("edited.py").write_text(f"{source}COST = 5\n")
-    go_on()
-    assert "the file of edited:Edited has changed" in caplog.text
+    with pytest.raises(InputError, match="the code of the environment has changed"):
+        go_on()
+    Path("edited.py").write_text(source)
+    assert go_on().run.status == "finished"
+
+
+def as_first_release(file_hashes):
+    """Make the stored plan one that knows only of each function's own file."""
+    with Store(Home.locate(), write=True) as store, store.writing() as connection:
+        plan = connection.scalar(select(tables.plans.c.plan))
+        del plan["code_hashes"]
+        plan |= {"env_fingerprint": file_hashes, "fingerprint": plan["fingerprint"].split()[0]}
+        connection.execute(tables.plans.update().values(plan=plan))
+
+
+def picky(messages):
+    assert not trouble
+    return "1"
+
+
+def failed_on_rows(**options):
+    trouble[0] = True
+    Path("rows.jsonl").write_text('{"prompt": "a", "answer": "1"}\n')
+    evaluate(policy=picky, dataset="rows.jsonl", mlflow=False, **options)
+    trouble.clear()
+
+
+def test_an_upgrade_of_a_built_in_reward_does_not_stop_an_older_run():
+    failed_on_rows(reward=["exact", mentions_answer])
+    as_first_release(f"0123456789abcdef-{source_hash(mentions_answer)}")
+    assert go_on(retry_errors=True).metrics["mean_total_reward"] == 2
+
+
+@pytest.mark.parametrize("other", ["exact", {"exact": mentions_answer}, {"exact": "math"}])
+def test_another_reward_is_refused_under_any_name(other):
+    failed_on_rows(reward="exact" if isinstance(other, dict) else mentions_answer)
+    with pytest.raises(InputError, match=r"reward.*--allow-changes"):
+        go_on(retry_errors=True, reward=other)
+    assert go_on(retry_errors=True, reward=other, allow_changes=True).run.status == "finished"
+
+
+def test_a_command_is_refused_if_its_program_has_changed_but_not_its_log():
+    Path("bin").mkdir()
+    Path("bin/model.py").write_text("import words\nprint(words.REPLY)")
+    Path("bin/words.py").write_text("REPLY = 1")
+    stopped(None, completion_command=f"{sys.executable} -S bin/model.py | tee -a log", max_steps=1)
+    Path("bin/words.py").write_text("REPLY = 22")
+    with pytest.raises(InputError, match="--allow-changes"):
+        go_on()
+    Path("bin/words.py").write_text("REPLY = 1")
+    assert go_on().run.status == "finished"
+
+
+@pytest.mark.parametrize(
+    ("options", "shown"),
+    [
+        ({"policy": None, "completion_command": "touch ran"}, "'touch ran'"),
+        ({}, "'tests.toys:add_one'"),
+    ],
+)
+def test_what_another_user_stored_is_run_only_after_a_confirmation(
+    options, shown, call, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", "someone")
+    stopped(max_steps=1, **options)
+    Path("ran").unlink(missing_ok=True)
+    monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", "me")
+    refusal = call("resume", "latest", "--no-mlflow", code=2).stderr
+    assert all(words in refusal for words in ("someone", shown, ":Moody'", "--yes"))
+    assert (asked, Path("ran").exists()) == ([], False)
+    call("resume", "latest", "--no-mlflow", "--yes")
+    assert asked == [3, 4, 5]
+
+
+@pytest.mark.slow
+def test_a_terminal_is_asked(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", "someone")
+    command = "test -e up && echo {} # \x1b[2K"
+    evaluate("collider", completion_command=command, seeds=0, max_steps=1, mlflow=False)
+    Path("up").touch()
+    monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", "me")
+    for answer, code in ((b"n\n", 1), (b"y\n", 0)):
+        keyboard, terminal = os.openpty()
+        os.write(keyboard, answer)
+        words = [ROLLBOOK, "resume", "latest", "--retry-errors", "--no-mlflow"]
+        done = subprocess.run(words, stdin=terminal, capture_output=True, text=True)
+        os.close(keyboard), os.close(terminal)
+        assert (done.returncode, "Go on?" in done.stderr, "\x1b" in done.stderr) == (
+            code,
+            True,
+            False,
+        )
+        assert query("SELECT status FROM runs") == [{"status": "failed" if code else "finished"}]
 
 
 def test_a_run_is_not_sent_to_another_server_for_want_of_a_variable():

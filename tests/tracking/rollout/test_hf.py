@@ -5,6 +5,7 @@
 import collections
 import json
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -342,3 +343,18 @@ def test_ctrl_c_in_mid_generation_exits_cleanly_and_without_noise():
             assert ("rollbook resume" in hint, ending) == (True, "Interrupted.")
         finally:
             process.kill()
+
+
+def test_a_run_is_not_resumed_on_weights_that_were_saved_over(model):
+    folder = shutil.copytree(model, "checkpoint")
+    options = {"seeds": 0, "max_steps": 1, "max_tokens": 2, "mlflow": False}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Decoder, "generate", None)
+        run = rollbook.evaluate(Counter, f"hf:{folder}", **options)
+    trained = AutoModelForCausalLM.from_pretrained(model)
+    next(trained.parameters()).data[0, 0] += 1
+    trained.save_pretrained(folder)
+    with pytest.raises(rollbook.InputError, match=r"weights.*--allow-changes"):
+        rollbook.resume(run, retry_errors=True, mlflow=False)
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    assert rollbook.resume(run, retry_errors=True, mlflow=False).run.status == "finished"

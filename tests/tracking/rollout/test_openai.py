@@ -498,3 +498,22 @@ def test_the_key_never_changes_what_is_parsed_or_sent(server, monkeypatch, key, 
     assert server.requests[1]["messages"][-2]["content"] == text
     assert episode.steps[1].action == {"say": stored}
     assert episode.turns[1].prompt.count(stored) == 2
+
+
+def test_a_run_resumes_on_a_server_that_has_moved_but_not_on_other_weights(server, monkeypatch):
+    listed = [{"id": "other", "root": "/other"}, {"id": "small", "root": "/step-1"}]
+
+    def list_models(handler):
+        handler.send_response(200)
+        handler.end_headers()
+        handler.wfile.write(json.dumps({"data": listed}).encode())
+
+    monkeypatch.setattr(Handler, "do_GET", list_models, raising=False)
+    server.script = [failure(400)]
+    run = evaluate()
+    listed[1]["root"] = "/step-2"
+    with pytest.raises(rollbook.InputError, match=r"weights.*--allow-changes"):
+        rollbook.resume(run, retry_errors=True, mlflow=False)
+    listed[1]["root"] = "/step-1"
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/moved")
+    assert rollbook.resume(run, retry_errors=True, mlflow=False).run.status == "finished"

@@ -5,7 +5,9 @@ from typing import Any
 
 from rollbook.errors import RollbookError
 from rollbook.records.episode import Episode, Message
+from rollbook.records.masking import mask_secrets
 from rollbook.records.run import now
+from rollbook.redaction import secrets_in_environment
 from rollbook.rollout.environment import Mode
 from rollbook.rollout.failures import describe_failure
 from rollbook.rollout.loading import EnvLike, load_env
@@ -49,7 +51,8 @@ def collect_episode(
         settings = RolloutSettings.check(
             instance, seed, scenario=scenario, difficulty=difficulty, max_steps=max_steps, mode=mode
         )
-        return run_episode(instance, policy, next(settings.specs()))
+        episode = run_episode(instance, policy, next(settings.specs()))
+    return mask_secrets(episode, secrets_in_environment())
 
 
 def first_prompt(env: EnvLike, seed: int, **options: Any) -> dict[str, Any]:

@@ -138,6 +138,8 @@ def resume(
     tools: ToolLike | Iterable[ToolLike] | None = None,
     env_args: Mapping[str, Any] | None = None,
     retry_errors: bool = False,
+    allow_changes: bool = False,
+    yes: bool = False,
     workers: int | None = None,
     timeout: float | None = None,
     ray: str | None = None,
@@ -148,7 +150,9 @@ def resume(
     """Run the episodes that a run lacks, and with `retry_errors` those that have no score.
 
     Pass the policy, environment, dataset, rewards or tools again if they could not be saved with
-    the run: a Python object, or a name with a masked key. They must be the same as before.
+    the run: a Python object, or a name with a masked key. They must be the same as before, unless
+    `allow_changes` lets the policy or a reward differ. `yes` confirms that a command or a module
+    which another user stored may be run.
     """
     from rollbook.runs.results import locate_runs
     from rollbook.runs.resuming import resume_run
@@ -160,7 +164,8 @@ def resume(
     again = PolicyConfig(policy, completion_command, ray)
     changes = {"workers": workers, "timeout": timeout}
     tasks = {"env": env, "dataset": dataset, "reward": reward, "tools": tools, "env_args": env_args}
-    return resume_run(reference, tasks, again, config, changes, retry_errors)
+    flags = {"retry_errors": retry_errors, "allow_changes": allow_changes, "yes": yes}
+    return resume_run(reference, tasks, again, config, changes, **flags)
 
 
 def replay_plan(

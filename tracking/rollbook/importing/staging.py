@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, cached_property
 from importlib.metadata import entry_points
 from typing import IO, Any
 
@@ -20,9 +20,10 @@ from rollbook.formats import Format
 from rollbook.formats.hashing import canonical, episode_content, files_hash, short_id
 from rollbook.formats.source import Draft, Source, reading
 from rollbook.records.episode import Episode
+from rollbook.records.masking import mask_secrets, secrets_of_run
 from rollbook.records.run import LATEST, Run
 from rollbook.records.values import plain
-from rollbook.redaction import redact, redact_settings
+from rollbook.redaction import Secret, redact, redact_settings, secrets_in_environment
 from rollbook.rollout.loading import ENTRY_POINT_GROUP
 from rollbook.store.episodes import EncodedEpisode
 
@@ -55,6 +56,10 @@ class Staged:
     def run_id(self) -> str:
         return self.stored_id or self.key
 
+    @cached_property
+    def _secrets(self) -> set[Secret]:
+        return {*secrets_of_run(self.draft.run), *secrets_in_environment()}
+
     def add(self, episode: Episode) -> bytes:
         """Add an episode, and return its content for the hash."""
         if "sample" not in episode.model_fields_set:
@@ -66,7 +71,7 @@ class Staged:
             episode.error = redact(episode.error)
         self.episode_count += 1
         self.first_episode = self.first_episode or episode
-        self._batch.append(EncodedEpisode.of(episode))
+        self._batch.append(EncodedEpisode.of(mask_secrets(episode, self._secrets)))
         self._batch_size += len(content)
         if len(self._batch) >= _BATCH_EPISODES or self._batch_size >= _BATCH_CHARACTERS:
             self.flush()

@@ -2,7 +2,7 @@
 
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -12,10 +12,12 @@ from typing import Any, NamedTuple, cast
 
 from rollbook.errors import InputError, RollbookError, first_line, require_extra
 from rollbook.records.run import EnvTraits
-from rollbook.redaction import redact
+from rollbook.records.values import plain
+from rollbook.redaction import Secret, redact, secrets_in, secrets_in_settings
 from rollbook.rollout.datasets.environment import DatasetConfig, DatasetEnvironment
 from rollbook.rollout.env_config import EnvConfig
 from rollbook.rollout.environment import Environment
+from rollbook.rollout.fingerprint import code_hash
 from rollbook.rollout.policies.base import Policy
 from rollbook.rollout.policies.function import FunctionPolicy
 from rollbook.rollout.references import (
@@ -23,7 +25,6 @@ from rollbook.rollout.references import (
     load_callable,
     normalize_reference,
     qualified_name,
-    source_hash,
 )
 from rollbook.rollout.rewards.scorer import Scorer
 from rollbook.rollout.settings import RolloutSettings
@@ -78,12 +79,15 @@ class EnvSource:
     """Offered to the model beside the environment's own."""
     dataset: DatasetConfig | None = None
     dataset_params: Callable[[], dict[str, Any]] = dict
-    code_hash: str | None = None
+    rewards: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
 
     def params(self) -> dict[str, Any]:
         """What a run records of it. A dataset's rewards are tried out first, and may be refused."""
         params = {"env_args": self.arguments, "tools": [tool.name for tool in self.tools]}
         return {name: value for name, value in params.items() if value} | self.dataset_params()
+
+    def secrets(self) -> list[Secret]:
+        return [*secrets_in(self.name), *secrets_in_settings(plain(self.arguments))]
 
     def describe(self, env: Environment, scenario: str | None) -> dict[str, Any]:
         """The fields of a run that come from its environment."""
@@ -97,11 +101,23 @@ class EnvSource:
         )
         return {"env": self.name, "env_version": str(env.version), "env_traits": traits}
 
-    def fingerprint(self) -> str | None:
-        """A hash of its source file, since few remember to change `version` after an edit."""
-        return self.code_hash or source_hash(
-            type(self.factory()) if self.is_single else self.factory
-        )
+    def graders(self) -> dict[str, Any]:
+        """The code that gives the rewards, by what to call it in a message."""
+        if self.dataset:
+            return {f"the reward {name}": function for name, function in self.rewards.items()}
+        code: Any = self.factory
+        if self.is_single:
+            code = type(getattr(instance := self.factory(), "unwrapped", instance))
+        elif self.name.startswith("gym:"):  # `gym:module:ID` has imported its module
+            code = sys.modules.get(self.name.split(":")[1])
+        return {"the environment": code}
+
+    def code_hashes(self) -> dict[str, str | None]:
+        """Few remember to change an environment's `version` after an edit."""
+        return {
+            name: code_hash(code) or getattr(code, "__name__", None)
+            for name, code in self.graders().items()
+        }
 
     def limit_workers(self, workers: int | None) -> int | None:
         if self.is_single and workers not in (None, 1):
@@ -195,7 +211,7 @@ def _load_config(config: EnvConfig) -> EnvSource:
             tools=tools,
             dataset=dataset,
             dataset_params=cache(partial(dataset.params, scorer)),
-            code_hash=scorer.code_hash(),
+            rewards={one.name: one.function for one in scorer.functions},
         )
     source = load_env(config.env)
     if source.is_single and config.env_args:

@@ -17,7 +17,7 @@ from rollbook.records.reasoning import OPEN, THINK_TAGS, USUAL_TAGS, leading_rea
 from rollbook.records.run import SERVER_FAULT
 from rollbook.records.values import plain
 from rollbook.rollout.environment import Environment, Mode, Result, Start, Transition
-from rollbook.rollout.failures import describe_failure, mask_secrets
+from rollbook.rollout.failures import describe_failure
 from rollbook.rollout.policies.base import Policy, Reply, Request, ServerFaultError
 from rollbook.rollout.tools import Toolbox, result_text
 
@@ -76,7 +76,7 @@ def run_episode(env: Environment, policy: Policy, spec: EpisodeSpec) -> Episode:
         with suppress(Exception):  # the first failure is the one worth reporting
             rollout.add_result()
         rollout.update(status="error", error=describe_failure(error))
-    return mask_secrets(rollout.episode(), policy.secrets)
+    return rollout.episode()
 
 
 class _Rollout:

@@ -18,7 +18,8 @@ import ray
 
 from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.records.episode import Episode
-from rollbook.redaction import redact
+from rollbook.records.masking import mask_secrets
+from rollbook.redaction import redact, secrets_in_environment
 from rollbook.rollout.environment import Environment
 from rollbook.rollout.failures import describe_failure
 from rollbook.rollout.loading import load_env, load_policy
@@ -190,7 +191,8 @@ class Worker:
         episode = run_episode(self._open_env(), self._policy, spec)
         if episode.status == "error":  # which may have left the environment broken
             self._close_env()
-        return episode
+        # The node may have secrets that the command's machine does not know of.
+        return mask_secrets(episode, [*self._policy.secrets, *secrets_in_environment()])
 
     def _prepare(self, config: WorkerConfig) -> None:
         with suppress(OSError):  # a node does not need the folder if the modules are installed

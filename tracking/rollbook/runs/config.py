@@ -12,6 +12,7 @@ from rollbook.errors import require_extra, writing_to
 from rollbook.records.run import Run
 from rollbook.redaction import MASK
 from rollbook.rollout.environment import Environment
+from rollbook.rollout.fingerprint import weights_hash
 from rollbook.rollout.loading import PolicyLike, load_policy
 from rollbook.rollout.policies.base import Policy, Reply, Request
 from rollbook.rollout.policies.command import CommandPolicy
@@ -51,6 +52,9 @@ class _RemoteModel(Policy):
     def __init__(self, name: str) -> None:
         self.name = name
 
+    def fingerprint(self) -> str | None:
+        return weights_hash(self.name.removeprefix("hf:"))
+
     def complete(self, request: Request) -> Reply:
         raise AssertionError(f"{self.name} is not loaded here")
 
@@ -86,7 +90,10 @@ class ResumePlan(BaseModel):
     policy_is_named: bool
     fingerprint: str | None = None
     """Of the policy."""
+    code_hashes: dict[str, str | None] = {}
+    """Of each reward, or of the environment."""
     env_fingerprint: str | None = None
+    """What an older run has in their place: a hash of each one's own file."""
     text: str | None = None
     """The completion that `replay` or `monitor` gives on every seed."""
     directory: str | None = None

@@ -19,13 +19,14 @@ def collect_provenance() -> dict[str, Any]:
     for name in _PACKAGES:
         with suppress(PackageNotFoundError):
             packages[name] = version(name)
-    return {"packages": packages, **_git_state(), **_user()}
+    user = current_user()
+    return {"packages": packages, **_git_state(), **({"user": user} if user else {})}
 
 
-def _user() -> dict[str, str]:
+def current_user() -> str | None:
     with suppress(KeyError, OSError):  # a container's user may have no name
-        return {"user": os.environ.get("MLFLOW_TRACKING_USERNAME") or getpass.getuser()}
-    return {}
+        return os.environ.get("MLFLOW_TRACKING_USERNAME") or getpass.getuser()
+    return None
 
 
 def _git_state() -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """Continuing an evaluation that was cut short, with the same environment and policy."""
 
+import inspect
 import json
 import logging
 import os
 import re
-from contextlib import chdir, closing, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, chdir, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,14 +14,17 @@ from typing import Any
 from rollbook.errors import InputError
 from rollbook.publish.publisher import Publisher
 from rollbook.records.run import CHECKPOINTS, TRAINING, Run
-from rollbook.records.values import plain
+from rollbook.records.values import plain, replace_leaves
 from rollbook.redaction import MASK, redact, redact_settings
 from rollbook.rollout.env_config import EnvConfig, is_given
+from rollbook.rollout.fingerprint import code_hash, is_same
 from rollbook.rollout.loading import EnvSource, load_env
 from rollbook.rollout.policies.base import Policy
+from rollbook.rollout.references import source_hash
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.runs.config import PolicyConfig, ResumePlan, RunConfig
 from rollbook.runs.finishing import write_file
+from rollbook.runs.provenance import current_user
 from rollbook.runs.results import RunResult, summarize_run
 from rollbook.runs.rollouts import Evaluation
 from rollbook.store.database import Store
@@ -28,7 +33,20 @@ from rollbook.store.run_store import refuse_if_alive
 from rollbook.store.runs import find_run, list_checkpoints
 from rollbook.text import plural
 
+_ALLOWED = "allowed_changes"
+_MODULE = re.compile(r"(?!(?:openai|hf|openenv):|gym:[^:]*$).*:", re.DOTALL)
+_HARMLESS = ("base_url", "device")
+"""The policy's parameters that only say where the model runs."""
+
 log = logging.getLogger("rollbook")
+
+
+class UnconfirmedError(InputError):
+    """Resuming would run what another user stored."""
+
+    def __init__(self, warning: str) -> None:
+        super().__init__(f"{warning}. If you trust that, give --yes")
+        self.warning = warning
 
 
 def resume_run(
@@ -37,7 +55,10 @@ def resume_run(
     policy: PolicyConfig,
     config: RunConfig,
     changes: dict[str, Any],
+    *,
     retry_errors: bool,
+    allow_changes: bool,
+    yes: bool,
 ) -> RunResult:
     """`env_options` and `policy` are what the user gave again; `changes` are new settings."""
     Store(config.home).close()  # opening it to write would create one
@@ -51,10 +72,21 @@ def resume_run(
             log.info("Run %s has all its episodes: there is nothing to resume.", run.run_id)
             return _write_and_publish(store, run, config)
     env_options = _same_env_options(run, plan, env_options)
-    evaluation = _load(run, plan, env_options, _same_policy(run, plan, policy), changes)
-    with closing(evaluation.policy):
-        if run.kind == "evaluate":
-            _check_policy(run, plan, evaluation.policy)
+    is_given_again = policy.command is not None and MASK not in policy.command
+    policy = _same_policy(run, plan, policy)
+    if not yes:
+        _refuse_others_code(run, plan, env_options, None if is_given_again else policy, config)
+    directory = Path(plan.directory or ".").resolve()
+    policy = replace(policy, directory=directory if directory.is_dir() else Path.cwd())
+    with ExitStack() as stack:
+        with chdir(str(policy.directory)):
+            evaluation = _load(run, plan, env_options, policy, changes)
+            stack.enter_context(closing(evaluation.policy))
+            differences = list(_reward_changes(run, plan, evaluation.source))
+            if run.kind == "evaluate":
+                differences += _policy_changes(run, plan, evaluation.policy)
+        if differences:
+            run = _with_changes(run, differences, allow_changes)
         left = f"{missing:,} of {plural(size, 'episode')}"
         log.info("Resuming run %s: %s to run with %s", run.run_id, left, run.policy)
         return evaluation.run_missing(run, config, plan, reopen=True, retry_errors=retry_errors)
@@ -82,6 +114,44 @@ def _find(store: Store, reference: str) -> tuple[Run, ResumePlan]:
     with store.reading() as connection:
         refuse_if_alive(connection, run)
     return run, ResumePlan.of_stored(run, plan)
+
+
+def _refuse_others_code(
+    run: Run,
+    plan: ResumePlan,
+    env_options: dict[str, Any],
+    policy: PolicyConfig | None,
+    config: RunConfig,
+) -> None:
+    """Before anything is imported. A module is code as much as a command is."""
+    user = run.provenance.get("user")
+    is_ours = user == current_user() if user else not config.home.database_url
+    if is_ours:
+        return
+    given = [env_options.get(name) for name in ("env", "dataset", "tools", "reward")]
+    given.append(policy and policy.policy)
+    names: list[Any] = []
+    replace_leaves(given, names.append)
+    code = [name for name in names if isinstance(name, str) and _MODULE.match(name)]
+    if policy and policy.command:
+        code.insert(0, policy.command)
+    if code:
+        raise UnconfirmedError(
+            f"run {run.run_id} was stored by {user or 'an unknown user'}, and resuming it runs "
+            f"{' and '.join(map(repr, code))} as you, in {plan.directory or 'this folder'}"
+        )
+
+
+def _with_changes(run: Run, differences: list[str], is_allowed: bool) -> Run:
+    listed = "; ".join(differences)
+    if not is_allowed:
+        raise InputError(
+            f"run {run.run_id} would mix old and new scores, because {listed}: go back to what it "
+            "used, start a new run, or give --allow-changes"
+        )
+    log.warning("run %s now mixes old and new scores, because %s", run.run_id, listed)
+    allowed = list(dict.fromkeys([*run.provenance.get(_ALLOWED, []), *differences]))
+    return run.model_copy(update={"provenance": run.provenance | {_ALLOWED: allowed}})
 
 
 def _write_and_publish(store: Store, run: Run, config: RunConfig) -> RunResult:
@@ -162,28 +232,19 @@ def _load(
     changes: dict[str, Any],
 ) -> Evaluation:
     options = plan.settings | {k: v for k, v in changes.items() if v is not None}
-    directory = Path(plan.directory or ".").resolve()
-    policy = replace(policy, directory=directory if directory.is_dir() else Path.cwd())
-    with chdir(str(policy.directory)):
-        env = EnvConfig.from_options(**env_options, timeout=options.get("timeout"))
-        source = load_env(env)
-        _check_env(run, plan, source)
-        with source.open() as instance:
-            if str(instance.version) != run.env_version:
-                raise InputError(
-                    f"run {run.run_id} used version {run.env_version} of {run.env}, and this is "
-                    f"version {instance.version}: go back to that one, or start a new run"
-                )
-            if len({plan.env_fingerprint, source.fingerprint()} - {None}) > 1:
-                log.warning(
-                    "the file of %s has changed since the run began: if its behaviour has, the "
-                    "run now mixes old and new",
-                    "a reward" if source.dataset else run.env,
-                )
-            if source.is_single:
-                options["workers"] = source.limit_workers(changes["workers"])
-            settings = RolloutSettings.check(instance, **options)
-            return Evaluation(source, policy.load(instance, settings), settings, env, policy)
+    env = EnvConfig.from_options(**env_options, timeout=options.get("timeout"))
+    source = load_env(env)
+    _check_env(run, plan, source)
+    with source.open() as instance:
+        if str(instance.version) != run.env_version:
+            raise InputError(
+                f"run {run.run_id} used version {run.env_version} of {run.env}, and this is "
+                f"version {instance.version}: go back to that one, or start a new run"
+            )
+        if source.is_single:
+            options["workers"] = source.limit_workers(changes["workers"])
+        settings = RolloutSettings.check(instance, **options)
+        return Evaluation(source, policy.load(instance, settings), settings, env, policy)
 
 
 def _check_env(run: Run, plan: ResumePlan, source: EnvSource) -> None:
@@ -196,34 +257,52 @@ def _check_env(run: Run, plan: ResumePlan, source: EnvSource) -> None:
         raise InputError(
             f"run {run.run_id} used {run.env}, not {redact(source.name)}: give that one"
         )
+    for name in ("tools", "env_args"):
+        if difference := _param_change(run, source, name):
+            raise InputError(f"{difference}: give the same, or start a new run")
+
+
+def _param_change(run: Run, source: EnvSource, name: str) -> str | None:
     params = redact_settings(plain(source.params()))
-    for name in {"rewards", "tools", "env_args"} & params.keys():
-        # An object is recorded by its repr, with an address that changes.
-        now, before = (
-            re.sub(r" at 0x\w+", "", json.dumps(of.get(name), sort_keys=True))
-            for of in (params, run.params)
-        )
-        if now != before:
-            raise InputError(
-                f"run {run.run_id} had the {name} {before}, not {now}: "
-                "give the same, or start a new run"
-            )
+    # An object is recorded by its repr, with an address that changes.
+    now, before = (
+        re.sub(r" at 0x\w+", "", json.dumps(of.get(name), sort_keys=True))
+        for of in (params, run.params)
+    )
+    is_changed = name in params and now != before
+    return f"run {run.run_id} had the {name} {before}, not {now}" if is_changed else None
 
 
-def _check_policy(run: Run, plan: ResumePlan, policy: Policy) -> None:
-    is_changed = plan.fingerprint not in (None, policy.fingerprint())
-    if not _is_same_name(run.policy, policy.name) or (is_changed and not plan.policy_is_named):
-        differs = "code or settings differ" if is_changed else f"name is {redact(policy.name)}"
-        raise InputError(
-            f"run {run.run_id} used the policy {run.policy}, and this policy's {differs}: "
-            "give the same one, or start a new run"
-        )
-    # Only warnings, because people often resume after fixing a function or moving a server.
-    if is_changed:
-        log.warning("the code of %s has changed since the run began", run.policy)
+def _reward_changes(run: Run, plan: ResumePlan, source: EnvSource) -> Iterator[str]:
+    if difference := _param_change(run, source, "rewards"):
+        yield difference
+        return
+    stored, now = plan.code_hashes, source.code_hashes()
+    if plan.env_fingerprint:
+        stored = dict(zip(now, plan.env_fingerprint.split("-"), strict=False))
+        now = {
+            name: code_hash(code) and source_hash(inspect.unwrap(code) if source.dataset else code)
+            for name, code in source.graders().items()
+        }
+    for name in now:
+        if not is_same(stored.get(name), now[name]):
+            yield f"the code of {name} has changed"
+
+
+def _policy_changes(run: Run, plan: ResumePlan, policy: Policy) -> Iterator[str]:
+    if not _is_same_name(run.policy, policy.name):
+        yield f"its policy was {run.policy}, and this one's name is {redact(policy.name)}"
+    elif not is_same(plan.fingerprint, policy.fingerprint()):
+        is_model = policy.name.startswith(("hf:", "openai:"))
+        what = "weights or settings" if is_model else "code or settings"
+        yield f"the policy's {what} differ from those that {run.policy} had"
     for name, value in redact_settings(plain(policy.params())).items():
         if name != "completion_command" and run.params.get(name, value) != value:
-            log.warning("the policy's %s was %s, and is now %s", name, run.params[name], value)
+            difference = f"the policy's {name} was {run.params[name]}, and is now {value}"
+            if name in _HARMLESS:
+                log.warning("%s", difference)
+            else:
+                yield difference
 
 
 def _is_same_name(stored: str | None, name: str) -> bool:

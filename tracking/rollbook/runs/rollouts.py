@@ -75,6 +75,7 @@ class Evaluation:
                 reopen=reopen,
                 plan=stored,
                 output_dir=config.output_dir,
+                secrets=[*self.policy.secrets, *self.source.secrets()],
             )
             has_begun = False
             try:
@@ -106,7 +107,7 @@ class Evaluation:
             policy_is_named=text is not None
             or _can_reload(policy.policy or policy.command, self.policy.name),
             fingerprint=self.policy.fingerprint(),
-            env_fingerprint=self.source.fingerprint(),
+            code_hashes=self.source.code_hashes(),
             text=text,
             directory=str(Path.cwd()),
             output_dir=str(config.output_dir.resolve()) if config.output_dir else None,

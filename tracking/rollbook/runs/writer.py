@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +14,10 @@ from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.formats.rollout_files import STEMS
 from rollbook.publish.publisher import Publisher
 from rollbook.records.episode import Episode
+from rollbook.records.masking import mask_secrets, secrets_of_run
 from rollbook.records.run import CHECKPOINTS, Metric, Run, RunStatus, now
 from rollbook.records.values import plain
-from rollbook.redaction import redact, redact_settings
+from rollbook.redaction import Secret, redact, redact_settings, secrets_in_environment
 from rollbook.runs.finishing import store_summary, write_file
 from rollbook.runs.provenance import collect_provenance
 from rollbook.runs.results import RunResult, summarize_run
@@ -54,11 +55,14 @@ class RunWriter:
         imported: bool = False,
         plan: dict[str, Any] | None = None,
         output_dir: Path | None = None,
+        secrets: Iterable[Secret] = (),
     ) -> None:
         """`reopen` continues a stored run, and `plan` is stored for `resume`.
 
         An `imported` run is stored as it is given, and its importer calls `finish` or removes it.
+        Episodes lose the `secrets`, and those of the run's settings and of the environment.
         """
+        self.secrets = {*secrets, *secrets_of_run(run)}
         self.run = run if reopen or imported else _with_provenance(run)
         self.is_discarded = False
         self._home, self._publisher, self._output_dir = home, publisher, output_dir
@@ -87,7 +91,12 @@ class RunWriter:
 
     def add(self, episodes: Sequence[tuple[int | None, Episode | EncodedEpisode]]) -> list[int]:
         """Store episodes, each with its position in the run's plan, and return their ids."""
-        return self.store.add_episodes(self.run.run_id, episodes)
+        secrets = self.secrets.union(secrets_in_environment())
+        masked = [
+            (position, mask_secrets(one, secrets) if isinstance(one, Episode) else one)
+            for position, one in episodes
+        ]
+        return self.store.add_episodes(self.run.run_id, masked)
 
     def log_metrics(self, metrics: Sequence[Metric]) -> None:
         runs.log_metrics(self.store, self.run.run_id, metrics)

@@ -1,5 +1,6 @@
 """What gives an episode an annotation: a pattern, a user's function or a reward function."""
 
+import hashlib
 import inspect
 import math
 import re
@@ -13,7 +14,7 @@ from rollbook.records.conversation import conversation
 from rollbook.records.episode import Episode
 from rollbook.records.values import plain
 from rollbook.rollout.event_loop import resolve
-from rollbook.rollout.fingerprint import fingerprint
+from rollbook.rollout.fingerprint import code_hash, fingerprint
 from rollbook.rollout.references import (
     load_callable,
     normalize_reference,
@@ -79,15 +80,21 @@ class FunctionAnnotator(Annotator):
             inspect.signature(self._function).bind(None)
         except (TypeError, ValueError):
             raise InputError(f"--function {name} must take one argument, the episode") from None
-        # A named function's helpers may be anywhere in its file.
-        self.scorer = f"{name} {source_hash(self._function) if is_named else ''}".strip()
-        self.scorer += f" {fingerprint(self._function)}"
+        self.scorer = scorer_name(name, self._function)
 
     def mark(self, episode_id: int, episode: Episode) -> Mark:
         result = plain(resolve(self._function(episode)))
         if not isinstance(result, str | int | float | None):
             raise RollbookError(f"it returned {result!r:.60}: return a flag, a number or text")
         return Mark(None if isinstance(result, float) and not math.isfinite(result) else result)
+
+
+def scorer_name(name: str | None, function: Callable[..., Any]) -> str:
+    """It changes with the function, its helpers and their constants, so no old result is reused."""
+    code = code_hash(function, with_constants=True)
+    # Rollbook's own rewards change with an upgrade.
+    code = code or f"{source_hash(function)} {fingerprint(function)}"
+    return f"{name or qualified_name(function)} {hashlib.sha256(code.encode()).hexdigest()[:16]}"
 
 
 def _own_texts(episode: Episode) -> Iterator[str]:

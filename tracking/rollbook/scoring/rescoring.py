@@ -9,11 +9,9 @@ from rollbook.records.message import USER, text_of
 from rollbook.records.overflow import CONTEXT_OVERFLOW
 from rollbook.records.run import Run
 from rollbook.records.values import total
-from rollbook.rollout.fingerprint import fingerprint
-from rollbook.rollout.references import qualified_name
 from rollbook.rollout.rewards.inputs import RewardInput
 from rollbook.rollout.rewards.scorer import Scorer, weighted_terms
-from rollbook.scoring.annotators import Annotator, Mark
+from rollbook.scoring.annotators import Annotator, Mark, scorer_name
 
 _WORKERS = 4
 
@@ -33,17 +31,13 @@ class Rescorer(Annotator):
     def __post_init__(self) -> None:
         terms = [
             f"{self.weights.get(one.name, 1):g} * "
-            + (
-                one.given
-                if isinstance(one.given, str)
-                else f"{qualified_name(one.given)} {fingerprint(one.given)}"
-            )
+            + scorer_name(one.given if isinstance(one.given, str) else None, one.function)
             for one in self.rewards.functions
         ]
         options = ["--chat"] * self.chat + [f"--answer-column {self.answer_column}"] * bool(
             self.answer_column
         )
-        self.scorer = " ".join([" + ".join(terms), *options, self.rewards.code_hash()]).strip()
+        self.scorer = " ".join([" + ".join(terms), *options])
 
     def try_out(self, episode_id: int, episode: Episode) -> None:
         given = self._input(episode_id, episode)

@@ -7,6 +7,7 @@ import numpy as np
 from sqlalchemy import Connection, func, select
 
 from rollbook.records.annotation import Annotation
+from rollbook.redaction import hide, secrets_in_environment
 from rollbook.store import schema
 from rollbook.store.arrays import Flags, Floats, Places, decoded, fetch, numbered
 from rollbook.store.database import Store
@@ -16,11 +17,14 @@ from rollbook.store.tables import annotations, episodes
 
 Annotated = tuple[int, Annotation]
 """An episode's id, and an annotation of it."""
+_TEXTS = ("text", "explanation", "scorer")
 
 
 def add_annotations(store: Store, added: Sequence[Annotated]) -> None:
+    secrets = secrets_in_environment()
     rows = [
         {"episode_id": episode_id, **dict(one), **number_columns("value", one.value)}
+        | {name: hide(text, secrets) for name in _TEXTS if (text := getattr(one, name))}
         for episode_id, one in added
     ]
     if rows:

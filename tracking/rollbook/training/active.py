@@ -13,6 +13,7 @@ from rollbook.errors import InputError
 from rollbook.records.episode import Episode
 from rollbook.records.run import EVAL_SPLIT, INFERRED_SUCCESS, TRAIN_SPLIT, TRAINING, Run, new_run
 from rollbook.records.tags import checked_tags
+from rollbook.redaction import redact_settings
 from rollbook.rollout.loading import EnvLike, PolicyLike, load_env, load_policy
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.runs.active import OpenRun, checked_episode, checked_step, described
@@ -164,7 +165,7 @@ class ActiveTraining(OpenRun):
         """The same, for held-out episodes that the caller runs. Each is stored as it comes."""
         child = self._child(step, path)
         child.params |= params or {}
-        with RunWriter(child, self._home) as writer:
+        with RunWriter(child, self._home, secrets=self._writer.secrets) as writer:
             for episode in episodes:
                 self._store(writer, [checked_episode(episode)])
         return self._after_evaluation(writer.result)
@@ -192,7 +193,7 @@ class ActiveTraining(OpenRun):
     def _resume_at(self, writer: RunWriter, step: int, params: dict[str, Any]) -> None:
         if INFERRED_SUCCESS in writer.run.provenance and "success" not in params:
             params = params | {"success": writer.run.params["success"]}
-        run = runs.update_run(writer.store, writer.run, params=params)
+        run = runs.update_run(writer.store, writer.run, params=redact_settings(params))
         writer.run = go_back(writer.store, run, step)
         stored = runs.read_metrics(writer.store, run.run_id)
         self._began -= max((m.value or 0 for m in stored if m.name == _WALL_TIME), default=0)

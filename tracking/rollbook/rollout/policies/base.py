@@ -88,14 +88,14 @@ class Policy(ABC):
     stores_reasoning_apart: bool = False
     """Whether a `<think>` block is stored as the turn's `reasoning`, or stays in its completion."""
     secrets: Sequence[Secret] = ()
-    """Values to mask in the stored episode if a reply repeats them."""
+    """Values to mask wherever they turn up in an episode."""
 
     def params(self) -> dict[str, Any]:
         """Settings to store with the run, beyond those that the user gave."""
         return {}
 
     def fingerprint(self) -> str | None:
-        """Distinguishes it from another policy of the same name, when a run is resumed."""
+        """Distinguishes it from another policy of the same name: see `fingerprint.is_same`."""
         return None
 
     def format_prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:

@@ -1,6 +1,7 @@
 """A shell command as a policy: the prompt on its stdin, the completion on its stdout."""
 
 import os
+import re
 import selectors
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from rollbook.errors import InputError
 from rollbook.files.text import decode
 from rollbook.records.message import Message
 from rollbook.redaction import hide, secrets_in, secrets_in_environment
+from rollbook.rollout.fingerprint import files_hash
 from rollbook.rollout.policies.base import (
     DEFAULT_TIMEOUT_S,
     Policy,
@@ -35,6 +37,8 @@ MAX_STDOUT_MIB = 8
 MAX_STDERR_MIB = 64
 _STDERR_SHOWN = 1000
 _POLL_S = 0.25
+_WORD = re.compile(r"[./]*\w[\w./+@-]*")
+_SUFFIXES = (".py", ".sh", ".js", ".gguf", ".safetensors", ".pt")
 
 Process = subprocess.Popen[bytes]
 
@@ -48,13 +52,18 @@ class CommandPolicy(Policy):
         self.name = command
         self._timeout, self._directory = timeout or DEFAULT_TIMEOUT_S, directory
         self._sampling = {f"ROLLBOOK_{k.upper()}": str(v) for k, v in sampling.given().items()}
-        self.secrets = secrets_in(command) + secrets_in_environment()
+        self.secrets = [*secrets_in(command), *secrets_in_environment()]
         self._lock = threading.Lock()
         self._running: set[Process] = set()
         self._closed = False
 
     def params(self) -> dict[str, Any]:
         return {"completion_command": self.name}
+
+    def fingerprint(self) -> str | None:
+        """Of the programs and weights that it names. Any other file may be a log."""
+        paths = (Path(self._directory or "", word) for word in _WORD.findall(self.name))
+        return files_hash(filter(_is_model, paths))
 
     def format_prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
         return flat_prompt(as_text_messages(messages, tools) if tools else messages)
@@ -118,6 +127,12 @@ class CommandPolicy(Policy):
         text = hide(stderr.decode(errors="replace"), self.secrets, placeholders=True)
         text = text.strip()[-_STDERR_SHOWN:]
         return f"the completion command {ending}" + (f": {text}" if text else "")
+
+
+def _is_model(path: Path) -> bool:
+    with suppress(OSError):  # any word may be too long for a name
+        return (path if path.suffix in _SUFFIXES else path / "config.json").is_file()
+    return False
 
 
 def _communicate(process: Process, prompt: bytes, timeout: float) -> tuple[bytes, bytes]:

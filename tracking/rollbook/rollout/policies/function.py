@@ -9,7 +9,7 @@ from rollbook.errors import InputError
 from rollbook.records.chat import conversation_fields
 from rollbook.records.values import plain
 from rollbook.rollout.event_loop import resolve
-from rollbook.rollout.fingerprint import fingerprint
+from rollbook.rollout.fingerprint import code_hash, fingerprint
 from rollbook.rollout.policies.base import (
     Policy,
     PolicyError,
@@ -49,7 +49,7 @@ class FunctionPolicy(Policy):
         self._limit = TimeLimit(f"the policy {name}", timeout) if timeout else None
 
     def fingerprint(self) -> str:
-        return fingerprint(self._function)
+        return code_hash(self._function) or fingerprint(self._function)
 
     def complete(self, request: Request) -> Reply:
         return self._limit.call(lambda: self._call(request)) if self._limit else self._call(request)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from rollbook.records.episode import Message
+from rollbook.rollout.fingerprint import weights_hash
 from rollbook.rollout.policies.base import (
     Policy,
     PolicyError,
@@ -45,6 +46,7 @@ class HfPolicy(Policy):
         self.name, self._timeout = f"hf:{name_or_path}", timeout
         option = f"--policy {self.name}"
         model, tokenizer = load_checkpoint(name_or_path, option)
+        self._weights = weights_hash(name_or_path)
         self.default_workers = _CPU_WORKERS if model.device.type == "cpu" else _GPU_WORKERS
         self._window = context_window(model)
         self._decoder = Decoder(model, tokenizer, sampling, timeout)
@@ -64,6 +66,9 @@ class HfPolicy(Policy):
 
     def params(self) -> dict[str, Any]:
         return self._params
+
+    def fingerprint(self) -> str | None:
+        return self._weights
 
     def format_prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
         return self._chat.prompt(messages, tools)

@@ -1,5 +1,7 @@
 """A model behind an OpenAI-compatible server as a policy."""
 
+import hashlib
+import json
 import os
 import random
 import re
@@ -72,10 +74,15 @@ class OpenAIPolicy(Policy):
             timeout=_socket_timeout(self._limit.seconds),
             max_retries=0,  # its own retries end within seconds, and miss errors inside a 200
         )
+        self._root: str | None = None
         self._check_server()
 
     def params(self) -> dict[str, Any]:
         return {"base_url": self._url}
+
+    def fingerprint(self) -> str | None:
+        """Of the weights' path, where the server says what it serves under this name."""
+        return self._root and hashlib.sha256(ascii(self._root).encode()).hexdigest()[:16]
 
     def complete(self, request: Request) -> Reply:
         messages = list(map(for_server, request.messages))
@@ -102,8 +109,11 @@ class OpenAIPolicy(Policy):
     def _check_server(self) -> None:
         """Any answer will do: not every server lists its models, and not every key may ask."""
         try:
-            with suppress(openai.APIStatusError):
-                self._limit.call(self._client.models.with_raw_response.list)
+            with suppress(openai.APIStatusError, ValueError, LookupError, TypeError):
+                listed = json.loads(
+                    self._limit.call(self._client.models.with_raw_response.list).text
+                )
+                [self._root] = [one["root"] for one in listed["data"] if one["id"] == self._model]
         except (openai.APIConnectionError, PolicyTimeoutError) as error:
             self.close()
             cause = "timed out" if isinstance(error, PolicyError) else self._cause(error)

@@ -10,7 +10,7 @@ from rollbook.errors import RollbookError, require_extra
 from rollbook.records.values import plain
 from rollbook.rollout.event_loop import resolve
 from rollbook.rollout.failures import describe_failure
-from rollbook.rollout.references import load_callable, source_hash
+from rollbook.rollout.references import load_callable
 from rollbook.rollout.rewards import builtin
 from rollbook.rollout.rewards.inputs import RewardInput
 from rollbook.rollout.rewards.styles import Signature
@@ -47,8 +47,9 @@ class RewardFunction:
         candidates = self._function, type(self._function).__call__
         return any(map(inspect.iscoroutinefunction, candidates))
 
-    def source_hash(self) -> str | None:
-        return source_hash(inspect.unwrap(self._function))
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self._function
 
     def call(self, given: RewardInput, timeout: float | None = None) -> Score:
         """Call it in this thread. Only an `async` function can be held to `timeout`."""

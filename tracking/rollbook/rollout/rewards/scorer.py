@@ -113,10 +113,6 @@ class Scorer:
                 log.warning("on a trial completion, %s", error)
         return scores
 
-    def code_hash(self) -> str:
-        """Of the files that define the functions."""
-        return "-".join(function.source_hash() or "" for function in self.functions)
-
     def close(self) -> None:
         for pool in self._pools:
             pool.close()

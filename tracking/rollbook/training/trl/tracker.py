@@ -262,7 +262,7 @@ def _describe_trainer(trainer: Any, template: Run) -> Run:
     if environment := find_environment(trainer):
         run = run.model_copy(update=environment.run_fields)
         run.params |= environment.params() | {"seeds": format_seeds(environment.settings.seeds)}
-    run.params = redact_settings(plain(run.params | template.params))
+    run.params = plain(run.params | template.params)
     return run
 
 
@@ -285,5 +285,6 @@ def _run_to_resume(run_id: str, current: Run, home: Home) -> Run | None:
 
 
 def _changes(before: Run, current: Run, names: tuple[str, ...]) -> str:
-    values = ((name, before.params.get(name), current.params.get(name)) for name in names)
+    params = redact_settings(current.params)
+    values = ((name, before.params.get(name), params.get(name)) for name in names)
     return "; ".join(f"{name} was {old}, and is {new}" for name, old, new in values if old != new)

@@ -1,0 +1,167 @@
+"""An edit of any code that a function rests on changes its hash, and nothing else does."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+import rollbook
+from rollbook.rollout.fingerprint import code_hash, is_same, weights_hash
+from rollbook.rollout.references import load_callable
+from tests.toys import record
+from tests.tracking.scoring.test_annotate import said, values
+
+HELPER = "LIMIT = 1\ndef check(text):\n    return len(text) > LIMIT\n"
+
+
+@pytest.fixture
+def project(monkeypatch):
+    """Writes files. Each call forgets the modules that were loaded, as a new process would."""
+    monkeypatch.setattr(sys, "path", [str(Path.cwd()), *sys.path])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+
+    def write(files):
+        for name, text in files.items():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(text)
+        for name in [name for name in sys.modules if name.startswith("own_")]:
+            del sys.modules[name]
+        importlib.invalidate_caches()
+
+    yield write
+    write({})
+
+
+@pytest.mark.parametrize(
+    ("top", "inside"),
+    [
+        ("from own_lib.deep.helper import check", ""),
+        ("import os, own_lib.deep.helper as helper", ""),
+        ("from own_lib.deep import (\n  other,  # unused\n  helper as h,\n)", ""),
+        ("from own_lib.deep import other, \\\n  helper", ""),
+        ("from own_lib.star import *", ""),
+        ("from .deep import helper", ""),
+        ("", "from own_lib.up import middle"),
+        ("import importlib", "importlib.import_module('own_lib.deep.helper')"),
+    ],
+)
+def test_a_helper_counts_however_it_is_imported(project, top, inside):
+    files = {
+        "own_lib/__init__.py": "",
+        "own_lib/reward.py": f"{top}\ndef grade(completion):\n    {inside}\n    return 1\n",
+        "own_lib/star.py": "from own_lib.deep.helper import check",
+        "own_lib/up/middle.py": "from ..deep.helper import check",
+        "own_lib/deep/helper.py": HELPER,
+        "own_lib/deep/other.py": "",
+        "own_lib/unused.py": "",
+    }
+
+    def after(edits):
+        project(files | edits)
+        grade = load_callable("own_lib.reward:grade", "--reward")
+        before = code_hash(grade)
+        grade("a")
+        assert code_hash(grade) == before
+        return before
+
+    first = after({})
+    assert after({"own_lib/unused.py": "A = 1"}) == first
+    assert not is_same(first, after({"own_lib/deep/helper.py": HELPER.replace("= 1", "= 2")}))
+
+
+SCRIPT = """
+import functools, re
+calls, log = 0, []
+LIMIT, PATTERN = 1, re.compile("a")
+
+@functools.cache
+def cached(text):
+    return text * 3
+
+class Grader:
+    weight = 4
+    def __call__(self, text):
+        return self.part(text) * self.weight
+    @staticmethod
+    def part(text):
+        return 5
+
+def listed(text):
+    return 6
+
+checks, grader = [listed], Grader()
+
+def grade(completion):
+    global calls
+    calls += 1
+    log.append(completion)
+    return [cached(completion), grader(completion), [c("") for c in checks], PATTERN, LIMIT]
+"""
+
+
+def typed(source, monkeypatch):
+    """As in a script or a notebook."""
+    monkeypatch.setitem(sys.modules, "__main__", main := ModuleType("__main__"))
+    exec(source, vars(main))
+    return main.grade
+
+
+@pytest.mark.parametrize("part", ["= 1,", '"a"', "* 3", "= 4", "return 5", "return 6"])
+def test_the_helpers_and_constants_of_a_script_count_but_not_its_state(part, monkeypatch):
+    first = code_hash(grade := typed(SCRIPT, monkeypatch))
+    grade("text")
+    assert code_hash(grade) == code_hash(typed(f"\n{SCRIPT}\nMORE = 1", monkeypatch)) == first
+    edited = SCRIPT.replace(part, part.translate(str.maketrans("13456a", "77777b")))
+    assert not is_same(first, code_hash(typed(edited, monkeypatch)))
+
+
+def test_a_scripts_function_may_be_imported_later(project, monkeypatch):
+    project({"own_script.py": SCRIPT, "own_edited.py": SCRIPT.replace("* 3", "* 4")})
+    first = code_hash(typed(SCRIPT, monkeypatch))
+    assert is_same(first, code_hash(load_callable("own_script:grade", "")))
+    assert not is_same(first, code_hash(load_callable("own_edited:grade", "")))
+
+
+def test_an_edited_helper_is_scored_again_even_if_the_old_one_was_still_loaded(project):
+    source = (
+        "from own_helper import check\n"
+        "def mark(episode):\n    return check(episode.turns[0].completion)\n"
+        "def grade(completion):\n    return check(completion)\n"
+    )
+    project({"own_marks.py": source, "own_helper.py": HELPER})
+    record(said("aa"))
+
+    def score():
+        marks = importlib.import_module("own_marks")
+        tallies = (
+            rollbook.annotate("run", name="mark", function="own_marks:mark").tally,
+            rollbook.rescore("run", reward=marks.grade).tally,
+        )
+        return [tally.new_count for tally in tallies]
+
+    assert (score(), score()) == ([1, 1], [0, 0])
+    Path("own_helper.py").write_text(HELPER.replace("= 1", "= 2"))
+    score()
+    project({})
+    assert (score(), values(), values("grade")) == ([1, 1], [0], [0])
+
+
+def test_weights_count_with_an_adapters_base_but_not_what_else_is_in_the_folder(project):
+    files = {
+        "base/model-00001-of-00002.safetensors": "1",
+        "base/pytorch_model.bin": "1",
+        "base/chat_template.jinja": "1",
+        "adapter/adapter_model.safetensors": "1",
+    }
+    config = json.dumps({"base_model_name_or_path": "base"})
+    project(files | {"adapter/adapter_config.json": config})
+    first = weights_hash("adapter")
+    project({"adapter/results.json": "{}", "base/optimizer.pt": "", "base/README.md": ""})
+    assert weights_hash("adapter") == first
+    for name in files:
+        project(files | {name: "2"})
+        assert weights_hash("adapter") != first
