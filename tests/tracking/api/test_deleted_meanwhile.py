@@ -22,6 +22,7 @@ COMMANDS = [
     "episodes run",
     "compare other run --json",
     "audit run --json",
+    "leaderboard other run",
     "scan other run",
     "annotate run --name mark --regex a",
     "rescore run --reward exact",
