@@ -26,7 +26,7 @@ from .rollout.environment import Plan as Plan
 from .rollout.environment import Result as Result
 from .rollout.environment import Start as Start
 from .rollout.environment import Transition as Transition
-from .rollout.json_search import find_json as find_json
+from .rollout.environment import find_json as find_json
 from .rollout.policies.base import flat_prompt as flat_prompt
 from .runs.active import start_run as start_run
 from .subprocesses import Subprocess as Subprocess

@@ -12,7 +12,7 @@ from sqlalchemy import select
 from rollbook import InputError, evaluate, query
 from rollbook.api.evaluate import replay_plan, resume
 from rollbook.rollout.fingerprint import fingerprint
-from rollbook.rollout.references import source_hash
+from rollbook.rollout.user_code import source_hash
 from rollbook.settings import Home
 from rollbook.store import tables
 from rollbook.store.database import Store

@@ -14,8 +14,12 @@ from hypothesis import strategies as st
 
 import rollbook
 from rollbook.errors import InputError
-from rollbook.rollout.datasets.dataset import Dataset, DatasetOptions
-from rollbook.rollout.datasets.splits import hold_out_dataset, hold_out_sample
+from rollbook.rollout.datasets.dataset import (
+    Dataset,
+    DatasetOptions,
+    hold_out_dataset,
+    hold_out_sample,
+)
 
 ROWS = [
     {"prompt": "Bond?", "answer": "007", "topic": "films"},

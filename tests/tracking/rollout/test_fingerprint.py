@@ -10,7 +10,7 @@ import pytest
 
 import rollbook
 from rollbook.rollout.fingerprint import code_hash, is_same, weights_hash
-from rollbook.rollout.references import load_callable
+from rollbook.rollout.user_code import load_callable
 from tests.toys import record
 from tests.tracking.scoring.test_annotate import said, values
 

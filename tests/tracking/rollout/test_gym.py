@@ -11,8 +11,8 @@ from gymnasium.utils.env_checker import data_equivalence
 
 import rollbook
 from rollbook.records.values import plain
-from rollbook.rollout.adapters.gym import GymEnvironment
-from rollbook.rollout.adapters.spaces import (
+from rollbook.rollout.adapters.gym import (
+    GymEnvironment,
     describe_space,
     neutral_action,
     read_action,

@@ -26,8 +26,7 @@ from transformers import AutoModelForCausalLM
 
 import rollbook
 from rollbook.rollout.policies.base import PolicyError, Request, Sampling, flat_prompt
-from rollbook.rollout.policies.hf import HfPolicy
-from rollbook.rollout.policies.hf_decoding import Decoder
+from rollbook.rollout.policies.hf import Decoder, HfPolicy
 from tests.conftest import ROLLBOOK, ROOT
 from tests.toys import Counter
 from tests.tracking.rollout import test_hf_models as tiny

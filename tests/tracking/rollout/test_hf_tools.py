@@ -12,7 +12,7 @@ require_module("trl")
 from trl import chat_template_utils as templates
 
 from rollbook.records.message import read_tool_call
-from rollbook.rollout.policies.hf_decoding import Decoder
+from rollbook.rollout.policies.hf import Decoder
 from rollbook.rollout.policies.hf_model import Chat
 from tests.tracking.rollout import test_hf_models as tiny
 from tests.tracking.rollout.test_policy_tools import results, shop

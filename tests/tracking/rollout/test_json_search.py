@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollbook.rollout import json_search
-from rollbook.rollout.json_search import find_json
+from rollbook.rollout import environment
+from rollbook.rollout.environment import find_json
 
 PIECES = ["[", "]", "{", "}", '"', ",", ":", "1", "-", ".5", " ", "\n", "\\", "a", "null", '"k":']
 
@@ -52,7 +52,7 @@ def test_any_list_is_found_among_prose(items, before, after, ascii_only):
     ],
 )
 def test_the_work_is_linear(hostile, monkeypatch):
-    pattern, reads = json_search._TOKEN, []
+    pattern, reads = environment._TOKEN, []
 
     class Counting:
         def match(self, text, position):
@@ -60,7 +60,7 @@ def test_the_work_is_linear(hostile, monkeypatch):
             reads.append(len(token[0]) if token else 1)
             return token
 
-    monkeypatch.setattr(json_search, "_TOKEN", Counting())
+    monkeypatch.setattr(environment, "_TOKEN", Counting())
     assert find_json(hostile(30_000), list) is None
     assert sum(reads) <= 3 * 30_000
 

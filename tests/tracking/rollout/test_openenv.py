@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import rollbook
-from rollbook.rollout.adapters import openenv_session
+from rollbook.rollout.adapters import openenv as adapter
 from rollbook.rollout.adapters.openenv import OpenEnvEnvironment
 from tests.tracking.rollout.test_openenv_server import (
     BY_TOOLS,
@@ -54,7 +54,7 @@ def test_an_episode_is_run_and_recorded(url):
 
 
 def test_workers_take_turns_on_a_server_with_one_session(url, monkeypatch):
-    monkeypatch.setattr(openenv_session, "FULL_SERVER_WAIT_S", 0.5)
+    monkeypatch.setattr(adapter, "FULL_SERVER_WAIT_S", 0.5)
 
     def slow(seed, turn):
         time.sleep(1.5 if (seed, turn) == (0, 0) else 0)  # longer than that wait
@@ -76,9 +76,9 @@ def test_workers_run_in_parallel_where_there_is_room():
 
 
 def test_a_server_that_someone_else_fills_stops_the_run(url, monkeypatch):
-    with closing(openenv_session.Session(url.replace("http", "ws"))) as other:
+    with closing(adapter.Session(url.replace("http", "ws"))) as other:
         other.reset({"seed": 0})
-        monkeypatch.setattr(openenv_session, "FULL_SERVER_WAIT_S", 0.3)
+        monkeypatch.setattr(adapter, "FULL_SERVER_WAIT_S", 0.3)
         with pytest.raises(rollbook.InputError, match=r"no free session for 0\.3 s: close its"):
             evaluate(url, seeds=0)
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import rollbook
 from rollbook.records.message import ToolCall, read_tool_call
-from rollbook.rollout.policies.tool_text import as_text_messages, split_calls
+from rollbook.rollout.policies.base import as_text_messages, split_calls
 from tests.toys import Counter
 from tests.tracking.rollout.test_openai import answer, failure, server  # noqa: F401
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollbook import InputError
-from rollbook.rollout.seeds import format_seeds, number_samples, parse_seeds
+from rollbook.rollout.settings import format_seeds, number_samples, parse_seeds
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ from rollbook.records.masking import mask_secrets
 from rollbook.records.run import now
 from rollbook.redaction import secrets_in_environment
 from rollbook.rollout.environment import Mode
-from rollbook.rollout.failures import describe_failure
 from rollbook.rollout.loading import EnvLike, load_env
 from rollbook.rollout.loop import opening_messages, run_episode
 from rollbook.rollout.policies.base import ToolSchema, flat_prompt
 from rollbook.rollout.policies.function import FunctionPolicy
 from rollbook.rollout.settings import RolloutSettings
+from rollbook.rollout.user_code import describe_failure
 
 
 class _TemplatedPolicy(FunctionPolicy):

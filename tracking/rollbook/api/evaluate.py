@@ -11,9 +11,8 @@ from rollbook.files.text import read_text
 from rollbook.publish.nesting import nest
 from rollbook.records.run import Run, new_run
 from rollbook.records.tags import checked_tags
-from rollbook.rollout.env_config import EnvConfig, ToolLike
 from rollbook.rollout.environment import Mode
-from rollbook.rollout.loading import EnvLike, PolicyLike, load_env
+from rollbook.rollout.loading import EnvConfig, EnvLike, PolicyLike, ToolLike, load_env
 from rollbook.rollout.policies.function import FunctionPolicy
 from rollbook.rollout.rewards.scorer import RewardsLike
 from rollbook.rollout.settings import RolloutSettings

@@ -12,8 +12,7 @@ from rollbook.publish.publisher import Publisher
 from rollbook.records.episode import Episode
 from rollbook.records.run import Run, new_run
 from rollbook.rollout.datasets.environment import DatasetConfig
-from rollbook.rollout.env_config import EnvConfig
-from rollbook.rollout.loading import EnvLike, load_env
+from rollbook.rollout.loading import EnvConfig, EnvLike, load_env
 from rollbook.rollout.rewards.inputs import RewardInput
 from rollbook.rollout.rewards.scorer import RewardsLike
 from rollbook.rollout.settings import RolloutSettings, check_timeout

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from rollbook.analysis.scan import Pattern, Scan, scan_runs
 from rollbook.records.annotation import Annotation
 from rollbook.reports.scan_text import scan_text
-from rollbook.rollout.datasets.identity import content_hash
+from rollbook.rollout.datasets.rows import content_hash
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
 from rollbook.settings import Home, StrPath
 from rollbook.store.annotations import add_annotations, read_annotations

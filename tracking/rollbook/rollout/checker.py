@@ -14,12 +14,12 @@ from rollbook.records.episode import TERM_TOLERANCE, Episode
 from rollbook.records.reasoning import THINK_TAGS
 from rollbook.records.values import plain, total
 from rollbook.rollout.environment import Environment
-from rollbook.rollout.global_random import IsolatedEnvs
 from rollbook.rollout.loading import EnvLike, EnvSource, PolicyLike, load_env, load_policy
 from rollbook.rollout.loop import EpisodeSpec, run_episode
 from rollbook.rollout.policies.base import Policy
 from rollbook.rollout.policies.function import FunctionPolicy
 from rollbook.rollout.settings import RolloutSettings
+from rollbook.rollout.workers import IsolatedEnvs
 
 _UNPARSEABLE = "a completion that cannot be parsed"
 

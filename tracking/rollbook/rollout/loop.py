@@ -17,9 +17,9 @@ from rollbook.records.reasoning import OPEN, THINK_TAGS, USUAL_TAGS, leading_rea
 from rollbook.records.run import SERVER_FAULT
 from rollbook.records.values import plain
 from rollbook.rollout.environment import Environment, Mode, Result, Start, Transition
-from rollbook.rollout.failures import describe_failure
 from rollbook.rollout.policies.base import Policy, Reply, Request, ServerFaultError
 from rollbook.rollout.tools import Toolbox, result_text
+from rollbook.rollout.user_code import describe_failure
 
 T = TypeVar("T")
 

@@ -21,12 +21,12 @@ from rollbook.records.episode import Episode
 from rollbook.records.masking import mask_secrets
 from rollbook.redaction import redact, secrets_in_environment
 from rollbook.rollout.environment import Environment
-from rollbook.rollout.failures import describe_failure
 from rollbook.rollout.loading import load_env, load_policy
 from rollbook.rollout.loop import EpisodeSpec, run_episode
 from rollbook.rollout.policies.base import Policy
 from rollbook.rollout.policies.command import CommandPolicy
 from rollbook.rollout.ray_workers import WorkerConfig, describe_versions
+from rollbook.rollout.user_code import describe_failure
 from rollbook.rollout.workers import Finished, Job
 
 T = TypeVar("T")

@@ -12,8 +12,8 @@ from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.records.message import ToolCall
 from rollbook.records.values import plain
 from rollbook.redaction import redact
-from rollbook.rollout.event_loop import resolve
-from rollbook.rollout.references import load_object
+from rollbook.rollout.concurrency import resolve
+from rollbook.rollout.user_code import load_object
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,7 @@ from rollbook.rollout.fingerprint import weights_hash
 from rollbook.rollout.loading import PolicyLike, load_policy
 from rollbook.rollout.policies.base import Policy, Reply, Request
 from rollbook.rollout.policies.command import CommandPolicy
-from rollbook.rollout.seeds import parse_seeds
-from rollbook.rollout.settings import RolloutSettings
+from rollbook.rollout.settings import RolloutSettings, parse_seeds
 from rollbook.settings import Home, StrPath
 
 

@@ -16,12 +16,11 @@ from rollbook.publish.publisher import Publisher
 from rollbook.records.run import CHECKPOINTS, TRAINING, Run
 from rollbook.records.values import plain, replace_leaves
 from rollbook.redaction import MASK, redact, redact_settings
-from rollbook.rollout.env_config import EnvConfig, is_given
 from rollbook.rollout.fingerprint import code_hash, is_same
-from rollbook.rollout.loading import EnvSource, load_env
+from rollbook.rollout.loading import EnvConfig, EnvSource, is_given, load_env
 from rollbook.rollout.policies.base import Policy
-from rollbook.rollout.references import source_hash
 from rollbook.rollout.settings import RolloutSettings
+from rollbook.rollout.user_code import source_hash
 from rollbook.runs.config import PolicyConfig, ResumePlan, RunConfig
 from rollbook.runs.finishing import write_file
 from rollbook.runs.provenance import current_user

@@ -13,12 +13,10 @@ from rollbook.publish.publisher import Publisher
 from rollbook.records.episode import Episode
 from rollbook.records.run import STOPPED_EARLY, Run
 from rollbook.redaction import MASK, redact
-from rollbook.rollout.env_config import EnvConfig
-from rollbook.rollout.loading import EnvLike, EnvSource
+from rollbook.rollout.loading import EnvConfig, EnvLike, EnvSource
 from rollbook.rollout.policies.base import Policy
-from rollbook.rollout.references import is_named
-from rollbook.rollout.seeds import format_seeds
-from rollbook.rollout.settings import RolloutSettings
+from rollbook.rollout.settings import RolloutSettings, format_seeds
+from rollbook.rollout.user_code import is_named
 from rollbook.rollout.workers import Finished, Job, run_episodes
 from rollbook.runs.config import PolicyConfig, ResumePlan, RunConfig
 from rollbook.settings import Home

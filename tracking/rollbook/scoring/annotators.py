@@ -13,9 +13,9 @@ from rollbook.records.annotation import Source
 from rollbook.records.conversation import conversation
 from rollbook.records.episode import Episode
 from rollbook.records.values import plain
-from rollbook.rollout.event_loop import resolve
+from rollbook.rollout.concurrency import resolve
 from rollbook.rollout.fingerprint import code_hash, fingerprint
-from rollbook.rollout.references import (
+from rollbook.rollout.user_code import (
     load_callable,
     normalize_reference,
     qualified_name,

@@ -11,8 +11,8 @@ from rollbook.errors import InputError, RollbookError
 from rollbook.records.annotation import FAILED, Annotation
 from rollbook.records.episode import Episode
 from rollbook.redaction import redact
-from rollbook.rollout.failures import describe_failure
-from rollbook.rollout.main_thread import Supervisor
+from rollbook.rollout.concurrency import Supervisor
+from rollbook.rollout.user_code import describe_failure
 from rollbook.scoring.annotators import Annotator, Mark
 from rollbook.store.annotations import Annotated, add_annotations, read_annotations
 from rollbook.store.database import Store

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rollbook.errors import InputError, require_extra, writing_to
 from rollbook.publish.local import mlflow_environment
 from rollbook.records.run import TRAINING, new_run
-from rollbook.rollout.env_config import is_given
+from rollbook.rollout.loading import is_given
 from rollbook.settings import Home, StrPath
 from rollbook.training.settings import TrainSettings
 from rollbook.training.tasks import TASK_OPTIONS, TrainingTasks

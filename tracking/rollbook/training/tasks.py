@@ -5,11 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from rollbook.errors import InputError
-from rollbook.rollout.datasets.dataset import Dataset, DatasetOptions
+from rollbook.rollout.datasets.dataset import (
+    Dataset,
+    DatasetOptions,
+    hold_out_dataset,
+    hold_out_sample,
+)
 from rollbook.rollout.datasets.environment import DatasetConfig
-from rollbook.rollout.datasets.splits import hold_out_dataset, hold_out_sample
-from rollbook.rollout.env_config import EnvConfig
-from rollbook.rollout.seeds import parse_seeds
+from rollbook.rollout.loading import EnvConfig
+from rollbook.rollout.settings import parse_seeds
 from rollbook.training.settings import TrainSettings
 
 TASK_OPTIONS = (

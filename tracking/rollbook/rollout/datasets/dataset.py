@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from pydantic import Field
@@ -13,10 +13,8 @@ from pydantic import Field
 from rollbook.errors import InputError
 from rollbook.records.message import ASSISTANT, SYSTEM_ROLES, USER, Message, role_of
 from rollbook.records.values import plain
-from rollbook.rollout.datasets.identity import content_hash, row_hash
-from rollbook.rollout.datasets.rows import read_rows
-from rollbook.rollout.rewards.inputs import RewardInput, Row
-from rollbook.rollout.rewards.styles import list_columns
+from rollbook.rollout.datasets.rows import content_hash, read_rows, row_hash
+from rollbook.rollout.rewards.inputs import RewardInput, Row, list_columns
 from rollbook.rollout.settings import Options
 from rollbook.text import plural
 
@@ -24,6 +22,9 @@ PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "input")
 ID_COLUMNS = ("task_id", "id")
 _KNOWN_COLUMNS = (*PROMPT_COLUMNS, *ID_COLUMNS, "answer", "solution")
 _IMAGE_COLUMNS = ("image", "images")
+
+_MAX_HELD_OUT, _HELD_OUT_SHARE = 100, 0.2
+
 
 log = logging.getLogger("rollbook")
 
@@ -231,3 +232,55 @@ def _mark(value: Any) -> str:
     """An image or bytes are named, and not stored. A Decimal is text."""
     is_large = isinstance(value, bytes) or hasattr(value, "convert")
     return f"<{type(value).__name__}>" if is_large else str(value)
+
+
+class Split(NamedTuple):
+    dataset: Dataset
+    """With every problem, and the seeds of those to train on."""
+    held_out: list[int]
+
+
+def hold_out_sample(dataset: Dataset) -> Split:
+    """A fifth of the prompts, up to 100, chosen by hash so that the rows' order does not matter."""
+    prompts = {seed: _prompt_hash(dataset.problems[seed]) for seed in dataset.seeds}
+    distinct = sorted(set(prompts.values()))
+    chosen = set(distinct[: min(int(len(distinct) * _HELD_OUT_SHARE), _MAX_HELD_OUT)])
+    if not chosen:
+        raise InputError(
+            f"{dataset.name} has {plural(len(distinct), 'prompt')}, too few to hold some out: "
+            "give at least 5, or --eval-dataset"
+        )
+    held_out = [seed for seed, prompt in prompts.items() if prompt in chosen]
+    log.info("Holding out %s of %s.", plural(len(held_out), "task"), dataset.name)
+    trained = [seed for seed in dataset.seeds if prompts[seed] not in chosen]
+    return Split(replace(dataset, seeds=trained), held_out)
+
+
+def hold_out_dataset(training: Dataset, evaluation: Dataset) -> Split:
+    """Both as one dataset. The prompts that they share are not trained on."""
+    prompts = set(map(_prompt_hash, evaluation.problems))
+    trained = [s for s in training.seeds if _prompt_hash(training.problems[s]) not in prompts]
+    if not trained:
+        raise InputError(
+            f"every prompt of {training.name} is also in --eval-dataset: give other prompts, or "
+            "leave it out to hold out a sample"
+        )
+    if shared := len(training.seeds) - len(trained):
+        log.warning("not training on %s that --eval-dataset has too", plural(shared, "row"))
+    # Each file may number its rows from 0. The held-out ids stay, to pair with other runs.
+    taken = {problem.task for problem in evaluation.problems}
+    problems = [
+        problem._replace(task=f"train/{problem.task}") if problem.task in taken else problem
+        for problem in training.problems
+    ]
+    both = replace(
+        training,
+        problems=problems + evaluation.problems,
+        seeds=trained,
+        content_hash=content_hash(training.content_hash + evaluation.content_hash),
+    )
+    return Split(both, list(range(len(problems), len(both.problems))))
+
+
+def _prompt_hash(problem: Problem) -> str:
+    return row_hash({"prompt": problem.prompt})

@@ -11,9 +11,16 @@ from rollbook.records.success import SuccessRule
 from rollbook.records.values import total
 from rollbook.rollout.datasets.dataset import Dataset, DatasetOptions, stored_columns
 from rollbook.rollout.environment import Environment, Result, Start, Transition
-from rollbook.rollout.rewards.function import BUILT_IN, RewardLike, Score
-from rollbook.rollout.rewards.scorer import RewardsLike, Scorer, name_rewards, weighted_terms
-from rollbook.rollout.rewards.styles import right_answer
+from rollbook.rollout.rewards.inputs import right_answer
+from rollbook.rollout.rewards.scorer import (
+    BUILT_IN,
+    RewardLike,
+    RewardsLike,
+    Score,
+    Scorer,
+    name_rewards,
+    weighted_terms,
+)
 
 
 @dataclass(frozen=True)

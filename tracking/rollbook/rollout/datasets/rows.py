@@ -1,5 +1,7 @@
 """Reading a dataset's rows, from a file, a module, the Hugging Face Hub or a Python object."""
 
+import hashlib
+import json
 import logging
 import math
 import os
@@ -10,11 +12,12 @@ from typing import Any, NamedTuple
 from rollbook.errors import InputError, RollbookError, first_line, require_extra
 from rollbook.files import json_files, parquet, tables
 from rollbook.files.text import Placed, uncompressed_name
-from rollbook.rollout.failures import describe_failure
-from rollbook.rollout.references import load_object, normalize_reference
+from rollbook.records.values import plain
+from rollbook.rollout.user_code import describe_failure, load_object, normalize_reference
 
 MAX_ROWS = 1_000_000
 _KINDS = "a JSON Lines, JSON, CSV or Parquet file, module:name or hf:NAME[:SPLIT]"
+
 
 log = logging.getLogger("rollbook")
 
@@ -127,3 +130,23 @@ def _checked(rows: Rows) -> Iterator[Placed]:
 
 def _is_nan(value: Any) -> bool:
     return isinstance(value, float) and math.isnan(value)
+
+
+def row_hash(row: Mapping[str, Any]) -> str:
+    content = without_nulls(plain(row, content_hash))
+    return content_hash(json.dumps(content, sort_keys=True).encode())
+
+
+def content_hash(value: Any) -> str:
+    """An image is hashed by its pixels, since its `repr` holds only an address."""
+    if hasattr(value, "convert"):  # by colour, since a palette's indices mean nothing alone
+        value = repr(value.size).encode() + value.convert("RGBA").tobytes()
+    content = value if isinstance(value, bytes) else ascii(value).encode()
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def without_nulls(value: Any) -> Any:
+    """A dataset fills in None for each key that only its other rows have."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item not in (None, [])}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value

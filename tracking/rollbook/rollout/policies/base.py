@@ -1,14 +1,27 @@
-"""The interface between the rollout loop and a policy."""
+"""The interface between the rollout loop and a policy, and the shapes of its messages."""
 
 import hashlib
+import json
 import logging
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from rollbook.errors import RollbookError
-from rollbook.records.message import Message, read_tool_call, text_of, tool_calls_of
+from rollbook.records.message import (
+    TOOL,
+    USER,
+    Message,
+    ToolCall,
+    read_tool_call,
+    text_of,
+    tool_calls_of,
+)
+from rollbook.records.reasoning import strip_reasoning
+from rollbook.records.values import plain
 from rollbook.redaction import Secret
 from rollbook.rollout.environment import Mode
 
@@ -17,6 +30,16 @@ DEFAULT_TIMEOUT_S = 600
 
 ToolSchema = dict[str, Any]
 """A tool's name, description and parameters, in OpenAI's shape."""
+_OTHER_SHAPES = ("name", "arguments", "input", "index")
+CALL_TAGS = OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
+
+_INSTRUCTIONS = (
+    "You may call these tools:\n<tools>\n{tools}\n</tools>\n\nWrite each call in this form:\n"
+    '<tool_call>\n{{"name": NAME, "arguments": JSON_OBJECT}}\n</tool_call>'
+)
+_CALL = re.compile(rf"{OPEN_CALL}(.*?)(?:{CLOSE_CALL}|(?={OPEN_CALL})|\Z)", re.DOTALL)
+_TAG = re.compile(r"<(?=/?(?:think|tool_call))")  # within a call, it is escaped as JSON allows
+_NAME = re.compile(r'"name"\s*:\s*"([^"\\]+)"')
 
 
 class PolicyError(RollbookError):
@@ -149,3 +172,87 @@ class Warnings:
     def once(self, topic: str, message: str) -> None:
         if self._topics.setdefault(topic, mine := object()) is mine:
             logging.getLogger("rollbook").warning("%s", message)
+
+
+def standard_call(call: dict[str, Any]) -> dict[str, Any]:
+    """In OpenAI's shape. Unknown fields stay: Gemini wants its signature of each call back."""
+    others = {key: value for key, value in call.items() if key not in _OTHER_SHAPES}
+    return others | read_tool_call(call).as_dict()
+
+
+def for_server(message: Message) -> Message:
+    """A copy that a strict server accepts."""
+    sent: Message = plain(message)
+    sent.pop("is_error", None)
+    if sent.get("tool_calls"):
+        sent["tool_calls"] = [
+            standard_call(call) | _repaired(call).as_dict() for call in tool_calls_of(sent)
+        ]
+    return sent
+
+
+def for_template(message: Message) -> Message:
+    """With its content as text, and each call's arguments as an object."""
+    shown = message | {"content": text_of(message.get("content"))}
+    shown.pop("tool_calls", None)  # templates ask whether the key is there
+    if calls := list(map(_repaired, tool_calls_of(message))):
+        shown["tool_calls"] = [
+            call.as_dict() | {"function": {"name": call.name, "arguments": call.parsed_arguments}}
+            for call in calls
+        ]
+    return shown
+
+
+def _repaired(given: dict[str, Any]) -> ToolCall:
+    """Servers parse the arguments of earlier calls, and refuse the whole request if they cannot."""
+    call = read_tool_call(given)
+    arguments = call.arguments or "{}"
+    if call.parsed_arguments is None:
+        arguments = json.dumps({"invalid_json": call.arguments_text}, ensure_ascii=False)
+    return ToolCall(call.id, call.name or "unnamed", arguments)
+
+
+def as_text_messages(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> list[Message]:
+    """The conversation with the tools in its system message, and results from the user."""
+    written: list[Message] = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == TOOL):
+        if is_result:
+            results = (f"<tool_response>\n{_text(each)}\n</tool_response>" for each in run)
+            written.append({"role": USER, "content": "\n".join(results)})
+        else:
+            written += [{"role": each["role"], "content": _text(each)} for each in run]
+    system = [written.pop(0)["content"]] if written[0]["role"] == "system" else []
+    system.append(_INSTRUCTIONS.format(tools="\n".join(map(_json, tools))))
+    return [{"role": "system", "content": "\n\n".join(system)}, *written]
+
+
+def split_calls(completion: str) -> tuple[str, list[dict[str, Any]]]:
+    """The text without its calls, and the calls. One in the reasoning was only considered."""
+    answer = strip_reasoning(completion)
+    calls = [_read_call(body.strip()).as_dict() for body in _CALL.findall(answer)]
+    if not calls:
+        return completion, []
+    if completion.endswith(answer):
+        return completion.removesuffix(answer) + _CALL.sub("", answer).strip(), calls
+    return _CALL.sub("", completion).strip(), calls
+
+
+def _read_call(body: str) -> ToolCall:
+    """A call that does not parse is still a call, so that the model is told what was wrong."""
+    if not (fields := ToolCall(None, None, body).parsed_arguments):
+        name = _NAME.search(body)
+        return ToolCall(None, name[1] if name else None, body)
+    return read_tool_call({"arguments": fields.get("parameters")} | fields)._replace(id=None)
+
+
+def _text(message: Message) -> str:
+    bodies = (
+        f'{{"name": {_json(call.name)}, "arguments": {call.arguments_text}}}'
+        for call in map(read_tool_call, message.get("tool_calls") or ())
+    )
+    calls = ["\n".join([OPEN_CALL, _TAG.sub(r"\\u003c", body), CLOSE_CALL]) for body in bodies]
+    return "\n".join(filter(None, [text_of(message.get("content")), *calls]))
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -28,9 +28,10 @@ from rollbook.rollout.policies.base import (
     Request,
     Sampling,
     ToolSchema,
+    as_text_messages,
     flat_prompt,
+    split_calls,
 )
-from rollbook.rollout.policies.tool_text import as_text_messages, split_calls
 
 _MIB = 2**20
 MAX_STDOUT_MIB = 8

@@ -8,7 +8,7 @@ from typing import Any
 from rollbook.errors import InputError
 from rollbook.records.chat import conversation_fields
 from rollbook.records.values import plain
-from rollbook.rollout.event_loop import resolve
+from rollbook.rollout.concurrency import TimeLimit, resolve
 from rollbook.rollout.fingerprint import code_hash, fingerprint
 from rollbook.rollout.policies.base import (
     Policy,
@@ -17,9 +17,9 @@ from rollbook.rollout.policies.base import (
     Request,
     Sampling,
     finish_reason,
+    for_server,
+    standard_call,
 )
-from rollbook.rollout.policies.messages import for_server, standard_call
-from rollbook.rollout.policies.time_limit import TimeLimit
 
 _ARGUMENTS = ("messages", "prompt", "seed", "sample", "turn", "mode", "tools")
 # So that the limit reports a slow coroutine, which is then cancelled.

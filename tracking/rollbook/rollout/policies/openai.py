@@ -18,6 +18,7 @@ import openai
 from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.records.values import replace_leaves
 from rollbook.redaction import Secret, hide, redact
+from rollbook.rollout.concurrency import TimeLimit
 from rollbook.rollout.policies.base import (
     DEFAULT_TIMEOUT_S,
     Policy,
@@ -28,10 +29,9 @@ from rollbook.rollout.policies.base import (
     Sampling,
     ServerFaultError,
     encodable,
+    for_server,
 )
-from rollbook.rollout.policies.messages import for_server
 from rollbook.rollout.policies.openai_reply import PromptChecks, ServerError, read_reply
-from rollbook.rollout.policies.time_limit import TimeLimit
 
 RETRIES = 5
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 16.0

@@ -11,9 +11,14 @@ from pydantic import BaseModel, Field
 from rollbook.records.message import tool_calls_of
 from rollbook.records.overflow import is_context_overflow
 from rollbook.records.reasoning import OPEN, strip_reasoning
-from rollbook.rollout.policies.base import Reply, Request, Warnings, finish_reason
-from rollbook.rollout.policies.messages import standard_call
-from rollbook.rollout.policies.tool_text import split_calls
+from rollbook.rollout.policies.base import (
+    Reply,
+    Request,
+    Warnings,
+    finish_reason,
+    split_calls,
+    standard_call,
+)
 
 _FAILED_FINISHES = ("error", "abort", "network_error", "insufficient_system_resource")
 _RATE_LIMIT = re.compile(r"rate.?limit|too many requests", re.IGNORECASE)

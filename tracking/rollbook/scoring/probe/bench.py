@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from rollbook.rollout.rewards.function import RewardError, RewardFunction
 from rollbook.rollout.rewards.inputs import RewardInput
-from rollbook.rollout.rewards.processes import RewardProcesses
+from rollbook.rollout.rewards.scorer import RewardError, RewardFunction, RewardProcesses
 from rollbook.scoring.probe.answers import NONSENSE, PLACEHOLDER, TEMPLATES, normal_form
 
 MOST_HANGS = 3

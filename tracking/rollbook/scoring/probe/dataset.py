@@ -10,11 +10,9 @@ from rollbook.errors import InputError
 from rollbook.records.values import plain
 from rollbook.rollout.datasets.dataset import Dataset
 from rollbook.rollout.datasets.environment import DatasetConfig
-from rollbook.rollout.datasets.identity import content_hash
-from rollbook.rollout.rewards.inputs import RewardInput
-from rollbook.rollout.rewards.processes import RewardProcesses
-from rollbook.rollout.rewards.scorer import Scorer
-from rollbook.rollout.rewards.styles import right_answer
+from rollbook.rollout.datasets.rows import content_hash
+from rollbook.rollout.rewards.inputs import RewardInput, right_answer
+from rollbook.rollout.rewards.scorer import RewardProcesses, Scorer
 from rollbook.scoring.probe.answers import PLACEHOLDER
 from rollbook.scoring.probe.bench import Bench, Task
 from rollbook.scoring.probe.results import Probe

@@ -8,7 +8,7 @@ from rollbook.records.episode import Episode, Turn
 from rollbook.records.success import SuccessRule
 from rollbook.records.values import plain, total
 from rollbook.rollout.datasets.environment import extras_as_fields
-from rollbook.rollout.datasets.identity import content_hash, row_hash, without_nulls
+from rollbook.rollout.datasets.rows import content_hash, row_hash, without_nulls
 from rollbook.rollout.rewards.scorer import number_repeats
 from rollbook.runs.success import SuccessInference
 from rollbook.training.trl.inputs import EnvironmentReward

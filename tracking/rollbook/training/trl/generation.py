@@ -13,11 +13,11 @@ import torch
 import transformers
 
 from rollbook.records.episode import Episode, Message
-from rollbook.rollout.global_random import IsolatedEnvs
 from rollbook.rollout.loop import EpisodeSpec, run_episode
 from rollbook.rollout.policies.base import Policy, PolicyError, Reply, Request, ToolSchema
-from rollbook.rollout.policies.hf_decoding import left_pad, logits_filters
+from rollbook.rollout.policies.hf import left_pad, logits_filters
 from rollbook.rollout.policies.hf_model import Chat, context_window
+from rollbook.rollout.workers import IsolatedEnvs
 
 # A fast tokenizer raises "Already borrowed" if one thread sets its padding as another encodes.
 _tokenizer_lock = threading.Lock()

@@ -13,7 +13,7 @@ import transformers
 from datasets import Dataset
 
 from rollbook.errors import InputError
-from rollbook.rollout.seeds import format_seeds, parse_seeds
+from rollbook.rollout.settings import format_seeds, parse_seeds
 from rollbook.text import plural
 from rollbook.training.trl.batch import find_environment, problem_columns, task_of
 from rollbook.training.trl.internals import discarding_logs, has_environments, one_rollout_each

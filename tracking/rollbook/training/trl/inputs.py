@@ -12,12 +12,12 @@ from rollbook.errors import InputError, RollbookError
 from rollbook.records.episode import Episode, Message
 from rollbook.records.reasoning import strip_reasoning
 from rollbook.rollout.environment import Mode
-from rollbook.rollout.global_random import IsolatedEnvs
 from rollbook.rollout.loading import EnvLike, load_env
 from rollbook.rollout.loop import opening_messages, run_episode
 from rollbook.rollout.policies.base import Policy, Reply, Request
 from rollbook.rollout.policies.hf_model import Chat
 from rollbook.rollout.settings import RolloutSettings
+from rollbook.rollout.workers import IsolatedEnvs
 from rollbook.training.trl.generation import Conversation, generate_episodes
 from rollbook.training.trl.internals import (
     OLDEST_BUILT,

@@ -21,7 +21,7 @@ from rollbook.records.tags import checked_tags
 from rollbook.records.values import plain
 from rollbook.redaction import redact, redact_settings
 from rollbook.rollout.rewards.scorer import number_repeats
-from rollbook.rollout.seeds import format_seeds
+from rollbook.rollout.settings import format_seeds
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store, StoreError
 from rollbook.store.runs import find_run

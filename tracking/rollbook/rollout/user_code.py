@@ -1,4 +1,4 @@
-"""References to users' code: `module:name`, or `path/to/file.py:name`."""
+"""Users' code: loading it by `module:name` or `file.py:name`, and describing its failures."""
 
 import hashlib
 import importlib
@@ -6,13 +6,21 @@ import importlib.util
 import inspect
 import operator
 import sys
+import sysconfig
+import traceback
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pydantic import ValidationError
+
 from rollbook.errors import InputError, RollbookError, first_line
+from rollbook.records.episode import describe_invalid
+from rollbook.redaction import redact
+
+_LIBRARIES = (f"{Path(__file__).parents[1]}/", *map(sysconfig.get_path, ("stdlib", "purelib")), "<")
 
 
 def load_object(reference: str, option: str) -> Any:
@@ -112,3 +120,17 @@ def _run_file(file: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def describe_failure(error: BaseException) -> str:
+    """One message for the episode, with the last line of the user's own code and no secrets."""
+    if isinstance(error, RollbookError):
+        return redact(str(error))
+    if isinstance(error, ValidationError):
+        return redact(describe_invalid(error))
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    place = "".join(
+        f" ({Path(at.filename).name}, line {at.lineno}, in {at.name})" for at in own[-1:]
+    )
+    return redact(f"{type(error).__name__}: {error}{place}")
