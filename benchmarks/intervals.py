@@ -22,6 +22,8 @@ CLOSED_GRID = [(3, 2), (3, 8), (3, 100), (30, 2), (30, 8)]
 RATES = (0.02, 0.1, 0.5, 0.98)
 CHECKPOINTS = 10
 NORMAL, AT_LEAST, RARE, REPORTED = (0.93, 0.97), (0.92, 1.0), (0.0, 0.06), (0.0, 1.0)
+SKEWED, SKEWED_FROM = (0.92, 0.99), 30
+"""A skewed reward's mean is held to this from so many tasks on."""
 
 
 class World(NamedTuple):
@@ -125,7 +127,7 @@ def tables() -> Iterator[tuple[str, list[tuple[int, int]], list[Row]]]:
         [
             summary("normal reward, tasks alike", rewards(0), NORMAL, 3000),
             summary("normal reward, tasks differ", rewards(2), NORMAL, 3000),
-            summary("skewed reward", skewed_rewards(), REPORTED, 1500),
+            summary("skewed reward", skewed_rewards(), SKEWED, 1500),
             *(summary(f"rate {r}, tasks alike", flags(r), AT_LEAST, 1500) for r in RATES),
             *(summary(f"rate {r}, tasks differ", flags(r, 0.3), AT_LEAST, 1500) for r in RATES),
         ],
@@ -169,6 +171,7 @@ def main() -> int:
                 rng = np.random.default_rng([zlib.crc32(f"{title}{name}".encode()), tasks, samples])
                 shares = simulate(rng, tasks, samples, repeats)
                 is_miss = not all(least <= share <= most for share in shares)
+                is_miss &= (least, most) != SKEWED or tasks >= SKEWED_FROM
                 misses += is_miss
                 cells.append(" / ".join(f"{100 * s:.1f}" for s in shares) + " MISS" * is_miss)
             print(f"| {name} | {repeats:,} |", " | ".join(cells), "|", flush=True)
