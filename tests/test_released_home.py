@@ -14,9 +14,9 @@ from rollbook.store.database import Store
 from tests.conftest import ROOT
 
 
-@pytest.fixture(autouse=True)
-def _released_home(_own_directory):
-    with tarfile.open(ROOT / "tests/data/homes/68ea3eb.tar.xz") as archive:
+@pytest.fixture(autouse=True, params=["68ea3eb", "3bc011c"])
+def _released_home(_own_directory, request):
+    with tarfile.open(ROOT / f"tests/data/homes/{request.param}.tar.xz") as archive:
         archive.extractall(filter="data")
 
 
@@ -33,8 +33,16 @@ def test_every_run_reads_as_it_did(call, is_upgraded):
     assert [run["run_id"] for run in json.loads(call("runs", "--json").stdout)] == list(expected)
     for run_id, before in expected.items():
         summary = json.loads(call("show", run_id, "--json").stdout)["summary"]
+        before["summary"].pop("success_rate_with_errors")
         assert {name: summary[name] for name in before["summary"]} == before["summary"]
         assert lines(call("export", run_id).stdout) == lines(before["export"])
+
+
+@pytest.mark.parametrize("_released_home", ["3bc011c"], indirect=True)
+def test_every_view_has_the_rows_that_it_had():
+    for view, rows in json.loads(Path("views.json").read_text()).items():
+        assert rows
+        assert sorted(map(repr, rollbook.query(f"SELECT * FROM {view}"))) == sorted(map(repr, rows))
 
 
 def test_an_imported_file_is_still_recognised():

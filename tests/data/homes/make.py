@@ -82,6 +82,35 @@ def fill_home():
             training.log_rollouts(step, rollouts)
             training.log_metrics(step, {"loss": 1 / step})
         training.log_checkpoint(2, "s3://weights/2", [{"task": "u", "total_reward": 1}])
+    if hasattr(rollbook, "annotate"):
+        add_conversations()
+
+
+def add_conversations():
+    """What the first release could not store."""
+    rules = {"role": "system", "content": "Follow the rules. " * 40}
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "QUJD" * 500}}
+    asked = {"role": "user", "content": [image, {"type": "text", "text": "What is it? \0"}]}
+    thought = {"role": "assistant", "content": f"<think>{'Hm. ' * 50}</think>A cat."}
+    said = [{"role": ("user", "assistant")[n % 2], "content": f"{n} " * 80} for n in range(8)]
+    windows = [[rules, *said[:stop][-3:]] for stop in range(1, 8, 2)]
+    turns = [
+        {"messages": window, "completion": reply["content"], "latency_s": 0.1}
+        | {"prompt": "".join(f"<{one['role']}>{one['content']}" for one in window) + "<think>"}
+        for window, reply in zip(windows, said[1::2], strict=True)
+    ]
+    steps = [{"observation": {"text": one["content"]}, "terms": {"a": 0.1}} for one in said[::2]]
+    with rollbook.start_run("chats", tags={"paper": "yes"}, mlflow=False) as run:
+        run.log_episode({"task": "image", "messages": [rules, asked, thought], "total_reward": 1})
+        run.log_episode({"task": "tool", "messages": [rules, *WITH_TOOL], "total_reward": 0})
+        run.log_episode({"task": "window", "turns": turns, "steps": steps, "group": "g"})
+    rollbook.annotate("chats", name="cat", regex="cat", mlflow=False)
+
+
+def read_views():
+    names = "episodes episode_details turns steps reward_terms outcomes metrics"
+    names += " messages tool_calls episode_stats annotations run_tags"
+    return {name: rollbook.query(f"SELECT * FROM {name}") for name in names.split()}
 
 
 def read_back():
@@ -99,5 +128,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         fill_home()
         Path("expected.json").write_text(json.dumps(read_back()))
+        if hasattr(rollbook, "annotate"):
+            Path("views.json").write_text(json.dumps(read_views()))
         with tarfile.open(saved, "w:xz") as archive:
             archive.add(".", filter=lambda f: None if f.name.endswith((".png", ".pyc")) else f)

@@ -145,7 +145,8 @@ def test_results_bring_their_own_home():
 @pytest.mark.slow
 def test_thin_data_gives_a_true_sentence(before, after, first, sentence):
     result = rollbook.compare(run(before, "old"), run(after, "new", first))
-    assert result.candidates[0].deciding.verdict == "not_distinguishable"
+    found = result.candidates[0].deciding
+    assert found.verdict == ("inconclusive" if found.difference is None else "not_distinguishable")
     assert sentence in repr(result)
     json.dumps(result.as_dict(), allow_nan=False)
 

@@ -164,10 +164,11 @@ def test_awkward_values_are_published_without_loss_or_collision(caplog):
 
     client = connect()
     [run] = all_runs(client)
-    assert run.data.metrics["mean_total_reward"] == 45
+    assert run.data.metrics["mean_scored_reward"] == 45
+    assert "mean_total_reward" not in run.data.metrics  # which -inf withholds
     assert run.data.metrics["non_finite_count"] == 9
     for name, value in terms.items():
-        assert run.data.metrics[mlflow_key(f"term/{name}")] == pytest.approx(value / 5)
+        assert run.data.metrics[mlflow_key(f"term/{name}")] == pytest.approx(value)
     assert run.data.params["long"].endswith("(cut; whole in run.json)")
     assert json.loads((artifacts(run) / "run.json").read_text())["params"]["long"] == "p" * 10_000
     lines = (artifacts(run) / "traces" / "episodes.jsonl").read_text().splitlines()

@@ -8,12 +8,14 @@ import statistics
 from collections import defaultdict
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 from scipy import stats
 
 import rollbook
+from rollbook.analysis.estimates import mean_estimate
 from rollbook.analysis.training import Training
 from rollbook.api.evidence import evidence
 from rollbook.reports.evidence import pictures
@@ -147,7 +149,7 @@ def test_a_row_covers_the_rollouts_since_the_last_logged_update(made):
 def test_checkpoints_have_intervals_over_tasks(made):
     rows = read_rows(made.result.folder / "checkpoint_evals.csv")
     for row, (step, episodes) in zip(rows, made.evaluated.items(), strict=True):
-        interval = stats.ttest_1samp(list(task_rewards(episodes).values()), 0).confidence_interval()
+        interval = mean_estimate(np.array(list(task_rewards(episodes).values())), np.arange(8))
         expected = {
             "step": step,
             "fraction_done": step / 8,

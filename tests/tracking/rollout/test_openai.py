@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 import rollbook
-from rollbook.records.overflow import is_context_overflow
 from rollbook.rollout.policies.openai import LONGEST_PAUSE_S, RETRIES, OpenAIPolicy
 from tests.toys import Counter
 from tests.tracking.rollout.test_reasoning import raw_completion
@@ -193,10 +192,10 @@ def test_retries_outlast_a_rate_limit_of_one_minute(server, pauses, limited):
 
 
 def test_a_rate_limit_that_never_ends_costs_one_episode(server, pauses):
-    server.script = [failure(429, "slow down")] * 50
+    server.script = [failure(429, "slow down")] * 100
     (episode,) = evaluate().episodes()
     assert episode.error == "the model server failed (HTTP 429: slow down)"
-    assert 120 <= sum(pauses) < 120 + LONGEST_PAUSE_S
+    assert 120 <= sum(pauses) / 2 < 120 + LONGEST_PAUSE_S  # it is tried again at the end
 
 
 @pytest.mark.parametrize("name", ["Retry-After", "retry-after-ms", "a date"])
@@ -209,7 +208,7 @@ def test_a_retry_waits_as_long_as_the_server_asks(server, pauses, name):
 
 
 def test_a_retry_that_would_pass_the_timeout_is_not_waited_for(server, pauses):
-    server.script = [failure(429, headers={"Retry-After": "60"})]
+    server.script = [failure(429, headers={"Retry-After": "60"})] * 2
     (episode,) = evaluate(timeout=30).episodes()
     assert "(HTTP 429: no), and a retry in 60.0 s would pass the --timeout of 30 s" in episode.error
     assert pauses == []
@@ -231,7 +230,7 @@ def test_a_retry_that_would_pass_the_timeout_is_not_waited_for(server, pauses):
     ],
 )
 def test_a_servers_fault_is_retried_and_never_scored(server, fault, said):
-    server.script = [fault] * (2 * RETRIES + 1)
+    server.script = [*[fault] * (2 * RETRIES + 1), answer(), *[fault] * (RETRIES + 1)]
     result = evaluate(seeds="0,1")
     failed, retried = result.episodes()
     assert (failed.status, failed.steps, said in failed.error) == ("error", [], True)
@@ -264,8 +263,9 @@ def test_an_error_field_that_is_empty_is_no_error(server):
 def test_a_context_overflow_is_named_and_not_retried(server, overflow):
     server.script = [overflow]
     failed, passed = evaluate(seeds="0,1").episodes()
-    assert failed.error.startswith("context overflow (")
-    assert is_context_overflow(failed.error)
+    assert (failed.status, failed.error) == ("truncated", None)
+    assert failed.turns[0].finish_reason == "context_overflow"
+    assert failed.metadata["context_overflow"].startswith("context overflow (")
     assert (passed.status, len(server.requests)) == ("truncated", 2)
 
 
@@ -330,7 +330,6 @@ def test_a_truncated_prompt_is_reported_once(server, caplog, monkeypatch, counts
 @pytest.mark.parametrize(
     ("script", "said"),
     [
-        ([failure(400, "This model's maximum context length is 8")], "maximum context length"),
         ([failure(503, "overloaded")] * (RETRIES + 1), "failed (HTTP 503: overloaded)"),
         (["drop"] * (RETRIES + 1), "lost the model server"),
         ([(200, b"<html>Sign in", {})], "not a chat completion: <html>Sign in"),
@@ -339,7 +338,7 @@ def test_a_truncated_prompt_is_reported_once(server, caplog, monkeypatch, counts
     ],
 )
 def test_other_failures_cost_one_episode(server, script, said):
-    server.script = list(script)
+    server.script = [*script, answer(), *script]
     failed, passed = evaluate(seeds="0,1").episodes()
     assert said in failed.error
     assert passed.turns[0].parsed_ok
@@ -347,7 +346,7 @@ def test_other_failures_cost_one_episode(server, script, said):
 
 @pytest.mark.parametrize("stall", ["hang", "keep alive"])
 def test_a_time_out_costs_one_episode(server, stall):
-    server.script = [stall]
+    server.script = [stall, answer(), stall]
     failed, passed = evaluate(seeds="0,1", timeout=1).episodes()
     assert "timed out after 1 s: raise --timeout" in failed.error
     assert passed.turns[0].parsed_ok
@@ -358,7 +357,7 @@ def test_a_request_that_timed_out_is_hung_up_on_while_the_run_continues(server):
         def result(self):
             return rollbook.Result(success=server.hung_up.wait(30))
 
-    server.script = ["keep alive"]
+    server.script = ["keep alive"] * 2
     (episode,) = evaluate(Waiting, timeout=0.5).episodes()
     assert (episode.status, episode.success) == ("error", True)
 

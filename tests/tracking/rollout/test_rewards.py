@@ -51,7 +51,8 @@ def test_trls_own_rewards(is_named):
 
     functions = [accuracy_reward, think_format_reward]
     given = [f"trl.rewards:{one.__name__}" for one in functions] if is_named else functions
-    found = episodes(given, chat=True, workers=4, weight={"think_format_reward": 0.5})
+    options = {"weight": {"think_format_reward": 0.5}, "success": "accuracy_reward>=1"}
+    found = episodes(given, chat=True, workers=4, **options)
 
     completions = [[{"role": "assistant", "content": text}] for text in TEXTS]
     accuracy = accuracy_reward(completions, [row["solution"] for row in ROWS])

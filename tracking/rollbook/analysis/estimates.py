@@ -75,9 +75,10 @@ def _known(
     return values[known], tasks[known], np.ones(known.sum()) if weights is None else weights[known]
 
 
-def mean_estimate(values: Floats, tasks: NDArray[Any]) -> Estimate:
+def mean_estimate(values: Floats, tasks: NDArray[Any], *, is_paired: bool = False) -> Estimate:
     """The mean, with the union of Student's t interval and Hall's skew-corrected one, both on the
-    clustered standard error. Student's alone is too short on the side of a long tail.
+    clustered standard error. Student's alone is too short on the side of a long tail, which
+    paired differences do not have.
 
     Tasks whose means all agree give no interval: one of zero width would claim certainty.
     """
@@ -85,7 +86,8 @@ def mean_estimate(values: Floats, tasks: NDArray[Any]) -> Estimate:
     error, task_count = clustered_error(values, tasks)
     if centre is None or error is None or error <= ROUNDING * np.nanmax(np.abs(values)):
         return Estimate(centre)
-    reach, skewness = t_quantile(task_count - 1), _skewness_of_mean(values - centre, tasks)
+    reach = t_quantile(task_count - 1)
+    skewness = 0.0 if is_paired else _skewness_of_mean(values - centre, tasks)
     below = max(reach, _hall_quantile(reach, skewness))
     above = max(reach, -_hall_quantile(-reach, skewness))
     return Estimate(centre, centre - below * error, centre + above * error)

@@ -77,7 +77,7 @@ class Summary:
     known_cost: float | None = None
     """Of the episodes that have a cost. `total_cost` is None unless they all do."""
     tasks: int = 0
-    """Unlike `task_count`, with those that have only unscored episodes."""
+    """Unlike `task_count`, with those that have only errors."""
     is_reward_withheld: bool = False
     """There are unscored episodes and negative rewards, so counting them as 0 could help."""
     several_prompts: SeveralPrompts | None = None
@@ -136,7 +136,7 @@ def summarize(columns: EpisodeColumns, traits: EnvTraits, *, every_k: bool = Tru
     metrics[UNSCORED_COUNT] = int(unscored.sum())
     metrics["context_overflow_count"] = int(columns.overflowed.sum())
     metrics["truncated_episode_count"] = int(np.sum(columns.status == "truncated"))
-    metrics["task_count"] = len(np.unique(tasks[~unscored]))
+    metrics["task_count"] = len(np.unique(tasks[~columns.errored]))
     metrics["non_finite_count"] = columns.non_finite_count
     add(MEAN_REWARD, counted_reward(columns.reward, unscored, columns.has_negative_reward))
     if summary.is_reward_withheld:

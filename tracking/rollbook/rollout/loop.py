@@ -79,6 +79,12 @@ def run_episode(env: Environment, policy: Policy, spec: EpisodeSpec) -> Episode:
     return rollout.episode()
 
 
+def why_unanswered(episode: Episode) -> str | None:
+    """Its error, or the context overflow that came before any reply."""
+    overflow = episode.metadata.get(CONTEXT_OVERFLOW) if len(episode.turns) == 1 else None
+    return overflow or episode.error
+
+
 class _Rollout:
     """An episode in progress. Each part is validated as it is added, so that what came before a
     failure always makes a valid episode."""

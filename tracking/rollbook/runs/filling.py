@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from tqdm import tqdm
 
 from rollbook.records.episode import Episode
-from rollbook.records.overflow import CONTEXT_OVERFLOW
 from rollbook.records.run import INFERRED_SUCCESS, SERVER_FAULT
 from rollbook.records.success import SuccessRule
+from rollbook.rollout.loop import why_unanswered
 from rollbook.rollout.workers import Finished, Job
 from rollbook.runs.success import SuccessInference, apply_rule
 from rollbook.runs.writer import RunWriter
@@ -96,8 +96,7 @@ class Filling:
         return ids
 
     def _check_start(self, position: int, episode: Episode) -> None:
-        overflow = episode.metadata.get(CONTEXT_OVERFLOW) if len(episode.turns) == 1 else None
-        reason = self._first[position] = overflow or episode.error
+        reason = self._first[position] = why_unanswered(episode)
         self._has_worked = not reason
         reasons = list(self._first.values())
         if len(reasons) == FIRST_EPISODES and all(reasons):

@@ -19,7 +19,7 @@ def advantage(episodes: Episodes, holders: Flags) -> tuple[Estimate, int]:
     means = np.bincount(cells, known.reward, size).reshape(-1, 2)[has_both] / counts[has_both]
     gains, tasks = means[:, 1] - means[:, 0], known.tasks[first[has_both]]
     units = tasks if len(np.unique(known.tasks)) > 1 else np.arange(len(gains))
-    gain, low, high = mean_estimate(gains, units)
+    gain, low, high = mean_estimate(gains, units, is_paired=True)
     if gain is not None and low is None and (count := len(np.unique(units))) > 1:
         # They all agree, yet this share of others could gain anything that the rewards allow.
         share, reach = clopper_pearson(0, count)[1], float(np.ptp(known.reward))

@@ -74,7 +74,7 @@ def task_scatter(
     """Each task's mean in two runs. `gain` is positive where the second run is better."""
     figure, [axes] = style.panels(height=3.7)
     groups = {"won": gain > 0, "lost": gain < 0, "tied": gain == 0}
-    _scatter(axes, before, after, keys, groups, list(VERDICTS.values()))
+    _scatter(axes, before, after, keys, groups, list(VERDICTS.values())[:3])
     ends = [*axes.get_xlim(), *axes.get_ylim()]
     margin = 0.04 * (max(ends) - min(ends))
     both = min(ends) - margin, max(ends) + margin

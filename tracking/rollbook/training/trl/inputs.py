@@ -13,7 +13,7 @@ from rollbook.records.episode import Episode, Message
 from rollbook.records.reasoning import strip_reasoning
 from rollbook.rollout.environment import Mode
 from rollbook.rollout.loading import EnvLike, load_env
-from rollbook.rollout.loop import opening_messages, run_episode
+from rollbook.rollout.loop import opening_messages, run_episode, why_unanswered
 from rollbook.rollout.policies.base import Policy, Reply, Request
 from rollbook.rollout.policies.hf_model import Chat
 from rollbook.rollout.settings import RolloutSettings
@@ -102,10 +102,8 @@ class EnvironmentReward:
             replies = _replies(completions, batch)
             with ThreadPoolExecutor(thread_name_prefix="rollbook-episode") as pool:
                 self.episodes = list(pool.map(self._run_plan, seed, replies))
-        if self._is_first_batch and all(each.status == "error" for each in self.episodes):
-            raise RollbookError(
-                f"every rollout of the first batch failed: {self.episodes[0].error}"
-            )
+        if self._is_first_batch and all(reasons := list(map(why_unanswered, self.episodes))):
+            raise RollbookError(f"every rollout of the first batch failed: {reasons[0]}")
         self._is_first_batch = False
         return [None if each.status == "error" else each.total_reward for each in self.episodes]
 
