@@ -45,6 +45,7 @@ def test_every_view_has_the_rows_that_it_had():
         assert sorted(map(repr, rollbook.query(f"SELECT * FROM {view}"))) == sorted(map(repr, rows))
 
 
+@pytest.mark.parametrize("_released_home", ["3bc011c"], indirect=True)  # the first to keep a hash
 def test_an_imported_file_is_still_recognised():
     [known] = rollbook.import_runs("lines.jsonl", mlflow=False).runs
     assert (known.is_new, known.run.label) == (False, "imported")

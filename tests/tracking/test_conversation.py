@@ -9,7 +9,6 @@ from openai.types.chat import ChatCompletion
 from pydantic import ValidationError
 
 from rollbook import Episode, flat_prompt
-from rollbook.formats.hashing import episode_content
 from rollbook.records.conversation import conversation, tool_uses
 from rollbook.records.episode import Turn
 from rollbook.records.message import ChatMessage, ToolCall, normalize
@@ -195,15 +194,12 @@ def test_a_bad_conversation_is_refused(fields, message):
         Episode(task="t", **fields)
 
 
-def test_an_episode_without_the_newer_fields_dumps_and_hashes_as_it_did():
+def test_an_episode_without_the_newer_fields_dumps_as_it_did():
     episode = Episode(task="t", turns=[{"prompt": "?", "completion": "!"}])
     dumped = json.loads(episode.model_dump_json())
     assert (list(dumped)[-2:], list(dumped["turns"][0])[-1]) == (
         ["turns", "steps"],
         "output_tokens",
-    )
-    assert (
-        episode_content(episode) == b'{"task": "t", "turns": [{"completion": "!", "prompt": "?"}]}'
     )
 
 

@@ -1,13 +1,18 @@
 """Encodings and compression."""
 
 import hashlib
+import os
 import random
+import re
 from pathlib import Path
 
 import pytest
 
-from rollbook.files.text import DamagedError, open_text, read_text, uncompressed_name
-from rollbook.formats.hashing import files_hash
+from rollbook import InputError
+from rollbook.files.json_files import read_records
+from rollbook.files.tables import read_rows
+from rollbook.files.text import DamagedError, TornError, open_text, read_text, uncompressed_name
+from rollbook.formats.source import Source
 from tests.tracking.files.common import COMPRESSORS, write
 
 TEXT = "step;coût €\n1;“naïve” ±5°\n"
@@ -22,18 +27,42 @@ compressions = pytest.mark.parametrize("compress", COMPRESSORS.values(), ids=COM
 def test_the_text_and_its_stored_hash_do_not_depend_on_how_it_was_saved(encoding, ending, compress):
     path = write(compress(TEXT.replace("\n", ending).encode(encoding)))
     assert read_text(path, "it") == TEXT
-    assert files_hash([path]) == hashlib.sha256(hashlib.sha256(TEXT.encode()).digest()).hexdigest()
+    expected = hashlib.sha256(hashlib.sha256(TEXT.encode()).digest()).hexdigest()
+    assert Source(path).hash_files([path]) == expected
 
 
-def test_windows_1252_is_a_guess_and_gets_one_warning(caplog, tmp_path):
-    valid = "é日本" * 9000  # the ends of the buffers fall within characters
-    for data in (valid.encode(), valid.encode()[:-1], TEXT.encode("utf-16")):
-        read_text(write(data), "it")
+def test_windows_1252_is_found_however_late_it_shows_and_gets_one_warning(caplog, tmp_path):
+    valid = "é日本" * 90_000  # the ends of the buffers fall within characters
+    for text, encoding in ((valid, "utf-8"), ("Ã©Ã¨", "utf-8"), (valid, "utf-16")):
+        assert read_text(write(text.encode(encoding)), "it") == text
     assert caplog.messages == []
-    path = write(valid.encode() + TEXT.encode("cp1252") * 999, tmp_path / "mixed")
-    assert read_text(path, "it") == read_text(path, "it") == valid + TEXT * 999
+    text = "plain\n" * 100_000 + "Gruß“\n" + TEXT * 9
+    path = write(text.encode("cp1252"), tmp_path / "late")
+    assert read_text(path, "it") == read_text(path, "it") == text
     [warning] = caplog.messages
-    assert "mixed is not valid UTF-8, so it is read as Windows-1252" in warning
+    assert "late is not valid UTF-8, so it is read as Windows-1252" in warning
+
+
+def test_a_line_in_another_encoding_is_named_and_does_not_change_the_others():
+    line = '{"a": "é"}\n'
+    path = write(line.encode("cp1252") + line.encode() * 3 + line.encode()[:-4])
+    first, *others, torn = (value for _, value in read_records(path))
+    assert re.match("file, line 1 .*not in the encoding of the rest", str(first))
+    assert (others, type(torn)) == ([{"a": "é"}] * 3, TornError)
+    with pytest.raises(InputError, match="save it as UTF-8"):
+        read_text(path, "it")
+    [_, (_, row), _] = read_rows(
+        write(b"a,b\n" + "1,é\n".encode() + b"2,\xe9\n" + "3,é\n".encode())
+    )
+    assert str(row).startswith("file, line 3 has bytes")
+
+
+def test_a_pipe_is_read_once():
+    reading, writing = os.pipe()
+    os.write(writing, TEXT.encode("cp1252"))
+    os.close(writing)
+    assert read_text(Path(f"/dev/fd/{reading}"), "it") == TEXT
+    os.close(reading)
 
 
 @compressions

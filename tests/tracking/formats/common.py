@@ -7,7 +7,7 @@ from pathlib import Path
 from rollbook.api.imports import import_runs
 from rollbook.errors import InputError
 from rollbook.files.archives import open_archive
-from rollbook.importing.finding import Search
+from rollbook.importing.finding import find_sources
 from rollbook.importing.staging import stage
 from rollbook.settings import Home
 from rollbook.store.database import NoStoreError, Store
@@ -67,17 +67,19 @@ def bring(*paths, **options):
 class Read:
     """The first run of a file, read as an import reads it, without the cost of a store."""
 
-    def __init__(self, path, skip_bad=False):
-        search = Search(skip_bad, Home.locate().path)
-        search.add(Path(path))
+    def __init__(self, path, skip_bad=False, **columns):
+        search = find_sources([Path(path)], Home.locate(), skip_bad)
         if search.failures:
             raise InputError(search.failures[0])
         [(source, form)] = search.sources()
+        source.columns = columns
         with tempfile.TemporaryFile() as spool:
-            staged = stage(source, form, spool, lambda: None)[0]
-            self.episodes = list(staged.episodes())
-        self.key, self.draft, self.format = staged.key, staged.draft, form.name
-        self.log, self.warnings = by_name(staged.draft.metrics), source.warnings
+            staged = stage(source, form, spool)
+            self.episodes = [one.decode() for batch in staged[0].batches() for _, one in batch]
+        self.runs = [one.header.run for one in staged]
+        self.run, self.format, self.warnings = self.runs[0], form.name, source.warnings
+        self.log = by_name(staged[0].header.metrics)
+        self.hash = source.hash_files(source.files or [source.path])
 
 
 def by_name(metrics):

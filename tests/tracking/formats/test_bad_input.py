@@ -156,6 +156,12 @@ def inspect_log_with_events():
     return json.dumps(log | {"samples": [log["samples"][-2]]})
 
 
+def table_of_one_reward():
+    table = pq.read_table(TOOLS / "trl/completions/completions_00001.parquet")
+    pq.write_table(table.drop_columns("letters"), "table")
+    return Path("table").read_bytes()
+
+
 def first_line(path):
     return path.read_text().partition("\n")[0] + "\n"
 
@@ -175,7 +181,7 @@ SAMPLES = {
     "state": lambda: json.dumps(
         json.loads((TOOLS / "trl/checkpoint-2/trainer_state.json").read_text())
     ),
-    "parquet": (TOOLS / "trl/completions/completions_00001.parquet").read_bytes,
+    "parquet": table_of_one_reward,
     "inspect-json": shortened_inspect_log,
     "inspect-eval": (TOOLS / "inspect/sums.eval").read_bytes,
     "inspect-events": inspect_log_with_events,
@@ -286,7 +292,7 @@ def check_document(read, clean, after, before, skip_bad):
 
 def check_compressed(read, clean, skip_bad):
     """With a checksum, any change is noticed."""
-    if read.key != clean.key:
+    if repr((read.episodes, read.log)) != repr((clean.episodes, clean.log)):
         assert skip_bad
         assert set(read.warnings) - set(clean.warnings)
 

@@ -183,9 +183,9 @@ def test_a_greeting_and_a_sampling_seed_do_not_make_all_conversations_one_task()
 
 
 def test_the_model_is_the_policy_unless_there_are_several():
-    assert read_lines({"messages": CHAT, "model": "a"}).draft.run.policy == "a"
+    assert read_lines({"messages": CHAT, "model": "a"}).run.policy == "a"
     read = read_lines(*({"messages": [ASKED], "model": name} for name in "ab"))
-    assert read.draft.run.policy is None
+    assert read.run.policy is None
     assert ["no assistant" in read.warnings[1], "2 models" in read.warnings[2]] == [True] * 2
 
 
@@ -203,14 +203,19 @@ def test_an_invalid_line_is_named(changes, cause):
         read_lines({"messages": CHAT}, {"messages": CHAT} | changes)
 
 
-def test_lines_with_a_task_and_a_reward_also_keep_their_messages_in_the_metadata():
+def test_lines_with_a_task_and_a_reward_have_their_messages_once():
     read = read_lines(
         {"task": "a", "messages": CHAT},
         {"task": "b", "reward": 1, "messages": ["not", "messages"]},
         {"prompt": "Oslo?", "score": 1, "messages": CHAT},
     )
     assert (read.format, read.warnings) == ("jsonl", [])
-    assert [one.metadata["messages"] for one in read.episodes] == [CHAT, ["not", "messages"], CHAT]
+    assert [one.metadata for one in read.episodes] == [
+        {},
+        {"messages": ["not", "messages"]},
+        {"prompt": "Oslo?"},
+    ]
+    assert read.episodes[0].messages == CHAT
     assert [len(one.turns) for one in read.episodes] == [2, 0, 2]
     assert read.episodes[2].task == Episode(turns=[{"prompt": "Oslo?"}]).task
 
@@ -222,3 +227,41 @@ def test_the_last_calls_and_results_of_other_tools_are_in_the_view():
     weather = [(turn, "weather", '{"at":1}', "rain") for turn in (0, 1)]
     sums = [(0, "add", '{"a": 1, "b": 2}', "3"), (1, "add", '{"a": 3, "b": 2}', "5")]
     assert calls_in_sql() == [*weather, *weather, *sums]
+
+
+def said(text):
+    return {
+        "type": "message",
+        "role": "assistant",
+        "content": [{"type": "output_text", "text": text}],
+    }
+
+
+def gym(asked, output, **keys):
+    return {"responses_create_params": {"input": asked}, "response": {"output": output}} | keys
+
+
+def test_only_a_responses_output_is_the_models_own():
+    history = [ASKED, said("Scripted."), ASKED]
+    first, other, unanswered = read_lines(
+        gym(history, [said("Rain."), ASKED, said("Snow.")], reward=1),
+        gym([*history, ASKED], [[said("Sun.")], [said("Sun."), ASKED, said("Fog.")]], reward=0),
+        gym(history, [], reward=0),
+    ).episodes
+    assert [turn.completion for turn in first.turns] == ["Rain.", "Snow."]
+    assert [turn.completion for turn in other.turns] == ["Sun.", "Fog."]
+    assert (len(first.messages), unanswered.turns, first.task == other.task) == (6, [], False)
+
+
+@pytest.mark.parametrize(
+    "extras", [{"task": {"id": 7}, "seed": 3}, {"prompt": "?", "difficulty": 0.6, "task_id": 7}]
+)
+def test_nemo_gym_lines_are_not_taken_for_rollbooks_own(extras):
+    line = gym([ASKED], [said("Rain.")], reward=1, reward_components={"polite": 0.5}) | extras
+    line["responses_create_params"]["tools"] = [{"name": "weather"}]
+    unstarted = gym([], [], reward=0, _ng_failure_class="timeout") | extras
+    read = read_lines(line, unstarted)
+    episode, failed = read.episodes
+    assert (read.format, episode.task, episode.turns[0].completion) == ("chat", "7", "Rain.")
+    assert episode.metadata["responses_create_params"] == {"tools": [{"name": "weather"}]}
+    assert (episode.outcomes, failed.error) == ({"polite": 0.5}, "timeout")

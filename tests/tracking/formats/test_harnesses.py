@@ -108,8 +108,8 @@ def test_verl_rollouts_with_one_prompt_get_no_group_unless_a_column_names_the_ta
         imported("run", columns={"step": "index"})
 
 
-@pytest.mark.parametrize(("claimed", "errors"), [(2 / 3, 2), (0.5, 1)], ids=["today", "zeros"])
-def test_harbor_follows_its_jobs_own_rule_for_errors(claimed, errors):
+@pytest.mark.parametrize("claimed", [2 / 3, 0.4], ids=["today", "zeros"])
+def test_harbors_mean_comes_out_whether_it_leaves_out_errors_or_counts_them_as_zero(claimed):
     harbor_trial("a__1", 1), harbor_trial("a__2", 0), harbor_trial("b__1", 1, "AgentTimeoutError")
     harbor_trial("c__1", 1, "RateLimitError"), harbor_trial("d__1", 1, is_finished=False)
     harbor_trial("a__3", 1, model="small")
@@ -117,14 +117,44 @@ def test_harbor_follows_its_jobs_own_rule_for_errors(claimed, errors):
     big, small = imported("job")
     assert (big.run.label, small.run.label) == ("term/big", "term/small")
     counts = [big.metrics[f"{name}episode_count"] for name in ("", "error_", "truncated_")]
-    assert counts == [5, errors, 1 + (errors == 1)]
-    assert big.metrics["mean_scored_reward"] == pytest.approx(claimed)
+    assert counts == [5, 2, 1]
+    assert big.metrics["mean_scored_reward"] == pytest.approx(2 / 3)
     assert big.metrics["mean_total_reward"] == 0.4
     assert not [warning for warning in big.warnings if "disagrees" in warning]
     assert "6 of its 7 trials" in big.warnings[-1]
     assert (big.metrics["mean_input_tokens"], big.metrics["total_cost"]) == (7, 2.5)
     assert "hunter2" not in json.dumps(rows("SELECT params FROM runs"))
     assert [one.run_id for one in imported("job/result.json")] == [big.run_id, small.run_id]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [
+        ({"exception_type": "ApiRateLimitError"}, "error"),
+        ({"exception_type": "AgentTimeoutError"}, "truncated"),
+        ({"exception_type": "NewError", "policy": {"has_valid_reward": False}}, "error"),
+        (
+            {"exception_type": "ApiError", "policy_override": {"has_valid_reward": True}},
+            "truncated",
+        ),
+    ],
+)
+def test_a_harbor_steps_exception_is_its_trials_and_steps_keep_their_order(fault, status):
+    harbor_trial("a__1", 0)
+    Path("job/a__1/agent/trajectory.json").unlink()
+    steps = [{"step_name": "write"}, {"step_name": "check", "exception_info": fault}]
+    result = json.loads(Path("job/a__1/result.json").read_text())
+    save("job/a__1/result.json", result | {"step_results": steps})
+    for name in ("write", "check"):
+        own = trajectory()
+        own["steps"][1] |= {"message": name, "observation": {"results": [{"content": name * 2}]}}
+        save(f"job/a__1/steps/{name}/agent/trajectory.json", own)
+    [run] = imported("job")
+    [episode] = rollbook.episodes(run.run_id)
+    assert (episode.status, episode.metadata["exception"]) == (status, fault["exception_type"])
+    assert [turn.completion for turn in episode.turns] == ["write", "check"]
+    assert {"writewrite", "checkcheck"} <= {message["content"] for message in episode.messages}
+    assert run.metrics["total_cost"] == 1
 
 
 def test_a_killed_harbor_job_has_the_date_of_its_trajectory():
@@ -173,7 +203,7 @@ def test_tau_bench_counts_a_crash_as_a_failure_and_reads_calls_written_as_text()
     crash = {"task_id": 3, "trial": 1, "reward": 0.0, "traj": [], "info": {"error": "boom"}}
     [run] = imported(save("act-gpt-4o-0.0_range_0--1_user-x-llm_01.json", [won, crash]))
     assert (run.run.label, run.metrics["pass_at_2"], run.metrics["pass_hat_2"]) == ("gpt-4o", 1, 0)
-    assert rows("SELECT DISTINCT task FROM episodes") == [("retail/3",)]
+    assert rows("SELECT task, error FROM episodes") == [("retail/3", None), ("retail/3", "boom")]
     assert calls() == [("find", "Error: no such user", 1)]
 
 
@@ -258,6 +288,17 @@ def test_lm_eval_merges_filters_and_gives_a_run_for_each_task():
     assert imported(results, columns={"reward": "em,loose"})[0].metrics["success_rate"] == 0.5
 
 
+@pytest.mark.parametrize("prompt", ["Q", [json.dumps([USER])]], ids=["text", "chat"])
+def test_lm_eval_keeps_every_repeat_and_gives_a_groups_own_mean(prompt):
+    line = {"arguments": {"gen_args_0": {"arg_0": prompt, "arg_1": {}}}, "resps": [["8", "7", "7"]]}
+    save(f"samples_easy_{STAMP}.jsonl", *(line | {"doc_id": n, "acc": 1.0} for n in range(3)))
+    save(f"samples_hard_{STAMP}.jsonl", line | {"doc_id": 0, "acc": 0.0})
+    results = {"results": {"both": {"acc,none": 0.5}}, "group_subtasks": {"both": ["easy", "hard"]}}
+    [run] = imported(save(f"results_{STAMP}.json", results | {"configs": {}, "n-shot": {}}))
+    assert "mean_total_reward is 0.5 in the file and 0.75 from the episodes" in run.warnings[0]
+    assert [turn.completion for turn in rollbook.episodes(run.run_id)[0].turns] == ["8", "7", "7"]
+
+
 def mini(name, model="co/m", folder="out"):
     messages = [
         USER,
@@ -290,6 +331,30 @@ def test_swe_bench_divides_by_the_submitted_and_joins_each_report_to_its_own_mod
     assert other.metrics["mean_total_reward"] is None
     assert "no SWE-bench report" in other.warnings[0]
     assert calls() == [("bash", "<returncode>2</returncode>", 1)] * 3
+
+
+def test_swe_bench_grades_only_what_it_ran():
+    report = {"submitted_ids": list("abcde"), "resolved_ids": ["a"], "unresolved_ids": ["b", "c"]}
+    report |= {"infra_failure_ids": ["c"], "failure_reasons": {"c": "disk full"}}
+    [run] = imported(save("m.slice.json", report))
+    assert rows("SELECT task, total_reward, error FROM episodes ORDER BY task") == [
+        *[("a", 1, None), ("b", 0, None), ("c", None, "disk full")],
+        *[("d", None, None), ("e", None, None)],
+    ]
+    assert (run.metrics["success_rate"], "grades 2 instances" in run.warnings[0]) == (1 / 3, True)
+
+
+def test_swe_agents_function_calls_keep_their_names_and_arguments():
+    call = {"id": "c", "function": {"name": "editor", "arguments": '{"path": "a.py"}'}}
+    history = [
+        USER,
+        {"role": "assistant", "content": "Look", "tool_calls": [call]},
+        {"role": "tool", "content": "1: pass", "tool_call_ids": ["c"]},
+    ]
+    steps = [{"action": "view a.py", "observation": "1: pass"}]
+    imported(save("a.traj", {"trajectory": steps, "history": history, "info": {}}))
+    expected = [("editor", '{"path": "a.py"}', "1: pass")]
+    assert rows("SELECT name, arguments, result FROM tool_calls") == expected
 
 
 def test_swe_agent():

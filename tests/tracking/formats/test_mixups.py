@@ -28,11 +28,8 @@ def test_files_of_one_name_get_their_folders():
     assert [one.run.label for one in bring("old")] == ["base-episodes", "tuned-episodes"]
 
 
-def test_merged_checkpoints_and_resumed_attempts_get_a_warning():
-    write("two.jsonl", lines(*(collected(1, checkpoint_step=step) for step in (0, 30))))
-    write("again.csv", f"{LOG}1,0.1,0.1\n")
-    pooled, spliced = bring("two.jsonl", "again.csv")
-    assert "several checkpoints" in pooled.warnings[0]
+def test_resumed_attempts_get_a_warning():
+    [spliced] = bring(write("again.csv", f"{LOG}1,0.1,0.1\n"))
     assert "The earlier attempt's 2 steps beyond them stay" in spliced.warnings[0]
 
 
@@ -85,10 +82,32 @@ def test_a_log_that_was_resumed_or_sorted_by_metric_keeps_every_metric(seed):
 TABLE = "step,prompt,completion,Right,gold,advantage\n1,Add.,42,1,42,0.7\n1,Add.,41,0,42,-0.7\n"
 
 
-def test_without_a_log_the_columns_that_were_summed_are_named():
-    [warning] = Read(write("table.csv", TABLE)).warnings
-    assert "the sum of the columns gold, right." in warning
-    assert Read(write("table.csv", TABLE.replace("gold", "reward"))).warnings == []
+def test_without_a_log_the_reward_is_stated_or_the_table_is_refused():
+    def rewards(text=TABLE, **columns):
+        return [one.total_reward for one in Read(write("table.csv", text), **columns).episodes]
+
+    with pytest.raises(rollbook.InputError, match=r"out of gold, right: .*--column reward="):
+        rewards()
+    assert rewards(reward="Right") == [1, 0]
+    assert rewards(reward="2 * right + -0.5*gold") == [-19, -21]
+    for wrong in ("wrong", "x*right", "right+", "nan*right"):
+        with pytest.raises(rollbook.InputError, match=r"--column reward: .* has gold, right, not"):
+            rewards(reward=wrong)
+    stated = Read(write("table.csv", TABLE.replace("Right", "reward"))).episodes[0]
+    assert (stated.total_reward, stated.terms, stated.outcomes) == (1, {}, {"gold": 42})
+
+
+def test_a_batch_that_trl_wrote_again_is_stored_once_and_an_evaluations_is_not_trained_on():
+    history = []
+    # At step 3 the model says exactly the same again, and the log shows that it generated anew.
+    for step, (answer, logged) in enumerate(["a ", "a-", "a ", "be", "b-"], start=1):
+        write(f"out/completions_{step}.csv", f"step,prompt,completion,r\n{step},Q,{answer},NaN\n")
+        names = {" ": ["reward", "rewards/r/mean"], "-": ["loss"], "e": ["eval_reward"]}[logged]
+        history.append({"step": step} | dict.fromkeys(names, 1.0))
+    assert [one.train_step for one in Read("out").episodes] == [1, 4]
+    write("out/trainer_state.json", json.dumps({"log_history": history}))
+    found = [(one.train_step, one.split) for one in Read("out").episodes]
+    assert found == [(1, "train"), (3, "train"), (4, "eval")]
 
 
 def test_with_a_log_only_its_reward_functions_count_and_with_their_weights():

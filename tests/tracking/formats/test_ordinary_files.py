@@ -24,12 +24,13 @@ SAVED = {
 }
 
 
-@pytest.mark.parametrize("saved", SAVED.values(), ids=SAVED)
-def test_however_it_was_saved_it_is_the_same_run(saved):
+@pytest.mark.parametrize("name", SAVED)
+def test_however_it_was_saved_it_reads_the_same(name):
+    saved, is_same_text = SAVED[name], name not in ("blank-lines", "no-last-newline", "all")
     for text in (lines(*RECORDS), LOG, (FORMATS / "llm_rollout.json").read_text()):
         clean, other = Read(write("clean", text)), Read(write("other", saved(text)))
         assert (other.episodes, other.log, other.warnings) == (clean.episodes, clean.log, [])
-        assert other.key == clean.key
+        assert other.hash == clean.hash or not is_same_text
 
 
 @pytest.mark.parametrize(
@@ -46,12 +47,12 @@ def test_however_it_was_saved_it_is_the_same_run(saved):
     ids=["list", "sorted", "indented", "python", "ones", "quoted", "joined"],
 )
 def test_json_in_another_layout(text):
-    assert Read(write("other", text)).key == Read(write("clean", lines(*RECORDS))).key
+    assert Read(write("other", text)).episodes == Read(write("clean", lines(*RECORDS))).episodes
 
 
 def test_other_content_is_another_run():
     others = [RECORDS, RECORDS[:1], [RECORDS[0], collected(2, 3.5)]]
-    assert len({Read(write("file", lines(*records))).key for records in others}) == 3
+    assert len({Read(write("file", lines(*records))).hash for records in others}) == 3
 
 
 def test_nan_and_infinity_are_kept():
@@ -133,5 +134,5 @@ def test_an_evaluation_row_at_the_same_step_is_not_a_restart():
 
 def test_columns_of_text_are_kept_as_settings_or_named():
     read = Read(write("log", "step,loss,model,phase\n1,2,tiny,warm\n2,1,tiny,hot\n"))
-    assert (list(read.log), read.draft.run.params) == (["loss"], {"model": "tiny"})
+    assert (list(read.log), read.run.params) == (["loss"], {"model": "tiny"})
     assert read.warnings == ["log has text columns, which are not imported: phase"]

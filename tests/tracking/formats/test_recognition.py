@@ -1,102 +1,68 @@
-"""A file that an earlier version imported is recognised, however the readers have changed since."""
+"""What an earlier release imported or watched is recognised, however the readers have changed."""
 
 import gzip
-import json
-import shutil
 from pathlib import Path
 
 import pytest
 
-from rollbook.formats import hashing
-from rollbook.importing import staging
+import rollbook
 from rollbook.settings import Home
 from rollbook.store.database import Store
 from rollbook.store.deletion import delete_run
-from tests.data.tools.make_first_release import city_lookup, write_sources
-from tests.tracking.formats.common import TOOLS, Read, agents_log, bring, lines, write
+from tests.data.tools.make_earlier_imports import city_lookup, write_dump, write_jobs, write_sources
+from tests.tracking.formats.common import TOOLS, bring, lines, stored_runs, write
 
 STALE = "an earlier version of Rollbook read differently"
 
 
 @pytest.fixture
-def released():
-    """The runs that the first release made of the folder `moved`, when it was elsewhere."""
+def earlier():
+    """The runs that release 3bc011c made, by their names. Its `sources` are now in `moved`."""
     write_sources(Path("moved"))
-    return bring(TOOLS / "first-release.jsonl.gz")
+    write_jobs()
+    text = gzip.decompress((TOOLS / "earlier-imports.jsonl.gz").read_bytes()).decode()
+    runs = bring(write("earlier", text.replace("FOLDER", str(Path.cwd().resolve()))))
+    return {one.run.name: one.run_id for one in runs}
 
 
-def change_the_readers(monkeypatch):
-    """Any change in what they produce gives every run another id."""
-    monkeypatch.setattr(staging, "short_id", lambda *parts: hashing.short_id("changed", parts))
-
-
-def test_what_the_first_release_imported_is_recognised(released, monkeypatch):
-    change_the_readers(monkeypatch)
+def test_files_are_known_by_their_hash_and_a_misread_one_can_be_replaced(earlier):
+    before = stored_runs()
     Path("moved/plain.jsonl").rename("moved/renamed.jsonl")
+    text = Path("moved/calls.jsonl").read_text().replace("\n", "\r\n")
+    write("moved/calls.jsonl", gzip.compress(text.encode("utf-16")))
     again = bring("moved")
-    assert sorted(one.run_id for one in again) == sorted(one.run_id for one in released)
-    assert not any(one.is_new for one in again)
-    stale = {one.path.name for one in again if STALE in "".join(one.warnings)}
-    assert stale == {"acts.eval", "results.jsonl"}
-
-
-def test_a_run_that_was_misread_says_how_to_import_it_again(released):
-    [old] = bring("moved/inspect-agents")
-    [warning] = [one for one in old.warnings if STALE in one]
-    assert "input_tokens" in warning
-    assert f"'rollbook delete {old.run_id}'" in warning
-    [beside] = bring("moved/inspect-agents", label="beside")
-    [again] = bring("moved/inspect-agents", label="beside")
-    assert (beside.is_new, again.run_id, again.warnings) == (True, beside.run_id, [])
+    assert (len(again), any(one.is_new for one in again), stored_runs()) == (13, False, before)
+    [stale] = [one for one in again if STALE in "".join(one.warnings)]
+    assert f"(kind). To replace it, run 'rollbook delete {earlier['steps']}'" in stale.warnings[0]
     with Store(Home.locate(), write=True) as store:
-        for one in (old, beside):
-            delete_run(store, one.run_id)
-    [new] = bring("moved/inspect-agents")
-    assert (new.is_new, new.warnings) == (True, [])
-    assert (old.metrics["mean_scored_reward"], new.metrics["mean_scored_reward"]) == (0.4, 2 / 6)
-
-
-def test_files_that_only_resemble_those_of_the_first_release_are_new(released):
-    rescored, other_call = agents_log(), agents_log()
-    rescored["samples"][1]["scores"]["judged"]["value"] = "I"
-    other_call = json.dumps(other_call).replace('{"a": 3, "b": 2}', '{"a": 2, "b": 3}')
-    write("moved/evidence/pre_eval.jsonl", '{"seed": 1, "total_reward": 2, "cumulative_reward": 1}')
-    others = [
-        json.dumps(rescored),
-        other_call,
-        lines(city_lookup("Bern")),
-        lines(city_lookup("Oslo", reward=0.0)),
-        lines(city_lookup("Oslo"), city_lookup("Oslo")),
-        lines({"task": "a", "reward": 0}, {"task": "b", "reward": 1}),
-        lines({"task": "a", "reward": 1}),
-        "step,loss\n1,0.25\n2,nan\n",
-        "step,loss\n1,0.5\n2,nan\n3,1\n",
-    ]
-    paths = [write(f"other-{index}", text) for index, text in enumerate(others)]
-    assert [one.is_new for one in bring(*paths, "moved/evidence")] == [True] * (len(paths) + 2)
-
-
-@pytest.mark.slow
-def test_what_is_imported_now_is_recognised_after_the_readers_change(monkeypatch):
-    write_sources(Path("first"))
-    before = bring("first")
-    change_the_readers(monkeypatch)
-    shutil.copytree("first", "second")
-    text = Path("second/calls.jsonl").read_text().replace("\n", "\r\n")
-    write("second/calls.jsonl", gzip.compress(text.encode("utf-16")))
-    after = bring("second")
-    assert [(one.run_id, one.is_new) for one in after] == [(one.run_id, False) for one in before]
-    assert [len(one.warnings) for one in after] == [len(one.warnings) for one in before]
+        delete_run(store, stale.run_id)
+    [new] = bring("moved/steps.jsonl")
+    assert (new.is_new, new.run.kind, new.warnings) == (True, "train", [])
     assert bring(write("other", lines(city_lookup("Bern"))))[0].is_new
 
 
-@pytest.mark.parametrize(
-    "change",
-    [{"tool_calls": [{"id": "c", "name": "find", "arguments": "{}"}]}, {"role": "user"}, {"x": 1}],
-)
-def test_any_difference_in_a_message_makes_another_run(change):
-    row = city_lookup("Oslo")
-    key = Read(write("file", lines(row))).key
-    for index in (0, 2):
-        changed = [one | change if at == index else one for at, one in enumerate(row["completion"])]
-        assert Read(write("file", lines(row | {"completion": changed}))).key != key
+def test_a_watched_job_and_a_grown_folder_go_on_in_their_runs(earlier, watch):
+    write_dump(Path("watched/rollouts"), 2)
+    write_dump(Path("watched/val"), 2)
+    write_dump(Path("grown/rollouts"), 3)
+    training, first, second = watch("watched")
+    [grown] = bring("grown")
+    assert [one.run_id for one in (training, first, grown)] == [
+        earlier[name] for name in ("watched", "watched@0", "grown")
+    ]
+    assert [one.metrics["episode_count"] for one in (training, first, second, grown)] == [
+        4,
+        2,
+        2,
+        4,
+    ]
+    Path("grown").rename("elsewhere")
+    assert [(one.run_id, one.is_new) for one in bring("elsewhere")] == [(grown.run_id, False)]
+
+
+def test_two_copies_of_a_source_in_one_import_are_one_run():
+    for folder in "ab":
+        write_dump(Path(folder, "rollouts"), 1)
+        write(f"{folder}/calls.jsonl", lines(city_lookup("Oslo")))
+    assert [one.is_new for one in bring("a", "b")] == [True, True, False, False]
+    assert rollbook.query("SELECT COUNT(*) AS n FROM episodes") == [{"n": 3}]

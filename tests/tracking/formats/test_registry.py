@@ -15,14 +15,14 @@ NEW_FORMAT = """
 from rollbook import Episode
 from rollbook.files.json_files import read_records
 from rollbook.records.run import IMPORTED
-from rollbook.formats.source import Draft
+from rollbook.formats.source import RunHeader
 from rollbook.records.run import Run
 
 def detect(preview):
     return "points" in preview.record
 
 def read(source):
-    yield Draft(Run(label=source.name, kind=IMPORTED))
+    yield RunHeader(Run(label=source.name, kind=IMPORTED))
     records = read_records(source.path)
     yield from source.convert(records, lambda r: Episode(task=r["quiz"], total_reward=r["points"]))
 

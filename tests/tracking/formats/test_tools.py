@@ -58,7 +58,7 @@ def test_an_older_inspect_archive_of_a_run_that_crashed():
             archive.writestr(name, json.dumps(value))
     read = Read("crashed")
     assert read.episodes == Read(TOOLS / "inspect/sums.eval").episodes
-    assert read.draft.run.status == "interrupted"
+    assert read.run.status == "interrupted"
 
 
 def test_inspects_attachments_and_every_kind_of_score():
@@ -141,7 +141,11 @@ def test_a_trl_output_folder_is_one_training_with_trls_metrics():
     assert (run.run.kind, run.run.params["max_steps"], run.logged_steps) == ("train", 4, 4)
     for entry in STATE["log_history"]:
         step = entry["step"]
-        assert {name: curve[step] for name, curve in log.items()} | {"step": step} == entry
+        assert (
+            entry.items()
+            <= ({name: own[step] for name, own in log.items()} | {"step": step}).items()
+        )
+        assert log["mean_total_reward"][step] == pytest.approx(entry["reward"])
         rollouts = [episode for episode in episodes if episode.train_step == step]
         assert np.mean([e.total_reward for e in rollouts]) == pytest.approx(entry["reward"])
         digits = np.mean([episode.terms["digits"] for episode in rollouts])
@@ -153,28 +157,30 @@ def test_a_trl_output_folder_is_one_training_with_trls_metrics():
     assert (again.run_id, again.is_new) == (run.run_id, False)
 
 
-@pytest.mark.parametrize(("weight", "found"), [(0.25, True), (None, False)])
-def test_trls_reward_weights_are_found_from_its_log(weight, found):
+def test_trls_reward_weights_are_found_from_its_log_or_else_must_be_given():
+    def write_log(reward):
+        history = [row | {"reward": reward(row)} for row in STATE["log_history"]]
+        write("out/trainer_state.json", json.dumps(STATE | {"log_history": history}))
+
     shutil.copytree(TOOLS / "trl/completions", "out/completions")
-    history = [
-        row | {"reward": row["rewards/digits/mean"] + weight * row["rewards/letters/mean"]}
-        if weight
-        else row | {"reward": row["step"] ** 2}
-        for row in STATE["log_history"]
-    ]
-    write("out/trainer_state.json", json.dumps(STATE | {"log_history": history}))
+    write_log(lambda row: row["rewards/digits/mean"] + 0.25 * row["rewards/letters/mean"])
     read = Read("out")
     first = np.mean([episode.total_reward for episode in read.episodes[:8]])
-    assert first == pytest.approx((history if found else STATE["log_history"])[0]["reward"])
-    assert read.draft.run.params.get("reward_weights") == (
-        {"digits": 1, "letters": 0.25} if found else None
+    assert first == pytest.approx(read.log["reward"][1])
+    assert (read.run.params["reward_weights"], read.warnings) == (
+        {"digits": 1, "letters": 0.25},
+        [],
     )
-    assert len(read.warnings) == (not found)
+    write_log(lambda row: row["step"] ** 2)
+    with pytest.raises(rollbook.InputError, match="no weighted sum of digits, letters"):
+        Read("out")
+    assert Read("out", reward="digits+0.25*letters").episodes == read.episodes
 
 
-def test_trls_older_keys_get_their_current_names():
+def test_trls_older_keys_also_get_their_current_names():
     history = [{"step": 1, "rewards/format": 0.5, "completion_length": 9, "note": "x", "kl": None}]
     expected = {"rewards/format/mean": {1: 0.5}, "completions/mean_length": {1: 9}}
+    expected |= {"rewards/format": {1: 0.5}, "completion_length": {1: 9}}
     assert Read(write("state", json.dumps({"log_history": history}))).log == expected
     assert Read(write("list", json.dumps(history))).log == expected
 

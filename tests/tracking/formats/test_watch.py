@@ -19,25 +19,6 @@ from tests.tracking.formats.harness_files import (
 )
 
 
-@pytest.fixture
-def watch(monkeypatch):
-    """Does one of the acts after every third look, and then presses Ctrl-C."""
-
-    def run(folder, *acts):
-        pauses = iter([act for each in acts for act in (None, None, each)] + [None] * 3)
-
-        def pause(_):
-            if (act := next(pauses, "stop")) == "stop":
-                raise KeyboardInterrupt
-            if act:
-                act()
-
-        monkeypatch.setattr("rollbook.importing.watching.sleep", pause)
-        return rollbook.import_runs(folder, watch=True, mlflow=False).runs
-
-    return run
-
-
 def stored():
     found = rollbook.query(
         "SELECT COALESCE(train_step, -1 - r.checkpoint_step) AS at, COUNT(*) AS n, SUM(success) "
@@ -129,3 +110,35 @@ def test_the_command_survives_being_killed():
     assert stored() == dict.fromkeys(range(1, 32), (12, 3))
     [run] = rollbook.query("SELECT status, mlflow_run_id FROM runs")
     assert (run["status"], bool(run["mlflow_run_id"])) == ("finished", True)
+
+
+def test_success_is_withdrawn_from_the_whole_training_when_acc_turns_out_to_be_no_flag(watch):
+    def check_and_go_on():
+        assert stored() == {-1: (48, 12), 1: (12, 3)}
+        verl_step(2, acc=0.1)
+
+    verl_validation(0, 1), verl_step(1)
+    watch("exp", check_and_go_on, lambda: verl_step(3))
+    verl_step(4)
+    again = rollbook.import_runs("exp", mlflow=False).runs
+    at_once = rollbook.import_runs("exp", mlflow=False, label="at once").runs
+    assert [one.metrics.get("success_rate") for one in (*again, *at_once)] == [None] * 4
+    assert {wins for _, wins in stored().values()} == {None}
+    assert not rollbook.query(
+        "SELECT * FROM metrics WHERE name LIKE '%success_rate' AND value >= 0"
+    )
+
+
+def test_a_users_success_rule_holds_for_the_parts_that_come_later():
+    verl_step(1, length=5)
+    rollbook.import_runs("exp", mlflow=False)
+    rollbook.rescore("exp", success="length>=7", mlflow=False)
+    verl_step(2, length=9)
+    rollbook.import_runs("exp", mlflow=False)
+    assert stored() == {1: (12, 0), 2: (12, 12)}
+
+
+def test_a_killed_trial_is_stored_when_its_job_ends(watch):
+    harbor_trial("a__1", 1), harbor_trial("b__1", 1, is_finished=False), harbor_job(trials=2)
+    [run] = watch("job")
+    assert (run.metrics["episode_count"], run.metrics["error_episode_count"]) == (2, 1)

@@ -1,15 +1,30 @@
 """Importing other tools' files, and Rollbook's own exports."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from time import monotonic, sleep
+
+from tqdm import tqdm
 
 from rollbook.errors import InputError
-from rollbook.importing.importer import Importer
-from rollbook.importing.results import ImportFailedError, ImportResult
-from rollbook.importing.watching import watch_folders
+from rollbook.importing.finding import find_sources
+from rollbook.importing.results import ImportedRun, ImportFailedError, ImportResult
+from rollbook.importing.storing import ImportIndex, ImportOptions, SourceImport, source_folders
+from rollbook.publish.live import LivePublisher
+from rollbook.publish.publisher import Publisher, PublishError
 from rollbook.records.run import new_run
 from rollbook.records.tags import checked_tags
 from rollbook.settings import Home, StrPath
+from rollbook.store.database import Store
+from rollbook.text import one_line
+
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 30.0
+_PAUSE_FACTOR = 10  # so that watching a large folder takes a small share of a core
+
+log = logging.getLogger("rollbook")
 
 
 def import_runs(
@@ -36,9 +51,132 @@ def import_runs(
         new_run(label, "import")  # rejects an invalid label before any file is read
     if watch and dry_run:
         raise InputError("give either --watch or --dry-run")
-    options = label, env, skip_bad, dry_run, mlflow, checked_tags(tags), columns or {}
-    importer, places = Importer(Home.locate(home), *options), list(map(Path, paths))
-    result = watch_folders(importer, places) if watch else importer.import_paths(places)
+    options = ImportOptions(
+        Home.locate(home), label, env, skip_bad, dry_run, checked_tags(tags), columns or {}
+    )
+    run_import = _watch if watch else _import_once
+    result = run_import(list(map(Path, paths)), options, mlflow and not dry_run)
     if result.failures:
         raise ImportFailedError(result)
     return result
+
+
+def _import_once(paths: Sequence[Path], options: ImportOptions, mlflow: bool) -> ImportResult:
+    search, index = find_sources(paths, options.home, options.skip_bad), ImportIndex(options.home)
+    result = ImportResult([], search.failures, search.passed_over, options.dry_run)
+    with ExitStack() as stack:
+        publisher = None
+        for source, form in search.sources():
+            try:
+                with SourceImport(options, index, source, form, watch=False) as one:
+                    one.update()
+                    imported = one.finish()
+            except InputError as error:
+                result.failures.append(str(error))
+                continue
+            result.runs.extend(imported)
+            if mlflow and not publisher and any(run.is_new for run in imported):
+                publisher = stack.enter_context(Publisher(options.home))
+                publisher.connect()  # MLflow starts while the other sources are read
+        if publisher:
+            _publish(result.runs, options.home, publisher)
+    return result
+
+
+@dataclass
+class _WatchedJob:
+    engine: SourceImport
+    seen: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """Each part's size and modification time at the last poll."""
+    taken: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The same, when the part was last read."""
+
+    def poll(self) -> bool:
+        """Store the parts that have stopped changing, and return whether the job is complete."""
+        engine = self.engine
+        progress = engine.form.load(engine.form.parts)(engine.source)
+        before, self.seen = self.seen, {}
+        for name, file in progress.parts.items():
+            stat = file.stat()
+            state = self.seen[name] = stat.st_size, stat.st_mtime_ns
+            # A metrics file never stops changing, and is read again whenever it has grown.
+            is_log = name in progress.logs
+            if (is_log or before.get(name) == state) and self.taken.get(name) != state:
+                self.taken[name] = state
+                if not engine.has_part(name, file) and self.update(name) and not is_log:
+                    log.info("Stored %s", one_line(name))
+        return bool(progress.has_ended) and self.seen.items() <= self.taken.items()
+
+    def update(self, part: str | None) -> bool:
+        try:
+            self.engine.update(part)
+        except InputError as error:
+            log.warning("%s is left out until it changes: %s", part or "a file", error)
+            return False
+        return True
+
+
+def _watch(paths: Sequence[Path], options: ImportOptions, mlflow: bool) -> ImportResult:
+    """Poll the folders until their jobs end, or until Ctrl-C."""
+    for path in paths:
+        if path.is_file() and path.name[0].isdigit():
+            raise InputError(f"--watch follows folders: give {path.parent}")
+    log.info("Watching %s. Ctrl-C stops.", ", ".join(map(str, paths)))
+    jobs: list[_WatchedJob] = []
+    index = ImportIndex(options.home)
+
+    def current_jobs() -> list[_WatchedJob]:
+        # The search's failures are files that are still being written.
+        search = find_sources(paths, options.home, options.skip_bad, with_console_logs=False)
+        for source, form in search.sources():
+            if not (form.parts and source.path.is_dir()):  # a metrics file waits for its dumps
+                continue
+            folders = set(source_folders(source))
+            for engine in (job.engine for job in jobs):
+                if folders.intersection(source_folders(engine.source)):
+                    source.warnings, source.columns = engine.source.warnings, options.columns
+                    engine.source = source
+                    break
+            else:
+                engine = SourceImport(options, index, source, form, watch=True)
+                jobs.append(_WatchedJob(stack.enter_context(engine)))
+        return jobs
+
+    with ExitStack() as stack:
+        publisher = stack.enter_context(Publisher(options.home)) if mlflow else None
+        with suppress(KeyboardInterrupt), LivePublisher(options.home, publisher) as live:
+            while True:
+                began = monotonic()
+                with suppress(FileNotFoundError):  # a file was replaced meanwhile: poll again
+                    ended = [job.poll() for job in current_jobs()]
+                    # A folder of jobs may get another.
+                    if (
+                        ended
+                        and all(ended)
+                        and all(job.engine.source.path in paths for job in jobs)
+                    ):
+                        for job in jobs:
+                            job.update(None)  # for the trials that were killed, and the job's mean
+                        break
+                live.publish_soon(run_id for job in jobs for run_id in job.engine.open_run_ids)
+                pause = _PAUSE_FACTOR * (monotonic() - began)
+                sleep(min(max(pause, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S))
+        found = [run for job in jobs for run in job.engine.finish()]
+        if publisher and found:
+            _publish(found, options.home, publisher)
+    failures = [] if found else [f"no verl dump or Harbor trial appeared in {paths[0]}"]
+    return ImportResult(found, failures, [], dry_run=False)
+
+
+def _publish(imported: list[ImportedRun], home: Home, publisher: Publisher) -> None:
+    from rollbook.publish.sync import sync  # slow to import, and not needed with --no-mlflow
+
+    with Store(home, write=True) as store:
+        try:
+            publisher.experiment_id()  # fails early if the server is down
+            for index, one in enumerate(tqdm(imported, "Publishing", disable=None, leave=False)):
+                if one.is_new:
+                    imported[index] = replace(one, run=sync(store, one.run, publisher, one.summary))
+        except Exception as error:  # whatever went wrong, the caller must still get the runs
+            why = error if isinstance(error, PublishError) else f"publishing failed ({error!r})"
+            log.warning("%s. The runs are stored: 'rollbook sync' publishes them later", why)

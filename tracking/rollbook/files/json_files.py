@@ -1,7 +1,7 @@
 """Streaming JSON files: a series of records, or one object with long lists in it.
 
-`json` parses every value. Streaming parsers such as ijson refuse NaN, Infinity and big integers,
-and replace lone surrogates, all of which Python writes.
+Streaming parsers such as ijson refuse NaN, Infinity and big integers, and replace lone surrogates,
+all of which Python writes.
 """
 
 import json
@@ -11,10 +11,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from pydantic_core import from_json
+
 from rollbook.files.text import (
     BOM,
     MAX_RECORD,
+    UNDECODED,
     DamagedError,
+    is_undecoded,
     open_text,
     read_lines,
     too_large,
@@ -59,9 +63,7 @@ def _parse_lines(path: Path, file: IO[str]) -> Iterator[Placed]:
             yield incomplete[0], DamagedError(incomplete[1])
         place, incomplete = f"{path}, line {number}", None
         try:
-            value, end = parse(text)
-            if text[end:] not in ("", ","):
-                raise json.JSONDecodeError("more follows the first value", text, end)
+            value = _parse_line(text)
         except json.JSONDecodeError as error:
             ends_in_word = text[error.pos :].lstrip("-.").isalpha() and text.startswith("{")
             if _is_incomplete(error) or ends_in_word or not line.endswith(("\n", "}")):
@@ -71,6 +73,17 @@ def _parse_lines(path: Path, file: IO[str]) -> Iterator[Placed]:
         yield place, value
     if incomplete:
         yield incomplete[0], TornError(incomplete[1])
+
+
+def _parse_line(text: str) -> Any:
+    try:
+        value = from_json(text)  # twice as fast as `json`, which reads or explains the rest
+        _check_nesting(value, text.count("{") + text.count("["))
+    except (ValueError, TypeError, RecursionError):
+        value, end = parse(text)
+        if text[end:] not in ("", ","):
+            raise json.JSONDecodeError("more follows the first value", text, end) from None
+    return value
 
 
 @dataclass
@@ -137,8 +150,9 @@ def parse(text: str, start: int = 0) -> tuple[Any, int]:
                 lambda m: _PYTHON_CONSTANTS.get(m[0], m[0]), text[start:]
             )
             value, end = _decode(text[:start] + rest, start)
-        if text.count("{", start, end) + text.count("[", start, end) > MAX_NESTING:
-            _check_nesting(value)
+        _check_nesting(value, text.count("{", start, end) + text.count("[", start, end))
+        if is_undecoded(text[start:end]):
+            raise json.JSONDecodeError(f"it {UNDECODED}", text, start)
     except json.JSONDecodeError:
         raise
     except RecursionError:
@@ -159,7 +173,9 @@ def _is_incomplete(error: json.JSONDecodeError, margin: int = 0) -> bool:
     return is_near_end or error.msg.startswith("Unterminated")
 
 
-def _check_nesting(value: Any) -> None:
+def _check_nesting(value: Any, brackets: int) -> None:
+    if brackets <= MAX_NESTING:
+        return
     level = [value]
     for _ in range(MAX_NESTING + 1):
         if not (level := [item for item in level if isinstance(item, list | dict)]):

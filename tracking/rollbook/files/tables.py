@@ -1,4 +1,7 @@
-"""CSV files as spreadsheets and people save them. Every cell is read as text."""
+"""CSV files as spreadsheets and people save them. Every cell is read as text.
+
+In a number, a comma or a point may be a decimal mark or a thousands separator.
+"""
 
 import csv
 import re
@@ -7,7 +10,16 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from rollbook.files.text import MAX_RECORD, DamagedError, Placed, TornError, open_text, read_lines
+from rollbook.files.text import (
+    MAX_RECORD,
+    UNDECODED,
+    DamagedError,
+    Placed,
+    TornError,
+    is_undecoded,
+    open_text,
+    read_lines,
+)
 
 STEP = "step"
 # In order of preference, for a table that has several.
@@ -70,6 +82,8 @@ class Table:
                     yield place, error_type(f"{place} opens a quote that is never closed")
                 elif self._is_skipped(cells):
                     continue
+                elif any(map(is_undecoded, cells)):
+                    yield place, error_type(f"{place} {UNDECODED}")
                 elif len(cells) < needed or "".join(cells[width:]).strip():
                     problem = f"{place} has {len(cells)} cells, but the header has {width}"
                     if len(cells) > width and self.delimiter == ",":

@@ -2,8 +2,8 @@
 
 import codecs
 import io
-import json
 import logging
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import count
 from pathlib import Path
+from statistics import mode
 from typing import IO, Any, cast
 
 import psutil
@@ -25,6 +26,14 @@ MAX_LINE = max(MAX_RECORD, psutil.virtual_memory().total // 8)
 """Characters in one line of JSON Lines. Importing one takes several times its size in memory."""
 MAX_RATIO, RATIO_APPLIES_FROM = 500, 128 * 2**20
 """A file may not decompress to over this many times its size and also over this many bytes."""
+UNDECODED = "has bytes that are not in the encoding of the rest of the file"
+
+_UTF8, _WINDOWS = "utf_8", "cp1252"
+_ENCODINGS = [_UTF8, "utf_16", "utf_32", _WINDOWS]
+_UNMARKED_ENCODINGS = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_HEAD, _CHUNK, _SAMPLE_LINES = 256, 2**16, 5
 
 Placed = tuple[str, Any]
 """A place in a file, such as "a.jsonl, line 3", and the value that was read there."""
@@ -60,66 +69,50 @@ def starts_with(path: Path, header: bytes) -> bool:
         return file.read(len(header)) == header
 
 
+def _detect_encoding(sample: bytes) -> str:
+    """The encoding of a sample: UTF-8 if it can be, and otherwise the likeliest one."""
+    from charset_normalizer import from_bytes  # slow to load, and ASCII does not need it
+
+    # Without a byte-order mark, almost any bytes are valid UTF-16.
+    is_wide = 0 in sample[:2] and sample.count(0) * 8 >= len(sample)
+    candidates = _UNMARKED_ENCODINGS if is_wide else _ENCODINGS
+    # No threshold, since JSON and progress bars look like noise to the detector.
+    matches = from_bytes(sample, cp_isolation=candidates, threshold=math.inf)
+    names = [name for match in matches for name in match.could_be_from_charset]
+    return names[0] if names and _UTF8 not in names else _UTF8
+
+
 def decode(data: bytes) -> str:
-    """UTF-8, 16 or 32, with or without a byte-order mark. Anything else is a UnicodeError."""
-    return data.decode(_encoding(data)).lstrip(BOM)
+    """Decode a program's output. Anything but UTF-8, 16 or 32 is a UnicodeError."""
+    encoding = _encoding(io.BufferedReader(io.BytesIO(data)))
+    return data.decode(_UTF8 if encoding == _WINDOWS else encoding).lstrip(BOM)
 
 
-def _encoding(data: bytes) -> str:
-    # Not a statistical detector, which takes short UTF-8 and Windows-1252 files for other
-    # encodings. `json` looks at four bytes only, so one stray NUL would make a file UTF-16.
-    has_bom = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    is_wide = data.count(0) * (200 if has_bom else 8) >= len(data)
-    return json.detect_encoding(data) if is_wide else "utf-8"
-
-
-def _as_cp1252(error: UnicodeError) -> tuple[str, int]:
-    bad = cast(UnicodeDecodeError, error)
-    return bad.object[bad.start : bad.end].decode("cp1252", errors="replace"), bad.end
-
-
-codecs.register_error("rollbook.cp1252", _as_cp1252)
-
-
-@cache  # an import opens each file several times
-def _warn_of_cp1252(path: Path, _modified_at: int) -> None:
-    logging.getLogger("rollbook").warning(
-        "%s is not valid UTF-8, so it is read as Windows-1252: if it has another encoding, "
-        "save it as UTF-8",
-        path,
-    )
+def is_undecoded(text: str) -> bool:
+    """Whether text from `open_text` has bytes that are invalid in its file's encoding."""
+    return not text.isascii() and _ESCAPED_BYTE.search(text) is not None
 
 
 class _CheckedBytes(io.RawIOBase):
-    """A file's decompressed bytes, checked against the size limit and for invalid UTF-8."""
+    """A file's decompressed bytes, checked against the size limit."""
 
     def __init__(self, path: Path, data: IO[bytes], is_compressed: bool) -> None:
         self._path, self._data, self.is_compressed = path, data, is_compressed
-        self._size, self.encoding = 0, "utf-8"
-        self._utf8 = codecs.getincrementaldecoder("utf-8")()
+        self._size = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         try:
-            chunk = cast(io.BufferedIOBase, self._data).read1(len(buffer))
+            size = cast(io.BufferedIOBase, self._data).readinto1(buffer)
         except Exception as error:  # each decompressor has error classes of its own
             reason = first_line(error)
             raise DamagedError(f"{self._path} cannot be read to its end ({reason})") from error
-        if not self._size:
-            self.encoding = _encoding(chunk[:4096])
-        self._size += len(chunk)
+        self._size += size
         if self.is_compressed:
             check_ratio(self._path, self._size)
-        if self.encoding.startswith("utf-8") and b"\0" not in chunk:  # binary files get an error
-            try:
-                self._utf8.decode(chunk)
-            except UnicodeDecodeError:
-                self._utf8.reset()
-                _warn_of_cp1252(self._path, self._path.stat().st_mtime_ns)
-        buffer[: len(chunk)] = chunk
-        return len(chunk)
+        return size
 
 
 @contextmanager
@@ -145,20 +138,60 @@ def _reading(path: Path, option: str = "the path") -> Iterator[None]:
         raise InputError(f"cannot read {path} ({reason}): check {option}") from error
 
 
+def _encoding(data: io.BufferedReader) -> str:
+    """The encoding that a byte-order mark names, or that of the first lines that are not ASCII."""
+    if (head := data.peek()[:_HEAD]).startswith(_WIDE_MARKS):
+        return _detect_encoding(head[:4])
+    if 0 in head[:2]:
+        return _detect_encoding(head)
+    while chunk := data.read1(_CHUNK):
+        if not chunk.isascii():
+            lines = (chunk + data.readline(MAX_RECORD)).splitlines()
+            samples = [line for line in lines if not line.isascii()][:_SAMPLE_LINES]
+            return mode(map(_detect_encoding, samples))  # so that one damaged line does not decide
+    return _UTF8
+
+
+def _file_encoding(path: Path, _version: object) -> str:
+    with suppress(DamagedError), _open_bytes(path) as raw:
+        return _encoding(io.BufferedReader(raw, _CHUNK))
+    return _UTF8
+
+
+_remembered_encoding = cache(_file_encoding)  # an import opens each file several times
+
+
+@cache
+def _warn_of_cp1252(path: Path, _version: object) -> None:
+    logging.getLogger("rollbook").warning(
+        "%s is not valid UTF-8, so it is read as Windows-1252: if it has another encoding, "
+        "save it as UTF-8",
+        path,
+    )
+
+
 @contextmanager
 def open_text(path: Path, option: str = "the path") -> Iterator[IO[str]]:
     """A file's text, with universal newlines. `option` is how the user named the file."""
     with _open_bytes(path, option) as raw:
-        data = io.BufferedReader(raw)
-        data.peek()  # the first read finds the encoding
-        if raw.encoding.startswith("utf-8"):
-            yield io.TextIOWrapper(data, "utf-8-sig", "rollbook.cp1252")
-        else:
-            yield io.TextIOWrapper(data, raw.encoding, "replace")
+        data: io.BufferedReader[Any] = io.BufferedReader(raw, _CHUNK)
+        stat = path.stat()
+        version = stat.st_ino, stat.st_size, stat.st_mtime_ns
+        if path.is_file():
+            detect = _remembered_encoding if stat.st_size > _CHUNK else _file_encoding
+            encoding = detect(path, version)
+        else:  # a pipe can be read only once
+            content = data.read()
+            data = io.BufferedReader(io.BytesIO(content))
+            encoding = _encoding(io.BufferedReader(io.BytesIO(content)))
+        if encoding == _WINDOWS and 0 not in data.peek():  # a binary file gets an error instead
+            _warn_of_cp1252(path, version)
+        errors = "surrogateescape" if encoding in (_UTF8, _WINDOWS) else "replace"
+        yield io.TextIOWrapper(data, "utf_8_sig" if encoding == _UTF8 else encoding, errors)
 
 
-def check_gzip(path: Path) -> None:
-    """Refuse a file of any compression that is over the limit now, not after minutes of parsing."""
+def check_compression(path: Path) -> None:
+    """Refuse a file that decompresses past the limit now, and not after minutes of parsing."""
     with suppress(DamagedError), _open_bytes(path) as raw:
         while raw.is_compressed and raw.read(2**20):
             pass
@@ -176,9 +209,12 @@ def read_lines(path: Path, file: IO[str], limit: int) -> Iterator[str]:
 def read_text(path: Path, option: str) -> str:
     try:
         with open_text(path, option) as file:
-            return "".join(file).lstrip(BOM)
+            text = file.read().lstrip(BOM)
     except DamagedError as error:
         raise InputError(f"cannot read {path} ({error.__cause__}): check {option}") from error
+    if is_undecoded(text):
+        raise InputError(f"{path} {UNDECODED}: save it as UTF-8")
+    return text
 
 
 @contextmanager

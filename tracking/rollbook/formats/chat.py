@@ -3,30 +3,37 @@
 An export has all of a run's data, so `jsonl.read` reads it.
 """
 
-import json
 from typing import IO, Any
 
 from rollbook.errors import InputError
 from rollbook.files.json_files import read_records
 from rollbook.formats import conversations, jsonl, packing
-from rollbook.formats.conversations import chat_line_fields
 from rollbook.formats.export import Export
-from rollbook.formats.hashing import short_id
-from rollbook.formats.source import Draft, Parts, Preview, Source, readable
-from rollbook.formats.values import identifier, object_at, parse_json, without
+from rollbook.formats.source import Preview, RunHeader, RunsAndEpisodes, Source, readable
+from rollbook.formats.values import identifier, is_number, object_at, parse_json, short_id, without
 from rollbook.records.episode import Episode
-from rollbook.records.message import ASSISTANT, USER, role_of
+from rollbook.records.message import ASSISTANT, USER, Message, role_of
 from rollbook.records.run import IMPORTED, Run
 
 # No standard names these. A bare `id` is left out, since it is usually unique to its line.
 _CANDIDATES = {
-    "task": ("task", "task_id", "instance_id", "example_id", "problem_id", "_ng_task_index"),
+    "task": (
+        "task",
+        "task_id",
+        "instance_id",
+        "example_id",
+        "problem_id",
+        "task.id",
+        "_ng_task_index",
+    ),
     "total_reward": ("reward", "total_reward", "score"),
     "sample": ("sample", "trial", "epoch", "_ng_rollout_index"),
-    **{name: (name,) for name in ("success", "error", "truth", "train_step", "group", "split")},
+    "train_step": jsonl.STEP_KEYS,
+    "error": ("error", "_ng_failure_class"),
+    **{name: (name,) for name in ("success", "truth", "group", "split")},
 }
 _CHOSEN = {"reward": "total_reward", "step": "train_step"}
-_IN_METADATA = "metadata."
+_NESTED = ("metadata", "task")
 
 
 def detect_export(preview: Preview) -> bool:
@@ -38,7 +45,7 @@ def write(export: Export, output: IO[bytes]) -> None:
 
 
 def _line(_: int, episode_id: int, episode: Episode) -> jsonl.Line:
-    return episode_id, [json.dumps(packing.pack(episode), separators=(",", ":")).encode() + b"\n"]
+    return episode_id, [jsonl.dump(packing.pack(episode)) + b"\n"]
 
 
 def detect(preview: Preview) -> bool:
@@ -48,10 +55,10 @@ def detect(preview: Preview) -> bool:
     )
 
 
-def read(source: Source) -> Parts:
+def read(source: Source) -> RunsAndEpisodes:
     keys, models = _survey(source)
     policy = min(models) if len(models) == 1 else None
-    yield Draft(Run(label=source.name, kind=IMPORTED, policy=policy))
+    yield RunHeader(Run(label=source.name, kind=IMPORTED, policy=policy))
     has_turns = False
     for episode in source.convert(read_records(source.path), lambda line: _episode(line, keys)):
         has_turns = has_turns or bool(episode.turns)
@@ -74,8 +81,9 @@ def read(source: Source) -> Parts:
 
 
 def _values(line: dict[str, Any]) -> dict[str, Any]:
-    inner = line["metadata"] if isinstance(line.get("metadata"), dict) else {}
-    return {_IN_METADATA + key: value for key, value in inner.items()} | line
+    """The line's values, and those within its metadata and its task, as in `metadata.reward`."""
+    objects = [(name, line[name]) for name in _NESTED if isinstance(line.get(name), dict)]
+    return {f"{name}.{key}": value for name, own in objects for key, value in own.items()} | line
 
 
 def _survey(source: Source) -> tuple[dict[str, str], set[str]]:
@@ -93,17 +101,19 @@ def _survey(source: Source) -> tuple[dict[str, str], set[str]]:
 
     def fits(field: str, key: str) -> bool:
         found = types.get(key, set()) - {type(None)}
-        if field == "sample":  # or else it is a trial's name, or a fraction of an epoch
+        if key in ("step", "metadata.step") and "total_reward" not in keys:
+            return False  # in a dataset, it is a step of an agent's episode
+        if field in ("sample", "train_step"):  # or else it is a name, or a fraction of an epoch
             return found == {int}
         return bool(found if field in ("error", "truth") else found - {dict, list})
 
     keys: dict[str, str] = {}
     for field, key in source.columns.items():
-        if not (present := [one for one in (key, _IN_METADATA + key) if one in types]):
+        if not (present := [one for one in (key, f"metadata.{key}") if one in types]):
             raise InputError(f"--column {field}: no line of {source.path} has the key {key!r}")
         keys[_CHOSEN.get(field, field)] = present[0]
     for field, names in _CANDIDATES.items():
-        for key in (*names, *(_IN_METADATA + name for name in names)):
+        for key in (*names, *(f"metadata.{name}" for name in names)):
             if fits(field, key):
                 keys.setdefault(field, key)
     return keys, models
@@ -112,25 +122,30 @@ def _survey(source: Source) -> tuple[dict[str, str], set[str]]:
 def _episode(line: dict[str, Any], keys: dict[str, str]) -> Episode:
     if packing.is_packed(line):
         raise ValueError("it is from an export, which must be in a file of its own")
-    line = conversations.with_messages(line)
-    fields = chat_line_fields(line)
+    line, scripted = conversations.with_messages(line)
+    fields: dict[str, Any] = {}
     values = _values(line)
     for field, key in keys.items():
         if (value := values.get(key)) not in (None, ""):
             fields[field] = identifier(value) if field in ("task", "group") else value
     if error := fields.pop("error", None):
         fields["error"] = str(error)
+    if isinstance(components := line.get("reward_components"), dict):  # NeMo Gym's, unweighted
+        fields["outcomes"] = {name: v for name, v in components.items() if is_number(v)}
     rest = without(line, ("messages", "system", *keys.values()))
     if isinstance(rest.get("metadata"), dict):
         rest = without(rest, ["metadata"]) | object_at(rest, "metadata")
-    fields.setdefault("task", _task_after_greeting(fields))
-    return Episode(**fields, metadata=rest)
+    fields["metadata"] = rest
+    if line["messages"] == [] and "task" in fields and "total_reward" in fields:
+        return Episode(**fields)  # it was graded after it failed to start
+    episode = conversations.chat_episode(line, fields, scripted)
+    if "task" not in fields and not scripted:
+        episode.task = _task_after_greeting(episode.messages) or episode.task
+    return episode
 
 
-def _task_after_greeting(fields: dict[str, Any]) -> str | None:
+def _task_after_greeting(messages: list[Message]) -> str | None:
     """If the assistant speaks first, its prompt is the same for every task."""
-    turns = fields["turns"]
-    messages = [*(turns[-1]["messages"].messages if turns else ()), *fields["last_messages"]]
     roles = list(map(role_of, messages))
     if USER in roles and ASSISTANT in roles[: roles.index(USER)]:
         return f"prompt-{short_id(messages[: roles.index(USER) + 1])}"

@@ -1,4 +1,4 @@
-"""Turns from the messages in another tool's file. `records.message` reads each message."""
+"""Conversations as other tools write them: OpenAI's, Responses, ShareGPT, or with tags in text."""
 
 import json
 import re
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from rollbook.formats.values import as_object, object_at, objects_at, only, parse_json, without
 from rollbook.ranges import merge_spans
-from rollbook.records.chat import conversation_fields, reply_fields
-from rollbook.records.episode import TOTAL_USAGE, turn_sharing
+from rollbook.records.chat import reply_fields
+from rollbook.records.episode import Episode, Turn, turn_sharing
 from rollbook.records.message import (
     ASSISTANT,
     TOOL,
@@ -75,24 +75,33 @@ def _in_openai_shape(call: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def chat_line_fields(line: dict[str, Any]) -> dict[str, Any]:
-    """An episode's fields from a line's `messages`, with a turn for each assistant message."""
-    messages = parse_json(line["messages"])
+def chat_episode(line: dict[str, Any], fields: dict[str, Any], scripted: int = 0) -> Episode:
+    """The episode of a line's `messages`, of which the model did not write the first `scripted`."""
+    messages = (
+        parse_json(line["messages"]) if isinstance(line["messages"], str) else line["messages"]
+    )
+    if scripted:
+        return Episode(**fields, **turns_after(scripted, messages))
     if messages == []:
         raise ValueError("'messages' is empty")
-    fields = conversation_fields(messages)  # an error gives the position that the line has
+    # Before any system message is added, so that an error gives the position that the line has.
+    episode = Episode.model_validate(fields | {"messages": messages})
     if line.get("system"):  # where Anthropic has it
-        fields = conversation_fields([{"role": "system", "content": line["system"]}, *messages])
-    if len(turns := fields["turns"]) == 1:  # a line's totals cannot be split among several turns
-        totals = reply_fields(only(line, _CALL_KEYS))
-        turns[0] |= {name: value for name, value in totals.items() if value not in (None, "", [])}
-    return fields
+        system = {"role": "system", "content": line["system"]}
+        episode = Episode.model_validate(fields | {"messages": [system, *messages]})
+    # A line's totals cannot be split among several turns.
+    if len(episode.turns) == 1 and (totals := only(line, _CALL_KEYS)):
+        stated = {k: v for k, v in reply_fields(totals).items() if v not in (None, "", [])}
+        checked = Turn(**stated)
+        for name in stated:
+            setattr(episode.turns[0], name, getattr(checked, name))
+    return episode
 
 
 def exchange(prompt: Any, completion: Any) -> dict[str, Any]:
     """An episode's fields from a prompt and all that followed it, each as text or messages."""
     if isinstance(prompt, str) and isinstance(completion, str | None):
-        return {"turns": [turn_sharing([], prompt, completion=completion)]}
+        return {"turns": [Turn(prompt=prompt, completion=completion)]}
     given = as_messages(prompt, USER)
     messages = given + as_messages(completion, ASSISTANT)
     return turns_after(len(given), messages)
@@ -143,29 +152,33 @@ def is_other_shape(line: dict[str, Any]) -> bool:
     return _is_sharegpt(line) or _is_responses(line)
 
 
-def with_messages(line: dict[str, Any]) -> dict[str, Any]:
-    """The line, with its conversation under `messages` whatever shape it had."""
+def with_messages(line: dict[str, Any]) -> tuple[dict[str, Any], int]:
+    """The line with its conversation under `messages`, whatever shape it had, and how many of those
+    messages are known to be the prompt."""
     if line.get("messages") is not None or not is_other_shape(line):
-        return line
+        return line, 0
     if _is_sharegpt(line):
         messages = [one for item in objects_at(line, "conversations") for one in _sharegpt(item)]
-        return without(line, ["conversations"]) | {"messages": messages}
+        return without(line, ["conversations"]) | {"messages": messages}, 0
     request = object_at(line, _PARAMS) or line
     response = line["response"] if isinstance(line.get("response"), dict) else line
-    asked = request.get("input") or []
-    system = [{"role": "system", "content": text} for text in [request.get("instructions")] if text]
+    asked, output = request.get("input") or [], response.get("output") or []
     given = from_responses([{"role": USER, "content": asked}] if isinstance(asked, str) else asked)
-    written = from_responses(objects_at(response, "output"))
+    if request.get("instructions"):
+        given.insert(0, {"role": "system", "content": request["instructions"]})
+    # NeMo Gym's Aviary agent gives the whole output so far after each step.
+    written = from_responses(output[-1] if output and isinstance(output[-1], list) else output)
     rest = without(line, (_PARAMS, "response", "input", "output", "instructions", "usage"))
+    if request is not line and (settings := without(request, ("input", "instructions"))):
+        rest[_PARAMS] = {name: value for name, value in settings.items() if value is not None}
     if replies := [message for message in written if message["role"] == ASSISTANT]:
         # Where `output` has several turns, NeMo Gym's usage is that of the last one alone.
         replies[-1]["usage"] = response.get("usage")
         if response.get("status") == "incomplete":
             replies[-1]["finish_reason"] = "length"
-        if len(replies) == 1 and any(message["role"] == ASSISTANT for message in given):
-            usage = object_at(response, "usage")
-            rest[TOTAL_USAGE] = {key: usage.get(key) for key in ("input_tokens", "output_tokens")}
-    return rest | {"messages": [*system, *given, *written]}
+    # An `input` with no response may be a whole conversation, as in a dataset.
+    has_history = "output" in response and any(message["role"] == ASSISTANT for message in given)
+    return rest | {"messages": [*given, *written]}, len(given) if has_history else 0
 
 
 def from_responses(items: Iterable[Any]) -> list[Message]:
@@ -186,8 +199,7 @@ def from_responses(items: Iterable[Any]) -> list[Message]:
 
 
 def tagged_reply(text: str) -> Message:
-    """A reply whose calls are JSON between `<tool_call>` tags. One that does not parse stays
-    text."""
+    """A reply with its `<tool_call>` tags as calls. One whose JSON does not parse stays text."""
     calls = []
 
     def take(match: re.Match[str]) -> str:

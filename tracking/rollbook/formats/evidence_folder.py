@@ -10,13 +10,13 @@ from rollbook.analysis import estimates
 from rollbook.files.json_files import read_records
 from rollbook.files.tables import find_table
 from rollbook.files.text import DamagedError, uncompressed_name
-from rollbook.formats import jsonl, logs
+from rollbook.formats import collector, jsonl, logs
 from rollbook.formats.source import (
-    Draft,
-    Parts,
+    RunHeader,
+    RunsAndEpisodes,
     Source,
+    disagrees,
     document,
-    is_claim_wrong,
     reading,
 )
 from rollbook.formats.values import object_at
@@ -29,7 +29,7 @@ _LOGS = {
 }
 _EVALUATIONS = {"pre_eval.jsonl": "pre", "post_eval.jsonl": "post"}
 _SUMMARY = "before_after_metrics.json"
-_CLAIMS = {
+_REPORTED_NAMES = {
     "n": "episode_count",
     "success_rate": "success_rate",
     "mass_acc": "mass_correct_rate",
@@ -48,9 +48,9 @@ def _name(path: Path) -> str:
     return uncompressed_name(path).lower()
 
 
-def read(source: Source) -> Parts:
+def read(source: Source) -> RunsAndEpisodes:
     files = {_name(path): path for path in source.files}
-    training = Draft(Run(label=source.name, kind=TRAINING))
+    training = RunHeader(Run(label=source.name, kind=TRAINING))
     for name, prefix in _LOGS.items():
         if name in files and (table := find_table(files[name])):
             training.metrics += logs.csv_metrics(table, source, training.run.params, prefix)
@@ -60,29 +60,33 @@ def read(source: Source) -> Parts:
 
     # With no log the length is unknown, and the two evaluations still need an order.
     last_step = max([1, *(metric.step or 0 for metric in training.metrics)])
-    claims = _claims(files[_SUMMARY], source) if _SUMMARY in files else {}
+    reported = _read_summary(files[_SUMMARY], source) if _SUMMARY in files else {}
     for (name, side), step in zip(_EVALUATIONS.items(), (0, last_step), strict=True):
         if name in files:
             run = Run(label=source.name, kind=IMPORTED, checkpoint_step=step)
-            draft = Draft(run, parent=training)
-            yield from _evaluation(source, files[name], draft, claims.get(side, {}))
+            header = RunHeader(run, parent=training)
+            yield from _evaluation(source, files[name], header, reported.get(side, {}))
             training.run.env = training.run.env or run.env
 
 
-def _claims(path: Path, source: Source) -> dict[str, dict[str, Any]]:
+def _read_summary(path: Path, source: Source) -> dict[str, dict[str, Any]]:
     summary = document(path)
     source.damaged(summary.damage)
     with reading(path):
         return {side: object_at(summary.members, side) for side in _EVALUATIONS.values()}
 
 
-def _evaluation(source: Source, path: Path, draft: Draft, claims: dict[str, Any]) -> Parts:
-    draft.claims = {ours: claims[theirs] for theirs, ours in _CLAIMS.items() if theirs in claims}
+def _evaluation(
+    source: Source, path: Path, header: RunHeader, reported: dict[str, Any]
+) -> RunsAndEpisodes:
+    header.reported_metrics = {
+        ours: reported[theirs] for theirs, ours in _REPORTED_NAMES.items() if theirs in reported
+    }
     totals = []
     for index, episode in enumerate(source.convert(read_records(path), jsonl.episode)):
         if index == 0:
-            yield draft
-        jsonl.note_environment(draft, episode)
+            yield header
+        collector.note_environment(header.run, episode)
         if episode.status != "error":
             totals.append(
                 episode.total_reward if episode.env_reward is None else episode.env_reward
@@ -92,8 +96,8 @@ def _evaluation(source: Source, path: Path, draft: Draft, claims: dict[str, Any]
     known = np.array(totals, dtype=np.float64)
     known = known[np.isfinite(known)]
     for name, statistic in (("mean_reward", estimates.mean), ("median_reward", estimates.median)):
-        if is_claim_wrong(claims.get(name), computed := statistic(known)):
+        if disagrees(reported.get(name), computed := statistic(known)):
             source.warn(
-                f"{_SUMMARY} says that the {name} of {path} is {claims[name]:.6g}, "
+                f"{_SUMMARY} says that the {name} of {path} is {reported[name]:.6g}, "
                 f"but the episodes give {computed:.6g}"
             )

@@ -1,7 +1,10 @@
-"""Harbor's jobs: a folder of trials, which gives a run for each agent, model and dataset."""
+"""Harbor's jobs, and trajectories in its Agent Trajectory Interchange Format (ATIF).
+
+A job is a folder of trials, and gives a run for each agent, model and dataset.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -10,29 +13,37 @@ from typing import Any, NamedTuple
 from rollbook.errors import InputError
 from rollbook.files.text import DamagedError
 from rollbook.formats.conversations import ModelCall, episode_fields
-from rollbook.formats.hashing import part_hash
 from rollbook.formats.source import (
     SOURCE_PART,
-    Draft,
-    Parts,
     Preview,
     Progress,
+    RunHeader,
+    RunsAndEpisodes,
     Source,
     file_within,
-    is_claim_wrong,
     reading,
     whole_object,
     whole_objects,
 )
-from rollbook.formats.values import is_number, number, object_at, objects_at, timestamp
+from rollbook.formats.values import (
+    abridged,
+    is_number,
+    number,
+    object_at,
+    objects_at,
+    only,
+    timestamp,
+    without,
+)
 from rollbook.records.episode import TASK_CHECKSUM, TOTAL_USAGE, Episode
 from rollbook.records.message import ASSISTANT, TOOL, USER, Message, ToolCall
 from rollbook.records.run import IMPORTED, Run
-from rollbook.text import plural
+from rollbook.redaction import redact
 
 _RESULT, _CONFIG = "result.json", "config.json"
 _TRAJECTORIES = ("agent/trajectory.json", "artifacts/trajectory.json")
 _USAGE = {"input_tokens": "n_input_tokens", "output_tokens": "n_output_tokens", "cost": "cost_usd"}
+_KEPT = ("trial_name", "started_at", "finished_at", "agent_execution", "verifier")
 # Under these faults of set-up, provider or verifier, Harbor 0.26 does not count a trial's reward.
 _VOID = """
 AddTestsDirError AgentAuthenticationError AgentSetupTimeoutError APIConnectionError
@@ -64,21 +75,18 @@ class _Trial(NamedTuple):
     model: str | None
     dataset: str
     rewards: dict[str, float | None]
-    """Empty unless they count."""
+    """The verifier's rewards. There are none if Harbor does not count them."""
 
     @property
     def key(self) -> str:
-        """As in the job's `stats.evals`."""
+        """The key of its run in the job's `stats.evals`."""
         return "__".join(filter(None, [self.agent, self.model, self.dataset]))
 
 
 def detect(preview: Preview) -> bool:
     keys = preview.document.keys()
-    is_result = {"trial_name", "task_name", "agent_info"} <= keys or {
-        "n_total_trials",
-        "stats",
-    } <= keys
-    return is_result and preview.name == _RESULT
+    is_trial, is_job = {"trial_name", "task_name", "agent_info"}, {"n_total_trials", "stats"}
+    return (is_trial <= keys or is_job <= keys) and preview.name == _RESULT
 
 
 def group(files: list[Path]) -> list[tuple[Path, list[Path]]]:
@@ -98,7 +106,7 @@ def parts(source: Source) -> Progress:
     return Progress({file.parent.name: file for file in files}, has_ended)
 
 
-def read(source: Source) -> Parts:
+def read(source: Source) -> RunsAndEpisodes:
     job = _members(source.path / _RESULT)
     by_key = defaultdict(list)
     for file in (file for file in _trial_files(source) if source.wants(file.parent.name)):
@@ -108,13 +116,13 @@ def read(source: Source) -> Parts:
     for key, trials in sorted(by_key.items()):
         trials.sort(key=lambda one: (str(one.result.get("started_at")), one.file.parent.name))
         stats = object_at(object_at(object_at(job, "stats"), "evals"), key)
-        yield from _run(source, key, trials, stats if source.parts is None else {})
+        yield from _run(source, key, trials, {} if source.only_part else stats)
     found, planned = sum(map(len, by_key.values())), job.get("n_total_trials")
-    if source.parts is None and isinstance(planned, int) and found < planned:
+    if not source.only_part and isinstance(planned, int) and found < planned:
         source.warn(f"{source.path} has {found:,} of its {planned:,} trials: it is incomplete")
 
 
-def _run(source: Source, key: str, trials: list[_Trial], stats: dict[str, Any]) -> Parts:
+def _run(source: Source, key: str, trials: list[_Trial], stats: dict[str, Any]) -> RunsAndEpisodes:
     first, name = trials[0], _reward_name(source, trials)
     agent = object_at(object_at(first.result, "config"), "agent")
     model = first.model or agent.get("model_name")
@@ -125,30 +133,18 @@ def _run(source: Source, key: str, trials: list[_Trial], stats: dict[str, Any]) 
         policy=model,
         params={"agent": first.agent, "agent_kwargs": agent.get("kwargs") or {}},
     )
+    if version := object_at(first.result, "agent_info").get("version"):
+        run.params["agent_version"] = version
     means = [m.get(name, m.get("mean")) for m in objects_at(stats, "metrics")]
-    draft = Draft(run, timestamp(_start(first)), key=key)
-    draft.claims["mean_total_reward"] = claimed = next(iter(means), None)
-    # Harbor's mean once counted a trial without a reward as 0, and now leaves it out.
-    finished = [one for one in trials if one.file.name == _RESULT]
-    over_all = sum(one.rewards.get(name) or 0 for one in finished) / max(len(finished), 1)
-    zeroed = [one for one in finished if not one.rewards and claimed]
-    if zeroed := [] if is_claim_wrong(claimed, over_all) else zeroed:
-        source.warn(
-            f"{source.path}: as in its mean, {plural(len(zeroed), 'trial')} with no reward count "
-            "as 0"
-        )
+    header = RunHeader(run, timestamp(_start(first)), key=key)
+    header.reported_metrics["mean_total_reward"] = next(iter(means), None)
     if killed := [one.file.parent.name for one in trials if one.file.name == _CONFIG]:
-        source.warn(
-            f"{source.path}: {', '.join(killed[:5])} did not finish, and counts as an error"
-        )
-    yield draft
+        source.warn(f"{source.path}: {abridged(killed, 5)} did not finish, and counts as an error")
+    yield header
     for trial in trials:
-        rewards: dict[str, float | None] = (
-            {name: 0.0} if any(one is trial for one in zeroed) else trial.rewards
-        )
         try:
             with reading(trial.file):
-                episode = _episode(source, trial._replace(rewards=rewards), name)
+                episode = _episode(source, trial, name)
         except DamagedError as error:
             source.damaged(error)
         else:
@@ -163,22 +159,32 @@ def _start(trial: _Trial) -> object:
 
 
 def _episode(source: Source, trial: _Trial, name: str) -> Episode:
-    result, fields = trial.result, _conversation(source, trial.file.parent)
-    fault, reward = object_at(result, "exception_info"), trial.rewards.get(name)
+    result, steps = trial.result, objects_at(trial.result, "step_results")
+    faults, reward = _exceptions(result), trial.rewards.get(name)
+    fault = next((one for one in faults if not _keeps_reward(one)), faults[0] if faults else {})
     error = fault and f"{fault.get('exception_type')}: {fault.get('exception_message')}"
     if trial.file.name == _CONFIG:
         error = "the trial did not finish: it has no result.json"
-    metadata = fields.pop("metadata", {TOTAL_USAGE: {}})
-    used = [
-        object_at(one, "agent_result") for one in objects_at(result, "step_results") or [result]
-    ]
+    trajectory = _Trajectory()
+    for file in _trajectories(trial.file.parent, [step.get("step_name") for step in steps]):
+        try:
+            with reading(file):
+                trajectory.read(file, source)
+        except DamagedError as damage:
+            source.warn(f"{damage}: its conversation is left out")
+    fields = trajectory.fields()
+    metadata = fields.pop("metadata") | only(result, _KEPT)
+    used = [object_at(one, "agent_result") for one in (result, *steps) if one.get("agent_result")]
     for ours, theirs in _USAGE.items():
-        if all(is_number(one.get(theirs)) for one in used):
-            metadata[TOTAL_USAGE][ours] = sum(one[theirs] for one in used)
-    metadata[SOURCE_PART] = [trial.file.parent.name, part_hash(trial.file)]
+        if counts := [one[theirs] for one in used if is_number(one.get(theirs))]:
+            metadata[TOTAL_USAGE][ours] = sum(counts)
     metadata |= {
+        SOURCE_PART: [trial.file.parent.name, source.hash_part(trial.file)],
         TASK_CHECKSUM: result.get("task_checksum"),
         "exception": fault.get("exception_type"),
+        "exception_message": redact(str(fault.get("exception_message") or "")) or None,
+        "agent_result": without(object_at(result, "agent_result"), ["rollout_details"]) or None,
+        "step_results": [only(step, ("step_name", "verifier_result")) for step in steps] or None,
     }
     return Episode(
         task=result["task_name"],
@@ -193,20 +199,17 @@ def _episode(source: Source, trial: _Trial, name: str) -> Episode:
     )
 
 
-def _conversation(source: Source, folder: Path) -> dict[str, Any]:
-    """Of all its steps, if the task has several."""
-    fields: dict[str, Any] = {}
-    for file in _trajectories(folder):
-        try:
-            with reading(file):
-                _, own = _read_trajectory(file, source)
-        except DamagedError as error:
-            source.warn(f"{error}: its conversation is left out")
-            continue
-        if fields:
-            own |= {"turns": fields["turns"] + own["turns"], "metadata": {TOTAL_USAGE: {}}}
-        fields = own
-    return fields
+def _exceptions(result: dict[str, Any]) -> list[dict[str, Any]]:
+    """A trial's own exception, and those of its steps, where a multi-step trial records them."""
+    holders = [result, *objects_at(result, "step_results")]
+    return [object_at(one, "exception_info") for one in holders if one.get("exception_info")]
+
+
+def _keeps_reward(exception: dict[str, Any]) -> bool:
+    for key in ("policy", "policy_override"):
+        if (is_valid := object_at(exception, key).get("has_valid_reward")) is not None:
+            return bool(is_valid)
+    return exception.get("exception_type") not in _VOID
 
 
 def _trial(file: Path, result: dict[str, Any]) -> _Trial:
@@ -214,10 +217,8 @@ def _trial(file: Path, result: dict[str, Any]) -> _Trial:
         task = object_at(result, "task")
         name = task.get("name") or Path(task["path"]).name
         result = {"task_name": name, "source": task.get("source"), "config": result}
-    agent, fault = object_at(result, "agent_info"), object_at(result, "exception_info")
-    is_valid = object_at(fault, "policy_override").get("has_valid_reward")
-    if is_valid is None:
-        is_valid = fault.get("exception_type") not in _VOID
+    agent = object_at(result, "agent_info")
+    is_valid = result.get("reward_valid", all(map(_keeps_reward, _exceptions(result))))
     rewards = object_at(object_at(result, "verifier_result"), "rewards") if is_valid else {}
     return _Trial(
         file,
@@ -269,12 +270,16 @@ def _trial_file(folder: Path) -> Path | None:
     return None
 
 
-def _trajectories(folder: Path) -> list[Path]:
-    steps = [f"steps/{path.name}/" for path in sorted(folder.glob("steps/*/"))]
-    found = (
-        [file_within(folder, start + name) for name in _TRAJECTORIES] for start in ("", *steps)
-    )
-    return [file for own in found for file in list(filter(None, own))[:1]]
+def _trajectories(folder: Path, step_order: Sequence[Any] = ()) -> list[Path]:
+    """A trial's trajectory, and then that of each step: in the given order, or else by name."""
+    names = sorted(path.name for path in folder.glob("steps/*/"))
+    ordered = [name for name in step_order if name in names]
+    prefixes = ["", *(f"steps/{name}/" for name in dict.fromkeys([*ordered, *names]))]
+    found = []
+    for prefix in prefixes:
+        files = [file for name in _TRAJECTORIES if (file := file_within(folder, prefix + name))]
+        found += files[:1]
+    return found
 
 
 def _members(file: Path) -> dict[str, Any]:
@@ -287,33 +292,54 @@ def detect_atif(preview: Preview) -> bool:
     return str(preview.document.get("schema_version")).startswith("ATIF-")
 
 
-def read_atif(source: Source) -> Parts:
-    agent, fields = _read_trajectory(source.path, source)
-    yield Draft(Run(label=source.name, kind=IMPORTED, policy=agent.get("model_name")))
-    yield Episode(**fields, task=None if fields["turns"] else source.name)
+def read_atif(source: Source) -> RunsAndEpisodes:
+    trajectory = _Trajectory()
+    trajectory.read(source.path, source)
+    yield RunHeader(
+        Run(label=source.name, kind=IMPORTED, policy=trajectory.agent.get("model_name"))
+    )
+    yield Episode(**trajectory.fields(), task=None if trajectory.calls else source.name)
     source.warn(f"{source.path} has no task id and no reward: import its Harbor job for those")
 
 
-def _read_trajectory(path: Path, source: Source) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The agent, and the fields of an episode, with what any continuations add."""
-    messages: list[Message] = []
-    calls: list[ModelCall] = []
-    for index, trajectory in enumerate(_with_continuations(path, source)):
-        for step in objects_at(trajectory, "steps"):
-            if index and step.get("is_copied_context"):
-                continue
-            message = _message(step)
-            is_call = step.get("llm_call_count") != 0 and not step.get("is_copied_context")
-            if message["role"] == ASSISTANT and is_call:
-                used = object_at(step, "metrics")
-                facts = {ours: used.get(theirs) for ours, theirs in _ATIF_USAGE.items()}
-                calls.append(ModelCall(list(messages), message, facts))
-            messages += [message, *_results(step, bool(message.get("tool_calls")))]
-    # Many agents give metrics for a few steps only.
-    totals = object_at(trajectory, "final_metrics")
-    stated = {ours: totals.get(f"total_{theirs}") for ours, theirs in _ATIF_USAGE.items()}
-    fields = episode_fields(calls, messages) | {"metadata": {TOTAL_USAGE: stated}}
-    return object_at(trajectory, "agent"), fields
+class _Trajectory:
+    """The model calls and messages of one or more ATIF files."""
+
+    def __init__(self) -> None:
+        self.agent: dict[str, Any] = {}
+        self.calls: list[ModelCall] = []
+        self._messages: list[Message] = []
+        self._totals: list[dict[str, Any]] = []
+
+    def read(self, path: Path, source: Source) -> None:
+        """Add a file, with its continuations, as a conversation of its own."""
+        messages: list[Message] = []
+        calls = []
+        for index, trajectory in enumerate(_with_continuations(path, source)):
+            for step in objects_at(trajectory, "steps"):
+                if index and step.get("is_copied_context"):
+                    continue
+                message = _message(step)
+                is_call = step.get("llm_call_count") != 0 and not step.get("is_copied_context")
+                if message["role"] == ASSISTANT and is_call:
+                    used = object_at(step, "metrics")
+                    facts = {ours: used.get(theirs) for ours, theirs in _ATIF_USAGE.items()}
+                    calls.append(ModelCall(list(messages), message, facts))
+                messages += [message, *_results(step, bool(message.get("tool_calls")))]
+        self.agent = object_at(trajectory, "agent")
+        self._totals.append(object_at(trajectory, "final_metrics"))
+        self.calls += calls
+        self._messages += messages
+
+    def fields(self) -> dict[str, Any]:
+        usage = {}
+        for ours, theirs in _ATIF_USAGE.items():  # many agents give metrics for a few steps only
+            stated = [totals.get(f"total_{theirs}") for totals in self._totals]
+            usage[ours] = (
+                sum(filter(None, stated)) if stated and all(map(is_number, stated)) else None
+            )
+        metadata = {TOTAL_USAGE: usage} | only(self.agent, ["tool_definitions"])
+        return episode_fields(self.calls, self._messages) | {"metadata": metadata}
 
 
 def _with_continuations(path: Path, source: Source) -> Iterator[dict[str, Any]]:

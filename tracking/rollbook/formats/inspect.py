@@ -1,4 +1,8 @@
-"""Inspect's logs: a `.eval` archive, or the same as one JSON object."""
+"""Inspect's logs: a `.eval` archive, or the same as one JSON object.
+
+The turns come from a sample's model events, which hold what the model was actually sent. Its own
+messages are only the solver's final conversation, and are used when there are no events.
+"""
 
 import json
 import math
@@ -9,7 +13,7 @@ from typing import Any
 from rollbook.files.archives import Archive, is_archive, open_archive
 from rollbook.files.text import DamagedError, Placed
 from rollbook.formats import conversations
-from rollbook.formats.source import Draft, Parts, Preview, Source, readable
+from rollbook.formats.source import Preview, RunHeader, RunsAndEpisodes, Source, readable
 from rollbook.formats.values import (
     as_object,
     identifier,
@@ -48,7 +52,7 @@ def detect(preview: Preview) -> bool:
     return is_json_log or any(name in preview.archive_names for name in _HEADERS)
 
 
-def read(source: Source) -> Parts:
+def read(source: Source) -> RunsAndEpisodes:
     if not is_archive(source.path):
         document = source.document
         source.damaged(document.damage)
@@ -87,7 +91,7 @@ def _clashing_ids(samples: Iterable[Placed]) -> set[str]:
 
 def _log(
     source: Source, header: dict[str, Any], samples: Iterable[Placed], clashing: set[str]
-) -> Parts:
+) -> RunsAndEpisodes:
     spec, results = object_at(header, "eval"), _Results(header)
     model = spec.get("model")
     run = Run(
@@ -103,8 +107,6 @@ def _log(
         | without(header, ("version", "status", "eval", "error", "samples", "reductions")),
     )
     run.params["dataset"] = without(object_at(spec, "dataset"), ["sample_ids"])
-    draft = Draft(run, timestamp(spec.get("created")), claims=dict(results.means()))
-    draft.identity = spec.get("eval_id") or spec.get("task_id")
     headline = results.headline
 
     def episode(sample: dict[str, Any]) -> Episode:
@@ -115,7 +117,7 @@ def _log(
             made.task = f'"{made.task}"'
         return made
 
-    yield draft
+    yield RunHeader(run, timestamp(spec.get("created")), reported_metrics=dict(results.means()))
     yield from source.convert(samples, episode)
     if stated := results.headline_unless_mean():
         source.warn(

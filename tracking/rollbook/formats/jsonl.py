@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import IO, Any
 
 from pydantic import TypeAdapter
-from pydantic_core import PydanticSerializationError
+from pydantic_core import PydanticSerializationError, to_json
 
 from rollbook.errors import InputError
 from rollbook.files import json_files
 from rollbook.files.json_files import read_records
 from rollbook.files.text import Placed
 from rollbook.formats import collector, packing
-from rollbook.formats.conversations import chat_line_fields, exchange
+from rollbook.formats.conversations import chat_episode, exchange, is_other_shape
 from rollbook.formats.export import Export
-from rollbook.formats.source import Draft, Parts, Preview, Source
+from rollbook.formats.source import Preview, RunHeader, RunsAndEpisodes, Source
 from rollbook.formats.values import (
     identifier,
     integer,
@@ -43,7 +43,9 @@ Line = tuple[int, Iterable[bytes]]
 
 _VERSION = 1
 CHAT_VERSION = 2
-"""That of `--format chat`, which a release that would lose its turns therefore refuses."""
+"""The format version of `--format chat`. A release that would lose its turns refuses it."""
+STEP_KEYS = ("train_step", "global_step", "training_step", "step")
+_CHAT_KEYS = ("messages", "system")
 _FIELDS, _TURN_FIELDS, _STEP_FIELDS = (set(r.model_fields) for r in (Episode, Turn, Step))
 _PROBLEM_KEYS = {"task", "seed", "turns", "prompt"}
 _RESULT_KEYS = {"total_reward", "reward", "steps", "terms", "success", "score", "outcomes", "error"}
@@ -55,91 +57,86 @@ log = logging.getLogger("rollbook")
 
 
 def detect(preview: Preview) -> bool:
-    keys = preview.record.keys()
-    return _has_header(preview.record) or bool(_PROBLEM_KEYS & keys and _RESULT_KEYS & keys)
+    record = preview.record
+    is_chat = is_other_shape(record) or ("messages" in record and type(record.get("task")) is dict)
+    is_episode = bool(_PROBLEM_KEYS & record.keys() and _RESULT_KEYS & record.keys())
+    return _has_header(record) or (is_episode and not is_chat)
 
 
-def read(source: Source) -> Parts:
-    exported: dict[str, Draft] = {}
+def read(source: Source) -> RunsAndEpisodes:
+    exported: dict[str, RunHeader] = {}
+    counts: Counter[RunHeader] = Counter()
 
-    counts: Counter[Draft] = Counter()
-
-    def exported_episode(record: dict[str, Any]) -> Episode:
+    def convert(record: dict[str, Any]) -> RunHeader | Episode:
+        if _has_header(record):
+            header = _read_header(record["run"], source.path)
+            if header.run.run_id in exported:
+                raise InputError(
+                    f"{source.path} contains run {header.run.run_id} twice: remove one"
+                )
+            header.parent = exported.get(header.run.parent_run_id or "")
+            exported[header.run.run_id] = header
+            return header
+        if not exported:
+            return episode(record)
         annotations = _ANNOTATIONS.validate_python(record.pop("annotations", []))
-        made, draft = episode(record), next(reversed(exported.values()))
+        made, header = episode(record), next(reversed(exported.values()))
         if annotations:
-            draft.annotations[counts[draft]] = annotations
-        counts[draft] += 1
+            header.annotations[counts[header]] = annotations
+        counts[header] += 1
         return made
 
-    def part(record: dict[str, Any]) -> Draft | Episode:
-        if not _has_header(record):
-            return exported_episode(record) if exported else episode(record)
-        draft = _read_header(record["run"], source.path)
-        if draft.run.run_id in exported:
-            raise InputError(f"{source.path} contains run {draft.run.run_id} twice: remove one")
-        draft.parent = exported.get(draft.run.parent_run_id or "")
-        exported[draft.run.run_id] = draft
-        return draft
-
-    plain = Draft(Run(label=source.name, kind=IMPORTED))
-    has_begun, checkpoints = False, set()
-    for item in source.convert(_split_headers(read_records(source.path)), part):
+    plain, has_begun = RunHeader(Run(label=source.name, kind=IMPORTED)), False
+    for item in source.convert(_split_headers(read_records(source.path)), convert):
         if isinstance(item, Episode) and not exported:
-            note_environment(plain, item)
-            checkpoints.add(repr(item.metadata.get("checkpoint_step")))
+            collector.note_environment(plain.run, item)
             if not has_begun:
                 yield plain
         has_begun = True
         yield item
-    if len(checkpoints) > 1:
-        source.warn(
-            f"{source.path} has episodes of several checkpoints, which are merged into one run: "
-            "split the file, or export it with --format jsonl"
-        )
-
-
-def note_environment(draft: Draft, made: Episode) -> None:
-    collector.note_environment(draft.run, made)
 
 
 def episode(record: dict[str, Any]) -> Episode:
+    """The episode of a line. What it has no field for goes into its metadata."""
     if packing.is_packed(record):
         record = packing.unpack(record)
     elif collector.is_record(record):
         return collector.episode(record)
     fields, unknown = only(record, _FIELDS), without(record, _FIELDS)
-    fields["task"] = identifier(fields.get("task"))
-    turns = objects_at(record, "turns")
-    fields["turns"] = [only(turn, _TURN_FIELDS) for turn in turns]
-    fields["steps"] = [_step(step) for step in objects_at(record, "steps")]
-    if any(turn.keys() - _TURN_FIELDS for turn in turns):
+    if "task" in fields:
+        fields["task"] = identifier(fields["task"])
+    turns = fields["turns"] = objects_at(record, "turns")
+    if not all(turn.keys() <= _TURN_FIELDS for turn in turns):
+        fields["turns"] = [only(turn, _TURN_FIELDS) for turn in turns]
         unknown["turns"] = [without(turn, _TURN_FIELDS) for turn in turns]
+    if "steps" in fields:
+        fields["steps"] = [_step(step) for step in objects_at(record, "steps")]
     if "reward" in unknown and "total_reward" not in fields:
         fields["total_reward"] = unknown.pop("reward")
+    # Beside an `episode`, a `step` is one of the environment's.
+    for key in () if "episode" in unknown else STEP_KEYS:
+        if type(unknown.get(key)) is int and "train_step" not in fields:
+            fields["train_step"] = unknown.pop(key)
+    metadata = object_at(record, "metadata")
+    if "messages" in unknown and not turns and unknown.get("completion") is None:
+        with suppress(ValueError):  # then they are no conversation, and stay in the metadata
+            own = without(fields, ["turns"]) | {"metadata": without(unknown, _CHAT_KEYS) | metadata}
+            if "prompt" in unknown and "task" not in fields and "seed" not in fields:
+                own["task"] = Episode(**exchange(unknown["prompt"], None)).task
+            made = chat_episode(record, own)
+            if made.turns or "prompt" not in unknown:
+                return made
     if "prompt" in unknown and not turns:
         fields |= exchange(unknown.pop("prompt"), unknown.pop("completion", None))
-    made = Episode.model_validate(fields | {"metadata": unknown | object_at(record, "metadata")})
-    if "messages" in record and not turns and record.get("completion") is None:
-        with suppress(ValueError):  # then they are not a conversation, and only metadata
-            return _with_conversation(made, record)
-    return made
-
-
-def _with_conversation(made: Episode, record: dict[str, Any]) -> Episode:
-    """The messages stay in the metadata too, where the first release put them."""
-    chat = Episode(task=made.task, **chat_line_fields(record))
-    if not chat.turns and made.turns:
-        return made
-    metadata = only(record, ["prompt"]) | made.metadata
-    changes = only(vars(chat), ("task", "turns", "last_messages"))
-    return made.model_copy(update=changes | {"metadata": metadata})
+    fields["metadata"] = unknown | metadata
+    return Episode.model_validate(fields)
 
 
 def _step(step: dict[str, Any]) -> dict[str, Any]:
-    if unknown := without(step, _STEP_FIELDS):
-        return only(step, _STEP_FIELDS) | {"info": unknown | object_at(step, "info")}
-    return step
+    if step.keys() <= _STEP_FIELDS:
+        return step
+    info = without(step, _STEP_FIELDS) | object_at(step, "info")
+    return only(step, _STEP_FIELDS) | {"info": info}
 
 
 def _has_header(record: Any) -> bool:
@@ -161,7 +158,7 @@ def _split_headers(records: Iterator[Placed]) -> Iterator[Placed]:
         yield place, record
 
 
-def _read_header(header: dict[str, Any], path: Path) -> Draft:
+def _read_header(header: dict[str, Any], path: Path) -> RunHeader:
     if integer(header["format"], "format") not in (_VERSION, CHAT_VERSION):
         raise InputError(
             f"{path} has format version {header['format']!r:.20}, but this Rollbook reads up to "
@@ -175,7 +172,7 @@ def _read_header(header: dict[str, Any], path: Path) -> Draft:
     integer(run.checkpoint_step, "checkpoint_step")
     date, run.finished_at = timestamp(record.get("created_at")), timestamp(run.finished_at)
     metrics = [Metric(*metric) for metric in _METRICS.validate_python(header.get("metrics") or [])]
-    return Draft(run, date, metrics, origin_id=run.run_id, is_export=True)
+    return RunHeader(run, date, metrics, origin_id=run.run_id, is_export=True)
 
 
 def write(export: Export, output: IO[bytes]) -> None:
@@ -192,20 +189,22 @@ def write(export: Export, output: IO[bytes]) -> None:
 def write_runs(export: Export, output: IO[bytes], line: Work[Line], version: int) -> int:
     """Write each episode's `line`, which comes in pieces. A run's first also has its header.
 
-    A part of a run has no header, or importing it would give a run that passes for the whole. Nor
-    has it annotations: its lines are the episodes alone, as training data wants them.
+    A filtered export has no header, or importing it would give a run that passes for the whole.
+    It has no annotations either, since its lines are meant as training data.
     Returns the number of lines that are too long to import.
     """
     is_whole, too_long = export.wanted == Selection(), 0
     for run in export.runs:
-        header = _dump({"run": _header(export, run, version)})[:-1] if is_whole else b""
-        annotations = read_annotations(export.store, Selection([run.run_id] * is_whole))
+        header = dump({"run": _header(export, run, version)})[:-1] if is_whole else b""
+        annotations = (
+            read_annotations(export.store, Selection.of_run(run.run_id)) if is_whole else {}
+        )
         for episode_id, pieces in export.map(run, line):
             if episode_id in annotations:
                 listed = [
                     dict(a, created_at=a.created_at.isoformat()) for a in annotations[episode_id]
                 ]
-                opening = _dump({"annotations": listed})[:-1]
+                opening = dump({"annotations": listed})[:-1]
                 header = header + b"," + opening[1:] if header else opening
             size = 0
             for piece in pieces:
@@ -231,7 +230,7 @@ def _pieces(episode: Episode) -> Iterator[bytes]:
     after_turns = {"steps", "last_messages"}
     yield _json(episode, _FIELDS - after_turns - {"turns"})[:-1] + b',"turns":['
     for index, turn in enumerate(episode.turns):
-        yield b"," * bool(index) + _json(turn)
+        yield b"," + _json(turn) if index else _json(turn)
     yield b"]," + _json(episode, after_turns)[1:] + b"\n"
 
 
@@ -241,7 +240,7 @@ def _json(record: Episode | Turn, include: set[str] | None = None) -> bytes:
         text = record.model_dump_json(include=include, ensure_ascii=True)
         if "\\ufffd" not in text:
             return text.encode()
-    return _dump(record.model_dump(include=include))
+    return dump(record.model_dump(include=include))
 
 
 def _header(export: Export, run: Run, version: int) -> dict[str, Any]:
@@ -255,5 +254,9 @@ def _header(export: Export, run: Run, version: int) -> dict[str, Any]:
     }
 
 
-def _dump(record: dict[str, Any]) -> bytes:
+def dump(record: dict[str, Any]) -> bytes:
+    """Compact ASCII JSON, with NaN and the infinities as Python writes them."""
+    with suppress(PydanticSerializationError):  # as in `_json`
+        if b"\\ufffd" not in (text := to_json(record, ensure_ascii=True)):
+            return text
     return json.dumps(record, separators=(",", ":")).encode()

@@ -2,23 +2,24 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 from rollbook.errors import InputError
 from rollbook.files.json_files import read_records
 from rollbook.files.text import uncompressed_name
-from rollbook.formats.conversations import as_messages, turns_after
+from rollbook.formats.conversations import ModelCall, as_messages, episode_fields
 from rollbook.formats.source import (
-    Draft,
-    Parts,
     Preview,
+    RunHeader,
+    RunsAndEpisodes,
     Source,
     document,
     whole_object,
 )
 from rollbook.formats.values import (
+    abridged,
     identifier,
     is_number,
     number_or_none,
@@ -55,86 +56,87 @@ def group(files: list[Path]) -> list[tuple[Path, list[Path]]]:
     return [(own[0], own) for own in found.values()]
 
 
-def read(source: Source) -> Parts:
+def read(source: Source) -> RunsAndEpisodes:
     results = whole_object(source.path) if _is_results(source.path) else {}
     samples = {_task_name(file): file for file in source.files[bool(results) :]}
     scores, members = object_at(results, "results"), object_at(results, "group_subtasks")
     within = {task for tasks in members.values() for task in tasks}
     for top in dict.fromkeys(name for name in (*scores, *samples) if name not in within):
         leaves = list(dict.fromkeys(_leaves(top, members, set())))
-        draft = _draft(source, results, top)
-        draft.metrics = [
+        header = _header(source, results, top)
+        header.metrics = [
             Metric(f"lm_eval/{task}/{name.replace(',', '/')}", value, 0)
             for task in dict.fromkeys([top, *leaves])
             for name, value in object_at(scores, task).items()
             if is_number(value)
         ]
-        yield draft
+        yield header
         if missing := [task for task in leaves if task not in samples]:
             source.warn(
-                f"{source.path} has no samples of {', '.join(missing[:3])}"
-                f"{f' and {len(missing) - 3} more' * (len(missing) > 3)}, so only their figures "
+                f"{source.path} has no samples of {abridged(missing, 3)}, so only their metrics "
                 "are imported: run lm-eval with --log_samples for episodes"
             )
+        rewards: set[str | None] = set()
         for task in (task for task in leaves if task in samples):
-            yield from _episodes(
-                source, samples[task], results, draft if leaves == [task] else None
-            )
+            rewards.add((yield from _episodes(source, samples[task], results, header.run)))
+        if len(rewards) == 1 and (reward := rewards.pop()) and not missing:
+            key = ",".join(reward.rsplit("/", 1)) if "/" in reward else f"{reward},{_NO_FILTER}"
+            header.reported_metrics["mean_total_reward"] = object_at(scores, top).get(key)
 
 
-def _draft(source: Source, results: dict[str, Any], task: str) -> Draft:
+def _header(source: Source, results: dict[str, Any], task: str) -> RunHeader:
     model = results.get("model_name") or None
     params = only(object_at(results, "config"), _SETTINGS) | only(results, ["lm_eval_version"])
     params["num_fewshot"] = object_at(results, "n-shot").get(task)
     version = object_at(results, "versions").get(task)
     run = Run(label=model or source.name, kind=IMPORTED, env=task, policy=model, params=params)
     run.env_version = None if version is None else str(version)
-    return Draft(run, timestamp(results.get("date")), key=task, identity=task)
+    return RunHeader(run, timestamp(results.get("date")), key=task)
 
 
 def _episodes(
-    source: Source, file: Path, results: dict[str, Any], draft: Draft | None
-) -> Iterator[Episode]:
-    """A document has a line for each filter, far apart in the file, so it is read twice."""
+    source: Source, file: Path, results: dict[str, Any], run: Run
+) -> Generator[Episode, None, str | None]:
+    """Yield a task's episodes, and return the metric that is their reward, unless some are missing.
+
+    A document has a line for each filter, far apart in the file, so the file is read twice.
+    """
     task = _task_name(file)
     config = object_at(object_at(results, "configs"), task)
     filters = [one.get("name") for one in config.get("filter_list") or ()]
     outcomes: dict[Any, dict[str, Any]] = defaultdict(dict)
-    lines: dict[Any, int] = defaultdict(int)
+    answers: dict[Any, dict[str, Any]] = defaultdict(dict)
 
     def note(line: dict[str, Any]) -> None:
         doc = identifier(line["doc_id"])
-        at, lines[doc] = lines[doc], lines[doc] + 1
+        at = len(answers[doc])
         name = line.get("filter") or (filters[at] if at < len(filters) else str(at or _NO_FILTER))
+        answers[doc][name] = line.get("filtered_resps")
         for metric in line.get("metrics") or without(line, _FIXED):
-            outcomes[doc][metric if name == _NO_FILTER else f"{metric}/{name}"] = _value(
-                line.get(metric)
-            )
+            key, value = metric if name == _NO_FILTER else f"{metric}/{name}", line.get(metric)
+            outcomes[doc][key] = number_or_none(value) if isinstance(value, str) else value
 
     for _ in source.convert(read_records(file), note):
         pass
     reward = _reward_name(source, task, outcomes)
     is_flag = all(own.get(reward or "") in (0, 1, None) for own in outcomes.values())
     stated = object_at(object_at(results, "n-samples"), task).get("effective")
-    if isinstance(stated, int) and len(lines) < stated:
+    if is_trimmed := isinstance(stated, int) and len(answers) < stated:
         source.warn(
-            f"{file} has {len(lines):,} of the {stated:,} documents that were evaluated: it was "
+            f"{file} has {len(answers):,} of the {stated:,} documents that were evaluated: it was "
             "trimmed, and its means are of those alone"
         )
-    elif draft and reward:
-        key = reward.replace("/", ",") if "/" in reward else f"{reward},{_NO_FILTER}"
-        draft.claims["mean_total_reward"] = object_at(object_at(results, "results"), task).get(key)
-    if draft:
-        higher, names = (
-            object_at(object_at(results, "higher_is_better"), task),
-            next(iter(outcomes.values()), ()),
-        )
-        lower = [name for name in names if higher.get(name.partition("/")[0]) is False]
-        draft.run.env_traits.lower_is_better = lower
+    higher = object_at(object_at(results, "higher_is_better"), task)
+    names = next(iter(outcomes.values()), ())
+    lower = {name for name in names if higher.get(name.partition("/")[0]) is False}
+    run.env_traits.lower_is_better = sorted({*run.env_traits.lower_is_better, *lower})
 
     def episode(line: dict[str, Any]) -> Episode:
         doc = identifier(line["doc_id"])
-        return _episode(line, task, outcomes.pop(doc), reward, is_flag)
+        made = _episode(line, task, outcomes.pop(doc), reward, is_flag)
+        if len(answers[doc]) > 1:
+            made.metadata["filtered_resps_by_filter"] = answers[doc]
+        return made
 
     firsts = (
         (place, line)
@@ -143,10 +145,7 @@ def _episodes(
         if identifier(line["doc_id"]) in outcomes
     )
     yield from source.convert(firsts, episode)
-
-
-def _value(given: Any) -> Any:
-    return number_or_none(given) if isinstance(given, str) else given
+    return None if is_trimmed else reward
 
 
 def _episode(
@@ -157,6 +156,9 @@ def _episode(
     doc = line.get("doc") if isinstance(line.get("doc"), dict) else {"doc": line.get("doc")}
     metadata = (doc or {}) | without(values, numbers) | {"subtask": task}
     metadata |= only(line, ["filtered_resps"]) | {TASK_CHECKSUM: line.get("doc_hash")}
+    requests = [_in_order(one) for one in _in_order(line.get("arguments") or [])]
+    if len(requests) > 1 and all(len(one) > 1 and isinstance(one[1], str) for one in requests):
+        metadata["continuations"] = [one[1] for one in requests]  # the options that were scored
     return Episode(
         task=f"{task}/{identifier(line['doc_id'])}",
         total_reward=value,
@@ -164,27 +166,28 @@ def _episode(
         outcomes={name: float(one) for name, one in numbers.items()},
         truth=line.get("target"),
         metadata=metadata,
-        **_exchange(line),
+        **(_turns(requests, line["resps"]) if requests else {}),
     )
 
 
-def _exchange(line: dict[str, Any]) -> dict[str, Any]:
-    requests = [_in_order(one) for one in _in_order(line.get("arguments") or [])]
-    if not requests:
-        return {}
-    answers = [one[0] for one in line["resps"]]
-    is_choice = isinstance(answers[0], list) and len(requests[0]) > 1
-    # In multiple choice nothing is generated, so the likeliest option stands for the answer.
-    at = max(range(len(answers)), key=lambda n: float(answers[n][0])) if is_choice else 0
-    prompt, completion = requests[at][0], str(requests[at][1] if is_choice else answers[0])
-    if not isinstance(answers[0], str | list) or requests[at][1:] == []:  # a perplexity
-        return {"turns": [{"prompt": str(prompt)}]}
-    if isinstance(prompt, list):  # a chat API's messages, as one JSON text
-        prompt = parse_json(prompt[0]) if isinstance(prompt[0], str) else prompt
-    if isinstance(prompt, str):
-        return {"turns": [{"prompt": prompt, "completion": completion}]}
-    asked = as_messages(prompt, USER)
-    return turns_after(len(asked), [*asked, {"role": ASSISTANT, "content": completion}])
+def _turns(requests: list[list[Any]], responses: list[Any]) -> dict[str, Any]:
+    """A turn for each response. With `repeats`, a request has several, and one score for all."""
+    first = responses[0][0]
+    if not isinstance(first, str | list) or len(requests[0]) < 2:  # a perplexity
+        return {"turns": [{"prompt": str(requests[0][0])}]}
+    if isinstance(first, list):  # nothing is generated, so the likeliest option is the answer
+        best = max(range(len(responses)), key=lambda at: float(responses[at][0][0]))
+        pairs = [(requests[best][0], str(requests[best][1]))]
+    else:
+        both = zip(requests, responses, strict=False)
+        pairs = [(request[0], str(text)) for request, texts in both for text in texts]
+    if all(isinstance(prompt, str) for prompt, _ in pairs):
+        return {"turns": [{"prompt": prompt, "completion": text} for prompt, text in pairs]}
+    calls = []
+    for prompt, text in pairs:  # a chat API's messages, as a list of one JSON text
+        given = parse_json(prompt[0]) if isinstance(prompt[0], str) else prompt
+        calls.append(ModelCall(as_messages(given, USER), {"role": ASSISTANT, "content": text}, {}))
+    return episode_fields(calls, ())
 
 
 def _in_order(given: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Turning the rows of a training log into metrics, under TRL's current names."""
+"""Training logs in CSV or JSON Lines, and turning any log's entries into metrics."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,35 +6,72 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollbook.analysis.metric_names import standard_metrics
 from rollbook.errors import InputError
 from rollbook.files import tables
+from rollbook.files.json_files import read_records
 from rollbook.files.tables import STEP, Table, find_table
 from rollbook.files.text import DamagedError
-from rollbook.formats.source import Draft, Parts, Source
-from rollbook.formats.values import integer
+from rollbook.formats.source import Preview, RunHeader, RunsAndEpisodes, Source
+from rollbook.formats.values import integer, number_or_none, without
 from rollbook.records.run import TRAINING, Metric, Run
 from rollbook.text import plural
 
 # The four exceptions are DPO's metrics, which have no "/mean" in any version.
 _OLD_REWARD = re.compile(r"(eval_)?rewards/(?!(chosen|rejected|accuracies|margins)$)[^/]+")
-_RENAMED = {
-    "completion_length": "completions/mean_length",
-    "eval_completion_length": "eval_completions/mean_length",
-}
+_STEP_KEYS = ("step", "global_step", "train_step", "training_step", "_step")
+_TINKER_PROGRESS = "progress/done_frac"
 _MAX_IRREGULAR = 0.2
 _NAME_COLUMNS = ("name", "key", "metric", "tag")
 
 
-class Row(NamedTuple):
+class LogEntry(NamedTuple):
     step: int
     values: dict[str, float]
 
 
-def _current_name(name: str) -> str:
-    return f"{name}/mean" if _OLD_REWARD.fullmatch(name) else _RENAMED.get(name, name)
+def detect(preview: Preview) -> bool:
+    record = preview.record
+    has_step = not record.keys().isdisjoint(_STEP_KEYS)
+    return has_step and not any(isinstance(value, list | dict) for value in record.values())
 
 
-def refuse_episode_rows(rows: Sequence[Row], path: Path) -> None:
+def read(source: Source) -> RunsAndEpisodes:
+    entries = list(source.convert(read_records(source.path), json_entry))
+    _refuse_episode_rows(entries, source.path)
+    run = Run(label=source.name, kind=TRAINING)
+    if shown := [entry for entry in entries if 1e-9 < entry.values.get(_TINKER_PROGRESS, 0) <= 1]:
+        done = shown[-1].values.get("progress/batch", shown[-1].step) + 1  # it counts from 0
+        if 0 < done < 1e9:
+            end_training(run, done, round(done / shown[-1].values[_TINKER_PROGRESS]))
+    yield RunHeader(run, metrics=metrics_of(entries, source, source.path))
+
+
+def json_entry(record: dict[str, Any]) -> LogEntry:
+    """The numbers of a logged object. A callback may also log text or a list, which is left out."""
+    key = next((key for key in _STEP_KEYS if key in record), STEP)
+    if (step := integer(record[key], key)) is None:
+        raise ValueError("it has no step")
+    values = {name: number_or_none(value) for name, value in without(record, [key]).items()}
+    return LogEntry(step, {name: value for name, value in values.items() if value is not None})
+
+
+def end_training(run: Run, reached: float, planned: int | None) -> None:
+    """Record how many steps were planned. A training that stopped short of them is interrupted."""
+    if planned and planned > 0:
+        run.params["max_steps"] = planned
+        if reached < planned:
+            run.status = "interrupted"
+            run.error = f"its log ends after {reached:,.0f} of {planned:,} steps"
+
+
+def with_standard_names(values: dict[str, float]) -> dict[str, float]:
+    """One step's metrics under their own names, and also under TRL's current ones."""
+    means = {f"{name}/mean": values[name] for name in values if _OLD_REWARD.fullmatch(name)}
+    return values | without(means | standard_metrics(values), values)
+
+
+def _refuse_episode_rows(rows: Sequence[LogEntry], path: Path) -> None:
     """A table with a row for each episode would lose most of its rows if it were read as a log."""
     repeats = [
         repr(before.values) != repr(after.values)
@@ -52,16 +89,16 @@ def refuse_episode_rows(rows: Sequence[Row], path: Path) -> None:
         )
 
 
-def _successive(rows: Iterable[Row]) -> Iterator[tuple[Row, Row]]:
+def _successive(rows: Iterable[LogEntry]) -> Iterator[tuple[LogEntry, LogEntry]]:
     """Pair each row with the last one that shares a metric, as a log may be sorted by metric."""
-    latest: dict[str, tuple[int, Row]] = {}
+    latest: dict[str, tuple[int, LogEntry]] = {}
     for index, row in enumerate(rows):
         if earlier := [latest[name] for name in row.values if name in latest]:
             yield max(earlier, key=itemgetter(0))[1], row
         latest |= dict.fromkeys(row.values, (index, row))
 
 
-def _restarts(rows: Iterable[Row]) -> list[int]:
+def _restarts(rows: Iterable[LogEntry]) -> list[int]:
     """The steps that the log goes back to. One that is newest first has none."""
     moves = [(before.step, after.step) for before, after in _successive(rows)]
     restarts = [after for before, after in moves if after < before]
@@ -69,7 +106,9 @@ def _restarts(rows: Iterable[Row]) -> list[int]:
     return [] if is_newest_first else restarts
 
 
-def metrics_of(rows: Sequence[Row], source: Source, path: Path, prefix: str = "") -> list[Metric]:
+def metrics_of(
+    rows: Sequence[LogEntry], source: Source, path: Path, prefix: str = ""
+) -> list[Metric]:
     """Consecutive rows of one step are merged. A step that is logged again is replaced."""
     by_step: dict[int, dict[str, float]] = {}
     replaced = set()
@@ -92,19 +131,19 @@ def metrics_of(rows: Sequence[Row], source: Source, path: Path, prefix: str = ""
             + (note if kept else "")
         )
     return [
-        Metric(prefix + _current_name(name), value, step)
-        for step in sorted(by_step)
-        for name, value in by_step[step].items()
+        Metric(prefix + name, value, step)
+        for step, values in sorted(by_step.items())
+        for name, value in (values if prefix else with_standard_names(values)).items()
     ]
 
 
-def read_csv(source: Source) -> Parts:
+def read_csv(source: Source) -> RunsAndEpisodes:
     table = find_table(source.path)
-    draft = Draft(Run(label=source.name, kind=TRAINING))
+    header = RunHeader(Run(label=source.name, kind=TRAINING))
     if table:
-        draft.metrics = csv_metrics(table, source, draft.run.params)
-    if draft.metrics:
-        yield draft
+        header.metrics = csv_metrics(table, source, header.run.params)
+    if header.metrics:
+        yield header
 
 
 def csv_metrics(
@@ -115,7 +154,7 @@ def csv_metrics(
     name_column = next((name for name in _NAME_COLUMNS if name in texts), None)
     is_long = "value" in table.columns and name_column is not None  # a row for each metric
 
-    def row(cells: dict[str, str]) -> Row:
+    def row(cells: dict[str, str]) -> LogEntry:
         values = {
             name: tables.read_numeral(cell, marks, name)
             for name, cell in cells.items()
@@ -127,10 +166,10 @@ def csv_metrics(
         if is_long:
             name = cells[str(name_column)].strip().removeprefix("train/")
             values = {name: values["value"]} if "value" in values else {}
-        return Row(step, values)
+        return LogEntry(step, values)
 
     rows = list(source.convert(table.rows(), row))
-    refuse_episode_rows(rows, table.path)
+    _refuse_episode_rows(rows, table.path)
     metrics = metrics_of(rows, source, table.path, prefix)
     params |= {prefix + name: min(seen) for name, seen in texts.items() if len(seen) == 1}
     varying = [name for name, seen in texts.items() if len(seen) > 1]

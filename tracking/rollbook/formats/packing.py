@@ -53,8 +53,7 @@ def pack(episode: Episode) -> dict[str, Any]:
     for index, turn in enumerate(episode.turns):
         reply = replies.get(index)
         known = _EMPTY_TURN | ({} if reply is None else _from_reply(messages[reply]))
-        # As text, so that 1 differs from true and NaN equals itself.
-        own = {n: vars(turn)[n] for n, value in known.items() if repr(vars(turn)[n]) != repr(value)}
+        own = {n: v for n, value in known.items() if not _is_same(v := vars(turn)[n], value)}
         turns.append({"messages": history.spans[index], "prompt": prompts[index], "reply": reply})
         turns[-1] |= own
     return episode.model_dump(exclude={"turns", "last_messages"}) | {
@@ -91,6 +90,13 @@ def unpack(record: dict[str, Any]) -> dict[str, Any]:
         turns.append(fields)
     last = _select(messages, packed["last_messages"])
     return without(record, (KEY, "messages")) | {"turns": turns, "last_messages": last}
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """Other values than texts are compared as text, so that 1 is not true and NaN equals itself."""
+    if first is second or isinstance(first, str):
+        return first is second or first == second
+    return repr(first) == repr(second)
 
 
 def _from_reply(reply: Message) -> dict[str, Any]:

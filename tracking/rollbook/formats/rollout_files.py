@@ -19,7 +19,7 @@ from rollbook.analysis.summary import TERM_PREFIX, Summary
 from rollbook.files.strict_json import strict_json
 from rollbook.formats import collector
 from rollbook.formats.conversations import as_messages
-from rollbook.formats.source import Draft, Parts, Preview, Source
+from rollbook.formats.source import Preview, RunHeader, RunsAndEpisodes, Source
 from rollbook.formats.values import (
     as_object,
     flag,
@@ -64,7 +64,7 @@ def detect(preview: Preview) -> bool:
     return has_results and bool({"created_at_utc", "summary", "actions"} & members.keys())
 
 
-def read(source: Source) -> Parts:
+def read(source: Source) -> RunsAndEpisodes:
     document = source.document
     source.damaged(document.damage)
     head = document.members
@@ -77,11 +77,10 @@ def read(source: Source) -> Parts:
     command, plan = head.get("completion_command"), head.get("source")
     named: dict[str, Any] = {"label": kind, "policy": command or (plan and f"file:{plan}")}
     named |= {key: value for key, value in only(head, _RUN_KEYS).items() if value}
-    draft = Draft(
+    header = RunHeader(
         Run(**named, kind=kind, params=params),
         timestamp(head.get("created_at_utc")),
-        claims=object_at(head, "summary"),
-        identity=[named, head.get("run_id")],
+        reported_metrics=object_at(head, "summary"),
         origin_id=head["run_id"] if isinstance(head.get("run_id"), str) else None,
     )
 
@@ -97,15 +96,18 @@ def read(source: Source) -> Parts:
     failed = 0
     for index, made in enumerate(source.convert(entries, episode)):
         if index == 0:
-            yield draft
+            yield header
         if _is_stellarator(made.metadata):
-            draft.run.env = draft.run.env or "stellarator"
-            draft.run.env_traits.closed_tasks = _STARTS if made.task in _STARTS else None
+            header.run.env = header.run.env or "stellarator"
+            header.run.env_traits.closed_tasks = _STARTS if made.task in _STARTS else None
             failed += made.outcomes.get("evaluation_failed") is True
         else:
-            collector.note_environment(draft.run, made)
+            collector.note_environment(header.run, made)
         yield made
-    if failed and (claim := draft.claims.pop("mean_final_feasibility", None)) is not None:
+    if (
+        failed
+        and (claim := header.reported_metrics.pop("mean_final_feasibility", None)) is not None
+    ):
         source.warn(
             f"{source.path} gives mean_final_feasibility as {claim!r:.40}, counting 1e6 for each "
             f"failed design. Rollbook excludes failed designs ({failed} here) from that mean"

@@ -1,5 +1,6 @@
-"""What a format's reader is given (`Preview`, `Source`) and what it yields (`Draft`, episodes)."""
+"""What a format's reader is given (`Preview`, `Source`) and what it yields (runs and episodes)."""
 
+import hashlib
 import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -13,20 +14,22 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from rollbook.errors import InputError, RollbookError
+from rollbook.files.archives import is_archive
 from rollbook.files.json_files import Document, read_document
-from rollbook.files.text import DamagedError, Placed, TornError, uncompressed_name
+from rollbook.files.parquet import is_parquet
+from rollbook.files.text import DamagedError, Placed, TornError, open_text, uncompressed_name
 from rollbook.formats.values import as_object, is_number
 from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode, describe_invalid
 from rollbook.records.run import Metric, Run
 
 SOURCE_PART = "source_part"
-"""A key of the metadata: the name and the hash of the part of a folder that an episode came
-from."""
+"""The metadata key for the name and the hash of the part of a folder that an episode came from."""
 
 T = TypeVar("T")
 _LONG_LISTS = ("episodes", "seeds", "samples", "reductions", "log_history", "simulations")
-_MAX_WARNINGS = 10
+_INVALID_VALUE = (KeyError, ValueError, TypeError, AttributeError, IndexError, OverflowError)
+_MAX_WARNINGS, _CHUNK = 10, 2**16
 _ROUNDING = 1e-4  # the summaries in rollout files have four decimal places
 
 log = logging.getLogger("rollbook")
@@ -49,7 +52,7 @@ class Preview:
 
 
 @dataclass(eq=False)
-class Draft:
+class RunHeader:
     """A run as its file describes it. The reader may keep filling it in until it finishes."""
 
     run: Run
@@ -57,26 +60,25 @@ class Draft:
     """When the run was made, if the file says."""
     metrics: list[Metric] = field(default_factory=list)
     """The metrics that were logged at a training step."""
-    claims: dict[str, Any] = field(default_factory=dict)
+    reported_metrics: dict[str, Any] = field(default_factory=dict)
     """The file's own summary under Rollbook's metric names, to be checked against the episodes."""
     annotations: dict[int, list[Annotation]] = field(default_factory=dict)
-    """By the position of their episode in the run."""
-    parent: "Draft | None" = None
+    """The annotations of each episode, by its position in the run."""
+    parent: "RunHeader | None" = None
     key: str | None = None
-    """Tells apart the runs of a source that has several."""
-    identity: Any = None
-    """Anything that distinguishes the run from another with identical episodes."""
+    """The name that tells this run from the others of its source."""
     origin_id: str | None = None
     """The id of the run that the file was written from, if Rollbook wrote it."""
     is_export: bool = False
     """Whether `run` comes from `rollbook export`, and so is complete and stored unchanged."""
 
 
-Parts = Iterator[Draft | Episode]
+RunsAndEpisodes = Iterator[RunHeader | Episode]
+"""What a reader yields: each run's header, followed by its episodes."""
 
 
 class Progress(NamedTuple):
-    """What another program has written so far."""
+    """What another program has written into a folder so far."""
 
     parts: dict[str, Path]
     """The file of each part that is complete, by a name that does not depend on the folder's."""
@@ -100,11 +102,26 @@ class Source:
     """Whether another source in this import has the same name."""
     columns: Mapping[str, str] = field(default_factory=dict)
     """What `--column` chose."""
-    parts: Collection[str] | None = None
-    """Read only these parts of a folder that is still being filled."""
+    only_part: str | None = None
+    """The one part to read, of a folder that is being watched."""
+    infers_success: bool = True
+    """False if the parts that are already stored rule out inferring success from an outcome."""
+    _digests: dict[Path, bytes] = field(default_factory=dict, init=False)
 
     def wants(self, part: str) -> bool:
-        return self.parts is None or part in self.parts
+        return self.only_part in (None, part)
+
+    def hash_files(self, paths: Iterable[Path]) -> str:
+        """Hash the content of some files. Stored runs keep this hash, so it must never change."""
+        digest = hashlib.sha256()
+        for path in paths:
+            if path not in self._digests:
+                self._digests[path] = _digest(path)
+            digest.update(self._digests[path])
+        return digest.hexdigest()
+
+    def hash_part(self, path: Path) -> str:
+        return self.hash_files([path])[:12]
 
     @property
     def name(self) -> str:
@@ -140,13 +157,17 @@ class Source:
         """Apply `by` to each record, and report invalid ones with their file and line."""
         try:
             for place, record in records:
+                if isinstance(record, DamagedError):
+                    self.damaged(record)
+                    continue
                 try:
-                    with reading(place):
-                        if isinstance(record, DamagedError):
-                            raise record
-                        converted = by(as_object(record, "it"))
+                    converted = by(as_object(record, "it"))
                 except DamagedError as error:
                     self.damaged(error)
+                except RollbookError:
+                    raise
+                except _INVALID_VALUE as error:
+                    self.damaged(_as_damage(place, error))
                 else:
                     yield converted
         except DamagedError as error:
@@ -191,11 +212,11 @@ def readable(records: Iterable[Placed]) -> Iterator[dict[str, Any]]:
         yield from (record for _, record in records if isinstance(record, dict))
 
 
-def is_claim_wrong(claimed: Any, computed: float | None) -> bool:
+def disagrees(reported: Any, computed: float | None) -> bool:
     """Whether the file's value and the computed one both exist and differ beyond rounding."""
-    if computed is None or not is_number(claimed) or not abs(claimed) < 1e300:
+    if computed is None or not is_number(reported) or not abs(reported) < 1e300:
         return False
-    return not math.isclose(claimed, computed, rel_tol=1e-6, abs_tol=_ROUNDING)
+    return not math.isclose(reported, computed, rel_tol=1e-6, abs_tol=_ROUNDING)
 
 
 @contextmanager
@@ -205,9 +226,25 @@ def reading(place: object) -> Iterator[None]:
         yield
     except RollbookError:
         raise
-    except ValidationError as error:
-        raise DamagedError(f"{place} is not valid ({describe_invalid(error)})") from error
-    except KeyError as error:
-        raise DamagedError(f"{place} is missing the key {error}") from error
-    except (ValueError, TypeError, AttributeError, IndexError, OverflowError) as error:
-        raise DamagedError(f"{place} is not valid ({error!s:.200})") from error
+    except _INVALID_VALUE as error:
+        raise _as_damage(place, error) from error
+
+
+def _as_damage(place: object, error: Exception) -> DamagedError:
+    if isinstance(error, ValidationError):
+        return DamagedError(f"{place} is not valid ({describe_invalid(error)})")
+    if isinstance(error, KeyError):
+        return DamagedError(f"{place} is missing the key {error}")
+    return DamagedError(f"{place} is not valid ({error!s:.200})")
+
+
+def _digest(path: Path) -> bytes:
+    """Hash a file's text, however it is encoded or compressed, or a binary file's bytes."""
+    if not (is_archive(path) or is_parquet(path)):
+        digest = hashlib.sha256()
+        with suppress(DamagedError), open_text(path) as text:
+            while chunk := text.read(_CHUNK):
+                digest.update(chunk.encode(errors="surrogateescape"))
+            return digest.digest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

@@ -1,7 +1,6 @@
 """SWE-bench: an agent's trajectories, joined with the reports that say which patches work.
 
-A trajectory has no reward. As in SWE-bench, every submitted instance that is not resolved counts
-as 0, whatever went wrong.
+A trajectory has no reward. As in SWE-bench, an instance that was run and is not resolved gets 0.
 """
 
 import os
@@ -11,11 +10,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollbook.files.text import uncompressed_name
-from rollbook.formats.conversations import from_responses, turns_after
-from rollbook.formats.source import Draft, Parts, Preview, Source, document, whole_objects
+from rollbook.formats.conversations import from_responses
+from rollbook.formats.source import (
+    Preview,
+    RunHeader,
+    RunsAndEpisodes,
+    Source,
+    document,
+    whole_objects,
+)
 from rollbook.formats.values import object_at, objects_at, only
 from rollbook.records.episode import TOTAL_USAGE, Episode, Turn
 from rollbook.records.message import ASSISTANT, TOOL, USER, Message, ToolCall, text_of
@@ -23,7 +29,7 @@ from rollbook.records.run import IMPORTED, Run
 from rollbook.text import plural
 
 _TESTS = ("FAIL_TO_PASS", "PASS_TO_PASS")
-_ENDINGS = ("resolved", "unresolved", "empty_patch", "error", "infra_failure", "ambiguous_failure")
+_ENDINGS = ("resolved", "infra_failure", "unresolved", "empty_patch", "error", "ambiguous_failure")
 _REPORTS = ("run report", "instance report")
 _KNOWN = (None, "mini-swe-agent-1", "mini-swe-agent-1.1")
 _KEPT = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id")
@@ -31,10 +37,10 @@ _COMMAND = re.compile(r"```(?:bash|mswea_bash_command)[ \t]*\n(.*?)\n```", re.DO
 _RETURN_CODE = re.compile(r"<returncode>(-?\d+)</returncode>")
 
 
-def read(source: Source) -> Parts:
+def read(source: Source) -> RunsAndEpisodes:
     files: dict[str | None, list[Path]] = {}
     for file in source.files:
-        files.setdefault(kind_of(file), []).append(file)
+        files.setdefault(_info(file).kind, []).append(file)
 
     def objects(kind: str) -> list[dict[str, Any]]:
         return list(source.convert(whole_objects(files.get(kind, ())), dict))
@@ -47,42 +53,48 @@ def read(source: Source) -> Parts:
             [(name, own)] = ({file.parent.name: report} if "resolved" in report else report).items()
             grades[name] = _instance_grade(own) | grades.get(name, {})
     patches = {k: v.get("model_patch") for own in objects("predictions") for k, v in own.items()}
-    trajectories = {instance_id(file): file for file in files.get("trajectory", ())}
+    trajectories = {_info(file).instance: file for file in files.get("trajectory", ())}
 
-    model = next(filter(None, map(model_of, source.files)), None)
-    if len(models := set(map(model_of, trajectories.values())) - {None}) > 1:
+    model = next(filter(None, map(_model_of, source.files)), None)
+    if len(models := set(map(_model_of, trajectories.values())) - {None}) > 1:
         source.warn(f"{source.path} has trajectories of {len(models)} models, merged into one run")
     label = model.rpartition("/")[2].rpartition("__")[2] if model else source.name
-    yield Draft(Run(label=label, kind=IMPORTED, env="swe-bench", policy=model))
+    yield RunHeader(Run(label=label, kind=IMPORTED, env="swe-bench", policy=model))
+    ungraded = 0
     for name in sorted({*grades, *patches, *trajectories}):
         fields: dict[str, Any] = {"task": name, "metadata": {}} | grades.get(name, {})
         if grades and name not in grades and name in patches and not patches[name]:
             fields |= {"total_reward": 0.0, "success": False}  # an empty patch gets no report
+        ungraded += "total_reward" not in fields
         if name not in trajectories:
             patch = patches.get(name)
             yield Episode(**fields, turns=[Turn(completion=patch)] if patch else [])
             continue
-        for own in source.convert(
-            whole_objects([trajectories[name]]), lambda one: trajectory_fields(one, source)
-        ):
-            yield Episode(**fields | own | {"metadata": fields["metadata"] | own["metadata"]})
-    if ungraded := [
-        n for n in {*patches, *trajectories} - grades.keys() if not grades or patches.get(n, True)
-    ]:
+        trajectory = whole_objects([trajectories[name]])
+        for own in source.convert(trajectory, lambda one: _trajectory_fields(one, source)):
+            yield Episode(**own | fields | {"metadata": fields["metadata"] | own["metadata"]})
+    if ungraded:
         source.warn(
-            f"{source.path}: no SWE-bench report grades {plural(len(ungraded), 'instance')}, so "
-            "they have no reward. Import the report with them, from a folder that holds both"
+            f"{source.path}: no SWE-bench report grades {plural(ungraded, 'instance')}, so they "
+            "have no reward. Import their report with them, from a folder that holds both"
         )
 
 
 def _run_grades(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Of the submitted instances: `total_instances` is the whole dataset, even for a slice."""
-    endings = {name: kind for kind in _ENDINGS[::-1] for name in report.get(f"{kind}_ids") or ()}
-    grades: dict[str, dict[str, Any]] = {}
-    for name in report.get("submitted_ids") or endings:
-        is_resolved = endings.get(name) == "resolved"
-        grades[name] = {"total_reward": float(is_resolved), "success": is_resolved}
-        grades[name]["metadata"] = {"result": endings.get(name, "incomplete")}
+    """The fields of each submitted instance. One that is in no list of results was never run."""
+    grades: dict[str, dict[str, Any]] = {name: {} for name in report.get("submitted_ids") or ()}
+    for ending in reversed(_ENDINGS):
+        for name in report.get(f"{ending}_ids") or ():
+            is_resolved, reason = (
+                ending == "resolved",
+                object_at(report, "failure_reasons").get(name),
+            )
+            grades[name] = {"total_reward": float(is_resolved), "success": is_resolved}
+            grades[name]["metadata"] = {"result": ending}
+            if reason:
+                grades[name]["metadata"]["failure_reason"] = reason
+            if ending == "infra_failure":
+                grades[name] |= {"status": "error", "error": str(reason or ending)}
     return grades
 
 
@@ -100,40 +112,38 @@ def detect(preview: Preview) -> bool:
     return _kind(preview.document) is not None
 
 
-def kind_of(file: Path) -> str | None:
-    return _facts(file, file.stat().st_mtime_ns)[0]
+class _FileInfo(NamedTuple):
+    kind: str | None
+    model: str | None
+    instance: str
 
 
-def model_of(file: Path) -> str | None:
-    return _facts(file, file.stat().st_mtime_ns)[1]
+def _info(file: Path) -> _FileInfo:
+    return _read_info(file, file.stat().st_mtime_ns)
 
 
-def instance_id(file: Path) -> str:
-    return _facts(file, file.stat().st_mtime_ns)[2]
+def _model_of(file: Path) -> str | None:
+    return _info(file).model
 
 
 def group(files: list[Path]) -> list[tuple[Path, list[Path]]]:
-    """A report joins the nearest folder of its model's trajectories, or of any that lie below
-    it."""
-    lots: dict[tuple[str | None, Path], list[Path]] = defaultdict(list)
+    """Join each report to the nearest trajectories of its model, or to any that lie below it."""
+    by_folder: dict[tuple[str | None, Path], list[Path]] = defaultdict(list)
     for file in sorted(files):
-        kind = kind_of(file)
-        is_in_own_folder = kind == "instance report" or file.parent.name == instance_id(file)
-        folder = (
-            file
-            if kind == "run report"
-            else file.parents[is_in_own_folder and len(file.parents) > 1]
-        )
-        lots[kind if kind in _REPORTS else None, folder].append(file)
-    found = {folder: own for (kind, folder), own in lots.items() if kind is None}
+        kind = _info(file).kind
+        is_in_own_folder = kind == "instance report" or file.parent.name == _info(file).instance
+        folder = file.parent.parent if is_in_own_folder else file.parent
+        folder = file if kind == "run report" else folder
+        by_folder[kind if kind in _REPORTS else None, folder].append(file)
+    found = {folder: own for (kind, folder), own in by_folder.items() if kind is None}
     for wanted in _REPORTS:
-        reports = {folder: own for (kind, folder), own in lots.items() if kind == wanted}
+        reports = {folder: own for (kind, folder), own in by_folder.items() if kind == wanted}
         fits = sorted(
             (
                 (fit, report, folder)
                 for report, own in reports.items()
                 for folder, others in found.items()
-                if (fit := _fit(report, own, folder, others))
+                if (fit := _fit(report, folder, others))
             ),
             reverse=True,
         )
@@ -147,10 +157,9 @@ def group(files: list[Path]) -> list[tuple[Path, list[Path]]]:
     return list(found.items())
 
 
-def _fit(
-    report: Path, own: list[Path], folder: Path, others: list[Path]
-) -> tuple[bool, int] | None:
-    names = {model.replace("/", "__") for model in map(model_of, others) if model}
+def _fit(report: Path, folder: Path, others: list[Path]) -> tuple[bool, int] | None:
+    """How well a report fits a folder's files: whether it names their model, and how near it is."""
+    names = {model.replace("/", "__") for model in map(_model_of, others) if model}
     is_named = any(report.name == name or report.name.startswith(f"{name}.") for name in names)
     place = report.absolute()
     home = next((one.parent for one in (place, *place.parents) if one.name == "logs"), place.parent)
@@ -160,7 +169,7 @@ def _fit(
 
 
 @lru_cache(maxsize=10_000)
-def _facts(file: Path, _modified_at: int) -> tuple[str | None, str | None, str]:
+def _read_info(file: Path, _modified_at: int) -> _FileInfo:
     members = document(file).members
     kind, model = _kind(members), None
     name = uncompressed_name(file).removesuffix(".json")
@@ -172,7 +181,7 @@ def _facts(file: Path, _modified_at: int) -> tuple[str | None, str | None, str]:
         elif kind == "run report":
             model = name.rpartition(".")[0]
     instance = members.get("instance_id") or name.removesuffix(".traj")
-    return kind, model if isinstance(model, str) else None, str(instance)
+    return _FileInfo(kind, model if isinstance(model, str) else None, str(instance))
 
 
 def _kind(members: dict[str, Any]) -> str | None:
@@ -188,7 +197,7 @@ def _kind(members: dict[str, Any]) -> str | None:
     return "predictions" if {"model_patch", "instance_id"} <= inner.keys() else None
 
 
-def trajectory_fields(trajectory: dict[str, Any], source: Source) -> dict[str, Any]:
+def _trajectory_fields(trajectory: dict[str, Any], source: Source) -> dict[str, Any]:
     if (version := trajectory.get("trajectory_format")) not in _KNOWN:
         source.warn(
             f"{source.path} has the unknown version {version!r:.40}: it is read as {_KNOWN[-1]}, "
@@ -202,9 +211,10 @@ def trajectory_fields(trajectory: dict[str, Any], source: Source) -> dict[str, A
         "input_tokens": stats.get("tokens_sent"),
         "output_tokens": stats.get("tokens_received"),
     }
-    metadata = {"exit_status": ending, "submission": info.get("submission"), TOTAL_USAGE: usage}
+    metadata = only(info, ("submission", "model_stats", "mini_version", "swe_agent_version"))
+    metadata |= {"exit_status": ending, TOTAL_USAGE: usage}
     status = "ok" if str(ending).lower() == "submitted" else "truncated"
-    return turns_after(0, messages) | {"status": status, "metadata": metadata}
+    return {"messages": messages, "status": status, "metadata": metadata}
 
 
 def _mini(trajectory: dict[str, Any]) -> Iterator[Message]:
@@ -239,14 +249,22 @@ def _mini(trajectory: dict[str, Any]) -> Iterator[Message]:
 
 
 def _swe_agent(trajectory: dict[str, Any]) -> Iterator[Message]:
-    for item in objects_at(trajectory, "history"):
-        if item.get("role") == ASSISTANT and not item.get("is_demo"):
+    """With function calling the history has the calls. Otherwise each step's action is one."""
+    history = [item for item in objects_at(trajectory, "history") if not item.get("is_demo")]
+    has_calls = any(item.get("tool_calls") for item in history)
+    for item in history:
+        if item.get("role") == ASSISTANT and not has_calls:
             break
-        if not item.get("is_demo"):
-            yield only(item, ("role", "content"))
+        message = only(item, ("role", "content"))
+        message |= {key: item[key] for key in ("tool_calls", "thinking_blocks") if item.get(key)}
+        if item.get("role") == TOOL and item.get("tool_call_ids"):
+            message["tool_call_id"] = item["tool_call_ids"][0]
+        yield message
+    if has_calls:
+        return
     for step in objects_at(trajectory, "trajectory"):
         action = str(step.get("action") or "").strip()
-        reply = {"role": ASSISTANT, "content": step.get("thought") or step.get("response")}
+        reply = {"role": ASSISTANT, "content": step.get("response") or step.get("thought")}
         if action:
             call = ToolCall(None, action.split()[0], {"command": action})
             reply["tool_calls"] = [call.as_dict()]

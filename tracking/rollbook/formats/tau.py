@@ -9,11 +9,10 @@ from typing import Any
 from rollbook.files.json_files import read_records
 from rollbook.files.text import Placed
 from rollbook.formats.conversations import ModelCall, as_message, episode_fields, turns_after
-from rollbook.formats.hashing import short_id
 from rollbook.formats.source import (
-    Draft,
-    Parts,
     Preview,
+    RunHeader,
+    RunsAndEpisodes,
     Source,
     file_within,
     readable,
@@ -27,19 +26,20 @@ from rollbook.formats.values import (
     objects_at,
     only,
     parse_json,
+    short_id,
     timestamp,
+    without,
 )
 from rollbook.records.episode import TASK_CHECKSUM, TOTAL_USAGE, Episode
 from rollbook.records.message import ASSISTANT, TOOL, USER, Message, read_tool_call, text_of
 from rollbook.records.run import IMPORTED, Run
-from rollbook.redaction import redact
-from rollbook.text import plural
 
 _FILE_NAME = re.compile(r"(?:tool-calling|act|react|few-shot)-(.+)-[\d.]+_range_.*")
 _DOMAIN = re.compile(r"# *(\w+) agent policy", re.IGNORECASE)
 _API_OUTPUT = "API output:"
 _FOLDER = "simulations"
-_GRADED, _LEFT_OUT = ("user_stop", "agent_stop"), "infrastructure_error"
+_GRADED, _FAULTS = ("user_stop", "agent_stop"), ("infrastructure_error", "unexpected_error")
+_NOT_METADATA = ("task_id", "trial", "messages", "ticks", "policy", "effect_timeline", "info")
 _SETTINGS = ("num_trials", "max_steps", "max_errors", "seed")
 
 
@@ -51,39 +51,32 @@ def _is_success(reward: float | None) -> bool | None:
     return None if reward is None else abs(reward - 1) <= 1e-6
 
 
-def read_tau(source: Source) -> Parts:
+def read_tau(source: Source) -> RunsAndEpisodes:
     # Only the system prompt names the domain, and only the file's name the model.
     first = next((item for item in readable(read_records(source.path)) if item.get("traj")), {})
     found = _DOMAIN.search(str(first.get("traj", ""))[:500])
     domain, named = found and found[1].lower(), _FILE_NAME.fullmatch(source.path.name)
     model = named and named[1]
     env = f"tau-bench/{domain}" if domain else "tau-bench"
-    yield Draft(Run(label=model or source.name, kind=IMPORTED, env=env, policy=model))
-    crashes = 0
-    for episode in source.convert(
-        read_records(source.path), lambda item: _tau_episode(item, domain)
-    ):
-        crashes += "crash" in episode.metadata
-        yield episode
-    if crashes:
-        source.warn(
-            f"{source.path}: as in tau-bench, {plural(crashes, 'crashed episode')} count as 0"
-        )
+    yield RunHeader(Run(label=model or source.name, kind=IMPORTED, env=env, policy=model))
+    yield from source.convert(read_records(source.path), lambda item: _tau_episode(item, domain))
 
 
 def _tau_episode(item: dict[str, Any], domain: str | None) -> Episode:
     info, task = object_at(item, "info"), identifier(item["task_id"])
     goal, grading = object_at(info, "task"), object_at(info, "reward_info")
-    reward, metadata = number(item["reward"], "reward"), only(info, ["user_cost"])
+    reward, metadata = (
+        number(item["reward"], "reward"),
+        without(info, ("task", "error", "traceback")),
+    )
     if goal:  # the user is a model, so the first prompt is never the same twice
         metadata[TASK_CHECKSUM] = short_id(goal.get("user_id"), goal.get("instruction"))
-    if "error" in info:
-        metadata["crash"] = redact(str(info["error"]))
     messages = _with_calls(objects_at(item, "traj"))
     return Episode(
         task=f"{domain}/{task}" if domain else task,
         **({} if item.get("trial") is None else {"sample": item["trial"]}),
-        status="ok" if grading or not info else "truncated",
+        status="error" if "error" in info else "ok" if grading or not info else "truncated",
+        error=str(info["error"]) if "error" in info else None,
         total_reward=reward,
         success=_is_success(reward),
         outcomes={k: v for k, v in object_at(grading, "info").items() if is_number(v)},
@@ -132,7 +125,7 @@ def _beside(results: Path) -> list[Path]:
     return [path for name in names if (path := file_within(results.parent, f"{_FOLDER}/{name}"))]
 
 
-def read_tau2(source: Source) -> Parts:
+def read_tau2(source: Source) -> RunsAndEpisodes:
     document = source.document
     source.damaged(document.damage)
     members = document.members
@@ -148,7 +141,7 @@ def read_tau2(source: Source) -> Parts:
         params=only(info, _SETTINGS)
         | {"llm_args": agent.get("llm_args"), "user_llm": user.get("llm")},
     )
-    yield Draft(run, timestamp(members.get("timestamp")))
+    yield RunHeader(run, timestamp(members.get("timestamp")))
     tasks = {str(task.get("id")): task for task in objects_at(members, "tasks")}
     inside: Iterator[Placed] = document.items(_FOLDER)
     if "task_id" in members:
@@ -169,22 +162,23 @@ def _tau2_episode(
     name, ending = str(identifier(simulation["task_id"])), simulation.get("termination_reason")
     grading, task = object_at(simulation, "reward_info"), tasks.get(name)
     reward = number(grading.get("reward"), "reward")
-    metadata = only(simulation, ("termination_reason", "user_cost", "duration"))
+    metadata = {k: v for k, v in without(simulation, _NOT_METADATA).items() if v is not None}
+    error = object_at(simulation, "info").get("error") or ending
     metadata[TOTAL_USAGE] = {"cost": simulation.get("agent_cost")}
     if task:
         metadata[TASK_CHECKSUM] = short_id(task.get("user_scenario") or task)
     return Episode(
         task=f"{env['domain_name']}/{name}" if env.get("domain_name") else name,
         **({} if simulation.get("trial") is None else {"sample": simulation["trial"]}),
-        status="error" if ending == _LEFT_OUT else "ok" if ending in _GRADED else "truncated",
-        error=_LEFT_OUT if ending == _LEFT_OUT else None,
+        status="error" if ending in _FAULTS else "ok" if ending in _GRADED else "truncated",
+        error=str(error) if ending in _FAULTS else None,
         total_reward=reward,
         success=_is_success(reward),
         # The reward is their product, so as terms they would not add up.
         outcomes=object_at(grading, "reward_breakdown"),
         truth=task,
         metadata=metadata,
-        **_conversation(simulation, env.get("policy")),
+        **_conversation(simulation, simulation.get("policy") or env.get("policy")),
     )
 
 

@@ -1,7 +1,8 @@
 """Reading values as other tools write them. An invalid one raises a `ValueError`."""
 
+import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
@@ -97,3 +98,14 @@ def only(record: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
 
 def without(record: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
     return {key: value for key, value in record.items() if key not in keys}
+
+
+def short_id(*parts: Any) -> str:
+    """A short hash of some values. Task ids are made of it, so it must never change."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:12]
+
+
+def abridged(names: Sequence[str], most: int, separator: str = ", ") -> str:
+    """The first few names, and how many more there are."""
+    listed = separator.join(names[:most])
+    return f"{listed} and {len(names) - most:,} more" if len(names) > most else listed

@@ -12,11 +12,10 @@ from rollbook.analysis.summary import TERM_PREFIX
 from rollbook.files.json_files import read_records
 from rollbook.files.text import COMPRESSION_SUFFIXES
 from rollbook.formats import conversations
-from rollbook.formats.hashing import short_id
 from rollbook.formats.source import (
-    Draft,
-    Parts,
     Preview,
+    RunHeader,
+    RunsAndEpisodes,
     Source,
     document,
     readable,
@@ -31,6 +30,7 @@ from rollbook.formats.values import (
     object_at,
     objects_at,
     only,
+    short_id,
     timestamp,
     without,
 )
@@ -44,7 +44,7 @@ _TRACE_KEYS = {"task", "agent", "nodes", "calls", "rewards", "metrics", "traces"
 _TRACE_LIMITS = ("max_", "context_length", "compaction_failed")
 
 
-def detect_results(preview: Preview) -> bool:
+def detect(preview: Preview) -> bool:
     return _is_result(preview.record)
 
 
@@ -57,13 +57,20 @@ def _label(env: Any, model: Any) -> str | None:
     return f"{env}--{model}".replace("/", "--") if env and model else None
 
 
-def read_results(source: Source) -> Parts:
+def group(files: list[Path]) -> list[tuple[Path, list[Path]]]:
+    """Each file of results, with the metadata beside it."""
+    names = [f"metadata.json{suffix}" for suffix in ("", *COMPRESSION_SUFFIXES)]
+    beside = (
+        [path for name in names if (path := file.with_name(name)).is_file()] for file in files
+    )
+    return [(file, [file, *found[:1]]) for file, found in zip(files, beside, strict=True)]
+
+
+def read(source: Source) -> RunsAndEpisodes:
     metadata: dict[str, Any] = {}
-    names = (f"metadata.json{suffix}" for suffix in ("", *COMPRESSION_SUFFIXES))
-    if path := next(filter(Path.is_file, map(source.path.with_name, names)), None):
-        beside = document(path)
+    for beside in map(document, source.files[1:]):
         source.damaged(beside.damage)
-        metadata, source.files = beside.members, [source.path, path]
+        metadata = beside.members
     env, model = metadata.get("env_id") or metadata.get("env"), metadata.get("model")
     run = Run(
         label=_label(env, model) or source.name,
@@ -76,8 +83,8 @@ def read_results(source: Source) -> Parts:
     date = timestamp(f"{metadata.get('date')}T{metadata.get('time')}") or timestamp(
         metadata.get("date")
     )
-    draft = Draft(run, date, claims=_claims(metadata))
-    yield draft
+    header = RunHeader(run, date, reported_metrics=_reported_metrics(metadata))
+    yield header
     columns = metadata.get("state_columns") or []
     by_prompt = _are_ids_misnumbered(source.path)
     if by_prompt:
@@ -87,21 +94,21 @@ def read_results(source: Source) -> Parts:
         )
     rows = read_records(source.path)
     for episode in source.convert(rows, lambda row: _result_episode(row, columns, by_prompt)):
-        if draft.date is None and isinstance(timing := episode.metadata.get("timing"), dict):
-            draft.date = timestamp(timing.get("start_time"))
+        if header.date is None and isinstance(timing := episode.metadata.get("timing"), dict):
+            header.date = timestamp(timing.get("start_time"))
         yield episode
 
 
-def _claims(metadata: dict[str, Any]) -> dict[str, Any]:
+def _reported_metrics(metadata: dict[str, Any]) -> dict[str, Any]:
     # Older files have an `avg_<name>` for each metric.
     older = {key.removeprefix("avg_"): metadata[key] for key in metadata if key.startswith("avg_")}
     means = object_at(metadata, "avg_metrics") or older
-    claims = {TERM_PREFIX + name: mean for name, mean in means.items()}
-    claims["mean_total_reward"] = metadata.get("avg_reward")
+    reported = {TERM_PREFIX + name: mean for name, mean in means.items()}
+    reported["mean_total_reward"] = metadata.get("avg_reward")
     examples, rollouts = metadata.get("num_examples", 0), metadata.get("rollouts_per_example", 0)
     if is_number(examples) and is_number(rollouts) and min(examples, rollouts) > 0:
-        claims["episode_count"] = examples * rollouts
-    return claims
+        reported["episode_count"] = examples * rollouts
+    return reported
 
 
 def _id(record: dict[str, Any]) -> Any:
@@ -175,8 +182,8 @@ def detect_traces(preview: Preview) -> bool:
     return isinstance(record.get("task"), dict) and bool({"traces", "nodes"} & record.keys())
 
 
-def read_traces(source: Source) -> Parts:
-    draft = Draft(Run(label=source.name, kind=IMPORTED))
+def read_traces(source: Source) -> RunsAndEpisodes:
+    header = RunHeader(Run(label=source.name, kind=IMPORTED))
     agents: dict[str, Any] = {}
 
     def episodes(line: dict[str, Any]) -> list[Episode]:
@@ -187,18 +194,18 @@ def read_traces(source: Source) -> Parts:
         for trace in policies:
             agent = object_at(trace, "agent")
             agents.setdefault(str(agent.get("name")), object_at(agent, "config"))
-            dates = (draft.date, timestamp(object_at(trace, "timing").get("start")))
-            draft.date = min(filter(None, dates), default=None)
-        if policies and draft.run.policy is None:
+            dates = (header.date, timestamp(object_at(trace, "timing").get("start")))
+            header.date = min(filter(None, dates), default=None)
+        if policies and header.run.policy is None:
             env, model = object_at(line, "env").get("id"), next(iter(agents.values())).get("model")
             name = _label(env, model) or source.name
-            draft.run = Run(label=name, kind=IMPORTED, env=env or None, policy=model)
+            header.run = Run(label=name, kind=IMPORTED, env=env or None, policy=model)
         return made
 
-    yield draft
+    yield header
     for made in source.convert(read_records(source.path), episodes):
         yield from made
-    draft.run.params["agents"] = agents
+    header.run.params["agents"] = agents
     if len(agents) > 1:
         source.warn(
             f"{source.path} has traces of several agents ({', '.join(agents)}), which are merged "

@@ -1,4 +1,7 @@
-"""verl: its rollout dumps become a training, and each validation dump a checkpoint."""
+"""verl: its rollout dumps become a training, and each validation dump a checkpoint.
+
+Nothing in a dump says which of the two it is, or which training it belongs to. The folders do.
+"""
 
 import os
 import re
@@ -10,40 +13,43 @@ from typing import Any
 import numpy as np
 
 from rollbook.analysis.estimates import mean
+from rollbook.analysis.metric_names import REWARD
 from rollbook.errors import InputError
 from rollbook.files.json_files import read_records
 from rollbook.formats.conversations import tagged_reply, tagged_results, turns_after
-from rollbook.formats.hashing import part_hash, short_id
+from rollbook.formats.logs import with_standard_names
 from rollbook.formats.source import (
     SOURCE_PART,
-    Draft,
-    Parts,
     Preview,
     Progress,
+    RunHeader,
+    RunsAndEpisodes,
     Source,
-    is_claim_wrong,
+    disagrees,
     readable,
 )
-from rollbook.formats.values import flag, identifier, integer, is_number, number, object_at, without
+from rollbook.formats.values import (
+    flag,
+    identifier,
+    integer,
+    is_number,
+    number,
+    object_at,
+    short_id,
+    without,
+)
 from rollbook.records.episode import Episode
 from rollbook.records.message import ASSISTANT, USER, Message
-from rollbook.records.run import TRAIN_SPLIT, TRAINING, Metric, Run
+from rollbook.records.run import CHECKPOINT, INFERRED_SUCCESS, TRAIN_SPLIT, TRAINING, Metric, Run
+from rollbook.records.success import SuccessRule
 
 _METRICS, _SCORE = "metrics", "critic/score/mean"
-# The names that Rollbook's curves look for, which are TRL's.
-_ALIASES = {
-    "actor/pg_loss": "loss",
-    "actor/grad_norm": "grad_norm",
-    "actor/entropy": "entropy",
-    "actor/lr": "learning_rate",
-    "actor/kl_loss": "kl",
-    "response_length/mean": "completions/mean_length",
-}
+_ACCURACY = "acc"
 _VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)s?(?![a-z])")
 _GENERIC = re.compile(
     r"((val|valid|validation|eval|test|train|training|rollout|data|dump|log|dir|generation)s?[_-]?)+"
 )
-_FIXED = ("input", "output", "score", "step", "gts", "reward", "uid", "request_id")
+_FIXED = ("input", "output", "score", "step", "gts", "reward", "uid")
 _UID = re.compile(r"(.+)_(\d+)_(\d+)")
 # With ChatML, the roles survive as bare lines when the special tokens are removed.
 _ROLE = re.compile(r"(?:^|\n)(system|user|assistant)\n")
@@ -57,7 +63,7 @@ _LARGEST_GROUP = 64
 def detect(preview: Preview) -> bool:
     record = preview.record
     is_log = record.keys() == {"step", "data"} and isinstance(record["data"], dict)
-    return is_log or is_dump(record)
+    return is_log or _is_dump(record)
 
 
 def parts(source: Source) -> Progress:
@@ -72,65 +78,73 @@ def parts(source: Source) -> Progress:
     return Progress(found, logs=[name for name in found if name.startswith(_METRICS)])
 
 
-def read(source: Source) -> Parts:
-    files = list(_files(source))
-    has_rollouts = any(name.startswith("train/") for name, _, _ in files)
-    wanted = [(name, step, file) for name, step, file in files if source.wants(name)]
-    training = Draft(Run(label=source.name, kind=TRAINING))
+def read(source: Source) -> RunsAndEpisodes:
+    files = _files(source)
+    training = RunHeader(Run(label=source.name, kind=TRAINING))
     yield training
+
+    def wanted(kind: str) -> Iterator[tuple[str, int, Path]]:
+        return (one for one in files if one[0].startswith(kind) and source.wants(one[0]))
+
     means: dict[int, float | None] = {}
-    trained = set()
-    for name, step, file in (one for one in wanted if one[0].startswith("train/")):
-        episodes = read_dump(source, name, file, step)
-        training.metrics += _step_metrics(episodes, step)
+    for name, step, file in wanted("train/"):
+        episodes = _read_dump(source, name, file, step)
+        _infer_success(episodes, [training.run], source)
+        if (reward := _mean([one.total_reward for one in episodes])) is not None:
+            training.metrics.append(Metric(REWARD, reward, step))
         means[step] = _mean([one.total_reward for one in episodes if one.turns[-1].completion])
-        trained |= {episode.task for episode in episodes}
         yield from episodes
-    for _, _, file in (one for one in wanted if one[0].startswith(_METRICS)):
-        training.metrics += _logged(source, file, means, has_rollouts)
-    for name, step, file in (one for one in wanted if one[0].startswith("validation/")):
-        episodes = read_dump(source, name, file, None)
-        params = {"held_out": trained.isdisjoint(episode.task for episode in episodes)}
-        run = Run(label=source.name, kind="checkpoint", checkpoint_step=step, params=params)
-        yield Draft(run, parent=training)
+    dumped = {step for name, step, _ in files if name.startswith("train/")}
+    for _, _, file in wanted(_METRICS):
+        logged = _logged(source, file, means)
+        training.metrics += [m for m in logged if m.name != REWARD or m.step not in dumped]
+    for name, step, file in wanted("validation/"):
+        episodes = _read_dump(source, name, file, None)
+        run = Run(label=source.name, kind=CHECKPOINT, checkpoint_step=step)
+        _infer_success(episodes, [training.run, run], source)
+        yield RunHeader(run, parent=training)
         yield from episodes
 
 
-def _files(source: Source) -> Iterator[tuple[str, int, Path]]:
-    """Each file after its name as a part and its step, in the order of the steps."""
+def _infer_success(episodes: list[Episode], runs: list[Run], source: Source) -> None:
+    """Take `acc` as the success while it is only ever 0 or 1.
+
+    After any other value the runs' rule is `none`, and the import removes the earlier flags.
+    """
+    values = [episode.outcomes.get(_ACCURACY) for episode in episodes]
+    if "success" in source.columns or not source.infers_success or set(values) <= {None}:
+        return
+    source.infers_success = all(value in (0, 1, None) for value in values)
+    for run in runs:
+        run.params["success"] = str(SuccessRule(_ACCURACY if source.infers_success else None))
+        run.provenance[INFERRED_SUCCESS] = True
+    if source.infers_success:
+        for episode, value in zip(episodes, values, strict=True):
+            episode.success = None if value is None else bool(value)
+
+
+def _files(source: Source) -> list[tuple[str, int, Path]]:
+    """The part's name, the step and the path of each file, in the order of the steps."""
     found = []
     for file in source.files:
-        if (step := dump_step(file)) is None:
+        if (step := _dump_step(file)) is None:
             found.append((f"{_METRICS}/{file.name}", 0, file))
             continue
         chosen = source.columns.get("split")
-        is_held_out = chosen != "train" if chosen else is_validation(file)
+        is_held_out = chosen != "train" if chosen else _is_validation(file)
         found.append((f"{'validation' if is_held_out else 'train'}/{step}", step, file))
-    return iter(sorted(found, key=lambda one: one[1]))
+    return sorted(found, key=lambda one: one[1])
 
 
-def _step_metrics(episodes: list[Episode], step: int) -> Iterator[Metric]:
-    for name, field in (("reward", "total_reward"), ("success_rate", "success")):
-        if (value := _mean([getattr(episode, field) for episode in episodes])) is not None:
-            yield Metric(name, value, step)
-
-
-def _logged(
-    source: Source, file: Path, means: dict[int, float | None], has_rollouts: bool
-) -> list[Metric]:
-    aliases = _ALIASES | ({} if has_rollouts else {_SCORE: "reward"})
-
+def _logged(source: Source, file: Path, means: dict[int, float | None]) -> list[Metric]:
     def metrics(line: dict[str, Any]) -> list[Metric]:
         step = integer(line["step"], "step")
         values = {name: v for name, v in object_at(line, "data").items() if is_number(v)}
-        values |= {alias: values[name] for name, alias in aliases.items() if name in values}
-        return [Metric(name, value, step) for name, value in values.items()]
+        return [Metric(name, value, step) for name, value in with_standard_names(values).items()]
 
     lines = source.convert(read_records(file), metrics)
     logged = list({(one.name, one.step): one for own in lines for one in own}.values())
-    wrong = [
-        m for m in logged if m.name == _SCORE and is_claim_wrong(m.value, means.get(m.step or 0))
-    ]
+    wrong = [m for m in logged if m.name == _SCORE and disagrees(m.value, means.get(m.step or 0))]
     if wrong:
         source.warn(
             f"{file}: at step {wrong[0].step}, {_SCORE} is {wrong[0].value:.6g} and the dump's "
@@ -145,21 +159,21 @@ def _mean(values: list[float | None]) -> float | None:
     return mean(np.array(values, dtype=np.float64))
 
 
-def is_dump(record: dict[str, Any]) -> bool:
+def _is_dump(record: dict[str, Any]) -> bool:
     return {"input", "output", "score", "step"} <= record.keys() and isinstance(
         record["input"], str
     )
 
 
-def dump_step(file: Path) -> int | None:
-    """None for a metrics file."""
+def _dump_step(file: Path) -> int | None:
+    """The step of a dump, or None for a metrics file."""
     if numbered := re.fullmatch(r"(\d{1,18})\.jsonl", file.name):
         return int(numbered[1])
     first = _first_line(file)
-    return int(first["step"]) if is_dump(first) else None
+    return int(first["step"]) if _is_dump(first) else None
 
 
-def is_validation(file: Path) -> bool:
+def _is_validation(file: Path) -> bool:
     """Only validation has a step 0, and a `reward` beside its `score`."""
     folder = file.absolute().parent
     name = folder.name.lower()
@@ -172,30 +186,30 @@ def is_validation(file: Path) -> bool:
 
 def group(files: list[Path]) -> list[tuple[Path, list[Path]]]:
     """Each folder of rollouts takes the validations and the metrics file that are nearest to it."""
-    lots: dict[str, dict[Path, list[Path]]] = defaultdict(lambda: defaultdict(list))
+    by_kind: dict[str, dict[Path, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for file in sorted(files):
-        if dump_step(file) is None:
-            lots["metrics"][file].append(file)
+        if _dump_step(file) is None:
+            by_kind["metrics"][file].append(file)
         else:
-            is_numbered = file.name[0].isdigit()
-            lots["validation" if is_validation(file) else "train"][
-                file.parent if is_numbered else file
-            ].append(file)
-    trainings = {folder: ([folder], own) for folder, own in lots["train"].items()}
+            kind = "validation" if _is_validation(file) else "train"
+            by_kind[kind][file.parent if file.name[0].isdigit() else file].append(file)
+    trainings = by_kind["train"]
     for kind in ("validation", "metrics"):
         others = list(trainings)
-        for place, own in lots[kind].items():
+        for place, own in by_kind[kind].items():
             nearest = _nearest(place, others)
-            if nearest and _nearest(nearest, list(lots[kind])) == place:
-                trainings[nearest][0].extend([place] * (kind == "validation"))
-                trainings[nearest][1].extend(own)
+            if nearest and _nearest(nearest, list(by_kind[kind])) == place:
+                trainings[nearest] += own
             else:
-                trainings[place] = [place], own
-    return [(_name(folders), own) for folders, own in trainings.values()]
+                trainings[place] = own
+    return [(_naming_path(folder), own) for folder, own in trainings.items()]
 
 
 def _nearest(place: Path, others: list[Path]) -> Path | None:
-    """By the names that their paths share, as `rollouts/a` and `val/a` do. None if two tie."""
+    """The path that shares the most names with `place`, as `rollouts/a` does with `val/a`.
+
+    None if two tie.
+    """
 
     def words(path: Path) -> set[str]:
         return {part.removesuffix(".jsonl") for part in path.resolve().parts}
@@ -205,21 +219,19 @@ def _nearest(place: Path, others: list[Path]) -> Path | None:
     return others[scores.index(max(scores))] if is_clear else None
 
 
-def _name(folders: list[Path]) -> Path:
+def _naming_path(folder: Path) -> Path:
     """The path that names a training: not a folder such as `rollouts`, but the one above it."""
-    first = folders[0]
-    if _GENERIC.fullmatch(first.resolve().name.lower()):
-        return Path(os.path.normpath(first / ".."))
-    return first
+    is_generic = _GENERIC.fullmatch(folder.resolve().name.lower())
+    return Path(os.path.normpath(folder / "..")) if is_generic else folder
 
 
 def _first_line(file: Path) -> dict[str, Any]:
     return next(readable(read_records(file)), {})
 
 
-def read_dump(source: Source, part: str, file: Path, step: int | None) -> list[Episode]:
-    """`step` is None for a validation, which has no groups."""
-    origin = [part, part_hash(file)]
+def _read_dump(source: Source, part: str, file: Path, step: int | None) -> list[Episode]:
+    """The episodes of one dump. `step` is None for a validation, which has no groups."""
+    origin = [part, source.hash_part(file)]
     episodes: dict[object, Episode] = {}
     for uid, episode in source.convert(read_records(file), lambda line: _episode(source, line)):
         if uid and uid[1].startswith("pad"):  # V1 fills a batch with dummy rows
@@ -231,8 +243,6 @@ def read_dump(source: Source, part: str, file: Path, step: int | None) -> list[E
             episode.turns, episode.task = earlier.turns + episode.turns, earlier.task
         episodes[(uid[1], uid[2]) if uid else len(episodes)] = episode
     found = list(episodes.values())
-    if "success" not in source.columns:
-        _set_success(found)
     sizes = Counter(episode.task for episode in found)
     is_one_text = len(sizes) == 1 and len(found) > _LARGEST_GROUP
     if is_one_text and "task" not in source.columns:
@@ -272,13 +282,6 @@ def _episode(source: Source, line: dict[str, Any]) -> tuple[re.Match[str] | None
         **_conversation(str(line["input"]), str(line["output"])),
     )
     return _UID.fullmatch(str(line.get("uid"))), episode
-
-
-def _set_success(episodes: list[Episode]) -> None:
-    values = [episode.outcomes.get("acc") for episode in episodes]
-    if all(value in (0, 1, None) for value in values):
-        for episode, value in zip(episodes, values, strict=True):
-            episode.success = None if value is None else bool(value)
 
 
 def _conversation(prompt: str, output: str) -> dict[str, Any]:

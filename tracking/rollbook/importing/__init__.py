@@ -1,1 +1,1 @@
-"""Importing files as runs. `importer` calls `finding`, `staging`, `recognition` and `writing`."""
+"""The import engine: `finding` lists the sources, `staging` reads one, and `storing` stores it."""

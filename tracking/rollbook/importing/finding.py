@@ -2,8 +2,10 @@
 
 import logging
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -12,12 +14,26 @@ from rollbook.errors import InputError
 from rollbook.files import archives, parquet
 from rollbook.files.json_files import read_records
 from rollbook.files.tables import find_table
-from rollbook.files.text import DamagedError, check_gzip, open_text, uncompressed_name
-from rollbook.formats import CHAT, CSV_LOG, EVIDENCE, FORMATS, TRL, Format, evidence_folder, trl
+from rollbook.files.text import DamagedError, check_compression, open_text, uncompressed_name
+from rollbook.formats import (
+    CHAT,
+    CONSOLE,
+    CSV_LOG,
+    EVIDENCE,
+    FORMATS,
+    TRL,
+    Format,
+    console,
+    evidence_folder,
+    trl,
+)
 from rollbook.formats.source import Preview, Source
+from rollbook.settings import Home
 
 # Within a folder only these are opened, and not weights, images or code.
 _EXTENSIONS = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".eval", ".parquet", ".traj"}
+_CONSOLE_EXTENSIONS = {".log", ".out"}
+_JSON_START = re.compile(r'(\[\s*)?\{\s*"')
 _OPENING_CHARACTERS = 4096
 _RECORDS_TRIED = 50
 _SEE_HELP = "'rollbook import --help' lists the formats"
@@ -34,18 +50,20 @@ class Search:
     skip_bad: bool
     home: Path
     """Not searched, since its files belong to runs that are already stored."""
+    with_console_logs: bool = True
     failures: list[str] = field(default_factory=list)
     passed_over: list[Path] = field(default_factory=list)
     """Files in a folder that have a data file's extension but no supported format."""
     _found: dict[Path, tuple[Source, Format]] = field(default_factory=dict)
     _ungrouped: dict[Format, dict[Path, Path]] = field(default_factory=lambda: defaultdict(dict))
-    _hits: int = 0
+    _met: list[Path] = field(default_factory=list)
+    """The files that had a format, in the order in which they were met."""
 
     def add(self, path: Path) -> None:
-        before = self._hits + len(self.failures)
+        before = len(self._met) + len(self.failures)
         if os.path.isdir(path):  # noqa: PTH112, which unlike Path's never raises
             self._add_folder(path)
-            if self._hits + len(self.failures) == before:
+            if len(self._met) + len(self.failures) == before:
                 self.failures.append(f"{path} contains nothing to import: {_SEE_HELP}")
         elif os.path.isfile(path):  # noqa: PTH113
             self._add_file(path, is_named=True)
@@ -58,6 +76,10 @@ class Search:
         for form, files in self._ungrouped.items():
             for path, own in form.load(form.group)(list(files.values())):
                 found.append((Source(path, self.skip_bad, own), form))
+        order = {path: index for index, path in reversed(list(enumerate(self._met)))}
+        found.sort(
+            key=lambda one: min(order.get(p, len(self._met)) for p in one[0].files or [one[0].path])
+        )
         folders = defaultdict(set)
         for source, _ in found:
             folders[source.name].add(source.path.resolve().parent)
@@ -75,12 +97,16 @@ class Search:
                 folders.clear()
                 continue
             folders[:] = [p.name for p in _visible(folder, folders) if p.resolve() != self.home]
-            files = [path for path in _visible(folder, names) if _is_data(path)]
+            files = _with_extension(_visible(folder, names), _EXTENSIONS)
             if members := evidence_folder.members(files):
                 self._add_to_run(folder, members, EVIDENCE)
             for path in files:
                 if path not in members:
                     self._add_file(path, is_named=False)
+            for path in _with_extension(_visible(folder, names), _CONSOLE_EXTENSIONS):
+                with suppress(InputError):  # most logs are of something else
+                    if self.with_console_logs and console.is_training_log(path):
+                        self._add_source(Source(path, self.skip_bad), CONSOLE)
 
     def _is_claimed(self, folder: Path) -> bool:
         for form in (form for form in FORMATS if form.claim):
@@ -111,27 +137,40 @@ class Search:
             if form is TRL:
                 self._add_to_run(trl.run_of(path), [path], TRL)
             elif form.group:
-                self._hits += 1
+                self._met.append(path)
                 self._ungrouped[form].setdefault(path.resolve(), path)
             else:
-                self._hits += 1
-                self._found.setdefault(path.resolve(), (source, form))
+                self._add_source(source, form)
+
+    def _add_source(self, source: Source, form: Format) -> None:
+        self._met.append(source.path)
+        self._found.setdefault(source.path.resolve(), (source, form))
 
     def _add_to_run(self, folder: Path, files: list[Path], form: Format) -> None:
         """Add files to a source that is made of several."""
-        self._hits += 1
+        self._met += files
         key = folder.resolve() / form.name  # one folder can hold a source of each format
         source, _ = self._found.setdefault(key, (Source(folder, self.skip_bad), form))
         known = {path.resolve() for path in source.files}
         source.files += [path for path in files if path.resolve() not in known]
 
 
+def find_sources(
+    paths: Iterable[Path], home: Home, skip_bad: bool, with_console_logs: bool = True
+) -> Search:
+    search = Search(skip_bad, home.path, with_console_logs)
+    for path in paths:
+        search.add(path)
+    return search
+
+
 def _visible(folder: Path, names: Iterable[str]) -> Iterator[Path]:
     return (folder / name for name in sorted(names) if not name.startswith("."))
 
 
-def _is_data(path: Path) -> bool:
-    return Path(uncompressed_name(path)).suffix.lower() in _EXTENSIONS and path.is_file()
+def _with_extension(paths: Iterable[Path], extensions: set[str]) -> list[Path]:
+    named = (path for path in paths if Path(uncompressed_name(path)).suffix.lower() in extensions)
+    return [path for path in named if path.is_file()]
 
 
 def _detect(source: Source) -> Format:
@@ -145,16 +184,22 @@ def _detect(source: Source) -> Format:
         form = _match_table(parquet.columns(path))
         reason = "a Parquet table needs TRL's columns step, prompt and completion"
     else:
-        check_gzip(path)
+        check_compression(path)
         with open_text(path, "the path") as file:
             opening = file.read(_OPENING_CHARACTERS).lstrip("\ufeff \t\n")
         is_json = opening.startswith(("{", "[")) or "\n{" in opening  # line 1 may be damaged
         if "\0" in opening and not is_json:
             raise _UnknownFormatError("it is not text")
-        if not opening.startswith("{") and (table := find_table(path)):
-            return _match_table(set(table.columns)) or CSV_LOG
+        table = None if opening.startswith("{") else find_table(path)
+        if table and (form := _match_table(set(table.columns))):
+            return form
+        if not _JSON_START.match(opening) and console.is_training_log(path):
+            return CONSOLE
+        if table:
+            return CSV_LOG
         form = _match_json(source) if is_json else None
-        reason = "it is neither JSON nor a table with a step column" if opening else "it is empty"
+        reason = "it is not JSON, a trainer's console output or a table with a step column"
+        reason = reason if opening else "it is empty"
     if form is None:
         raise _UnknownFormatError(reason)
     return form

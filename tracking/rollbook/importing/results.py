@@ -1,6 +1,5 @@
-"""The result of an import."""
+"""The result of an import, and the checks of each run against its source."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -8,23 +7,28 @@ from typing import Any, Self
 import numpy as np
 
 from rollbook.analysis import estimates
-from rollbook.analysis.summary import Summary
+from rollbook.analysis.metric_names import REWARD
+from rollbook.analysis.summary import (
+    MEAN_REWARD,
+    SCORED_REWARD,
+    SCORED_SUCCESS,
+    SUCCESS_RATE,
+    UNSCORED_COUNT,
+    Summary,
+)
 from rollbook.errors import InputError
-from rollbook.formats.source import Source
-from rollbook.records.run import TRAINING, Metric, Run
-from rollbook.runs.results import summarize_run
+from rollbook.formats.source import RunHeader, Source, disagrees
+from rollbook.formats.values import abridged
+from rollbook.importing.staging import StagedRun
+from rollbook.records.run import TRAINING, Run
 from rollbook.store.database import Store
+from rollbook.store.deletion import CHECKPOINT_PREFIX
+from rollbook.store.reader import read_columns
 from rollbook.store.runs import read_metrics
+from rollbook.store.selection import Selection
 from rollbook.text import MISSING, number, one_line, plural, table
 
-_MAX_PASSED_OVER_SHOWN = 5
-
-
-def logged_rewards(metrics: Sequence[Metric]) -> tuple[int, float | None]:
-    """How many steps have metrics, and the mean of their `reward`."""
-    rewards = np.array([m.value for m in metrics if m.name == "reward"], dtype=np.float64)
-    steps = {metric.step for metric in metrics if metric.step is not None}
-    return len(steps), estimates.mean(rewards[np.isfinite(rewards)])
+_MAX_PASSED_OVER_SHOWN, _MAX_DIFFERENCES_SHOWN = 5, 4
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,23 @@ class ImportedRun:
     warnings: list[str]
 
     @classmethod
-    def of_stored(cls, store: Store, run: Run, source: Source, form: str, is_new: bool) -> Self:
-        logged = logged_rewards(read_metrics(store, run.run_id) if run.kind == TRAINING else [])
-        summary = summarize_run(store, run)
+    def of_stored(
+        cls, store: Store, run: Run, summary: Summary, source: Source, form: str, is_new: bool
+    ) -> Self:
+        metrics = read_metrics(store, run.run_id) if run.kind == TRAINING else []
+        logged = [m for m in metrics if m.step is not None]
+        steps = {m.step for m in logged if not m.name.startswith(CHECKPOINT_PREFIX)}
+        rewards = np.array([m.value for m in logged if m.name == REWARD], dtype=np.float64)
         return cls(
-            run, summary, source.path, form, is_new, *logged, source.skipped, source.warnings
+            run=run,
+            summary=summary,
+            path=source.path,
+            format=form,
+            is_new=is_new,
+            logged_steps=len(steps),
+            mean_logged_reward=estimates.mean(rewards[np.isfinite(rewards)]),
+            skipped=source.skipped,
+            warnings=source.warnings,
         )
 
     @property
@@ -98,10 +114,10 @@ class ImportResult:
         if skipped := sum({one.path: one.skipped for one in self.runs}.values()):
             lines.append(f"Skipped {plural(skipped, 'invalid record')}.")
         if files := self.passed_over:
-            names = ", ".join(str(path) for path in files[:_MAX_PASSED_OVER_SHOWN])
-            more = ", ..." if len(files) > _MAX_PASSED_OVER_SHOWN else ""
-            count = plural(len(files), "file")
-            lines.append(one_line(f"Ignored {count} of unknown format: {names}{more}"))
+            names = abridged(list(map(str, files)), _MAX_PASSED_OVER_SHOWN)
+            lines.append(
+                one_line(f"Ignored {plural(len(files), 'file')} of unknown format: {names}")
+            )
         return "\n".join(lines)
 
     @staticmethod
@@ -125,3 +141,51 @@ class ImportFailedError(InputError):
     def __init__(self, result: ImportResult) -> None:
         super().__init__("; ".join(result.failures))
         self.result = result
+
+
+def check_run(run: Run, summary: Summary, header: RunHeader, source: Source) -> None:
+    """Warn if the file's task ids or its own summary do not fit its episodes."""
+    if several := summary.several_prompts:
+        # Computing the summary has already logged a warning if the ids are mixed up.
+        note = source.warnings.append if several.is_mixed_up else source.warn
+        note(f"{source.path}: {several.describe()}")
+    # Many tools leave out the episodes that have no score.
+    scored = {MEAN_REWARD: SCORED_REWARD, SUCCESS_RATE: SCORED_SUCCESS}
+    scored = scored if summary.count(UNSCORED_COUNT) else {}
+    differences = [
+        f"{name} is {reported:.6g} in the file and {summary.metrics[name]:.6g} from the episodes"
+        for name, reported in header.reported_metrics.items()
+        if disagrees(reported, summary.metrics.get(name))
+        and (name not in scored or disagrees(reported, summary.metrics[scored[name]]))
+    ]
+    if differences:
+        source.warn(
+            f"{source.path}: the file's summary disagrees with the episodes of {run.name}, and "
+            f"Rollbook uses the episodes: {abridged(differences, _MAX_DIFFERENCES_SHOWN, '; ')}"
+        )
+
+
+def check_known_run(store: Store, run: Run, record: Run, staged: StagedRun, source: Source) -> None:
+    """Warn if a run that was already stored is not what its source gives now."""
+    columns = read_columns(store, Selection.of_run(run.run_id), with_terms=False)
+    if staged.header.origin_id:
+        if len(columns.ids) != staged.episode_count:
+            source.warn(
+                f"{source.path} has {plural(staged.episode_count, 'episode')} of run {run.run_id}, "
+                f"which is stored with {len(columns.ids):,}: give a --label to import it as "
+                "another run"
+            )
+        return
+    differences = {
+        "kind": run.kind != record.kind,
+        "status": run.status != record.status,
+        "episodes": len(columns.ids) != staged.episode_count,
+        "errors": columns.errored.sum() != staged.error_count,
+        "rewards": disagrees(staged.reward_sum, float(np.nansum(columns.reward))),
+    }
+    if names := [name for name, differs in differences.items() if differs]:
+        source.warn(
+            f"{source.path} is stored as run {run.run_id}, which an earlier version of Rollbook "
+            f"read differently ({', '.join(names)}). To replace it, run 'rollbook delete "
+            f"{run.run_id}' and import it again; to keep both, give another --label"
+        )

@@ -1,0 +1,249 @@
+"""What TRL and verl print while they train, as it is saved by `tee`, `nohup` or a scheduler.
+
+Lines are matched by regular expressions, and nothing in them is evaluated.
+
+verl prints each step's number. TRL prints none, and its metrics go to stdout while its progress bar
+goes to stderr, so the two can be far apart in a file. But the bar is cleared and drawn again
+whenever metrics are printed, which gives the steps at which they were logged.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from statistics import mode
+
+from rollbook.files.text import MAX_LINE, DamagedError, open_text, read_lines
+from rollbook.formats.logs import LogEntry, end_training, metrics_of
+from rollbook.formats.source import RunHeader, RunsAndEpisodes, Source
+from rollbook.records.run import TRAINING, Run
+
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_CURSOR_UP = "\x1b[A"  # follows a nested bar, such as an evaluation's
+_PREFIX = r"(?:\(\S+ pid=[^)]*\) ?|\[[^\]]*\]:? ?)*+"  # Ray's, or a launcher's such as [rank0]:
+# A number may be quoted, or wrapped as in np.float64(0.5) and tensor(0.5, device='cuda:0').
+_NUMBER = r"'?(?:[\w.]++\()?([-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))(?![\w./:]| ?[a-z])"
+_ITEM = re.compile(rf"'([^']{{1,200}})': {_NUMBER}")
+_TRL_START = re.compile(r"\{'(?:loss|train_runtime|eval_[^']*)': ")
+_VERL_LINE = re.compile(r"(?<![\w/])step:(\d{1,18}) - (?=[^\s:]+/)")
+_VERL_ITEM = re.compile(rf"([^\s:]+):{_NUMBER}")
+_VERL_VALIDATION = re.compile(r"(Initial|Final) validation metrics: (\{.*\})?")
+_BAR = re.compile(rf"{_PREFIX} *\d+%\|[^|]*\| *(\d{{1,18}})/(\d{{1,18}}) \[")
+_CLEARED = re.compile(rf"{_PREFIX} {{10,}}$")
+_PLANNED = re.compile(
+    r"(?:Total (?:optimization |training )?steps(?: =|:) |Training Progress: [^/]{1,200}/)"
+    r"(\d[\d,]{0,20})"
+)
+_EPOCH_ROUNDING = 0.011
+
+
+@dataclass
+class _Bar:
+    """One training's progress bar."""
+
+    total: int
+    position: int = 0
+    logged_at: list[int] = field(default_factory=list)
+
+
+@dataclass
+class _Console:
+    """What a file has, in its order."""
+
+    numbered: list[LogEntry] = field(default_factory=list)
+    unnumbered: list[dict[str, float]] = field(default_factory=list)
+    bars: list[_Bar] = field(default_factory=list)
+    planned: list[int] = field(default_factory=list)
+    validations: dict[str, dict[str, float]] = field(default_factory=dict)
+    """verl's `Initial` and `Final` ones."""
+
+
+def is_training_log(path: Path) -> bool:
+    with suppress(DamagedError):
+        return any(_VERL_LINE.search(line) or _trl_metrics(line) for _, line in _lines(path))
+    return False
+
+
+def read(source: Source) -> RunsAndEpisodes:
+    console = _parse(source)
+    trainings = _verl_trainings(console) if console.numbered else _trl_trainings(console, source)
+    for number, (entries, reached, planned) in enumerate(trainings, start=1):
+        key = str(number) if len(trainings) > 1 else None
+        run = Run(label=f"{source.name}-{key}" if key else source.name, kind=TRAINING)
+        end_training(run, reached, planned)
+        yield RunHeader(run, metrics=metrics_of(entries, source, source.path), key=key)
+
+
+def _lines(path: Path) -> Iterator[tuple[bool, str]]:
+    """Whether each line is a nested bar, and its text. Each redraw of a bar is a line."""
+    with open_text(path) as file:
+        for line in read_lines(path, file, MAX_LINE):
+            yield _CURSOR_UP in line, _ESCAPE.sub("", line).rstrip("\n")
+
+
+def _items(pattern: re.Pattern[str], text: str) -> dict[str, float]:
+    return {name: float(value) for name, value in pattern.findall(text)}
+
+
+def _trl_metrics(line: str) -> dict[str, float]:
+    start = _TRL_START.search(line)
+    values = _items(_ITEM, line[start.start() :]) if start else {}
+    return values if "epoch" in values or "eval_runtime" in values else {}
+
+
+def _parse(source: Source) -> _Console:
+    console, is_cleared = _Console(), False
+    try:
+        for is_nested, line in _lines(source.path):
+            if bar := not is_nested and _BAR.match(line):
+                _note_bar(console.bars, int(bar[1]), int(bar[2]), is_cleared)
+                is_cleared = False
+            is_cleared = is_cleared or _CLEARED.match(line) is not None
+            if step := _VERL_LINE.search(line):
+                items = (_VERL_ITEM.match(item) for item in line[step.end() :].split(" - "))
+                values = {item[1]: float(item[2]) for item in items if item}
+                console.numbered.append(LogEntry(int(step[1]), values))
+            elif values := _trl_metrics(line):
+                console.unnumbered.append(values)
+            elif validation := _VERL_VALIDATION.search(line):
+                console.validations[validation[1]] = _items(_ITEM, validation[2] or "")
+            elif planned := _PLANNED.search(line):
+                console.planned.append(int(planned[1].replace(",", "")))
+    except DamagedError as error:
+        source.damaged(error)
+    return console
+
+
+def _note_bar(bars: list[_Bar], position: int, total: int, is_redrawn: bool) -> None:
+    bar = next((bar for bar in reversed(bars[-10:]) if bar.total == total), None)
+    if bar is None or position < bar.position:
+        bars.append(bar := _Bar(total))
+    bar.position = position
+    if is_redrawn and position and position not in bar.logged_at[-1:]:
+        bar.logged_at.append(position)
+
+
+_Training = tuple[list[LogEntry], int, int | None]
+"""A training's entries, the step that it reached, and its planned last step."""
+
+
+def _verl_trainings(console: _Console) -> list[_Training]:
+    """A log that goes back to its first step is another training, and not a resumed one."""
+    trainings: list[list[LogEntry]] = []
+    for entry in console.numbered:
+        if not trainings or entry.step <= 1 < trainings[-1][-1].step:
+            trainings.append([])
+        trainings[-1].append(entry)
+    entries = trainings[-1]
+    last, names = entries[-1].step, {name for entry in entries for name in entry.values}
+    for step, which in ((entries[0].step, "Initial"), (last, "Final")):
+        # Early versions print these two nowhere else.
+        if (values := console.validations.get(which)) and names.isdisjoint(values):
+            next(entry for entry in entries if entry.step == step).values.update(values)
+    plans = list(dict.fromkeys(console.planned))
+    found: list[_Training] = []
+    for own in trainings:
+        planned = plans[-1] if plans and (own is entries or len(plans) == 1) else None
+        is_from_zero = own[0].step == 0 and "critic/score/mean" in own[0].values
+        has_ended = own is entries and "Final" in console.validations
+        reached = planned if planned and has_ended else own[-1].step + is_from_zero
+        found.append((own, reached, planned))
+    return found
+
+
+def _trl_trainings(console: _Console, source: Source) -> list[_Training]:
+    attempts = _attempts(console.unnumbered)
+    bars = _training_bars(console.bars, len(attempts))
+    trainings: list[_Training] = []
+    for index, logged in enumerate(attempts):
+        bar = bars[index] if len(bars) == len(attempts) else None
+        if not bar and len(console.planned) == len(attempts):
+            planned = console.planned[index]
+            bar = _Bar(planned, planned if "train_runtime" in logged[-1] else 0)
+        epochs = [values["epoch"] for values in logged if "loss" in values]
+        steps = bar and _logged_steps(bar, epochs)
+        if not (bar and steps):
+            source.warn(
+                f"{source.path} has no progress bar that says at which steps it logged, so its "
+                "entries are numbered from 1. The trainer_state.json of a checkpoint has the steps"
+            )
+            trainings.append((_numbered(logged, list(range(1, len(epochs) + 1)), 0), 0, None))
+            continue
+        entries = _numbered(logged, steps, bar.position)
+        is_resumed = len(steps) > 1 and steps[0] > steps[-1] - steps[-2]
+        if is_resumed and trainings and trainings[-1][2] == bar.total:
+            entries = trainings.pop()[0] + entries
+        trainings.append((entries, max(bar.position, steps[-1]), bar.total))
+    return trainings
+
+
+def _attempts(logged: list[dict[str, float]]) -> list[list[dict[str, float]]]:
+    """Split the entries where a training starts: after one has ended, or where the epoch falls."""
+    attempts: list[list[dict[str, float]]] = [[]]
+    epoch, has_ended = 0.0, False
+    for values in logged:
+        if "loss" in values:
+            if has_ended or values["epoch"] < epoch:
+                attempts.append([])
+            epoch, has_ended = values["epoch"], False
+        has_ended = has_ended or "train_runtime" in values
+        attempts[-1].append(values)
+    return attempts
+
+
+def _training_bars(bars: list[_Bar], count: int) -> list[_Bar]:
+    """The bars during which metrics were printed. One that goes on from another joins it."""
+    found: list[_Bar] = []
+    for bar in (bar for bar in bars if bar.logged_at):
+        if found and found[-1].total == bar.total and found[-1].logged_at[-1] < bar.logged_at[0]:
+            found[-1] = _Bar(bar.total, bar.position, found[-1].logged_at + bar.logged_at)
+        else:
+            found.append(bar)
+    # A terminal's text has only the last state of each bar.
+    return found or (bars if len(bars) == count else [])
+
+
+def _logged_steps(bar: _Bar, epochs: list[float]) -> list[int] | None:
+    """The step of each entry, or None if the bar does not settle it.
+
+    The trainer logs at every multiple of `logging_steps`, and perhaps at the first step.
+    """
+    count, marks = len(epochs), bar.logged_at
+    if marks:
+        gaps = [after - before for before, after in pairwise(marks)] or marks
+        choices = [(marks[0], mode(gaps))]
+    else:
+        choices = [
+            (first, interval)
+            for interval in range(1, bar.position // max(count - 1, 1) + 1)[-100:]
+            for first in {1, interval}
+            if bar.position // interval + (first < interval) == count
+        ]
+    fitting = []
+    for first, interval in choices if count else ():
+        steps = [first, *(interval * (first // interval + n) for n in range(1, count))]
+        tolerance = _EPOCH_ROUNDING + abs(epochs[-1]) / 1000
+        # An epoch grows with its step, which shows a wrong interval or entries that are missing.
+        errors = (abs(e - epochs[-1] * s / steps[-1]) for e, s in zip(epochs, steps, strict=True))
+        if steps[-1] <= bar.total and max(errors) <= tolerance:
+            fitting.append(steps)
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def _numbered(logged: list[dict[str, float]], steps: list[int], reached: int) -> list[LogEntry]:
+    """Give the training entries their steps, and place the evaluations and the summary by them."""
+    entries, remaining = [], iter(steps)
+    step, epoch = 0, 0.0
+    last_epoch = next((values["epoch"] for values in reversed(logged) if "loss" in values), 0.0)
+    for values in logged:
+        if "loss" in values:
+            step = next(remaining)
+        elif "train_runtime" in values:
+            step = max(step, reached)
+        elif reached and 0 < last_epoch < 1e9 and epoch < values.get("epoch", 0) < 1e9:
+            step = max(step, min(round(values["epoch"] / last_epoch * steps[-1]), reached))
+        epoch = values.get("epoch", epoch)
+        entries.append(LogEntry(step, values))
+    return entries
