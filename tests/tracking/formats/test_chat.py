@@ -254,7 +254,7 @@ def test_only_a_responses_output_is_the_models_own():
 
 
 @pytest.mark.parametrize(
-    "extras", [{"task": {"id": 7}, "seed": 3}, {"prompt": "?", "difficulty": 0.6, "task_id": 7}]
+    "extras", [{"task": {"id": 7}, "seed": 3}, {"prompt": "?", "trajectory": [], "task_id": 7}]
 )
 def test_nemo_gym_lines_are_not_taken_for_rollbooks_own(extras):
     line = gym([ASKED], [said("Rain.")], reward=1, reward_components={"polite": 0.5}) | extras

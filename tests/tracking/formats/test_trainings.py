@@ -60,7 +60,7 @@ def train(terminal, total, every=1, first=False, start=0, stop=None, evaluate_ev
     return rewards
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(60))
 def test_trls_steps_come_from_its_progress_bar_however_stdout_was_buffered(seed):
     rng = random.Random(seed)
     terminal, total, every = (
@@ -71,7 +71,7 @@ def test_trls_steps_come_from_its_progress_bar_however_stdout_was_buffered(seed)
     start, stop = rng.choice([0, 0, 10]), rng.choice([None, 35])
     terminal.write("[INFO] Loading, step by step\nLoading: 100%|##| 4/4 [00:01]\n")
     rewards = train(
-        terminal, total, every, rng.random() < 0.3, start, stop, rng.choice([None, 3 * every])
+        terminal, total, every, rng.random() < 0.3, start, stop, rng.choice([None, 3 * every, 5])
     )
     read = Read(write("out", terminal.text))
     assert (read.format, read.log["reward"], read.warnings) == ("console", rewards, [])

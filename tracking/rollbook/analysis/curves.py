@@ -10,6 +10,7 @@ import numpy as np
 
 from rollbook.analysis import quantities
 from rollbook.analysis.estimates import Estimate, finite
+from rollbook.analysis.metric_names import standard_metrics
 from rollbook.analysis.quantities import Kind, Outcomes, Quantity, RunEpisodes
 from rollbook.records.run import Metric
 from rollbook.store.arrays import Integers
@@ -64,9 +65,11 @@ def by_step(metrics: Iterable[Metric], prefix: str = "") -> ByStep:
 
 
 def logged_updates(metrics: Iterable[Metric]) -> ByStep:
+    """What a trainer logged at each update, also under the standard names."""
+    steps = {step: values | standard_metrics(values) for step, values in by_step(metrics).items()}
     return {
         step: values
-        for step, values in by_step(metrics).items()
+        for step, values in steps.items()
         if any(name in _OF_AN_UPDATE or name.startswith("rewards/") for name in values)
     }
 

@@ -11,6 +11,7 @@ from typing import IO, TYPE_CHECKING, Any
 from rollbook.errors import InputError
 from rollbook.files.json_files import read_records
 from rollbook.files.text import DamagedError, replacing
+from rollbook.formats.conversations import is_other_shape
 from rollbook.formats.source import Preview
 from rollbook.formats.values import flag, number, object_at, objects_at, only, without
 from rollbook.records.episode import Episode, Step, Turn
@@ -44,7 +45,7 @@ _KNOWN_IN_STEP = {*_TURN_KEYS, *_SHARED_BY_STEP, "observation_summary", "step", 
 
 
 def detect(preview: Preview) -> bool:
-    return is_record(preview.record)
+    return is_record(preview.record) and not is_other_shape(preview.record)
 
 
 def is_record(record: dict[str, Any]) -> bool:

@@ -8,16 +8,17 @@ whenever metrics are printed, which gives the steps at which they were logged.
 """
 
 import re
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import combinations
 from pathlib import Path
-from statistics import mode
 
 from rollbook.files.text import MAX_LINE, DamagedError, open_text, read_lines
 from rollbook.formats.logs import LogEntry, end_training, metrics_of
 from rollbook.formats.source import RunHeader, RunsAndEpisodes, Source
+from rollbook.formats.values import without
 from rollbook.records.run import TRAINING, Run
 
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -36,7 +37,7 @@ _PLANNED = re.compile(
     r"(?:Total (?:optimization |training )?steps(?: =|:) |Training Progress: [^/]{1,200}/)"
     r"(\d[\d,]{0,20})"
 )
-_EPOCH_ROUNDING = 0.011
+_EPOCH_ROUNDING, _MARKS_TRIED = 0.011, 12
 
 
 @dataclass
@@ -162,16 +163,16 @@ def _trl_trainings(console: _Console, source: Source) -> list[_Training]:
         if not bar and len(console.planned) == len(attempts):
             planned = console.planned[index]
             bar = _Bar(planned, planned if "train_runtime" in logged[-1] else 0)
-        epochs = [values["epoch"] for values in logged if "loss" in values]
-        steps = bar and _logged_steps(bar, epochs)
+        steps = bar and _logged_steps(bar, logged)
         if not (bar and steps):
             source.warn(
                 f"{source.path} has no progress bar that says at which steps it logged, so its "
                 "entries are numbered from 1. The trainer_state.json of a checkpoint has the steps"
             )
-            trainings.append((_numbered(logged, list(range(1, len(epochs) + 1)), 0), 0, None))
+            numbers = list(range(1, sum("loss" in values for values in logged) + 1))
+            trainings.append((_numbered(logged, numbers, _Bar(0)), 0, None))
             continue
-        entries = _numbered(logged, steps, bar.position)
+        entries = _numbered(logged, steps, bar)
         is_resumed = len(steps) > 1 and steps[0] > steps[-1] - steps[-2]
         if is_resumed and trainings and trainings[-1][2] == bar.total:
             entries = trainings.pop()[0] + entries
@@ -205,45 +206,56 @@ def _training_bars(bars: list[_Bar], count: int) -> list[_Bar]:
     return found or (bars if len(bars) == count else [])
 
 
-def _logged_steps(bar: _Bar, epochs: list[float]) -> list[int] | None:
-    """The step of each entry, or None if the bar does not settle it.
+def _logged_steps(bar: _Bar, logged: list[dict[str, float]]) -> list[int] | None:
+    """The step of each training entry, or None if the bar does not settle it.
 
     The trainer logs at every multiple of `logging_steps`, and perhaps at the first step.
     """
-    count, marks = len(epochs), bar.logged_at
+    epochs = [values["epoch"] for values in logged if "loss" in values]
+    if not epochs:
+        return None
+    count, marks = len(epochs), set(bar.logged_at)
+    # Only a training that was killed can have lost its last entries, with stdout's buffer.
+    is_complete = not marks or any("train_runtime" in values for values in logged)
     if marks:
-        gaps = [after - before for before, after in pairwise(marks)] or marks
-        choices = [(marks[0], mode(gaps))]
+        start, early = bar.logged_at[0], [0, *bar.logged_at[:_MARKS_TRIED]]
+        intervals = {after - before for before, after in combinations(early, 2)}
     else:
-        choices = [
-            (first, interval)
-            for interval in range(1, bar.position // max(count - 1, 1) + 1)[-100:]
-            for first in {1, interval}
-            if bar.position // interval + (first < interval) == count
-        ]
+        start, longest = 1, bar.position // max(count - 1, 1)
+        intervals = set(range(1, longest + 1)[-_MARKS_TRIED:])
     fitting = []
-    for first, interval in choices if count else ():
-        steps = [first, *(interval * (first // interval + n) for n in range(1, count))]
-        tolerance = _EPOCH_ROUNDING + abs(epochs[-1]) / 1000
-        # An epoch grows with its step, which shows a wrong interval or entries that are missing.
-        errors = (abs(e - epochs[-1] * s / steps[-1]) for e, s in zip(epochs, steps, strict=True))
-        if steps[-1] <= bar.total and max(errors) <= tolerance:
-            fitting.append(steps)
-    return fitting[0] if len(fitting) == 1 else None
+    for interval in intervals:
+        for first in {start + -start % interval, *([1] if start == 1 else [])}:
+            steps = [first, *(interval * (first // interval + n) for n in range(1, count))]
+            if is_complete:
+                fits = bar.position - interval < steps[-1] <= bar.position
+            else:  # any other redraw must be an evaluation's
+                fits = sum(mark <= steps[-1] for mark in marks) <= len(logged)
+            if fits and (not marks or marks.issuperset(steps)) and _are_proportional(epochs, steps):
+                fitting.append(steps)
+    return max(fitting) if len(fitting) == 1 or (fitting and marks) else None
 
 
-def _numbered(logged: list[dict[str, float]], steps: list[int], reached: int) -> list[LogEntry]:
+def _are_proportional(epochs: list[float], steps: list[int]) -> bool:
+    """An epoch grows with its step, which shows a wrong interval or entries that are missing."""
+    tolerance, per_step = _EPOCH_ROUNDING + abs(epochs[-1]) / 1000, epochs[-1] / steps[-1]
+    return all(abs(e - per_step * step) <= tolerance for e, step in zip(epochs, steps, strict=True))
+
+
+def _numbered(logged: list[dict[str, float]], steps: list[int], bar: _Bar) -> list[LogEntry]:
     """Give the training entries their steps, and place the evaluations and the summary by them."""
-    entries, remaining = [], iter(steps)
-    step, epoch = 0, 0.0
+    entries, step, epoch, done = [], 0, 0.0, 0
     last_epoch = next((values["epoch"] for values in reversed(logged) if "loss" in values), 0.0)
     for values in logged:
         if "loss" in values:
-            step = next(remaining)
+            step, done = steps[done], done + 1
         elif "train_runtime" in values:
-            step = max(step, reached)
-        elif reached and 0 < last_epoch < 1e9 and epoch < values.get("epoch", 0) < 1e9:
-            step = max(step, min(round(values["epoch"] / last_epoch * steps[-1]), reached))
+            step = max(step, bar.position)
+        elif last_epoch and values.get("epoch", 0) > epoch:  # it is between two logged steps
+            end = steps[done] if done < len(steps) else bar.position + 1
+            between = bar.logged_at[bisect(bar.logged_at, step) : bisect(bar.logged_at, end - 1)]
+            estimate = values["epoch"] / last_epoch * steps[-1]
+            step = min(between, key=lambda mark: abs(mark - estimate), default=step)
         epoch = values.get("epoch", epoch)
-        entries.append(LogEntry(step, values))
+        entries.append(LogEntry(step, values if "loss" in values else without(values, ["epoch"])))
     return entries

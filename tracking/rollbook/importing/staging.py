@@ -46,8 +46,8 @@ class StagedRun:
         self.header, self._spool, self._stored_tasks = header, spool, stored_tasks
         self.episode_count, self.error_count, self.reward_sum = 0, 0, 0.0
         self.train_steps: set[int] = set()
-        self.entries: list[tuple[int, Part | None]] = []
-        """For each episode that is to be stored, its offset in the spool and its part."""
+        self.entries: list[tuple[int, int, Part | None]] = []
+        """For each episode that is to be stored: its offset and size in the spool, and its part."""
         self._samples: Counter[tuple[str | None, int | None, int | None]] = Counter()
         self._secrets = {*secrets_of_run(header.run), *secrets_in_environment()}
 
@@ -67,9 +67,8 @@ class StagedRun:
             episode.error = redact(episode.error)
         if episode.train_step is not None:
             self.train_steps.add(episode.train_step)
-        self.entries.append((self._spool.tell(), part))
         encoded = EncodedEpisode.of(mask_secrets(episode, self._secrets))
-        pickle.dump(encoded, self._spool, pickle.HIGHEST_PROTOCOL)
+        self.entries.append((self._spool.tell(), self._spool.write(pickle.dumps(encoded)), part))
 
     def tasks(self) -> Iterator[str]:
         """The task of each episode that was given a sample number."""
@@ -79,14 +78,14 @@ class StagedRun:
         """The episodes with their parts. A part is never split between two batches."""
         batch: list[tuple[Part | None, EncodedEpisode]] = []
         size = 0
-        for offset, part in self.entries:
+        for offset, length, part in self.entries:
             is_full = len(batch) >= _BATCH_EPISODES or size >= _BATCH_BYTES
             if is_full and (part is None or part != batch[-1][0]):
                 yield batch
                 batch, size = [], 0
             self._spool.seek(offset)
-            batch.append((part, pickle.load(self._spool)))  # this process wrote it
-            size += self._spool.tell() - offset
+            batch.append((part, pickle.loads(self._spool.read(length))))  # this process wrote it
+            size += length
         if batch:
             yield batch
 

@@ -47,7 +47,7 @@ from rollbook.text import one_line
 # the next import can tell a killed one.
 _FORMAT, _HASH, _KEY, _FOLDERS = "format", "source_sha256", "source_key", "source_folders"
 _WATCHED, _UNFINISHED = "watched", "unfinished_import"
-_HASH_LENGTH = 64
+_HASH_LENGTH, _SPOOL_BUFFER = 64, 2**18
 _METRICS_AT_ONCE, _MOST_CURVE_POINTS = 2000, 1000
 
 log = logging.getLogger("rollbook")
@@ -159,7 +159,7 @@ class SourceImport:
         source.only_part = only_part
         source.infers_success = all(map(_may_infer_success, self._runs.values()))
         try:
-            with tempfile.TemporaryFile() as spool:
+            with tempfile.TemporaryFile(buffering=_SPOOL_BUFFER) as spool:
                 self._place(stage(source, self.form, spool, self._parts, self._tasks))
                 self._write_targets()
         except OSError as error:
@@ -413,7 +413,7 @@ class SourceImport:
         ]
 
     def _add_episodes(self, writer: RunWriter, staged: StagedRun) -> None:
-        names = {part[0] for _, part in staged.entries if part}
+        names = {part[0] for _, _, part in staged.entries if part}
         for old in [part for part in self._parts if part[0] in names]:
             run, ids = self._parts.pop(old)
             log.warning("%s was written again, and replaces what run %s had", old[0], run.run_id)
