@@ -66,3 +66,13 @@ def test_two_copies_of_a_source_in_one_import_are_one_run():
         write(f"{folder}/calls.jsonl", lines(city_lookup("Oslo")))
     assert [one.is_new for one in bring("a", "b")] == [True, True, False, False]
     assert rollbook.query("SELECT COUNT(*) AS n FROM episodes") == [{"n": 3}]
+
+
+def test_held_out_lines_are_not_added_again_to_a_run_that_was_stored_as_one(monkeypatch):
+    line = {"task": "a", "reward": 1, "split": "eval"}
+    write("file", lines(*(line | {"train_step": step} for step in (1, 2))))
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("rollbook.importing.staging._may_be_training", lambda _: False)
+        bring("file")
+    [again] = bring("file")
+    assert (again.is_new, STALE in again.warnings[0], len(stored_runs())) == (False, True, 1)

@@ -58,7 +58,8 @@ def test_half_written_files_a_restart_and_redone_steps_leave_each_rollout_once(w
     assert second[0].run.status == "finished"
     assert stored() == {-1: (48, 24), 1: (12, 3), 2: (12, 6), 3: (12, 3)}
     assert len(rollbook.query("SELECT step FROM metrics WHERE name = 'loss'")) == 3
-    rollbook.import_runs("exp", mlflow=False)
+    again = rollbook.import_runs("exp", mlflow=False).runs
+    assert [(one.is_new, one.warnings) for one in again] == [(False, [])] * 2
     assert len(rollbook.query("SELECT * FROM runs WHERE kind = 'train'")) == 1
 
 
@@ -66,9 +67,10 @@ def test_a_folder_that_has_grown_since_its_import_extends_its_run(watch):
     verl_step(1)
     [first] = rollbook.import_runs("exp", mlflow=False).runs
     verl_step(2)
-    for is_new in (True, False):
-        [again] = rollbook.import_runs("exp", mlflow=False).runs
-        assert (again.run_id, again.is_new) == (first.run_id, is_new)
+    for dry_run, is_new in ((True, True), (False, True), (False, False)):
+        [again] = rollbook.import_runs("exp", mlflow=False, dry_run=dry_run).runs
+        assert (again.run_id, again.is_new, again.logged_steps) == (first.run_id, is_new, 2)
+        assert again.metrics["episode_count"] == 24
     verl_step(1, wins=2)  # another training in the same folder must not replace this one
     assert rollbook.import_runs("exp", mlflow=False).runs[0].run_id != first.run_id
 

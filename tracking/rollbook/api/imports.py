@@ -11,8 +11,9 @@ from tqdm import tqdm
 
 from rollbook.errors import InputError
 from rollbook.importing.finding import find_sources
+from rollbook.importing.matching import ImportIndex, ImportOptions, source_folders
 from rollbook.importing.results import ImportedRun, ImportFailedError, ImportResult
-from rollbook.importing.storing import ImportIndex, ImportOptions, SourceImport, source_folders
+from rollbook.importing.storing import SourceImport
 from rollbook.publish.live import LivePublisher
 from rollbook.publish.publisher import Publisher, PublishError
 from rollbook.records.run import new_run
@@ -52,7 +53,7 @@ def import_runs(
     if watch and dry_run:
         raise InputError("give either --watch or --dry-run")
     options = ImportOptions(
-        Home.locate(home), label, env, skip_bad, dry_run, checked_tags(tags), columns or {}
+        Home.locate(home), label, env, checked_tags(tags), columns or {}, watch, skip_bad, dry_run
     )
     run_import = _watch if watch else _import_once
     result = run_import(list(map(Path, paths)), options, mlflow and not dry_run)
@@ -68,7 +69,7 @@ def _import_once(paths: Sequence[Path], options: ImportOptions, mlflow: bool) ->
         publisher = None
         for source, form in search.sources():
             try:
-                with SourceImport(options, index, source, form, watch=False) as one:
+                with SourceImport(source, form, options, index) as one:
                     one.update()
                     imported = one.finish()
             except InputError as error:
@@ -93,8 +94,8 @@ class _WatchedJob:
 
     def poll(self) -> bool:
         """Store the parts that have stopped changing, and return whether the job is complete."""
-        engine = self.engine
-        progress = engine.form.load(engine.form.parts)(engine.source)
+        known = self.engine.known
+        progress = known.form.load(known.form.parts)(known.source)
         before, self.seen = self.seen, {}
         for name, file in progress.parts.items():
             stat = file.stat()
@@ -103,17 +104,10 @@ class _WatchedJob:
             is_log = name in progress.logs
             if (is_log or before.get(name) == state) and self.taken.get(name) != state:
                 self.taken[name] = state
-                if not engine.has_part(name, file) and self.update(name) and not is_log:
+                is_stored = (name, known.source.hash_part(file)) in known.parts
+                if not is_stored and self.engine.update(name) and not is_log:
                     log.info("Stored %s", one_line(name))
         return bool(progress.has_ended) and self.seen.items() <= self.taken.items()
-
-    def update(self, part: str | None) -> bool:
-        try:
-            self.engine.update(part)
-        except InputError as error:
-            log.warning("%s is left out until it changes: %s", part or "a file", error)
-            return False
-        return True
 
 
 def _watch(paths: Sequence[Path], options: ImportOptions, mlflow: bool) -> ImportResult:
@@ -132,13 +126,13 @@ def _watch(paths: Sequence[Path], options: ImportOptions, mlflow: bool) -> Impor
             if not (form.parts and source.path.is_dir()):  # a metrics file waits for its dumps
                 continue
             folders = set(source_folders(source))
-            for engine in (job.engine for job in jobs):
-                if folders.intersection(source_folders(engine.source)):
-                    source.warnings, source.columns = engine.source.warnings, options.columns
-                    engine.source = source
+            for known in (job.engine.known for job in jobs):
+                if folders.intersection(source_folders(known.source)):
+                    source.warnings, source.columns = known.source.warnings, options.columns
+                    known.source = source
                     break
             else:
-                engine = SourceImport(options, index, source, form, watch=True)
+                engine = SourceImport(source, form, options, index)
                 jobs.append(_WatchedJob(stack.enter_context(engine)))
         return jobs
 
@@ -153,12 +147,12 @@ def _watch(paths: Sequence[Path], options: ImportOptions, mlflow: bool) -> Impor
                     if (
                         ended
                         and all(ended)
-                        and all(job.engine.source.path in paths for job in jobs)
+                        and all(job.engine.known.source.path in paths for job in jobs)
                     ):
                         for job in jobs:
-                            job.update(None)  # for the trials that were killed, and the job's mean
+                            job.engine.update()  # for killed trials, and to check the job's mean
                         break
-                live.publish_soon(run_id for job in jobs for run_id in job.engine.open_run_ids)
+                live.publish_soon(run_id for job in jobs for run_id in job.engine.writers)
                 pause = _PAUSE_FACTOR * (monotonic() - began)
                 sleep(min(max(pause, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S))
         found = [run for job in jobs for run in job.engine.finish()]

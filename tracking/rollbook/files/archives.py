@@ -30,8 +30,15 @@ else:
 # A read decompresses all that it takes in, so small reads bound an entry that understates its size.
 _CHUNK = 4096
 _FAILURES = (
-    *(zipfile.BadZipFile, ZstdError, zlib.error, lzma.LZMAError),
-    *(OSError, EOFError, RuntimeError, ValueError, OverflowError),
+    zipfile.BadZipFile,
+    ZstdError,
+    zlib.error,
+    lzma.LZMAError,
+    OSError,
+    EOFError,
+    RuntimeError,
+    ValueError,
+    OverflowError,
 )
 
 

@@ -31,9 +31,21 @@ _OUTCOME_KEYS = {
 _TURN_KEYS = ("prompt", "completion", "parsed_ok")
 _IDLE_TURNS = "turns_without_steps"
 _SAME_KEYS = (
-    *("seed", "scenario", "difficulty", "truth", "total_reward", "terminal_reward"),
+    "seed",
+    "scenario",
+    "difficulty",
+    "truth",
+    "total_reward",
+    "terminal_reward",
     # Rollbook's additions, which the collector's readers ignore.
-    *("task", "sample", "status", "error", "success", "score", "outcomes", "terms"),
+    "task",
+    "sample",
+    "status",
+    "error",
+    "success",
+    "score",
+    "outcomes",
+    "terms",
 )
 _OUTCOMES = {"discovered": "discovered", **_OUTCOME_KEYS}
 _OWN_KEYS = {"cumulative_reward", "trajectory", _IDLE_TURNS, *_OUTCOMES}

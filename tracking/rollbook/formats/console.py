@@ -147,7 +147,7 @@ def _verl_trainings(console: _Console) -> list[_Training]:
     found: list[_Training] = []
     for own in trainings:
         planned = plans[-1] if plans and (own is entries or len(plans) == 1) else None
-        is_from_zero = own[0].step == 0 and "critic/score/mean" in own[0].values
+        is_from_zero = any(one.step == 0 and "critic/score/mean" in one.values for one in own)
         has_ended = own is entries and "Final" in console.validations
         reached = planned if planned and has_ended else own[-1].step + is_from_zero
         found.append((own, reached, planned))

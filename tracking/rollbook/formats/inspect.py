@@ -34,9 +34,19 @@ from rollbook.records.values import replace_leaves
 _HEADERS = ("header.json", "_journal/start.json")
 _STATUSES: dict[str, RunStatus] = {"success": "finished", "error": "failed"}
 _NOT_METADATA = {
-    *("id", "epoch", "target", "messages", "output", "metadata", "error"),
+    "id",
+    "epoch",
+    "target",
+    "messages",
+    "output",
+    "metadata",
+    "error",
     # The transcript repeats the messages, at many times their size.
-    *("events", "events_data", "attachments", "timelines", "transcript"),
+    "events",
+    "events_data",
+    "attachments",
+    "timelines",
+    "transcript",
 }
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 _WORDS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}

@@ -41,16 +41,37 @@ from rollbook.store.selection import Selection
 STEMS = {"replay": "llm_rollout", "monitor": "llm_monitor", "evaluate": "llm_evaluate"}
 # The fields that an import of the file needs to reproduce the run's summary.
 _TRACED = {
-    *("seed", "sample", "task", "scenario", "difficulty", "status", "error", "outcomes"),
-    *("success", "score", "env_reward", "terminal_reward", "terms"),
+    "seed",
+    "sample",
+    "task",
+    "scenario",
+    "difficulty",
+    "status",
+    "error",
+    "outcomes",
+    "success",
+    "score",
+    "env_reward",
+    "terminal_reward",
+    "terms",
 }
 _RUN_KEYS = ("label", "env", "policy")
 _NOT_PARAMS = {*_RUN_KEYS, "created_at_utc", "run_id", "episodes", "trace", "summary", "seeds"}
 _TRACE_FIELDS = Episode.model_fields.keys() - {"turns", "steps", "metadata"}
 _STEP_KEYS = {"step", "action_label", "reward", "episode_total_reward"}
 _ENTRY_KEYS = {
-    *("seed", "sample", "status", "error", "trace", "actions", "parsed_action_count"),
-    *("messages", "prompt", "completion", "later_completions", "parsed_turns"),
+    "seed",
+    "sample",
+    "status",
+    "error",
+    "trace",
+    "actions",
+    "parsed_action_count",
+    "messages",
+    "prompt",
+    "completion",
+    "later_completions",
+    "parsed_turns",
 }
 # The older tool has three starting points and picks one by seed, as the `frozen` scenario does.
 _STARTS = ["start-0", "start-1", "start-2"]

@@ -139,7 +139,7 @@ def _files(source: Source) -> list[tuple[str, int, Path]]:
 def _logged(source: Source, file: Path, means: dict[int, float | None]) -> list[Metric]:
     def metrics(line: dict[str, Any]) -> list[Metric]:
         step = integer(line["step"], "step")
-        values = {name: v for name, v in object_at(line, "data").items() if is_number(v)}
+        values = {name: float(v) for name, v in object_at(line, "data").items() if is_number(v)}
         return [Metric(name, value, step) for name, value in with_standard_names(values).items()]
 
     lines = source.convert(read_records(file), metrics)

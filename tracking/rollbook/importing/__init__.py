@@ -1,1 +1,1 @@
-"""The import engine: `finding` lists the sources, `staging` reads one, and `storing` stores it."""
+"""Importing files as runs, in the order `finding`, `staging`, `matching` and `storing`."""

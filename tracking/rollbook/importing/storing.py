@@ -1,19 +1,18 @@
 """The import engine: storing those parts of a source that the store does not have yet.
 
-Content is known by its hash. A file is a source of one part, and its runs keep that hash. In a
-folder that a job is still filling, each episode also notes its own part's name and hash. A part is
-stored in one transaction, so the store alone says what is missing, whenever an import was stopped.
+A part of a growing folder is stored in one transaction, so the store alone says what is missing,
+whenever an import was stopped.
 """
 
 import logging
 import math
 import tempfile
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import IO, Self
 
 import numpy as np
 from tqdm import tqdm
@@ -22,10 +21,21 @@ from rollbook.analysis.progress import step_metrics
 from rollbook.analysis.summary import Summary
 from rollbook.errors import InputError, RollbookError
 from rollbook.formats import Format
-from rollbook.formats.source import SOURCE_PART, RunHeader, Source
-from rollbook.formats.values import short_id
+from rollbook.formats.source import Source
+from rollbook.formats.values import only, without
+from rollbook.importing.matching import (
+    FOLDERS,
+    HASH,
+    UNFINISHED,
+    WATCHED,
+    ImportIndex,
+    ImportOptions,
+    StoredSource,
+    Target,
+    stored_run,
+)
 from rollbook.importing.results import ImportedRun, check_known_run, check_run
-from rollbook.importing.staging import Part, StagedRun, complete_run, stage
+from rollbook.importing.staging import StagedRun, stage
 from rollbook.records.run import INFERRED_SUCCESS, TRAINING, Metric, Run, now
 from rollbook.records.success import NO_SUCCESS, SuccessRule
 from rollbook.runs.results import summarize_run
@@ -40,65 +50,12 @@ from rollbook.store.episodes import supersede_episodes
 from rollbook.store.reader import read_columns
 from rollbook.store.selection import Selection
 from rollbook.store.tags import tag_runs
-from rollbook.store.training import abandon_evaluation, read_source_parts
+from rollbook.store.training import abandon_evaluation
 from rollbook.text import one_line
 
-# Keys of an imported run's provenance. The last one is there until the run's last write, so that
-# the next import can tell a killed one.
-_FORMAT, _HASH, _KEY, _FOLDERS = "format", "source_sha256", "source_key", "source_folders"
-_WATCHED, _UNFINISHED = "watched", "unfinished_import"
-_HASH_LENGTH, _SPOOL_BUFFER = 64, 2**18
-_METRICS_AT_ONCE, _MOST_CURVE_POINTS = 2000, 1000
+_SPOOL_BUFFER, _METRICS_AT_ONCE, _MOST_CURVE_POINTS = 2**18, 2000, 1000
 
 log = logging.getLogger("rollbook")
-
-
-@dataclass(frozen=True)
-class ImportOptions:
-    home: Home
-    label: str | None
-    env: str | None
-    skip_bad: bool
-    dry_run: bool
-    tags: Mapping[str, str]
-    columns: Mapping[str, str]
-
-
-class ImportIndex:
-    """The ids of the imported runs, by their source's hash and by its folders. Oldest first."""
-
-    def __init__(self, home: Home) -> None:
-        self.ids: dict[str, list[str]] = defaultdict(list)
-        with suppress(NoStoreError), Store(home) as store:
-            for run in reversed(runs.list_runs(store)):
-                self.add(run)
-
-    def add(self, run: Run) -> None:
-        if _FORMAT in run.provenance and not run.parent_run_id:
-            for key in filter(None, [run.provenance.get(_HASH), *run.provenance.get(_FOLDERS, ())]):
-                self.ids[str(key)].append(run.run_id)
-
-
-@dataclass
-class _Target:
-    """A staged run, and the run of the store that it belongs to."""
-
-    staged: StagedRun
-    record: Run
-    """The run as its source describes it, with the id that it has or will have."""
-    stored: Run | None
-    checkpoints: list["_Target"] = field(default_factory=list)
-    is_extended: bool = False
-    """Whether it is stored, and its source now has more."""
-
-    @property
-    def is_new(self) -> bool:
-        return self.stored is None or self.is_extended
-
-
-class _StoredPart(NamedTuple):
-    run: Run
-    episode_ids: list[int]
 
 
 class SourceImport:
@@ -108,376 +65,251 @@ class SourceImport:
     """
 
     def __init__(
-        self, options: ImportOptions, index: ImportIndex, source: Source, form: Format, watch: bool
+        self, source: Source, form: Format, options: ImportOptions, index: ImportIndex
     ) -> None:
-        self.source, self.form = source, form
-        self._options, self._index, self._is_watching = options, index, watch
-        self._home, self._hash = options.home, ""
-        self._runs: dict[str | None, Run] = {}
-        self._parts: dict[Part, _StoredPart] = {}
-        self._tasks: dict[str | None, Counter[str]] = {}
-        self._metrics: dict[str, dict[tuple[str, int | None], str]] = {}
-        self._killed: list[Run] = []
-        self._targets: list[_Target] = []
-        self._writers: dict[str, tuple[RunWriter, Run]] = {}
-        self._begun: list[str] = []
-        self._summaries: dict[str, Summary] = {}
-        self._stack = ExitStack()
-
-    def __enter__(self) -> Self:
-        source, form, columns = self.source, self.form, self._options.columns
-        for name in columns.keys() - set(form.columns):
+        for name in options.columns.keys() - set(form.columns):
             fix = f"use {', '.join(form.columns)}" if form.columns else "leave it out"
             raise InputError(
                 f"--column {name} does not apply to {source.path}, of {form.name}: {fix}"
             )
-        source.columns = columns
-        if not self._is_watching:
-            self._hash = source.hash_files(source.files or [source.path]) + self._columns_text()
-        with suppress(NoStoreError), Store(self._home) as store:
-            self._find_stored(store)
+        source.columns = options.columns
+        self.known = StoredSource(source, form, options)
+        with suppress(NoStoreError), Store(options.home) as store:
+            self.known.load(store, index)
+        self.writers: dict[str, RunWriter] = {}
+        """The writer of each run that is open, by the run's id."""
+        self._options, self._index, self._home = options, index, options.home
+        self._targets: list[Target] = []
+        self._begun: list[str] = []
+        self._logged: dict[str, dict[tuple[str, int | None], str]] = {}
+        self._summaries: dict[str, Summary] = {}
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         with self._stack:
-            if kind and self._begun and not self._is_watching:
+            if error and self._begun and not self._options.watch:
                 # If this fails too, the next import removes them.
                 with suppress(RollbookError), Store(self._home, write=True) as store:
                     for run_id in reversed(self._begun):
                         roll_back_run(store, run_id)
 
-    @property
-    def open_run_ids(self) -> list[str]:
-        return list(self._writers)
+    def update(self, only_part: str | None = None) -> bool:
+        """Read the source, or one part of it, and store what is missing.
 
-    def has_part(self, name: str, file: Path) -> bool:
-        return (name, self.source.hash_part(file)) in self._parts
-
-    def update(self, only_part: str | None = None) -> None:
-        """Read the source, or one part of it, and store what is missing."""
-        source = self.source
+        Returns False if a watched part is invalid. That is no error: it may be written again.
+        """
+        known, source = self.known, self.known.source
         source.only_part = only_part
-        source.infers_success = all(map(_may_infer_success, self._runs.values()))
-        try:
-            with tempfile.TemporaryFile(buffering=_SPOOL_BUFFER) as spool:
-                self._place(stage(source, self.form, spool, self._parts, self._tasks))
-                self._write_targets()
-        except OSError as error:
-            raise RollbookError(
-                f"cannot write the episodes to a temporary file ({error.strerror or error}): "
-                "free some disk space, or set TMPDIR to another folder"
-            ) from error
+        source.infers_success = all(map(_may_infer_success, known.runs.values()))
+        with _spool() as spool:
+            try:
+                staged = stage(source, known.form, spool, known.parts, known.tasks)
+            except InputError as error:
+                if not self._options.watch:
+                    raise
+                log.warning("%s is left out until it changes: %s", only_part or source.path, error)
+                return False
+            self._match(staged)
+            self._write_targets()
+        return True
 
     def finish(self) -> list[ImportedRun]:
-        """End the runs that were written, and report all runs of the source."""
-        for run in self._runs.values():
-            if self._is_watching and run.status != "finished":  # an earlier watch was killed
-                self._open(run, run.model_copy(update={"status": "finished", "error": None}))
-        for writer, record in self._writers.values():
-            self._finish_run(writer, record)
+        """End the runs that are being watched, and report all runs of the source."""
+        known, is_watching = self.known, self._options.watch
+        targets = {one.record.run_id: one for top in self._targets for one in top.family()}
+        for run in known.runs.values() if is_watching else ():
+            if run.status != "finished":
+                ended = run.model_copy(
+                    update={"status": "finished", "error": None, "finished_at": now()}
+                )
+                self._close(self._open(run, run), ended)
         self._begun.clear()
-        targets = {one.record.run_id: one for top in self._targets for one in _family(top)}
-        if not (targets or self._runs):
+        if not (targets or known.runs):
             return []
         with Store(self._home) as store:
-            found = list(filter(None, (_stored_run(store, run_id) for run_id in targets)))
-            if self._is_watching:
-                tops = filter(None, (_stored_run(store, run.run_id) for run in self._runs.values()))
-                found = [run for top in tops for run in runs.with_checkpoints(store, top)]
+            ids = [run.run_id for run in known.runs.values()] if is_watching else list(targets)
+            found = list(filter(None, (stored_run(store, run_id) for run_id in ids)))
+            if is_watching:
+                found = [run for top in found for run in runs.with_checkpoints(store, top)]
             return [self._report(store, run, targets.get(run.run_id)) for run in found]
 
-    def _report(self, store: Store, run: Run, target: _Target | None) -> ImportedRun:
+    def _report(self, store: Store, run: Run, target: Target | None) -> ImportedRun:
+        source = self.known.source
         summary = self._summaries.get(run.run_id) or summarize_run(store, run)
-        if target and self.source.only_part is None:
-            check_run(run, summary, target.staged.header, self.source)
-            if not target.is_new:
-                check_known_run(store, run, target.record, target.staged, self.source)
-        if self._is_watching or not target:
-            is_new = (run.parent_run_id or run.run_id) in self._writers
-        else:
+        if target and source.only_part is None:
+            check_run(run, summary, target.staged.header, source)
+            if not (target.is_new or WATCHED in run.provenance):
+                check_known_run(store, run, target.record, target.staged, source)
+        if target and not self._options.watch:
             is_new = target.is_new
-        return ImportedRun.of_stored(store, run, summary, self.source, self.form.name, is_new)
+        else:
+            is_new = (run.parent_run_id or run.run_id) in self._summaries
+        return ImportedRun.of_stored(store, run, summary, source, self.known.form.name, is_new)
 
-    # Finding what is stored
-
-    def _columns_text(self) -> str:
-        """Other columns make another run of the same files, so they follow the hash."""
-        return f" {sorted(self._options.columns.items())}" if self._options.columns else ""
-
-    def _find_stored(self, store: Store) -> None:
-        """Find the runs of these very files, or else those of their folder before it grew."""
-        self._runs = self._indexed_runs(store, [self._hash])
-        if not self.form.parts:
+    def _match(self, staged: list[StagedRun]) -> None:
+        try:
+            store = Store(self._home)
+        except NoStoreError:
+            self._targets = self.known.match(None, staged)
             return
-        is_same = bool(self._runs)
-        self._runs = self._runs or self._indexed_runs(store, source_folders(self.source))
-        for top in self._runs.values():
-            for run in runs.with_checkpoints(store, top):
-                is_whole = run is top or run.status == "finished"
-                for part, ids in read_source_parts(store, run.run_id, SOURCE_PART).items():
-                    self._parts[part if is_whole else (part[0], "")] = _StoredPart(run, ids)
-        if not (is_same or self._is_continued()):
-            self._runs, self._parts = {}, {}
-        if self._options.dry_run:  # which summarises every part in a store of its own
-            self._parts = {}
-            return
-        for key, run in self._runs.items():
-            if run.kind != TRAINING:
-                columns = read_columns(store, Selection.of_run(run.run_id), with_terms=False)
-                self._tasks[key] = Counter(columns.tasks.tolist())
-
-    def _indexed_runs(self, store: Store, keys: list[str]) -> dict[str | None, Run]:
-        found = {}
-        for run_id in (run_id for key in keys for run_id in self._index.ids.get(key, ())):
-            run = self._finished_import(store, run_id)
-            if run and self._options.label in (None, run.label):
-                found[run.provenance.get(_KEY)] = run
-        return found
-
-    def _finished_import(self, store: Store, run_id: str) -> Run | None:
-        """A stored run, unless its import was killed. Such a run is noted, to be removed."""
-        run = _stored_run(store, run_id)
-        if not (run and _UNFINISHED in run.provenance):
-            return run
-        if run.status == "running":
-            raise InputError(f"another process is importing this as run {run_id}: let it finish")
-        self._killed.append(run)
-        return None
-
-    def _is_continued(self) -> bool:
-        """Whether the folder is or was watched, or has only gained parts since its import."""
-        provenance = next((run.provenance for run in self._runs.values()), {})
-        if provenance.get(_FORMAT) != self.form.name:
-            return False
-        if self._is_watching:
-            return True
-        if str(provenance.get(_HASH))[_HASH_LENGTH:] != self._columns_text():
-            return False
-        if provenance.get(_WATCHED):
-            return True
-        files = self.form.load(self.form.parts)(self.source).parts
-        current = {(name, self.source.hash_part(file)) for name, file in files.items()}
-        return bool(self._parts) and all(part in current or not part[1] for part in self._parts)
-
-    def _place(self, staged: list[StagedRun]) -> None:
-        """Match each staged run with its stored run, or else give it an id."""
-        targets: dict[RunHeader | None, _Target] = {}
-        with ExitStack() as stack:
-            store = None
-            with suppress(NoStoreError):
-                store = stack.enter_context(Store(self._home))
-            for one in staged:
-                parent = targets.get(one.header.parent)
-                target = targets[one.header] = self._target(store, one, parent)
-                if parent:
-                    parent.checkpoints.append(target)
-            self._targets = [one for one in targets.values() if not one.staged.header.parent]
+        with store:
+            self._targets = self.known.match(store, staged)
             for top in self._targets:
-                if store and top.stored and self.form.parts and not self._is_whole(top.stored):
-                    top.is_extended = (
-                        any(one.staged.entries for one in _family(top))
+                if top.stored and self.known.form.parts and not self.known.is_unchanged(top.stored):
+                    top.is_new = (
+                        any(one.staged.entries for one in top.family())
                         or top.stored.status != "finished"
                         or bool(self._new_metrics(store, top))
                     )
 
-    def _is_whole(self, run: Run) -> bool:
-        return bool(self._hash) and run.provenance.get(_HASH) == self._hash
-
-    def _target(self, store: Store | None, staged: StagedRun, parent: _Target | None) -> _Target:
-        header, options = staged.header, self._options
-        record = complete_run(
-            header, self.source, self._provenance(header), options.label, options.env
-        )
-        record.tags = record.tags | dict(options.tags)
-        record.parent_run_id = parent.record.run_id if parent else None
-        if parent and not header.is_export:
-            record.label = (parent.stored or parent.record).label
-            record.run_id = short_id(record.parent_run_id, record.checkpoint_step)
-        elif not header.is_export:
-            record.run_id = short_id(self._hash or record.run_id, header.key)
-        stored = self._match(store, staged, record, parent) if store else None
-        while store and not stored and self._finished_import(store, record.run_id):
-            record.run_id = short_id(record.run_id, record.label)
-        if stored:
-            record.run_id = stored.run_id
-        return _Target(staged, record, stored)
-
-    def _match(
-        self, store: Store, staged: StagedRun, record: Run, parent: _Target | None
-    ) -> Run | None:
-        header = staged.header
-        if parent and not header.is_export:
-            if not parent.stored or (staged.entries and not self._is_whole(parent.stored)):
-                return None
-            siblings = runs.list_checkpoints(store, parent.stored)
-            same = (run for run in siblings if run.checkpoint_step == record.checkpoint_step)
-            return next((run for run in same if self._finished_import(store, run.run_id)), None)
-        if not header.is_export and header.key in self._runs:
-            return _stored_run(store, self._runs[header.key].run_id)
-        # A file that Rollbook wrote names its run. A copy's id also depends on the copy's label.
-        for run_id in (header.origin_id, record.run_id, short_id(record.run_id, record.label)):
-            if run := run_id and self._finished_import(store, run_id):
-                if parent and run.parent_run_id == record.parent_run_id:
-                    return run
-                if not parent and self._options.label in (None, run.label):
-                    return run
-        return None
-
-    def _provenance(self, header: RunHeader) -> dict[str, Any]:
-        provenance: dict[str, Any] = {
-            "imported_from": str(self.source.path.absolute()),
-            _FORMAT: self.form.name,
-            _HASH: self._hash,
-        }
-        if header.key:
-            provenance[_KEY] = header.key
-        if self.form.parts:
-            provenance[_FOLDERS] = source_folders(self.source)
-        if self._is_watching:
-            provenance[_WATCHED] = True
-        return provenance
-
-    # Writing
-
     def _write_targets(self) -> None:
-        targets = [one for top in self._targets for one in _family(top)]
-        known = [one.stored for one in targets if one.stored]
+        targets = [one for top in self._targets for one in top.family()]
+        stored, killed = [one.stored for one in targets if one.stored], self.known.killed
         if self._options.dry_run:
-            if any(one.is_new for one in targets):  # summaries are computed from a store
-                self._home = Home(Path(self._stack.enter_context(tempfile.TemporaryDirectory())))
-                for top in self._targets:
-                    self._write(top, is_copy=True)
-            return
-        if self._killed or (known and self._options.tags):
+            if not any(one.is_new for one in targets):
+                return
+            # Summaries are computed from a store, so every run goes into a temporary one.
+            self._home = Home(Path(self._stack.enter_context(tempfile.TemporaryDirectory())))
+            self._logged.clear()
+            for one in targets:
+                one.stored = None
+        elif killed or (stored and self._options.tags):
             with Store(self._home, write=True) as store:
-                while self._killed:
-                    roll_back_run(store, self._killed.pop().run_id)
-                tag_runs(store, known, self._options.tags)
+                while killed:
+                    roll_back_run(store, killed.pop().run_id)
+                tag_runs(store, stored, self._options.tags)
         for top in self._targets:
             self._write(top)
 
-    def _write(self, target: _Target, is_copy: bool = False) -> None:
-        """A parent stays open until `finish`, so one that is finished has all its checkpoints."""
-        header, writer = target.staged.header, None
-        if is_copy or target.is_new:
-            writer = self._open(None if is_copy else target.stored, target.record)
-            for start in range(
-                0, len(new := self._new_metrics(writer.store, target)), _METRICS_AT_ONCE
-            ):
-                writer.log_metrics(new[start : start + _METRICS_AT_ONCE])
-            self._metrics[writer.run.run_id] |= {(m.name, m.step): repr(m.value) for m in new}
-            self._add_episodes(writer, target.staged)
-            if writer.run.kind == TRAINING and not header.is_export:
-                _log_curves(writer, target.staged)
+    def _write(self, target: Target) -> None:
+        """A parent ends after its checkpoints, so that one which is finished has them all."""
+        staged, header, record = target.staged, target.staged.header, target.record
+        if target.stored and not target.is_new:
+            for checkpoint in target.checkpoints:
+                self._write(checkpoint)
+            return
+        writer = self._open(target.stored, record)
+        is_growing = bool(self.known.form.parts) and not header.parent
+        if is_growing:
+            self.known.runs[header.key] = writer.run
+        metrics = self._new_metrics(writer.store, target)
+        for start in range(0, len(metrics), _METRICS_AT_ONCE):
+            writer.log_metrics(metrics[start : start + _METRICS_AT_ONCE])
+        self._logged[record.run_id] |= {(m.name, m.step): repr(m.value) for m in metrics}
+        self._add_episodes(writer, staged)
+        if record.kind == TRAINING and not header.is_export:
+            _log_curves(writer, staged)
         for checkpoint in target.checkpoints:
-            self._write(checkpoint, is_copy)
-        if writer and header.parent:
-            with self._writers.pop(writer.run.run_id)[0].store:
-                # An exported parent already has its checkpoints' metrics.
-                has_them = header.is_export and target.record.parent_run_id in self._writers
-                self._finish_run(writer, target.record, update_parent=not has_them)
-        elif writer and self.form.parts:
-            _follow_success_rule(writer, target.record, self._summaries)
-            self._runs[header.key] = writer.run
+            self._write(checkpoint)
+        if is_growing and record.params.get("success") == NO_SUCCESS:
+            self._apply_rule(writer, SuccessRule(None), is_inferred=True)
+            self.known.runs[header.key] = writer.run
+        if header.parent or not self._options.watch:
+            self._close(writer, record, header.is_export)
 
     def _open(self, stored: Run | None, record: Run) -> RunWriter:
-        """Begin a run, or reopen a stored one. Until it is finished, it has no source's hash."""
-        if record.run_id in self._writers:
-            writer = self._writers[record.run_id][0]
-        else:
-            marks = {} if self._is_watching else {_UNFINISHED: True}
+        """Begin a run, or reopen a stored one, which has no source's hash until it is finished."""
+        if record.run_id not in self.writers:
+            marks = {} if self._options.watch else {UNFINISHED: True}
             opening = {"status": "running", "error": None, "finished_at": None}
-            run = stored or record.model_copy(
-                update=opening | {"provenance": record.provenance | marks}
-            )
-            writer = RunWriter(run, self._home, reopen=bool(stored), imported=True)
-            self._stack.enter_context(writer)
+            new = record.model_copy(update=opening | {"provenance": record.provenance | marks})
+            writer = RunWriter(stored or new, self._home, reopen=bool(stored), imported=True)
+            self.writers[record.run_id] = self._stack.enter_context(writer)
             if not stored:
-                self._begun.append(run.run_id)
+                self._begun.append(record.run_id)
+        writer = self.writers[record.run_id]
         if stored:
-            folders = sorted({*stored.provenance[_FOLDERS], *record.provenance[_FOLDERS]})
-            provenance = writer.run.provenance | {_HASH: "", _FOLDERS: folders}
-            if self._is_watching:
-                provenance[_WATCHED] = True
+            folders = sorted({*stored.provenance[FOLDERS], *record.provenance[FOLDERS]})
+            provenance = writer.run.provenance | only(record.provenance, [WATCHED])
+            provenance |= {HASH: "", FOLDERS: folders}
             writer.run = runs.update_run(writer.store, writer.run, provenance=provenance)
-        self._writers[record.run_id] = writer, record
         return writer
 
-    def _new_metrics(self, store: Store, target: _Target) -> list[Metric]:
-        if (run_id := target.record.run_id) not in self._metrics:
+    def _close(self, writer: RunWriter, record: Run, is_export: bool = False) -> None:
+        """End a run with the status that `record` has."""
+        with self.writers.pop(record.run_id).store as store:
+            rule = SuccessRule.parse(writer.run.params.get("success"))
+            if rule and self.known.form.parts and INFERRED_SUCCESS not in writer.run.provenance:
+                self._apply_rule(writer, rule, is_inferred=False)  # the user's, to the new parts
+            if record.kind == TRAINING and not is_export:
+                _check_held_out(store, writer.run)
+            provenance = without(writer.run.provenance, [UNFINISHED])
+            if not is_export:
+                provenance[HASH] = self.known.hash
+            ending = record.model_dump(include={"status", "error", "finished_at"})
+            # An exported parent already has its checkpoints' metrics.
+            writer.finish(
+                writer.run.model_copy(update=ending | {"provenance": provenance}),
+                update_parent=not (is_export and record.parent_run_id in self.writers),
+            )
+        self._summaries[record.run_id] = writer.result.summary
+        if not self._options.dry_run:
+            self._index.add(writer.run)
+
+    def _apply_rule(self, writer: RunWriter, rule: SuccessRule, is_inferred: bool) -> None:
+        for run in runs.list_checkpoints(writer.store, writer.run):
+            changed = apply_rule(writer.store, run, rule, is_inferred)
+            self._summaries[run.run_id] = summarize_again(writer.store, changed)
+        writer.run = apply_rule(writer.store, writer.run, rule, is_inferred)
+
+    def _new_metrics(self, store: Store, target: Target) -> list[Metric]:
+        """The staged metrics that the store lacks. They are compared as text, because of NaN."""
+        if (run_id := target.record.run_id) not in self._logged:
             stored = runs.read_metrics(store, run_id)
-            self._metrics[run_id] = {(m.name, m.step): repr(m.value) for m in stored}
-        known = self._metrics[run_id]  # as text, so that NaN equals itself
-        return [
-            m for m in target.staged.header.metrics if known.get((m.name, m.step)) != repr(m.value)
-        ]
+            self._logged[run_id] = {(m.name, m.step): repr(m.value) for m in stored}
+        logged, metrics = self._logged[run_id], target.staged.header.metrics
+        return [m for m in metrics if logged.get((m.name, m.step)) != repr(m.value)]
 
     def _add_episodes(self, writer: RunWriter, staged: StagedRun) -> None:
+        parts, header = self.known.parts, staged.header
         names = {part[0] for _, _, part in staged.entries if part}
-        for old in [part for part in self._parts if part[0] in names]:
-            run, ids = self._parts.pop(old)
+        for old in [part for part in parts if part[0] in names]:
+            run, ids = parts.pop(old)
             log.warning("%s was written again, and replaces what run %s had", old[0], run.run_id)
             if run.parent_run_id:
                 abandon_evaluation(writer.store, run, "replaced by a newer dump")
             else:
                 supersede_episodes(writer.store, ids)
-        title, done = one_line(f"Storing {self.source.name}", 40), 0
-        with tqdm(None, title, len(staged.entries), False, unit="episode", disable=None) as bar:
+        title, done = one_line(f"Storing {self.known.source.name}", 40), 0
+        with tqdm(desc=title, total=len(staged.entries), disable=None, leave=False) as bar:
             for batch in staged.batches():
                 # Parts arrive in any order, so only a whole file's episodes have positions.
                 numbered = list(enumerate(batch, done))
                 ids = writer.add([(None if part else at, one) for at, (part, one) in numbered])
                 notes = []
                 for episode_id, (at, (part, _)) in zip(ids, numbered, strict=True):
-                    notes += [(episode_id, one) for one in staged.header.annotations.get(at, ())]
+                    notes += [(episode_id, one) for one in header.annotations.get(at, ())]
                     if part:
-                        self._parts.setdefault(part, _StoredPart(writer.run, []))[1].append(
-                            episode_id
-                        )
+                        parts.setdefault(part, (writer.run, []))[1].append(episode_id)
                 add_annotations(writer.store, notes)
                 done += len(batch)
                 bar.update(len(batch))
-        if names and writer.run.kind != TRAINING and not staged.header.parent:
-            self._tasks.setdefault(staged.header.key, Counter()).update(staged.tasks())
-
-    def _finish_run(self, writer: RunWriter, record: Run, update_parent: bool = True) -> None:
-        provenance = {k: v for k, v in writer.run.provenance.items() if k != _UNFINISHED}
-        ending = record.model_dump(include={"status", "error", "finished_at"})
-        if self._is_watching:
-            ending["finished_at"] = now()
-        elif self.form.parts:
-            provenance[_HASH] = self._hash
-        if writer.run.kind == TRAINING and provenance.get(_FORMAT) == self.form.name:
-            _check_held_out(writer.store, writer.run)
-        run = writer.run.model_copy(update=ending | {"provenance": provenance})
-        writer.finish(run, update_parent=update_parent)
-        self._summaries[run.run_id] = writer.result.summary
-        if not self._options.dry_run:
-            self._index.add(run)
+        if names and writer.run.kind != TRAINING and not header.parent:
+            self.known.tasks.setdefault(header.key, Counter()).update(staged.tasks())
 
 
-def source_folders(source: Source) -> list[str]:
-    """The folders by which a growing source is known again, even when it has gained another."""
-    within = {file.resolve().parent for file in source.files if file.name[0].isdigit()}
-    return sorted(map(str, within or [source.path.resolve()]))
-
-
-def _family(target: _Target) -> Iterator[_Target]:
-    yield target
-    for checkpoint in target.checkpoints:
-        yield from _family(checkpoint)
-
-
-def _stored_run(store: Store, run_id: str) -> Run | None:
-    with suppress(InputError):
-        run, _ = runs.resolve_run(store, run_id)
-        return run if run.run_id == run_id else None
-    return None
+@contextmanager
+def _spool() -> Iterator[IO[bytes]]:
+    try:
+        with tempfile.TemporaryFile(buffering=_SPOOL_BUFFER) as spool:
+            yield spool
+    except FileNotFoundError:  # a watched file was replaced meanwhile
+        raise
+    except OSError as error:
+        raise RollbookError(
+            f"cannot write the episodes to a temporary file ({error.strerror or error}): "
+            "free some disk space, or set TMPDIR to another folder"
+        ) from error
 
 
 def _log_curves(writer: RunWriter, staged: StagedRun) -> None:
-    """Log the metrics of each step's rollouts, as a tracked training does. In a very long training
-    a point covers several steps."""
+    """Log the metrics of each step's rollouts, as a tracked training does.
+
+    In a very long training, a point covers several steps.
+    """
     if not (steps := sorted(staged.train_steps)):
         return
     selection = replace(Selection.for_metrics(writer.run.run_id), train_steps=(steps[0], steps[-1]))
@@ -499,18 +331,6 @@ def _log_curves(writer: RunWriter, staged: StagedRun) -> None:
 def _may_infer_success(run: Run) -> bool:
     rule = run.params.get("success")
     return rule is None or (INFERRED_SUCCESS in run.provenance and rule != NO_SUCCESS)
-
-
-def _follow_success_rule(writer: RunWriter, record: Run, summaries: dict[str, Summary]) -> None:
-    """Keep one success rule for a whole training: the user's, or none once `acc` is no flag."""
-    rule = SuccessRule.parse(writer.run.params.get("success"))
-    is_withdrawn = record.params.get("success") == NO_SUCCESS
-    if is_withdrawn or (rule and INFERRED_SUCCESS not in writer.run.provenance):
-        rule = SuccessRule(None) if is_withdrawn or not rule else rule
-        for run in runs.list_checkpoints(writer.store, writer.run):
-            changed = apply_rule(writer.store, run, rule, is_inferred=is_withdrawn)
-            summaries[run.run_id] = summarize_again(writer.store, changed)
-        writer.run = apply_rule(writer.store, writer.run, rule, is_inferred=is_withdrawn)
 
 
 def _check_held_out(store: Store, training: Run) -> None:
