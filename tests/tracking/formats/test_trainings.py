@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -106,7 +107,7 @@ def verl_console(steps, planned=3):
         text += f"\rTraining Progress:  33%|#  | {step}/{planned} [00:09<00:18]"
         text += f"{RAY}step:{step} - critic/score/mean:np.float64(0.{step}) - actor/lr:1e-06"
         text += " - actor/grad_norm:tensor(inf, device='cuda:0') - a/b:__import__('os').abort()\n"
-        text += f"{RAY}[response] First step:1 - add the numbers\n"
+        text += f"{RAY}[response] First step:1 - 3/4 of the numbers\n"
     return text
 
 
@@ -118,6 +119,20 @@ def test_verls_console_is_a_training_that_is_finished_only_at_its_last_step(last
     assert (log["learning_rate"][1], log["grad_norm"][1]) == (1e-6, float("inf"))
     assert (log["val-core/gsm8k/acc/mean@1"], "a/b" in log) == ({0: 0.25}, False)
     assert run.run.status == ("finished" if last == 3 else "interrupted")
+
+
+@pytest.mark.parametrize("trainer", ["trl", "verl"])
+def test_damaged_console_output_still_gives_metrics(trainer):
+    rng, terminal = random.Random(trainer), Terminal(500)
+    train(terminal, 12, 2, evaluate_every=5)
+    text = terminal.text if trainer == "trl" else verl_console([1, 2, 3])
+    numbers = list(re.finditer(r"\d[\d.]*", text))
+    for _ in range(150):
+        start, end = rng.choice(numbers).span()
+        filling = rng.choice(["", "0", "nan", "-inf", "1e999", "9" * 30, "\n", "\r"])
+        read = Read(write("out", text[:start] + filling + text[end + rng.choice([0, 0, 40]) :]))
+        assert read.log
+        assert all(0 <= step < 10**18 for curve in read.log.values() for step in curve)
 
 
 def test_other_logs_in_a_folder_are_left_alone():
@@ -153,6 +168,7 @@ def test_lines_with_steps_are_a_training_and_its_held_out_lines_are_checkpoints(
     records = rollouts(key, (1, 2, 3)) + rollouts(key, (0, 3), split="validation")
     for record in records if is_chat else ():
         record["messages"] = [{"role": "user", "content": record.pop("task")}]
+    records[0][key], records[1][key] = "1", 1.0
     training, before, after = bring(write("run.jsonl", lines(*records)))
     assert (training.run.kind, before.run.name, after.run.name) == ("train", "run@0", "run@3")
     log = log_of(training)

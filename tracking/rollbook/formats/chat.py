@@ -10,7 +10,15 @@ from rollbook.files.json_files import read_records
 from rollbook.formats import conversations, jsonl, packing
 from rollbook.formats.export import Export
 from rollbook.formats.source import Preview, RunHeader, RunsAndEpisodes, Source, readable
-from rollbook.formats.values import identifier, is_number, object_at, parse_json, short_id, without
+from rollbook.formats.values import (
+    identifier,
+    is_number,
+    is_whole_number,
+    object_at,
+    parse_json,
+    short_id,
+    without,
+)
 from rollbook.records.episode import Episode
 from rollbook.records.message import ASSISTANT, USER, Message, role_of
 from rollbook.records.run import IMPORTED, Run
@@ -87,13 +95,15 @@ def _values(line: dict[str, Any]) -> dict[str, Any]:
 
 
 def _survey(source: Source) -> tuple[dict[str, str], set[str]]:
-    """The key of each field, and the models. The key is the same for the whole file, so that a
-    line without a reward never gets its `score` instead."""
+    """Find the key of each field, and the models.
+
+    A key holds for the whole file, so that a line without a reward never gets its `score` instead.
+    """
     types: dict[str, set[type]] = {}
     models = set()
     for line in readable(read_records(source.path)):
         for key, value in _values(line).items():
-            types.setdefault(key, set()).add(type(identifier(value)))
+            types.setdefault(key, set()).add(int if is_whole_number(value) else type(value))
         response = line.get("response")
         model = (response if isinstance(response, dict) else line).get("model")
         if isinstance(model := model or line.get("model"), str):

@@ -25,7 +25,7 @@ _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CURSOR_UP = "\x1b[A"  # follows a nested bar, such as an evaluation's
 _PREFIX = r"(?:\(\S+ pid=[^)]*\) ?|\[[^\]]*\]:? ?)*+"  # Ray's, or a launcher's such as [rank0]:
 # A number may be quoted, or wrapped as in np.float64(0.5) and tensor(0.5, device='cuda:0').
-_NUMBER = r"'?(?:[\w.]++\()?([-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))(?![\w./:]| ?[a-z])"
+_NUMBER = r"'?(?:[\w.]++\()?([-+]?(?:\d++\.?+\d*+(?:e[-+]?\d++)?+|nan|inf))(?![\w./:]| ?[a-z])"
 _ITEM = re.compile(rf"'([^']{{1,200}})': {_NUMBER}")
 _TRL_START = re.compile(r"\{'(?:loss|train_runtime|eval_[^']*)': ")
 _VERL_LINE = re.compile(r"(?<![\w/])step:(\d{1,18}) - (?=[^\s:]+/)")
@@ -51,25 +51,26 @@ class _Bar:
 
 @dataclass
 class _Console:
-    """What a file has, in its order."""
+    """The lines of a file that matter, in their order. verl's are numbered, and TRL's are not."""
 
     numbered: list[LogEntry] = field(default_factory=list)
     unnumbered: list[dict[str, float]] = field(default_factory=list)
     bars: list[_Bar] = field(default_factory=list)
     planned: list[int] = field(default_factory=list)
     validations: dict[str, dict[str, float]] = field(default_factory=dict)
-    """verl's `Initial` and `Final` ones."""
+    """The metrics of verl's `Initial` and `Final` validations."""
 
 
 def is_training_log(path: Path) -> bool:
     with suppress(DamagedError):
-        return any(_VERL_LINE.search(line) or _trl_metrics(line) for _, line in _lines(path))
+        return any(_verl_entry(line) or _trl_metrics(line) for _, line in _lines(path))
     return False
 
 
 def read(source: Source) -> RunsAndEpisodes:
     console = _parse(source)
-    trainings = _verl_trainings(console) if console.numbered else _trl_trainings(console, source)
+    is_verl = len(console.numbered) > len(console.unnumbered)  # a model's text can look like either
+    trainings = _verl_trainings(console) if is_verl else _trl_trainings(console, source)
     for number, (entries, reached, planned) in enumerate(trainings, start=1):
         key = str(number) if len(trainings) > 1 else None
         run = Run(label=f"{source.name}-{key}" if key else source.name, kind=TRAINING)
@@ -88,6 +89,14 @@ def _items(pattern: re.Pattern[str], text: str) -> dict[str, float]:
     return {name: float(value) for name, value in pattern.findall(text)}
 
 
+def _verl_entry(line: str) -> LogEntry | None:
+    if not (step := _VERL_LINE.search(line)):
+        return None
+    items = (_VERL_ITEM.match(item) for item in line[step.end() :].split(" - "))
+    values = {item[1]: float(item[2]) for item in items if item}
+    return LogEntry(int(step[1]), values) if values else None
+
+
 def _trl_metrics(line: str) -> dict[str, float]:
     start = _TRL_START.search(line)
     values = _items(_ITEM, line[start.start() :]) if start else {}
@@ -102,10 +111,8 @@ def _parse(source: Source) -> _Console:
                 _note_bar(console.bars, int(bar[1]), int(bar[2]), is_cleared)
                 is_cleared = False
             is_cleared = is_cleared or _CLEARED.match(line) is not None
-            if step := _VERL_LINE.search(line):
-                items = (_VERL_ITEM.match(item) for item in line[step.end() :].split(" - "))
-                values = {item[1]: float(item[2]) for item in items if item}
-                console.numbered.append(LogEntry(int(step[1]), values))
+            if entry := _verl_entry(line):
+                console.numbered.append(entry)
             elif values := _trl_metrics(line):
                 console.unnumbered.append(values)
             elif validation := _VERL_VALIDATION.search(line):

@@ -25,7 +25,7 @@ class Export:
     runs: list[Run]
     """The requested run, followed by its checkpoints."""
     wanted: Selection = field(default_factory=Selection)
-    """Which of their episodes."""
+    """The filter that their episodes must pass."""
     episode_count: int = 0
     """How many episodes the writer has taken so far."""
 
@@ -34,7 +34,7 @@ class Export:
         return self._counted(read_episodes(self.store, replace(self.wanted, run_ids=[run.run_id])))
 
     def map(self, run: Run, work: Work[T]) -> Iterator[T]:
-        """What `work` makes of each of them."""
+        """Apply `work` to each of the run's episodes, on several cores if there are many."""
         return self._counted(
             map_episodes(self.store, replace(self.wanted, run_ids=[run.run_id]), work)
         )

@@ -94,6 +94,7 @@ def group(files: list[Path]) -> list[tuple[Path, list[Path]]]:
 
 
 def claim(folder: Path) -> list[Path]:
+    """The files of a job's or a trial's folder. Any other folder has none."""
     own = _trial_file(folder)
     trials = [own] if own else list(filter(None, map(_trial_file, sorted(folder.glob("*__*/")))))
     job = [] if own or not trials else list(filter(None, [file_within(folder, _RESULT)]))
@@ -152,7 +153,7 @@ def _run(source: Source, key: str, trials: list[_Trial], stats: dict[str, Any]) 
 
 
 def _start(trial: _Trial) -> object:
-    """A killed trial has no time but its trajectory's."""
+    """When a trial started. A killed one has only its trajectory's first timestamp."""
     files = _trajectories(trial.file.parent)
     steps = (step for file in files for step in objects_at(_members(file), "steps"))
     return trial.result.get("started_at") or next(steps, {}).get("timestamp")
@@ -231,7 +232,7 @@ def _trial(file: Path, result: dict[str, Any]) -> _Trial:
 
 
 def _join_killed(by_key: dict[str, list[_Trial]]) -> None:
-    """A killed trial has only its settings to say which run it belongs to."""
+    """Move each killed trial, which names no model, to the run that has its settings."""
 
     def settings(trial: _Trial) -> object:
         return object_at(trial.result, "config").get("agent"), trial.dataset

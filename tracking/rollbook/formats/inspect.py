@@ -254,7 +254,7 @@ class _Results:
         )
 
     def _reducer(self, score: dict[str, Any]) -> Any:
-        """None if it makes no difference from the mean."""
+        """The reducer of a score's epochs, or None if it gives the same as the mean."""
         is_single = object_at(self._spec, "config").get("epochs") == 1
         return None if is_single or score.get("reducer") == "mean" else score.get("reducer")
 
@@ -275,7 +275,7 @@ def _read_turns(sample: dict[str, Any], model: Any) -> dict[str, Any]:
     seen: dict[str, Message] = {}
 
     def shared(items: list[dict[str, Any]]) -> list[Message]:
-        """A message that the log repeats becomes one object."""
+        """Convert messages, so that one which the log repeats is the same object each time."""
         messages = conversations.as_messages(_with_attachments(items, sample), "user")
         return [seen.setdefault(_identity(message), message) for message in messages]
 

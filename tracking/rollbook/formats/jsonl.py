@@ -23,6 +23,7 @@ from rollbook.formats.source import Preview, RunHeader, RunsAndEpisodes, Source
 from rollbook.formats.values import (
     identifier,
     integer,
+    is_whole_number,
     object_at,
     objects_at,
     only,
@@ -115,7 +116,7 @@ def episode(record: dict[str, Any]) -> Episode:
         fields["total_reward"] = unknown.pop("reward")
     # Beside an `episode`, a `step` is one of the environment's.
     for key in () if "episode" in unknown else STEP_KEYS:
-        if type(unknown.get(key)) is int and "train_step" not in fields:
+        if key in unknown and is_whole_number(unknown[key]) and "train_step" not in fields:
             fields["train_step"] = unknown.pop(key)
     metadata = object_at(record, "metadata")
     if "messages" in unknown and not turns and unknown.get("completion") is None:

@@ -233,12 +233,12 @@ def file_name(run: Run, attempt: int = 1) -> str:
 
 
 class Entry(NamedTuple):
-    """An episode as its run's file has it."""
+    """One episode's JSON in its run's file, with what the file's summary needs of it."""
 
     text: str
     seed: int | None
     numbers: dict[str, float]
-    """Of its metadata, unless it errored."""
+    """The floats in its metadata. An episode that errored has none."""
 
 
 def file_entry(kind: str, _: int, episode_id: int, episode: Episode) -> Entry:

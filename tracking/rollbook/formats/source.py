@@ -179,7 +179,7 @@ def document(path: Path) -> Document:
 
 
 def whole_object(path: Path) -> dict[str, Any]:
-    """A file that is one JSON object. Raises a `DamagedError`."""
+    """Read a file that is one JSON object, or raise a `DamagedError`."""
     found = read_document(path, ())
     if found.damage or not found.members:
         raise found.damage or DamagedError(f"{path} is not a JSON object")
@@ -187,7 +187,7 @@ def whole_object(path: Path) -> dict[str, Any]:
 
 
 def whole_objects(paths: Iterable[Path]) -> Iterator[Placed]:
-    """For `Source.convert`, which reports a damaged one and goes on to the next."""
+    """Each file's object, or its damage, as the records that `Source.convert` takes."""
     for path in paths:
         try:
             yield str(path), whole_object(path)

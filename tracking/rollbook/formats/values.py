@@ -77,7 +77,7 @@ def parse_json(value: Any) -> Any:
 
 
 def identifier(value: Any) -> Any:
-    """A data frame turns the id 7 into 7.0, which must still name the same task."""
+    """The value, with 7.0 as 7. A data frame turns ids into floats, which name the same tasks."""
     return int(value) if type(value) is float and value.is_integer() else value
 
 
@@ -109,3 +109,8 @@ def abridged(names: Sequence[str], most: int, separator: str = ", ") -> str:
     """The first few names, and how many more there are."""
     listed = separator.join(names[:most])
     return f"{listed} and {len(names) - most:,} more" if len(names) > most else listed
+
+
+def is_whole_number(value: Any) -> bool:
+    """Whether a value is an integer, also as 7.0 or "7"."""
+    return type(identifier(value)) is int or (isinstance(value, str) and value.isdecimal())

@@ -116,7 +116,7 @@ def _id(record: dict[str, Any]) -> Any:
 
 
 def _prompt_task(record: dict[str, Any]) -> str:
-    """In a game all prompts are the same, and only the answer distinguishes the tasks."""
+    """A task id from the prompt and the answer, since in a game all prompts are the same."""
     return f"prompt-{short_id(record.get('prompt'), record.get('answer'))}"
 
 
