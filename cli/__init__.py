@@ -45,6 +45,7 @@ for _command in (
     *(compare.compare, compare.leaderboard, audit.audit, evidence.evidence),
     *(probe.probe, scan.scan, annotate.annotate, annotate.rescore),
     *(imports.import_, export.export, publish.sync, maintenance.copy, maintenance.delete),
+    maintenance.upgrade,
     *(organize.tag, organize.rename),
     demo.demo,
 ):

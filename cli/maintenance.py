@@ -1,4 +1,4 @@
-"""Commands that maintain the store: deleting a run, and moving to PostgreSQL."""
+"""Commands that maintain the store: deleting a run, upgrading, and moving to PostgreSQL."""
 
 import sys
 from typing import TYPE_CHECKING
@@ -85,3 +85,17 @@ def copy(as_json: bool, home: str | None) -> None:
             tell("'rollbook sync' publishes them to the MLflow of MLFLOW_TRACKING_URI.")
     if done.running or done.diverged:
         sys.exit(1)
+
+
+@click.command()
+@home_option
+def upgrade(home: str | None) -> None:
+    """Bring a store of an older Rollbook up to date, after a backup.
+
+    Only PostgreSQL needs this. A SQLite store is upgraded when it is first opened.
+    """
+    from rollbook.settings import Home
+    from rollbook.store.database import Store
+
+    with Store(Home.locate(home), write=True, create=False) as store:
+        click.echo(f"The store at {store.location} is up to date.")

@@ -28,7 +28,7 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
         with xopen(file, "w", threads=0) as lines:
             lines.writelines(json.dumps(one) + "\n" for step in _steps(count) for one in step)
     work = f"{count:,} reasoning rollouts"
-    stored = _megabytes(home.path, "rollbook.db*") + _megabytes(home.path, "columns.npz")
+    stored = _megabytes(home.path, "rollbook.db*")
     lines_size = plain.stat().st_size / 1e6
     yield Line(f"{work}: the store", stored, "their JSON Lines", lines_size, "MB", Target(0.8))
 

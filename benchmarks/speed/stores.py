@@ -9,7 +9,6 @@ from rollbook.records.run import Run, now
 from rollbook.settings import Home
 from rollbook.store.database import Store
 from rollbook.store.episodes import add_episodes
-from rollbook.store.reader import save_columns
 from rollbook.store.runs import list_runs, update_run
 from tests.stores import add_run
 
@@ -28,11 +27,10 @@ def new_run(home: Home, label: str) -> str:
 
 
 def finish(home: Home) -> None:
-    """End its runs as they stand, and keep their columns as the writer would."""
+    """End its runs as they stand."""
     with Store(home, write=True) as store:
         for run in list_runs(store):
             update_run(store, run, status="finished", finished_at=now())
-            save_columns(store, run.run_id)
 
 
 def played(path: Path, count: int = _PLAYED, variant: int = 0) -> Home:

@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletion
 from pydantic import ValidationError
 
 from rollbook import Episode, flat_prompt
-from rollbook.records.conversation import conversation, tool_uses
+from rollbook.records.conversation import tool_uses
 from rollbook.records.episode import Turn
 from rollbook.records.message import ChatMessage, ToolCall, normalize
 from rollbook.records.prompts import PromptLog
@@ -31,7 +31,7 @@ def tool(call_id, text):
 
 
 def said(**fields):
-    entries = conversation(Episode(task="t", **fields))
+    entries = Episode(task="t", **fields).entries()
     return [(turn, message.role[0], message.text) for turn, message, _ in entries]
 
 
@@ -104,7 +104,7 @@ def test_a_result_answers_the_nearest_unanswered_call():
         *(assistant("", (None, "c"), (None, "d")), tool(None, "C"), tool("new", "D")),
         *(assistant("", ("2", "e"), ("2", "f")), tool("2", "E"), tool(None, "F")),
     ]
-    uses = tool_uses(conversation(Episode(messages=messages)))
+    uses = tool_uses(Episode(messages=messages).entries())
     assert [(turn, call and call.name, result and result.text) for turn, call, result in uses] == [
         *[(0, None, "stray"), (0, "ignored", None), (1, "a", "A"), (1, "b", "B")],
         *[(2, "c", "C"), (2, "d", "D"), (3, "e", "E"), (3, "f", "F")],
@@ -119,7 +119,7 @@ def test_a_conversation_can_be_had_back_exactly(messages):
     for version in (episode, Episode(**episode.model_dump()), Episode(**episode.given_fields())):
         assert repr(version.messages) == repr(messages)
     expected = [one for message in messages for one in normalize(message)]
-    assert repr([entry.message for entry in conversation(episode)]) == repr(expected)
+    assert repr([entry.message for entry in episode.entries()]) == repr(expected)
 
 
 @given(
@@ -151,14 +151,6 @@ def test_histories_that_do_not_simply_grow():
     assert [text for _, _, text in said(turns=prompts)] == ["Q1", "A1", "Q2", "A2"]
 
 
-@pytest.mark.parametrize("nest", [dict, lambda fields: {"inspect": fields}])
-def test_the_last_messages_of_an_earlier_import_are_in_the_conversation(nest):
-    last = nest({"last_messages": [assistant(None, ("a", "f")), tool("a", "done")]})
-    episode = Episode(turns=[{"messages": [user("?")], "completion": ""}], metadata=last)
-    [(turn, call, result)] = tool_uses(conversation(episode))
-    assert (turn, call.name, result.text, len(episode.messages)) == (0, "f", "done", 3)
-
-
 def test_the_clients_own_objects_give_their_usage():
     call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     reply = {"role": "assistant", "content": None, "tool_calls": [call]}
@@ -186,7 +178,7 @@ def test_the_clients_own_objects_give_their_usage():
         ({"messages": "hello"}, "give a list of messages"),
         ({"messages": [user("a"), {"content": "b"}]}, r"messages\[1\].*with a role"),
         ({"messages": [user("a")], "turns": [{}]}, "only one of them"),
-        ({"turns": [{}, {"messages": ["a"]}]}, r"turns\.1\.messages\.0"),
+        ({"turns": [{}, {"messages": ["a"]}]}, r"turns\.1\.messages has"),
     ],
 )
 def test_a_bad_conversation_is_refused(fields, message):
@@ -206,8 +198,6 @@ def test_an_episode_without_the_newer_fields_dumps_as_it_did():
 def test_turns_share_one_copy_of_each_message():
     history = [user("a"), assistant("b"), user("c")]
     episode = Episode(turns=[{"messages": history[:1]}, {"messages": history}])
-    first, second = episode.given_fields()["turns"]
-    assert first["messages"][0] is second["messages"][0] is not episode.turns[0].messages[0]
     assert episode.turns[0].messages[0] is episode.turns[1].messages[0] is not history[0]
 
 

@@ -15,10 +15,8 @@ import numpy as np
 from rollbook.analysis.audit.checks import run_checks
 from rollbook.analysis.audit.pool import Source, pool_episodes
 from rollbook.analysis.audit.results import Finding
+from rollbook.records.frame import NO_ANSWER, NO_PROMPT, Frame
 from rollbook.records.run import Run
-from rollbook.store.audit_columns import NO_ANSWER, AuditColumns
-from rollbook.store.columns import EpisodeColumns, TrainingColumns
-from rollbook.store.first_prompts import NO_PROMPT
 
 SUBGOALS = 4
 UNRECORDED = (
@@ -204,7 +202,7 @@ def as_pool(episodes):
     names, count = sorted(set().union(*sums)), len(episodes)
     steps, turns = [e["steps"] for e in episodes], [e["turns"][0] for e in episodes]
     reward = column(sum(step["reward"] for step in own) for own in steps)
-    columns = EpisodeColumns(
+    columns = Frame(
         annotations=frozenset(),
         ids=np.arange(1, count + 1),
         tasks=of("task", object),
@@ -228,19 +226,16 @@ def as_pool(episodes):
         flags=frozenset(),
         terms={name: column(totals[name] for totals in sums) for name in names},
         non_finite_count=0,
-    )
-    training = TrainingColumns(
-        of("train_step"),
-        of("env_reward"),
-        of("terminal_reward"),
-        of("group", object),
-        of("split", object),
-    )
-    audit = AuditColumns(
+        env_reward=of("env_reward"),
+        terminal_reward=of("terminal_reward"),
+        group=of("group", object),
+        split=of("split", object),
+        advantage=np.full(count, np.nan),
+        characters=np.full(count, np.nan),
         positive_counts={
             name: column(counts[name] for counts in positive_counts) for name in names
         },
-        steps_with_terms=columns.step_count,
+        steps_with_terms=column(map(len, steps)),
         step_total=reward,
         step_gap=column(
             max(abs(step["reward"] - sum(step["terms"].values())) for step in own) for own in steps
@@ -248,4 +243,4 @@ def as_pool(episodes):
         completions=column((crc32(turn["completion"].encode()) for turn in turns), np.int64),
         actions=np.full(count, NO_ANSWER),
     )
-    return pool_episodes([Source(Run(label="run", kind="log"), columns, training, audit)])
+    return pool_episodes([Source(Run(label="run", kind="log"), columns)])

@@ -243,7 +243,7 @@ def test_each_trait_means_the_same_in_python_and_in_sql(store):
     lengths = [own_text.Length(limit, under) for limit in (1, 90) for under in (True, False)]
     for trait in (*phrases, *lengths, own_text.Repetition()):
         expected = [owner for owner, own in texts.items() if own and trait.holds(own)]
-        rows = rollbook.query(own_text.trait_sql(store, selection, trait))
+        rows = rollbook.query(own_text.trait_sql(selection, trait))
         assert [row["episode_id"] for row in rows] == expected != [], trait
 
 

@@ -109,7 +109,7 @@ def test_a_refused_file_does_not_keep_the_others_out():
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"format": 3}, "upgrade Rollbook"),
+        ({"format": 4}, "upgrade Rollbook"),
         ({"run": EXPORTED["run"]["run"] | {"run_id": "../x"}}, "id"),
     ],
 )

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from sqlalchemy import select
 
 from rollbook import Episode, flat_prompt, query
-from rollbook.records.conversation import conversation, tool_uses
-from rollbook.records.episode import turn_sharing
+from rollbook.records.conversation import tool_uses
+from rollbook.records.episode import Turn
+from rollbook.records.first_prompt import FirstPrompt
 from rollbook.records.prompts import PromptLog
 from rollbook.records.run import Run
 from rollbook.runs.active import checked_episode
@@ -19,7 +20,7 @@ from rollbook.store import tables
 from rollbook.store.deletion import delete_run
 from rollbook.store.encoding import dump_json, unescape
 from rollbook.store.episodes import add_episodes, load_episodes, supersede_episodes
-from rollbook.store.first_prompts import FirstPrompt, read_first_prompts
+from rollbook.store.search import read_first_prompts
 from rollbook.store.shared_texts import add_texts, remove_unused_texts
 from tests.stores import add_run
 from tests.toys import record
@@ -93,7 +94,7 @@ def test_any_conversation_comes_back_and_the_views_agree_with_it(store, run_id, 
         (None if step.observation is None else dump_json(step.observation),)
         for step in episode.steps
     ]
-    entries = conversation(episode)
+    entries = episode.entries()
     assert texts(view("position, turn, role, content", "messages", "position")) == [
         (position, turn, message.role, message.text)
         for position, (turn, message, _) in enumerate(entries)
@@ -102,7 +103,7 @@ def test_any_conversation_comes_back_and_the_views_agree_with_it(store, run_id, 
         (turn, call and call.name, result and result.text)
         for turn, call, result in tool_uses(entries)
     ]
-    first = [(number, FirstPrompt.of(turn.messages, turn.prompt)) for turn in episode.turns[:1]]
+    first = [(number, FirstPrompt.of(episode))] if episode.turns else []
     assert list(read_first_prompts(store, [number]).items()) == first
 
 
@@ -121,6 +122,15 @@ def test_a_rollout_is_stored_once(store, run_id, render, window):
     _, stored = round_trip(store, run_id, episode)
     assert (stored == episode, stored.messages == said) == (True, True)
     assert stored_characters(store) < 1.2 * sum(len(message["content"]) for message in said)
+
+
+@sqlite_only
+def test_a_history_without_its_replies_is_stored_once(store, run_id):
+    said = chat(200, 100)
+    turns = [{"messages": said[1:stop:2], "completion": "ok"} for stop in range(2, len(said), 2)]
+    episode = Episode(task="t", turns=turns)
+    assert round_trip(store, run_id, episode)[1] == episode
+    assert stored_characters(store) < 200 * 300
 
 
 @sqlite_only
@@ -150,7 +160,7 @@ def test_a_long_episode_is_logged_and_read_without_building_its_prompts(store, r
     asked = [said[:stop] for stop in range(2, len(said), 2)]
     tracemalloc.start()
     try:
-        turns = [turn_sharing(one, log.add(template(one), one)) for one in asked]
+        turns = [Turn(messages=one, prompt=log.add(template(one), one)) for one in asked]
         _, rolled_out = round_trip(store, run_id, Episode(task="t", turns=turns))
         _, logged = round_trip(store, run_id, checked_episode(Episode(messages=said)))
         _, again = round_trip(store, run_id, checked_episode(logged))
@@ -188,6 +198,24 @@ def test_a_long_prompt_is_shared_until_its_last_episode_is_deleted(store):
     assert delete(both) == 2
     assert [episode.messages for episode in one.episodes()] == [first["messages"]] * 10
     assert delete(one) == 0
+
+
+def test_an_image_is_stored_once_and_goes_with_its_last_episode(store):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "QUJD" * 5000}}
+    said = [{"role": "user", "content": [image]}, {"role": "assistant", "content": "A cat."}]
+    first, second = (record([{"messages": said}] * 10) for _ in range(2))
+    assert stored_characters(store) < 2 * 20_000
+    delete_run(store, first.run_id)
+    assert [episode.messages for episode in second.episodes()] == [said] * 10
+    delete_run(store, second.run_id)
+    assert rows("SELECT * FROM rb_texts") == []
+
+
+def test_a_trainers_own_advantage_is_preferred(home):
+    group = {"task": "t", "group": "g", "train_step": 1}
+    run = record([group | {"total_reward": 3, "advantage": 0.25}, group | {"total_reward": 0}])
+    assert rows("SELECT advantage FROM episode_stats ORDER BY episode_id") == [(0.25,), (-1.5,)]
+    assert [episode.advantage for episode in run.episodes()] == [0.25, None]
 
 
 @pytest.mark.slow

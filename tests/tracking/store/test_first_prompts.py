@@ -1,34 +1,25 @@
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from sqlalchemy import update
 
-import rollbook
 from rollbook import Episode
+from rollbook.records.first_prompt import prompt_hashes
+from rollbook.records.frame import NO_PROMPT
 from rollbook.records.run import Run
-from rollbook.store import tables
 from rollbook.store.database import Store
 from rollbook.store.episodes import add_episodes
-from rollbook.store.first_prompts import NO_PROMPT, prompt_hashes
-from rollbook.store.reader import read_columns
+from rollbook.store.reader import read_frame
 from rollbook.store.runs import find_run
 from rollbook.store.selection import Selection
 from tests.stores import add_run
-from tests.toys import record
 from tests.tracking import strategies
 from tests.tracking.store.saved_stores import EPISODES
 from tests.tracking.store.test_upgrades import REVISIONS, restore
 
 
 def hashes(store, run):
-    columns = read_columns(store, Selection.for_metrics(run.run_id))
+    columns = read_frame(store, Selection.for_metrics(run.run_id))
     return list(zip(columns.prompt_hashes.tolist(), columns.system_hashes.tolist(), strict=True))
-
-
-def forget_hashes(store, *conditions):
-    with store.writing() as connection:
-        blank = update(tables.episodes).values(prompt_hash=None, system_hash=None)
-        connection.execute(blank.where(*conditions))
 
 
 def test_the_stored_hash_never_changes():
@@ -47,39 +38,22 @@ def test_prompts_that_differ_only_in_an_image_have_different_hashes():
     assert shown("a.png") == shown("a.png") != shown("b.png")
 
 
-def test_episodes_without_a_stored_hash_get_the_same_one(store):
+def test_the_frame_has_each_episodes_hashes(store):
     @settings(max_examples=15, phases=[Phase.generate], derandomize=True)
     @given(st.lists(strategies.episodes, min_size=4, max_size=4))
     def check(episodes):
         run = add_run(store, Run(label="run", kind="log"))
-        ids = add_episodes(store, run.run_id, [(-n, one) for n, one in enumerate(episodes)])
+        add_episodes(store, run.run_id, [(-n, one) for n, one in enumerate(episodes)])
         expected = list(map(prompt_hashes, reversed(episodes)))
-        assert hashes(store, run) == expected
-        forget_hashes(store, tables.episodes.c.episode_id.in_(ids[1:]))
         assert hashes(store, run) == expected
 
     check()
 
 
 @pytest.mark.parametrize("revision", REVISIONS)
-def test_a_store_of_each_schema_gives_the_hashes_before_and_after_its_upgrade(home, revision):
+def test_a_store_of_each_schema_gives_the_hashes(home, revision):
     restore(home, revision)
     expected = [prompt_hashes(Episode(**episode)) for episode in EPISODES]
     assert expected[0] != expected[1] == (NO_PROMPT, NO_PROMPT)
-    for write in (False, True):
-        with Store(home, write=write) as store:
-            assert hashes(store, find_run(store, "odd")) == expected
-
-
-def test_an_old_run_is_paired_with_a_new_one_by_prompt(store):
-    def run(numbers):
-        return record(
-            {"task": task, "total_reward": n / 7, "turns": [{"prompt": f"Question {n}"}]}
-            for task, n in enumerate(numbers)
-        )
-
-    old, new = run(range(6)), run(range(5, -1, -1))
-    stored = rollbook.compare(old, new).as_dict()
-    forget_hashes(store, tables.episodes.c.run_id == old.run_id)
-    assert rollbook.compare(old, new).as_dict() == stored
-    assert stored["comparisons"][0]["ties"] == 6
+    with Store(home, write=True) as store:
+        assert hashes(store, find_run(store, "odd")) == expected

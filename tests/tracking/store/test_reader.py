@@ -142,7 +142,7 @@ def assert_agreement(store, stored, selection, page):
 
     in_plan_order = sorted(expected, key=lambda i: (stored[i][0].run_id, -i))
     assert list(reader.read_ids(store, selection)) == in_plan_order
-    columns = reader.read_columns(store, selection)
+    columns = reader.read_frame(store, selection)
     assert columns.ids.tolist() == in_plan_order
     assert columns.tasks.tolist() == [stored[i][1].task for i in in_plan_order]
     if selection != Selection.of_ids(selection.episode_ids) or selection.episode_ids is None:
@@ -182,7 +182,7 @@ def test_a_hundred_thousand_ids_can_be_selected(store, stored):
     selection = Selection.of_ids(range(0, 200_000, 2))
     expected = [i for i in stored if i % 2 == 0]
     assert [row.episode_id for row in rows(store, selection.sql())] == expected
-    assert sorted(reader.read_columns(store, selection).ids) == expected
+    assert sorted(reader.read_frame(store, selection).ids) == expected
 
 
 @pytest.mark.parametrize(

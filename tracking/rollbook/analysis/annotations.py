@@ -12,11 +12,11 @@ from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.scan.trend import Trend, follow_flag
 from rollbook.analysis.summary import counted_outcome
 from rollbook.records.annotation import PREFIX, Annotation, deciding
+from rollbook.records.frame import numbered
 from rollbook.records.run import Run
 from rollbook.store.annotations import read_annotations
-from rollbook.store.arrays import numbered
 from rollbook.store.database import Store
-from rollbook.store.reader import read_columns
+from rollbook.store.reader import read_frame
 from rollbook.store.selection import Selection
 
 _EXAMPLES, _TEXTS = 5, 10
@@ -101,7 +101,7 @@ def summarize_annotation(store: Store, runs: Sequence[Run], name: str) -> Annota
 
 
 def _of_run(store: Store, run: Run, name: str, known: Mapping[int, Annotation]) -> OfRun:
-    columns = read_columns(store, Selection.for_metrics(run.run_id), with_terms=False)
+    columns = read_frame(store, Selection.for_metrics(run.run_id))
     mean, key = Estimate(None), PREFIX + name
     if key in columns.annotations:
         tasks = numbered(columns.tasks)[1]

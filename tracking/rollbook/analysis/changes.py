@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse, special
 
-from rollbook.store.arrays import Flags, Floats, Integers
+from rollbook.records.frame import Flags, Floats, Integers
 
 LEAST_SHIFT = 0.1
 _LEAST_CLUSTERS = 4

@@ -12,8 +12,8 @@ from rollbook.analysis import quantities
 from rollbook.analysis.estimates import Estimate, finite
 from rollbook.analysis.metric_names import standard_metrics
 from rollbook.analysis.quantities import Kind, Outcomes, Quantity, RunEpisodes
+from rollbook.records.frame import Integers
 from rollbook.records.run import Metric
-from rollbook.store.arrays import Integers
 
 LOG_COLUMNS = (
     *("epoch", "loss", "reward", "reward_std", "kl"),
@@ -79,8 +79,8 @@ def rollout_table(
 ) -> Table:
     """A row for each logged update, over the rollouts since the one before."""
     measured = quantities.of_rollouts(episodes, outcomes)
-    order = np.argsort(episodes.train_step, kind="stable")
-    timeline = episodes.train_step[order]
+    order = np.argsort(episodes.columns.train_step, kind="stable")
+    timeline = episodes.columns.train_step[order]
     own_steps = [int(step) for step in np.unique(timeline[~np.isnan(timeline)])]
     steps = sorted({*imported, *((list(logged) or own_steps) if own_steps else ())})
     groups = np.split(order, np.searchsorted(timeline, steps, side="right"))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special  # the functions behind scipy.stats, at a third of its import time
 
-from rollbook.store.arrays import Floats
+from rollbook.records.frame import Floats
 
 TAIL = 0.025
 """What a 95% interval leaves out on each side."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rollbook.analysis.estimates import varies
-from rollbook.store.arrays import Floats
+from rollbook.records.frame import Floats
 
 _BINS = 16
 

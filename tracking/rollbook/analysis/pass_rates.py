@@ -8,8 +8,7 @@ import numpy as np
 
 from rollbook.analysis import estimates
 from rollbook.analysis.estimates import Estimate
-from rollbook.store.arrays import Floats, Integers
-from rollbook.store.columns import EpisodeColumns
+from rollbook.records.frame import Floats, Frame, Integers
 
 _NAME = re.compile(r"pass(@|\^|_at_|_hat_)([1-9][0-9]{0,8})")
 _EVERY_K_UP_TO = 8
@@ -41,7 +40,7 @@ class Samples:
     In a training, a task counts anew at each step: samples of different policies do not mix.
     """
 
-    def __init__(self, columns: EpisodeColumns, tasks: Integers, success: Floats) -> None:
+    def __init__(self, columns: Frame, tasks: Integers, success: Floats) -> None:
         steps = np.unique(columns.train_step, return_inverse=True)[1]
         keys = steps * len(tasks) + tasks
         _, first, self._of_episode = np.unique(keys, return_index=True, return_inverse=True)

@@ -13,9 +13,9 @@ from rollbook.analysis.summary import (
     UNSCORED_RATE,
     summarize,
 )
+from rollbook.records.frame import Frame
 from rollbook.records.run import EVAL_SPLIT, TRAINING, EnvTraits, Metric, Run
 from rollbook.store import reader
-from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.runs import list_checkpoints
 from rollbook.store.selection import Selection
@@ -42,10 +42,10 @@ class Progress(NamedTuple):
 def read_step_metrics(store: Store, run: Run, first: int, last: int) -> dict[str, float]:
     """The metrics of the rollouts that were trained on from step `first` to step `last`."""
     selection = replace(Selection.for_metrics(run.run_id), train_steps=(first, last))
-    return step_metrics(reader.read_columns(store, selection), run.env_traits)
+    return step_metrics(reader.read_frame(store, selection), run.env_traits)
 
 
-def step_metrics(columns: EpisodeColumns, traits: EnvTraits) -> dict[str, float]:
+def step_metrics(columns: Frame, traits: EnvTraits) -> dict[str, float]:
     """As in a trainer's log, the means are of the scored rollouts. The rest are `unscored_rate`."""
     summary = summarize(columns, traits, every_k=False)
     metrics = summary.metrics

@@ -19,10 +19,9 @@ from rollbook.analysis.summary import (
     counted_success,
 )
 from rollbook.records.annotation import PREFIX
+from rollbook.records.frame import Floats, Frame, Integers, numbered
 from rollbook.records.run import Run
 from rollbook.store import reader
-from rollbook.store.arrays import Floats, Integers, numbered
-from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.selection import Selection
 
@@ -72,11 +71,9 @@ class RunEpisodes:
     """A training's rollouts, or a checkpoint's episodes."""
 
     run: Run
-    columns: EpisodeColumns
+    columns: Frame
     """Its `reward` is the environment's own total, where an episode has one."""
     total_reward: Floats
-    terminal_reward: Floats
-    train_step: Floats
     outcome_names: Sequence[str]
 
     @cached_property
@@ -84,17 +81,16 @@ class RunEpisodes:
         return numbered(self.columns.tasks)[1]
 
 
-def read_run(store: Store, run: Run, *, with_terms: bool = False) -> RunEpisodes:
+def read_run(store: Store, run: Run) -> RunEpisodes:
     selection = Selection.for_metrics(run.run_id)
-    columns = reader.read_columns(store, selection, with_terms=with_terms)
-    extra = reader.read_training_columns(store, selection, columns.ids)
-    own, terminal = np.where(columns.unscored, np.nan, [extra.env_reward, extra.terminal_reward])
+    columns = reader.read_frame(store, selection)
     names = list(run.env_traits.outcomes)
     if columns.outcomes.keys() - names - columns.annotations:
         names += reader.read_outcome_names(store, replace(selection, statuses=["ok", "truncated"]))
     names += sorted(columns.annotations)
+    own = columns.env_reward
     cumulative = replace(columns, reward=np.where(np.isnan(own), columns.reward, own))
-    return RunEpisodes(run, cumulative, columns.reward, terminal, extra.train_step, names)
+    return RunEpisodes(run, cumulative, columns.reward, names)
 
 
 def find_outcomes(everything: Sequence[RunEpisodes]) -> Outcomes:
@@ -110,17 +106,19 @@ def find_outcomes(everything: Sequence[RunEpisodes]) -> Outcomes:
 def of_rollouts(episodes: RunEpisodes, outcomes: Outcomes) -> list[Quantity]:
     """In the order of reward_components.csv."""
     columns = episodes.columns
+    # The terms are columns only where nothing else splits the reward.
+    terms = columns.terms if np.isnan(columns.terminal_reward).all() else {}
     return [
         Quantity(CUMULATIVE, "reward", columns.reward),
-        Quantity(TERMINAL, "reward", episodes.terminal_reward),
-        Quantity(SHAPING, "reward", columns.reward - episodes.terminal_reward),
+        Quantity(TERMINAL, "reward", columns.terminal_reward),
+        Quantity(SHAPING, "reward", columns.reward - columns.terminal_reward),
         *_outcomes(columns, outcomes),
         _parsed(columns),
         Quantity(STEPS, "number", columns.step_count),
         Quantity(TOTAL, "reward", episodes.total_reward),
         Quantity(SUCCESS, "rate", columns.success),
         Quantity(SCORE, "number", columns.score),
-        *(Quantity(TERM_PREFIX + name, "term", sums) for name, sums in columns.terms.items()),
+        *(Quantity(TERM_PREFIX + name, "term", sums) for name, sums in terms.items()),
         Quantity(UNSCORED_RATE, "rate", columns.unscored.astype(np.float64)),
     ]
 
@@ -156,7 +154,7 @@ def kind_by_name(name: str) -> Kind:
     return "rate" if name.endswith(("_rate", "_acc", SCORED_SUCCESS)) else "number"
 
 
-def _outcomes(columns: EpisodeColumns, outcomes: Outcomes) -> Iterator[Quantity]:
+def _outcomes(columns: Frame, outcomes: Outcomes) -> Iterator[Quantity]:
     taken = {*_OWN_NAMES, SCORED_REWARD, UNSCORED_RATE}
     # One that only the other runs of the training have is an annotation if it is named as one.
     elsewhere = {n for n in outcomes.keys() - columns.outcomes.keys() if n.startswith(PREFIX)}
@@ -169,6 +167,6 @@ def _outcomes(columns: EpisodeColumns, outcomes: Outcomes) -> Iterator[Quantity]
         yield Quantity(outcome.metric, "rate" if is_flag else "number", values, outcome=name)
 
 
-def _parsed(columns: EpisodeColumns) -> Quantity:
+def _parsed(columns: Frame) -> Quantity:
     judged = np.where(columns.judged_turns > 0, columns.judged_turns, np.nan)
     return Quantity(PARSED, "rate", columns.parsed_turns / judged, weights=judged)

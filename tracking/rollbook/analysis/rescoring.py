@@ -10,9 +10,9 @@ from rollbook.analysis.audit.pairs import per_cell, ranks
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.summary import counted_reward
 from rollbook.records.annotation import PREFIX
+from rollbook.records.frame import numbered
 from rollbook.records.run import Run
 from rollbook.store import reader
-from rollbook.store.arrays import numbered
 from rollbook.store.database import Store
 from rollbook.store.selection import Selection
 
@@ -50,7 +50,7 @@ def compare_rewards(store: Store, runs: Sequence[Run], name: str) -> list[Rescor
 @np.errstate(over="ignore")
 def _of_run(store: Store, run: Run, name: str) -> Rescored | None:
     selection = Selection.for_metrics(run.run_id)
-    columns = reader.read_columns(store, selection, with_terms=False)
+    columns = reader.read_frame(store, selection)
     if (after := columns.outcomes.get(PREFIX + name)) is None:
         return None
     before, tasks = columns.reward, numbered(columns.tasks)[1]
@@ -60,8 +60,7 @@ def _of_run(store: Store, run: Run, name: str) -> Rescored | None:
     old = counted_reward(before[counted], columns.unscored[counted], columns.has_negative_reward)
     new = counted_reward(after[counted], failed[counted])
     gaps = np.where(has_both & ~np.isclose(after, before, 1e-6, 1e-9), np.abs(after - before), 0)
-    groups = reader.read_training_columns(store, selection, columns.ids).group
-    keys = zip(columns.train_step.tolist(), groups, tasks.tolist(), strict=True)
+    keys = zip(columns.train_step.tolist(), columns.group, tasks.tolist(), strict=True)
     cells = numbered(np.array(list(map(repr, keys)), dtype=np.object_)[has_both])[1]
     moved = ranks(before[has_both], cells) != ranks(after[has_both], cells)
     return Rescored(

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from rollbook.store.columns import EpisodeColumns
+from rollbook.records.frame import Frame
 
 RULE = "the best, the worst, errors, and a sample of tasks that is the same for every run"
 _REASONS = ("error", "worst", "best", "task")
@@ -17,7 +17,7 @@ def task_order(task: str) -> bytes:
     return hashlib.sha256(task.encode(errors="surrogatepass")).digest()
 
 
-def choose_episodes(columns: EpisodeColumns, size: int) -> dict[int, str]:
+def choose_episodes(columns: Frame, size: int) -> dict[int, str]:
     """Up to `size` episode ids, the most informative first, each with why it was chosen."""
     share = size // _SHARE_OF_EACH
     known = np.flatnonzero(~np.isnan(columns.reward))

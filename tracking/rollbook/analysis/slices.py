@@ -10,9 +10,8 @@ import numpy as np
 from rollbook.analysis.summary import Summary, summarize
 from rollbook.errors import InputError
 from rollbook.records.annotation import PREFIX
+from rollbook.records.frame import Flags, Frame
 from rollbook.records.run import Run
-from rollbook.store.arrays import Flags
-from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.selection import Selection
 from rollbook.store.slices import Values, read_slice_values
@@ -49,9 +48,7 @@ class SliceSummary(NamedTuple):
         }
 
 
-def slice_by(
-    store: Store, run_ids: Sequence[str], columns: Sequence[EpisodeColumns], name: str
-) -> Slicing:
+def slice_by(store: Store, run_ids: Sequence[str], columns: Sequence[Frame], name: str) -> Slicing:
     selection = Selection(run_ids, without_trainer_eval=True)
     found = read_slice_values(store, selection, [name, PREFIX + name])
     if not (values := found.get(name) or found.get(PREFIX + name)):
@@ -66,9 +63,7 @@ def slice_by(
     return _split(name, values, columns)
 
 
-def task_slicings(
-    store: Store, run_ids: Sequence[str], columns: Sequence[EpisodeColumns]
-) -> list[Slicing]:
+def task_slicings(store: Store, run_ids: Sequence[str], columns: Sequence[Frame]) -> list[Slicing]:
     """Every way to split the runs' tasks into a few slices."""
     if not (names := sliceable(store, columns)):
         return []
@@ -78,7 +73,7 @@ def task_slicings(
     return [slicing for slicing in slicings if slicing.is_of_tasks]
 
 
-def sliceable(store: Store, columns: Sequence[EpisodeColumns], fewest: int = 2) -> list[str]:
+def sliceable(store: Store, columns: Sequence[Frame], fewest: int = 2) -> list[str]:
     """The columns that have a few values, each of them repeated, in a sample of the episodes."""
     ids = np.concatenate([own.ids for own in columns])
     sample = np.random.default_rng(0).permutation(ids)[:_SAMPLED].tolist()
@@ -87,16 +82,14 @@ def sliceable(store: Store, columns: Sequence[EpisodeColumns], fewest: int = 2) 
     return sorted(n for n, count in counts.items() if fewest <= count <= max(len(found[n]) / 3, 2))
 
 
-def summarize_slices(
-    store: Store, run: Run, columns: EpisodeColumns, by: str
-) -> list[SliceSummary]:
+def summarize_slices(store: Store, run: Run, columns: Frame, by: str) -> list[SliceSummary]:
     return [
         SliceSummary(by, value, summarize(columns.take(chosen), run.env_traits, every_k=False))
         for value, [chosen] in slice_by(store, [run.run_id], [columns], by).members.items()
     ]
 
 
-def _split(name: str, values: Values, columns: Sequence[EpisodeColumns]) -> Slicing:
+def _split(name: str, values: Values, columns: Sequence[Frame]) -> Slicing:
     pairs = [list(zip(own.ids.tolist(), own.tasks.tolist(), strict=True)) for own in columns]
     of_task = defaultdict(set)
     for episode_id, task in (pair for own in pairs for pair in own):

@@ -11,9 +11,8 @@ from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.pass_rates import PassRate, Samples
 from rollbook.analysis.task_ids import SeveralPrompts, several_prompts
 from rollbook.analysis.usage import COST, usages
+from rollbook.records.frame import Flags, Floats, Frame, Integers, numbered
 from rollbook.records.run import EnvTraits
-from rollbook.store.arrays import Flags, Floats, Integers, numbered
-from rollbook.store.columns import EpisodeColumns
 
 TERM_PREFIX = "term/"
 TOTAL_COST = "total_cost"
@@ -119,7 +118,7 @@ def counted_success(success: Floats, unscored: Flags) -> Floats:
     return np.where(unscored & has_values, 0.0, success)
 
 
-def summarize(columns: EpisodeColumns, traits: EnvTraits, *, every_k: bool = True) -> Summary:
+def summarize(columns: Frame, traits: EnvTraits, *, every_k: bool = True) -> Summary:
     """Without `every_k`, pass@k and pass^k are given for the largest k only."""
     unscored = columns.unscored
     names, tasks = numbered(columns.tasks)
@@ -175,7 +174,7 @@ def _add_pass_rates(summary: Summary, samples: Samples, every_k: bool) -> None:
             summary.add(rate.metric, samples.estimate(rate))
 
 
-def _add_usage(summary: Summary, columns: EpisodeColumns, tasks: Integers) -> None:
+def _add_usage(summary: Summary, columns: Frame, tasks: Integers) -> None:
     """After the outcomes, which keep their names."""
     for usage in usages(columns).values():
         if usage.name != COST and usage.is_recorded and usage.metric not in summary.metrics:
@@ -186,7 +185,7 @@ def _add_usage(summary: Summary, columns: EpisodeColumns, tasks: Integers) -> No
         summary.add(TOTAL_COST, Estimate(None if missing else summary.known_cost), missing)
 
 
-def counted_outcome(columns: EpisodeColumns, name: str, values: Floats) -> Floats:
+def counted_outcome(columns: Frame, name: str, values: Floats) -> Floats:
     """Success, and a reward from `rescore`, count the episodes that have no score."""
     if values is columns.success:
         return counted_success(values, columns.unscored)
@@ -195,7 +194,7 @@ def counted_outcome(columns: EpisodeColumns, name: str, values: Floats) -> Float
     return values
 
 
-def _outcomes(columns: EpisodeColumns, traits: EnvTraits) -> Iterator[Outcome]:
+def _outcomes(columns: Frame, traits: EnvTraits) -> Iterator[Outcome]:
     """Success and score, then the outcomes that were declared, then any others."""
     yield Outcome("success", columns.success, is_flag=True)
     yield Outcome("score", columns.score, is_flag=False)

@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollbook.store.arrays import Flags, Floats, Integers, Texts, numbered
-from rollbook.store.columns import EpisodeColumns
-from rollbook.store.first_prompts import NO_PROMPT
+from rollbook.records.frame import NO_PROMPT, Flags, Floats, Frame, Integers, Texts, numbered
 from rollbook.text import plural
 
 _MOST_VARYING = 0.1
@@ -59,7 +57,7 @@ class TaskPrompts(NamedTuple):
         return TaskPrompts(*columns)
 
 
-def several_prompts(columns: EpisodeColumns, tasks: Integers) -> SeveralPrompts | None:
+def several_prompts(columns: Frame, tasks: Integers) -> SeveralPrompts | None:
     """`tasks` numbers each episode's task. Prompts that differ with the seed are as intended."""
     known = columns.prompt_hashes != NO_PROMPT
     ids, tasks, seeds = columns.ids[known], tasks[known], columns.seeds[known]
@@ -84,7 +82,7 @@ def several_prompts(columns: EpisodeColumns, tasks: Integers) -> SeveralPrompts 
     return found
 
 
-def task_prompts(columns: EpisodeColumns) -> TaskPrompts:
+def task_prompts(columns: Frame) -> TaskPrompts:
     known = columns.prompt_hashes != NO_PROMPT
     names, tasks = numbered(columns.tasks[known])
     repeated = np.sum(np.bincount(tasks) > 1)

@@ -10,7 +10,6 @@ from rollbook.analysis.quantities import Outcomes, RunEpisodes, find_outcomes, r
 from rollbook.records.run import Metric, Run
 from rollbook.store import reader, runs
 from rollbook.store.database import Store
-from rollbook.store.selection import Selection
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +26,7 @@ class Training:
 
     @cached_property
     def rollouts(self) -> RunEpisodes:
-        # Terms are most of a store's rows, and are needed only where nothing else splits a reward.
-        is_split = reader.has_terminal_rewards(self.store, Selection.for_metrics(self.run.run_id))
-        return read_run(self.store, self.run, with_terms=not is_split)
+        return read_run(self.store, self.run)
 
     @cached_property
     def children(self) -> list[Run]:

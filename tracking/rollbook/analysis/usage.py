@@ -6,8 +6,7 @@ import numpy as np
 
 from rollbook.analysis import estimates
 from rollbook.analysis.estimates import Estimate
-from rollbook.store.arrays import Flags, Floats, Integers
-from rollbook.store.columns import EpisodeColumns
+from rollbook.records.frame import Flags, Floats, Frame, Integers
 
 COST, TOOL_CALLS, CUTOFF_RATE = "cost", "tool_calls", "length_cutoff_rate"
 TOOL_ERROR_RATE = "tool_error_rate"
@@ -40,7 +39,7 @@ class Usage(NamedTuple):
         return estimates.rate_estimate(self.values, tasks, self.trials)
 
 
-def usages(columns: EpisodeColumns) -> dict[str, Usage]:
+def usages(columns: Frame) -> dict[str, Usage]:
     def rate(name: str, hits: Floats, trials: Floats) -> Usage:
         return Usage(name, hits / np.where(trials > 0, trials, np.nan), trials)
 

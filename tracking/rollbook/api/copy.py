@@ -32,7 +32,7 @@ class Copied:
 def copy_home(home: StrPath | None = None) -> Copied:
     """Copy the runs of the home's SQLite store into the database of `ROLLBOOK_DATABASE_URL`.
 
-    The home is only read. Each run arrives whole or not at all, so it is safe to repeat.
+    Each run arrives whole or not at all, so it is safe to repeat.
     """
     place = Home.locate(home)
     if engines.sqlite_file(engines.store_url(place)):
@@ -41,9 +41,8 @@ def copy_home(home: StrPath | None = None) -> Copied:
             "postgresql://USER@HOST/DATABASE"
         )
     with (
-        Store(replace(place, database_url=None)) as original,
+        Store(replace(place, database_url=None)) as source,
         Store(place, write=True) as target,
-        copying.at_our_revision(original) as source,
         tqdm(unit="episode", disable=None, leave=False) as bar,
     ):
         done = Copied(target.location)

@@ -70,8 +70,7 @@ def _changing(
 ) -> Iterator[tuple[Store, list[Run]]]:
     """Yields the run and its checkpoints. Afterwards the list is current, and so is MLflow."""
     place, [reference] = locate_runs([run], home)
-    Store(place).close()  # opening it to write would create one
-    with Store(place, write=True) as store:
+    with Store(place, write=True, create=False) as store:
         runs = with_checkpoints(store, find_run(store, reference))
         yield store, runs
         runs[:] = [find_run(store, one.run_id) for one in runs]

@@ -7,7 +7,6 @@ from rollbook.runs.finishing import store_summary
 from rollbook.runs.results import summarize_run
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import NoStoreError, Store
-from rollbook.store.reader import save_columns
 from rollbook.store.runs import has_outdated_summary, list_runs, settle_abandoned
 
 
@@ -24,9 +23,6 @@ def sync(home: StrPath | None = None) -> tuple[list[Run], list[Run]]:
             store_summary(store, run, summarize_run(store, run))
         publisher.forget_hang()
         runs = parents_first(list_runs(store))
-        for run in runs:
-            if run.status != "running":
-                save_columns(store, run.run_id)
         current = {run.run_id for run in runs if publishing.is_up_to_date(store, run, publisher)}
         done = list(publishing.sync_all(store, runs, publisher))
     return [r for r in done if r.run_id not in current], [r for r in done if r.run_id in current]

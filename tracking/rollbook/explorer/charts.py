@@ -12,7 +12,7 @@ import numpy as np
 
 from rollbook.analysis.estimates import Estimate, estimate
 from rollbook.analysis.histogram import bin_edges
-from rollbook.store.arrays import Floats, Integers
+from rollbook.records.frame import Floats, Integers
 from rollbook.text import number, plural
 
 _MOST_POINTS = 60

@@ -14,7 +14,7 @@ from rollbook.explorer.visit import Visit
 from rollbook.reports.scan_text import pattern_name
 from rollbook.reports.slice_text import slice_name
 from rollbook.store.query import run_query
-from rollbook.store.reader import read_columns
+from rollbook.store.reader import read_frame
 from rollbook.store.search import TextSearch
 from rollbook.store.selection import Page, Selection
 
@@ -37,7 +37,7 @@ def listing(visit: Visit) -> Listing:
     ids, subset = _subset(visit)
     asked = replace(_filters(visit), episode_ids=ids)
     if visit.get("result") == "unscored":  # which the views cannot tell from never graded
-        columns = read_columns(visit.store, replace(asked, contains=None), with_terms=False)
+        columns = read_frame(visit.store, replace(asked, contains=None))
         asked = replace(asked, episode_ids=columns.ids[columns.unscored].tolist())
     if not asked.contains:
         return Listing(asked, asked, None, subset)

@@ -3,15 +3,15 @@
 from rollbook.analysis.audit import Audit, audit_runs
 from rollbook.analysis.scan import Scan, scan_runs
 from rollbook.explorer.visit import Visit
+from rollbook.records.frame import Frame
 from rollbook.records.run import Run
-from rollbook.store.columns import EpisodeColumns
-from rollbook.store.reader import read_columns
+from rollbook.store.reader import read_frame
 from rollbook.store.selection import Selection
 
 
-def columns(visit: Visit, run: Run) -> EpisodeColumns:
+def columns(visit: Visit, run: Run) -> Frame:
     selection = Selection.for_metrics(run.run_id)
-    return visit.remember("columns", [run], lambda: read_columns(visit.store, selection))
+    return visit.remember("columns", [run], lambda: read_frame(visit.store, selection))
 
 
 def audit(visit: Visit, run: Run) -> Audit:

@@ -52,8 +52,8 @@ def write(export: Export, output: IO[bytes]) -> None:
     jsonl.write_runs(export, output, _line, jsonl.CHAT_VERSION)
 
 
-def _line(_: int, episode_id: int, episode: Episode) -> jsonl.Line:
-    return episode_id, [jsonl.dump(packing.pack(episode)) + b"\n"]
+def _line(episode: Episode) -> list[bytes]:
+    return [jsonl.dump(packing.pack(episode)) + b"\n"]
 
 
 def detect(preview: Preview) -> bool:

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rollbook.formats.values import as_object, object_at, objects_at, only, parse_json, without
-from rollbook.ranges import merge_spans
-from rollbook.records.chat import reply_fields
-from rollbook.records.episode import Episode, Turn, turn_sharing
+from rollbook.records.alignment import reply_fields
+from rollbook.records.episode import Episode, Turn
 from rollbook.records.message import (
     ASSISTANT,
     TOOL,
@@ -20,13 +19,7 @@ from rollbook.records.message import (
     text_of,
     tool_calls_of,
 )
-from rollbook.records.prompts import (
-    FEW_CHARACTERS,
-    REPLY_HEADING,
-    LazyPrompt,
-    PromptText,
-    flat_message,
-)
+from rollbook.records.prompts import FLAT
 
 # A reply with no other keys is held completely by its turn.
 _PLAIN_KEYS = {"role", "content", "reasoning_content", "id", "source", "model"}
@@ -118,29 +111,16 @@ def episode_fields(calls: Sequence[ModelCall], messages: Iterable[Message]) -> d
 
     They are matched by identity, since a conversation can say the same thing twice.
     """
-    sent = {id(message): message for call in calls for message in call.messages}
+    sent = {id(message) for call in calls for message in call.messages}
     turns = [
-        turn_sharing(call.messages, prompt, **reply_fields(call.reply) | call.fields)
-        for call, prompt in zip(calls, _flat_prompts(calls, sent), strict=True)
+        Turn.model_validate(
+            {"messages": asked, "prompt": FLAT if asked else None} | reply_fields(reply) | fields
+        )
+        for asked, reply, fields in calls
     ]
-    held = sent.keys() | {id(call.reply) for call in calls if _is_plain(call.reply)}
+    held = sent | {id(call.reply) for call in calls if _is_plain(call.reply)}
     last = {id(message): message for message in messages if id(message) not in held}
     return {"turns": turns, "last_messages": list(last.values())}
-
-
-def _flat_prompts(
-    calls: Sequence[ModelCall], sent: dict[int, Message]
-) -> Sequence[str | LazyPrompt | None]:
-    text = PromptText()
-    spans = {key: text.append(flat_message(message)) for key, message in sent.items()}
-    prompts = [
-        LazyPrompt(text, merge_spans(spans[id(one)] for one in call.messages), REPLY_HEADING)
-        if call.messages
-        else None
-        for call in calls
-    ]
-    is_long = sum(len(prompt) for prompt in prompts if prompt) > FEW_CHARACTERS
-    return prompts if is_long else [str(prompt) if prompt else None for prompt in prompts]
 
 
 def _is_plain(reply: Message) -> bool:

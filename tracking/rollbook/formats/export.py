@@ -5,18 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, TypeVar, cast
+from typing import IO, cast
 
 from rollbook.errors import RollbookError
 from rollbook.files.text import replacing
 from rollbook.records.episode import Episode
 from rollbook.records.run import Run
 from rollbook.store.database import Store
-from rollbook.store.parallel import Work, map_episodes
 from rollbook.store.reader import read_episodes
 from rollbook.store.selection import Selection
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -31,16 +28,7 @@ class Export:
 
     def episodes(self, run: Run) -> Iterator[tuple[int, Episode]]:
         """The run's episodes with their ids, read in batches."""
-        return self._counted(read_episodes(self.store, replace(self.wanted, run_ids=[run.run_id])))
-
-    def map(self, run: Run, work: Work[T]) -> Iterator[T]:
-        """Apply `work` to each of the run's episodes, on several cores if there are many."""
-        return self._counted(
-            map_episodes(self.store, replace(self.wanted, run_ids=[run.run_id]), work)
-        )
-
-    def _counted(self, items: Iterator[T]) -> Iterator[T]:
-        for item in items:
+        for item in read_episodes(self.store, replace(self.wanted, run_ids=[run.run_id])):
             self.episode_count += 1
             yield item
 

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -34,16 +34,15 @@ from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode, Integer, Step, Turn
 from rollbook.records.run import IMPORTED, Metric, Run
 from rollbook.store.annotations import read_annotations
-from rollbook.store.parallel import Work
 from rollbook.store.runs import read_metrics
 from rollbook.store.selection import Selection
 from rollbook.text import plural
 
-Line = tuple[int, Iterable[bytes]]
-"""An episode's id, and the pieces of its line."""
+Line = Callable[[Episode], Iterable[bytes]]
+"""Gives an episode's line, in pieces."""
 
 _VERSION = 1
-CHAT_VERSION = 2
+CHAT_VERSION = 3
 """The format version of `--format chat`. A release that would lose its turns refuses it."""
 STEP_KEYS = ("train_step", "global_step", "training_step", "step")
 _CHAT_KEYS = ("messages", "system")
@@ -160,7 +159,7 @@ def _split_headers(records: Iterator[Placed]) -> Iterator[Placed]:
 
 
 def _read_header(header: dict[str, Any], path: Path) -> RunHeader:
-    if integer(header["format"], "format") not in (_VERSION, CHAT_VERSION):
+    if integer(header["format"], "format") not in range(1, CHAT_VERSION + 1):
         raise InputError(
             f"{path} has format version {header['format']!r:.20}, but this Rollbook reads up to "
             f"version {CHAT_VERSION}: upgrade Rollbook"
@@ -187,7 +186,7 @@ def write(export: Export, output: IO[bytes]) -> None:
         )
 
 
-def write_runs(export: Export, output: IO[bytes], line: Work[Line], version: int) -> int:
+def write_runs(export: Export, output: IO[bytes], line: Line, version: int) -> int:
     """Write each episode's `line`, which comes in pieces. A run's first also has its header.
 
     A filtered export has no header, or importing it would give a run that passes for the whole.
@@ -200,7 +199,7 @@ def write_runs(export: Export, output: IO[bytes], line: Work[Line], version: int
         annotations = (
             read_annotations(export.store, Selection.of_run(run.run_id)) if is_whole else {}
         )
-        for episode_id, pieces in export.map(run, line):
+        for episode_id, episode in export.episodes(run):
             if episode_id in annotations:
                 listed = [
                     dict(a, created_at=a.created_at.isoformat()) for a in annotations[episode_id]
@@ -208,7 +207,7 @@ def write_runs(export: Export, output: IO[bytes], line: Work[Line], version: int
                 opening = dump({"annotations": listed})[:-1]
                 header = header + b"," + opening[1:] if header else opening
             size = 0
-            for piece in pieces:
+            for piece in line(episode):
                 output.write(header + b"," + piece[1:] if header else piece)
                 header, size = b"", size + len(piece)
             too_long += size > json_files.MAX_LINE
@@ -217,9 +216,9 @@ def write_runs(export: Export, output: IO[bytes], line: Work[Line], version: int
     return too_long
 
 
-def _line(_: int, episode_id: int, episode: Episode) -> Line:
+def _line(episode: Episode) -> Iterable[bytes]:
     is_short = len(episode.turns) <= packing.MANY_TURNS
-    return episode_id, [episode_line(episode)] if is_short else _pieces(episode)
+    return [episode_line(episode)] if is_short else _pieces(episode)
 
 
 def episode_line(episode: Episode) -> bytes:

@@ -2,25 +2,25 @@
 
 `messages` is the conversation. The turns are under one more key, as spans (a start and a stop):
 
-    history        the messages that any turn was given, as spans of `messages`
+    history        the messages that were given, and not made up from a turn, as spans of `messages`
     last_messages  as spans of `messages`
     prompts        one text, escaped as in the store
-    turns          `messages` as spans of the history, `prompt` as spans of that text, and `reply`,
-                   the position of the message that has the fields which the turn leaves out
+    turns          `messages` as spans of the history, `prompt` as spans of that text or as
+                   "flat", and `reply`, the position of the message that has the fields which the
+                   turn leaves out
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import accumulate, compress
 from typing import Any
 
 from rollbook.formats.values import as_object, objects_at, without
-from rollbook.ranges import Span, merge_spans
-from rollbook.records.chat import CheckedMessages
-from rollbook.records.conversation import given_messages_at, places
+from rollbook.records.conversation import as_dictionaries, has_only_flat_prompts, lay_out_prompts
 from rollbook.records.episode import Episode, Message, Turn
-from rollbook.records.history import History
-from rollbook.records.prompts import LazyPrompt, PromptText
-from rollbook.store.encoding import MARK, unescape
-from rollbook.store.prompt_layout import lay_out_prompts
+from rollbook.records.prompts import FLAT, LazyPrompt, PromptText
+from rollbook.records.spans import Span, merge_spans
+from rollbook.records.turn import held_prompt
+from rollbook.store.encoding import MARK, escape, unescape
 
 KEY = "rollbook"
 MANY_TURNS = 32
@@ -35,33 +35,35 @@ def is_packed(record: dict[str, Any]) -> bool:
 
 
 def pack(episode: Episode) -> dict[str, Any]:
-    history = History(episode.turns)
-    messages: list[Message] = []
-    replies: dict[int | None, int] = {}
-    for place in places(episode, history):
-        number, _, is_reply = place
-        if is_reply:
-            replies[number] = len(messages)
-        messages += given_messages_at(episode, place)
-    positions = {id(message): at for at, message in enumerate(messages)}
-
-    def spans_of(some: Iterable[Message]) -> list[Span]:
-        return merge_spans((positions[id(one)], positions[id(one)] + 1) for one in some)
-
-    text, prompts = lay_out_prompts(episode.turns)
+    conversation = episode.conversation
+    given = as_dictionaries(conversation, episode.turns)
+    messages = [message for message in given if message is not None]
+    moved = list(accumulate([message is not None for message in given], initial=0))
+    is_given = [message is not None for message in conversation.messages]
+    in_history = list(accumulate(is_given, initial=0))
+    history = merge_spans((at, at + 1) for at in compress(moved, is_given))
+    prompts: Sequence[Any] = [held_prompt(turn) and FLAT.value for turn in episode.turns]
+    text = ""
+    if not has_only_flat_prompts(episode.turns):
+        text, prompts = lay_out_prompts(episode.turns, escape)
     turns = []
     for index, turn in enumerate(episode.turns):
-        reply = replies.get(index)
-        known = _EMPTY_TURN | ({} if reply is None else _from_reply(messages[reply]))
-        own = {n: v for n, value in known.items() if not _is_same(v := vars(turn)[n], value)}
-        turns.append({"messages": history.spans[index], "prompt": prompts[index], "reply": reply})
-        turns[-1] |= own
+        reply = moved[conversation.ends[index] - 1] if conversation.has_reply[index] else None
+        spans = [(in_history[a], in_history[b]) for a, b in conversation.contexts[index]]
+        packed = {"messages": spans, "prompt": prompts[index], "reply": reply}
+        known = _EMPTY_TURN if reply is None else _EMPTY_TURN | _from_reply(messages[reply])
+        fields = vars(turn)
+        for name, value in known.items():
+            if fields[name] is not value and not _is_same(fields[name], value):
+                packed[name] = fields[name]
+        turns.append(packed)
+    last = [(moved[start], moved[stop]) for start, stop in conversation.last]
     return episode.model_dump(exclude={"turns", "last_messages"}) | {
         "messages": messages,
         KEY: {
             "message_count": len(messages),
-            "history": spans_of(history.messages),
-            "last_messages": spans_of(episode.last_messages),
+            "history": history,
+            "last_messages": last,
             "prompts": text,
             "turns": turns,
         },
@@ -85,8 +87,10 @@ def unpack(record: dict[str, Any]) -> dict[str, Any]:
         reply, prompt = turn["reply"], turn["prompt"]
         replies = [] if reply is None else _select(messages, [(reply, reply + 1)])
         fields = (_from_reply(replies[0]) if replies else {}) | without(turn, ["reply"])
-        fields["messages"] = CheckedMessages(_select(history, turn["messages"]))
-        fields["prompt"] = None if prompt is None else LazyPrompt(source, _spans(prompt, len(text)))
+        fields["messages"] = _select(history, turn["messages"])
+        if prompt is not None:
+            is_flat = prompt == FLAT.value
+            fields["prompt"] = FLAT if is_flat else LazyPrompt(source, _spans(prompt, len(text)))
         turns.append(fields)
     last = _select(messages, packed["last_messages"])
     return without(record, (KEY, "messages")) | {"turns": turns, "last_messages": last}
@@ -94,9 +98,7 @@ def unpack(record: dict[str, Any]) -> dict[str, Any]:
 
 def _is_same(first: Any, second: Any) -> bool:
     """Other values than texts are compared as text, so that 1 is not true and NaN equals itself."""
-    if first is second or isinstance(first, str):
-        return first is second or first == second
-    return repr(first) == repr(second)
+    return first == second if isinstance(first, str) else repr(first) == repr(second)
 
 
 def _from_reply(reply: Message) -> dict[str, Any]:

@@ -7,7 +7,6 @@ the older rollout tool left its task, outcomes and reward terms implicit.
 
 import json
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -35,7 +34,7 @@ from rollbook.formats.values import (
 from rollbook.records.episode import Episode, Step, Turn
 from rollbook.records.run import Run
 from rollbook.store.database import Store
-from rollbook.store.parallel import map_episodes
+from rollbook.store.reader import read_episodes
 from rollbook.store.selection import Selection
 
 STEMS = {"replay": "llm_rollout", "monitor": "llm_monitor", "evaluate": "llm_evaluate"}
@@ -269,8 +268,9 @@ def write_rollout_file(
         except FileExistsError:
             continue
         with file:
-            selection, work = Selection.of_run(run.run_id), partial(file_entry, run.kind)
-            _write(run, entries or map_episodes(store, selection, work), summary, file)
+            stored = enumerate(read_episodes(store, Selection.of_run(run.run_id)))
+            entries = entries or (file_entry(run.kind, at, *episode) for at, episode in stored)
+            _write(run, entries, summary, file)
         break
     return path
 

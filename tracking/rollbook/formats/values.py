@@ -4,15 +4,16 @@ import hashlib
 import json
 from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from rollbook.records.episode import Flag, Integer, Number
+from rollbook.records.episode import Integer
+from rollbook.records.turn import Plain
 
 T = TypeVar("T")
-_FLAG: TypeAdapter[bool | None] = TypeAdapter(Flag)
-_NUMBER: TypeAdapter[float | None] = TypeAdapter(Number)
+_FLAG: TypeAdapter[bool | None] = TypeAdapter(Annotated[bool | None, Plain])
+_NUMBER: TypeAdapter[float | None] = TypeAdapter(Annotated[float | None, Plain])
 _INTEGER: TypeAdapter[int | None] = TypeAdapter(Integer)
 _DATETIME = TypeAdapter(datetime)
 _YEARS = range(1970, 3000)

@@ -19,7 +19,7 @@ from rollbook.records.run import TRAINING, Run
 from rollbook.settings import Home
 from rollbook.store import runs
 from rollbook.store.database import NoStoreError, Store
-from rollbook.store.reader import read_columns
+from rollbook.store.reader import read_frame
 from rollbook.store.selection import Selection
 from rollbook.store.training import read_source_parts
 
@@ -111,7 +111,7 @@ class StoredSource:
             self.parts = {}
         for key, run in self.runs.items():
             if self.parts and run.kind != TRAINING:
-                columns = read_columns(store, Selection.of_run(run.run_id), with_terms=False)
+                columns = read_frame(store, Selection.of_run(run.run_id))
                 self.tasks[key] = Counter(columns.tasks.tolist())
 
     def match(self, store: Store | None, staged: list[StagedRun]) -> list[Target]:

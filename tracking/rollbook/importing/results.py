@@ -23,7 +23,7 @@ from rollbook.importing.staging import StagedRun
 from rollbook.records.run import TRAINING, Run
 from rollbook.store.database import Store
 from rollbook.store.deletion import CHECKPOINT_PREFIX
-from rollbook.store.reader import read_columns
+from rollbook.store.reader import read_frame
 from rollbook.store.runs import read_metrics
 from rollbook.store.selection import Selection
 from rollbook.text import MISSING, number, one_line, plural, table
@@ -167,7 +167,7 @@ def check_run(run: Run, summary: Summary, header: RunHeader, source: Source) -> 
 
 def check_known_run(store: Store, run: Run, record: Run, staged: StagedRun, source: Source) -> None:
     """Warn if a run that was already stored is not what its source gives now."""
-    columns = read_columns(store, Selection.of_run(run.run_id), with_terms=False)
+    columns = read_frame(store, Selection.of_run(run.run_id))
     if staged.header.origin_id:
         if len(columns.ids) != staged.episode_count:
             source.warn(

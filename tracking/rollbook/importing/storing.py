@@ -47,7 +47,7 @@ from rollbook.store.annotations import add_annotations
 from rollbook.store.database import NoStoreError, Store
 from rollbook.store.deletion import roll_back_run
 from rollbook.store.episodes import supersede_episodes
-from rollbook.store.reader import read_columns
+from rollbook.store.reader import read_frame
 from rollbook.store.selection import Selection
 from rollbook.store.tags import tag_runs
 from rollbook.store.training import abandon_evaluation
@@ -313,7 +313,7 @@ def _log_curves(writer: RunWriter, staged: StagedRun) -> None:
     if not (steps := sorted(staged.train_steps)):
         return
     selection = replace(Selection.for_metrics(writer.run.run_id), train_steps=(steps[0], steps[-1]))
-    columns = read_columns(writer.store, selection)
+    columns = read_frame(writer.store, selection)
     points = steps[:: -math.ceil(len(steps) / _MOST_CURVE_POINTS)][::-1]
     order = np.argsort(columns.train_step, kind="stable")
     groups = np.split(order, np.searchsorted(columns.train_step[order], points, side="right"))
@@ -337,7 +337,7 @@ def _check_held_out(store: Store, training: Run) -> None:
     """Mark the checkpoints that were evaluated on tasks which the training has rollouts of."""
 
     def tasks(run: Run) -> set[str]:
-        return set(read_columns(store, Selection.for_metrics(run.run_id), with_terms=False).tasks)
+        return set(read_frame(store, Selection.for_metrics(run.run_id)).tasks)
 
     checkpoints = runs.list_checkpoints(store, training)
     trained = tasks(training) if checkpoints else set()

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Generator
 from contextlib import closing
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -18,9 +17,8 @@ from rollbook.formats.rollout_files import STEMS, Entry, file_entry, write_rollo
 from rollbook.records.episode import Episode
 from rollbook.records.run import Run
 from rollbook.reports.timeline import without_history
-from rollbook.store.columns import read_step_rewards, read_step_terms
 from rollbook.store.database import Store
-from rollbook.store.parallel import map_episodes
+from rollbook.store.reader import read_episodes, read_step_rewards, read_step_terms
 from rollbook.store.selection import Selection
 from rollbook.text import printable
 
@@ -96,9 +94,9 @@ def _write_episodes(store: Store, run: Run, folder: Path) -> Generator[Entry, No
     traces, is_compressed = folder / "traces", store.home.compresses_artifacts
     traces.mkdir()
     rows: list[dict[str, Any]] = []
-    work = partial(_forms, run.kind, is_compressed)
     with closing(_Parts(traces)) if is_compressed else (traces / _LINES).open("wb") as lines:
-        for forms in map_episodes(store, Selection.of_run(run.run_id), work):
+        for place, stored in enumerate(read_episodes(store, Selection.of_run(run.run_id))):
+            forms = _forms(run.kind, is_compressed, place, *stored)
             lines.write(forms.line)
             if forms.single:
                 (traces / f"episode-{forms.episode_id}.json").write_text(forms.single)

@@ -17,13 +17,13 @@ from rollbook.analysis.summary import (
 from rollbook.errors import InputError, first_line
 from rollbook.publish.artifacts import warn_of_missing
 from rollbook.publish.server import DEFAULT_PORT, HOST, remote_address
+from rollbook.records.frame import Frame
 from rollbook.records.run import CHECKPOINTS, TRAINING, Run
 from rollbook.records.tags import NOTE
 from rollbook.reports.audit_text import audit_headline
 from rollbook.reports.evidence.folder import REPORT, Written, write_folder
 from rollbook.reports.terminal import NOT_HELD_OUT, episode_counts, unscored_note
 from rollbook.settings import Home
-from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.runs import list_checkpoints
 from rollbook.text import escape_markdown, interval, number
@@ -41,7 +41,7 @@ log = logging.getLogger("rollbook")
 
 
 def write_report(
-    store: Store, run: Run, columns: EpisodeColumns, folder: Path, evidence: Written | None
+    store: Store, run: Run, columns: Frame, folder: Path, evidence: Written | None
 ) -> tuple[list[str], bool]:
     """Returns the report's verdicts, and False if a part failed that may succeed another time."""
     try:
@@ -115,7 +115,7 @@ def replayed_steps(run: Run) -> str:
     return ", ".join(f"{first}-{last}" if last > first else f"{first}" for first, last in spans)
 
 
-def _audit_report(store: Store, run: Run, columns: EpisodeColumns, folder: Path) -> list[str]:
+def _audit_report(store: Store, run: Run, columns: Frame, folder: Path) -> list[str]:
     from rollbook.reports.html.run_report import run_report  # Matplotlib loads slowly
 
     loaded = {run.run_id: columns}

@@ -40,14 +40,14 @@ from rollbook.publish.nesting import PARENT
 from rollbook.publish.notes import DESCRIPTION_TAG
 from rollbook.publish.report import EVIDENCE, describe, replayed_steps, write_report
 from rollbook.publish.traces import episode_trace
+from rollbook.records.frame import Frame
 from rollbook.records.run import CHECKPOINTS, FORMER_LABELS, TRAINING, Metric, Run
 from rollbook.records.tags import RESERVED
 from rollbook.reports.evidence.folder import FILE_NAMES, REPORT, Written
 from rollbook.store.annotations import count_annotations
-from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.deletion import CHECKPOINT_PREFIX, superseded_points
-from rollbook.store.reader import read_columns, read_episodes
+from rollbook.store.reader import read_episodes, read_frame
 from rollbook.store.runs import count_records, find_run, read_metrics, with_checkpoints
 from rollbook.store.selection import Selection
 from rollbook.text import one_line
@@ -106,7 +106,7 @@ def build_publication(
         for file in evidence.files:
             shutil.copy(file, folder / EVIDENCE)
     is_brief = run.status == "running" and (is_live or run.kind == TRAINING)
-    columns = read_columns(store, Selection.for_metrics(run.run_id), with_terms=not is_brief)
+    columns = read_frame(store, Selection.for_metrics(run.run_id))
     summary = summary or summarize(columns, run.env_traits)
     tags, curves = publication["tags"], list(publication["metrics"])
     if is_brief:  # the rest is too slow to do often
@@ -178,7 +178,7 @@ def _add_model_and_dataset(run: Run, publication: Publication) -> None:
         publication["dataset"] = DatasetRecord(name=name, digest=digest[:32], context=use)
 
 
-def _annotation_curves(columns: EpisodeColumns) -> Iterator[Metric]:
+def _annotation_curves(columns: Frame) -> Iterator[Metric]:
     for name in sorted(columns.annotations):
         is_known = ~np.isnan(columns.outcomes[name] + columns.train_step)
         steps, places = np.unique(columns.train_step[is_known], return_inverse=True)
@@ -195,7 +195,7 @@ def _points(metrics: Iterable[Metric]) -> list[tuple[str, float, int]]:
     ]
 
 
-def _traces(store: Store, columns: EpisodeColumns) -> list[TraceRecord]:
+def _traces(store: Store, columns: Frame) -> list[TraceRecord]:
     chosen = choose_episodes(columns, store.home.trace_count)
     return [
         episode_trace(episode_id, episode, chosen[episode_id])

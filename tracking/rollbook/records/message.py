@@ -16,7 +16,7 @@ Message = dict[str, Any]
 ASSISTANT, TOOL, USER = "assistant", "tool", "user"
 SYSTEM_ROLES = ("system", "developer")
 
-_PLAIN_ROLES = (USER, ASSISTANT, *SYSTEM_ROLES)
+_USUAL_ROLES = (USER, ASSISTANT, TOOL, *SYSTEM_ROLES)
 _CALL_PARTS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _RESULT_PARTS = ("tool_result", "mcp_tool_result")
 _REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")
@@ -70,6 +70,8 @@ def normalize(message: Message) -> list[ChatMessage]:
     if role in (TOOL, "function"):
         call_id = _name(message.get("tool_call_id", message.get("id")))
         return [ChatMessage(TOOL, text_of(content), None, (), call_id, _is_error(message))]
+    if type(content) is str:
+        return [ChatMessage(role, content)]
     parts = _parts(content, _RESULT_PARTS)
     if not parts:
         return [ChatMessage(role, text_of(content))]
@@ -86,17 +88,9 @@ def normalize(message: Message) -> list[ChatMessage]:
     return [*results, ChatMessage(role, rest)] if rest else results
 
 
-def plain_text(message: Message) -> str | None:
-    """The text of a message that `normalize` would leave as it is, which most are."""
-    if len(message) == 2 and message.get("role") in _PLAIN_ROLES:
-        text = message.get("content")
-        if type(text) is str and (message["role"] != ASSISTANT or "think>" not in text):
-            return text
-    return None
-
-
 def role_of(message: Message) -> str:
-    return str(message.get("role") or "").strip().lower()
+    role: Any = message.get("role")
+    return str(role) if role in _USUAL_ROLES else str(role or "").strip().lower()
 
 
 def written_text(message: Message) -> str:
@@ -107,7 +101,7 @@ def written_text(message: Message) -> str:
 
 def text_of(content: Any) -> str:
     """Content as text, without the parts that are calls or reasoning."""
-    if isinstance(content, str | None):
+    if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, list) and any(map(_is_part, content)):
         return "\n".join(filter(None, map(_part_text, content)))

@@ -1,23 +1,36 @@
 """Prompts that share their text.
 
-Each turn's prompt repeats the history, so as strings they grow with the square of the turns.
-A `LazyPrompt` is a few spans of one text, and is put together only when it is read.
+Each turn's prompt repeats the history, so as strings they grow with the square of the turns. A
+turn holds `FLAT` if its prompt follows from its messages, and may otherwise hold a `LazyPrompt`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum
+from itertools import pairwise
+from typing import Final, Literal, NamedTuple
 
-from rollbook.ranges import Span, merge_spans, slice_spans
 from rollbook.records.message import Message, role_of, text_of
+from rollbook.records.spans import Span, merge_spans, slice_spans
 
-FEW_CHARACTERS = 1_000_000
-"""An episode whose prompts come to less than this may as well hold them as strings."""
-
-_PROBE_LENGTHS = (512, 128, 32)
 REPLY_HEADING = "Assistant:"
+_PROBE_LENGTHS = (512, 128, 32)
+
+
+class _Flat(Enum):
+    FLAT = "flat"
+
+
+FLAT: Final = _Flat.FLAT
+"""The prompt is `flat_text` of the turn's messages."""
+
+
+def flat_text(messages: Iterable[Message]) -> str:
+    """The prompt for some messages, where the model's chat template is not known."""
+    return "".join([*map(flat_message, messages), REPLY_HEADING])
 
 
 def flat_message(message: Message) -> str:
-    """A message's part of a prompt, where the model's chat template is not known."""
     return f"{role_of(message).capitalize()}:\n{text_of(message.get('content'))}\n\n"
 
 
@@ -55,14 +68,8 @@ class LazyPrompt:
     def __len__(self) -> int:
         return sum(stop - start for start, stop in self.spans) + len(self.ending)
 
-    def __repr__(self) -> str:
-        return repr(str(self))
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, str | LazyPrompt) and str(self) == str(other)
-
-    def __hash__(self) -> int:
-        return hash(str(self))
+HeldPrompt = str | LazyPrompt | Literal[_Flat.FLAT] | None
 
 
 class PromptLog:
@@ -111,3 +118,45 @@ def _common_length(piece: str, text: str, start: int) -> int:
         is_there = text.startswith(piece[low:middle], start + low)
         low, high = (middle, high) if is_there else (low, middle)
     return low
+
+
+class PromptLayout(NamedTuple):
+    """An episode's prompts as spans of one text."""
+
+    text: str
+    spans: list[list[Span] | None]
+
+    @classmethod
+    def of(
+        cls, prompts: Sequence[LazyPrompt | None], encode: Callable[[str], str]
+    ) -> "PromptLayout":
+        """From prompts with one source. The text is encoded, and has only what some prompt has."""
+        given = [prompt for prompt in prompts if prompt is not None]
+        pieces = [given[-1].source.read()]
+        length = len(pieces[0])
+        endings: dict[str, Span] = {}
+        # The last prompt's ending continues the text, so it goes first.
+        for ending in dict.fromkeys([given[-1].ending, *(prompt.ending for prompt in given)]):
+            pieces.append(ending)
+            endings[ending] = length, (length := length + len(ending))
+        spans = [None if p is None else merge_spans([*p.spans, endings[p.ending]]) for p in prompts]
+        return cls("".join(pieces), spans)._only_used(encode)
+
+    def _only_used(self, encode: Callable[[str], str]) -> "PromptLayout":
+        opened: Counter[int] = Counter()
+        for spans in self.spans:
+            for start, stop in spans or ():
+                opened[start] += 1
+                opened[stop] -= 1
+        pieces = []
+        moved = dict.fromkeys(opened, 0)
+        depth = 0
+        for start, stop in pairwise(sorted(opened)):
+            depth += opened[start]
+            pieces.append(encode(self.text[start:stop]) if depth else "")
+            moved[stop] = moved[start] + len(pieces[-1])
+        moved_spans = [
+            spans and merge_spans((moved[start], moved[stop]) for start, stop in spans)
+            for spans in self.spans
+        ]
+        return PromptLayout("".join(pieces), moved_spans)

@@ -9,6 +9,7 @@ THINK_TAGS = "think_tags"
 Turns with the usual tags are not listed."""
 USUAL_TAGS = (f"{OPEN}\n", f"\n{CLOSE}\n\n")
 
+_BARE_TAG = re.compile("</?think>")
 # A tag within a JSON string is part of an action, so such strings are matched and skipped.
 _TAG = re.compile(r'(?P<tag></?think>)|[:\[,]\s*+"(?:[^"\\\n]++|\\.)*+"\s*+(?=[,\]}])')
 
@@ -28,7 +29,7 @@ def split_reasoning(completion: str) -> tuple[str, str | None]:
     """
     if "think>" not in completion:
         return completion, None
-    tags = [match for match in _TAG.finditer(completion) if match["tag"]]
+    tags = _find_tags(completion)
     if not tags:
         return completion, None
     pieces: list[str] = []
@@ -52,6 +53,19 @@ def split_reasoning(completion: str) -> tuple[str, str | None]:
     answer = "".join(pieces[index] for index in sorted(outside))
     inside = (piece.strip() for index, piece in enumerate(pieces) if index not in outside)
     return answer.lstrip(), "\n".join(filter(None, inside)) or None
+
+
+def _find_tags(completion: str) -> list[re.Match[str]]:
+    """A JSON string has no line break, so a tag on a line without quotes is in none."""
+    tags: list[re.Match[str]] = []
+    end = 0
+    while (found := completion.find("think>", end)) >= 0:
+        start = max(completion.rfind("\n", end, found), end)
+        end = len(completion) if (end := completion.find("\n", found)) < 0 else end
+        if completion.find('"', start, end) >= 0:
+            return [match for match in _TAG.finditer(completion) if match["tag"]]
+        tags += _BARE_TAG.finditer(completion, start, end)
+    return tags
 
 
 def strip_reasoning(completion: str) -> str:

@@ -23,7 +23,27 @@ def plain(value: Any, unknown: Callable[[Any], Any] = repr) -> Any:
     What has no such form, or contains itself, is replaced by `unknown(value)`: an odd object in
     an observation must not cost the episode.
     """
-    return value if type(value) in _SCALARS else _convert(value, unknown, ())
+    if type(value) in _SCALARS:
+        return value
+    try:
+        return _copy(value, 0)
+    except TypeError:
+        return _convert(value, unknown, ())
+
+
+def _copy(value: Any, depth: int) -> Any:
+    """Raises `TypeError` unless the value is plain already, as most are."""
+    if type(value) is dict and depth <= MAX_DEPTH:
+        copied = value.copy()
+        for key, item in value.items():
+            if type(key) is not str:
+                raise TypeError
+            if type(item) not in _SCALARS:
+                copied[key] = _copy(item, depth + 1)
+        return copied
+    if type(value) is list and depth <= MAX_DEPTH:
+        return [item if type(item) in _SCALARS else _copy(item, depth + 1) for item in value]
+    raise TypeError
 
 
 def _convert(value: Any, unknown: Callable[[Any], Any], parents: tuple[int, ...]) -> Any:
@@ -31,12 +51,6 @@ def _convert(value: Any, unknown: Callable[[Any], Any], parents: tuple[int, ...]
         return value
     if len(parents) > MAX_DEPTH:
         return unknown(value)
-    if type(value) is dict:  # most are flat, as a message is, and need only copying
-        for key, item in value.items():
-            if type(key) is not str or type(item) not in _SCALARS:
-                break
-        else:
-            return value.copy()
     if id(value) in parents:
         return unknown(value)
     parents = (*parents, id(value))

@@ -24,6 +24,7 @@ from rollbook.analysis.progress import overlaps_training
 from rollbook.analysis.sampling import task_order
 from rollbook.analysis.slices import slice_by, task_slicings
 from rollbook.errors import InputError
+from rollbook.records.frame import Frame
 from rollbook.records.run import TRAINING, Run
 from rollbook.reports import comparison_text as words
 from rollbook.reports.comparison_warnings import measure_warnings, pair_warnings, run_warnings
@@ -31,11 +32,10 @@ from rollbook.reports.recipe_warnings import check_recipes, recipe_warnings
 from rollbook.reports.slice_text import opposite_slices, slicing_warnings
 from rollbook.reports.terminal import NOT_HELD_OUT
 from rollbook.store import runs
-from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
-from rollbook.store.first_prompts import read_prompt_starts
-from rollbook.store.reader import read_columns
+from rollbook.store.reader import read_frame
 from rollbook.store.recipes import full_runs
+from rollbook.store.search import read_prompt_starts
 from rollbook.store.selection import Selection
 from rollbook.text import one_line
 
@@ -224,16 +224,16 @@ def _prompts(store: Store, found: Sequence[Candidate], limit: int | None) -> dic
     return {episodes[at]: start for at, start in read_prompt_starts(store, list(episodes)).items()}
 
 
-def _columns(store: Store, run: Run) -> EpisodeColumns:
+def _columns(store: Store, run: Run) -> Frame:
     """Without the tasks that other workers finished after an early stop was decided."""
-    columns = read_columns(store, Selection.for_metrics(run.run_id))
+    columns = read_frame(store, Selection.for_metrics(run.run_id))
     if not (stop := run.early_stop):
         return columns
     last = task_order(stop.last_task)
     return columns.take(np.array([task_order(task) <= last for task in columns.tasks], dtype=bool))
 
 
-def _load(store: Store, named: Sequence[Run]) -> list[tuple[Run, EpisodeColumns]]:
+def _load(store: Store, named: Sequence[Run]) -> list[tuple[Run, Frame]]:
     """The baseline, then each candidate once: a repeat would count against it in Holm's method."""
     series = [runs.list_checkpoints(store, run) or [run] for run in named]
     baseline, *candidates = series[0] if len(series) == 1 else [each[-1] for each in series]

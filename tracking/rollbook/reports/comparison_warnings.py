@@ -6,9 +6,9 @@ from rollbook.analysis.comparison.candidates import Candidate
 from rollbook.analysis.comparison.settings import TASK_SOURCES, SettingChange, setting_changes
 from rollbook.analysis.comparison.sides import REWARD, SUCCESS, Measure, PromptChange, Side
 from rollbook.analysis.task_ids import several_prompts
+from rollbook.records.first_prompt import CHECKSUM_PREFIX
 from rollbook.records.run import Run
 from rollbook.reports.terminal import how_to_complete
-from rollbook.store.first_prompts import CHECKSUM_PREFIX
 from rollbook.text import number, plural
 
 _SCORING = ("rewards", "success")

@@ -9,13 +9,13 @@ from typing import Any
 
 from rollbook.analysis.comparison.leaderboard import Cell, rank_column
 from rollbook.analysis.comparison.matching import match_tasks
-from rollbook.analysis.comparison.sides import USUAL_METRICS, Side, choose_measures, tell_apart
+from rollbook.analysis.comparison.sides import Side, choose_measures, tell_apart
 from rollbook.errors import InputError
 from rollbook.files.query_output import write_rows
 from rollbook.records.run import Run
 from rollbook.reports.comparison_warnings import run_warnings, scoring_warnings, task_warnings
 from rollbook.store.database import Store
-from rollbook.store.reader import read_columns
+from rollbook.store.reader import read_frame
 from rollbook.store.recipes import by_benchmark, full_runs, only_one
 from rollbook.store.selection import Selection
 from rollbook.text import MISSING, Table, escape_markdown, number, one_line, paragraphs, table
@@ -162,10 +162,9 @@ def _columns(
 ) -> Iterator[tuple[str, list[Side]]]:
     """Each column's name and runs. Runs that are on other problems get a column of their own."""
     names = {run.run_id: name for name, run in rows}
-    with_terms = metric not in USUAL_METRICS
 
     def load(run: Run) -> Side:
-        columns = read_columns(store, Selection.for_metrics(run.run_id), with_terms=with_terms)
+        columns = read_frame(store, Selection.for_metrics(run.run_id))
         return Side(run, names[run.run_id], columns)
 
     def choose(runs: Sequence[Run]) -> list[Run]:

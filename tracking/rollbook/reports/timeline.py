@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rollbook.records.conversation import ToolUse, conversation, tool_uses
+from rollbook.records.conversation import ToolUse, tool_uses
 from rollbook.records.episode import Episode, Message, Step, Turn
 from rollbook.records.message import TOOL, ChatMessage, tool_calls_of
 
@@ -106,7 +106,7 @@ def timeline(episode: Episode) -> Iterator[Entry]:
 
 def _model_calls(episode: Episode) -> list[ModelCall]:
     calls = {index: ModelCall(index, turn) for index, turn in [*enumerate(episode.turns), _ENDING]}
-    entries = conversation(episode)
+    entries = episode.entries()
     # Calls in a prompt's examples stay where they are, and so do their results.
     uses = tool_uses(entry for entry in entries if entry.is_reply or entry.message.role == TOOL)
     answers = {id(use.result) for use in uses if use.call}

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any, TypeVar, cast
 
 from rollbook.errors import InputError, RollbookError
-from rollbook.records.episode import Episode, Step, Turn, turn_sharing
+from rollbook.records.episode import Episode, Step, Turn
 from rollbook.records.message import ASSISTANT, TOOL, USER, Message, ToolCall, read_tool_call
 from rollbook.records.overflow import CONTEXT_OVERFLOW, is_context_overflow
 from rollbook.records.prompts import PromptLog
@@ -162,9 +162,9 @@ class _Rollout:
         spec, index = self._spec, len(self._turns)
         messages, tools = self._messages, self._tools.schemas
         text = self._policy.format_prompt(messages, tools)
-        prompt = self._prompts.add(text, messages) if index else text
+        prompt: Any = self._prompts.add(text, messages) if index else text
         tokens = self._turns[-1].input_tokens if index else None
-        self._turns.append(asked := turn_sharing(messages, prompt))
+        self._turns.append(asked := Turn(messages=messages, prompt=prompt))
         began = time.perf_counter()
         request = Request(
             asked.messages, text, spec.seed, spec.sample, index, spec.mode, tokens, tools
@@ -181,9 +181,9 @@ class _Rollout:
                 self._metadata[CONTEXT_OVERFLOW] = describe_failure(error)
                 return None
             raise
-        self._turns[-1] = turn_sharing(
-            messages,
-            prompt,
+        self._turns[-1] = Turn(
+            messages=messages,
+            prompt=prompt,
             completion=reply.completion,
             reasoning=reply.reasoning,
             finish_reason=reply.finish_reason,

@@ -13,8 +13,8 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from rollbook.errors import InputError
-from rollbook.ranges import consecutive_ranges
 from rollbook.records.episode import MAX_INTEGER
+from rollbook.records.spans import consecutive_ranges
 from rollbook.rollout.environment import Environment, Mode
 from rollbook.rollout.loop import EpisodeSpec
 from rollbook.rollout.policies.base import DEFAULT_TIMEOUT_S, Policy, Sampling

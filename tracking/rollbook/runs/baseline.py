@@ -21,7 +21,7 @@ from rollbook.runs.results import RunResult, locate_runs
 from rollbook.runs.stopping import EarlyStopping, StoppingRule
 from rollbook.settings import Home
 from rollbook.store.database import Store
-from rollbook.store.reader import read_columns
+from rollbook.store.reader import read_frame
 from rollbook.store.runs import find_run, list_checkpoints, list_runs
 from rollbook.store.selection import Selection
 from rollbook.text import plural
@@ -51,7 +51,7 @@ class Baseline:
             is_mixed = same and any(one.env != env for one in own)
             run = find_run(store, same[0].run_id if is_mixed else reference)
             run = [run, *list_checkpoints(store, run)][-1]
-            side = Side(run, run.name, read_columns(store, Selection.for_metrics(run.run_id)))
+            side = Side(run, run.name, read_frame(store, Selection.for_metrics(run.run_id)))
         measure = choose_measures([side], metric or REWARD, lower_is_better=False)[0]
         if measure.name in side.columns.annotations:
             raise InputError(f"--metric: a new run has no annotation {metric!r}; choose another")

@@ -15,7 +15,7 @@ from rollbook.records.run import TRAINING, Run
 from rollbook.reports.terminal import run_heading, summary_text
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
-from rollbook.store.reader import read_columns, read_episodes, read_page
+from rollbook.store.reader import read_episodes, read_frame, read_page
 from rollbook.store.runs import resolve_run
 from rollbook.store.selection import Page, Selection
 
@@ -29,7 +29,7 @@ log = logging.getLogger("rollbook")
 
 def summarize_run(store: Store, run: Run) -> Summary:
     """Whoever asks for a run's summary is warned if its task ids cannot be trusted."""
-    summary = summarize(read_columns(store, Selection.for_metrics(run.run_id)), run.env_traits)
+    summary = summarize(read_frame(store, Selection.for_metrics(run.run_id)), run.env_traits)
     if summary.several_prompts and summary.several_prompts.is_mixed_up:
         log.warning("%s: %s", run.name, summary.several_prompts.describe())
     return summary
@@ -86,7 +86,7 @@ class RunResult:
     def slices(self, by: str) -> list[SliceSummary]:
         """The summary of each value of a dataset column, scenario, difficulty or annotation."""
         with Store(self.home) as store:
-            columns = read_columns(store, Selection.for_metrics(self.run_id))
+            columns = read_frame(store, Selection.for_metrics(self.run_id))
             return summarize_slices(store, self.run, columns, by)
 
     def to_pandas(self) -> "DataFrame":

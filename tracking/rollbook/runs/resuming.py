@@ -60,8 +60,7 @@ def resume_run(
     yes: bool,
 ) -> RunResult:
     """`env_options` and `policy` are what the user gave again; `changes` are new settings."""
-    Store(config.home).close()  # opening it to write would create one
-    with Store(config.home, write=True) as store:
+    with Store(config.home, write=True, create=False) as store:
         run, plan = _find(store, reference)
         size = plan.episode_count
         missing = filled_positions(store, run.run_id, size).count(0)

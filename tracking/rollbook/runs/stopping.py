@@ -13,9 +13,9 @@ from rollbook.analysis.comparison.sides import USUAL_METRICS, Side
 from rollbook.analysis.estimates import ROUNDING
 from rollbook.analysis.sampling import task_order
 from rollbook.records.episode import Episode
+from rollbook.records.frame import Floats
 from rollbook.records.run import EarlyStop
 from rollbook.rollout.workers import Finished, Job
-from rollbook.store.arrays import Floats
 
 log = logging.getLogger("rollbook")
 

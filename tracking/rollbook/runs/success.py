@@ -11,16 +11,15 @@ from rollbook.analysis.summary import Summary, summarize
 from rollbook.errors import InputError
 from rollbook.records.annotation import PREFIX
 from rollbook.records.episode import Episode
+from rollbook.records.frame import Floats, Frame
 from rollbook.records.run import CHECKPOINTS, INFERRED_SUCCESS, TRAINING, Metric, Run
 from rollbook.records.success import NO_SUCCESS, SuccessRule
 from rollbook.runs.finishing import store_summary
 from rollbook.runs.writer import RunWriter
 from rollbook.store import runs
-from rollbook.store.arrays import Floats
-from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.episodes import set_success
-from rollbook.store.reader import read_columns, save_columns
+from rollbook.store.reader import read_frame
 from rollbook.store.selection import Selection
 
 STATED_SUCCESS = "stated_success"
@@ -93,7 +92,7 @@ class SuccessInference:
         writer.run = apply_rule(store, writer.run, SuccessRule(None), is_inferred=True)
 
 
-def rule_values(run: Run, columns: EpisodeColumns) -> dict[str, Floats]:
+def rule_values(run: Run, columns: Frame) -> dict[str, Floats]:
     """What a rule can name: reward terms before weighting, outcomes, annotations and totals."""
     weights = _weights(run)
     terms = {
@@ -108,7 +107,7 @@ def rule_values(run: Run, columns: EpisodeColumns) -> dict[str, Floats]:
 
 
 def success_flags(store: Store, run: Run, rule: SuccessRule) -> dict[int, bool | None]:
-    columns = read_columns(store, Selection.of_run(run.run_id))
+    columns = read_frame(store, Selection.of_run(run.run_id))
     values = rule_values(run, columns).get(rule.name or "", np.full(len(columns.ids), np.nan))
     for name, failed in columns.failed_rescorings.items():
         if rule.name in (name, name.removeprefix(PREFIX)):  # no score is no success
@@ -122,7 +121,7 @@ def check_rule(
     """Refuse a rule that some run with scores could not follow. `also` are names yet to come."""
     rule = SuccessRule.parse(text)
     for run in targets:
-        columns = read_columns(store, Selection.of_run(run.run_id))
+        columns = read_frame(store, Selection.of_run(run.run_id))
         if rule and _weights(run).get(rule.name or "") == 0 and rule.name not in also:
             raise InputError(
                 f"{run.name} gave {rule.name} a weight of 0, so its values are not stored: "
@@ -149,8 +148,7 @@ def apply_rule(
 
 
 def summarize_again(store: Store, run: Run) -> Summary:
-    save_columns(store, run.run_id)
-    summary = summarize(read_columns(store, Selection.for_metrics(run.run_id)), run.env_traits)
+    summary = summarize(read_frame(store, Selection.for_metrics(run.run_id)), run.env_traits)
     if run.kind != CHECKPOINTS:
         store_summary(store, run, summary)
     return summary
@@ -160,7 +158,7 @@ def _redo_curves(store: Store, run: Run) -> None:
     """Each step that summarises rollouts covers those since the one before."""
     logged = [metric for metric in runs.read_metrics(store, run.run_id) if metric.step is not None]
     steps = sorted(metric.step or 0 for metric in logged if metric.name == "episode_count")
-    columns = read_columns(store, Selection.for_metrics(run.run_id), with_terms=False)
+    columns = read_frame(store, Selection.for_metrics(run.run_id))
     order = np.argsort(columns.train_step, kind="stable")
     parts = np.split(order, np.searchsorted(columns.train_step[order], steps, side="right"))
     summarized = set(steps)

@@ -25,7 +25,6 @@ from rollbook.settings import Home
 from rollbook.store import runs
 from rollbook.store.database import StoreError
 from rollbook.store.episodes import EncodedEpisode
-from rollbook.store.reader import save_columns
 from rollbook.store.run_store import RunStore
 
 ALL_ERRORED = "every episode errored"
@@ -107,7 +106,6 @@ class RunWriter:
         """Store the summary, and then the final status and provenance that `run` has."""
         store, file = self.store, None
         if summary is None:
-            save_columns(store, run.run_id)
             summary = summarize_run(store, run)
         if run.kind != CHECKPOINTS:
             store_summary(store, run, summary, update_parent=update_parent)
@@ -155,8 +153,6 @@ class RunWriter:
 
     def _finish_after(self, error: BaseException | None) -> None:
         self.store.stop_taking_episodes()
-        if error is None:
-            save_columns(self.store, self.run.run_id)
         summary = summarize_run(self.store, self.run)
         status, reason = _final_status(summary, error)
         if self.failure and error is None:

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, NamedTuple
 
 from rollbook.errors import InputError, RollbookError
 from rollbook.records.annotation import Source
-from rollbook.records.conversation import conversation
 from rollbook.records.episode import Episode
 from rollbook.records.values import plain
 from rollbook.rollout.concurrency import resolve
@@ -100,6 +99,6 @@ def scorer_name(name: str | None, function: Callable[..., Any]) -> str:
 def _own_texts(episode: Episode) -> Iterator[str]:
     for turn in episode.turns:
         yield from (text for text in (turn.reasoning, turn.completion) if text is not None)
-    for entry in conversation(episode):
+    for entry in episode.entries():
         if entry.is_reply:
             yield from (call.arguments_text for call in entry.message.tool_calls)

@@ -7,9 +7,9 @@ import numpy as np
 from sqlalchemy import Connection, func, select
 
 from rollbook.records.annotation import Annotation
+from rollbook.records.frame import Flags, Floats, numbered
 from rollbook.redaction import hide, secrets_in_environment
-from rollbook.store import schema
-from rollbook.store.arrays import Flags, Floats, Places, decoded, fetch, numbered
+from rollbook.store.arrays import Places, decoded, fetch
 from rollbook.store.database import Store
 from rollbook.store.encoding import number_columns, read_number
 from rollbook.store.selection import Condition, Selection
@@ -41,11 +41,10 @@ def read_annotations(
         query = query.where(annotations.c.name == name)
     found = defaultdict(list)
     with store.reading() as connection:
-        if schema.has_conversations(connection):
-            for row in connection.execute(query.order_by(annotations.c.created_at)).mappings():
-                fields = {field: row[field] for field in Annotation.model_fields}
-                fields["value"] = read_number(row["value"], row["value_kind"])
-                found[row["episode_id"]].append(Annotation.model_construct(**fields))
+        for row in connection.execute(query.order_by(annotations.c.created_at)).mappings():
+            fields = {field: row[field] for field in Annotation.model_fields}
+            fields["value"] = read_number(row["value"], row["value_kind"])
+            found[row["episode_id"]].append(Annotation.restore(fields))
     return dict(found)
 
 
@@ -84,6 +83,4 @@ def annotation_columns(
 
 def _has_any(connection: Connection) -> bool:
     """Most stores have none, and then a run's episodes need not be gone through."""
-    return schema.has_conversations(connection) and bool(
-        connection.scalar(select(select(annotations.c.episode_id).exists()))
-    )
+    return bool(connection.scalar(select(select(annotations.c.episode_id).exists())))

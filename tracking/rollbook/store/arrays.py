@@ -4,15 +4,10 @@ from collections.abc import Iterable
 from typing import Any, cast
 
 import numpy as np
-from numpy.typing import NDArray
 from sqlalchemy import Connection, Select
 
+from rollbook.records.frame import Flags, Floats, Integers, Texts, numbered
 from rollbook.store.encoding import unescape
-
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
-Flags = NDArray[np.bool_]
-Texts = NDArray[np.object_]
 
 
 def fetch(connection: Connection, query: Select[*tuple[Any, ...]], *kinds: type) -> list[Any]:
@@ -21,14 +16,6 @@ def fetch(connection: Connection, query: Select[*tuple[Any, ...]], *kinds: type)
     with connection.execute(query) as result:
         rows = np.fromiter(cast(Iterable[Any], result.cursor), layout)
     return [rows[name].copy() for name in layout.names or ()]
-
-
-def numbered(texts: Texts) -> tuple[Texts, Integers]:
-    """As `np.unique` with its inverse, but sorting only the distinct texts."""
-    listed = texts.tolist()
-    codes = {text: code for code, text in enumerate(sorted(set(listed)))}
-    inverse = np.fromiter(map(codes.__getitem__, listed), np.int64, len(listed))
-    return np.array(list(codes), dtype=np.object_), inverse
 
 
 def decoded(stored: Texts) -> Texts:
@@ -46,17 +33,10 @@ class Places:
         self._order = np.argsort(ids)
         self._sorted = ids[self._order]
 
-    def spread(self, ids: Integers, values: NDArray[Any], absent: Any) -> NDArray[Any]:
-        """A column with the values of these ids at their positions. Other ids are ignored."""
-        places, is_ours = self._find(ids)
-        column = np.full(self.count, absent, dtype=values.dtype)
-        column[places] = values[is_ours]
-        return column
-
     def by_name(
         self, ids: Integers, stored_names: Texts, values: Floats, absent: float
     ) -> dict[str, Floats]:
-        """The same, in a column for each name."""
+        """A column for each name, with the values of these ids at their positions."""
         places, is_ours = self._find(ids)
         names, codes = numbered(decoded(stored_names[is_ours]))
         table = np.full((len(names), self.count), absent)

@@ -48,14 +48,12 @@ def update(connection: Connection, table: Table, assignments: str, rows: list[Ro
 def rows_by_episode(
     connection: Connection,
     table: Table,
-    columns: Sequence[str | None],
+    columns: Sequence[str],
     ids: Sequence[int],
-    condition: str = "TRUE",
 ) -> dict[int, list[Row]]:
-    """A column of None gives nulls."""
     query = (
         f"SELECT episode_id, {_quoted(columns)} FROM {table.name} "
-        f"WHERE episode_id IN ({', '.join([_mark(connection)] * len(ids))}) AND {condition} "
+        f"WHERE episode_id IN ({', '.join([_mark(connection)] * len(ids))}) "
         f"ORDER BY {_quoted(table.primary_key.columns.keys())}"
     )
     grouped = defaultdict(list)
@@ -87,5 +85,5 @@ def _mark(connection: Connection) -> str:
     return "?" if connection.dialect.paramstyle == "qmark" else "%s"
 
 
-def _quoted(columns: Sequence[str | None]) -> str:
-    return ", ".join(f'"{name}"' if name else "NULL" for name in columns)
+def _quoted(columns: Sequence[str]) -> str:
+    return ", ".join(f'"{name}"' for name in columns)

@@ -7,20 +7,16 @@ tag is copied only if the target has not changed it since the two were the same.
 """
 
 import logging
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 from sqlalchemy import Column, Connection, Select, Table, Text, func, select, type_coerce, update
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.exc import DBAPIError
 
-from rollbook.errors import RollbookError, writing_to
+from rollbook.errors import RollbookError
 from rollbook.records.run import FORMER_LABELS, FORMER_TAGS
-from rollbook.settings import Home
-from rollbook.store import engines, leases, schema, tables
+from rollbook.store import bulk, leases, tables
 from rollbook.store.database import Store
 from rollbook.store.encoding import AnyText, JsonText
 from rollbook.store.shared_texts import TEXT_COLUMNS, add_texts, read_texts
@@ -38,26 +34,6 @@ _OF_EPISODES = [table for table in _OTHERS if "episode_id" in table.c]
 _OF_RUNS = [table for table in _OTHERS if table not in _OF_EPISODES]
 
 log = logging.getLogger("rollbook")
-
-
-@contextmanager
-def at_our_revision(source: Store) -> Iterator[Store]:
-    """The store or, if it is an old one, an upgraded copy of it."""
-    with source.reading() as connection:
-        is_current = schema.stored_revision(connection) == schema.REVISION
-    if is_current:
-        yield source
-        return
-    with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
-        home = Home(Path(folder))
-        with writing_to(home.path, "TMPDIR"):
-            engines.back_up_sqlite(source.home.store_file, home.store_file)
-        engine = engines.connect(engines.store_url(home), write=True)
-        with engine.begin() as connection:
-            schema.upgrade(connection)
-        engine.dispose()
-        with Store(home) as upgraded:
-            yield upgraded
 
 
 def copy_run(
@@ -90,6 +66,7 @@ def copy_run(
             _reorganize(here, there, row, has_grown=True)
         for table in _GROWING:
             _supersede_alike(here, there, table, run_id)
+        _copy_success(here, there, run_id)
         _add_episodes(here, there, run_id, held[episodes], advance)
         unnumbered = [column for column in metrics.c if not column.primary_key]
         rest = _in_order(metrics, run_id, unnumbered).offset(held[metrics])
@@ -112,9 +89,11 @@ def _add_episodes(
         fresh = there.scalars(select(next_id).select_from(func.generate_series(1, len(ids))))
         renumbered = dict(zip(ids, sorted(fresh), strict=True))
         used = select(*details.c[TEXT_COLUMNS]).where(details.c.episode_id.in_(ids))
-        add_texts(
-            there, read_texts(here, {key for row in here.execute(used) for key in row if key})
+        keys = {key for row in here.execute(used) for key in row if key}
+        keys.update(
+            here.scalars(select(tables.media.c.hash).where(tables.media.c.episode_id.in_(ids)))
         )
+        add_texts(there, read_texts(here, keys))
         for table in (episodes, *_OF_EPISODES):
             key = table.c.episode_id
             columns = [key, *(column for column in table.c if column is not key)]
@@ -183,7 +162,7 @@ def _add_missing(there: Connection, table: Table, rows: list[dict[str, Any]]) ->
 
 def _begin_alike(here: Connection, there: Connection, table: Table, run_id: str) -> bool:
     """Whether one side's rows are the first of the other's."""
-    may_differ = (*table.primary_key.columns.keys(), "superseded", "logged_at")
+    may_differ = (*table.primary_key.columns.keys(), "superseded", "success", "logged_at")
     query = _in_order(table, run_id, [c for c in table.c if c.name not in may_differ])
     with here.execute(query) as ours, there.execute(query) as theirs:
         return all(one == other for one, other in zip(ours, theirs, strict=False))
@@ -198,6 +177,16 @@ def _supersede_alike(here: Connection, there: Connection, table: Table, run_id: 
     for start in range(0, len(behind), _AT_ONCE):
         chosen = key.in_(behind[start : start + _AT_ONCE])
         there.execute(update(table).where(chosen).values(superseded=True))
+
+
+def _copy_success(here: Connection, there: Connection, run_id: str) -> None:
+    """`rescore --success` changes the flags, and makes the run grow by its new summary."""
+    query = _in_order(episodes, run_id, episodes.c["episode_id", "success"])
+    with here.execute(query) as ours, there.execute(query) as theirs:
+        pairs = zip(ours, theirs, strict=False)
+        changed = [(one.success, other[0]) for one, other in pairs if one.success != other.success]
+    if changed:
+        bulk.update(there, episodes, "success = ?", changed)
 
 
 def _verify(here: Connection, there: Connection, run_id: str) -> None:

@@ -1,6 +1,5 @@
 """Opening the store, and its transactions."""
 
-import logging
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
@@ -17,8 +16,6 @@ from rollbook.store import engines, forks, leases, schema, tables
 
 T = TypeVar("T")
 _IDS_AT_ONCE = 500
-
-log = logging.getLogger("rollbook")
 
 
 class NoStoreError(InputError):
@@ -38,12 +35,10 @@ class RunDeletedError(RollbookError):
 
 
 class Store:
-    """An open episode store. Opening to read creates and changes nothing."""
+    """An open episode store. Opening to read changes nothing, except that it upgrades SQLite."""
 
-    has_leases = True
-    """False in an old database that is open for reading, and so stays as it is."""
-
-    def __init__(self, home: Home, *, write: bool = False) -> None:
+    def __init__(self, home: Home, *, write: bool = False, create: bool = True) -> None:
+        """Without `create`, a writer too refuses a home that has no store."""
         self.home, self._is_reader = home, not write
         self.used_run_ids: set[str] = set()
         """A deleted run reads as an empty one, so these are checked when the `with` block ends."""
@@ -53,7 +48,13 @@ class Store:
         self._engine = engines.connect(url, write=write)
         try:
             with forks.delaying_forks():
-                self._prepare() if write else self._check()
+                revision = self._revision()
+                if revision is None and not (write and create):
+                    raise NoStoreError(
+                        f"there are no runs at {self.location}: run 'rollbook evaluate' first, "
+                        "or name another --home"
+                    )
+                self._prepare_to_write(revision) if write else self._prepare_to_read(revision)
         except BaseException:
             self.close()
             raise
@@ -131,35 +132,41 @@ class Store:
         with self.reading() as connection:
             return schema.stored_revision(connection)
 
-    def _check(self) -> None:
-        revision = self._revision()
-        if revision is None:
-            raise NoStoreError(
-                f"there are no runs at {self.location}: run 'rollbook evaluate' first, "
-                "or name another --home"
-            )
-        self.has_leases = revision >= leases.FIRST_REVISION
-        if self.has_leases:
-            with self.reading() as connection:
-                dead = leases.dead_tokens(connection)
-            if dead:
-                leases.tell_the_view(self._engine, dead)
-
-    def _prepare(self) -> None:
-        if self._file:
-            self._prepare_sqlite(self._file)
-            return
-        revision = self._revision()
-        self.home.create()
+    def _prepare_to_read(self, revision: str | None) -> None:
         if revision != schema.REVISION:
-            with self.writing() as connection:
-                schema.upgrade(connection)
+            self._upgrade_to_read()
+        with self.reading() as connection:
+            dead = leases.dead_tokens(connection)
+        if dead:
+            leases.tell_the_view(self._engine, dead)
 
-    def _prepare_sqlite(self, file: Path) -> None:
+    def _upgrade_to_read(self) -> None:
+        if not self._file:  # others may share it, and still have the older Rollbook
+            raise InputError(
+                f"the store at {self.location} was written by an older Rollbook: run "
+                "'rollbook upgrade', once everyone who uses it has this version"
+            )
+        from rollbook.store.upgrades import upgraded_copy
+
+        self._engine.dispose()
+        try:
+            Store(self.home, write=True).close()
+        except (StoreError, InputError):
+            with self._explaining_errors(OSError):
+                modified = self._file.stat().st_mtime
+                self._engine = engines.connect(upgraded_copy(self._file, modified).url, write=False)
+
+    def _prepare_to_write(self, revision: str | None) -> None:
+        self.home.create()
+        if self._file:
+            self._prepare_sqlite(self._file, revision)
+        elif revision != schema.REVISION:
+            self._upgrade()
+
+    def _prepare_sqlite(self, file: Path, revision: str | None) -> None:
         from rollbook.store.file_systems import is_on_network
 
-        is_shared, revision = is_on_network(file), self._revision()
-        self.home.create()
+        is_shared = is_on_network(file)
         # The log's file is there whenever a database that uses one is open, as this now is.
         has_unsafe_log = is_shared and Path(f"{file}-wal").exists()
         if revision == schema.REVISION and not has_unsafe_log:
@@ -168,18 +175,16 @@ class Store:
 
         self._engine.dispose()  # an open connection would keep others from changing the journal
 
-        # SQLite's own lock would not do: a backup can outlast its time-out, and two processes
+        # SQLite's own lock would not do: an upgrade can outlast its time-out, and two processes
         # that switch the journal at once fail at once.
         with self._explaining_errors(OSError), FileLock(f"{file}.lock"):
             # A store that does without the log goes on so: the file server sees a local disk.
             if is_shared or revision is None:
                 engines.set_journal(file, write_ahead=not is_shared)
-            with self.writing() as connection:
-                self._back_up(file, schema.stored_revision(connection))
-                schema.upgrade(connection)
+            self._upgrade()
 
-    def _back_up(self, file: Path, revision: str | None) -> None:
-        if revision not in (None, schema.REVISION):
-            backup = file.with_name(f"{file.name}.{revision}.backup")
-            engines.back_up_sqlite(file, backup)
-            log.info("Upgrading the store. It is saved as it was in %s", backup)
+    def _upgrade(self) -> None:
+        from rollbook.store.upgrades import upgrade
+
+        with self._explaining_errors(OSError):
+            upgrade(self.writing, self._file, self.home.path)

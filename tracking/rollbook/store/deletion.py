@@ -53,10 +53,9 @@ def delete_confirmed(store: Store, run_id: str, confirmed: Collection[str]) -> N
 
 
 def refuse_any_alive(store: Store, deleted: Collection[Run]) -> None:
-    if store.has_leases:
-        with store.reading() as connection:
-            for run in deleted:
-                refuse_if_alive(connection, run)
+    with store.reading() as connection:
+        for run in deleted:
+            refuse_if_alive(connection, run)
 
 
 def count_episodes(store: Store, deleted: Collection[Run]) -> int:

@@ -3,10 +3,11 @@
 import json
 import math
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic_core import from_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 from sqlalchemy import DateTime, Dialect, Text, TypeDecorator
 
 from rollbook.records.values import replace_leaves
@@ -23,6 +24,10 @@ _strict_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=
 def escape(text: str) -> str:
     if text.isascii() and "\0" not in text:
         return text
+    if "\0" not in text and MARK not in text:
+        with suppress(UnicodeEncodeError):  # which finds a surrogate far sooner than a search
+            text.encode()
+            return text
     return _UNSTORABLE.sub(lambda match: f"{MARK}{ord(match[0]):04x}", text)
 
 
@@ -39,6 +44,15 @@ def dump_json(value: Any) -> str:
     except ValueError:
         pass
     return _strict_json(replace_leaves(value, _escape_leaf))
+
+
+def dump_private_json(value: Any) -> str:
+    """For a column that only `load_json` reads, so that it may have NaN. It is quicker to make."""
+    with suppress(PydanticSerializationError):  # as for half a surrogate pair
+        text = to_json(value).decode()
+        if text.isascii() or not (MARK in text or "\ufffd" in text):
+            return text
+    return dump_json(value)
 
 
 def load_json(text: str) -> Any:

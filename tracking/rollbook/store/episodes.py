@@ -1,32 +1,20 @@
 """Whole episodes into the store and out of it. `add_episodes` is the one way in."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, Self
 
-from sqlalchemy import ColumnElement, and_, select, update
+from sqlalchemy import ColumnElement, Connection, and_, select, update
 
 from rollbook.records.episode import Episode
 from rollbook.records.run import Run, now
-from rollbook.store import bulk, schema, tables
+from rollbook.store import bulk, tables
 from rollbook.store.database import RunDeletedError, Store
-from rollbook.store.derived import TOOL_CALL_COLUMNS, Derived, Totals
 from rollbook.store.encoding import number_columns
-from rollbook.store.first_prompts import HASH_COLUMNS, prompt_hashes
-from rollbook.store.rows import COLUMNS, Rows, from_rows, read_rows, shared_texts_of, to_rows
+from rollbook.store.rows import READ, WRITTEN, from_rows
+from rollbook.store.rows import EncodedEpisode as EncodedEpisode
 from rollbook.store.selection import Selection
-from rollbook.store.shared_texts import add_texts
+from rollbook.store.shared_texts import add_texts, read_texts
 
 _READ_AT_ONCE = 200
-_WRITTEN = {table: ("episode_id", *columns) for table, columns in COLUMNS.items()} | {
-    tables.episodes: (
-        *("episode_id", "run_id", "position", "superseded"),
-        *HASH_COLUMNS,
-        *COLUMNS[tables.episodes],
-        *Totals._fields,
-    ),
-    tables.details: ("episode_id", *COLUMNS[tables.details], "conversation"),
-    tables.tool_calls: ("episode_id", *TOOL_CALL_COLUMNS),
-}
 
 PLAN_ORDER = (tables.episodes.c.position, tables.episodes.c.episode_id)
 
@@ -36,22 +24,6 @@ def of_run(run_id: str) -> ColumnElement[bool]:
     return and_(tables.episodes.c.run_id == run_id, ~tables.episodes.c.superseded)
 
 
-class EncodedEpisode(NamedTuple):
-    """An episode that is ready to be stored. It pickles many times faster than the record."""
-
-    hashes: tuple[int, int]
-    rows: Rows
-    derived: Derived
-    shared_texts: dict[str, str]
-
-    @classmethod
-    def of(cls, episode: Episode) -> Self:
-        return cls(prompt_hashes(episode), *to_rows(episode))
-
-    def decode(self) -> Episode:
-        return from_rows(self.rows, self.shared_texts)
-
-
 def add_episodes(
     store: Store, run_id: str, episodes: Sequence[tuple[int | None, Episode | EncodedEpisode]]
 ) -> list[int]:
@@ -59,26 +31,32 @@ def add_episodes(
     if not episodes:
         return []
     # Before the transaction, so that other writers wait only for the database's own work.
-    encoded = []
-    shared_texts: dict[str, str] = {}
-    for position, episode in episodes:
-        own = EncodedEpisode.of(episode) if isinstance(episode, Episode) else episode
-        hashes, ([head], [details], *parts), derived, shared = own
-        head = (run_id, position, False, *hashes, *head, *derived.totals)
-        encoded.append(([head], [(*details, derived.conversation)], *parts, derived.tool_calls))
-        shared_texts |= shared
-    by_table = zip(_WRITTEN.items(), zip(*encoded, strict=True), strict=True)
+    encoded = [EncodedEpisode.of(one) if isinstance(one, Episode) else one for _, one in episodes]
     with store.writing() as connection:
-        add_texts(connection, shared_texts)
         ids = bulk.new_episode_ids(connection, len(episodes))
-        for (table, columns), by_episode in by_table:
-            numbered = [
-                (episode_id, *row)
-                for episode_id, rows in zip(ids, by_episode, strict=True)
-                for row in rows
-            ]
-            bulk.insert(connection, table, columns, numbered)
+        heads = [
+            (episode_id, run_id, position, False, *own.rows[0][0])
+            for episode_id, (position, _), own in zip(ids, episodes, encoded, strict=True)
+        ]
+        columns = ("episode_id", "run_id", "position", "superseded", *WRITTEN[tables.episodes])
+        bulk.insert(connection, tables.episodes, columns, heads)
+        insert_parts(connection, ids, encoded)
     return ids
+
+
+def insert_parts(
+    connection: Connection, ids: Sequence[int], encoded: Sequence[EncodedEpisode]
+) -> None:
+    """Write all that these episodes have beside their rows in `tables.episodes`."""
+    add_texts(connection, {key: text for one in encoded for key, text in one.shared_texts.items()})
+    for number, (table, columns) in enumerate(WRITTEN.items()):
+        if table is not tables.episodes:
+            rows = [
+                (episode_id, *row)
+                for episode_id, own in zip(ids, encoded, strict=True)
+                for row in own.rows[number]
+            ]
+            bulk.insert(connection, table, ("episode_id", *columns), rows)
 
 
 def supersede_episodes(store: Store, episode_ids: Sequence[int]) -> None:
@@ -92,13 +70,22 @@ def load_episodes(store: Store, ids: Sequence[int]) -> Iterator[tuple[int, Episo
     for start in range(0, len(ids), _READ_AT_ONCE):
         chunk = ids[start : start + _READ_AT_ONCE]
         with store.reading() as connection:
-            is_old = not schema.has_conversations(connection)
-            found = {table: read_rows(connection, table, chunk, is_old) for table in COLUMNS}
-            shared_texts = shared_texts_of(connection, found[tables.details])
+            rows, shared_texts = read_rows(connection, chunk)
         for episode_id in chunk:
-            if not found[tables.episodes].get(episode_id):
+            if episode_id not in rows:
                 raise RunDeletedError(f"the run of episode {episode_id} was deleted")
-            yield episode_id, from_rows([rows[episode_id] for rows in found.values()], shared_texts)
+            yield episode_id, from_rows(rows[episode_id], shared_texts)
+
+
+def read_rows(
+    connection: Connection, ids: Sequence[int]
+) -> tuple[dict[int, list[Sequence[bulk.Row]]], dict[str, str]]:
+    """Each episode's rows of the tables of `READ`, and the shared texts that they name."""
+    found = [bulk.rows_by_episode(connection, *item, ids) for item in READ.items()]
+    heads, details, *_, media = found
+    keys = {key for [row] in details.values() for key in row[1:3] if key}
+    keys |= {key for rows in media.values() for [key] in rows}
+    return {at: [rows.get(at, ()) for rows in found] for at in heads}, read_texts(connection, keys)
 
 
 def set_success(

@@ -25,7 +25,6 @@ from rollbook.store.tables import leases, runs
 
 EXPIRY = timedelta(seconds=60)
 """The `runs` view has the same limit."""
-FIRST_REVISION = "0002"
 
 
 class Lease(NamedTuple):

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from sqlalchemy import Connection, bindparam, column, select, table
 
-from rollbook.store import schema
 from rollbook.store.database import Store
 from rollbook.store.encoding import unescape
 from rollbook.store.selection import Selection, quoted
@@ -111,12 +110,11 @@ Trait = Phrase | Tool | Length | Repetition
 
 def read_own_texts(store: Store, ids: Sequence[int]) -> Iterator[OwnText | None]:
     """One for each id, a few in memory at a time. None where the model's text was not stored."""
-    has_tools = _has_tool_calls(store)
     for first in range(0, len(ids), _READ_AT_ONCE):
         chunk = ids[first : first + _READ_AT_ONCE]
         with store.reading() as connection:
             turns = _rows(connection, "turns", chunk, "reasoning", "completion")
-            calls = _rows(connection, "tool_calls", chunk, "name", "arguments") if has_tools else []
+            calls = _rows(connection, "tool_calls", chunk, "name", "arguments")
         parts: dict[int, list[str]] = defaultdict(list)
         tools: dict[int, list[str]] = defaultdict(list)
         for owner, *texts in turns:
@@ -129,10 +127,9 @@ def read_own_texts(store: Store, ids: Sequence[int]) -> Iterator[OwnText | None]
             yield OwnText(SEPARATOR.join(own), sum(map(len, own)), tools[owner]) if own else None
 
 
-def trait_sql(store: Store, selection: Selection, trait: Trait) -> str:
+def trait_sql(selection: Selection, trait: Trait) -> str:
     """The query that lists the selected episodes that have the trait."""
-    sources = [("completion", "turns"), ("reasoning", "turns")]
-    sources += [("arguments", "tool_calls")] if _has_tool_calls(store) else []
+    sources = [("completion", "turns"), ("reasoning", "turns"), ("arguments", "tool_calls")]
     parts = " UNION ALL ".join(
         f"SELECT episode_id, {name} AS part FROM {view} WHERE {of_runs(selection.run_ids or ())}"
         for name, view in sources
@@ -140,11 +137,6 @@ def trait_sql(store: Store, selection: Selection, trait: Trait) -> str:
     holders = trait.sql(f"SELECT episode_id FROM ({parts}) AS parts")
     listing, order, key = selection.sql().rpartition(" ORDER BY ")
     return f"{listing} AND episode_id IN ({holders}){order}{key}"
-
-
-def _has_tool_calls(store: Store) -> bool:
-    with store.reading() as connection:
-        return schema.has_conversations(connection)
 
 
 def _rows(connection: Connection, view: str, ids: Sequence[int], *names: str) -> Sequence[Any]:

@@ -6,7 +6,7 @@ from sqlalchemy import select
 
 from rollbook.store.database import Store
 from rollbook.store.episodes import of_run
-from rollbook.store.reader import read_columns
+from rollbook.store.reader import read_frame
 from rollbook.store.selection import Selection
 from rollbook.store.tables import episodes, plans
 
@@ -30,5 +30,5 @@ def filled_positions(store: Store, run_id: str, size: int) -> bytearray:
 
 
 def unscored_ids(store: Store, run_id: str) -> list[int]:
-    columns = read_columns(store, Selection.of_run(run_id), with_terms=False)
+    columns = read_frame(store, Selection.of_run(run_id))
     return list(columns.ids[columns.unscored].tolist())

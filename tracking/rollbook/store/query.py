@@ -13,15 +13,13 @@ from typing import Any, NamedTuple
 from rollbook.errors import InputError, first_line
 from rollbook.records.values import plain
 from rollbook.redaction import redact
-from rollbook.store import schema
 from rollbook.store.database import Store
 from rollbook.store.encoding import escape, unescape
 
-FIRST_VIEWS = "runs, episodes, episode_details, turns, steps, reward_terms, outcomes, metrics"
-_NEWER_VIEWS = "messages, tool_calls, episode_stats, annotations, run_tags"
-VIEWS = f"{FIRST_VIEWS}, {_NEWER_VIEWS}"
-# As SQLite and PostgreSQL say it.
-_MISSING = re.compile(r'no such table: (?:main\.)?(\w+)|relation "(?:\w+\.)?(\w+)" does not exist')
+VIEWS = (
+    "runs, episodes, episode_details, turns, steps, reward_terms, outcomes, metrics, "
+    "messages, tool_calls, episode_stats, annotations, run_tags"
+)
 _PLACEHOLDER = re.compile(
     r"""'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/|::|(?P<mark>\?|:(?P<name>[^\W\d]\w*))""", re.DOTALL
 )
@@ -49,7 +47,6 @@ def run_query(
     if not sql.strip():
         raise InputError(f"the query is empty: SELECT from one of {VIEWS}")
     with store.reading() as connection:
-        is_old = not schema.has_conversations(connection)
         driver: Any = connection.connection.driver_connection
         is_sqlite = isinstance(driver, sqlite3.Connection)
         statement, values = _numbered(escape(sql), params, "?" if is_sqlite else "$")
@@ -66,12 +63,6 @@ def run_query(
                 ) from error
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_INTERRUPT:
                 raise KeyboardInterrupt from None
-            missing = _MISSING.match(first_line(error)) if is_old else None
-            if missing and (view := (missing[1] or missing[2]).lower()) in VIEWS.split(", "):
-                raise InputError(
-                    f"the store was written by an older Rollbook, and has no view {view} yet: "
-                    "run 'rollbook sync', or any other command that writes, to upgrade it"
-                ) from error
             raise InputError(
                 f"bad SQL ({redact(first_line(error))}): give one SELECT, which only reads; "
                 f"the views are {VIEWS}, and 'SELECT * FROM VIEW LIMIT 1' shows one's columns"

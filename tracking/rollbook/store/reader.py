@@ -1,26 +1,20 @@
-"""The one way to read a selection of episodes: as a count, ids, a page, records or columns."""
+"""The one way to read a selection of episodes: as a count, ids, a page, records or a frame."""
 
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-from sqlalchemy import Select, func, select
+from sqlalchemy import Column, Select, case, func, select
 
 from rollbook.errors import InputError
 from rollbook.records.episode import Episode
 from rollbook.records.run import Metric
-from rollbook.store import audit_columns, columns, saved_columns
-from rollbook.store.arrays import Integers
-from rollbook.store.audit_columns import AuditColumns
-from rollbook.store.columns import ORDER, EpisodeColumns, TrainingColumns
 from rollbook.store.database import Store
-from rollbook.store.episodes import load_episodes
+from rollbook.store.episodes import PLAN_ORDER, load_episodes
+from rollbook.store.numbers import read_frame as read_frame
 from rollbook.store.selection import EpisodeRow, Page, Selection
-from rollbook.store.tables import episodes, metrics, outcomes, runs, terms
-
-_FEWEST_SAVED = 2000
+from rollbook.store.tables import episodes, metrics, outcomes, runs, steps, terms
 
 
 def count_episodes(store: Store, selection: Selection) -> int:
@@ -29,7 +23,7 @@ def count_episodes(store: Store, selection: Selection) -> int:
 
 def read_ids(store: Store, selection: Selection) -> Sequence[int]:
     """Run by run, in the order of each run's plan."""
-    query = _select(selection, episodes.c.episode_id).order_by(*ORDER)
+    query = _select(selection, episodes.c.episode_id).order_by(episodes.c.run_id, *PLAN_ORDER)
     store.used_run_ids.update(selection.run_ids or ())
     with store.reading() as connection:
         return array("q", connection.scalars(query))  # 8 bytes an episode
@@ -66,54 +60,25 @@ def find_episode(store: Store, run_id: str, episode_id: int) -> Episode:
     return next(load_episodes(store, [episode_id]))[1]
 
 
-def read_columns(store: Store, selection: Selection, *, with_terms: bool = True) -> EpisodeColumns:
-    """In the order of `read_ids`. Terms are most of a run's rows, so they can be left out."""
-    store.used_run_ids.update(selection.run_ids or ())
-    saved, chosen = saved_columns.load(store, selection, "episodes"), selection.condition()
+def read_step_rewards(store: Store, run_id: str) -> dict[int, float]:
+    """For each step: its reward, summed over the episodes."""
+    found = _step_sums(store, run_id, steps.c.reward, steps.c.step)
+    return {step: reward or 0.0 for step, reward in found}
+
+
+def read_step_terms(store: Store, run_id: str) -> dict[tuple[str, int | None], float]:
+    """For each term and step: its value, summed over the episodes."""
+    found = _step_sums(store, run_id, terms.c.value, terms.c.term, terms.c.step)
+    return {(term, step): total for term, step, total in found if total is not None}
+
+
+def _step_sums(store: Store, run_id: str, column: Column[Any], *keys: Column[Any]) -> Sequence[Any]:
+    # PostgreSQL would answer a sum of larger values with an overflow error.
+    total = func.sum(case((func.abs(column) < 1e290, column)))
+    query = select(*keys, total).select_from(column.table.join(episodes)).group_by(*keys)
+    chosen = Selection.for_metrics(run_id).condition(), episodes.c.status != "error"
     with store.reading() as connection:
-        if saved is None:
-            own = columns.episode_columns(connection, chosen, with_terms)
-        else:
-            own = EpisodeColumns(**saved)
-            own = own if with_terms else replace(own, terms={})
-        return columns.with_annotations(connection, chosen, own)
-
-
-def save_columns(store: Store, run_id: str) -> None:
-    """Keep the columns of a large run that has ended, unless they are kept already."""
-    selection = Selection.for_metrics(run_id)
-    is_large = count_episodes(store, selection) >= _FEWEST_SAVED
-    if not is_large or saved_columns.load(store, selection, "ids"):
-        return
-    state, chosen = saved_columns.run_state(store, run_id), selection.condition()
-    with store.reading() as connection:
-        own = columns.episode_columns(connection, chosen, with_terms=True)
-        training = columns.training_columns(connection, chosen, own.ids)
-        audit = audit_columns.audit_columns(connection, chosen, own.ids)
-    parts = {"episodes": vars(own), "training": training._asdict(), "audit": audit._asdict()}
-    saved_columns.save(store, run_id, state, parts | {"ids": {"ids": own.ids}})
-
-
-def _saved(store: Store, selection: Selection, ids: Integers, part: str) -> dict[str, Any] | None:
-    known = saved_columns.load(store, selection, "ids")
-    is_same = known and np.array_equal(known["ids"], ids)
-    return saved_columns.load(store, selection, part) if is_same else None
-
-
-def read_training_columns(store: Store, selection: Selection, ids: Integers) -> TrainingColumns:
-    """More columns for the `ids` that `read_columns` gave, even if the run has grown since."""
-    if saved := _saved(store, selection, ids, "training"):
-        return TrainingColumns(**saved)
-    with store.reading() as connection:
-        return columns.training_columns(connection, selection.condition(), ids)
-
-
-def read_audit_columns(store: Store, selection: Selection, ids: Integers) -> AuditColumns:
-    """Likewise. These take a pass over every step and completion."""
-    if saved := _saved(store, selection, ids, "audit"):
-        return AuditColumns(**saved)
-    with store.reading() as connection:
-        return audit_columns.audit_columns(connection, selection.condition(), ids)
+        return connection.execute(query.where(*chosen)).all()
 
 
 def read_term_names(store: Store, selection: Selection) -> list[str]:
@@ -132,19 +97,14 @@ def has_only_errors(store: Store, selection: Selection) -> bool:
     return not _values(store, some.where(~is_error)) and bool(_values(store, some))
 
 
-def has_terminal_rewards(store: Store, selection: Selection) -> bool:
-    column = episodes.c.terminal_reward
-    return bool(_values(store, _select(selection, column).where(column.is_not(None)).limit(1)))
-
-
 def read_last_step(store: Store, run_id: str) -> int | None:
     """The highest training step of the run's rollouts and metrics."""
     queries = (
         _select(Selection.for_metrics(run_id), func.max(episodes.c.train_step)),
         select(func.max(metrics.c.step)).where(metrics.c.run_id == run_id, ~metrics.c.superseded),
     )
-    steps = [_values(store, query)[0] for query in queries]
-    return max((step for step in steps if step is not None), default=None)
+    found = [_values(store, query)[0] for query in queries]
+    return max((step for step in found if step is not None), default=None)
 
 
 def read_latest_metric(store: Store, run_id: str, name: str) -> Metric | None:

@@ -1,4 +1,4 @@
-"""An episode as the rows of its six tables, and back.
+"""An episode as the rows of its tables, and back.
 
 Rows are tuples that go to the driver as they are: dictionaries and SQLAlchemy's column types
 would cost several times as much as the database does.
@@ -6,46 +6,53 @@ would cost several times as much as the database does.
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self
 
-from sqlalchemy import Connection, Table
+from pydantic_core import to_json
 
-from rollbook.ranges import Span
-from rollbook.records.episode import Episode, Message, Step, Turn
-from rollbook.records.history import History
-from rollbook.records.message import SYSTEM_ROLES, text_of
-from rollbook.store import bulk, tables
+from rollbook.records.conversation import Entry, entries, parts, tool_uses
+from rollbook.records.episode import Episode, Step, Turn
+from rollbook.records.first_prompt import prompt_hashes
+from rollbook.records.message import SYSTEM_ROLES, TOOL, text_of
+from rollbook.records.prompts import FLAT, HeldPrompt, LazyPrompt, PromptText
+from rollbook.records.spans import Span
+from rollbook.records.turn import Context, Conversation, held_prompt
+from rollbook.store import tables
 from rollbook.store.bulk import Row
-from rollbook.store.derived import Derived, derive, quoted
 from rollbook.store.encoding import (
     dump_json,
+    dump_private_json,
     escape,
     load_json,
     read_number,
     split_number,
     unescape,
 )
-from rollbook.store.prompt_layout import lay_out_prompts
-from rollbook.store.shared_texts import MIN_LENGTH, TEXT_COLUMNS, read_texts, text_hash
-from rollbook.store.transcript import LONG, TranscriptReader, TranscriptWriter, last_text
-
-R = TypeVar("R", Turn, Step)
-Rows = Sequence[Sequence[Row]]
-"""One episode's rows, for each table of `COLUMNS` in turn."""
+from rollbook.store.numbers import Totals, pack_numbers
+from rollbook.store.shared_texts import MIN_LENGTH, TEXT_COLUMNS, text_hash
+from rollbook.store.transcript import TranscriptReader, TranscriptWriter
 
 # In the order of the tuples below. Each row also has its `episode_id`.
-COLUMNS = {
+READ = {
     tables.episodes: (
         *("task", "seed", "sample", "scenario", "difficulty", "train_step", "group_id", "split"),
         *("status", "error", "success", "step_count"),
         *("total_reward", "total_reward_kind", "env_reward", "env_reward_kind"),
         *("terminal_reward", "terminal_reward_kind", "score", "score_kind"),
+        *("advantage", "advantage_kind"),
     ),
-    tables.details: ("transcript", *TEXT_COLUMNS, "messages", "last_messages", "truth", "metadata"),
+    tables.details: (
+        "transcript",
+        *TEXT_COLUMNS,
+        "packed_messages",
+        "last_messages",
+        "truth",
+        "metadata",
+    ),
     tables.turns: (
         *("turn", "finish_reason", "parsed_ok", "input_tokens", "output_tokens"),
         *("latency_s", "latency_s_kind", "cost", "cost_kind", "tool_calls"),
-        *("messages", "prompt_shared", "prompt_middle", "prompt_start", "prompt_length"),
+        *("context", "prompt_shared", "prompt_middle", "prompt_start", "prompt_length"),
         *("completion_start", "completion_length", "reasoning_start", "reasoning_length"),
     ),
     tables.steps: (
@@ -54,37 +61,144 @@ COLUMNS = {
     ),
     tables.terms: ("position", "step", "term", "value", "value_kind"),
     tables.outcomes: ("position", "name", "value", "value_kind"),
+    tables.media: ("hash",),
 }
-_NEWER_COLUMNS = {
-    *(*TEXT_COLUMNS, "last_messages", "cost", "cost_kind", "tool_calls", "prompt_middle"),
-    *("observation_start", "observation_length", "observation_form"),
+"""The columns that an episode is read back from."""
+WRITTEN = READ | {
+    tables.episodes: (*READ[tables.episodes], "prompt_hash", "system_hash", *Totals._fields),
+    tables.details: (*READ[tables.details], "conversation"),
+    tables.tool_calls: (
+        *("position", "turn", "name", "arguments_start", "arguments_length"),
+        *("result_start", "result_length", "is_error"),
+    ),
+    tables.numbers: ("names", "packed"),
 }
-"""Those that an old store lacks. Null in them means what such a store means."""
+"""With those that follow from the episode, and that the views and the frame read."""
 
-_NO_SPAN = (None, None)
-_NO_OBSERVATION = (None, None, None, None)
+_NO_PLACE: tuple[int | None, int | None] = (None, None)
+_IN_REPLY = "reply"
+"""In place of a turn's tool calls, if its reply's message has exactly those."""
 
 
-class Encoded(NamedTuple):
-    rows: Rows
-    derived: Derived
+class EncodedEpisode(NamedTuple):
+    """An episode that is ready to be stored. It pickles many times faster than the record."""
+
+    rows: Sequence[Sequence[Row]]
+    """For each table of `WRITTEN` in turn."""
     shared_texts: dict[str, str]
     """By hash."""
 
+    @classmethod
+    def of(cls, episode: Episode) -> Self:
+        conversation = episode.conversation
+        transcript = TranscriptWriter(conversation, episode.turns)
+        system_end, shared_end = _shared_ends(conversation, transcript)
+        messages = _pack_messages(conversation, transcript)
+        turns = _turn_rows(episode.turns, conversation, transcript, shared_end)
+        steps = _step_rows(episode, conversation, transcript)
+        found = entries(conversation, episode.turns)
+        listed = _list_entries(found, episode.turns, conversation, transcript)
+        uses = tool_uses(
+            [one for one in found if one.message.tool_calls or one.message.role == TOOL]
+        )
+        calls, called = [], list[str]()
+        for position, (turn, call, result) in enumerate(uses):
+            name, arguments = None, _NO_PLACE
+            if call:
+                name, given = call.name and escape(call.name), call.arguments
+                is_text = isinstance(given, str)
+                arguments = transcript.place(given) if is_text else transcript.place_json(given)
+                called += (name or "", call.arguments_text)
+            answer = (*transcript.place(result.text), result.is_error) if result else (None,) * 3
+            calls.append((position, turn, name, *arguments, *answer))
 
-def to_rows(episode: Episode) -> Encoded:
-    history = History(episode.turns)
-    text, prompts = lay_out_prompts(episode.turns)
-    transcript = TranscriptWriter(text, prompts)
-    messages: list[str] = []
-    turns: list[Row] = []
-    system_end = shared_end = 0
-    for index, turn in enumerate(episode.turns):
-        for message in history.messages[len(messages) : history.counts[index]]:
-            messages.append(_stored_message(message, index, transcript))
-        if index == 0:
-            system_end, shared_end = _shared_ends(turn, prompts[0], transcript, bool(text))
-        turns.append(
+        hashes, totals = prompt_hashes(episode), Totals.of(episode, uses)
+        actions = [row[2] or row[3] for row in steps]
+        text = transcript.text
+        shared = text[:system_end], text[system_end:shared_end]
+        keys = [text_hash(part) if part else None for part in shared]
+        details = (
+            text[shared_end:],
+            *keys,
+            messages,
+            dump_private_json(conversation.last) if conversation.last else None,
+            None if episode.truth is None else dump_json(episode.truth),
+            dump_json(episode.metadata) if episode.metadata else None,
+            listed,
+        )
+        outcomes = [
+            (position, escape(name), *split_number(value))
+            for position, (name, value) in enumerate(episode.outcomes.items())
+        ]
+        rows = (
+            [(*_episode_row(episode), *hashes, *totals)],
+            [details],
+            turns,
+            steps,
+            _term_rows(episode),
+            outcomes,
+            [(key,) for key in transcript.media],
+            calls,
+            [pack_numbers(episode, hashes, totals, called, actions)],
+        )
+        texts = {key: part for key, part in zip(keys, shared, strict=True) if key}
+        return cls(rows, texts | transcript.media)
+
+    def decode(self) -> Episode:
+        return from_rows(self.rows[: len(READ)], self.shared_texts)
+
+
+def _shared_ends(conversation: Conversation, transcript: TranscriptWriter) -> tuple[int, int]:
+    """Where the system message and the first prompt end, as far as they are worth sharing."""
+    if not conversation.ends:
+        return 0, 0
+    first = conversation.select(conversation.contexts[0])
+    end = 0
+    if (spans := transcript.prompts[0]) and not transcript.is_flat:
+        end = spans[0][1] if spans[0][0] == 0 else 0
+    elif first and transcript.is_flat:
+        end = transcript.offsets[len(first)]
+    if end < MIN_LENGTH:
+        return 0, 0
+    system_end = 0
+    if first and first[0].get("role") in SYSTEM_ROLES:
+        system_end = sum(transcript.place(text_of(first[0].get("content")), 0))
+    system_end = system_end if MIN_LENGTH <= system_end <= end else 0
+    return system_end, end if end - system_end >= MIN_LENGTH else system_end
+
+
+def _pack_messages(conversation: Conversation, transcript: TranscriptWriter) -> str:
+    messages, packed = conversation.messages, []
+    for index, new, reply in parts(conversation):
+        turn = -1 if index is None else index
+        for position in new if reply is None else range(new.start, reply + 1):
+            message = messages[position]
+            # A reply is first in the next turn's prompt.
+            at = turn + (position == reply)
+            packed.append("null" if message is None else transcript.pack_message(message, at))
+    return f"[{','.join(packed)}]"
+
+
+def _turn_rows(
+    turns: Sequence[Turn], conversation: Conversation, transcript: TranscriptWriter, shared_end: int
+) -> list[Row]:
+    def place(text: str | None, index: int, within: str | None) -> tuple[int | None, int | None]:
+        if text is None:
+            return _NO_PLACE
+        start, length = transcript.place(text, index + 1, within, shared_end)
+        return start - shared_end, length
+
+    rows = []
+    for index, turn in enumerate(turns):
+        end, has_reply = conversation.ends[index], conversation.has_reply[index]
+        reply = (has_reply and conversation.messages[end - 1]) or {}
+        content = reply.get("content") if type(reply.get("content")) is str else None
+        calls = None
+        if turn.tool_calls:
+            is_same = _are_identical(turn.tool_calls, reply.get("tool_calls"))
+            calls = _IN_REPLY if is_same else transcript.pack(turn.tool_calls, index + 1)
+        position = conversation.contexts[index], end, has_reply, held_prompt(turn) is FLAT
+        rows.append(
             (
                 index,
                 turn.finish_reason and escape(turn.finish_reason),
@@ -93,113 +207,94 @@ def to_rows(episode: Episode) -> Encoded:
                 turn.output_tokens,
                 *split_number(turn.latency_s),
                 *split_number(turn.cost),
-                transcript.pack(turn.tool_calls, index + 1) if turn.tool_calls else None,
-                _spans_json(history.spans[index]),
-                *_prompt_columns(prompts[index]),
-                *_reply_span(turn.completion, index, transcript, shared_end),
-                *_reply_span(turn.reasoning, index, transcript, shared_end),
+                calls,
+                dump_private_json(position),
+                *_prompt_columns(transcript.prompts[index]),
+                *place(turn.completion, index, content),
+                *place(turn.reasoning, index, content),
             )
         )
-    steps = [
-        (
-            index,
-            step.turn,
-            None if step.action is None else dump_json(step.action),
-            step.action_label and escape(step.action_label),
-            step.done,
-            dump_json(step.info) if step.info else None,
-            *split_number(step.reward),
-            *_observation_columns(episode, index, transcript),
-        )
-        for index, step in enumerate(episode.steps)
-    ]
-    terms: list[Row] = []
-    for step, paid in (*enumerate([step.terms for step in episode.steps]), (None, episode.terms)):
-        for term, value in paid.items():
-            terms.append((len(terms), step, escape(term), *split_number(value)))
-    outcomes = [
-        (index, escape(name), *split_number(value))
-        for index, (name, value) in enumerate(episode.outcomes.items())
-    ]
-    last = transcript.pack(episode.last_messages, len(turns)) if episode.last_messages else None
-    derived = derive(episode, history, transcript)
-    text = transcript.text
-    shared = text[:system_end], text[system_end:shared_end]
-    hashes = [text_hash(part) if part else None for part in shared]
-    details = (
-        text[shared_end:],
-        *hashes,
-        f"[{','.join(messages)}]",
-        last,
-        None if episode.truth is None else dump_json(episode.truth),
-        dump_json(episode.metadata) if episode.metadata else None,
+    return rows
+
+
+def _are_identical(calls: list[Any], others: Any) -> bool:
+    """Equality would take 1 for true, and ignore the order of keys."""
+    if type(others) is not list or len(calls) != len(others):
+        return False
+    return all(
+        one is other or repr(one) == repr(other) for one, other in zip(calls, others, strict=True)
     )
-    rows = [_head_row(episode)], [details], turns, steps, terms, outcomes
-    return Encoded(rows, derived, {k: part for k, part in zip(hashes, shared, strict=True) if k})
-
-
-def _stored_message(message: Message, turn: int, transcript: TranscriptWriter) -> str:
-    role, content = message.get("role"), message.get("content")
-    if type(role) is str and type(content) is str and tuple(message) == ("role", "content"):
-        start, length = transcript.place(content, turn)
-        return f"[{quoted(role)},{start},{length}]"
-    return transcript.pack(message, turn)
-
-
-def _shared_ends(
-    first: Turn, prompt: list[Span] | None, transcript: TranscriptWriter, has_prompts: bool
-) -> tuple[int, int]:
-    """Where the system message and the first prompt end, as far as they are worth sharing.
-
-    Call it when the transcript has just the first turn's messages.
-    """
-    end = transcript.length
-    if has_prompts:
-        end = prompt[0][1] if prompt and prompt[0][0] == 0 else 0
-    if end < MIN_LENGTH:
-        return 0, 0
-    system_end = 0
-    if first.messages and first.messages[0].get("role") in SYSTEM_ROLES:
-        system_end = sum(transcript.place(text_of(first.messages[0].get("content")), 0))
-    system_end = system_end if MIN_LENGTH <= system_end <= end else 0
-    return system_end, end if end - system_end >= MIN_LENGTH else system_end
-
-
-def _spans_json(spans: list[Span]) -> str:
-    return f"[[{spans[0][0]},{spans[0][1]}]]" if len(spans) == 1 else dump_json(spans)
 
 
 def _prompt_columns(spans: list[Span] | None) -> tuple[Any, ...]:
+    """A prompt is the transcript's first characters, any places in the middle, and one more."""
     if spans is None:
         return None, None, None, None
     prefix = spans[0][1] if spans and spans[0][0] == 0 else 0
     if prefix and len(spans) == 1:
         return prefix, None, 0, 0
     *middle, last = [(start, stop - start) for start, stop in spans[bool(prefix) :]] or [(0, 0)]
-    return prefix, dump_json(middle) if middle else None, *last
+    return prefix, dump_private_json(middle) if middle else None, *last
 
 
-def _reply_span(
-    text: str | None, turn: int, transcript: TranscriptWriter, shared_end: int
-) -> tuple[int | None, int | None]:
-    if text is None:
-        return _NO_SPAN
-    start, length = transcript.place(text, turn + 1, None, shared_end)
-    return start - shared_end, length
+def _step_rows(
+    episode: Episode, conversation: Conversation, transcript: TranscriptWriter
+) -> list[Row]:
+    rows = []
+    for index, step in enumerate(episode.steps):
+        observation: Row = (None, None, None, None)
+        if step.observation is not None:
+            turn, shown = episode.turn_index(index), None
+            if turn is not None and (context := conversation.contexts[turn]):
+                content = conversation.messages[context[-1][1] - 1].get("content")
+                shown = content if isinstance(content, str) else None
+            observation = transcript.observation(step.observation, turn, shown)
+        rows.append(
+            (
+                index,
+                step.turn,
+                None if step.action is None else dump_json(step.action),
+                step.action_label and escape(step.action_label),
+                step.done,
+                dump_json(step.info) if step.info else None,
+                *split_number(step.reward),
+                *observation,
+            )
+        )
+    return rows
 
 
-def _observation_columns(episode: Episode, step: int, transcript: TranscriptWriter) -> Row:
-    if (observation := episode.steps[step].observation) is None:
-        return _NO_OBSERVATION
-    if type(observation) is str and (columns := transcript.observed_message(observation)):
-        return columns
-    whole = dump_json(observation)
-    if len(whole) < LONG or (turn := episode.turn_index(step)) is None:
-        return whole, None, None, None
-    return transcript.observation(observation, whole, turn, last_text(episode.turns[turn]))
+def _term_rows(episode: Episode) -> list[Row]:
+    rows: list[Row] = []
+    for step, terms in (*enumerate([step.terms for step in episode.steps]), (None, episode.terms)):
+        for term, value in terms.items():
+            rows.append((len(rows), step, escape(term), *split_number(value)))
+    return rows
 
 
-def _head_row(episode: Episode) -> Row:
+def _list_entries(
+    found: Sequence[Entry],
+    turns: Sequence[Turn],
+    conversation: Conversation,
+    transcript: TranscriptWriter,
+) -> str:
+    """For the view `messages`: `[turn, role, start, length]` of each. With no start, the message
+    is the last `length` characters of its turn's prompt."""
+    listed: list[Row] = []
+    for turn, message, is_reply in found:
+        text, role = message.text, escape(message.role)
+        if turn is None:
+            listed.append((turn, role, *transcript.place(text)))
+        elif is_reply:
+            listed.append((turn, role, *transcript.place(text, turn + 1, turns[turn].completion)))
+        elif conversation.contexts[turn]:
+            listed.append((turn, role, *transcript.place(text, turn)))
+        else:
+            listed.append((turn, role, None, len(escape(text))))
+    return to_json(listed).decode()
+
+
+def _episode_row(episode: Episode) -> Row:
     return (
         episode.task and escape(episode.task),
         episode.seed,
@@ -217,75 +312,92 @@ def _head_row(episode: Episode) -> Row:
         *split_number(episode.env_reward),
         *split_number(episode.terminal_reward),
         *split_number(episode.score),
+        *split_number(episode.advantage),
     )
 
 
-def read_rows(
-    connection: Connection, table: Table, ids: Sequence[int], is_old: bool, condition: str = "TRUE"
-) -> dict[int, list[Row]]:
-    columns = [None if is_old and name in _NEWER_COLUMNS else name for name in COLUMNS[table]]
-    return bulk.rows_by_episode(connection, table, columns, ids, condition)
+def from_rows(rows: Sequence[Sequence[Row]], shared_texts: Mapping[str, str]) -> Episode:
+    """From an episode's rows of each table of `READ`."""
+    [details], turn_rows = rows[1:3]
+    transcript = TranscriptReader(details, shared_texts)
+    conversation = Conversation(list(map(transcript.message, load_json(details[3]))))
+    conversation.last = load_json(details[4]) if details[4] else []
+    prompts = PromptText(transcript.text, unescape if transcript.has_escapes else None)
+    turns = [_turn(row, conversation, transcript, prompts) for row in turn_rows]
+    last_messages = conversation.select(conversation.last)
+    return Episode.restore(episode_fields(rows, transcript, turns, last_messages))
 
 
-def shared_texts_of(connection: Connection, details: Mapping[int, list[Row]]) -> dict[str, str]:
-    return read_texts(connection, {key for [row] in details.values() for key in row[1:3] if key})
-
-
-def open_transcript(details: Row, shared_texts: Mapping[str, str], turns: int) -> TranscriptReader:
-    own, system, prompt, messages = details[:4]
-    shared = (shared_texts[system] if system else "") + (shared_texts[prompt] if prompt else "")
-    return TranscriptReader(shared, own, load_json(messages), turns)
-
-
-def from_rows(rows: Rows, shared_texts: Mapping[str, str]) -> Episode:
-    [head], [details], turns, steps, term_rows, outcomes = rows
+def episode_fields(
+    rows: Sequence[Sequence[Row]], transcript: TranscriptReader, turns: list[Any], last: list[Any]
+) -> dict[str, Any]:
+    [head], [details], _, step_rows, term_rows, outcomes, _ = rows
     task, seed, sample, scenario, difficulty, train_step, group, split, status, error = head[:10]
-    last, truth, metadata = details[4:]
-    transcript = open_transcript(details, shared_texts, len(turns))
+    truth, metadata = details[5:7]
     terms: dict[int | None, dict[str, float | None]] = defaultdict(dict)
     for _, step, term, value, kind in term_rows:
         terms[step][unescape(term)] = read_number(value, kind)
-    return Episode(
-        task=unescape(task),
-        seed=seed,
-        sample=sample,
-        scenario=scenario and unescape(scenario),
-        difficulty=difficulty and unescape(difficulty),
-        train_step=train_step,
-        group=group and unescape(group),
-        split=split and unescape(split),
-        status=status,
-        error=error and unescape(error),
-        success=_flag(head[10]),
-        total_reward=read_number(*head[12:14]),
-        env_reward=read_number(*head[14:16]),
-        terminal_reward=read_number(*head[16:18]),
-        score=read_number(*head[18:20]),
-        truth=truth and load_json(truth),
-        metadata=load_json(metadata) if metadata else {},
-        terms=terms[None],
-        outcomes={unescape(name): read_number(value, kind) for _, name, value, kind in outcomes},
-        turns=[read_turn(row, transcript) for row in turns],
-        steps=[_step(row, terms[row[0]], transcript) for row in steps],
-        last_messages=transcript.unpack(*load_json(last)) if last else [],
-    )
+    return {
+        "task": unescape(task),
+        "seed": seed,
+        "sample": sample,
+        "scenario": scenario and unescape(scenario),
+        "difficulty": difficulty and unescape(difficulty),
+        "train_step": train_step,
+        "group": group and unescape(group),
+        "split": split and unescape(split),
+        "truth": truth and load_json(truth),
+        "metadata": load_json(metadata) if metadata else {},
+        "status": status,
+        "error": error and unescape(error),
+        "total_reward": read_number(head[12], head[13]),
+        "env_reward": read_number(head[14], head[15]),
+        "terminal_reward": read_number(head[16], head[17]),
+        "terms": terms[None],
+        "advantage": read_number(head[20], head[21]),
+        "success": _flag(head[10]),
+        "score": read_number(head[18], head[19]),
+        "outcomes": {unescape(name): read_number(v, kind) for _, name, v, kind in outcomes},
+        "turns": turns,
+        "steps": [_step(row, terms[row[0]], transcript) for row in step_rows],
+        "last_messages": last,
+    }
 
 
-def _unchecked(kind: type[R], fields: dict[str, Any]) -> R:
-    """Turns and steps were checked on their way in. Restoring one as `pickle` does takes a
-    fraction of the time of `model_construct`. It needs every field, in their order."""
-    record = kind.__new__(kind)
-    state = {"__dict__": fields, "__pydantic_fields_set__": set(fields)}
-    record.__setstate__(state | {"__pydantic_extra__": None, "__pydantic_private__": None})
-    return record
+def _turn(
+    row: Row, conversation: Conversation, transcript: TranscriptReader, prompts: PromptText
+) -> Turn:
+    """Also adds the turn to the conversation."""
+    packed_calls, (context, end, has_reply, is_flat) = row[9], load_json(row[10])
+    conversation.contexts.append(context)
+    conversation.ends.append(end)
+    conversation.has_reply.append(has_reply)
+    prompt: HeldPrompt = FLAT if is_flat else None
+    if not is_flat and (spans := prompt_spans(row)):
+        prompt = LazyPrompt(prompts, spans)
+    calls = []
+    if packed_calls == _IN_REPLY:
+        calls = list(conversation.messages[end - 1]["tool_calls"])
+    elif packed_calls:
+        calls = transcript.unpack(*load_json(packed_calls))
+    return Turn.restore(turn_fields(row, transcript, Context(conversation, row[0]), prompt, calls))
 
 
-def read_turn(row: Row, transcript: TranscriptReader) -> Turn:
+def prompt_spans(turn_row: Row) -> list[Span] | None:
+    prefix, middle, start, length = turn_row[11:15]
+    if start is None:
+        return None
+    places = [(0, prefix), *(load_json(middle) if middle else ()), (start, length)]
+    return [(first, first + size) for first, size in places]
+
+
+def turn_fields(
+    row: Row, transcript: TranscriptReader, messages: Any, prompt: HeldPrompt, calls: list[Any]
+) -> dict[str, Any]:
     _, finish_reason, parsed_ok, input_tokens, output_tokens, latency, latency_kind = row[:7]
-    cost, cost_kind, tool_calls, messages = row[7:11]
-    fields = {
-        "messages": transcript.messages(messages),
-        "prompt": transcript.prompt(*row[11:15]),
+    return {
+        "messages": messages,
+        "prompt": prompt,
         "completion": transcript.reply(row[15], row[16]),
         "reasoning": transcript.reply(row[17], row[18]),
         "finish_reason": finish_reason and unescape(finish_reason),
@@ -293,10 +405,9 @@ def read_turn(row: Row, transcript: TranscriptReader) -> Turn:
         "latency_s": read_number(latency, latency_kind),
         "input_tokens": input_tokens,
         "output_tokens": output_tokens,
-        "tool_calls": transcript.unpack(*load_json(tool_calls)) if tool_calls else [],
-        "cost": read_number(cost, cost_kind),
+        "tool_calls": calls,
+        "cost": read_number(row[7], row[8]),
     }
-    return _unchecked(Turn, fields)
 
 
 def _step(row: Row, terms: dict[str, float | None], transcript: TranscriptReader) -> Step:
@@ -311,7 +422,7 @@ def _step(row: Row, terms: dict[str, float | None], transcript: TranscriptReader
         "observation": observation and transcript.observation(*row[8:]),
         "info": load_json(info) if info else {},
     }
-    return _unchecked(Step, fields)
+    return Step.restore(fields)
 
 
 def _flag(stored: int | None) -> bool | None:

@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection, Select, delete, exists, func, 
 from rollbook.errors import InputError
 from rollbook.records.run import CHECKPOINTS, LATEST, Metric, Run, now
 from rollbook.records.tags import NOTE
-from rollbook.store import leases, schema
+from rollbook.store import leases
 from rollbook.store.database import RunDeletedError, Store
 from rollbook.store.encoding import number_columns, read_number
 from rollbook.store.engines import lock_out_others
@@ -91,7 +91,7 @@ def list_runs(
     query = select(runs).where(*conditions).order_by(runs.c.created_at.desc()).limit(limit)
     with store.reading() as connection:
         found = read_runs(connection, query)
-        if not (store.has_leases and any(run.status == "running" for run in found)):
+        if not any(run.status == "running" for run in found):
             return found
         dead = leases.dead_tokens(connection)
     with store.reading() as connection:
@@ -222,9 +222,8 @@ def store_state(store: Store) -> str:
     newest = (func.max(episodes.c.episode_id), func.max(metrics.c.metric_id))
     with store.reading() as connection:
         found = [connection.scalar(select(one)) for one in newest]
-        if schema.has_conversations(connection):
-            found.append(connection.scalar(select(func.count()).select_from(annotations)))
-            found.append(sorted(map(tuple, connection.execute(select(run_tags)))))
+        found.append(connection.scalar(select(func.count()).select_from(annotations)))
+        found.append(sorted(map(tuple, connection.execute(select(run_tags)))))
         listed = select(*runs.c["run_id", "label", "status", "mlflow_run_id"]).order_by(
             runs.c.run_id
         )

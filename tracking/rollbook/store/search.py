@@ -6,8 +6,11 @@ from dataclasses import replace
 
 from sqlalchemy import ColumnElement, Connection, func, literal, or_, select
 
+from rollbook.records.first_prompt import FirstPrompt
+from rollbook.records.message import USER, role_of, text_of
 from rollbook.store.database import Store
 from rollbook.store.encoding import AnyText, escape, unescape
+from rollbook.store.episodes import load_episodes
 from rollbook.store.reader import read_ids
 from rollbook.store.selection import Selection
 from rollbook.store.shared_texts import TEXT_COLUMNS
@@ -15,6 +18,7 @@ from rollbook.store.tables import details, texts, turns
 
 _AT_ONCE = 500
 _BEFORE, _AFTER = 60, 140
+_START = 200
 
 
 class TextSearch:
@@ -58,6 +62,24 @@ class TextSearch:
         in_shared = (details.c[name].in_(shared) for name in TEXT_COLUMNS)
         query = select(details.c.episode_id).where(is_listed, or_(*in_shared, has_text))
         return list(connection.scalars(query))
+
+
+def read_first_prompts(store: Store, ids: Sequence[int]) -> dict[int, FirstPrompt]:
+    """By episode id, for those that have a turn or a checksum."""
+    prompts = ((at, FirstPrompt.of(episode)) for at, episode in load_episodes(store, ids))
+    return {at: prompt for at, prompt in prompts if prompt}
+
+
+def read_prompt_starts(store: Store, ids: Sequence[int]) -> dict[int, str]:
+    """The first words that the user wrote, after any examples, by episode id."""
+    starts = {}
+    for episode_id, episode in load_episodes(store, ids):
+        if episode.turns:
+            first = episode.turns[0]
+            asked = [text_of(one.get("content")) for one in first.messages if role_of(one) == USER]
+            if words := (asked[-1] if asked else first.prompt or "")[: 2 * _START].split():
+                starts[episode_id] = " ".join(words)[:_START]
+    return starts
 
 
 def read_excerpts(store: Store, ids: Sequence[int], text: str) -> dict[int, str]:

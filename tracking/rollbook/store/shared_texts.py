@@ -1,15 +1,16 @@
-"""Long system messages and first prompts, stored once for all the episodes that begin with them.
+"""Long system messages, first prompts and images, stored once for all the episodes that have them.
 
 An episode's whole transcript is its `system_text`, its `prompt_text` and then its own part.
 """
 
 import hashlib
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 
 from sqlalchemy import Connection, delete, exists, select
 from sqlalchemy.dialects import postgresql, sqlite
 
-from rollbook.store.tables import details, texts
+from rollbook.store.tables import details, media, texts
 
 MIN_LENGTH = 512
 """A shorter text is not worth a row of its own."""
@@ -19,6 +20,7 @@ TEXT_COLUMNS = ("system_text", "prompt_text")
 _AT_ONCE = 500
 
 
+@lru_cache(maxsize=8)  # neighbouring episodes mostly share their prompts
 def text_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
@@ -35,15 +37,17 @@ def add_texts(connection: Connection, by_hash: Mapping[str, str]) -> None:
 
 
 def read_texts(connection: Connection, hashes: Collection[str]) -> dict[str, str]:
-    if not hashes:
-        return {}
-    query = select(texts.c.hash, texts.c.text).where(texts.c.hash.in_(hashes))
-    return {row.hash: row.text for row in connection.execute(query)}
+    found, listed = dict[str, str](), list(hashes)
+    for first in range(0, len(listed), _AT_ONCE):
+        query = select(texts).where(texts.c.hash.in_(listed[first : first + _AT_ONCE]))
+        found |= {row.hash: row.text for row in connection.execute(query)}
+    return found
 
 
 def remove_unused_texts(connection: Connection) -> None:
     """Call it in the transaction that deletes episodes, after that."""
     unused = [~exists().where(details.c[name] == texts.c.hash) for name in TEXT_COLUMNS]
+    unused.append(~exists().where(media.c.hash == texts.c.hash))
     # A writer may have begun to use one. So lock them, and then look again.
     query = select(texts.c.hash).where(*unused).with_for_update(skip_locked=True)
     hashes = connection.scalars(query).all()

@@ -10,6 +10,7 @@ from sqlalchemy import (
     ForeignKey,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     Text,
@@ -111,12 +112,13 @@ episodes = Table(
     *_number("env_reward"),
     *_number("terminal_reward"),
     *_number("score"),
+    *_number("advantage"),
     Column("success", Boolean),
     Column("step_count", Integer, nullable=False),
-    # See first_prompts.py. Null for an episode that was stored before these columns existed.
+    # See records/first_prompt.py.
     Column("prompt_hash", BigInteger),
     Column("system_hash", BigInteger),
-    # See `Totals` in derived.py.
+    # See `Totals` in numbers.py.
     Column("turn_count", Integer),
     Column("tool_call_count", Integer),
     Column("tool_error_count", Integer),
@@ -149,16 +151,35 @@ details = Table(
     "rb_details",
     metadata,
     _episode(),
-    # The episode's text, and its distinct messages: see transcript.py.
+    # The episode's text, and its conversation's messages: see transcript.py.
     Column("transcript", Text, nullable=False),
-    Column("messages", JsonText, nullable=False),
+    Column("packed_messages", JsonText, nullable=False),
     Column("truth", JsonText),
     Column("metadata", JsonText),
     Column("last_messages", JsonText),
     *_shared_text("system_text"),
     *_shared_text("prompt_text"),
-    # See `Derived` in derived.py.
+    # What the view `messages` reads: see `_list_entries` in rows.py.
     Column("conversation", JsonText),
+)
+
+# The shared texts that are an episode's images and sounds.
+media = Table(
+    "rb_media",
+    metadata,
+    _episode(),
+    Column("hash", Text, ForeignKey("rb_texts.hash"), primary_key=True),
+    Index("rb_media_by_hash", "hash"),
+    sqlite_with_rowid=False,
+)
+
+# See numbers.py.
+numbers = Table(
+    "rb_numbers",
+    metadata,
+    _episode(),
+    Column("names", Text, nullable=False),
+    Column("packed", LargeBinary, nullable=False),
 )
 
 turns = Table(
@@ -166,7 +187,8 @@ turns = Table(
     metadata,
     _episode(),
     Column("turn", Integer, primary_key=True),
-    Column("messages", JsonText, nullable=False),
+    # Its place in the conversation: its messages, its end, whether it has a reply and is flat.
+    Column("context", JsonText, nullable=False),
     # A prompt is the transcript's first `prompt_shared` characters, then the spans in
     # `prompt_middle` if there are any, then its own span.
     Column("prompt_shared", Integer),

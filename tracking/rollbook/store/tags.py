@@ -8,7 +8,6 @@ from typing import Any
 from sqlalchemy import Connection, delete, select, update
 
 from rollbook.records.run import FORMER_LABELS, FORMER_TAGS, Run
-from rollbook.store import schema
 from rollbook.store.database import RunDeletedError, Store
 from rollbook.store.tables import run_tags, runs
 
@@ -17,7 +16,7 @@ _IDS_AT_ONCE = 500
 
 def read_tags(connection: Connection, run_ids: Sequence[str]) -> dict[str, dict[str, str]]:
     found: dict[str, dict[str, str]] = defaultdict(dict)
-    if run_ids and schema.has_conversations(connection):
+    if run_ids:
         is_few = len(run_ids) <= _IDS_AT_ONCE
         query = select(run_tags).where(*[run_tags.c.run_id.in_(run_ids)] * is_few)
         for run_id, key, value in sorted(connection.execute(query).all()):

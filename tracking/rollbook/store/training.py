@@ -5,10 +5,10 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Select, func, select, update
 
+from rollbook.records.frame import NO_PROMPT
 from rollbook.records.run import Run
 from rollbook.store.database import Store
 from rollbook.store.episodes import of_run
-from rollbook.store.first_prompts import NO_PROMPT
 from rollbook.store.runs import list_runs
 from rollbook.store.tables import details, episodes, metrics, runs
 

@@ -1,23 +1,29 @@
 """An episode's text, stored once.
 
-In a closed loop each prompt repeats the one before, and holds every message and completion so
-far. So an episode keeps one string, its transcript, and everything else is a span of that.
-The views put things together with `substr`, which every SQL client has.
+An episode keeps one string, its transcript, and its prompts, messages, completions, tool calls and
+observations are spans of that. The views put them together with `substr`, which every SQL client
+has. The transcript begins with the prompts: the messages in their flat form, or else the text that
+a chat template gave. What those lack follows.
 
-The transcript's beginning may be cut off and shared with other episodes: see shared_texts.py.
-Spans count from the very beginning, except those of completions and reasoning, which count from
-the episode's own part so that reading them takes no join. All of it is escaped: see encoding.py.
+Its beginning may be cut off and shared with other episodes: see shared_texts.py. Spans count from
+the very beginning, except those of completions and reasoning, which count from the episode's own
+part so that reading them takes no join. All of it is escaped: see encoding.py.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rollbook.ranges import Span
-from rollbook.records.episode import Message, Turn
-from rollbook.records.prompts import FEW_CHARACTERS, LazyPrompt, PromptText
-from rollbook.store.encoding import MARK, dump_json, escape, load_json, unescape
+from rollbook.records.conversation import has_only_flat_prompts, lay_out_prompts
+from rollbook.records.message import Message, role_of, text_of
+from rollbook.records.prompts import FLAT, REPLY_HEADING
+from rollbook.records.spans import Span, merge_spans
+from rollbook.records.turn import Conversation, Turn, held_prompt
+from rollbook.store.encoding import MARK, dump_json, dump_private_json, escape, load_json, unescape
+from rollbook.store.shared_texts import MIN_LENGTH, text_hash
 
 Path = tuple[str | int, ...]
+Place = tuple[int, int]
+"""A start and a length, as `substr` takes them."""
 
 LONG = 100
 """A string within JSON is worth a span from this length."""
@@ -29,149 +35,196 @@ _AS_IT_IS, _IN_QUOTES, _WITHOUT_SPACES = range(3)
 
 
 class TranscriptWriter:
-    """Finds each piece of text where the prompts already have it, or else adds it."""
+    def __init__(self, conversation: Conversation, turns: Sequence[Turn]) -> None:
+        self._places: dict[str, Place] = {}
+        self.media: dict[str, str] = {}
+        """Images and sounds by their hash. No view shows them, so they are stored apart."""
+        self.prompts: list[list[Span] | None]
+        self.is_flat = has_only_flat_prompts(turns)
+        if self.is_flat:
+            self._lay_out_messages(conversation, turns)
+        else:
+            self._start, self.prompts = lay_out_prompts(turns, escape)
+            self._pieces, self.length = [self._start], len(self._start)
 
-    def __init__(self, text: str, prompts: Sequence[Sequence[Span] | None]) -> None:
-        self._prompt_text, self._prompts = text, prompts
-        self._pieces, self.length = [text], len(text)
-        self._starts: dict[str, int] = {}
+    def _lay_out_messages(self, conversation: Conversation, turns: Sequence[Turn]) -> None:
+        """As `flat_message` writes them, so that a flat prompt is a few spans."""
+        pieces, offsets, length, places = list[str](), [0], 0, self._places
+        for message in conversation.messages:
+            if message is not None:
+                text = text_of(message.get("content"))
+                heading, body = escape(role_of(message).capitalize()), escape(text)
+                pieces += (heading, ":\n", body, "\n\n")
+                places[text] = (length := length + len(heading) + 2), len(body)
+                length += len(body) + 2
+            offsets.append(length)
+        self._start = text = "".join(pieces)
+        self.offsets = offsets
+        """Where each message begins, if the transcript `is_flat`."""
+        self._pieces, self.length = [text], length
+        self.prompts = []
+        for turn, context in zip(turns, conversation.contexts, strict=True):
+            if held_prompt(turn) is not FLAT:
+                self.prompts.append(None)
+                continue
+            spans = [(offsets[start], offsets[stop]) for start, stop in context]
+            if spans and text.startswith(REPLY_HEADING, spans[-1][1]):
+                spans[-1] = spans[-1][0], spans[-1][1] + len(REPLY_HEADING)
+            else:
+                start, size = self.place(REPLY_HEADING)
+                spans.append((start, start + size))
+            self.prompts.append(spans if len(spans) == 1 else merge_spans(spans))
 
     @property
     def text(self) -> str:
         return "".join(self._pieces)
 
-    def place(self, text: str, turn: int, within: str | None = None, floor: int = 0) -> Span:
-        """The start and length of a text that this turn's prompt may be the first to have, or
-        that may be a part of `within`, which has been placed. It starts at `floor` or later."""
-        # A text that is its own escape, as nearly all are, may be known without escaping it.
-        if (start := self._starts.get(text, -1)) >= floor and MARK not in text:
-            return start, len(text)
-        return self.place_escaped(escape(text), turn, within, floor)
+    def place(self, text: str, turn: int = -1, within: str | None = None, floor: int = 0) -> Place:
+        """Where the transcript has a text, from `floor` on. It is added unless it is there, or is
+        part of `within`, which is there, or of what this turn's prompt added."""
+        place = self._places.get(text)
+        if place is None or place[0] < floor:
+            piece = escape(text)
+            if (start := self._search(piece, turn, within)) < floor:
+                start = self._append(piece)
+            place = self._places[text] = start, len(piece)
+        return place
 
-    def place_escaped(
-        self, piece: str, turn: int, within: str | None = None, floor: int = 0
-    ) -> Span:
-        start = self._starts.get(piece, -1)
-        if start < floor:
-            start = self._search(piece, turn, within)
-            if start < floor:
-                start = self.length
-                self._pieces.append(piece)
-                self.length += len(piece)
-            self._starts[piece] = start
-        return start, len(piece)
+    def place_json(self, value: Any, turn: int = -1) -> Place:
+        text = dump_json(value)
+        # Its marks are escapes already, and must not be escaped again.
+        return (self._append(text), len(text)) if MARK in text else self.place(text, turn)
 
-    def remember(self, start: int, length: int) -> None:
-        """Note a span of the text that it began with."""
-        self._starts[self._prompt_text[start : start + length]] = start
+    def pack_message(self, message: Message, turn: int) -> str:
+        """JSON that `TranscriptReader.message` reads: the role, or the other fields, and the
+        place of the content; or what `pack` gives."""
+        role, content = message.get("role"), message.get("content")
+        if type(content) is str:
+            is_simple = len(message) == 2 and type(role) is str and next(iter(message)) == "role"
+            rest = dump_private_json(role if is_simple else {**message, "content": 0})
+            if is_simple or len(rest) < 3 * LONG:
+                start, length = self.place(content, turn)
+                return f"[{rest},{start},{length}]"
+        return self.pack(message, turn, text_of(content))
 
-    def pack(self, value: Any, turn: int) -> str:
-        """JSON of a value without its long texts, and of where they belong and where they are."""
+    def pack(self, value: Any, turn: int, within: str | None = None) -> str:
+        """JSON of a value without its long texts, and of where each belongs and where it is."""
         holes: list[list[Any]] = []
 
         def without_texts(item: Any, path: Path) -> Any:
             if isinstance(item, str) and len(item) >= LONG:
-                holes.append([path, *self.place(item, turn)])
+                if _is_media(item, path):
+                    self.media[key := text_hash(item)] = item
+                    holes.append([path, key])
+                else:
+                    holes.append([path, *self.place(item, turn, within)])
             elif isinstance(item, list):
                 return [without_texts(one, (*path, at)) for at, one in enumerate(item)]
             elif not isinstance(item, dict):
                 return item
-            elif path and path[-1] in _ARGUMENT_KEYS and len(text := dump_json(item)) >= LONG:
+            elif path and path[-1] in _ARGUMENT_KEYS and len(dump_json(item)) >= LONG:
                 # As one JSON text, which the view of tool calls then shares.
-                holes.append([path, *self.place_escaped(text, turn), "json"])
+                holes.append([path, *self.place_json(item, turn), "json"])
             else:
                 return {key: without_texts(one, (*path, key)) for key, one in item.items()}
             return 0
 
-        return dump_json([without_texts(value, ()), holes])
+        return dump_private_json([without_texts(value, ()), holes])
 
-    def observed_message(self, text: str) -> tuple[Any, ...] | None:
-        """As `observation`, for one that is a message's whole text."""
-        start = self._starts.get(piece := escape(text))
-        return None if start is None else (_OBSERVED, start, len(piece), _IN_QUOTES)
-
-    def observation(self, value: Any, whole: str, turn: int, shown: str | None) -> tuple[Any, ...]:
-        """An observation's JSON, `whole`, less the part that the turn's prompt or its message
-        `shown` has; then that part's start, length and form.
+    def observation(self, value: Any, turn: int | None, shown: str | None) -> tuple[Any, ...]:
+        """An observation's JSON, less the part that the turn's prompt or its last message `shown`
+        has; then that part's start, length and form.
 
         The part is all of the JSON, or else its longest string.
         """
-        if shown and shown.startswith(("{", "[")) and _without_spaces(shown) == whole:
-            return _OBSERVED, *self.place_escaped(shown, turn), _WITHOUT_SPACES
+        if type(value) is str and (place := self._places.get(value)):
+            return _OBSERVED, *place, _IN_QUOTES
+        whole = dump_json(value)
+        if len(whole) < LONG or turn is None:
+            return whole, None, None, None
+        if (
+            shown
+            and MARK not in whole
+            and shown.startswith(("{", "["))
+            and _without_spaces(shown) == whole
+        ):
+            return _OBSERVED, *self.place(shown, turn), _WITHOUT_SPACES
         longest = max(_strings(value), key=len, default="")
+        if len(longest) < LONG:
+            return whole, None, None, None
         quoted = dump_json(longest)
-        forms = {_IN_QUOTES: escape(longest), _AS_IT_IS: quoted} if len(longest) >= LONG else {}
-        for form, piece in forms.items():
-            if (start := self._starts.get(piece, -1)) < 0:
-                start = self._search(piece, turn, shown)
-            if start >= 0:
+        if place := self._places.get(longest):
+            return whole.replace(quoted, _OBSERVED), *place, _IN_QUOTES
+        for form, piece in ((_IN_QUOTES, escape(longest)), (_AS_IT_IS, quoted)):
+            if (start := self._search(piece, turn, shown)) >= 0:
                 return whole.replace(quoted, _OBSERVED), start, len(piece), form
         return whole, None, None, None
 
+    def _append(self, piece: str) -> int:
+        self._pieces.append(piece)
+        self.length += len(piece)
+        return self.length - len(piece)
+
     def _search(self, piece: str, turn: int, within: str | None) -> int:
-        """Only in what the turn's prompt added, or the time would grow with the square."""
-        prompts = self._prompts
-        if 0 <= turn < len(prompts) and (spans := prompts[turn]):
-            before = ((turn and prompts[turn - 1]) or ())[-2:]
-            for low, high in spans[-2:]:
-                for _, stop in before:
-                    if low < stop <= high:
-                        low = stop
-                low -= len(piece)
-                if (start := self._prompt_text.find(piece, low if low > 0 else 0, high)) >= 0:
-                    return start
-        if within and (start := self._starts.get(whole := escape(within), -1)) >= 0:
-            offset = whole.find(piece)
-            return start + offset if offset >= 0 else -1
+        place = self._places.get(within or "")
+        if within and place and (offset := escape(within).rfind(piece)) >= 0:
+            return place[0] + offset
+        prompts = self.prompts
+        if self.is_flat or not (0 <= turn < len(prompts) and (spans := prompts[turn])):
+            return -1
+        # Only in what the turn's prompt added, or the time would grow with the square.
+        before = ((turn and prompts[turn - 1]) or ())[-2:]
+        for low, high in spans[-2:]:
+            for _, stop in before:
+                if low < stop <= high:
+                    low = stop
+            if (start := self._start.find(piece, max(low - len(piece), 0), high)) >= 0:
+                return start
         return -1
 
 
 class TranscriptReader:
-    def __init__(
-        self, shared: str, own: str, messages: Sequence[Sequence[Any]], turn_count: int
-    ) -> None:
-        self._own, self._text = own, shared + own
-        self._has_escapes = MARK in self._text
-        self._source = None
-        if len(self._text) * turn_count > FEW_CHARACTERS:
-            self._source = PromptText(self._text, unescape if self._has_escapes else None)
-        self._messages: list[Message] = list(map(self._message, messages))
+    def __init__(self, details: Sequence[Any], shared_texts: Mapping[str, str]) -> None:
+        """`details` begins with the episode's own text, and the hashes of what comes before it."""
+        own, system, prompt = details[:3]
+        shared = (shared_texts[system] if system else "") + (shared_texts[prompt] if prompt else "")
+        self.text, self._shared, self._media = shared + own, len(shared), shared_texts
+        self.has_escapes = MARK in self.text
 
-    def messages(self, spans: str) -> list[Message]:
-        messages: list[Message] = []
-        for first, stop in load_json(spans):
-            messages += self._messages[first:stop]
-        return messages
-
-    def prompt(
-        self, prefix: int, middle: str | None, start: int | None, length: int
-    ) -> str | LazyPrompt | None:
-        """A prompt is the transcript's first `prefix` characters, any spans in the middle, and
-        one more span."""
-        if start is None:
-            return None
-        if not (middle or self._source or self._has_escapes):
-            return self._text[:prefix] + self._text[start : start + length]
-        parts = [(0, prefix), *(load_json(middle) if middle else ()), (start, length)]
-        spans = [(start, start + length) for start, length in parts]
-        prompt = LazyPrompt(self._source or PromptText(self._text, unescape), spans)
-        return prompt if self._source else str(prompt)
+    def read(self, start: int, length: int) -> str:
+        piece = self.text[start : start + length]
+        return unescape(piece) if self.has_escapes else piece
 
     def reply(self, start: int | None, length: int) -> str | None:
-        return None if start is None else unescape(self._own[start : start + length])
+        return None if start is None else self.read(self._shared + start, length)
+
+    def message(self, entry: Sequence[Any] | None) -> Any:
+        if entry is None or len(entry) == 2:
+            return entry and self.unpack(*entry)
+        fields, start, length = entry
+        if type(fields) is str:
+            return {"role": fields, "content": self.read(start, length)}
+        fields["content"] = self.read(start, length)
+        return fields
 
     def unpack(self, value: Any, holes: Sequence[Sequence[Any]]) -> Any:
-        for [*parents, key], start, length, *is_json in holes:
+        for [*parents, key], *place in holes:
             holder = value
             for parent in parents:
                 holder = holder[parent]
-            holder[key] = (load_json if is_json else unescape)(self._text[start : start + length])
+            match place:
+                case [digest]:
+                    holder[key] = self._media[digest]
+                case [start, length]:
+                    holder[key] = self.read(start, length)
+                case [start, length, _]:
+                    holder[key] = load_json(self.text[start : start + length])
         return value
 
     def observation(self, text: str, start: int | None, length: int, form: int) -> Any:
         if start is None:
             return load_json(text)
-        piece = self._text[start : start + length]
+        piece = self.text[start : start + length]
         if form == _WITHOUT_SPACES:
             return load_json(_without_spaces(piece))
         if form == _AS_IT_IS:
@@ -180,20 +233,11 @@ class TranscriptReader:
             return unescape(piece)
         return load_json(text.replace(_OBSERVED, dump_json(unescape(piece))))
 
-    def _message(self, entry: Sequence[Any]) -> Any:
-        """Its role or fields and its content's span, or what `pack` gave, or just its fields."""
-        if len(entry) == 3:
-            fields, start, length = entry
-            fields = {"role": fields} if isinstance(fields, str) else fields
-            fields["content"] = unescape(self._text[start : start + length])
-            return fields
-        return self.unpack(*entry) if len(entry) == 2 else entry[0]
 
-
-def last_text(turn: Turn) -> str | None:
-    """The content of the last message that a turn was given, if that is text."""
-    content = turn.messages[-1].get("content") if turn.messages else None
-    return content if isinstance(content, str) else None
+def _is_media(text: str, path: Path) -> bool:
+    """A data URL, or the `data` of Anthropic's images and OpenAI's sounds."""
+    is_encoded = text.startswith("data:") or path[-1] == "data"
+    return is_encoded and len(text) >= MIN_LENGTH and path != ("content",) and escape(text) == text
 
 
 def _without_spaces(text: str) -> str:

@@ -12,10 +12,9 @@ from rollbook.analysis.audit.pool import Pool, Source, pool_episodes
 from rollbook.analysis.audit.results import Audit, Change, Finding, Passed, Reweighting, Skipped
 from rollbook.analysis.audit.reweight import reweight
 from rollbook.errors import InputError
+from rollbook.records.frame import Frame, numbered
 from rollbook.records.run import Run
 from rollbook.store import reader
-from rollbook.store.arrays import numbered
-from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.runs import list_checkpoints
 from rollbook.store.selection import Selection
@@ -31,7 +30,7 @@ def audit_runs(
     store: Store,
     runs: Sequence[Run],
     weights: Mapping[str, float] | None = None,
-    at_hand: Mapping[str, EpisodeColumns] | None = None,
+    at_hand: Mapping[str, Frame] | None = None,
     outcome: ChosenOutcome | None = None,
 ) -> Audit:
     """Audit runs together, pooled by task. A parent run includes its checkpoints.
@@ -54,10 +53,13 @@ def _audit(
     store: Store,
     members: Mapping[str, Run],
     weights: Mapping[str, float] | None,
-    at_hand: Mapping[str, EpisodeColumns],
+    at_hand: Mapping[str, Frame],
     outcome: ChosenOutcome | None = None,
 ) -> Audit:
-    sources = [_read(store, run, at_hand.get(run.run_id)) for run in members.values()]
+    sources = [
+        Source(run, at_hand.get(run_id) or reader.read_frame(store, Selection.for_metrics(run_id)))
+        for run_id, run in members.items()
+    ]
     pool = pool_episodes(outcome.put_in_place(sources) if outcome else sources)
     results = list(run_checks(pool))
     findings = tuple(result for result in results if isinstance(result, Finding))
@@ -78,13 +80,6 @@ def _audit(
         ),
         reweighting=reweight(pool, weights, findings) if weights else None,
     )
-
-
-def _read(store: Store, run: Run, columns: EpisodeColumns | None) -> Source:
-    selection = Selection.for_metrics(run.run_id)
-    columns = columns or reader.read_columns(store, selection)
-    training = reader.read_training_columns(store, selection, columns.ids)
-    return Source(run, columns, training, reader.read_audit_columns(store, selection, columns.ids))
 
 
 def _check_one_environment(runs: Sequence[Run]) -> None:
@@ -131,7 +126,7 @@ def _same_as_success(pool: Pool) -> str | None:
 
 def _task_warnings(sources: Sequence[Source], pool: Pool) -> Iterator[str]:
     """Episodes that are compared within a task must be attempts at the same problem."""
-    for run, columns, *_ in sources:
+    for run, columns in sources:
         found = task_ids.several_prompts(columns, numbered(columns.tasks)[1])
         if found and found.is_mixed_up:
             yield f"{run.name}: {found.describe()}"

@@ -7,7 +7,7 @@ import numpy as np
 from rollbook.analysis.audit.pool import Pool, Series
 from rollbook.analysis.audit.results import NO_STEPS, Flaw, Pass, Skip, Verdict, amount, no_measures
 from rollbook.analysis.changes import Timeline
-from rollbook.store.arrays import Flags, Floats, Integers
+from rollbook.records.frame import Flags, Floats, Integers
 
 _LEVEL = 0.001  # low enough for repeated audits
 

@@ -10,8 +10,7 @@ from rollbook.analysis.audit.pool import Source
 from rollbook.analysis.estimates import is_binary
 from rollbook.errors import InputError
 from rollbook.records.annotation import PREFIX
-from rollbook.store.arrays import Floats
-from rollbook.store.columns import EpisodeColumns
+from rollbook.records.frame import Floats, Frame
 
 
 class ChosenOutcome(NamedTuple):
@@ -47,6 +46,6 @@ class ChosenOutcome(NamedTuple):
         return f"In this audit, the score is {sign}the value of {self.name!r}."
 
 
-def _outcomes(columns: EpisodeColumns) -> dict[str, Floats]:
+def _outcomes(columns: Frame) -> dict[str, Floats]:
     usual = {"success": columns.success, "score": columns.score}
     return columns.outcomes | {name: v for name, v in usual.items() if not np.isnan(v).all()}

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy import special
 
-from rollbook.store.arrays import Flags, Floats, Integers
+from rollbook.records.frame import Flags, Floats, Integers
 
 DECIMALS = 9
 """Values that agree to this many places are tied: the rest is the rounding of a sum."""

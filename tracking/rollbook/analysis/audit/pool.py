@@ -7,17 +7,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rollbook.analysis.audit import pairs
 from rollbook.analysis.audit.results import Skip, Within
+from rollbook.records.frame import Flags, Floats, Frame, Integers, joined
 from rollbook.records.run import Run
-from rollbook.store.arrays import Flags, Floats, Integers
-from rollbook.store.audit_columns import AuditColumns
-from rollbook.store.columns import EpisodeColumns, TrainingColumns, joined
 from rollbook.text import plural
 
 _LARGEST = 1e100  # anything beyond counts as infinite, since its square would be
@@ -27,9 +24,7 @@ _ENOUGH_SUCCESS_PAIRS = 5
 
 class Source(NamedTuple):
     run: Run
-    columns: EpisodeColumns
-    training: TrainingColumns
-    audit: AuditColumns
+    columns: Frame
 
 
 class Outcome(NamedTuple):
@@ -175,22 +170,19 @@ class Pool:
 
 
 def pool_episodes(sources: Sequence[Source]) -> Pool:
-    runs, parts, training, audit = zip(*sources, strict=True)
+    runs, parts = zip(*sources, strict=True)
     columns = joined(parts)
     kept = np.abs(columns.reward) < _LARGEST
-
-    def join(arrays: Iterable[NDArray[Any]]) -> NDArray[Any]:
-        return np.concatenate(list(arrays))[kept]
 
     def bounded(values: Floats) -> Floats:
         return np.where(np.abs(values) < _LARGEST, values, np.nan)
 
     origin = np.repeat(np.arange(len(runs)), [len(part.ids) for part in parts])[kept]
-    tasks, time = _codes(columns.tasks[kept]), join(map(_time, sources))
-    group = join(part.group for part in training)
+    tasks, time = _codes(columns.tasks[kept]), np.concatenate(list(map(_time, sources)))[kept]
+    group = columns.group[kept]
     group_keys = zip(origin.tolist(), map(str, time.tolist()), group, tasks.tolist(), strict=True)
     judged, parsed = columns.judged_turns[kept], columns.parsed_turns[kept]
-    steps_with_terms = join(part.steps_with_terms for part in audit)
+    steps_with_terms = columns.steps_with_terms[kept]
     return Pool(
         run_ids=tuple(run.run_id for run in runs),
         ids=columns.ids[kept],
@@ -199,22 +191,19 @@ def pool_episodes(sources: Sequence[Source]) -> Pool:
         groups=_codes(group_keys),
         has_group=np.array([name is not None for name in group], dtype=np.bool_),
         time=time,
-        series=_series(runs, origin, join(part.split for part in training), time),
+        series=_series(runs, origin, columns.split[kept], time),
         reward=columns.reward[kept],
         success=columns.success[kept],
         score=bounded(columns.score[kept]),
         unparsed_share=(judged - parsed) / np.where(judged > 0, judged, np.nan),
         terms={name: bounded(sums[kept]) for name, sums in columns.terms.items()},
-        positive_counts={
-            name: join(p.positive_counts.get(name, np.zeros_like(p.step_gap)) for p in audit)
-            for name in columns.terms
-        },
+        positive_counts={name: counts[kept] for name, counts in columns.positive_counts.items()},
         step_count=columns.step_count[kept],
         steps_with_terms=steps_with_terms,
-        reward_without_terms=np.where(steps_with_terms, 0.0, join(p.step_total for p in audit)),
-        step_gap=bounded(join(part.step_gap for part in audit)),
-        completions=join(part.completions for part in audit),
-        actions=join(part.actions for part in audit),
+        reward_without_terms=np.where(steps_with_terms, 0.0, columns.step_total[kept]),
+        step_gap=bounded(columns.step_gap[kept]),
+        completions=columns.completions[kept],
+        actions=columns.actions[kept],
     )
 
 

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal, NamedTuple
 
+from rollbook.records.frame import Flags, Floats
 from rollbook.records.run import Run
-from rollbook.store.arrays import Flags, Floats
 
 Kind = str
 """The name of a check."""

@@ -8,7 +8,7 @@ import numpy as np
 from rollbook.analysis.audit.pairs import centred, contrast, per_cell
 from rollbook.analysis.audit.pool import Outcome, Pool
 from rollbook.analysis.audit.results import NO_TERMS, Flaw, Pass, Skip, Verdict, amount, too_few
-from rollbook.store.arrays import Flags, Integers
+from rollbook.records.frame import Flags, Integers
 from rollbook.text import plural
 
 _SUSPECT_LEVEL = 0.005  # shared among the terms, and low enough for repeated audits

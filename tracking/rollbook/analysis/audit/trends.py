@@ -18,8 +18,7 @@ from rollbook.analysis.audit.pairs import (
 )
 from rollbook.analysis.audit.pool import Pool, Series
 from rollbook.analysis.audit.results import NO_STEPS, Flaw, Pass, Skip, Verdict, amount, no_measures
-from rollbook.store.arrays import Floats, Integers
-from rollbook.store.audit_columns import NO_ANSWER
+from rollbook.records.frame import NO_ANSWER, Floats, Integers
 from rollbook.text import percent, plural
 
 _SOLVED = 0.9

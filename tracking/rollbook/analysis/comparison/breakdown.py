@@ -11,7 +11,7 @@ from rollbook.analysis.comparison.sides import Side
 from rollbook.analysis.comparison.unscored import Extremes
 from rollbook.analysis.estimates import ROUNDING, finite, is_binary, mean
 from rollbook.records.episode import TERM_TOLERANCE
-from rollbook.store.arrays import Floats
+from rollbook.records.frame import Floats
 
 
 class TermDifference(NamedTuple):

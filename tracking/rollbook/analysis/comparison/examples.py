@@ -6,7 +6,7 @@ from rollbook.analysis.comparison.breakdown import TaskDifference
 from rollbook.analysis.comparison.sides import SUCCESS, Measure, Side
 from rollbook.records.run import Run
 from rollbook.store.database import Store
-from rollbook.store.reader import read_columns
+from rollbook.store.reader import read_frame
 from rollbook.store.selection import Selection
 
 _LOOKED_AT = 500
@@ -21,7 +21,7 @@ def typical_pair(store: Store, run: Run, measure: Measure, task: TaskDifference)
     if measure.pass_rate:  # which no single episode has
         measure = Measure(SUCCESS, is_flag=True, lower_is_better=False)
     before, after = (
-        Side(run, "", read_columns(store, Selection.of_ids(ids[:_LOOKED_AT])))
+        Side(run, "", read_frame(store, Selection.of_ids(ids[:_LOOKED_AT])))
         for ids in (task.baseline_episodes, task.candidate_episodes)
     )
     with np.errstate(all="ignore"):

@@ -20,7 +20,7 @@ from rollbook.analysis.estimates import (
     effective_size,
     t_quantile,
 )
-from rollbook.store.arrays import Floats, Integers
+from rollbook.records.frame import Floats, Integers
 
 ALPHA = 2 * TAIL
 Method = Literal[

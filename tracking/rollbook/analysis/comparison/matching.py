@@ -10,11 +10,11 @@ from rollbook.analysis import task_ids
 from rollbook.analysis.comparison.settings import has_same_rows, source_changes
 from rollbook.analysis.comparison.sides import PromptChange, PromptMatch, PromptPart, Side
 from rollbook.analysis.task_ids import TaskPrompts, hashes_differ
+from rollbook.records.frame import NO_PROMPT, Integers
 from rollbook.records.run import IMPORTED, Run
 from rollbook.rollout.policies.base import flat_prompt
-from rollbook.store.arrays import Integers
 from rollbook.store.database import Store
-from rollbook.store.first_prompts import NO_PROMPT, read_first_prompts
+from rollbook.store.search import read_first_prompts
 from rollbook.text import one_line
 
 _CHANCE_FACTOR = 3

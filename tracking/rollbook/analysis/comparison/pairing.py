@@ -12,7 +12,7 @@ from rollbook.analysis.comparison.sequences import sequence_evidence
 from rollbook.analysis.comparison.sides import Side
 from rollbook.analysis.comparison.unscored import Extremes
 from rollbook.analysis.estimates import ROUNDING, average, finite
-from rollbook.store.arrays import Floats, Integers
+from rollbook.records.frame import Floats, Integers
 
 Scope = Literal["across_tasks", "these_tasks", "unpaired", "across_runs", "sequential"]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from rollbook.analysis.comparison.formulas import Evidence, student
 from rollbook.analysis.estimates import ROUNDING
-from rollbook.store.arrays import Floats, Integers
+from rollbook.records.frame import Floats, Integers
 
 
 @np.errstate(over="ignore", invalid="ignore")

@@ -11,7 +11,7 @@ import numpy as np
 
 from rollbook.analysis.comparison.formulas import ALPHA, Evidence
 from rollbook.analysis.estimates import average
-from rollbook.store.arrays import Floats
+from rollbook.records.frame import Floats
 
 # The share of its wealth that a bettor stakes on each task. The best is about the difference over
 # the share of tasks that differ, so these cover both a small gain and a clear one.

@@ -17,9 +17,8 @@ from rollbook.analysis.summary import TERM_PREFIX, counted_success
 from rollbook.analysis.usage import Usage, usages
 from rollbook.errors import InputError
 from rollbook.records.annotation import PREFIX
+from rollbook.records.frame import Flags, Floats, Frame, Integers, Texts, joined, numbered
 from rollbook.records.run import Run
-from rollbook.store.arrays import Flags, Floats, Integers, Texts, numbered
-from rollbook.store.columns import EpisodeColumns, joined
 from rollbook.text import plural
 
 REWARD, SUCCESS, SCORE = USUAL_METRICS = ("total_reward", "success", "score")
@@ -68,7 +67,7 @@ class Side:
     run: Run
     name: str
     """What the comparison calls it: its label, with its id if another run has the same."""
-    columns: EpisodeColumns
+    columns: Frame
     match: PromptMatch = PromptMatch()  # noqa: RUF009 (it is immutable)
     members: tuple["Side", ...] = ()
     """The runs of a recipe, whose episodes `columns` has one run after another."""
@@ -163,7 +162,7 @@ class Side:
         return usages(self.columns)
 
 
-def name_sides(runs: Sequence[tuple[Run, EpisodeColumns]]) -> list[Side]:
+def name_sides(runs: Sequence[tuple[Run, Frame]]) -> list[Side]:
     return tell_apart([Side(run, run.name, columns) for run, columns in runs])
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from rollbook.analysis.comparison.sides import Measure, Side
-from rollbook.store.arrays import Floats
+from rollbook.records.frame import Floats
 
 
 class Extremes(NamedTuple):

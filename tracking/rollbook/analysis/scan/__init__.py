@@ -15,12 +15,13 @@ from rollbook.analysis.scan.corpus import clipped
 from rollbook.analysis.scan.episodes import Episodes, Scope, read_scope
 from rollbook.analysis.scan.results import Pattern, Scan
 from rollbook.analysis.scan.search import MOST_EACH_WAY, Candidate, Search
+from rollbook.records.first_prompt import FirstPrompt
+from rollbook.records.frame import Flags, Floats
 from rollbook.records.run import Run
-from rollbook.store.arrays import Flags, Floats
 from rollbook.store.database import Store
 from rollbook.store.encoding import unescape
-from rollbook.store.first_prompts import FirstPrompt, read_first_prompts
 from rollbook.store.own_text import SEPARATOR, OwnText, Phrase, Trait, read_own_texts, trait_sql
+from rollbook.store.search import read_first_prompts
 from rollbook.text import plural
 
 __all__ = ["Pattern", "Scan", "scan_runs"]
@@ -149,7 +150,7 @@ def _pattern(
         episodes=tuple(examples),
         excerpt=_excerpt(next(read_own_texts(store, examples[:1])), trait),
         related=tuple(map(str, candidate.related[:_RELATED])),
-        sql=trait_sql(store, scope.selection, trait),
+        sql=trait_sql(scope.selection, trait),
         rates=tuple((np.bincount(by_step, holders) / np.bincount(by_step)).tolist()),
         episode_ids=episodes.ids[holders],
     )

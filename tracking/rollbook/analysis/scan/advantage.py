@@ -4,7 +4,7 @@ import numpy as np
 
 from rollbook.analysis.estimates import Estimate, clopper_pearson, mean_estimate
 from rollbook.analysis.scan.episodes import Episodes
-from rollbook.store.arrays import Flags
+from rollbook.records.frame import Flags
 
 
 @np.errstate(over="ignore", invalid="ignore")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from rollbook.store.arrays import Floats, Integers
+from rollbook.records.frame import Floats, Integers
 from rollbook.store.encoding import MARK
 from rollbook.store.own_text import SEPARATOR
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from rollbook.analysis.changes import LEAST_SHIFT, Change, Timeline, summing
 from rollbook.analysis.scan.corpus import LONGEST_GRAM, TOKEN, Corpus, clipped
-from rollbook.store.arrays import Floats, numbered
-from rollbook.store.first_prompts import FirstPrompt
+from rollbook.records.first_prompt import FirstPrompt
+from rollbook.records.frame import Floats, numbered
 
 _CHARACTERS = 6_000_000
 _ERRORS = 3

@@ -9,9 +9,9 @@ import numpy as np
 from rollbook.analysis.changes import Timeline
 from rollbook.analysis.scan.results import Axis
 from rollbook.errors import InputError
+from rollbook.records.frame import Flags, Floats, Integers, numbered
 from rollbook.records.run import Run
 from rollbook.store import reader
-from rollbook.store.arrays import Flags, Floats, Integers, numbered
 from rollbook.store.database import Store
 from rollbook.store.runs import list_checkpoints
 from rollbook.store.selection import Selection
@@ -68,11 +68,10 @@ def _read(store: Store, runs: Sequence[Run], along: Axis) -> Scope:
     parts = []
     for index, run in enumerate(runs):
         selection = Selection.for_metrics(run.run_id)
-        columns = reader.read_columns(store, selection, with_terms=False)
-        training = reader.read_training_columns(store, selection, columns.ids)
+        columns = reader.read_frame(store, selection)
         step = index if along == "run" else run.checkpoint_step
-        steps = training.train_step if along == "train_step" else np.full(len(columns.ids), step)
-        keys = steps, np.nan_to_num(training.train_step), columns.tasks, training.group
+        steps = columns.train_step if along == "train_step" else np.full(len(columns.ids), step)
+        keys = steps, np.nan_to_num(columns.train_step), columns.tasks, columns.group
         parts.append((columns.ids, columns.errored, *keys, columns.reward, columns.success))
     ids, errored, steps, updates, tasks, groups, reward, success = map(
         np.concatenate, zip(*parts, strict=True)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rollbook.records.frame import Integers
 from rollbook.records.run import Run
-from rollbook.store.arrays import Integers
 from rollbook.store.own_text import TraitKind
 
 Axis = Literal["train_step", "checkpoint_step", "run"]

@@ -10,8 +10,8 @@ from rollbook.analysis.changes import LEAST_SHIFT, Change, Timeline
 from rollbook.analysis.estimates import correlation
 from rollbook.analysis.scan.corpus import KEPT_SHARE, Corpus
 from rollbook.analysis.scan.echoes import PromptChanges
-from rollbook.store.arrays import Flags, Floats
-from rollbook.store.first_prompts import FirstPrompt
+from rollbook.records.first_prompt import FirstPrompt
+from rollbook.records.frame import Flags, Floats
 from rollbook.store.own_text import Length, OwnText, Phrase, Repetition, Tool, Trait
 
 MOST_EACH_WAY = 10

@@ -17,8 +17,8 @@ from rollbook.explorer import results
 from rollbook.explorer.pages.transcript import split
 from rollbook.explorer.visit import Visit
 from rollbook.runs.comparisons import Comparison
-from rollbook.store.first_prompts import read_prompt_starts
 from rollbook.store.reader import read_episodes, read_page
+from rollbook.store.search import read_prompt_starts
 from rollbook.store.selection import Page, Selection
 
 _LISTED = 50

@@ -14,10 +14,9 @@ from rollbook.explorer.visit import Visit
 from rollbook.formats import EXPORT_FORMATS
 from rollbook.formats.export import Export
 from rollbook.records.reasoning import strip_reasoning
-from rollbook.store.first_prompts import read_prompt_starts
 from rollbook.store.reader import count_episodes, read_ids, read_page
 from rollbook.store.runs import list_runs
-from rollbook.store.search import read_excerpts, read_last_replies
+from rollbook.store.search import read_excerpts, read_last_replies, read_prompt_starts
 from rollbook.store.selection import EpisodeRow
 from rollbook.text import plural
 

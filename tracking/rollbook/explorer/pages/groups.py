@@ -14,7 +14,7 @@ from rollbook.explorer.filters import listing
 from rollbook.explorer.pages.episodes import described
 from rollbook.explorer.pages.transcript import split
 from rollbook.explorer.visit import Visit, url
-from rollbook.store.reader import read_columns, read_episodes, read_page
+from rollbook.store.reader import read_episodes, read_frame, read_page
 from rollbook.store.runs import find_run, list_checkpoints
 from rollbook.store.selection import Page, Selection
 from rollbook.text import number
@@ -26,7 +26,7 @@ def group_page(visit: Visit) -> Response:
     """A trainer's group or, without one, the samples of a task."""
     if not (visit.runs and (visit.get("group") or visit.get("task"))):
         raise InputError("a group needs its run, and its name or its task")
-    columns = read_columns(visit.store, listing(visit).asked, with_terms=False)
+    columns = read_frame(visit.store, listing(visit).asked)
     centre, start = mean(columns.reward), visit.integer("page") * _SIDE_BY_SIDE
     best_first = np.argsort(-columns.reward, kind="stable")[start : start + _SIDE_BY_SIDE]
     shown = read_episodes(visit.store, Selection.of_ids(columns.ids[best_first].tolist()))
@@ -64,7 +64,7 @@ def task_page(visit: Visit) -> Response:
     wanted = Selection([one.run_id for one in (run, *checkpoints)], tasks=[task])
     link = partial(url, "/group", task=task)
 
-    own = read_columns(store, replace(wanted, run_ids=[run.run_id]), with_terms=False)
+    own = read_frame(store, replace(wanted, run_ids=[run.run_id]))
     at_steps = partial(charts.by_step, own.train_step, tasks=np.zeros(len(own.ids), np.int64))
     curves = [
         Curve(
@@ -76,9 +76,7 @@ def task_page(visit: Visit) -> Response:
     ]
     evaluated = []
     for one in checkpoints:
-        value = mean(
-            read_columns(store, replace(wanted, run_ids=[one.run_id]), with_terms=False).reward
-        )
+        value = mean(read_frame(store, replace(wanted, run_ids=[one.run_id])).reward)
         title = f"{one.name}: {number(value)}"
         evaluated.append(
             Point(one.checkpoint_step or 0, Estimate(value), link(run=one.run_id), title)

@@ -16,10 +16,9 @@ from rollbook.explorer import charts, results
 from rollbook.explorer.charts import Curve, Point
 from rollbook.explorer.visit import Visit, url
 from rollbook.records.annotation import PREFIX
+from rollbook.records.frame import Frame, numbered
 from rollbook.records.run import TRAINING, Run
 from rollbook.reports.slice_text import slices_cells
-from rollbook.store.arrays import numbered
-from rollbook.store.columns import EpisodeColumns
 from rollbook.store.runs import find_run, list_checkpoints, read_metrics
 from rollbook.text import number
 
@@ -73,7 +72,7 @@ def findings(visit: Visit) -> Response:
     return visit.render("findings.html", audit=audit, scan=scan, link=link)
 
 
-def _metric_links(columns: EpisodeColumns, link: Link) -> Iterator[tuple[str, str]]:
+def _metric_links(columns: Frame, link: Link) -> Iterator[tuple[str, str]]:
     """A rate opens the episodes that it counts. Any other metric opens them all."""
     yield from ((name, link(result="succeeded")) for name in (SUCCESS_RATE, SCORED_SUCCESS))
     yield UNSCORED_COUNT, link(result="unscored")
@@ -84,7 +83,7 @@ def _metric_links(columns: EpisodeColumns, link: Link) -> Iterator[tuple[str, st
             yield f"{name}_rate", link(outcome=f"{name}=1")
 
 
-def _rollout_curves(columns: EpisodeColumns, link: Link) -> Iterator[Curve]:
+def _rollout_curves(columns: Frame, link: Link) -> Iterator[Curve]:
     if len(np.unique(columns.train_step[~np.isnan(columns.train_step)])) < 2:
         return
     tasks = numbered(columns.tasks)[1]
@@ -120,7 +119,7 @@ def _checkpoint_curves(checkpoints: list[tuple[Run, dict[str, float | None]]]) -
             yield curve
 
 
-def _logged_curves(visit: Visit, run: Run, columns: EpisodeColumns, link: Link) -> Iterator[Curve]:
+def _logged_curves(visit: Visit, run: Run, columns: Frame, link: Link) -> Iterator[Curve]:
     """What the trainer logged. A point opens the rollouts of its steps."""
     logged: dict[str, list[tuple[int, float]]] = {}
     for name, value, step in read_metrics(visit.store, run.run_id):

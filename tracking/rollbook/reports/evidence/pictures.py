@@ -14,11 +14,11 @@ from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.histogram import bin_edges
 from rollbook.analysis.summary import SCORED_REWARD, SCORED_SUCCESS, UNSCORED_RATE
 from rollbook.analysis.training import Training
+from rollbook.records.frame import Floats
 from rollbook.reports.evidence import words
 from rollbook.reports.evidence.metrics import end_rows
 from rollbook.reports.figures import before_after
 from rollbook.reports.figures.by_step import Curve, Panel, Point, curve_sheet
-from rollbook.store.columns import Floats
 from rollbook.text import plural
 
 _MOST_TERMS, _MOST_METRICS = 5, 12

@@ -12,9 +12,9 @@ from matplotlib.ticker import PercentFormatter
 from rollbook.analysis import estimates
 from rollbook.analysis.comparison.verdicts import MetricComparison
 from rollbook.analysis.estimates import Estimate
+from rollbook.records.frame import Floats
 from rollbook.reports.figures import style
 from rollbook.reports.figures.style import BLUE, GREY, GRID, Keys, Look, add_panel, round_ticks
-from rollbook.store.columns import Floats
 from rollbook.text import plural
 
 _LOOKS = Look(GREY, "s"), Look(BLUE, "o")

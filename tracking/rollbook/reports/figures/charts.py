@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rollbook.analysis.estimates import Estimate
+from rollbook.records.frame import Flags, Floats
 from rollbook.reports.figures import style
 from rollbook.reports.figures.style import BLUE, GREY, VERDICTS, VERMILLION, Keys, Look, label
-from rollbook.store.columns import Flags, Floats
 from rollbook.text import number
 
 _RESULTS = {

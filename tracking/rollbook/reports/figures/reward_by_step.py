@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
+from rollbook.records.frame import Floats
 from rollbook.reports.figures.style import BLUE, DPI, GREY, VERMILLION, label, tidy
-from rollbook.store.columns import Floats
 from rollbook.text import plural
 
 _MAX_COLUMNS, _MAX_TERMS = 12, 24

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from rollbook.analysis.estimates import Estimate
-from rollbook.store.columns import Floats
+from rollbook.records.frame import Floats
 from rollbook.text import one_line
 
 Keys = Sequence[str | None]

@@ -18,8 +18,8 @@ from rollbook.reports.html.side_by_side import Pair, choose_tasks, read_pair
 from rollbook.reports.slice_text import slice_name
 from rollbook.store import sql_text
 from rollbook.store.database import Store
-from rollbook.store.first_prompts import read_prompt_starts
-from rollbook.store.reader import read_columns
+from rollbook.store.reader import read_frame
+from rollbook.store.search import read_prompt_starts
 from rollbook.store.selection import Selection
 
 _SAMPLE_SIZE, _MIN_TASKS_EACH = 60, 6
@@ -141,7 +141,7 @@ def _checkpoint_chart(
         return None
     points: dict[str, list[Point]] = {name: [] for name in _CURVES}
     for step, (run, key) in sorted(by_step.items()):
-        summary = summarize(read_columns(store, Selection.for_metrics(run.run_id)), run.env_traits)
+        summary = summarize(read_frame(store, Selection.for_metrics(run.run_id)), run.env_traits)
         for name, metric in _CURVES.items():
             if (value := summary.metrics[metric]) is not None:
                 estimate = Estimate(value, *summary.intervals.get(metric, ()))

@@ -13,13 +13,13 @@ from rollbook.analysis.quantities import RunEpisodes
 from rollbook.analysis.sampling import task_order
 from rollbook.analysis.scan import scan_runs
 from rollbook.analysis.training import Training
+from rollbook.records.frame import Integers
 from rollbook.reports import scan_text
 from rollbook.reports.evidence import patterns, pictures, samples, words
 from rollbook.reports.evidence.metrics import end_rows
 from rollbook.reports.html import page
 from rollbook.reports.html.page import EpisodeList
 from rollbook.store import sql_text
-from rollbook.store.columns import Integers
 from rollbook.store.sql_text import TRAINED_ON
 
 _ROLLOUTS_SHOWN, _EVALUATED_SHOWN, _MOST_OF_EACH = 80, 48, 8
@@ -95,7 +95,7 @@ def _windows(training: Training) -> Iterator[EpisodeList]:
     rollouts, size = training.rollouts, _share(_ROLLOUTS_SHOWN, training.windows)
     for _, row in training.windows:
         if key := pictures.window_key(row):
-            steps = rollouts.train_step[row.places]
+            steps = rollouts.columns.train_step[row.places]
             first, last = int(steps.min()), int(steps.max())
             span = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
             between = f"train_step BETWEEN {first} AND {last}"

@@ -20,10 +20,10 @@ from rollbook import text
 from rollbook.analysis.audit import Audit
 from rollbook.errors import first_line
 from rollbook.records.episode import Episode
+from rollbook.records.frame import Frame
 from rollbook.records.run import Run
 from rollbook.reports import audit_text, comparison_text, terminal, transcript
 from rollbook.reports.timeline import Entry, timeline
-from rollbook.store.columns import EpisodeColumns
 from rollbook.store.database import Store
 from rollbook.store.reader import read_episodes
 from rollbook.store.selection import Selection
@@ -85,7 +85,7 @@ def read_shown(store: Store, ids: Sequence[int]) -> list[tuple[int, Episode]]:
 
 
 def read_listed(
-    store: Store, ids: Sequence[int], runs: Sequence[tuple[Run, EpisodeColumns]]
+    store: Store, ids: Sequence[int], runs: Sequence[tuple[Run, Frame]]
 ) -> list[tuple[int, Run, Episode]]:
     """Each episode with its run. One of an unfinished checkpoint gets the parent, listed first."""
     owners = {at: run for run, own in runs for at in own.ids[np.isin(own.ids, ids)].tolist()}

@@ -11,28 +11,25 @@ from rollbook.analysis.estimates import estimate
 from rollbook.analysis.histogram import bin_edges
 from rollbook.analysis.sampling import choose_episodes
 from rollbook.analysis.summary import summarize
+from rollbook.records.frame import Flags, Frame, joined, numbered
 from rollbook.records.run import TRAINING, Run
 from rollbook.reports.figures import charts
 from rollbook.reports.html import page
 from rollbook.reports.html.page import MAX_POINTS, MAX_TERMS, Chart, EpisodeList, chart
 from rollbook.store import sql_text
-from rollbook.store.arrays import numbered
-from rollbook.store.columns import EpisodeColumns, Flags, joined
 from rollbook.store.database import Store
-from rollbook.store.reader import read_columns
+from rollbook.store.reader import read_frame
 from rollbook.store.selection import Selection
 from rollbook.store.sql_text import TRAINED_ON
 
 _SAMPLE_SIZE = 100
 
 
-def run_report(
-    store: Store, audit: Audit, at_hand: Mapping[str, EpisodeColumns] | None = None
-) -> str:
+def run_report(store: Store, audit: Audit, at_hand: Mapping[str, Frame] | None = None) -> str:
     """`at_hand` holds the columns of any runs that are already read, by run id."""
     known = at_hand or {}
     read = [
-        (run, known.get(run.run_id) or read_columns(store, Selection.for_metrics(run.run_id)))
+        (run, known.get(run.run_id) or read_frame(store, Selection.for_metrics(run.run_id)))
         for run in audit.runs
     ]
     # A parent run with no episodes of its own has nothing to summarise.
@@ -100,7 +97,7 @@ def run_report(
 
 def reward_charts(store: Store, runs: Sequence[Run]) -> list[Chart | None]:
     """The histogram and the terms, for a place where they link to nothing."""
-    pool = joined([read_columns(store, Selection.for_metrics(run.run_id)) for run in runs])
+    pool = joined([read_frame(store, Selection.for_metrics(run.run_id)) for run in runs])
     terms = [EpisodeList("", name, [], "") for name in list(pool.terms)[:MAX_TERMS]]
     if not (edges := bin_edges(pool.reward)).size:
         return []
@@ -114,9 +111,7 @@ def _query(runs: Sequence[Run], *conditions: str) -> str:
     return sql_text.episodes_where([run.run_id for run in runs], *scope, *conditions)
 
 
-def _outcome_chart(
-    pool: EpisodeColumns, in_report: Flags, bins: Sequence[EpisodeList]
-) -> Chart | None:
+def _outcome_chart(pool: Frame, in_report: Flags, bins: Sequence[EpisodeList]) -> Chart | None:
     """Drawn from a random sample, because the report's own sample favours the extremes."""
     has_score = not np.isnan(pool.score + pool.reward).all()
     if not has_score and np.isnan(pool.success + pool.reward).all():
@@ -140,7 +135,7 @@ def _outcome_chart(
     )
 
 
-def _term_chart(pool: EpisodeColumns, terms: Sequence[EpisodeList]) -> Chart | None:
+def _term_chart(pool: Frame, terms: Sequence[EpisodeList]) -> Chart | None:
     if not terms:
         return None
     tasks = numbered(pool.tasks)[1]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollbook.errors import InputError
-from rollbook.records.chat import conversation_fields
+from rollbook.records.alignment import conversation_fields
 from rollbook.records.values import plain
 from rollbook.rollout.concurrency import TimeLimit, resolve
 from rollbook.rollout.fingerprint import code_hash, fingerprint
@@ -74,7 +74,7 @@ class FunctionPolicy(Policy):
 
     def _read_message(self, returned: Any) -> Reply:
         try:
-            [turn] = conversation_fields([returned])["turns"]
+            [turn] = map(dict, conversation_fields([returned])["turns"])
         except ValueError:
             raise PolicyError(
                 f"{self.name} returned {type(returned).__name__}, not the completion's text or a "
@@ -82,7 +82,9 @@ class FunctionPolicy(Policy):
             ) from None
         calls = turn["tool_calls"] = list(map(standard_call, turn["tool_calls"]))
         turn["finish_reason"] = finish_reason(turn["finish_reason"], turn["completion"], calls)
-        return Reply(**{name: turn[name] for name in turn.keys() - {"messages", "prompt"}})
+        return Reply(
+            **{name: turn[name] for name in turn.keys() & Reply.__dataclass_fields__.keys()}
+        )
 
 
 def _check_takes(function: Callable[..., Any], name: str, sampling: dict[str, float]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from rollbook.errors import InputError
-from rollbook.records.conversation import given_messages_at, places
+from rollbook.records.conversation import as_dictionaries, parts
 from rollbook.records.episode import Episode
 from rollbook.records.message import ASSISTANT, Message, read_tool_call, text_of
 from rollbook.records.reasoning import THINK_TAGS, USUAL_TAGS
@@ -47,14 +47,14 @@ class RewardInput:
 
 
 def _replies(episode: Episode) -> Iterator[Message]:
-    has_begun = False
-    for place in places(episode):
-        index, _, is_reply = place
-        if is_reply and index is not None:
+    conversation, has_begun = episode.conversation, False
+    messages = as_dictionaries(conversation, episode.turns)
+    for index, new, reply in parts(conversation):
+        if has_begun:
+            yield from filter(None, messages[new.start : new.stop])
+        if reply is not None and index is not None:
             has_begun = True
             yield _as_written(episode, index)
-        elif has_begun:
-            yield from given_messages_at(episode, place)
 
 
 def _as_written(episode: Episode, index: int) -> Message:

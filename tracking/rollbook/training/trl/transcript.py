@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from rollbook.records.chat import conversation_fields
-from rollbook.records.message import ASSISTANT, TOOL, Message, read_tool_call, role_of
+from rollbook.records.alignment import conversation_fields
+from rollbook.records.message import TOOL, Message, read_tool_call, role_of
 from rollbook.records.values import plain
 from rollbook.training.trl.internals import ScoredBatch, eos_token_ids, has_tools
 
@@ -44,10 +44,9 @@ def _conversation(prompt: Any, completion: Any) -> dict[str, Any]:
     # Copies, with a mark in place of each image.
     asked, written = plain([prompt, completion], lambda value: f"<{type(value).__name__}>")
     _link_results(written)
-    fields = conversation_fields(asked + written)
-    examples = sum(role_of(message) == ASSISTANT for message in asked)
+    fields = conversation_fields(asked + written, first_reply=len(asked))
     last = fields["last_messages"]
-    return {"turns": fields["turns"][examples:], "last_messages": last if len(last) > 1 else []}
+    return {"turns": fields["turns"], "last_messages": last if len(last) > 1 else []}
 
 
 def _link_results(messages: list[Message]) -> None:

@@ -1,0 +1,151 @@
+"""The numbers of many episodes as NumPy columns. Every statistic and chart starts from a frame."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+Texts = NDArray[np.object_]
+
+NO_PROMPT = 0
+"""Both prompt hashes of an episode that has no first prompt."""
+NO_ANSWER = -1
+"""The digest of an episode that has no completions, or no actions."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One entry for each episode.
+
+    A number is missing (NaN) if it is unknown, not finite, or belongs to an unscored episode.
+    """
+
+    ids: Integers
+    tasks: Texts
+    seeds: Floats
+    train_step: Floats
+    group: Texts
+    split: Texts
+    prompt_hashes: Integers
+    """Of the first prompt without its system message, or `NO_PROMPT`."""
+    system_hashes: Integers
+
+    status: Texts
+    unscored: Flags
+    """It errored, or was graded and got no finite reward. One that was never graded is not."""
+    overflowed: Flags
+    """Its conversation outgrew the model's context window."""
+
+    reward: Floats
+    env_reward: Floats
+    terminal_reward: Floats
+    advantage: Floats
+    """The trainer's own."""
+    success: Floats
+    score: Floats
+    terms: dict[str, Floats]
+    """Each term's sum over the episode: 0 where it never occurred."""
+    positive_counts: dict[str, Floats]
+    """How many times each term was above zero."""
+    outcomes: dict[str, Floats]
+    flags: frozenset[str]
+    """The outcomes that are true or false, held as 1 and 0."""
+    annotations: frozenset[str]
+    """The outcomes that are annotations, named `annotation/NAME`. An unscored episode has them
+    too, so that a rescoring can recover it."""
+    failed_rescorings: dict[str, Flags]
+    """For an annotation that holds another reward: the episodes that it gave no score."""
+
+    step_count: Floats
+    steps_with_terms: Floats
+    step_total: Floats
+    """The sum of the steps' own rewards."""
+    step_gap: Floats
+    """The largest gap between a step's reward and its terms, over the steps where all are known."""
+    judged_turns: Floats
+    """Turns that are known to have parsed or not."""
+    parsed_turns: Floats
+    input_tokens: Floats
+    output_tokens: Floats
+    cost: Floats
+    """Kept for an unscored episode, since the money was spent."""
+    tool_calls: Floats
+    tool_errors: Floats
+    finish_reasons: Floats
+    """Turns that say why they ended."""
+    length_cutoffs: Floats
+    characters: Floats
+    """In the model's completions, reasoning and tool arguments."""
+    completions: Integers
+    """A digest of the model's completions and tool calls, or `NO_ANSWER`."""
+    actions: Integers
+    """A digest of its actions, or `NO_ANSWER`."""
+
+    has_negative_reward: bool
+    """Of the whole run, also after `take`."""
+    non_finite_count: int
+    """How many rewards, scores, outcomes and terms were NaN or infinite."""
+
+    @property
+    def errored(self) -> Flags:
+        return np.asarray(self.status == "error", dtype=np.bool_)
+
+    def take(self, chosen: Flags | Integers) -> "Frame":
+        taken: dict[str, Any] = {"non_finite_count": 0}
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray):
+                taken[name] = value[chosen]
+            elif isinstance(value, dict):
+                taken[name] = {key: column[chosen] for key, column in value.items()}
+        return replace(self, **taken)
+
+    def term(self, name: str) -> Floats:
+        """As in `terms`, but also for a term that only other runs have."""
+        if name in self.terms:
+            return self.terms[name]
+        has_terms = np.any([~np.isnan(sums) for sums in self.terms.values()], axis=0)
+        return np.where(terms_are_unknown(self.reward, self.unscored, has_terms), np.nan, 0.0)
+
+
+def terms_are_unknown(reward: Floats, unscored: Flags, has_terms: Flags) -> Flags:
+    """A reward that came with no terms at all says nothing about any of them."""
+    return np.asarray(unscored | (np.logical_not(has_terms) & (reward != 0)))
+
+
+def joined(frames: Sequence[Frame]) -> Frame:
+    """Several runs' episodes, one run after another."""
+
+    def table(field: str, absent: Any) -> dict[str, Any]:
+        tables = [(getattr(frame, field), len(frame.ids)) for frame in frames]
+        return {
+            name: np.concatenate([own.get(name, np.full(size, absent)) for own, size in tables])
+            for name in sorted({name for own, _ in tables for name in own})
+        }
+
+    arrays = [name for name, value in vars(frames[0]).items() if isinstance(value, np.ndarray)]
+    numbers = {name for frame in frames for name in frame.outcomes.keys() - frame.flags}
+    terms = sorted({name for frame in frames for name in frame.terms})
+    return Frame(
+        **{name: np.concatenate([getattr(frame, name) for frame in frames]) for name in arrays},
+        terms={name: np.concatenate([frame.term(name) for frame in frames]) for name in terms},
+        positive_counts=table("positive_counts", 0.0),
+        outcomes=table("outcomes", np.nan),
+        flags=frozenset(name for frame in frames for name in frame.flags) - numbers,
+        annotations=frozenset(name for frame in frames for name in frame.annotations),
+        failed_rescorings=table("failed_rescorings", False),
+        has_negative_reward=any(frame.has_negative_reward for frame in frames),
+        non_finite_count=sum(frame.non_finite_count for frame in frames),
+    )
+
+
+def numbered(texts: Texts) -> tuple[Texts, Integers]:
+    """As `np.unique` with its inverse, but sorting only the distinct texts."""
+    listed = texts.tolist()
+    codes = {text: code for code, text in enumerate(sorted(set(listed)))}
+    inverse = np.fromiter(map(codes.__getitem__, listed), np.int64, len(listed))
+    return np.array(list(codes), dtype=np.object_), inverse
