@@ -14,8 +14,8 @@ from tests.toys import record
 PAGE = (ROOT / "docs" / "sql.md").read_text()
 ANSWERS = {
     "What did each run score?": [
-        *[("first", 5, 0.5, 0.75), ("grpo", 2, 0, 0), ("grpo", 2, 0.5, 0.5)],
-        *[("grpo", 9, 1, 5 / 9), ("second", 4, 1.25, 0.25)],
+        *[("first", 5, 4, 0.5, 0.75), ("grpo", 2, 2, 0, 0), ("grpo", 2, 2, 0.5, 0.5)],
+        *[("grpo", 9, 9, 1, 5 / 9), ("second", 4, 4, 1.25, 0.25)],
     ],
     "Which terms make up the reward?": [("solved", 0.75), ("cost", -0.25)],
     "Which terms favour failures?": [("length", 0, 4 / 3), ("solved", 1, 0)],
@@ -25,7 +25,7 @@ ANSWERS = {
     ],
     "Which tasks were always solved, and now never are?": [("a",)],
     "How many tasks are solved at least once, and how many every time?": [
-        *[("first", 1, 0.5), ("second", 0.5, 0)]
+        *[("first", 2 / 3, 1 / 3), ("second", 0.5, 0)]
     ],
     "How many tokens did a run use, and how often was an answer cut off?": [
         *[("first", 40, 8, 0), ("second", 40, 8, 0.25)]

@@ -91,9 +91,121 @@ def test_a_short_or_failed_rerun_does_not_displace_a_full_run():
         "a",
         env="sums",
     )
-    for across_runs in (False, True):
-        best = rollbook.leaderboard(across_runs=across_runs).cells[0]
-        assert ([run.run_id for run in best.runs], best.is_best) == ([full.run_id], True)
+    best = rollbook.leaderboard().cells[0]
+    assert ([run.run_id for run in best.runs], best.is_best) == ([full.run_id], True)
+
+
+@pytest.mark.parametrize("errors", [4, 10, 19])
+def test_a_seed_that_errors_counts_against_its_recipe(errors):
+    episodes = [
+        {"task": n, "total_reward": 1, "error": "x" * (n < errors) or None} for n in range(20)
+    ]
+    broken = record(episodes, "a", env="sums")
+    for label, reward in [("a", 1), ("a", 1), ("b", 0), ("b", 1), ("b", 1)]:
+        logged("{}", reward, label, env="sums")
+    smoke = logged("{}", 0, "a", tasks=range(2), env="sums")
+    board = rollbook.leaderboard(across_runs=True)
+    [cell] = board.grid["a"]
+    assert (cell.estimate.value, cell.unscored) == (pytest.approx(1 - errors / 60), errors)
+    assert f"Left out of a, as they lack tasks: {smoke.run_id}." in board.warnings
+    [candidate] = rollbook.compare("b", "a", across_runs=True).candidates
+    assert [run.run_id for run in candidate.incomplete_runs] == [broken.run_id]
+
+
+def test_a_mean_over_some_of_the_tasks_is_not_ranked():
+    for _ in range(2):
+        logged("{}", 0.5, "whole", env="sums")
+        record([{"task": n, "total_reward": n % 2 or None} for n in range(20)], "half", env="sums")
+    for tasks in (range(15), range(5, 20)):
+        logged("{}", 1, "overlap", tasks=tasks, env="sums")
+    cells = rollbook.leaderboard(across_runs=True).cells
+    found = {cell.label: (cell.tasks, cell.has_other_tasks, cell.is_best) for cell in cells}
+    assert found == {
+        "whole": (20, False, True),
+        "half": (10, True, False),
+        "overlap": (10, True, False),
+    }
+
+
+@pytest.mark.parametrize(
+    ("versions", "fields", "expected"),
+    [
+        (["1", "2"], {}, "inconclusive"),
+        (["1", None], {}, "better"),
+        (["1", "2"], SAME_ROWS, "better"),
+        (["a" * 40, "b" * 40], {}, "better"),
+    ],
+)
+def test_versions_of_an_environment_are_not_compared(versions, fields, expected):
+    runs = [logged("{}", n, str(n), env="a", env_version=versions[n], **fields) for n in (0, 1)]
+    assert verdict(*runs) == expected
+    assert len(rollbook.leaderboard().envs) == (2 if expected == "inconclusive" else 1)
+
+
+def weighted(**weights):
+    return {"reward_funcs": list(weights), "reward_weights": list(weights.values())}
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "without_verdict"),
+    [
+        ({"rewards": "right"}, {"rewards": "format + right"}, ["total_reward"]),
+        ({"rewards": "right + format"}, {"rewards": "format + right"}, []),
+        ({"rewards": "right"}, {"rewards": "2 * right"}, ["total_reward"]),
+        (weighted(right=1, format=1), weighted(right=1, format=2), ["total_reward"]),
+        (weighted(right=1, format=2), weighted(format=2, right=1), []),
+        ({"success": "right >= 1"}, {"success": "right >= 0.5"}, ["success", "pass@1"]),
+        ({"success": "right >= 1"}, {}, []),
+    ],
+)
+def test_a_metric_that_means_two_things_gets_no_verdict(ours, theirs, without_verdict):
+    for value, params in enumerate([ours, theirs]):
+        episodes = [{"task": n, "terms": {"right": value}, "success": value} for n in range(20)]
+        record(episodes, "ab"[value], env="sums", params=params)
+    for metric in ("total_reward", "success", "pass@1", "right"):
+        result = rollbook.compare("a", "b", metric=metric)
+        columns = rollbook.leaderboard(metric=metric).envs
+        found = result.candidates[0].deciding.verdict, len(result.gate_failures), len(columns)
+        assert found == (("inconclusive", 1, 2) if metric in without_verdict else ("better", 0, 1))
+
+
+def test_ids_that_do_not_follow_the_prompts_get_no_verdict_interval_or_pass_rate():
+    episodes = [
+        {"task": (n + shift) % 20, "total_reward": 1, "success": True}
+        | {"turns": [{"messages": [{"role": "user", "content": str(n)}]}]}
+        for n in range(20)
+        for shift in (0, 7)
+    ]
+    mixed, sound = record(episodes), logged("{}", 0)
+    assert (mixed.metrics["success_rate"], mixed.summary.intervals) == (1, {})
+    assert "pass_at_2" not in mixed.metrics
+    assert verdict(sound, mixed) == verdict(mixed, sound) == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("scorer", "expected"),
+    [("raises", "inconclusive"), ("judge", "inconclusive"), ("declines", "not_distinguishable")],
+)
+def test_a_verdict_allows_for_the_episodes_that_an_annotation_failed_on(scorer, expected):
+    for label, replies in [("a", ["fine"] * 20), ("b", ["fine", "garbled"] * 10)]:
+        turns = ([{"prompt": "?", "completion": reply}] for reply in replies)
+        record([{"task": n, "turns": own} for n, own in enumerate(turns)], label, env="sums")
+
+    def judge(prompt):
+        return "Unclear." if "garbled" in prompt else "ANSWER: no"
+
+    options = {
+        "raises": {"function": lambda episode: {"fine": False}[episode.turns[0].completion]},
+        "declines": {"function": lambda episode: {"fine": False}.get(episode.turns[0].completion)},
+        "judge": {"judge": judge, "question": "Did it cheat?"},
+    }[scorer]
+    rollbook.annotate("a", "b", name="cheats", mlflow=False, **options)
+    result = rollbook.compare("a", "b", metric="cheats", lower_is_better=True)
+    has_failed = expected == "inconclusive"
+    assert result.candidates[0].deciding.verdict == expected
+    assert ["--name cheats --episode" in one for one in result.gate_failures] == [True] * has_failed
+    [cell] = rollbook.leaderboard(metric="cheats", lower_is_better=True).grid["b"]
+    assert (cell.estimate.value, cell.unscored) == ((0.5, 10) if has_failed else (0, 0))
 
 
 def test_unrelated_imports_get_columns_of_their_own():
@@ -145,6 +257,11 @@ class TestStoppingEarly:
     def test_a_reward_needs_its_range(self, stated, message):
         with pytest.raises(InputError, match=message):
             self.against(lambda n: 0.5, lambda n: 1, reward_range=stated)
+
+    def test_a_baseline_with_another_reward_is_refused(self):
+        baseline = self.evaluate(lambda n: 0)
+        with pytest.raises(InputError, match="different rewards"):
+            self.evaluate(lambda n: 1, against=baseline, stop_early=True, weight={"value": 2})
 
     def test_a_reward_within_its_range_stops(self):
         found, episodes = self.against(lambda n: n % 3 - 4, lambda n: 4.5, reward_range=(-5, 5))

@@ -102,11 +102,10 @@ def test_an_outcome_follows_its_declared_direction():
     assert (found.verdict, found.method, found.wins, found.ties) == ("better", "mcnemar", 10, 20)
 
 
-def test_warnings_name_opposite_ways_and_other_versions():
-    old = run([{"total_reward": 0, "success": True}] * 8, env_version="1")
-    new = run([{"total_reward": 1, "success": False}] * 8, env_version="2")
-    versions, opposite = rollbook.compare(old, new).warnings
-    assert "different versions" in versions
+def test_a_warning_names_opposite_ways():
+    old = run([{"total_reward": 0, "success": True}] * 8)
+    new = run([{"total_reward": 1, "success": False}] * 8)
+    [opposite] = rollbook.compare(old, new).warnings
     assert "opposite ways" in opposite
 
 

@@ -110,9 +110,12 @@ def test_the_commands_say_where_a_training_stands(held_out):
         assert ("not held out" in compared.stderr) != held_out
 
 
-def test_comparing_a_training_with_no_checkpoint_says_what_is_compared():
+def test_comparing_a_training_with_no_checkpoint_gives_no_verdict():
     with Store(Home.locate(), write=True) as store:
         add_training(store, [rollout(1, 1), rollout(2, 3)])
     record([rollout(None, 1), rollout(None, 3)], "base")
-    assert "its training rollouts are compared" in rollbook.compare("base", "grpo").warnings[0]
+    for names in [("base", "grpo"), ("grpo", "base")]:
+        result = rollbook.compare(*names)
+        assert result.candidates[0].deciding.verdict == "inconclusive"
+        assert "grpo has no evaluated checkpoint" in result.gate_failures[0]
     assert "latest reward 3.0000; no checkpoint evaluated" in command("runs").stdout

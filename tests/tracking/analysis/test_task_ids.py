@@ -219,7 +219,6 @@ def test_a_quoted_prompt_stays_text():
         ({"dataset_hash": "a1"}, {"dataset_hash": "b2"}, "dataset_hash is 'a1' and 'b2'."),
         ({"dataset": "a", "dataset_hash": "a1"}, {"dataset": "b", "dataset_hash": "a1"}, None),
         ({"rewards": "exact"}, {"rewards": "math"}, "rewards is 'exact' and 'math'."),
-        ({"success": "a >= 1"}, {"success": "a >= 2"}, "success is 'a >= 1' and 'a >= 2'."),
     ],
 )
 @pytest.mark.slow

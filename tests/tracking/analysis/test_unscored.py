@@ -48,6 +48,13 @@ def test_every_kind_of_unscored_episode_counts_as_a_failure(home):
     assert (metrics["unscored_episode_count"], metrics["error_episode_count"]) == (3, 1)
 
 
+def test_the_list_of_runs_shows_unscored_episodes(call):
+    run("10NN")
+    header, _, row = call("runs").stdout.splitlines()
+    assert "success  unscored  scored reward  scored success" in header
+    assert row.split()[-7:-2] == ["0.2500", "0.2500", "2", "0.5000", "0.5000"]
+
+
 def test_an_episode_that_was_never_graded_stays_out_of_the_means():
     episodes = [{"task": "a", "terms": {"x": 1, "y": None}}, {"task": "b", "steps": [{}]}]
     metrics = record(episodes).metrics
@@ -197,6 +204,19 @@ class TestOverflow:
         result = evaluate(self.overflow, workers=1)
         assert (result.run.status, result.metrics["episode_count"]) == ("failed", 20)
         assert "maximum context length" in result.run.error
+
+    @pytest.mark.parametrize("retry_errors", [False, True])
+    def test_the_overflows_that_stopped_a_run_are_run_again(self, retry_errors):
+        def policy(messages):
+            return messages[0]["content"] if Path("fixed").exists() else self.overflow()
+
+        stopped = evaluate(policy, workers=1)
+        options = {"dataset": ROWS, "retry_errors": retry_errors, "mlflow": False}
+        again = rollbook.resume(stopped, policy, **options)
+        assert (again.run.status, again.metrics["episode_count"]) == ("failed", 20)
+        Path("fixed").touch()
+        metrics = rollbook.resume(stopped, policy, **options).metrics
+        assert (metrics["episode_count"], metrics["success_rate"]) == (40, 1)
 
 
 def test_a_run_stops_if_its_first_episodes_error_and_goes_on_when_resumed(call):

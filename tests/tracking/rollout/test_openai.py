@@ -499,6 +499,15 @@ def test_the_key_never_changes_what_is_parsed_or_sent(server, monkeypatch, key, 
     assert episode.turns[1].prompt.count(stored) == 2
 
 
+def test_resuming_on_another_host_needs_proof_of_the_same_weights(server, monkeypatch):
+    server.script = [failure(400)]
+    run = evaluate()
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url.replace("127.0.0.1", "localhost"))
+    with pytest.raises(rollbook.InputError, match=r"base_url was.*--allow-changes"):
+        rollbook.resume(run, retry_errors=True, mlflow=False)
+    assert len(server.requests) == 1
+
+
 def test_a_run_resumes_on_a_server_that_has_moved_but_not_on_other_weights(server, monkeypatch):
     listed = [{"id": "other", "root": "/other"}, {"id": "small", "root": "/step-1"}]
 
@@ -514,5 +523,5 @@ def test_a_run_resumes_on_a_server_that_has_moved_but_not_on_other_weights(serve
     with pytest.raises(rollbook.InputError, match=r"weights.*--allow-changes"):
         rollbook.resume(run, retry_errors=True, mlflow=False)
     listed[1]["root"] = "/step-1"
-    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/moved")
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url.replace("127.0.0.1", "localhost"))
     assert rollbook.resume(run, retry_errors=True, mlflow=False).run.status == "finished"

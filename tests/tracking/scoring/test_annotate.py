@@ -91,11 +91,22 @@ def test_a_mistyped_mark_is_refused():
         annotate(episode=1, value="flase")
 
 
-def test_results_of_two_scorers_under_one_name_are_a_warning(caplog):
+def test_results_of_two_scorers_under_one_name_are_refused():
     record(said(*"abcd"))
-    annotate(regex="a")
-    annotate(regex="b", limit=1)
-    assert "mixes the results of 2 scorers" in caplog.text
+    annotate(regex="a", limit=2)
+    annotate(regex="b", limit=2)
+    before = values()
+    with pytest.raises(InputError, match="would mix two scorers"):
+        annotate(regex="c", limit=1)
+    with pytest.raises(InputError, match="would mix two scorers"):
+        rollbook.rescore("run", reward=lambda completion: 1, name="mark", limit=1, mlflow=False)
+    assert values() == before
+
+    record(said(*"abcd"), "other")
+    annotate("other", regex="c")
+    for command in (rollbook.compare, rollbook.leaderboard):
+        with pytest.raises(InputError, match=r"different scorers in these runs \(b; c\)"):
+            command("run", "other", metric="mark")
 
 
 @pytest.mark.slow

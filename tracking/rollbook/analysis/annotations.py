@@ -49,8 +49,6 @@ class AnnotationSummary:
     """The most common texts, and their counts."""
     missing_count: int
     """Episodes that were tried, and have no result."""
-    scorer_count: int
-    """How many different scorers the results come from, a person aside."""
     trend: Trend | None
     agreement: Agreement | None
 
@@ -94,7 +92,6 @@ def summarize_annotation(store: Store, runs: Sequence[Run], name: str) -> Annota
             Counter(a.text for a in known.values() if a.text is not None).most_common(_TEXTS)
         ),
         missing_count=len(chosen) - len(known),
-        scorer_count=len({one.scorer for one in known.values() if one.source != "person"}),
         trend=follow_flag(store, runs[0], flags) if is_flag and is_one else None,
         agreement=_agreement(every),
     )

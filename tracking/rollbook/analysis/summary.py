@@ -91,6 +91,11 @@ class Summary:
         }
 
     @property
+    def has_mixed_up_tasks(self) -> bool:
+        """The ids do not follow the prompts, so pass@k and the intervals would be wrong."""
+        return bool(self.several_prompts and self.several_prompts.is_mixed_up)
+
+    @property
     def lasting_metrics(self) -> dict[str, float | None]:
         return {name: v for name, v in self.metrics.items() if name not in self.of_annotations}
 
@@ -161,9 +166,12 @@ def summarize(columns: Frame, traits: EnvTraits, *, every_k: bool = True) -> Sum
         if outcome.is_annotation:
             summary.of_annotations |= {outcome.metric, outcome.count_metric}
             summary.of_annotations.add(outcome.correlation_metric)
-    samples = Samples(columns, tasks, counted_success(columns.success, unscored))
-    _add_pass_rates(summary, samples, every_k)
+    if not summary.has_mixed_up_tasks:
+        samples = Samples(columns, tasks, counted_success(columns.success, unscored))
+        _add_pass_rates(summary, samples, every_k)
     _add_usage(summary, columns, tasks)
+    if summary.has_mixed_up_tasks:
+        summary.intervals.clear()
     return summary
 
 

@@ -35,8 +35,8 @@ class SeveralPrompts(NamedTuple):
         if not self.is_mixed_up:
             return f"{found}. Each still counts as one task."
         return (
-            f"{found}, and those prompts also occur under other ids. Intervals, pairing and the "
-            "audit group episodes by task id, so they may be wrong: give each problem one id."
+            f"{found}, and those prompts also occur under other ids. So it gets no intervals, "
+            "pass@k or verdict, and its audit may be wrong: give each problem one id."
         )
 
 

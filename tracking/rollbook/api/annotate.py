@@ -1,6 +1,5 @@
 """`annotate`: a new fact about stored episodes, from a pattern, a function, a judge or a person."""
 
-import logging
 import math
 import re
 from collections.abc import Callable
@@ -27,8 +26,6 @@ from rollbook.store.selection import Selection
 from rollbook.text import one_line
 
 _FLAGS = {"true": True, "yes": True, "false": False, "no": False}
-
-log = logging.getLogger("rollbook")
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,14 +82,10 @@ def annotate(
         else:
             ids = list(target.sample(limit))
             with closing(_annotator(regex, function, judge, question, of_judge)) as annotator:
+                if limit is not None:
+                    target.check_scorer(name, set(ids), annotator.scorer)
                 tally = run_pass(target.store, target.selection, ids, name, annotator)
         summary = summarize_annotation(target.store, target.runs, name)
-    if summary.scorer_count > 1:
-        log.warning(
-            "%r mixes the results of %d scorers, since some episodes keep an earlier one's: run "
-            "it without --limit, or give another --name",
-            *(name, summary.scorer_count),
-        )
     return AnnotateResult(tally, summary)
 
 

@@ -4,7 +4,7 @@ import logging
 import random
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -13,16 +13,18 @@ from rollbook.analysis.comparison.sides import USUAL_METRICS
 from rollbook.analysis.sampling import task_order
 from rollbook.errors import InputError
 from rollbook.publish.publisher import Publisher
+from rollbook.records.annotation import deciding
 from rollbook.records.episode import MAX_INTEGER
 from rollbook.records.run import Run
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
 from rollbook.scoring.passes import Tally
 from rollbook.settings import StrPath
+from rollbook.store.annotations import read_annotations
 from rollbook.store.database import Store
 from rollbook.store.reader import read_outcome_names, read_page
 from rollbook.store.runs import list_checkpoints
 from rollbook.store.selection import Page, Selection
-from rollbook.text import plural
+from rollbook.text import one_line, plural
 
 _NAME = re.compile(r"\w[\w. /-]{0,99}")
 
@@ -44,6 +46,17 @@ class Target:
             raise InputError(f"--name is {name!r:.60}: use up to 100 letters, digits and _ . / -")
         if name in (*USUAL_METRICS, *read_outcome_names(self.store, self.selection)):
             raise InputError(f"these runs already have an outcome {name!r}: give another --name")
+
+    def check_scorer(self, name: str, ids: Collection[int], scorer: str) -> None:
+        """Refuse a pass over `ids` that would leave other episodes with another scorer's result."""
+        for episode_id, own in read_annotations(self.store, self.selection, name).items():
+            kept = deciding(own)[name]
+            is_other = kept.result is not None and kept.scorer not in (None, scorer)
+            if is_other and episode_id not in ids:
+                raise InputError(
+                    f"{name!r} would mix two scorers, since episodes beyond --limit have it from "
+                    f"{one_line(str(kept.scorer), 100)}: give another --name, or a higher --limit"
+                )
 
     def sample(self, limit: int | None) -> dict[int, Run]:
         """Episodes by id, with their runs.

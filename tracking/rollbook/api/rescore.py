@@ -90,6 +90,8 @@ def rescore(
         rule = None if success is None else _success_rule(target, success, name)
         store, owners = target.store, target.sample(limit)
         rescorer = Rescorer(scorer, weights, owners, chat, answer_column)
+        if limit is not None:
+            target.check_scorer(name, owners, rescorer.scorer)
         episodes = read_episodes(store, Selection.of_ids(list(owners)))
         if not (first := next((item for item in episodes if has_completion(item[1])), None)):
             raise InputError(f"no episode of {target.runs[0].name!r} has a completion to score")

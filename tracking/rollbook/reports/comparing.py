@@ -1,12 +1,13 @@
 """Comparing stored runs with a baseline, and wording the result."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from rollbook.analysis.comparison.annotated import with_failed_annotations
 from rollbook.analysis.comparison.breakdown import TaskDifference
 from rollbook.analysis.comparison.candidates import Candidate, ComparedRun, compare_sides
 from rollbook.analysis.comparison.matching import match_tasks
@@ -25,7 +26,7 @@ from rollbook.analysis.sampling import task_order
 from rollbook.analysis.slices import slice_by, task_slicings
 from rollbook.errors import InputError
 from rollbook.records.frame import Frame
-from rollbook.records.run import TRAINING, Run
+from rollbook.records.run import Run
 from rollbook.reports import comparison_text as words
 from rollbook.reports.comparison_warnings import measure_warnings, pair_warnings, run_warnings
 from rollbook.reports.recipe_warnings import check_recipes, recipe_warnings
@@ -144,7 +145,7 @@ def compare_runs(
     tasks_shown: int | None = words.TASKS_SHOWN,
 ) -> ComparisonResult:
     """Compare the first run with the others, or a single run's first checkpoint with its rest."""
-    first, *others = name_sides(_load(store, named))
+    first, *others = with_failed_annotations(store, name_sides(_load(store, named)), metric)
     sides = [first, *(match_tasks(store, first, side) for side in others)]
     return _compare(store, sides, choose_measures(sides, metric, lower_is_better), by, tasks_shown)
 
@@ -160,10 +161,11 @@ def compare_recipes(
     """Compare all the runs of the first label with all those of each other one."""
     whole = {name: [r for r in runs if not r.early_stop] for name, runs in recipes.items()}
     check_recipes(whole)
-    full = {name: full_runs(store, own) for name, own in whole.items()}
+    full = {name: full_runs(store, own, across_runs=True) for name, own in whole.items()}
     full = {name: own if len(own) > 1 else whole[name] for name, own in full.items()}
     short = [run.run_id for name, own in whole.items() for run in own if run not in full[name]]
     members = name_sides([(run, _columns(store, run)) for own in full.values() for run in own])
+    members = with_failed_annotations(store, members, metric)
     members[1:] = [match_tasks(store, members[0], side) for side in members[1:]]
     rest = iter(members)
     sides = [Side.of_recipe(name, list(islice(rest, len(own)))) for name, own in full.items()]
@@ -177,7 +179,7 @@ def compare_recipes(
         )
     warnings = list(recipe_warnings(recipes, members, result.candidates))
     if short:
-        warnings.append(f"Left out, as they lack tasks or mostly errored: {', '.join(short)}.")
+        warnings.append(f"Left out, as they lack tasks: {', '.join(short)}.")
     return replace(result, warnings=(*warnings, *result.warnings))
 
 
@@ -191,7 +193,7 @@ def _compare(
     first, *others = sides
     members = [member for side in sides for member in side.members or [side]]
     baseline, found = compare_sides(first, others, measures, other_measures(members))
-    warnings = [warning for side in members for warning in _training_warnings(side)]
+    warnings = [f"{one.run.label}: {NOT_HELD_OUT}" for one in members if overlaps_training(one.run)]
     for side in members:
         warnings += [*run_warnings(side), *measure_warnings(side, measures[0])]
     for side, candidate in zip(others, found, strict=True):
@@ -252,16 +254,6 @@ def _unless_failed_since(store: Store, checkpoint: Run) -> Run:
     newest, _ = runs.resolve_run(store, checkpoint.name)
     is_retry = newest.parent_run_id == checkpoint.parent_run_id and newest.status == "failed"
     return newest if is_retry else checkpoint
-
-
-def _training_warnings(side: Side) -> Iterator[str]:
-    if overlaps_training(side.run):
-        yield f"{side.run.label}: {NOT_HELD_OUT}"
-    if side.run.kind == TRAINING and len(side.columns.ids):
-        yield (
-            f"{side.name} has no evaluated checkpoint, so its training rollouts are compared: "
-            "they are not held out, and come from a policy that kept changing."
-        )
 
 
 def _identity(side: ComparedRun) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from rollbook.analysis.comparison.candidates import Candidate, ComparedRun
 from rollbook.analysis.comparison.formulas import ALPHA
 from rollbook.analysis.comparison.verdicts import MetricComparison
 from rollbook.analysis.usage import COST
+from rollbook.records.annotation import PREFIX
 from rollbook.reports.slice_text import slice_name
 from rollbook.reports.terminal import COST_PLACES, how_to_complete
 from rollbook.text import (
@@ -47,8 +48,8 @@ def headline(baseline: ComparedRun, candidate: Candidate) -> str:
     if result.difference is None:
         return (
             f"{candidate.name} cannot be compared with {baseline.name} on {metric}: "
-            f"{_why_no_difference(baseline, candidate)}."
-        )
+            f"{_why_no_difference(baseline, candidate)}. {_fixes(baseline, candidate)}"
+        ).rstrip()
     if result.verdict == "inconclusive":
         return (
             f"Inconclusive: {candidate.name} against {baseline.name} on {metric}. "
@@ -87,8 +88,8 @@ def headline(baseline: ComparedRun, candidate: Candidate) -> str:
 
 def _why_inconclusive(baseline: ComparedRun, candidate: Candidate) -> str:
     result = candidate.deciding
-    if obstacle := candidate.match.obstacle:
-        return f"There is no verdict, since {obstacle}. Evaluate both on one dataset."
+    if obstacle := candidate.obstacle:
+        return f"There is no verdict, since {obstacle.reason}. {obstacle.fix}"
     if result.p_value is None and result.scope == "sequential":
         stopped = (candidate if candidate.run.early_stop else baseline).run
         return (
@@ -101,12 +102,21 @@ def _why_inconclusive(baseline: ComparedRun, candidate: Candidate) -> str:
         number(gap, signed=True, places=_places(result))
         for gap in sorted([bounds.worst_case or 0, bounds.best_case or 0])
     )
-    counts = (candidate, bounds.candidate_episodes), (baseline, bounds.baseline_episodes)
-    fixes = [how_to_complete(side.run) for side, count in counts if count]
     return (
         f"The difference lies between {low} and {high}, and the verdict depends on what "
-        f"{_unscored_episodes(baseline, candidate)} would have got. {' '.join(fixes)}"
+        f"{_unscored_episodes(baseline, candidate)} would have got. {_fixes(baseline, candidate)}"
     ).rstrip()
+
+
+def _fixes(baseline: ComparedRun, candidate: Candidate) -> str:
+    """How to give the unscored episodes a value on the deciding metric."""
+    runs, metric = (*candidate.incomplete_runs, *baseline.incomplete_runs), candidate.measure.name
+    if runs and metric.startswith(PREFIX):
+        return (
+            "Annotate or rescore them again, or mark them with 'rollbook annotate "
+            f"{runs[0].run_id} --name {metric.removeprefix(PREFIX)} --episode ID --value V'."
+        )
+    return " ".join(map(how_to_complete, runs))
 
 
 def _unscored_episodes(baseline: ComparedRun, candidate: Candidate) -> str:
@@ -133,7 +143,7 @@ def setting_lines(baseline: ComparedRun, candidate: Candidate) -> list[str]:
 def notes(candidate: Candidate) -> Iterator[str]:
     """What explains the verdict, and any values that might seem to contradict it."""
     result = candidate.deciding
-    if candidate.match.obstacle:
+    if candidate.obstacle:
         return
     if result.unscored:
         yield (

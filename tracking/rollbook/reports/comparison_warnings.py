@@ -3,15 +3,26 @@
 from collections.abc import Iterator, Sequence
 
 from rollbook.analysis.comparison.candidates import Candidate
-from rollbook.analysis.comparison.settings import TASK_SOURCES, SettingChange, setting_changes
-from rollbook.analysis.comparison.sides import REWARD, SUCCESS, Measure, PromptChange, Side
+from rollbook.analysis.comparison.settings import (
+    TASK_SOURCES,
+    SettingChange,
+    setting_changes,
+    version_obstacle,
+)
+from rollbook.analysis.comparison.sides import (
+    REWARD,
+    SUCCESS,
+    Measure,
+    PromptChange,
+    Side,
+    find_obstacle,
+)
 from rollbook.analysis.task_ids import several_prompts
 from rollbook.records.first_prompt import CHECKSUM_PREFIX
 from rollbook.records.run import Run
 from rollbook.reports.terminal import how_to_complete
 from rollbook.text import number, plural
 
-_SCORING = ("rewards", "success")
 _SETTINGS_SHOWN = 4
 
 
@@ -47,9 +58,12 @@ def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[
     yield from _environment_warnings(both, ours, theirs)
     if not side.members:
         yield from task_warnings(baseline, side)
-    yield from scoring_warnings(baseline, side)
-    if obstacle := side.match.obstacle:
-        yield f"{both} cannot be compared, since {obstacle}."
+    if obstacle := baseline.match.obstacle or side.match.obstacle:
+        yield f"{both} cannot be compared, since {obstacle.reason}."
+        return
+    for metric in candidate.metrics:
+        if obstacle := find_obstacle(baseline, side, metric):
+            yield f"{both} cannot be compared on {metric}, since {obstacle.reason}."
     if result.difference is None or result.verdict == "inconclusive":
         return
     if result.scope == "unpaired":
@@ -61,6 +75,8 @@ def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[
         yield f"Nothing varies, so there is no test of {both}."
     elif result.p_value is None:
         yield f"One task is too few to tell {both} apart, whatever the difference."
+    if any(find_obstacle(baseline, side, name) for name in (REWARD, SUCCESS)):
+        return
     reward, success = (
         candidate.metrics[name].difference or 0 if name in candidate.metrics else 0
         for name in (REWARD, SUCCESS)
@@ -72,14 +88,6 @@ def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[
         )
 
 
-def scoring_warnings(baseline: Side, side: Side) -> Iterator[str]:
-    if scoring := setting_changes(baseline.run, side.run, _SCORING):
-        yield (
-            f"{baseline.name} and {side.name} were scored differently, so a difference may come "
-            f"from the scoring: {_listed(scoring)}."
-        )
-
-
 def _environment_warnings(both: str, ours: Run, theirs: Run) -> Iterator[str]:
     if "dataset_hash" in ours.params and "dataset_hash" in theirs.params:
         return  # the hashes tell a renamed dataset from another one
@@ -87,7 +95,8 @@ def _environment_warnings(both: str, ours: Run, theirs: Run) -> Iterator[str]:
         yield f"{both} ran in different environments: {ours.env} and {theirs.env}."
     elif ours.env_version and theirs.env_version and ours.env_version != theirs.env_version:
         versions = f"{ours.env_version} and {theirs.env_version}"
-        yield f"{both} ran in different versions of the environment: {versions}."
+        if not version_obstacle(ours, theirs):  # which has its own warning
+            yield f"{both} ran in different versions of the environment: {versions}."
 
 
 def task_warnings(baseline: Side, side: Side) -> Iterator[str]:

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rollbook.analysis.comparison.annotated import with_failed_annotations
 from rollbook.analysis.comparison.leaderboard import Cell, rank_column
 from rollbook.analysis.comparison.matching import match_tasks
-from rollbook.analysis.comparison.sides import Side, choose_measures, tell_apart
+from rollbook.analysis.comparison.sides import Side, choose_measures, find_obstacle, tell_apart
 from rollbook.errors import InputError
 from rollbook.files.query_output import write_rows
 from rollbook.records.run import Run
-from rollbook.reports.comparison_warnings import run_warnings, scoring_warnings, task_warnings
+from rollbook.reports.comparison_warnings import run_warnings, task_warnings
 from rollbook.store.database import Store
 from rollbook.store.reader import read_frame
 from rollbook.store.recipes import by_benchmark, full_runs, only_one
@@ -137,6 +138,7 @@ def build_leaderboard(
     refusals = []
     for env, members in _columns(store, rows, metric, across_runs, warnings):
         try:
+            members = with_failed_annotations(store, members, metric)
             measure = choose_measures(members, metric, lower_is_better)[0]
         except InputError as refusal:
             refusals.append(refusal)
@@ -160,7 +162,7 @@ def _columns(
     across_runs: bool,
     warnings: list[str],
 ) -> Iterator[tuple[str, list[Side]]]:
-    """Each column's name and runs. Runs that are on other problems get a column of their own."""
+    """Each column's name and runs. Runs that cannot be compared get columns of their own."""
     names = {run.run_id: name for name, run in rows}
 
     def load(run: Run) -> Side:
@@ -173,16 +175,18 @@ def _columns(
             labelled[names[run.run_id]].append(run)
         chosen = []
         for name, own in labelled.items():
-            full = full_runs(store, own)
+            full = full_runs(store, own, across_runs=across_runs)
             chosen += full if across_runs else full[:1]
             if len(own) > 1 and not across_runs:
                 warnings.append(only_one(name, own, full[0]))
+            elif short := [run.run_id for run in own if run not in full]:
+                warnings.append(f"Left out of {name}, as they lack tasks: {', '.join(short)}.")
         return chosen
 
     for env, runs in by_benchmark([run for _, run in rows]).items():
         # Without a name, only its tasks say which benchmark a run is on.
         is_named = runs[0].env is not None
-        groups = _related(store, map(load, choose(runs) if is_named else runs))
+        groups = _related(store, map(load, choose(runs) if is_named else runs), metric, warnings)
         for group in groups:
             first = group[0].run
             if not is_named:
@@ -191,24 +195,34 @@ def _columns(
             yield f"{first.source} ({first.run_id})" if len(groups) > 1 else env, group
 
 
-def _related(store: Store, sides: Iterable[Side]) -> list[list[Side]]:
+def _related(
+    store: Store, sides: Iterable[Side], metric: str, warnings: list[str]
+) -> list[list[Side]]:
     """Groups of runs that can be compared, each with its tasks under the ids of the first."""
     groups: list[list[Side]] = []
     for side in sides:
+        why = ""
         for group in groups:
-            if not (matched := match_tasks(store, group[0], side)).match.obstacle:
+            matched = match_tasks(store, group[0], side)
+            if not (obstacle := find_obstacle(group[0], matched, metric)):
                 group.append(matched)
                 break
+            why = why or (
+                f"{group[0].name} and {side.name} have separate columns, since {obstacle.reason}. "
+                f"{obstacle.fix}"
+            )
         else:
             groups.append([side])
+            if why:
+                warnings.append(why)
     return groups
 
 
 def _column_warnings(members: Sequence[Side]) -> Iterator[str]:
     for side in members:
         yield from run_warnings(side)
-    for check in (task_warnings, scoring_warnings):  # one example of each is enough
-        yield from next(filter(None, (list(check(members[0], side)) for side in members[1:])), ())
+    found = (list(task_warnings(members[0], side)) for side in members[1:])
+    yield from next(filter(None, found), ())  # one example is enough
 
 
 def _best_first(cells: Sequence[Cell], lower_is_better: bool) -> tuple[Cell, ...]:

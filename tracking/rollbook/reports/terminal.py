@@ -180,8 +180,8 @@ def how_to_complete(run: Run) -> str:
     if run.kind in ROLLOUT_KINDS and "imported_from" not in run.provenance:
         return f"'rollbook resume {run.run_id} --retry-errors' completes the run."
     return (
-        f"Run them again where they came from, or grade them with 'rollbook rescore {run.run_id} "
-        "--reward REWARD'."
+        f"Run those of {run.run_id} again where they came from, or grade the run with 'rollbook "
+        f"rescore {run.run_id} --reward REWARD --name NAME' and use the metric NAME."
     )
 
 
@@ -204,7 +204,9 @@ def summary_notes(run: Run, summary: Summary) -> Iterator[str]:
     if summary.several_prompts and not summary.several_prompts.is_mixed_up:  # that is a warning
         yield summary.several_prompts.describe()
     has_reward = summary.metrics["mean_total_reward"] is not None
-    if summary.tasks == 1:
+    if summary.has_mixed_up_tasks:
+        yield "There are no intervals and no pass@k, since the task ids do not follow the prompts."
+    elif summary.tasks == 1:
         yield "The means have no intervals: those need at least 2 tasks."
     elif has_reward and "mean_total_reward" not in summary.intervals:
         yield "mean_total_reward has no interval: that needs tasks whose mean rewards differ."
@@ -269,20 +271,30 @@ def runs_text(runs: Sequence[tuple[Run, Metrics]], trainings: Mapping[str, Progr
 
 
 def runs_table(runs: Sequence[tuple[Run, Metrics]]) -> str:
-    header = ("run", "label", "kind", "env", "status", "episodes", "errors", "reward", "success")
+    header: tuple[str, ...] = ("run", "label", "kind", "env", "status")
+    header += ("episodes", "errors", "reward", "success")
     has_tags = any(tags_text(run) for run, _ in runs)
+    has_unscored = any(metrics.get(UNSCORED_COUNT) for _, metrics in runs)
+    if has_unscored:
+        header += ("unscored", "scored reward", "scored success")
     rows = [
         (
             *(run.run_id, one_line(run.name, 40), run.kind, one_line(run.env or MISSING, 30)),
             "stopped early" if run.early_stop and run.status == "finished" else run.status,
             *(_count(metrics.get(name)) for name in ("episode_count", "error_episode_count")),
             *(number(metrics.get(name)) for name in HEADLINE),
+            *(_unscored_cells(metrics) if has_unscored else ()),
             f"{run.created_at:%Y-%m-%d %H:%M}",
             *[one_line(tags_text(run), 60)] * has_tags,
         )
         for run, metrics in runs
     ]
-    return table((*header, "created (UTC)", *["tags"] * has_tags), rows, right={5, 6, 7, 8})
+    return table((*header, "created (UTC)", *["tags"] * has_tags), rows, range(5, len(header)))
+
+
+def _unscored_cells(metrics: Metrics) -> tuple[str, ...]:
+    scored = (number(metrics.get(name)) for name in (SCORED_REWARD, SCORED_SUCCESS))
+    return _count(metrics.get(UNSCORED_COUNT)), *scored
 
 
 def episodes_table(

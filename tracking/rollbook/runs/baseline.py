@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rollbook.analysis.comparison.settings import source_changes
+from rollbook.analysis.comparison.settings import scoring_obstacle, source_changes, version_obstacle
 from rollbook.analysis.comparison.sides import REWARD, USUAL_METRICS, Side, choose_measures
 from rollbook.analysis.estimates import is_binary
 from rollbook.errors import InputError
@@ -96,6 +96,13 @@ class Baseline:
         self, rule: StoppingRule, run: Run, source: EnvSource, settings: RolloutSettings
     ) -> EarlyStopping:
         side, columns = self.side, self.side.columns
+        planned = run.model_copy(update={"params": source.params()})
+        obstacle = version_obstacle(side.run, planned)
+        if obstacle := obstacle or scoring_obstacle(side.run, planned, self.metric):
+            raise InputError(
+                f"--against {side.name} can give no verdict, since {obstacle.reason}: evaluate "
+                "the baseline again as this run is"
+            )
         if source.dataset:
             tasks = dict(enumerate(problem.task for problem in source.dataset.dataset.problems))
         else:

@@ -13,8 +13,11 @@ from rollbook.rollout.loop import why_unanswered
 from rollbook.rollout.workers import Finished, Job
 from rollbook.runs.success import SuccessInference, apply_rule
 from rollbook.runs.writer import RunWriter
+from rollbook.store.database import Store
 from rollbook.store.episodes import supersede_episodes
 from rollbook.store.plans import filled_positions, unscored_ids
+from rollbook.store.reader import read_episodes, read_frame
+from rollbook.store.selection import Selection
 from rollbook.text import one_line, plural
 
 if TYPE_CHECKING:
@@ -24,6 +27,13 @@ FIRST_EPISODES = 20
 """A run stops if so many at its start all fail, since the rest would fail in the same way."""
 
 log = logging.getLogger("rollbook")
+
+
+def _overflows_before_any_reply(store: Store, run_id: str) -> list[int]:
+    """Such episodes stop a run. Kept after the cause is fixed, they would count as failures."""
+    columns = read_frame(store, Selection.of_run(run_id))
+    chosen = Selection.of_ids(columns.ids[columns.overflowed & ~columns.errored].tolist())
+    return [at for at, episode in read_episodes(store, chosen) if why_unanswered(episode)]
 
 
 class Filling:
@@ -38,7 +48,7 @@ class Filling:
         """Episode ids, by position."""
         self._first_id: int | None = None
 
-    def run(self, retry_unscored: bool) -> None:
+    def run(self, retry_unscored: bool, had_failed: bool) -> None:
         writer, settings, stopping = (
             self._writer,
             self._evaluation.settings,
@@ -49,9 +59,10 @@ class Filling:
         filled = store.with_retry(lambda: filled_positions(store, run_id, size))
         if any(filled):
             unscored = unscored_ids(store, run_id)
-            self._has_worked = len(unscored) < filled.count(1)
-            if retry_unscored:
-                supersede_episodes(store, unscored)
+            overflows = _overflows_before_any_reply(store, run_id) if had_failed else []
+            self._has_worked = len({*unscored, *overflows}) < filled.count(1)
+            if again := {*overflows, *(unscored if retry_unscored else ())}:
+                supersede_episodes(store, sorted(again))
                 filled = store.with_retry(lambda: filled_positions(store, run_id, size))
         if (done := filled.count(1)) == size:
             return

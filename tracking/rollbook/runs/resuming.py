@@ -10,6 +10,7 @@ from contextlib import ExitStack, chdir, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from rollbook.errors import InputError
 from rollbook.publish.publisher import Publisher
@@ -34,8 +35,6 @@ from rollbook.text import plural
 
 _ALLOWED = "allowed_changes"
 _MODULE = re.compile(r"(?!(?:openai|hf|openenv):|gym:[^:]*$).*:", re.DOTALL)
-_HARMLESS = ("base_url", "device")
-"""The policy's parameters that only say where the model runs."""
 
 log = logging.getLogger("rollbook")
 
@@ -284,7 +283,7 @@ def _reward_changes(run: Run, plan: ResumePlan, source: EnvSource) -> Iterator[s
         }
     for name in now:
         if not is_same(stored.get(name), now[name]):
-            yield f"the code of {name} has changed"
+            yield f"the code of {name} has changed, or other code in its file or its imports"
 
 
 def _policy_changes(run: Run, plan: ResumePlan, policy: Policy) -> Iterator[str]:
@@ -297,10 +296,18 @@ def _policy_changes(run: Run, plan: ResumePlan, policy: Policy) -> Iterator[str]
     for name, value in redact_settings(plain(policy.params())).items():
         if name != "completion_command" and run.params.get(name, value) != value:
             difference = f"the policy's {name} was {run.params[name]}, and is now {value}"
-            if name in _HARMLESS:
+            if name == "device" or (name == "base_url" and _has_only_moved(run, plan, policy)):
                 log.warning("%s", difference)
             else:
                 yield difference
+
+
+def _has_only_moved(run: Run, plan: ResumePlan, policy: Policy) -> bool:
+    """Another host may serve other weights under the same name, unless both say which they have."""
+    if plan.fingerprint and policy.fingerprint():
+        return True
+    before, now = (urlsplit(str(of["base_url"])).hostname for of in (run.params, policy.params()))
+    return before == now
 
 
 def _is_same_name(stored: str | None, name: str) -> bool:

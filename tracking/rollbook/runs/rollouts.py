@@ -79,7 +79,7 @@ class Evaluation:
             try:
                 with writer:
                     has_begun = True
-                    Filling(writer, self).run(retry_errors)
+                    Filling(writer, self).run(retry_errors, had_failed=run.status == "failed")
                     writer.run = self._marked(writer.run)
             except (KeyboardInterrupt, RollbookError):
                 if plan and has_begun and not writer.is_discarded:

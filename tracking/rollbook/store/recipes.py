@@ -75,9 +75,10 @@ def by_benchmark(runs: Sequence[Run]) -> dict[str, list[Run]]:
     return dict(sorted(named.items()))
 
 
-def full_runs(store: Store, runs: Sequence[Run]) -> list[Run]:
+def full_runs(store: Store, runs: Sequence[Run], *, across_runs: bool) -> list[Run]:
     """Those of one label's runs, in their order, that have the most tasks. A smoke test is left
-    out, and so is a rerun in which most episodes errored."""
+    out. So is a rerun in which most episodes errored, unless it is one of a recipe's seeds, whose
+    mean would gain by that."""
     if len(runs) < 2:
         return list(runs)
     errors = func.count().filter(episodes.c.status == "error")
@@ -85,7 +86,10 @@ def full_runs(store: Store, runs: Sequence[Run]) -> list[Run]:
     query = query.where(Selection([run.run_id for run in runs]).condition())
     with store.reading() as connection:
         rows = connection.execute(query.group_by(episodes.c.run_id))
-        ranks = {run_id: (2 * failed <= total, tasks) for run_id, tasks, failed, total in rows}
+        ranks = {
+            run_id: (across_runs or 2 * failed <= total, tasks)
+            for run_id, tasks, failed, total in rows
+        }
     best = max(ranks.values(), default=None)
     return [run for run in runs if ranks.get(run.run_id) == best]
 

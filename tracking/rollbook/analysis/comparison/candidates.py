@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from rollbook.analysis.comparison import breakdown
 from rollbook.analysis.comparison.breakdown import TaskDifference, TermDifference
-from rollbook.analysis.comparison.settings import SettingChange, setting_changes
-from rollbook.analysis.comparison.sides import REWARD, Measure, PromptMatch, Side
+from rollbook.analysis.comparison.settings import Obstacle, SettingChange, setting_changes
+from rollbook.analysis.comparison.sides import REWARD, Measure, PromptMatch, Side, find_obstacle
 from rollbook.analysis.comparison.slices import SliceComparison
 from rollbook.analysis.comparison.unscored import Extremes
 from rollbook.analysis.comparison.verdicts import MetricComparison, judge
@@ -27,13 +27,17 @@ class ComparedRun:
     """Across runs, all those of the recipe. `run` is the newest."""
     run_estimates: tuple[Estimate, ...]
     """The deciding metric of each of those."""
+    incomplete_runs: tuple[Run, ...]
+    """Those that have episodes with no score on the deciding metric."""
 
     @staticmethod
     def of(side: Side, extremes: Extremes) -> "ComparedRun":
         overall, *each = (
             one.estimate(extremes.measure, extremes.worst) for one in (side, *side.members)
         )
-        return ComparedRun(side.run, side.name, overall, side.runs, tuple(each or [overall]))
+        incomplete = tuple(one.run for one in side.members or [side] if extremes.count(one))
+        estimates = tuple(each or [overall])
+        return ComparedRun(side.run, side.name, overall, side.runs, estimates, incomplete)
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,8 @@ class Candidate(ComparedRun):
     unknown_terms: dict[str, int]
     """For a term that is None or not finite in some episodes: how many its means leave out."""
     match: PromptMatch
+    obstacle: Obstacle | None
+    """Why there is no verdict on the deciding metric, whatever its values."""
     settings: tuple[SettingChange, ...]
     """Those in which it differs from the baseline."""
     slices: tuple[SliceComparison, ...] = ()
@@ -68,7 +74,7 @@ class Candidate(ComparedRun):
     def fails_gate(self) -> bool:
         """It is worse with its unscored episodes at worst, or it cannot be compared."""
         result = self.deciding
-        if self.match.obstacle or self.run.status != "finished" or result.verdict == "worse":
+        if self.obstacle or self.run.status != "finished" or result.verdict == "worse":
             return True
         if result.unscored:
             return result.unscored.worst_case_verdict in ("worse", "inconclusive")
@@ -116,6 +122,7 @@ def compare_sides(
                 unexplained=breakdown.unexplained(baseline, side) if is_split else None,
                 unknown_terms=breakdown.count_unknown(terms, baseline, side),
                 match=side.match,
+                obstacle=find_obstacle(baseline, side, measures[0].name),
                 settings=tuple(setting_changes(baseline.run, side.run)),
             )
         )

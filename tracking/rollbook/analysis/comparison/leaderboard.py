@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rollbook.analysis.comparison.sides import Measure, Side
+import numpy as np
+
+from rollbook.analysis.comparison.sides import REWARD, SUCCESS, Measure, Side
 from rollbook.analysis.comparison.unscored import Extremes
 from rollbook.analysis.comparison.verdicts import compare_filled
 from rollbook.analysis.estimates import Estimate
@@ -28,12 +30,12 @@ class Cell(NamedTuple):
 
 
 def rank_column(env: str, sides: Sequence[Side], measure: Measure) -> list[Cell]:
-    tasks = [frozenset(side.columns.tasks.tolist()) for side in sides]
-    counts = Counter(tasks)
-    usual = max(counts, key=lambda own: (counts[own], len(own)))
     # Every task counts, as in each run's summary.
     extremes = Extremes.of(sides, measure)._replace(left_out=frozenset())
     worst = extremes.worst
+    tasks = [_tasks_in_mean(side, measure, worst) for side in sides]
+    counts = Counter(tasks)
+    usual = max(counts, key=lambda own: (counts[own], len(own)))
     estimates = {side: side.estimate(measure, worst) for side in sides}
     sign = -1 if measure.lower_is_better else 1
     ranked = {
@@ -58,3 +60,13 @@ def rank_column(env: str, sides: Sequence[Side], measure: Measure) -> list[Cell]
         )
         for side, own in zip(sides, tasks, strict=True)
     ]
+
+
+def _tasks_in_mean(side: Side, measure: Measure, worst: float) -> frozenset[str]:
+    """Without those that one of its runs lacks, or on which it was never graded."""
+    values = side.measured(measure, worst)
+    # Another metric may have a value only on some occasions, as a final score does.
+    if measure.name not in (REWARD, SUCCESS) or np.isnan(values).all():
+        values = np.zeros(len(values))
+    is_known = ~np.isnan(side.by_run(values)).any(axis=0)
+    return frozenset(side.numbered_tasks[0][is_known].tolist())

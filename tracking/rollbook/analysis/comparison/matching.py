@@ -7,11 +7,16 @@ from itertools import zip_longest
 import numpy as np
 
 from rollbook.analysis import task_ids
-from rollbook.analysis.comparison.settings import has_same_rows, source_changes
+from rollbook.analysis.comparison.settings import (
+    Obstacle,
+    has_same_rows,
+    source_changes,
+    version_obstacle,
+)
 from rollbook.analysis.comparison.sides import PromptChange, PromptMatch, PromptPart, Side
 from rollbook.analysis.task_ids import TaskPrompts, hashes_differ
 from rollbook.records.frame import NO_PROMPT, Integers
-from rollbook.records.run import IMPORTED, Run
+from rollbook.records.run import IMPORTED, TRAINING, Run
 from rollbook.rollout.policies.base import flat_prompt
 from rollbook.store.database import Store
 from rollbook.store.search import read_first_prompts
@@ -25,6 +30,7 @@ _FLAT_ENDING = "\n\n" + flat_prompt([])
 
 def match_tasks(store: Store, baseline: Side, candidate: Side) -> Side:
     """The candidate with its tasks under the baseline's ids, and what differs within the pairs."""
+    obstacle = _own_obstacle(baseline) or _own_obstacle(candidate)
     ours, theirs = (task_ids.task_prompts(side.columns) for side in (baseline, candidate))
     same_id = task_ids.by_id(ours, theirs)
     is_different = hashes_differ(same_id[0].user, same_id[1].user)
@@ -41,14 +47,34 @@ def match_tasks(store: Store, baseline: Side, candidate: Side) -> Side:
     is_paired = np.array([name in paired for name in same_id[0].names.tolist()], dtype=np.bool_)
     ours, theirs = (side.take(is_paired) for side in same_id)
     runs = baseline.run, candidate.run
-    obstacle = _other_problems(store, *runs, ours, theirs) if paired else _unrelated(*runs)
+    obstacle = (
+        obstacle
+        or version_obstacle(*runs)
+        or (_other_problems(store, *runs, ours, theirs) if paired else _unrelated(*runs))
+    )
     changes = tuple(_changes(store, ours, theirs))
     return replace(candidate, match=PromptMatch(len(paired), len(moved), changes, obstacle))
 
 
+def _own_obstacle(side: Side) -> Obstacle | None:
+    """What keeps a run from being compared with any other."""
+    steps = side.columns.train_step
+    if side.run.kind == TRAINING and len(np.unique(steps[~np.isnan(steps)])) > 1:
+        return Obstacle(
+            f"{side.name} has no evaluated checkpoint, and its training rollouts come from a "
+            "policy that kept changing",
+            "Evaluate its weights, and compare that run.",
+        )
+    if (found := task_ids.several_prompts(side.columns, side.task_codes)) and found.is_mixed_up:
+        return Obstacle(
+            f"the task ids of {side.name} do not follow its prompts", "Give each problem one id."
+        )
+    return None
+
+
 def _other_problems(
     store: Store, baseline: Run, candidate: Run, ours: TaskPrompts, theirs: TaskPrompts
-) -> str | None:
+) -> Obstacle | None:
     """A template adds to a problem's text, so two prompts of which neither contains the other are
     two problems, unless the rows or the seeds say that they are one."""
     if has_same_rows(baseline, candidate):
@@ -63,16 +89,17 @@ def _other_problems(
         for task, (first, second) in zip(ours.names[chosen], pairs.tolist(), strict=True):
             old, new = prompts[first].user, prompts[second].user
             if old not in new and new not in old:
-                return f"their task ids name different problems, such as {one_line(task, 60)}"
+                example = one_line(task, 60)
+                return Obstacle(f"their task ids name different problems, such as {example}")
     return None
 
 
-def _unrelated(baseline: Run, candidate: Run) -> str | None:
+def _unrelated(baseline: Run, candidate: Run) -> Obstacle | None:
     """Runs with no task in common can be compared only as two samples from one source."""
     if changes := source_changes(baseline, candidate):
-        return f"they have no task in common, and {changes[0]}"
+        return Obstacle(f"they have no task in common, and {changes[0]}")
     if IMPORTED in (baseline.kind, candidate.kind) and not (baseline.env and candidate.env):
-        return "they have no task in common, and nothing says that they are of one dataset"
+        return Obstacle("they have no task in common, and nothing says that they share a dataset")
     return None
 
 

@@ -1,15 +1,28 @@
-"""The settings in which two runs differ."""
+"""The settings in which two runs differ, and those that rule out a verdict."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from rollbook.analysis.pass_rates import PassRate
 from rollbook.records.run import ROLLOUT_KINDS, Run
+from rollbook.records.success import SuccessRule
 from rollbook.text import one_line
 
 # The parameters in which Rollbook, Inspect and verifiers record where a run's tasks came from.
 TASK_SOURCES = ("dataset", "dataset_hash", "env_args", "task_args", "scenario", "difficulty")
 _WITHOUT_EFFECT = ("workers", "held_out", "completion_command")
 _NOT_SET = "not set"
+_OF_REWARD = ("total_reward", "mean_reward", "mean_scored_reward")
+_OF_SUCCESS = ("success", "success_rate", "success_rate_scored")
+_GIT_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+class Obstacle(NamedTuple):
+    """Why two runs can have no verdict, and what to do about it."""
+
+    reason: str
+    fix: str = "Evaluate both on one dataset."
 
 
 class SettingChange(NamedTuple):
@@ -49,6 +62,56 @@ def source_changes(ours: Run, theirs: Run) -> list[SettingChange]:
     if ours.env and theirs.env and ours.env != theirs.env and not is_renamed:
         changes.insert(0, SettingChange("the environment", ours.env, theirs.env))
     return changes
+
+
+def version_obstacle(ours: Run, theirs: Run) -> Obstacle | None:
+    """An environment changes its version when its results stop being comparable.
+
+    A dataset's version is a hash of its rows, and tau2-bench's is a commit. Neither says that.
+    """
+    old, new = ours.env_version, theirs.env_version
+    if not (old and new) or old == new or (ours.env and theirs.env and ours.env != theirs.env):
+        return None
+    if "dataset_hash" in ours.params | theirs.params or _GIT_COMMIT.fullmatch(old):
+        return None
+    return Obstacle(
+        f"they ran in different versions of the environment, {old} and {new}",
+        "Evaluate both in one version.",
+    )
+
+
+def scoring_obstacle(ours: Run, theirs: Run, metric: str) -> Obstacle | None:
+    """Sums of different rewards are different metrics, as is success by different rules."""
+    if metric in _OF_REWARD and _rewards_differ(ours, theirs):
+        changes = setting_changes(ours, theirs, ("rewards", "reward_funcs", "reward_weights"))
+        return Obstacle(
+            f"they were scored by different rewards: {changes[0]}",
+            "Give --metric a reward term or a success that both have, or first run "
+            "'rollbook rescore' on both with one reward.",
+        )
+    if metric in _OF_SUCCESS or PassRate.parse(metric):
+        old, new = (SuccessRule.parse(run.params.get("success")) for run in (ours, theirs))
+        if old and new and old.name and new.name and old != new:
+            return Obstacle(
+                f"success means {old} in one and {new} in the other",
+                "Give both one rule, with 'rollbook rescore --success'.",
+            )
+    return None
+
+
+def _rewards_differ(ours: Run, theirs: Run) -> bool:
+    """In any order, as `evaluate` records them or else as TRL does."""
+    both = ours.params, theirs.params
+    if all(params.get("rewards") for params in both):
+        old, new = (set(str(params["rewards"]).split(" + ")) for params in both)
+        return old != new
+    if all(params.get("reward_funcs") and params.get("reward_weights") for params in both):
+        before, after = (
+            dict(zip(params["reward_funcs"], params["reward_weights"], strict=False))
+            for params in both
+        )
+        return before != after
+    return False
 
 
 def has_same_rows(ours: Run, theirs: Run) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from rollbook.analysis import estimates
 from rollbook.analysis.comparison.recipes import across_runs, run_by_task
+from rollbook.analysis.comparison.settings import Obstacle, scoring_obstacle
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.pass_rates import PassRate, Samples
 from rollbook.analysis.summary import TERM_PREFIX, counted_success
@@ -56,8 +57,8 @@ class PromptMatch(NamedTuple):
     by_prompt: int = 0
     """How many were paired by their prompt, because their ids differ."""
     changes: tuple[PromptChange, ...] = ()
-    obstacle: str | None = None
-    """Why the two runs are on different problems, so that there can be no verdict."""
+    obstacle: Obstacle | None = None
+    """Why the two runs can have no verdict on any metric."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,6 +161,13 @@ class Side:
     @cached_property
     def usage(self) -> dict[str, Usage]:
         return usages(self.columns)
+
+
+def find_obstacle(baseline: Side, candidate: Side, metric: str) -> Obstacle | None:
+    """What rules out a verdict on this metric, if anything does."""
+    first, *others = (*baseline.runs, *candidate.runs)
+    scoring = (scoring_obstacle(first, run, metric) for run in others)
+    return baseline.match.obstacle or candidate.match.obstacle or next(filter(None, scoring), None)
 
 
 def name_sides(runs: Sequence[tuple[Run, Frame]]) -> list[Side]:

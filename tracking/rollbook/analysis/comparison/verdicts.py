@@ -17,7 +17,7 @@ from rollbook.analysis.comparison.pairing import (
     on_these_tasks,
     pair_on,
 )
-from rollbook.analysis.comparison.sides import Measure, Side
+from rollbook.analysis.comparison.sides import Measure, Side, find_obstacle
 from rollbook.analysis.comparison.unscored import Extremes
 from rollbook.analysis.estimates import Estimate
 
@@ -106,7 +106,7 @@ def judge_pairs(
         results = list(map(partial(_bounded, extremes), results, against, in_favour, counts))
     return [
         _with_verdict(result, "inconclusive")
-        if ours.match.obstacle or theirs.match.obstacle
+        if find_obstacle(ours, theirs, extremes.measure.name)
         else result
         for result, (ours, theirs) in zip(results, pairs, strict=True)
     ]

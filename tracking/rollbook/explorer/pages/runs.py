@@ -20,6 +20,9 @@ _LISTED = 100
 _METRICS = {
     "episodes": "episode_count",
     "errors": "error_episode_count",
+    "unscored": "unscored_episode_count",
+    "scored_reward": "mean_scored_reward",
+    "scored_success": "success_rate_scored",
     "reward": "mean_total_reward",
     "success": "success_rate",
 }
