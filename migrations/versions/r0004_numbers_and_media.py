@@ -37,6 +37,7 @@ def upgrade() -> None:
     op.execute("ALTER TABLE rb_turns RENAME COLUMN messages TO context")
     op.add_column("rb_episodes", sa.Column("advantage", sa.Double))
     op.add_column("rb_episodes", sa.Column("advantage_kind", sa.Text))
+    op.add_column("rb_tool_calls", sa.Column("is_example", sa.Boolean))
     op.create_table(
         "rb_media",
         _episode(),

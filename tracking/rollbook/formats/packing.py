@@ -12,6 +12,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, compress
+from operator import is_
 from typing import Any
 
 from rollbook.formats.values import as_object, objects_at, without
@@ -27,7 +28,11 @@ MANY_TURNS = 32
 """With more turns than this, an episode's repeated history may not fit in memory."""
 
 _IN_REPLY = {"completion": "content", "reasoning": "reasoning_content", "tool_calls": "tool_calls"}
-_EMPTY_TURN = without(vars(Turn()), ("messages", "prompt"))
+_TURN_FIELDS = [
+    (name, _IN_REPLY.get(name), empty)
+    for name, empty in without(vars(Turn()), ("messages", "prompt")).items()
+]
+"""Each field, the key of a reply that may hold it, and its default."""
 
 
 def is_packed(record: dict[str, Any]) -> bool:
@@ -51,11 +56,11 @@ def pack(episode: Episode) -> dict[str, Any]:
         reply = moved[conversation.ends[index] - 1] if conversation.has_reply[index] else None
         spans = [(in_history[a], in_history[b]) for a, b in conversation.contexts[index]]
         packed = {"messages": spans, "prompt": prompts[index], "reply": reply}
-        known = _EMPTY_TURN if reply is None else _EMPTY_TURN | _from_reply(messages[reply])
-        fields = vars(turn)
-        for name, value in known.items():
-            if fields[name] is not value and not _is_same(fields[name], value):
-                packed[name] = fields[name]
+        fields, said = vars(turn), {} if reply is None else messages[reply]
+        for name, key, empty in _TURN_FIELDS:
+            value, known = fields[name], said.get(key, empty) if key else empty
+            if value is not known and not _is_same(value, known):
+                packed[name] = value
         turns.append(packed)
     last = [(moved[start], moved[stop]) for start, stop in conversation.last]
     return episode.model_dump(exclude={"turns", "last_messages"}) | {
@@ -98,6 +103,8 @@ def unpack(record: dict[str, Any]) -> dict[str, Any]:
 
 def _is_same(first: Any, second: Any) -> bool:
     """Other values than texts are compared as text, so that 1 is not true and NaN equals itself."""
+    if type(first) is list and first == second and all(map(is_, first, second)):
+        return True
     return first == second if isinstance(first, str) else repr(first) == repr(second)
 
 

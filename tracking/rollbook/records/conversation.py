@@ -111,10 +111,11 @@ def tool_uses(entries: Iterable[Entry]) -> list[ToolUse]:
     waiting: dict[str | None, list[int]] = defaultdict(list)
     without_id: list[int] = []
     for turn, message, _ in entries:
-        first = len(uses)
-        uses += [ToolUse(turn, call, None) for call in message.tool_calls]
-        for index, call in reversed(list(enumerate(message.tool_calls, first))):
-            waiting[None].append(index)
+        index = len(uses) + len(message.tool_calls)
+        for call in message.tool_calls:
+            uses.append(ToolUse(turn, call, None))
+        for call in reversed(message.tool_calls):
+            waiting[None].append(index := index - 1)
             (without_id if call.id is None else waiting[call.id]).append(index)
         if message.role != TOOL:
             continue
@@ -123,7 +124,7 @@ def tool_uses(entries: Iterable[Entry]) -> list[ToolUse]:
                 candidates.pop()
             if candidates:
                 index = candidates.pop()
-                uses[index] = uses[index]._replace(result=message)
+                uses[index] = ToolUse(uses[index].turn, uses[index].call, message)
                 break
         else:
             uses.append(ToolUse(turn, None, message))

@@ -139,13 +139,13 @@ class Episode(Record):
     @model_validator(mode="wrap")
     @classmethod
     def _complete(cls, fields: Any, check: Callable[[Any], Self]) -> Self:
-        if isinstance(fields, _MAPPINGS) and "messages" in fields:
+        if is_chat := isinstance(fields, _MAPPINGS) and "messages" in fields:
             if fields.get("turns") or fields.get("last_messages"):
                 raise ValueError("an episode takes messages or turns: give only one of them")
             fields = dict(fields)
             fields |= conversation_fields(fields.pop("messages"))
         episode = check(fields)
-        if not held_conversation(episode.turns, episode.last_messages):
+        if not (is_chat or held_conversation(episode.turns, episode.last_messages)):
             line_up(episode.turns, episode.last_messages)
         if episode.task is None:
             episode._derive("task", episode._default_task())

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 from sqlalchemy import Connection, func, select
@@ -9,27 +11,38 @@ from sqlalchemy import Connection, func, select
 from rollbook.records.annotation import Annotation
 from rollbook.records.frame import Flags, Floats, numbered
 from rollbook.redaction import hide, secrets_in_environment
+from rollbook.store import bulk
 from rollbook.store.arrays import Places, decoded, fetch
 from rollbook.store.database import Store
-from rollbook.store.encoding import number_columns, read_number
+from rollbook.store.encoding import escape, read_number, split_number
 from rollbook.store.selection import Condition, Selection
 from rollbook.store.tables import annotations, episodes
 
 Annotated = tuple[int, Annotation]
 """An episode's id, and an annotation of it."""
-_TEXTS = ("text", "explanation", "scorer")
 
 
 def add_annotations(store: Store, added: Sequence[Annotated]) -> None:
     secrets = secrets_in_environment()
-    rows = [
-        {"episode_id": episode_id, **dict(one), **number_columns("value", one.value)}
-        | {name: hide(text, secrets) for name in _TEXTS if (text := getattr(one, name))}
-        for episode_id, one in added
-    ]
-    if rows:
-        with store.writing() as connection:
-            connection.execute(annotations.insert(), rows)
+
+    @cache
+    def stored(text: str | None) -> str | None:
+        return text and escape(hide(text, secrets))
+
+    if not added:
+        return
+    with store.writing() as connection:
+        dialect = connection.dialect
+        as_time: Any = annotations.c.created_at.type.dialect_impl(dialect).bind_processor(dialect)
+        rows = [
+            (
+                *(episode_id, escape(one.name), one.source, as_time(one.created_at)),
+                *split_number(one.value),
+                *(stored(one.text), stored(one.explanation), stored(one.scorer)),
+            )
+            for episode_id, one in added
+        ]
+        bulk.insert(connection, annotations, tuple(annotations.c.keys()), rows)
 
 
 def read_annotations(

@@ -48,11 +48,11 @@ def dump_json(value: Any) -> str:
 
 def dump_private_json(value: Any) -> str:
     """For a column that only `load_json` reads, so that it may have NaN. It is quicker to make."""
-    with suppress(PydanticSerializationError):  # as for half a surrogate pair
+    try:
         text = to_json(value).decode()
-        if text.isascii() or not (MARK in text or "\ufffd" in text):
-            return text
-    return dump_json(value)
+    except PydanticSerializationError:  # as for half a surrogate pair
+        return dump_json(value)
+    return text if text.isascii() or not (MARK in text or "\ufffd" in text) else dump_json(value)
 
 
 def load_json(text: str) -> Any:

@@ -3,21 +3,29 @@
 Text stays as it is stored (see encoding.py), so that a trait and its query count alike.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
-from sqlalchemy import Connection, bindparam, column, select, table
-
+from rollbook.store import tables
+from rollbook.store.bulk import rows_by_episode
 from rollbook.store.database import Store
 from rollbook.store.encoding import unescape
 from rollbook.store.selection import Selection, quoted
+from rollbook.store.shared_texts import TEXT_COLUMNS, read_texts
 from rollbook.store.sql_text import of_runs
 
 SEPARATOR = "\0"
 """No stored text has it."""
 _READ_AT_ONCE = 200
+_COLUMNS = (
+    (tables.details, ("transcript", *TEXT_COLUMNS)),
+    (
+        tables.turns,
+        ("reasoning_start", "reasoning_length", "completion_start", "completion_length"),
+    ),
+    (tables.tool_calls, ("name", "arguments_start", "arguments_length", "is_example")),
+)
 
 TraitKind = Literal["phrase", "tool", "length", "repetition"]
 
@@ -108,23 +116,34 @@ class Repetition:
 Trait = Phrase | Tool | Length | Repetition
 
 
-def read_own_texts(store: Store, ids: Sequence[int]) -> Iterator[OwnText | None]:
-    """One for each id, a few in memory at a time. None where the model's text was not stored."""
+def read_own_texts(
+    store: Store, ids: Sequence[int], *, with_examples: bool = True
+) -> Iterator[OwnText | None]:
+    """One for each id, a few in memory at a time. None where the model's text was not stored.
+
+    The views cannot tell the calls of a prompt's examples from the model's, so a trait has both.
+    """
     for first in range(0, len(ids), _READ_AT_ONCE):
         chunk = ids[first : first + _READ_AT_ONCE]
         with store.reading() as connection:
-            turns = _rows(connection, "turns", chunk, "reasoning", "completion")
-            calls = _rows(connection, "tool_calls", chunk, "name", "arguments")
-        parts: dict[int, list[str]] = defaultdict(list)
-        tools: dict[int, list[str]] = defaultdict(list)
-        for owner, *texts in turns:
-            parts[owner] += [text for text in texts if text is not None]
-        for owner, name, arguments in calls:
-            parts[owner] += [] if arguments is None else [arguments]
-            tools[owner] += [name] if name else []
-        for owner in chunk:
-            own = parts[owner]
-            yield OwnText(SEPARATOR.join(own), sum(map(len, own)), tools[owner]) if own else None
+            details, turns, calls = (rows_by_episode(connection, t, c, chunk) for t, c in _COLUMNS)
+            keys = {key for at in calls for key in details[at][0][1:] if key}
+            shared_texts = read_texts(connection, keys)
+        for episode_id in chunk:
+            parts, tools = [], []
+            for own, *shared in details[episode_id]:
+                for reasoning, reasoning_length, completion, length in turns[episode_id]:
+                    if reasoning is not None:
+                        parts.append(own[reasoning : reasoning + reasoning_length])
+                    if completion is not None:
+                        parts.append(own[completion : completion + length])
+                if called := calls.get(episode_id, ()):
+                    own = "".join([shared_texts[key] for key in shared if key]) + own
+                for name, start, length, is_example in called:
+                    if start is not None and (with_examples or not is_example):
+                        parts.append(own[start : start + length])
+                        tools += [name] if name else []
+            yield OwnText(SEPARATOR.join(parts), sum(map(len, parts)), tools) if parts else None
 
 
 def trait_sql(selection: Selection, trait: Trait) -> str:
@@ -137,11 +156,3 @@ def trait_sql(selection: Selection, trait: Trait) -> str:
     holders = trait.sql(f"SELECT episode_id FROM ({parts}) AS parts")
     listing, order, key = selection.sql().rpartition(" ORDER BY ")
     return f"{listing} AND episode_id IN ({holders}){order}{key}"
-
-
-def _rows(connection: Connection, view: str, ids: Sequence[int], *names: str) -> Sequence[Any]:
-    owner: Any = column("episode_id")
-    query = select(owner, *map(column, names)).select_from(table(view))
-    query = query.where(owner.in_(bindparam("ids", expanding=True)))
-    with connection.execute(query, {"ids": ids}) as result:
-        return result.cursor.fetchall()

@@ -6,6 +6,7 @@ would cost several times as much as the database does.
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from operator import is_
 from typing import Any, NamedTuple, Self
 
 from pydantic_core import to_json
@@ -69,7 +70,7 @@ WRITTEN = READ | {
     tables.details: (*READ[tables.details], "conversation"),
     tables.tool_calls: (
         *("position", "turn", "name", "arguments_start", "arguments_length"),
-        *("result_start", "result_length", "is_error"),
+        *("result_start", "result_length", "is_error", "is_example"),
     ),
     tables.numbers: ("names", "packed"),
 }
@@ -102,15 +103,18 @@ class EncodedEpisode(NamedTuple):
             [one for one in found if one.message.tool_calls or one.message.role == TOOL]
         )
         calls, called = [], list[str]()
+        examples = {id(c) for one in found if not one.is_reply for c in one.message.tool_calls}
         for position, (turn, call, result) in enumerate(uses):
-            name, arguments = None, _NO_PLACE
+            name, arguments, is_example = None, _NO_PLACE, None
             if call:
                 name, given = call.name and escape(call.name), call.arguments
-                is_text = isinstance(given, str)
-                arguments = transcript.place(given) if is_text else transcript.place_json(given)
-                called += (name or "", call.arguments_text)
+                arguments = (
+                    transcript.place(given) if type(given) is str else transcript.place_json(given)
+                )
+                if not (is_example := id(call) in examples or None):
+                    called += (name or "", call.arguments_text)
             answer = (*transcript.place(result.text), result.is_error) if result else (None,) * 3
-            calls.append((position, turn, name, *arguments, *answer))
+            calls.append((position, turn, name, *arguments, *answer, is_example))
 
         hashes, totals = prompt_hashes(episode), Totals.of(episode, uses)
         actions = [row[2] or row[3] for row in steps]
@@ -175,8 +179,8 @@ def _pack_messages(conversation: Conversation, transcript: TranscriptWriter) -> 
             message = messages[position]
             # A reply is first in the next turn's prompt.
             at = turn + (position == reply)
-            packed.append("null" if message is None else transcript.pack_message(message, at))
-    return f"[{','.join(packed)}]"
+            packed.append(None if message is None else transcript.pack_message(message, at))
+    return dump_private_json(packed)
 
 
 def _turn_rows(
@@ -196,7 +200,11 @@ def _turn_rows(
         calls = None
         if turn.tool_calls:
             is_same = _are_identical(turn.tool_calls, reply.get("tool_calls"))
-            calls = _IN_REPLY if is_same else transcript.pack(turn.tool_calls, index + 1)
+            calls = (
+                _IN_REPLY
+                if is_same
+                else dump_private_json(transcript.pack(turn.tool_calls, index + 1))
+            )
         position = conversation.contexts[index], end, has_reply, held_prompt(turn) is FLAT
         rows.append(
             (
@@ -219,11 +227,7 @@ def _turn_rows(
 
 def _are_identical(calls: list[Any], others: Any) -> bool:
     """Equality would take 1 for true, and ignore the order of keys."""
-    if type(others) is not list or len(calls) != len(others):
-        return False
-    return all(
-        one is other or repr(one) == repr(other) for one, other in zip(calls, others, strict=True)
-    )
+    return calls == others and (all(map(is_, calls, others)) or repr(calls) == repr(others))
 
 
 def _prompt_columns(spans: list[Span] | None) -> tuple[Any, ...]:

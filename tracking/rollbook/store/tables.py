@@ -216,6 +216,8 @@ tool_calls = Table(
     *_span("arguments"),
     *_span("result"),
     Column("is_error", Boolean),
+    # True for a call in the prompt, which the model did not write.
+    Column("is_example", Boolean),
     sqlite_with_rowid=False,
 )
 

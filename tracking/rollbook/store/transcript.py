@@ -11,6 +11,7 @@ part so that reading them takes no join. All of it is escaped: see encoding.py.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from rollbook.records.conversation import has_only_flat_prompts, lay_out_prompts
@@ -52,10 +53,11 @@ class TranscriptWriter:
         pieces, offsets, length, places = list[str](), [0], 0, self._places
         for message in conversation.messages:
             if message is not None:
-                text = text_of(message.get("content"))
-                heading, body = escape(role_of(message).capitalize()), escape(text)
-                pieces += (heading, ":\n", body, "\n\n")
-                places[text] = (length := length + len(heading) + 2), len(body)
+                text = message.get("content")
+                text = text if type(text) is str else text_of(text)
+                heading, body = _heading(role_of(message)), escape(text)
+                pieces += (heading, body, "\n\n")
+                places[text] = (length := length + len(heading)), len(body)
                 length += len(body) + 2
             offsets.append(length)
         self._start = text = "".join(pieces)
@@ -95,20 +97,20 @@ class TranscriptWriter:
         # Its marks are escapes already, and must not be escaped again.
         return (self._append(text), len(text)) if MARK in text else self.place(text, turn)
 
-    def pack_message(self, message: Message, turn: int) -> str:
-        """JSON that `TranscriptReader.message` reads: the role, or the other fields, and the
-        place of the content; or what `pack` gives."""
+    def pack_message(self, message: Message, turn: int) -> Sequence[Any]:
+        """What `TranscriptReader.message` reads: the role, or the other fields, and the place of
+        the content; or what `pack` gives."""
         role, content = message.get("role"), message.get("content")
         if type(content) is str:
-            is_simple = len(message) == 2 and type(role) is str and next(iter(message)) == "role"
-            rest = dump_private_json(role if is_simple else {**message, "content": 0})
-            if is_simple or len(rest) < 3 * LONG:
-                start, length = self.place(content, turn)
-                return f"[{rest},{start},{length}]"
+            if len(message) == 2 and type(role) is str and next(iter(message)) == "role":
+                return role, *self.place(content, turn)
+            rest = {**message, "content": 0}
+            if len(dump_private_json(rest)) < 3 * LONG:
+                return rest, *self.place(content, turn)
         return self.pack(message, turn, text_of(content))
 
-    def pack(self, value: Any, turn: int, within: str | None = None) -> str:
-        """JSON of a value without its long texts, and of where each belongs and where it is."""
+    def pack(self, value: Any, turn: int, within: str | None = None) -> Sequence[Any]:
+        """A value without its long texts, and then where each belongs and where it is."""
         holes: list[list[Any]] = []
 
         def without_texts(item: Any, path: Path) -> Any:
@@ -129,7 +131,7 @@ class TranscriptWriter:
                 return {key: without_texts(one, (*path, key)) for key, one in item.items()}
             return 0
 
-        return dump_private_json([without_texts(value, ()), holes])
+        return without_texts(value, ()), holes
 
     def observation(self, value: Any, turn: int | None, shown: str | None) -> tuple[Any, ...]:
         """An observation's JSON, less the part that the turn's prompt or its last message `shown`
@@ -232,6 +234,11 @@ class TranscriptReader:
         if text == _OBSERVED:
             return unescape(piece)
         return load_json(text.replace(_OBSERVED, dump_json(unescape(piece))))
+
+
+@lru_cache(maxsize=16)
+def _heading(role: str) -> str:
+    return f"{escape(role.capitalize())}:\n"
 
 
 def _is_media(text: str, path: Path) -> bool:
