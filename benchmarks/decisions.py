@@ -13,10 +13,9 @@ import numpy as np
 
 import rollbook
 from benchmarks.common import hardware
-from rollbook.analysis.comparison import formulas
-from rollbook.analysis.comparison.formulas import ALPHA
-from rollbook.analysis.comparison.recipes import across_runs
+from rollbook.analysis.comparison import significance
 from rollbook.analysis.comparison.sequences import ConfidenceSequence
+from rollbook.analysis.comparison.significance import ALPHA, across_runs
 
 TASKS, DIFFERING = 5000, 0.3
 RARE = 0.06
@@ -38,8 +37,8 @@ def any_slice_differs(rng, is_flag, tasks=100):
         gaps = np.diff(1.0 * (rng.random((2, 10, tasks)) < level), axis=0)[0]
     else:
         gaps = rng.normal(size=(10, tasks))
-    test = formulas.mcnemar if is_flag else formulas.paired_t
-    return min(formulas.holm([test(own).p_value for own in gaps])) < ALPHA
+    test = significance.mcnemar if is_flag else significance.paired_t
+    return min(significance.holm([test(own).p_value for own in gaps])) < ALPHA
 
 
 def flag_gaps(rng, gain, tasks=TASKS):

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.common import hardware
-from rollbook.analysis.comparison.formulas import ALPHA, holm
 from rollbook.analysis.comparison.pairing import Pairing, task_means
+from rollbook.analysis.comparison.significance import ALPHA, holm
 from rollbook.analysis.estimates import mean_estimate, rate_estimate
 
 GRID = [(tasks, samples) for samples in (1, 8) for tasks in (5, 30, 300)]
@@ -107,7 +107,7 @@ def false_differences(world, closed, rng, tasks, samples, repeats):
 
 def _weigh(world, closed, baseline, candidate):
     scope = "these_tasks" if closed else "across_tasks"
-    return Pairing(baseline, candidate, scope, closed).weigh(world.is_flag)
+    return Pairing(baseline, candidate, scope, closed).test(world.is_flag)
 
 
 class Row(NamedTuple):

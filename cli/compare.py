@@ -25,7 +25,7 @@ from .options import (
 )
 
 if TYPE_CHECKING:
-    from rollbook.reports.comparing import ComparisonResult
+    from rollbook.results.comparison import ComparisonResult
 
 _FORMATS = ("table", "json", "csv", "markdown", "latex", "html")
 _EXTENSIONS = {"md": "markdown", "tex": "latex", "htm": "html"}

@@ -10,8 +10,8 @@ from .env_options import parse_pairs
 from .options import by_option, echo_json, home_option, json_option, run_argument, tag_option, tell
 
 if TYPE_CHECKING:
-    from rollbook.analysis.progress import Progress
     from rollbook.records.run import Run
+    from rollbook.results.training import Progress
     from rollbook.runs.results import RunResult
 
 EPISODES_LISTED, _ROLLOUTS_LISTED = 20, 8
@@ -79,8 +79,7 @@ def runs(limit: int | None, as_json: bool, home: str | None, **conditions: Any) 
 def show(run: str, episode_id: int | None, by: str | None, as_json: bool, home: str | None) -> None:
     """Show a run's summary, or one of its episodes."""
     from rollbook.api.runs import list_annotations, list_checkpoints, show_episode, show_run
-    from rollbook.reports.slice_text import slices_text
-    from rollbook.reports.terminal import runs_table
+    from rollbook.reports.terminal import runs_table, slices_text
     from rollbook.reports.transcript import transcript
     from rollbook.runs.results import list_progress
 
@@ -126,7 +125,8 @@ def echo_episodes(result: "RunResult", limit: int) -> None:
 
 
 def _show_training(result: "RunResult", progress: "Progress", checkpoints: str) -> None:
-    from rollbook.reports.terminal import NOT_HELD_OUT, episodes_table, training_text
+    from rollbook.analysis.summary import NOT_HELD_OUT
+    from rollbook.reports.terminal import episodes_table, training_text
     from rollbook.runs.results import latest_rollouts
 
     click.echo(training_text(result.run, progress, result.summary))

@@ -1,6 +1,7 @@
 """The public Python names, read from the source, since importing some of them loads PyTorch."""
 
 import ast
+import copy
 import re
 from functools import cache
 
@@ -8,33 +9,48 @@ from tests.conftest import ROOT
 
 # Where a result's store is, and the hooks that a trainer calls.
 _NOT_PROMISED = re.compile(r"_.*|home|model_config|on_(train|epoch|step|log|save|evaluate).*")
+_FOR_DEVELOPERS = ("architecture", "contributing")
 
 
 def python_names():
-    """Each name with its signature or members, and then every class that those hand back."""
+    """Each exported name with its parameters, and what the manual names of its results."""
     stub = ast.parse((ROOT / "tracking/rollbook/__init__.pyi").read_text())
-    modules = {node.names[0].name: node.module for node in stub.body}
-    queue = [_find(f"rollbook.{modules[name]}", name) for name in sorted(modules)]
-    exported, returned = list(queue), {}
-    for module, node in queue:
+    results = []
+    for name, module in sorted((node.names[0].name, node.module) for node in stub.body):
+        module, node = _find(f"rollbook.{module}", name)
         if isinstance(node, ast.FunctionDef):
-            lines, members = [_signature(node)], [(module, node)]
+            yield _signature(node)
+            results.append((f"{name}()", module, node))
         else:
-            members = list(_members(module, node))
-            lines = [f"class {node.name}", *sorted({f"  {_member(one)}" for _, one in members})]
-        if (module, node) in exported:
-            yield from lines
-        else:
-            returned[node.name] = lines
-        for place, member in members:
-            kind = getattr(member, "returns", None) or getattr(member, "annotation", None)
-            for name in re.findall(r"\w+", _text(kind)):
-                found = _find(place, name)
-                if found and isinstance(found[1], ast.ClassDef) and found not in queue:
-                    queue.append(found)
-    yield "\n# Python: what those return"
-    for name in sorted(returned):
-        yield from returned[name]
+            yield f"class {name}"
+            yield from sorted({f"  {_member(one)}" for _, one in _members(module, node)})
+    yield "\n# Python: what the manual names of their results"
+    seen = set(_exported())
+    for path, module, node in results:  # which grows
+        kind = getattr(node, "returns", None) or getattr(node, "annotation", None)
+        for name in re.findall(r"\w+", _text(kind)):
+            found = _find(module, name)
+            if found and isinstance(found[1], ast.ClassDef) and name not in seen:
+                seen.add(name)
+                named = {
+                    _name(m): (at, m) for at, m in _members(*found) if _name(m) in _in_manual()
+                }
+                results += [(f"{path}.{key}", *member) for key, member in sorted(named.items())]
+                if named:
+                    yield f"{path}: {', '.join(sorted(named))}"
+
+
+@cache
+def _exported():
+    return re.findall(r" as (\w+)", (ROOT / "tracking/rollbook/__init__.pyi").read_text())
+
+
+@cache
+def _in_manual():
+    """The names that follow a dot in its code, or stand alone between backticks."""
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    text = "".join(page.read_text() for page in pages if page.stem not in _FOR_DEVELOPERS)
+    return {*re.findall(r"[\w)\]`]\.(\w+)", text), *re.findall(r"`(\w+)(?:\([^`]*\))?`", text)}
 
 
 @cache
@@ -84,17 +100,19 @@ def _name(node):
 
 def _member(node):
     """A property reads as a field does, so either may become the other."""
-    if isinstance(node, ast.AnnAssign):
-        return f"{_name(node)}: {_text(node.annotation)}"
-    if not isinstance(node, ast.FunctionDef):
-        return _name(node)
-    if any("property" in ast.unparse(one) for one in node.decorator_list):
-        return f"{node.name}: {_text(node.returns)}"
-    return _signature(node)
+    is_method = isinstance(node, ast.FunctionDef)
+    if is_method and not any("property" in ast.unparse(one) for one in node.decorator_list):
+        return _signature(node)
+    return _name(node)
 
 
 def _signature(node):
-    return f"{node.name}({ast.unparse(node.args)}) -> {_text(node.returns)}"
+    """Without types, whose names are not promised."""
+    parameters = copy.deepcopy(node.args)
+    for one in ast.walk(parameters):
+        if isinstance(one, ast.arg):
+            one.annotation = None
+    return f"{node.name}({ast.unparse(parameters)})"
 
 
 def _text(annotation):

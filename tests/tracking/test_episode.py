@@ -64,7 +64,7 @@ def test_a_value_that_contains_itself_is_cut_short():
 def test_a_term_is_unknown_if_any_part_of_it_is():
     steps = [{"terms": {"a": 1, "b": 1}}, {"terms": {"b": None}}]
     episode = Episode(task="t", steps=steps, terms={"c": None})
-    assert [episode.paid_by(name) for name in "abcd"] == [1, None, None, 0]
+    assert [episode.term_total(name) for name in "abcd"] == [1, None, None, 0]
 
 
 def stored(episode):

@@ -11,9 +11,9 @@ from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.power import TTestPower
 
 from benchmarks import intervals
-from rollbook.analysis.comparison import formulas, pairing
-from rollbook.analysis.comparison.formulas import holm, size_needed
+from rollbook.analysis.comparison import pairing, significance
 from rollbook.analysis.comparison.pairing import task_means
+from rollbook.analysis.comparison.significance import holm, size_needed
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -40,7 +40,7 @@ def test_the_t_tests_are_scipys():
 
 def test_mcnemar_is_exact_and_its_interval_agrees():
     for wins, losses in product(range(13), repeat=2):
-        found = formulas.mcnemar(np.repeat([1.0, -1.0, 0.0], [wins, losses, 20]))
+        found = significance.mcnemar(np.repeat([1.0, -1.0, 0.0], [wins, losses, 20]))
         assert found.p_value == pytest.approx(mcnemar([[20, wins], [losses, 0]]).pvalue)
         assert (found.low <= 0 <= found.high) == (found.p_value >= 0.05)
         assert found.low < found.difference < found.high
@@ -51,7 +51,7 @@ def test_the_exact_coverage_of_flags_holds_when_few_pairs_differ(win, loss):
     chances = stats.multinomial(20, [win, loss, 1 - win - loss])
     covered = 0
     for counts in ([w, n, 20 - w - n] for w in range(21) for n in range(21 - w)):
-        found = formulas.mcnemar(np.repeat([1.0, -1.0, 0.0], counts))
+        found = significance.mcnemar(np.repeat([1.0, -1.0, 0.0], counts))
         covered += chances.pmf(counts) * (found.low <= win - loss <= found.high)
     assert covered >= 0.95
 
@@ -128,8 +128,8 @@ def test_no_input_gives_a_nan_or_an_interval_against_its_p_value(case):
     runs, is_flag = case
     before, after = (np.array([mean(task) for task in run]) for run in runs)
     largest = max(abs(float(value)) for run in runs for task in run for value in task)
-    for weigh in (pairing.across_tasks, pairing.on_these_tasks, pairing.unpaired):
-        found, swapped = (weigh(*map(means, order), is_flag) for order in (runs, runs[::-1]))
+    for test in (pairing.across_tasks, pairing.on_these_tasks, pairing.unpaired):
+        found, swapped = (test(*map(means, order), is_flag) for order in (runs, runs[::-1]))
         assert all(number is None or np.isfinite(number) for number in found[1:5])
         assert found.p_value is None or 0 <= found.p_value <= 1
         if found.interval:
@@ -144,9 +144,9 @@ def test_no_input_gives_a_nan_or_an_interval_against_its_p_value(case):
 
         # Giving no answer must not be a way to pass, where the arithmetic cannot overflow.
         assert found.difference == pytest.approx(mean(after - before), abs=1e-9 * largest)
-        is_testable = len(before) > 1 or weigh is pairing.on_these_tasks
+        is_testable = len(before) > 1 or test is pairing.on_these_tasks
         assert (found.p_value is not None) == is_testable
-        if found.method == "mcnemar" or (is_testable and varies(weigh, runs, largest)):
+        if found.method == "mcnemar" or (is_testable and varies(test, runs, largest)):
             assert found.interval
 
 
@@ -154,7 +154,7 @@ def mean(values):
     return float(sum(Fraction(float(value)) for value in values) / len(values))
 
 
-def varies(weigh, runs, largest):
+def varies(test, runs, largest):
     """Whether the values that a test takes its variance from differ by more than rounding."""
     before, after = (np.array([mean(task) for task in run]) for run in runs)
     samples = {
@@ -162,7 +162,7 @@ def varies(weigh, runs, largest):
         pairing.on_these_tasks: [np.array(task, dtype=float) for run in runs for task in run],
         pairing.unpaired: [before, after],
     }
-    return any(np.ptp(values) > 1e-6 * largest for values in samples[weigh])
+    return any(np.ptp(values) > 1e-6 * largest for values in samples[test])
 
 
 @pytest.mark.parametrize("world", [intervals.rewards(2), intervals.flags(0.1, 0.3)])

@@ -11,8 +11,8 @@ from scipy import stats
 
 import rollbook
 from benchmarks import decisions
-from rollbook.analysis.comparison.recipes import across_runs
-from rollbook.analysis.comparison.sequences import ConfidenceSequence, sequence_evidence
+from rollbook.analysis.comparison.sequences import ConfidenceSequence, sequence_test
+from rollbook.analysis.comparison.significance import across_runs
 from tests.toys import record
 
 HOSTILE = """<script>alert('x')</script> "a"|b"""
@@ -168,7 +168,7 @@ def test_a_sequence_decides_just_when_its_interval_excludes_zero(width):
     gaps = width * decisions.flag_gaps(np.random.default_rng(3), 0.2, 300)
     for count, gap in enumerate(gaps.tolist(), 1):
         sequence.add(gap)
-        found = sequence_evidence(gaps[:count], width)
+        found = sequence_test(gaps[:count], width)
         decided.append(sequence.sign == 1)
         assert decided[-1] == (not found.low <= 0 <= found.high) == (found.p_value < 0.05)
     assert decided[-1]

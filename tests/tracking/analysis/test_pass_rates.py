@@ -6,9 +6,8 @@ import pytest
 from scipy import stats
 
 import rollbook
+from rollbook.analysis.comparison.arms import Arm, Extremes, Measure
 from rollbook.analysis.comparison.pairing import pair_on
-from rollbook.analysis.comparison.sides import Measure, Side
-from rollbook.analysis.comparison.unscored import Extremes
 from rollbook.analysis.pass_rates import PassRate
 from rollbook.errors import InputError
 from rollbook.records.run import EnvTraits, Run
@@ -54,7 +53,7 @@ def columns_of(successes):
 
 
 def side_of(successes):
-    return Side(Run(label="run", kind="log"), "run", columns_of(successes))
+    return Arm(Run(label="run", kind="log"), "run", columns_of(successes))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -173,7 +172,7 @@ def test_intervals_cover_and_equal_policies_are_not_told_apart(rate, shape, task
             side_of(rng.random((tasks, samples)) < scale * chances) for scale in (1, 1, 0.8)
         )
         _, low, high = old.estimate(measure, 0.0)
-        gap = pair_on(old, worse, Extremes(measure), (0, 0)).weigh(True).interval or (-1, 1)
-        p_value = pair_on(old, same, Extremes(measure), (0, 0)).weigh(True).p_value
+        gap = pair_on(old, worse, Extremes(measure), (0, 0)).test(True).interval or (-1, 1)
+        p_value = pair_on(old, same, Extremes(measure), (0, 0)).test(True).p_value
         results.append((low <= truth <= high, gap[0] <= loss <= gap[1], p_value >= 0.05))
     assert np.mean(results, axis=0).min() >= 0.9

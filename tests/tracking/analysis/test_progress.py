@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from rollbook.cli import main
 
 import rollbook
-from rollbook.analysis.progress import read_step_metrics
+from rollbook.results.training import read_step_metrics
 from rollbook.settings import Home
 from rollbook.store.database import Store
 from rollbook.store.episodes import add_episodes, supersede_episodes

@@ -16,10 +16,10 @@ from scipy import stats
 
 import rollbook
 from rollbook.analysis.estimates import mean_estimate
-from rollbook.analysis.training import Training
 from rollbook.api.evidence import evidence
 from rollbook.reports.evidence import pictures
 from rollbook.reports.evidence.folder import write_folder
+from rollbook.results.training import Training
 from rollbook.settings import Home
 from rollbook.store.database import Store
 from tests.mlflow_ui import open_page

@@ -11,12 +11,12 @@ from markdown_it import MarkdownIt
 from rollbook.cli import main
 
 from rollbook.analysis.before_after import choose_samples
-from rollbook.analysis.training import Training
 from rollbook.api.evidence import evidence
 from rollbook.errors import InputError, RollbookError
 from rollbook.reports.evidence import pictures, words
 from rollbook.reports.evidence.folder import claim_folder
 from rollbook.reports.evidence.metrics import before_after_metrics
+from rollbook.results.training import Training
 from rollbook.settings import Home
 from rollbook.store import runs
 from rollbook.store.database import Store

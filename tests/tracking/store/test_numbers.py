@@ -38,7 +38,7 @@ def test_terms_are_summed_alike_whether_usual_rare_or_not_finite(store, run, nam
     assert list(columns.terms) == names
     assert (set(columns.tasks), columns.non_finite_count) == ({"t\0"}, 4 + 3)
     for name in names:
-        expected = np.array([episode.paid_by(name) for episode in episodes], dtype=float)
+        expected = np.array([episode.term_total(name) for episode in episodes], dtype=float)
         expected[3:7] = np.nan if name == "é\x000" else expected[3:7]
         expected[[3, 4, 6]] = np.nan  # whose total is not finite, so they are unscored
         np.testing.assert_array_equal(columns.terms[name][::-1], expected)

@@ -1,28 +1,26 @@
-"""What one annotation says of some runs."""
+"""What an annotation says of some runs, and how a rescoring changes their rewards."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollbook.analysis import estimates
+from rollbook.analysis.audit.pairs import per_cell, ranks
 from rollbook.analysis.estimates import Estimate
-from rollbook.analysis.scan.trend import Trend, follow_flag
-from rollbook.analysis.summary import counted_outcome
+from rollbook.analysis.scan.trend import Trend
+from rollbook.analysis.summary import counted_outcome, counted_reward
 from rollbook.records.annotation import PREFIX, Annotation, deciding
-from rollbook.records.frame import numbered
+from rollbook.records.frame import Frame, numbered
 from rollbook.records.run import Run
-from rollbook.store.annotations import read_annotations
-from rollbook.store.database import Store
-from rollbook.store.reader import read_frame
-from rollbook.store.selection import Selection
 
 _EXAMPLES, _TEXTS = 5, 10
+_SHOWN = 5
 
 
-class OfRun(NamedTuple):
+class AnnotatedRun(NamedTuple):
     run: Run
     episode_count: int
     annotated_count: int
@@ -42,7 +40,7 @@ class Agreement(NamedTuple):
 class AnnotationSummary:
     name: str
     is_flag: bool
-    runs: tuple[OfRun, ...]
+    runs: tuple[AnnotatedRun, ...]
     examples: tuple[int, ...]
     """Episodes where a flag is true, or a number is highest."""
     texts: dict[str, int]
@@ -72,17 +70,22 @@ class AnnotationSummary:
         }
 
 
-def summarize_annotation(store: Store, runs: Sequence[Run], name: str) -> AnnotationSummary:
-    """`runs` has each parent before its checkpoints."""
-    every = read_annotations(store, Selection([run.run_id for run in runs]), name)
+def summarize_annotation(
+    name: str,
+    every: Mapping[int, Sequence[Annotation]],
+    runs: Sequence[tuple[Run, Frame]],
+    follow: Callable[[Mapping[int, bool]], Trend | None],
+) -> AnnotationSummary:
+    """`every` is by episode id, and `runs` has each parent before its checkpoints. `follow` gives
+    a flag's trend along the first run."""
     chosen = {episode_id: deciding(own)[name] for episode_id, own in every.items()}
     known = {episode_id: one for episode_id, one in chosen.items() if one.result is not None}
     values = {episode_id: one.value for episode_id, one in known.items() if one.value is not None}
     is_flag = bool(values) and all(isinstance(value, bool) for value in values.values())
     ranked = sorted(values, key=lambda episode_id: (-values[episode_id], episode_id))
-    is_one = all(run.parent_run_id == runs[0].run_id for run in runs[1:])
+    is_one = all(run.parent_run_id == runs[0][0].run_id for run, _ in runs[1:])
     flags = {episode_id: bool(value) for episode_id, value in values.items()}
-    rows = (_of_run(store, run, name, known) for run in runs)
+    rows = (_of_run(run, frame, name, known) for run, frame in runs)
     return AnnotationSummary(
         name=name,
         is_flag=is_flag,
@@ -92,19 +95,18 @@ def summarize_annotation(store: Store, runs: Sequence[Run], name: str) -> Annota
             Counter(a.text for a in known.values() if a.text is not None).most_common(_TEXTS)
         ),
         missing_count=len(chosen) - len(known),
-        trend=follow_flag(store, runs[0], flags) if is_flag and is_one else None,
+        trend=follow(flags) if is_flag and is_one else None,
         agreement=_agreement(every),
     )
 
 
-def _of_run(store: Store, run: Run, name: str, known: Mapping[int, Annotation]) -> OfRun:
-    columns = read_frame(store, Selection.for_metrics(run.run_id))
+def _of_run(run: Run, frame: Frame, name: str, known: Mapping[int, Annotation]) -> AnnotatedRun:
     mean, key = Estimate(None), PREFIX + name
-    if key in columns.annotations:
-        tasks = numbered(columns.tasks)[1]
-        values = counted_outcome(columns, key, columns.outcomes[key])
-        mean = estimates.estimate(values, tasks, key in columns.flags)
-    return OfRun(run, len(columns.ids), len(known.keys() & columns.ids.tolist()), mean)
+    if key in frame.annotations:
+        tasks = numbered(frame.tasks)[1]
+        values = counted_outcome(frame, key, frame.outcomes[key])
+        mean = estimates.estimate(values, tasks, key in frame.flags)
+    return AnnotatedRun(run, len(frame.ids), len(known.keys() & frame.ids.tolist()), mean)
 
 
 def _agreement(every: Mapping[int, Sequence[Annotation]]) -> Agreement | None:
@@ -125,3 +127,59 @@ def _agreement(every: Mapping[int, Sequence[Annotation]]) -> Agreement | None:
 
 def _spread(name: str, estimate: Estimate) -> dict[str, float | None]:
     return dict(zip((name, f"{name}_low", f"{name}_high"), estimate, strict=True))
+
+
+class ChangedReward(NamedTuple):
+    episode_id: int
+    task: str
+    before: float
+    after: float
+
+
+class Rescored(NamedTuple):
+    """One run. The means are over the episodes that were rescored, and follow the summary's rule
+    for those without a score."""
+
+    run: Run
+    episode_count: int
+    recovered_count: int
+    """Episodes that had no reward, and have one now."""
+    mean_before: Estimate
+    mean_after: Estimate
+    changed_count: int
+    changed_most: tuple[ChangedReward, ...]
+    group_count: int
+    """Groups, or else tasks, that have two episodes to rank."""
+    groups_changed: int
+
+
+@np.errstate(over="ignore")
+def compare_rewards(run: Run, frame: Frame, name: str) -> Rescored | None:
+    """None if the run has no rescoring of that name."""
+    if (after := frame.outcomes.get(PREFIX + name)) is None:
+        return None
+    before, tasks = frame.reward, numbered(frame.tasks)[1]
+    is_new, has_both = ~np.isnan(after), ~np.isnan(after) & ~np.isnan(before)
+    failed = frame.failed_rescorings.get(PREFIX + name, np.zeros_like(is_new))
+    counted = is_new | failed
+    old = counted_reward(before[counted], frame.unscored[counted], frame.has_negative_reward)
+    new = counted_reward(after[counted], failed[counted])
+    gaps = np.where(has_both & ~np.isclose(after, before, 1e-6, 1e-9), np.abs(after - before), 0)
+    keys = zip(frame.train_step.tolist(), frame.group, tasks.tolist(), strict=True)
+    cells = numbered(np.array(list(map(repr, keys)), dtype=np.object_)[has_both])[1]
+    moved = ranks(before[has_both], cells) != ranks(after[has_both], cells)
+    return Rescored(
+        run=run,
+        episode_count=int(counted.sum()),
+        recovered_count=int(np.sum(is_new & ~has_both)),
+        mean_before=estimates.estimate(old, tasks[counted]),
+        mean_after=estimates.estimate(new, tasks[counted]),
+        changed_count=int(np.count_nonzero(gaps)),
+        changed_most=tuple(
+            ChangedReward(int(frame.ids[at]), frame.tasks[at], float(before[at]), float(after[at]))
+            for at in np.argsort(-gaps, kind="stable")[:_SHOWN]
+            if gaps[at]
+        ),
+        group_count=int(np.sum(per_cell(cells) > 1)),
+        groups_changed=int(np.count_nonzero(per_cell(cells, moved))),
+    )

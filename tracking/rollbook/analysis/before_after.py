@@ -6,28 +6,31 @@ from typing import NamedTuple
 import numpy as np
 
 from rollbook.analysis import estimates, quantities
-from rollbook.analysis.comparison.breakdown import TaskDifference
-from rollbook.analysis.comparison.candidates import Candidate, ComparedRun, compare_sides
-from rollbook.analysis.comparison.matching import match_tasks
-from rollbook.analysis.comparison.sides import (
+from rollbook.analysis.comparison.arms import (
     REWARD,
     SUCCESS,
+    Arm,
+    Extremes,
     Measure,
-    Side,
     choose_measures,
-    name_sides,
+    name_arms,
 )
-from rollbook.analysis.comparison.unscored import Extremes
-from rollbook.analysis.comparison.verdicts import MetricComparison, judge
+from rollbook.analysis.comparison.candidates import (
+    Candidate,
+    ComparedRun,
+    TaskDifference,
+    compare_arms,
+)
+from rollbook.analysis.comparison.matching import ReadPrompts, match_tasks
+from rollbook.analysis.comparison.verdicts import MetricComparison, decide
 from rollbook.analysis.quantities import Outcomes, Quantity, RunEpisodes
 from rollbook.analysis.summary import UNSCORED_RATE
-from rollbook.store.database import Store
 
 
 @dataclass(frozen=True)
 class BeforeAfter:
     played: tuple[RunEpisodes, RunEpisodes]
-    sides: tuple[Side, Side]
+    arms: tuple[Arm, Arm]
     baseline: ComparedRun
     candidate: Candidate
     changes: dict[str, MetricComparison]
@@ -35,11 +38,11 @@ class BeforeAfter:
 
     @property
     def steps(self) -> list[int]:
-        return [side.run.checkpoint_step or 0 for side in self.sides]
+        return [arm.run.checkpoint_step or 0 for arm in self.arms]
 
     @property
     def medians(self) -> list[float | None]:
-        return [estimates.median(side.columns.reward) for side in self.sides]
+        return [estimates.median(arm.frame.reward) for arm in self.arms]
 
 
 class Sample(NamedTuple):
@@ -48,13 +51,13 @@ class Sample(NamedTuple):
 
 
 def compare_ends(
-    store: Store, before: RunEpisodes, after: RunEpisodes, outcomes: Outcomes
+    read_prompts: ReadPrompts, before: RunEpisodes, after: RunEpisodes, outcomes: Outcomes
 ) -> BeforeAfter:
-    first, last = name_sides([(before.run, before.columns), (after.run, after.columns)])
-    last = match_tasks(store, first, last)
+    first, last = name_arms([(before.run, before.frame), (after.run, after.frame)])
+    last = match_tasks(read_prompts, first, last)
     measures = choose_measures([first, last], REWARD, lower_is_better=False)
-    baseline, [candidate] = compare_sides(first, [last], measures)
-    lower = {name for side in (first, last) for name in side.run.env_traits.lower_is_better}
+    baseline, [candidate] = compare_arms(first, [last], measures)
+    lower = {name for arm in (first, last) for name in arm.run.env_traits.lower_is_better}
 
     def change(ours: Quantity, theirs: Quantity) -> MetricComparison:
         measure = Measure(
@@ -63,13 +66,13 @@ def compare_ends(
             lower_is_better=ours.outcome in lower or ours.name == UNSCORED_RATE,
             counts_unscored=ours.name in (quantities.MEAN_REWARD, quantities.SUCCESS),
         )
-        sides = _with(first, ours), _with(last, theirs)
-        return judge(sides[0], sides[1:], Extremes.of(sides, measure))[0]
+        arms = _with(first, ours), _with(last, theirs)
+        return decide(arms[0], arms[1:], Extremes.of(arms, measure))[0]
 
     pairs = zip(*(quantities.of_checkpoint(p, outcomes) for p in (before, after)), strict=True)
     return BeforeAfter(
         played=(before, after),
-        sides=(first, last),
+        arms=(first, last),
         baseline=baseline,
         candidate=candidate,
         changes={ours.name: change(ours, theirs) for ours, theirs in pairs},
@@ -90,9 +93,9 @@ def choose_samples(candidate: Candidate) -> list[Sample]:
     return [Sample(most, tasks[0]), *typical, Sample(least, tasks[-1])]
 
 
-def _with(side: Side, quantity: Quantity) -> Side:
+def _with(arm: Arm, quantity: Quantity) -> Arm:
     """Without the 0 that an unscored episode counts as, since a verdict allows for any value."""
     is_headline = quantity.name in (quantities.MEAN_REWARD, quantities.SUCCESS)
-    scored = side.values(REWARD if quantity.kind == "reward" else SUCCESS)
+    scored = arm.values(REWARD if quantity.kind == "reward" else SUCCESS)
     values = scored if is_headline else quantity.values
-    return replace(side, columns=replace(side.columns, outcomes={quantity.name: values}))
+    return replace(arm, frame=replace(arm.frame, outcomes={quantity.name: values}))

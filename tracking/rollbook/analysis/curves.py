@@ -79,8 +79,8 @@ def rollout_table(
 ) -> Table:
     """A row for each logged update, over the rollouts since the one before."""
     measured = quantities.of_rollouts(episodes, outcomes)
-    order = np.argsort(episodes.columns.train_step, kind="stable")
-    timeline = episodes.columns.train_step[order]
+    order = np.argsort(episodes.frame.train_step, kind="stable")
+    timeline = episodes.frame.train_step[order]
     own_steps = [int(step) for step in np.unique(timeline[~np.isnan(timeline)])]
     steps = sorted({*imported, *((list(logged) or own_steps) if own_steps else ())})
     groups = np.split(order, np.searchsorted(timeline, steps, side="right"))
@@ -109,7 +109,7 @@ def checkpoint_table(
 def measure(
     step: int, episodes: RunEpisodes, measured: Sequence[Quantity], places: Integers
 ) -> Row:
-    is_counted = ~episodes.columns.unscored[places]
+    is_counted = ~episodes.frame.unscored[places]
     missing = {q.name: np.isnan(q.values[places]) for q in measured}
     return Row(
         step=step,
@@ -120,7 +120,7 @@ def measure(
             if not missing[q.name].all()
         },
         unknown={name: int(np.sum(gaps & is_counted)) for name, gaps in missing.items()},
-        errors=int(np.sum(episodes.columns.status[places] == "error")),
+        errors=int(np.sum(episodes.frame.status[places] == "error")),
         tasks=len(np.unique(episodes.tasks[places[is_counted]])),
         places=places,
     )

@@ -40,8 +40,8 @@ class Samples:
     In a training, a task counts anew at each step: samples of different policies do not mix.
     """
 
-    def __init__(self, columns: Frame, tasks: Integers, success: Floats) -> None:
-        steps = np.unique(columns.train_step, return_inverse=True)[1]
+    def __init__(self, frame: Frame, tasks: Integers, success: Floats) -> None:
+        steps = np.unique(frame.train_step, return_inverse=True)[1]
         keys = steps * len(tasks) + tasks
         _, first, self._of_episode = np.unique(keys, return_index=True, return_inverse=True)
         self._tasks, self._is_known = tasks[first], ~np.isnan(success)

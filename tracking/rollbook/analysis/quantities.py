@@ -21,9 +21,6 @@ from rollbook.analysis.summary import (
 from rollbook.records.annotation import PREFIX
 from rollbook.records.frame import Floats, Frame, Integers, numbered
 from rollbook.records.run import Run
-from rollbook.store import reader
-from rollbook.store.database import Store
-from rollbook.store.selection import Selection
 
 Kind = Literal["reward", "term", "rate", "number"]
 Outcomes = dict[str, bool]
@@ -71,31 +68,19 @@ class RunEpisodes:
     """A training's rollouts, or a checkpoint's episodes."""
 
     run: Run
-    columns: Frame
+    frame: Frame
     """Its `reward` is the environment's own total, where an episode has one."""
     total_reward: Floats
     outcome_names: Sequence[str]
 
     @cached_property
     def tasks(self) -> Integers:
-        return numbered(self.columns.tasks)[1]
-
-
-def read_run(store: Store, run: Run) -> RunEpisodes:
-    selection = Selection.for_metrics(run.run_id)
-    columns = reader.read_frame(store, selection)
-    names = list(run.env_traits.outcomes)
-    if columns.outcomes.keys() - names - columns.annotations:
-        names += reader.read_outcome_names(store, replace(selection, statuses=["ok", "truncated"]))
-    names += sorted(columns.annotations)
-    own = columns.env_reward
-    cumulative = replace(columns, reward=np.where(np.isnan(own), columns.reward, own))
-    return RunEpisodes(run, cumulative, columns.reward, names)
+        return numbered(self.frame.tasks)[1]
 
 
 def find_outcomes(everything: Sequence[RunEpisodes]) -> Outcomes:
     def is_flag(name: str) -> bool:
-        seen = [name in p.columns.flags for p in everything if name in p.columns.outcomes]
+        seen = [name in p.frame.flags for p in everything if name in p.frame.outcomes]
         declared = [p.run.env_traits.outcomes.get(name) for p in everything]
         return all(seen) if seen else "number" not in declared
 
@@ -105,42 +90,42 @@ def find_outcomes(everything: Sequence[RunEpisodes]) -> Outcomes:
 @np.errstate(over="ignore")
 def of_rollouts(episodes: RunEpisodes, outcomes: Outcomes) -> list[Quantity]:
     """In the order of reward_components.csv."""
-    columns = episodes.columns
+    frame = episodes.frame
     # The terms are columns only where nothing else splits the reward.
-    terms = columns.terms if np.isnan(columns.terminal_reward).all() else {}
+    terms = frame.terms if np.isnan(frame.terminal_reward).all() else {}
     return [
-        Quantity(CUMULATIVE, "reward", columns.reward),
-        Quantity(TERMINAL, "reward", columns.terminal_reward),
-        Quantity(SHAPING, "reward", columns.reward - columns.terminal_reward),
-        *_outcomes(columns, outcomes),
-        _parsed(columns),
-        Quantity(STEPS, "number", columns.step_count),
+        Quantity(CUMULATIVE, "reward", frame.reward),
+        Quantity(TERMINAL, "reward", frame.terminal_reward),
+        Quantity(SHAPING, "reward", frame.reward - frame.terminal_reward),
+        *_outcomes(frame, outcomes),
+        _parsed(frame),
+        Quantity(STEPS, "number", frame.step_count),
         Quantity(TOTAL, "reward", episodes.total_reward),
-        Quantity(SUCCESS, "rate", columns.success),
-        Quantity(SCORE, "number", columns.score),
+        Quantity(SUCCESS, "rate", frame.success),
+        Quantity(SCORE, "number", frame.score),
         *(Quantity(TERM_PREFIX + name, "term", sums) for name, sums in terms.items()),
-        Quantity(UNSCORED_RATE, "rate", columns.unscored.astype(np.float64)),
+        Quantity(UNSCORED_RATE, "rate", frame.unscored.astype(np.float64)),
     ]
 
 
 def of_checkpoint(episodes: RunEpisodes, outcomes: Outcomes) -> list[Quantity]:
     """In the order of checkpoint_evals.csv, where a flag `X_correct` is the accuracy `X_acc`."""
-    columns, accuracies, others = episodes.columns, [], []
-    for quantity in _outcomes(columns, outcomes):
+    frame, accuracies, others = episodes.frame, [], []
+    for quantity in _outcomes(frame, outcomes):
         if quantity.name.endswith(suffix := f"{_CORRECT}_rate") and quantity.kind == "rate":
             accuracies.append(replace(quantity, name=quantity.name.removesuffix(suffix) + "_acc"))
         else:
             others.append(quantity)
-    unscored = columns.unscored
+    unscored = frame.unscored
     return [
-        Quantity(MEAN_REWARD, "reward", counted_reward(columns.reward, unscored)),
-        Quantity(SUCCESS, "rate", counted_success(columns.success, unscored)),
+        Quantity(MEAN_REWARD, "reward", counted_reward(frame.reward, unscored)),
+        Quantity(SUCCESS, "rate", counted_success(frame.success, unscored)),
         *accuracies,
         *others,
-        Quantity(SCORE, "number", columns.score),
-        _parsed(columns),
-        Quantity(SCORED_REWARD, "reward", columns.reward),
-        Quantity(SCORED_SUCCESS, "rate", columns.success),
+        Quantity(SCORE, "number", frame.score),
+        _parsed(frame),
+        Quantity(SCORED_REWARD, "reward", frame.reward),
+        Quantity(SCORED_SUCCESS, "rate", frame.success),
         Quantity(UNSCORED_RATE, "rate", unscored.astype(np.float64)),
     ]
 
@@ -154,19 +139,19 @@ def kind_by_name(name: str) -> Kind:
     return "rate" if name.endswith(("_rate", "_acc", SCORED_SUCCESS)) else "number"
 
 
-def _outcomes(columns: Frame, outcomes: Outcomes) -> Iterator[Quantity]:
+def _outcomes(frame: Frame, outcomes: Outcomes) -> Iterator[Quantity]:
     taken = {*_OWN_NAMES, SCORED_REWARD, UNSCORED_RATE}
     # One that only the other runs of the training have is an annotation if it is named as one.
-    elsewhere = {n for n in outcomes.keys() - columns.outcomes.keys() if n.startswith(PREFIX)}
-    annotations = columns.annotations | elsewhere
+    elsewhere = {n for n in outcomes.keys() - frame.outcomes.keys() if n.startswith(PREFIX)}
+    annotations = frame.annotations | elsewhere
     for name, is_flag in outcomes.items():
-        values = columns.outcomes.get(name, np.full(len(columns.ids), np.nan))
+        values = frame.outcomes.get(name, np.full(len(frame.ids), np.nan))
         outcome = Outcome(name, values, is_flag, is_annotation=name in annotations)
         outcome = outcome.avoiding(taken)
         taken.add(outcome.metric)
         yield Quantity(outcome.metric, "rate" if is_flag else "number", values, outcome=name)
 
 
-def _parsed(columns: Frame) -> Quantity:
-    judged = np.where(columns.judged_turns > 0, columns.judged_turns, np.nan)
-    return Quantity(PARSED, "rate", columns.parsed_turns / judged, weights=judged)
+def _parsed(frame: Frame) -> Quantity:
+    judged = np.where(frame.judged_turns > 0, frame.judged_turns, np.nan)
+    return Quantity(PARSED, "rate", frame.parsed_turns / judged, weights=judged)

@@ -17,24 +17,24 @@ def task_order(task: str) -> bytes:
     return hashlib.sha256(task.encode(errors="surrogatepass")).digest()
 
 
-def choose_episodes(columns: Frame, size: int) -> dict[int, str]:
+def choose_episodes(frame: Frame, size: int) -> dict[int, str]:
     """Up to `size` episode ids, the most informative first, each with why it was chosen."""
     share = size // _SHARE_OF_EACH
-    known = np.flatnonzero(~np.isnan(columns.reward))
-    by_reward = known[np.argsort(columns.reward[known], kind="stable")]
-    by_task = _one_task_after_another(columns.tasks)
+    known = np.flatnonzero(~np.isnan(frame.reward))
+    by_reward = known[np.argsort(frame.reward[known], kind="stable")]
+    by_task = _one_task_after_another(frame.tasks)
     picks: list[tuple[str, Iterable[int]]] = [
         ("task", by_task[: size - 3 * share]),
         ("best", by_reward[::-1][:share]),
         ("worst", by_reward[:share]),
-        ("error", np.flatnonzero(columns.unscored)[:share]),
+        ("error", np.flatnonzero(frame.unscored)[:share]),
         ("task", by_task[:size]),
     ]
     chosen: dict[int, str] = {}
     for reason, positions in picks:
         for position in positions:
             if len(chosen) < size:
-                chosen.setdefault(int(columns.ids[position]), reason)
+                chosen.setdefault(int(frame.ids[position]), reason)
     return dict(sorted(chosen.items(), key=lambda item: _REASONS.index(item[1])))
 
 

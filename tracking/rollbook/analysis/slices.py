@@ -1,23 +1,15 @@
-"""Splitting runs by a dataset column, a scenario, a difficulty or an annotation."""
+"""Splitting episodes into slices, by a value that each has."""
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollbook.analysis.summary import Summary, summarize
-from rollbook.errors import InputError
-from rollbook.records.annotation import PREFIX
+from rollbook.analysis.summary import Summary
 from rollbook.records.frame import Flags, Frame
-from rollbook.records.run import Run
-from rollbook.store.database import Store
-from rollbook.store.selection import Selection
-from rollbook.store.slices import Values, read_slice_values
-
-MAX_SLICES = 100
-_SAMPLED, _NAMES_SHOWN = 200, 12
+from rollbook.text import one_line
 
 
 class Slicing(NamedTuple):
@@ -48,49 +40,8 @@ class SliceSummary(NamedTuple):
         }
 
 
-def slice_by(store: Store, run_ids: Sequence[str], columns: Sequence[Frame], name: str) -> Slicing:
-    selection = Selection(run_ids, without_trainer_eval=True)
-    found = read_slice_values(store, selection, [name, PREFIX + name])
-    if not (values := found.get(name) or found.get(PREFIX + name)):
-        names = sliceable(store, columns, fewest=1)[:_NAMES_SHOWN]
-        fix = f"use {', '.join(names)}" if names else "there is none to split by"
-        raise InputError(f"--by: no episode has a column or an annotation {name!r}; {fix}")
-    if (count := len(set(values.values()))) > MAX_SLICES:
-        raise InputError(
-            f"--by {name} has {count:,} different values, too many to say anything about each: "
-            f"choose a column with at most {MAX_SLICES}"
-        )
-    return _split(name, values, columns)
-
-
-def task_slicings(store: Store, run_ids: Sequence[str], columns: Sequence[Frame]) -> list[Slicing]:
-    """Every way to split the runs' tasks into a few slices."""
-    if not (names := sliceable(store, columns)):
-        return []
-    found = read_slice_values(store, Selection(run_ids, without_trainer_eval=True), names)
-    few = {name: own for name, own in found.items() if len(set(own.values())) <= MAX_SLICES}
-    slicings = (_split(name, values, columns) for name, values in few.items())
-    return [slicing for slicing in slicings if slicing.is_of_tasks]
-
-
-def sliceable(store: Store, columns: Sequence[Frame], fewest: int = 2) -> list[str]:
-    """The columns that have a few values, each of them repeated, in a sample of the episodes."""
-    ids = np.concatenate([own.ids for own in columns])
-    sample = np.random.default_rng(0).permutation(ids)[:_SAMPLED].tolist()
-    found = read_slice_values(store, Selection.of_ids(sample))
-    counts = {name: len(set(values.values())) for name, values in found.items()}
-    return sorted(n for n, count in counts.items() if fewest <= count <= max(len(found[n]) / 3, 2))
-
-
-def summarize_slices(store: Store, run: Run, columns: Frame, by: str) -> list[SliceSummary]:
-    return [
-        SliceSummary(by, value, summarize(columns.take(chosen), run.env_traits, every_k=False))
-        for value, [chosen] in slice_by(store, [run.run_id], [columns], by).members.items()
-    ]
-
-
-def _split(name: str, values: Values, columns: Sequence[Frame]) -> Slicing:
-    pairs = [list(zip(own.ids.tolist(), own.tasks.tolist(), strict=True)) for own in columns]
+def split_by(name: str, values: Mapping[int, str], frame: Sequence[Frame]) -> Slicing:
+    pairs = [list(zip(own.ids.tolist(), own.tasks.tolist(), strict=True)) for own in frame]
     of_task = defaultdict(set)
     for episode_id, task in (pair for own in pairs for pair in own):
         if episode_id in values:
@@ -110,3 +61,7 @@ def _split(name: str, values: Values, columns: Sequence[Frame]) -> Slicing:
 def _natural_order(value: str | None) -> tuple[bool, list[str]]:
     """So that `level 2` comes before `level 10`."""
     return value is None, [re.sub(r"\d+", lambda digits: digits[0].zfill(20), value or "")]
+
+
+def slice_name(value: str | None) -> str:
+    return "(missing)" if value is None else one_line(value, 40) or "(empty)"

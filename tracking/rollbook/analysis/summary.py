@@ -10,15 +10,72 @@ from rollbook.analysis import estimates
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.pass_rates import PassRate, Samples
 from rollbook.analysis.task_ids import SeveralPrompts, several_prompts
-from rollbook.analysis.usage import COST, usages
 from rollbook.records.frame import Flags, Floats, Frame, Integers, numbered
-from rollbook.records.run import EnvTraits
+from rollbook.records.run import (
+    ROLLOUT_KINDS,
+    EnvTraits,
+    Run,
+)
 
+COST, TOOL_CALLS, CUTOFF_RATE = "cost", "tool_calls", "length_cutoff_rate"
+TOOL_ERROR_RATE = "tool_error_rate"
 TERM_PREFIX = "term/"
 TOTAL_COST = "total_cost"
 MEAN_REWARD, SUCCESS_RATE = HEADLINE = ("mean_total_reward", "success_rate")
 SCORED_REWARD, SCORED_SUCCESS = "mean_scored_reward", "success_rate_scored"
 UNSCORED_COUNT, UNSCORED_RATE = "unscored_episode_count", "unscored_rate"
+NOT_HELD_OUT = (
+    "The checkpoints are not held out: they were evaluated on tasks that were also trained on, "
+    "so a gain may not carry over to new tasks."
+)
+COST_PLACES = 6
+"""An episode often costs a few hundredths of a cent."""
+
+
+class Usage(NamedTuple):
+    name: str
+    values: Floats
+    """One for each episode. NaN if it is unknown, or the episode is unscored."""
+    trials: Floats | None = None
+    """For a rate: how many turns or calls each value is a share of."""
+
+    @property
+    def metric(self) -> str:
+        return f"mean_{self.name}" if self.trials is None else self.name
+
+    @property
+    def is_recorded(self) -> bool:
+        """A run without tools has no tool metrics, although it is known to have made 0 calls."""
+        return bool(np.any(self.values > 0 if self.name == TOOL_CALLS else ~np.isnan(self.values)))
+
+    def count_unknown(self, unscored: Flags) -> int:
+        """An episode with no calls has no share of them, and yet nothing is unknown."""
+        has_trials = True if self.trials is None else self.trials != 0
+        return int(np.sum(np.isnan(self.values) & has_trials & ~unscored))
+
+    def estimate(self, tasks: Integers) -> Estimate:
+        if self.trials is None:
+            return estimates.mean_estimate(self.values, tasks)
+        return estimates.rate_estimate(self.values, tasks, self.trials)
+
+
+def usages(frame: Frame) -> dict[str, Usage]:
+    def rate(name: str, hits: Floats, trials: Floats) -> Usage:
+        return Usage(name, hits / np.where(trials > 0, trials, np.nan), trials)
+
+    # Many logs mark only the results that are errors. Leaving out the rest would give 100%.
+    tool_errors = frame.tool_errors
+    if not np.isnan(tool_errors).all():
+        tool_errors = np.nan_to_num(tool_errors)
+    found = [
+        Usage("input_tokens", frame.input_tokens),
+        Usage("output_tokens", frame.output_tokens),
+        Usage(COST, np.where(frame.unscored, np.nan, frame.cost)),
+        rate(CUTOFF_RATE, frame.length_cutoffs, frame.finish_reasons),
+        Usage(TOOL_CALLS, frame.tool_calls),
+        rate(TOOL_ERROR_RATE, tool_errors, frame.tool_calls),
+    ]
+    return {usage.name: usage for usage in found}
 
 
 class Outcome(NamedTuple):
@@ -96,7 +153,7 @@ class Summary:
         return bool(self.several_prompts and self.several_prompts.is_mixed_up)
 
     @property
-    def lasting_metrics(self) -> dict[str, float | None]:
+    def stored_metrics(self) -> dict[str, float | None]:
         return {name: v for name, v in self.metrics.items() if name not in self.of_annotations}
 
     def count(self, name: str) -> int:
@@ -123,12 +180,12 @@ def counted_success(success: Floats, unscored: Flags) -> Floats:
     return np.where(unscored & has_values, 0.0, success)
 
 
-def summarize(columns: Frame, traits: EnvTraits, *, every_k: bool = True) -> Summary:
+def summarize(frame: Frame, traits: EnvTraits, *, every_k: bool = True) -> Summary:
     """Without `every_k`, pass@k and pass^k are given for the largest k only."""
-    unscored = columns.unscored
-    names, tasks = numbered(columns.tasks)
-    summary = Summary(tasks=len(names), several_prompts=several_prompts(columns, tasks))
-    summary.is_reward_withheld = columns.has_negative_reward and bool(unscored.any())
+    unscored = frame.unscored
+    names, tasks = numbered(frame.tasks)
+    summary = Summary(tasks=len(names), several_prompts=several_prompts(frame, tasks))
+    summary.is_reward_withheld = frame.has_negative_reward and bool(unscored.any())
     metrics = summary.metrics
 
     def add(name: str, values: Floats, is_flag: bool = False) -> None:
@@ -136,40 +193,40 @@ def summarize(columns: Frame, traits: EnvTraits, *, every_k: bool = True) -> Sum
         summary.add(name, estimates.estimate(values, tasks, is_flag), missing)
 
     metrics["episode_count"] = len(unscored)
-    metrics["error_episode_count"] = int(columns.errored.sum())
+    metrics["error_episode_count"] = int(frame.errored.sum())
     metrics[UNSCORED_COUNT] = int(unscored.sum())
-    metrics["context_overflow_count"] = int(columns.overflowed.sum())
-    metrics["truncated_episode_count"] = int(np.sum(columns.status == "truncated"))
-    metrics["task_count"] = len(np.unique(tasks[~columns.errored]))
-    metrics["non_finite_count"] = columns.non_finite_count
-    add(MEAN_REWARD, counted_reward(columns.reward, unscored, columns.has_negative_reward))
+    metrics["context_overflow_count"] = int(frame.overflowed.sum())
+    metrics["truncated_episode_count"] = int(np.sum(frame.status == "truncated"))
+    metrics["task_count"] = len(np.unique(tasks[~frame.errored]))
+    metrics["non_finite_count"] = frame.non_finite_count
+    add(MEAN_REWARD, counted_reward(frame.reward, unscored, frame.has_negative_reward))
     if summary.is_reward_withheld:
         summary.unknown.pop(MEAN_REWARD, None)
     if unscored.any():
-        add(SCORED_REWARD, columns.reward)
-        add(SCORED_SUCCESS, columns.success, is_flag=True)
-    metrics["median_total_reward"] = estimates.median(columns.reward)
-    metrics["mean_n_steps"] = estimates.mean(columns.step_count)
-    judged = float(np.nansum(columns.judged_turns))
-    metrics["parsed_rate"] = float(np.nansum(columns.parsed_turns)) / judged if judged else None
+        add(SCORED_REWARD, frame.reward)
+        add(SCORED_SUCCESS, frame.success, is_flag=True)
+    metrics["median_total_reward"] = estimates.median(frame.reward)
+    metrics["mean_n_steps"] = estimates.mean(frame.step_count)
+    judged = float(np.nansum(frame.judged_turns))
+    metrics["parsed_rate"] = float(np.nansum(frame.parsed_turns)) / judged if judged else None
 
-    for name, sums in columns.terms.items():
+    for name, sums in frame.terms.items():
         add(TERM_PREFIX + name, sums)
 
-    for listed in _outcomes(columns, traits):
+    for listed in _outcomes(frame, traits):
         outcome = listed.avoiding(metrics)
-        add(outcome.metric, counted_outcome(columns, outcome.name, outcome.values), outcome.is_flag)
+        add(outcome.metric, counted_outcome(frame, outcome.name, outcome.values), outcome.is_flag)
         if outcome.is_flag:
             metrics[outcome.count_metric] = int(np.nansum(outcome.values))
-        metrics[outcome.correlation_metric] = estimates.correlation(columns.reward, outcome.values)
+        metrics[outcome.correlation_metric] = estimates.correlation(frame.reward, outcome.values)
         summary.correlations[outcome.metric] = outcome.correlation_metric
         if outcome.is_annotation:
             summary.of_annotations |= {outcome.metric, outcome.count_metric}
             summary.of_annotations.add(outcome.correlation_metric)
     if not summary.has_mixed_up_tasks:
-        samples = Samples(columns, tasks, counted_success(columns.success, unscored))
+        samples = Samples(frame, tasks, counted_success(frame.success, unscored))
         _add_pass_rates(summary, samples, every_k)
-    _add_usage(summary, columns, tasks)
+    _add_usage(summary, frame, tasks)
     if summary.has_mixed_up_tasks:
         summary.intervals.clear()
     return summary
@@ -182,34 +239,55 @@ def _add_pass_rates(summary: Summary, samples: Samples, every_k: bool) -> None:
             summary.add(rate.metric, samples.estimate(rate))
 
 
-def _add_usage(summary: Summary, columns: Frame, tasks: Integers) -> None:
+def _add_usage(summary: Summary, frame: Frame, tasks: Integers) -> None:
     """After the outcomes, which keep their names."""
-    for usage in usages(columns).values():
+    for usage in usages(frame).values():
         if usage.name != COST and usage.is_recorded and usage.metric not in summary.metrics:
-            summary.add(usage.metric, usage.estimate(tasks), usage.count_unknown(columns.unscored))
+            summary.add(usage.metric, usage.estimate(tasks), usage.count_unknown(frame.unscored))
             summary.usage.append(usage.metric)
-    if (missing := int(np.isnan(columns.cost).sum())) < len(columns.cost):
-        summary.known_cost = float(np.nansum(columns.cost))
+    if (missing := int(np.isnan(frame.cost).sum())) < len(frame.cost):
+        summary.known_cost = float(np.nansum(frame.cost))
         summary.add(TOTAL_COST, Estimate(None if missing else summary.known_cost), missing)
 
 
-def counted_outcome(columns: Frame, name: str, values: Floats) -> Floats:
+def counted_outcome(frame: Frame, name: str, values: Floats) -> Floats:
     """Success, and a reward from `rescore`, count the episodes that have no score."""
-    if values is columns.success:
-        return counted_success(values, columns.unscored)
-    if name in columns.failed_rescorings:
-        return counted_reward(values, columns.failed_rescorings[name])
+    if values is frame.success:
+        return counted_success(values, frame.unscored)
+    if name in frame.failed_rescorings:
+        return counted_reward(values, frame.failed_rescorings[name])
     return values
 
 
-def _outcomes(columns: Frame, traits: EnvTraits) -> Iterator[Outcome]:
+def _outcomes(frame: Frame, traits: EnvTraits) -> Iterator[Outcome]:
     """Success and score, then the outcomes that were declared, then any others."""
-    yield Outcome("success", columns.success, is_flag=True)
-    yield Outcome("score", columns.score, is_flag=False)
-    for name in dict.fromkeys([*traits.outcomes, *columns.outcomes]):
-        if name in columns.outcomes:
-            values, is_annotation = columns.outcomes[name], name in columns.annotations
-            yield Outcome(name, values, name in columns.flags, is_annotation=is_annotation)
+    yield Outcome("success", frame.success, is_flag=True)
+    yield Outcome("score", frame.score, is_flag=False)
+    for name in dict.fromkeys([*traits.outcomes, *frame.outcomes]):
+        if name in frame.outcomes:
+            values, is_annotation = frame.outcomes[name], name in frame.annotations
+            yield Outcome(name, values, name in frame.flags, is_annotation=is_annotation)
         else:
-            nothing = np.full(len(columns.ids), np.nan)
+            nothing = np.full(len(frame.ids), np.nan)
             yield Outcome(name, nothing, traits.outcomes[name] == "flag")
+
+
+def how_to_complete(run: Run) -> str:
+    if run.kind in ROLLOUT_KINDS and "imported_from" not in run.provenance:
+        return f"'rollbook resume {run.run_id} --retry-errors' completes the run."
+    return (
+        f"Run those of {run.run_id} again where they came from, or grade the run with 'rollbook "
+        f"rescore {run.run_id} --reward REWARD --name NAME' and use the metric NAME."
+    )
+
+
+def step_metrics(frame: Frame, traits: EnvTraits) -> dict[str, float]:
+    """As in a trainer's log, the means are of the scored rollouts. The rest are `unscored_rate`."""
+    summary = summarize(frame, traits, every_k=False)
+    metrics = summary.metrics
+    if unscored := summary.count(UNSCORED_COUNT):
+        metrics[MEAN_REWARD] = metrics.pop(SCORED_REWARD)
+        metrics[SUCCESS_RATE] = metrics.pop(SCORED_SUCCESS)
+    if count := summary.count("episode_count"):
+        metrics[UNSCORED_RATE] = unscored / count
+    return {name: value for name, value in metrics.items() if value is not None}

@@ -53,16 +53,16 @@ class TaskPrompts(NamedTuple):
     """The id of one of its episodes."""
 
     def take(self, positions: Integers | Flags) -> "TaskPrompts":
-        columns: list[Any] = [column[positions] for column in self]
-        return TaskPrompts(*columns)
+        frame: list[Any] = [column[positions] for column in self]
+        return TaskPrompts(*frame)
 
 
-def several_prompts(columns: Frame, tasks: Integers) -> SeveralPrompts | None:
+def several_prompts(frame: Frame, tasks: Integers) -> SeveralPrompts | None:
     """`tasks` numbers each episode's task. Prompts that differ with the seed are as intended."""
-    known = columns.prompt_hashes != NO_PROMPT
-    ids, tasks, seeds = columns.ids[known], tasks[known], columns.seeds[known]
+    known = frame.prompt_hashes != NO_PROMPT
+    ids, tasks, seeds = frame.ids[known], tasks[known], frame.seeds[known]
     problems = _combined(tasks, seeds)
-    user, system = columns.prompt_hashes[known], columns.system_hashes[known]
+    user, system = frame.prompt_hashes[known], frame.system_hashes[known]
     found = None
     for hashes in (user, user ^ system):
         first, varies = _first_and_varies(problems, hashes)
@@ -82,9 +82,9 @@ def several_prompts(columns: Frame, tasks: Integers) -> SeveralPrompts | None:
     return found
 
 
-def task_prompts(columns: Frame) -> TaskPrompts:
-    known = columns.prompt_hashes != NO_PROMPT
-    names, tasks = numbered(columns.tasks[known])
+def task_prompts(frame: Frame) -> TaskPrompts:
+    known = frame.prompt_hashes != NO_PROMPT
+    names, tasks = numbered(frame.tasks[known])
     repeated = np.sum(np.bincount(tasks) > 1)
 
     def shared(hashes: Integers) -> Integers:
@@ -92,13 +92,13 @@ def task_prompts(columns: Frame) -> TaskPrompts:
         varies |= varies.sum() > _MOST_VARYING * repeated
         return np.where(varies, NO_PROMPT, hashes[known][first])
 
-    first, has_other_seeds = _first_and_varies(tasks, columns.seeds[known])
+    first, has_other_seeds = _first_and_varies(tasks, frame.seeds[known])
     return TaskPrompts(
         names=names,
-        user=shared(columns.prompt_hashes),
-        system=shared(columns.system_hashes),
-        seeds=np.where(has_other_seeds, np.nan, columns.seeds[known][first]),
-        episodes=columns.ids[known][first],
+        user=shared(frame.prompt_hashes),
+        system=shared(frame.system_hashes),
+        seeds=np.where(has_other_seeds, np.nan, frame.seeds[known][first]),
+        episodes=frame.ids[known][first],
     )
 
 

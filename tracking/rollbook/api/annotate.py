@@ -4,14 +4,17 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from rollbook.analysis.annotations import AnnotationSummary, summarize_annotation
+from rollbook.analysis.scan.trend import follow_flag
 from rollbook.api.annotating import Target, annotating, tally_text
 from rollbook.errors import InputError, refuse_options
 from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode
+from rollbook.records.result import Result
 from rollbook.reports.annotation_text import annotation_text
 from rollbook.rollout.loading import PolicyLike, load_policy
 from rollbook.rollout.settings import RolloutSettings
@@ -28,15 +31,13 @@ from rollbook.text import one_line
 _FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 
 
-@dataclass(frozen=True, repr=False)
-class AnnotateResult:
+class AnnotateResult(Result):
     """What a pass did, and what the annotation now says."""
 
     tally: Tally
     summary: AnnotationSummary
 
     def as_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
         return self.summary.as_dict() | asdict(self.tally)
 
     def __repr__(self) -> str:
@@ -85,8 +86,10 @@ def annotate(
                 if limit is not None:
                     target.check_scorer(name, set(ids), annotator.scorer)
                 tally = run_pass(target.store, target.selection, ids, name, annotator)
-        summary = summarize_annotation(target.store, target.runs, name)
-    return AnnotateResult(tally, summary)
+        every = read_annotations(target.store, target.selection, name)
+        follow = partial(follow_flag, target.store, target.runs[0])
+        summary = summarize_annotation(name, every, target.frames(), follow)
+    return AnnotateResult(tally=tally, summary=summary)
 
 
 def _annotator(

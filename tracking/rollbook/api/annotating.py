@@ -9,19 +9,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 
-from rollbook.analysis.comparison.sides import USUAL_METRICS
+from rollbook.analysis.comparison.arms import USUAL_METRICS
 from rollbook.analysis.sampling import task_order
 from rollbook.errors import InputError
 from rollbook.publish.publisher import Publisher
 from rollbook.records.annotation import deciding
 from rollbook.records.episode import MAX_INTEGER
+from rollbook.records.frame import Frame
 from rollbook.records.run import Run
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
 from rollbook.scoring.passes import Tally
 from rollbook.settings import StrPath
 from rollbook.store.annotations import read_annotations
 from rollbook.store.database import Store
-from rollbook.store.reader import read_outcome_names, read_page
+from rollbook.store.reader import read_frame, read_outcome_names, read_page
 from rollbook.store.runs import list_checkpoints
 from rollbook.store.selection import Page, Selection
 from rollbook.text import one_line, plural
@@ -40,6 +41,9 @@ class Target:
     @property
     def selection(self) -> Selection:
         return Selection([run.run_id for run in self.runs])
+
+    def frames(self) -> list[tuple[Run, Frame]]:
+        return [(r, read_frame(self.store, Selection.for_metrics(r.run_id))) for r in self.runs]
 
     def check_name(self, name: str) -> None:
         if not (isinstance(name, str) and _NAME.fullmatch(name)):

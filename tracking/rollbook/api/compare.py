@@ -1,13 +1,11 @@
 """`compare`: whether runs are better than a baseline. It only reads the store."""
 
-from dataclasses import replace
-
-from rollbook.analysis.comparison.sides import REWARD
+from rollbook.analysis.comparison.arms import REWARD
+from rollbook.analysis.comparison.headlines import TASKS_SHOWN
 from rollbook.errors import InputError
 from rollbook.records.tags import RunFilter
-from rollbook.reports.comparing import compare_recipes, compare_runs
-from rollbook.reports.comparison_text import TASKS_SHOWN
-from rollbook.runs.comparisons import Comparison as Comparison
+from rollbook.results.comparison import compare_recipes, compare_runs
+from rollbook.runs.reporting import Comparison as Comparison
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
 from rollbook.settings import StrPath
 from rollbook.store.database import Store
@@ -57,8 +55,7 @@ def compare(
                     "--across-runs uses every run of a label, and --env those on one dataset."
                 )
             result = compare_runs(store, runs, metric, lower_is_better, by, shown)
-    result = replace(result, warnings=(*warnings, *result.warnings))
-    return Comparison(**vars(result), home=place)
+    return Comparison(**vars(result.with_warnings(warnings)), home=place)
 
 
 def _only_newest(references: list[str], found: list[Evaluations]) -> list[str]:

@@ -2,16 +2,16 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rollbook.analysis.training import Training
 from rollbook.errors import InputError, RollbookError
+from rollbook.records.result import Result
 from rollbook.records.run import CHECKPOINTS, TRAINING, Run
 from rollbook.reports.evidence import words
 from rollbook.reports.evidence.folder import REPORT, Written, claim_folder, write_folder
 from rollbook.reports.evidence.metrics import before_after_metrics
+from rollbook.results.training import Training
 from rollbook.runs.results import RunResult, locate_runs
 from rollbook.settings import StrPath
 from rollbook.store.database import Store
@@ -19,8 +19,7 @@ from rollbook.store.runs import find_run, resolve_run
 from rollbook.text import one_line, plural
 
 
-@dataclass(frozen=True, repr=False)
-class Evidence:
+class Evidence(Result):
     """An evidence folder that has been written."""
 
     run: Run
@@ -37,7 +36,6 @@ class Evidence:
     warnings: tuple[str, ...]
 
     def as_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
         return {
             "run_id": self.run.run_id,
             "label": self.run.label,

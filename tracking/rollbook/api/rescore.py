@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
-from rollbook.analysis.rescoring import Rescored, compare_rewards
+from rollbook.analysis.annotations import Rescored, compare_rewards
 from rollbook.analysis.summary import SUCCESS_RATE
 from rollbook.api.annotating import Target, annotating, tally_text
 from rollbook.errors import InputError, refuse_options
+from rollbook.records.result import Result
 from rollbook.records.run import CHECKPOINTS, Run
 from rollbook.records.success import SuccessRule
 from rollbook.reports.annotation_text import rescoring_text
@@ -25,17 +26,15 @@ from rollbook.store.selection import Selection
 from rollbook.text import number, one_line, paragraphs, table
 
 
-@dataclass(frozen=True, repr=False)
-class RescoreResult:
+class RescoreResult(Result):
     name: str | None = None
     """Of the annotation that keeps the new rewards. None if only success was set."""
-    tally: Tally = field(default_factory=Tally)
+    tally: Tally = Tally()
     runs: tuple[Rescored, ...] = ()
     success: tuple[tuple[Run, float | None], ...] = ()
     """Each run whose success was set, and its success rate."""
 
     def as_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
         rates = [
             {"run_id": run.run_id, "label": run.name, "rule": run.params["success"], "rate": rate}
             for run, rate in self.success
@@ -98,7 +97,9 @@ def rescore(
         rescorer.try_out(*first)
         tally = run_pass(store, target.selection, list(owners), name, rescorer)
         rates = _set_success(target, rule) if rule else ()
-        return RescoreResult(name, tally, tuple(compare_rewards(store, target.runs, name)), rates)
+        found = (compare_rewards(run, frame, name) for run, frame in target.frames())
+        compared = tuple(filter(None, found))
+        return RescoreResult(name=name, tally=tally, runs=compared, success=rates)
 
 
 def _success_rule(target: Target, text: str, *new_names: str) -> SuccessRule:

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollbook.analysis.estimates import Estimate, estimate
-from rollbook.analysis.histogram import bin_edges
+from rollbook.analysis.estimates import Estimate, bin_edges, estimate
 from rollbook.records.frame import Floats, Integers
 from rollbook.text import number, plural
 

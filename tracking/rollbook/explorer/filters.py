@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rollbook.analysis.slices import slice_by
+from rollbook.analysis.slices import slice_name
 from rollbook.api.episodes import select_episodes, with_series
 from rollbook.errors import InputError
 from rollbook.explorer import results
 from rollbook.explorer.visit import Visit
 from rollbook.reports.scan_text import pattern_name
-from rollbook.reports.slice_text import slice_name
+from rollbook.results.slices import slice_by
 from rollbook.store.query import run_query
 from rollbook.store.reader import read_frame
 from rollbook.store.search import TextSearch

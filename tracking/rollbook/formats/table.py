@@ -112,7 +112,7 @@ def _cells(episode: Episode, metrics: dict[str, type]) -> dict[str, Any]:
     for column, kind in metrics.items():
         prefix, _, name = column.partition("/")
         if prefix == "term":
-            value = episode.paid_by(name) if are_terms_known else None
+            value = episode.term_total(name) if are_terms_known else None
         else:
             value = episode.outcomes.get(name) if prefix == "outcome" else cells[column]
         # Empty where the SQL views are null.

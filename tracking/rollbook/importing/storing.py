@@ -17,8 +17,7 @@ from typing import IO, Self
 import numpy as np
 from tqdm import tqdm
 
-from rollbook.analysis.progress import step_metrics
-from rollbook.analysis.summary import Summary
+from rollbook.analysis.summary import Summary, step_metrics
 from rollbook.errors import InputError, RollbookError
 from rollbook.formats import Format
 from rollbook.formats.source import Source

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from rollbook.analysis.audit import Audit, audit_runs
 from rollbook.analysis.summary import (
     MEAN_REWARD,
+    NOT_HELD_OUT,
     SCORED_REWARD,
     SCORED_SUCCESS,
     SUCCESS_RATE,
@@ -22,7 +23,7 @@ from rollbook.records.run import CHECKPOINTS, TRAINING, Run
 from rollbook.records.tags import NOTE
 from rollbook.reports.audit_text import audit_headline
 from rollbook.reports.evidence.folder import REPORT, Written, write_folder
-from rollbook.reports.terminal import NOT_HELD_OUT, episode_counts, unscored_note
+from rollbook.reports.terminal import episode_counts, unscored_note
 from rollbook.settings import Home
 from rollbook.store.database import Store
 from rollbook.store.runs import list_checkpoints
@@ -135,8 +136,8 @@ def _audit_verdicts(audit: Audit) -> list[str]:
 def _training_report(
     store: Store, run: Run, folder: Path, evidence: Written | None
 ) -> tuple[list[str], bool]:
-    from rollbook.analysis.training import Training
     from rollbook.reports.evidence import words
+    from rollbook.results.training import Training
 
     training = Training(store, run)
     if evidence is None:  # otherwise its writer has already warned of any failure
@@ -151,8 +152,8 @@ def _training_report(
 
 
 def _comparison_report(store: Store, parent: Run, folder: Path) -> list[str]:
-    from rollbook.reports.comparing import compare_runs
     from rollbook.reports.html.comparison_report import comparison_report
+    from rollbook.results.comparison import compare_runs
 
     if len(list_checkpoints(store, parent)) < 2:
         return []

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.analysis.progress import overlaps_training
 from rollbook.analysis.sampling import choose_episodes
 from rollbook.analysis.summary import (
     HEADLINE,
@@ -41,7 +40,14 @@ from rollbook.publish.notes import DESCRIPTION_TAG
 from rollbook.publish.report import EVIDENCE, describe, replayed_steps, write_report
 from rollbook.publish.traces import episode_trace
 from rollbook.records.frame import Frame
-from rollbook.records.run import CHECKPOINTS, FORMER_LABELS, TRAINING, Metric, Run
+from rollbook.records.run import (
+    CHECKPOINTS,
+    FORMER_LABELS,
+    TRAINING,
+    Metric,
+    Run,
+    overlaps_training,
+)
 from rollbook.records.tags import RESERVED
 from rollbook.reports.evidence.folder import FILE_NAMES, REPORT, Written
 from rollbook.store.annotations import count_annotations

@@ -187,7 +187,7 @@ class Episode(Record):
         index = step if named is None else named
         return index if 0 <= index < len(self.turns) else None
 
-    def paid_by(self, term: str) -> float | None:
+    def term_total(self, term: str) -> float | None:
         """A term's sum over the whole episode; None if any part of it is unknown."""
         parts = [self.terms.get(term, 0.0), *(step.terms.get(term, 0.0) for step in self.steps)]
         return None if None in parts else total(parts)

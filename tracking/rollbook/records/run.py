@@ -2,7 +2,7 @@
 
 import numbers
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import PurePath
@@ -138,3 +138,21 @@ class Metric(NamedTuple):
     name: str
     value: float | None
     step: int | None = None
+
+
+def planned_steps(run: Run) -> int | None:
+    """None also for the -1 that Transformers gives when it counts in epochs."""
+    steps = run.params.get("max_steps")
+    is_known = run.kind == TRAINING and isinstance(steps, int | float) and 1 <= steps < 10**18
+    return int(steps) if is_known and steps else None
+
+
+def overlaps_training(checkpoint: Run) -> bool:
+    return checkpoint.params.get("held_out") is False
+
+
+def held_out(parent: Run, checkpoints: Sequence[Run]) -> bool | None:
+    """Whether the checkpoints' tasks were kept out of training; None if that is unknown."""
+    if any(map(overlaps_training, checkpoints)):
+        return False
+    return True if checkpoints and parent.kind == TRAINING else None

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from rollbook.analysis.annotations import Agreement, AnnotationSummary
+from rollbook.analysis.annotations import Agreement, AnnotationSummary, Rescored
 from rollbook.analysis.estimates import Estimate
-from rollbook.analysis.rescoring import Rescored
 from rollbook.analysis.scan.trend import Trend
 from rollbook.reports.scan_text import advantage_text
 from rollbook.text import interval, number, one_line, paragraphs, percent, plural, table

@@ -1,15 +1,20 @@
 """A comparison as text: its headlines, notes and tables."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from rollbook.analysis.comparison.breakdown import TaskDifference
-from rollbook.analysis.comparison.candidates import Candidate, ComparedRun
-from rollbook.analysis.comparison.formulas import ALPHA
+from rollbook.analysis.comparison.candidates import Candidate, ComparedRun, TaskDifference
+from rollbook.analysis.comparison.headlines import (
+    _SETTINGS_SHOWN,
+    METHOD_NAMES,
+    TERMS_SHOWN,
+    decimal_places,
+    headline,
+    notes,
+    p_text,
+)
 from rollbook.analysis.comparison.verdicts import MetricComparison
-from rollbook.analysis.usage import COST
-from rollbook.records.annotation import PREFIX
-from rollbook.reports.slice_text import slice_name
-from rollbook.reports.terminal import COST_PLACES, how_to_complete
+from rollbook.analysis.slices import slice_name
+from rollbook.results.comparison import ComparisonResult
 from rollbook.text import (
     MISSING,
     Table,
@@ -20,111 +25,6 @@ from rollbook.text import (
     plural,
     table,
 )
-
-TASKS_SHOWN = 3
-_TERMS_SHOWN, _SETTINGS_SHOWN = 8, 12
-_VERDICTS = {
-    "better": "is better than",
-    "worse": "is worse than",
-    "not_distinguishable": "cannot be told apart from",
-}
-_METHODS = {
-    "paired_t": "paired t",
-    "mcnemar": "McNemar",
-    "sign": "sign",
-    "within_tasks": "t within tasks",
-    "permutation": "permutation",
-    "welch": "Welch",
-    "across_runs": "t across runs",
-    "betting": "betting sequence",
-    "none": MISSING,
-}
-
-
-def headline(baseline: ComparedRun, candidate: Candidate) -> str:
-    """The verdict on the deciding metric, in one sentence."""
-    result = candidate.deciding
-    metric = result.metric + (" (lower is better)" if result.lower_is_better else "")
-    if result.difference is None:
-        return (
-            f"{candidate.name} cannot be compared with {baseline.name} on {metric}: "
-            f"{_why_no_difference(baseline, candidate)}. {_fixes(baseline, candidate)}"
-        ).rstrip()
-    if result.verdict == "inconclusive":
-        return (
-            f"Inconclusive: {candidate.name} against {baseline.name} on {metric}. "
-            f"{_why_inconclusive(baseline, candidate)}"
-        )
-    places = _places(result)
-    statistics = [f"p {_p_relation(result.p_value)}"] if result.p_value is not None else []
-    if result.interval:
-        statistics.insert(
-            0, f"95% interval {interval(result.interval, signed=True, places=places)}"
-        )
-    if result.p_adjusted is not None and result.p_adjusted != result.p_value:
-        statistics.append(f"Holm-adjusted p {_p_relation(result.p_adjusted)}")
-    where = {
-        "across_tasks": f"over {plural(result.tasks, 'paired task')}",
-        "these_tasks": f"on the environment's {plural(result.tasks, 'task')}",
-        "unpaired": "with no task in common",
-        "sequential": f"over {plural(result.tasks, 'paired task')}",
-        "across_runs": f"over {len(candidate.runs)} and {len(baseline.runs)} runs on "
-        + plural(result.tasks, "paired task"),
-    }[result.scope]
-    for change in candidate.match.changes:
-        if change.part == "user" and result.tasks:
-            where += f", {min(change.tasks, result.tasks):,} of them with different prompts"
-    ending = "."
-    if result.unscored:
-        ending = f", whatever {_unscored_episodes(baseline, candidate)} would have got."
-    if not statistics:
-        statistics.append("one task gives no interval" if result.tasks < 2 else "no interval")
-    return (
-        f"{candidate.name} {_VERDICTS[result.verdict]} {baseline.name} on {metric}: "
-        f"{number(result.difference, signed=True, places=places)} {where} "
-        f"({', '.join(statistics)}){ending}"
-    )
-
-
-def _why_inconclusive(baseline: ComparedRun, candidate: Candidate) -> str:
-    result = candidate.deciding
-    if obstacle := candidate.obstacle:
-        return f"There is no verdict, since {obstacle.reason}. {obstacle.fix}"
-    if result.p_value is None and result.scope == "sequential":
-        stopped = (candidate if candidate.run.early_stop else baseline).run
-        return (
-            "No test of this metric holds for a run that stopped early: "
-            f"'rollbook resume {stopped.run_id}' runs the rest."
-        )
-    bounds = result.unscored
-    assert bounds is not None
-    low, high = (
-        number(gap, signed=True, places=_places(result))
-        for gap in sorted([bounds.worst_case or 0, bounds.best_case or 0])
-    )
-    return (
-        f"The difference lies between {low} and {high}, and the verdict depends on what "
-        f"{_unscored_episodes(baseline, candidate)} would have got. {_fixes(baseline, candidate)}"
-    ).rstrip()
-
-
-def _fixes(baseline: ComparedRun, candidate: Candidate) -> str:
-    """How to give the unscored episodes a value on the deciding metric."""
-    runs, metric = (*candidate.incomplete_runs, *baseline.incomplete_runs), candidate.measure.name
-    if runs and metric.startswith(PREFIX):
-        return (
-            "Annotate or rescore them again, or mark them with 'rollbook annotate "
-            f"{runs[0].run_id} --name {metric.removeprefix(PREFIX)} --episode ID --value V'."
-        )
-    return " ".join(map(how_to_complete, runs))
-
-
-def _unscored_episodes(baseline: ComparedRun, candidate: Candidate) -> str:
-    bounds = candidate.deciding.unscored
-    assert bounds is not None
-    counts = (candidate, bounds.candidate_episodes), (baseline, bounds.baseline_episodes)
-    parts = [f"the {plural(n, 'unscored episode')} of {side.name}" for side, n in counts if n]
-    return " and ".join(parts) or "the other candidates' unscored episodes"
 
 
 def setting_lines(baseline: ComparedRun, candidate: Candidate) -> list[str]:
@@ -140,103 +40,9 @@ def setting_lines(baseline: ComparedRun, candidate: Candidate) -> list[str]:
     return lines
 
 
-def notes(candidate: Candidate) -> Iterator[str]:
-    """What explains the verdict, and any values that might seem to contradict it."""
-    result = candidate.deciding
-    if candidate.obstacle:
-        return
-    if result.unscored:
-        yield (
-            f"In {result.metric}, an unscored episode counts as the worst value, "
-            f"{result.unscored.worst:g}. Reward terms, scores and usage are of the scored episodes."
-        )
-    if result.scope == "sequential":
-        yield _sequence_note(candidate)
-    if result.scope == "across_runs":
-        yield "The interval covers both the choice of runs and the choice of tasks."
-    if result.tasks_needed and not result.closed_tasks:
-        each = " in each run" if result.scope == "unpaired" else ""
-        yield _power_note(plural(result.tasks_needed, "task") + each)
-    elif result.samples_needed:
-        yield _power_note(f"{plural(result.samples_needed, 'sample')} per task")
-    elif result.closed_tasks and candidate.measure.pass_rate:
-        yield (
-            f"The environment has no other tasks, but {result.metric} has one value per task, so "
-            "its interval is across tasks. Use --metric success for a verdict on exactly these."
-        )
-    elif result.closed_tasks and result.scope == "across_tasks":
-        yield (
-            "The environment has no other tasks. Evaluate with --samples 2 or more to get a "
-            "verdict on exactly these tasks."
-        )
-    if result.scope == "these_tasks":
-        yield "The environment has no other tasks, so the verdict applies to these tasks only."
-        other, where = result.across_tasks, "On new tasks like these"
-    else:
-        other, where = result.on_these_tasks, "On these tasks only, from sampling noise alone"
-    if other and other.low is not None and other.high is not None:
-        bounds = interval((other.low, other.high), signed=True, places=_places(result))
-        yield f"{where}, the interval is {bounds}. The verdict does not use it."
-    for each_metric in candidate.metrics.values():
-        yield from _metric_notes(each_metric)
-    others = candidate.other_metrics.values()
-    if fewer := [
-        f"{each.metric} in {each.tasks:,}" for each in others if each.tasks < result.tasks
-    ]:
-        yield f"Not every paired task has every metric: both runs have {', '.join(fewer)}."
-    if unknown := candidate.unknown_terms:
-        listed = [f"{name} in {plural(count, 'episode')}" for name, count in unknown.items()]
-        yield (
-            "A term's means exclude episodes where it has no value, so the terms need not "
-            f"add up to the reward: {', '.join(listed[:_TERMS_SHOWN])}"
-            + (", and more." if len(listed) > _TERMS_SHOWN else ".")
-        )
-
-
-def _sequence_note(candidate: Candidate) -> str:
-    stop, bounds = candidate.run.early_stop, candidate.deciding.interval
-    text = "The intervals are confidence sequences, which hold whenever a run is stopped."
-    if stop is None:
-        return f"The baseline stopped early. {text}"
-    if not stop.is_decided:
-        return f"The tasks ran out before --stop-early could decide. {text}"
-    is_ours = stop.margin and bounds and stop.metric == candidate.deciding.metric
-    if is_ours and max(map(abs, bounds or ())) <= (stop.margin or 0):
-        text = f"The difference is within the margin of {stop.margin:g}. {text}"
-    return (
-        f"Stopped early, after {stop.tasks:,} of {plural(stop.baseline_tasks, 'task')}. {text} "
-        "A difference tends to look larger than it is at the moment of stopping."
-    )
-
-
-def _metric_notes(result: MetricComparison) -> Iterator[str]:
-    if result.p_value is None or result.verdict == "inconclusive":
-        return
-    if result.verdict == "not_distinguishable" and result.p_value < ALPHA:
-        yield (
-            f"The difference in {result.metric} is significant only before correcting for several "
-            "candidates. Holm's adjustment decides the verdict."
-        )
-    if result.interval is None:
-        same = (
-            "differs by the same amount on every task"
-            if result.method == "sign"
-            else "never varies"
-        )
-        where = {"these_tasks": " within a task", "unpaired": " within a run"}.get(result.scope, "")
-        yield (
-            f"{result.metric} {same}{where}, so it has no interval: "
-            f"the verdict is from the {_METHODS[result.method]} test."
-        )
-
-
-def comparison_text(
-    baseline: ComparedRun,
-    candidates: Sequence[Candidate],
-    tasks_shown: int | None,
-    prompts: Mapping[str, str],
-) -> str:
+def comparison_text(result: ComparisonResult) -> str:
     """With several candidates, only the last is broken down by term and by task."""
+    baseline, candidates = result.baseline, result.candidates
     parts = []
     for candidate in candidates:
         counts = [task_counts(candidate.deciding)] if candidate.deciding.tasks else []
@@ -251,22 +57,13 @@ def comparison_text(
     if len(baseline.runs) > 1:
         parts.append(table(*recipes_table([baseline, *candidates])))
     last = candidates[-1]
-    tasks = tasks_table(last, tasks_shown, prompts)
+    tasks = tasks_table(last, result.tasks_shown, result.prompts)
     is_cut = len(tasks[1]) < last.deciding.wins + last.deciding.losses
-    listed = table(*tasks) + "\n--all-tasks lists every task that changed." * is_cut
+    listed = table(*tasks) + ("\n--all-tasks lists every task that changed." if is_cut else "")
     details = paragraphs(_terms_table(last), listed if tasks[1] else "")
     if details and len(candidates) > 1:
         parts.append(f"Breakdown by reward term and task, for {one_line(last.name)}:")
     return paragraphs(*parts, details)
-
-
-def _why_no_difference(baseline: ComparedRun, candidate: Candidate) -> str:
-    result = candidate.deciding
-    means = (baseline, result.baseline_mean), (candidate, result.candidate_mean)
-    empty = [run.name for run, mean in means if mean is None]
-    if result.tasks or not empty:
-        return "the values are too large to compute with"
-    return "neither has a value" if len(empty) == 2 else f"{empty[0]} has no value"
 
 
 def task_counts(result: MetricComparison) -> str:
@@ -291,9 +88,9 @@ def metrics_table(candidate: Candidate) -> Table:
     header = ("metric", "baseline", "candidate", "difference", "95% interval", p_name, "test")
     rows = [
         (
-            *(one_line(result.metric, 40), *_values(result, _places(result))),
-            interval(result.interval, signed=True, places=_places(result)),
-            *(_p_text(result.p_adjusted), _METHODS[result.method], verdict(result)),
+            *(one_line(result.metric, 40), *_values(result, decimal_places(result))),
+            interval(result.interval, signed=True, places=decimal_places(result)),
+            *(p_text(result.p_adjusted), METHOD_NAMES[result.method], verdict(result)),
         )
         for result in results
     ]
@@ -301,12 +98,12 @@ def metrics_table(candidate: Candidate) -> Table:
 
 
 def slices_table(candidate: Candidate) -> Table:
-    places = _places(candidate.deciding)
+    places = decimal_places(candidate.deciding)
     rows = [
         (
             *(slice_name(one.value), f"{one.result.tasks:,}", *_values(one.result, places)),
             interval(one.result.interval, signed=True, places=places),
-            _p_text(one.result.p_adjusted),
+            p_text(one.result.p_adjusted),
             one.verdict.replace("_", " ") if one.verdict else "too few paired tasks",
         )
         for one in candidate.slices
@@ -315,11 +112,11 @@ def slices_table(candidate: Candidate) -> Table:
     return (one_line(candidate.slices[0].by, 40), *header, "verdict"), rows, set(range(1, 7))
 
 
-def recipes_table(sides: Sequence[ComparedRun]) -> Table:
+def recipes_table(arms: Sequence[ComparedRun]) -> Table:
     rows = [
-        (one_line(side.name, 40), run.run_id, number(run.checkpoint_step), number(own.value))
-        for side in sides
-        for run, own in zip(side.runs, side.run_estimates, strict=True)
+        (one_line(arm.name, 40), run.run_id, number(run.checkpoint_step), number(own.value))
+        for arm in arms
+        for run, own in zip(arm.runs, arm.run_estimates, strict=True)
     ]
     return ("label", "run", "step", "mean"), rows, {2, 3}
 
@@ -331,9 +128,9 @@ def _terms_table(candidate: Candidate) -> str:
             *(one_line(term, 40), number(before), number(after), number(gap, signed=True)),
             "" if low is None or high is None else interval((low, high), signed=True),
         )
-        for term, before, after, gap, low, high in changed[:_TERMS_SHOWN]
+        for term, before, after, gap, low, high in changed[:TERMS_SHOWN]
     ]
-    rest = changed[_TERMS_SHOWN:]
+    rest = changed[TERMS_SHOWN:]
     sums = {
         f"({plural(len(rest), 'other')})": sum(term.difference or 0 for term in rest),
         "(unexplained)": candidate.unexplained,
@@ -347,7 +144,7 @@ def tasks_table(candidate: Candidate, limit: int | None, prompts: Mapping[str, s
     def row(change: str, task: TaskDifference) -> tuple[str, ...]:
         return (
             *(change, one_line(task.task, 40)),
-            *_values(task, _places(candidate.deciding)),
+            *_values(task, decimal_places(candidate.deciding)),
             f"{_ids(task.baseline_episodes)} vs {_ids(task.candidate_episodes)}",
             *[one_line(prompts.get(task.task, MISSING), 60)] * has_prompts,
         )
@@ -365,25 +162,5 @@ def _values(result: MetricComparison | TaskDifference, places: int) -> tuple[str
     return *means, number(result.difference, signed=True, places=places)
 
 
-def _places(result: MetricComparison) -> int:
-    return COST_PLACES if result.metric == COST else 4
-
-
 def _ids(ids: Sequence[int]) -> str:
     return ",".join(map(str, ids[:2])) + (",…" if len(ids) > 2 else "")
-
-
-def _power_note(needed: str) -> str:
-    return f"If the difference is real, about {needed} would detect it with 80% power."
-
-
-def _p_text(value: float | None) -> str:
-    if value is None:
-        return MISSING
-    # Rounded up to 0.05, a p-value would seem to contradict its verdict.
-    shown = min(value, ALPHA - 1e-4) if value < ALPHA else value
-    return "< 0.0001" if shown < 1e-4 else f"{shown:.4f}"
-
-
-def _p_relation(value: float) -> str:
-    return _p_text(value) if value < 1e-4 else f"= {_p_text(value)}"

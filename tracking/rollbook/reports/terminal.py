@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rollbook.analysis.pass_rates import PassRate
-from rollbook.analysis.progress import Progress, overlaps_training
+from rollbook.analysis.slices import SliceSummary, slice_name
 from rollbook.analysis.summary import (
+    COST_PLACES,
+    CUTOFF_RATE,
     HEADLINE,
     MEAN_REWARD,
     SCORED_REWARD,
@@ -14,12 +16,13 @@ from rollbook.analysis.summary import (
     TOTAL_COST,
     UNSCORED_COUNT,
     Summary,
+    how_to_complete,
 )
-from rollbook.analysis.usage import CUTOFF_RATE
 from rollbook.records.episode import Episode
 from rollbook.records.reasoning import strip_reasoning
-from rollbook.records.run import INFERRED_SUCCESS, ROLLOUT_KINDS, Run
+from rollbook.records.run import INFERRED_SUCCESS, Run, overlaps_training
 from rollbook.records.tags import NOTE
+from rollbook.results.training import Progress
 from rollbook.text import (
     MISSING,
     Table,
@@ -34,12 +37,6 @@ from rollbook.text import (
 
 Metrics = Mapping[str, float | None]
 
-NOT_HELD_OUT = (
-    "The checkpoints are not held out: they were evaluated on tasks that were also trained on, "
-    "so a gain may not carry over to new tasks."
-)
-COST_PLACES = 6
-"""An episode often costs a few hundredths of a cent."""
 _MANY_CUTOFFS = 0.1
 _TERMS_NAMED = 6
 _EPISODE_COLUMNS = (
@@ -174,15 +171,6 @@ def unscored_note(run: Run, summary: Summary) -> str:
             "a 0 could raise it."
         )
     return f"No score: {plural(count, 'episode')}. {text} {how_to_complete(run)}"
-
-
-def how_to_complete(run: Run) -> str:
-    if run.kind in ROLLOUT_KINDS and "imported_from" not in run.provenance:
-        return f"'rollbook resume {run.run_id} --retry-errors' completes the run."
-    return (
-        f"Run those of {run.run_id} again where they came from, or grade the run with 'rollbook "
-        f"rescore {run.run_id} --reward REWARD --name NAME' and use the metric NAME."
-    )
 
 
 def _success_note(run: Run, summary: Summary) -> str:
@@ -338,3 +326,30 @@ def _episode_cells(episode_id: int, episode: Episode, labels: Mapping[int, str])
 
 def _count(value: float | None) -> str:
     return number(None if value is None else int(value))
+
+
+def slices_cells(slices: Sequence[SliceSummary]) -> Table:
+    shown = {"mean_total_reward": "reward", "success_rate": "success"}
+    names = [name for name in shown if any(one.summary.metrics[name] is not None for one in slices)]
+    rows = [
+        [
+            slice_name(value),
+            f"{summary.tasks:,}",
+            *(f"{summary.count(name):,}" for name in ("episode_count", UNSCORED_COUNT)),
+            *(
+                cell
+                for name in names
+                for cell in (number(summary.metrics[name]), interval(summary.intervals.get(name)))
+            ),
+        ]
+        for _, value, summary in slices
+    ]
+    header = [one_line(slices[0].by, 40), "tasks", "episodes", "unscored"]
+    header += [cell for name in names for cell in (shown[name], "95% interval")]
+    return header, rows, range(1, len(header))
+
+
+def slices_text(slices: Sequence[SliceSummary]) -> str:
+    has_single = any(one.summary.tasks == 1 for one in slices)
+    note = "\nA slice with one task says next to nothing about other tasks." * has_single
+    return table(*slices_cells(slices)) + note

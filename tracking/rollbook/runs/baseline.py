@@ -8,15 +8,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from rollbook.analysis.comparison.arms import REWARD, USUAL_METRICS, Arm, choose_measures
 from rollbook.analysis.comparison.settings import scoring_obstacle, source_changes, version_obstacle
-from rollbook.analysis.comparison.sides import REWARD, USUAL_METRICS, Side, choose_measures
 from rollbook.analysis.estimates import is_binary
 from rollbook.errors import InputError
 from rollbook.records.run import STOPPED_EARLY, Run
-from rollbook.reports.comparing import compare_runs
+from rollbook.results.comparison import compare_runs
 from rollbook.rollout.loading import EnvSource
 from rollbook.rollout.settings import RolloutSettings
-from rollbook.runs.comparisons import Comparison
+from rollbook.runs.reporting import Comparison
 from rollbook.runs.results import RunResult, locate_runs
 from rollbook.runs.stopping import EarlyStopping, StoppingRule
 from rollbook.settings import Home
@@ -31,7 +31,7 @@ log = logging.getLogger("rollbook")
 
 @dataclass(frozen=True)
 class Baseline:
-    side: Side
+    arm: Arm
     metric: str
     home: Home
 
@@ -51,30 +51,30 @@ class Baseline:
             is_mixed = same and any(one.env != env for one in own)
             run = find_run(store, same[0].run_id if is_mixed else reference)
             run = [run, *list_checkpoints(store, run)][-1]
-            side = Side(run, run.name, read_frame(store, Selection.for_metrics(run.run_id)))
-        measure = choose_measures([side], metric or REWARD, lower_is_better=False)[0]
-        if measure.name in side.columns.annotations:
+            arm = Arm(run, run.name, read_frame(store, Selection.for_metrics(run.run_id)))
+        measure = choose_measures([arm], metric or REWARD, lower_is_better=False)[0]
+        if measure.name in arm.frame.annotations:
             raise InputError(f"--metric: a new run has no annotation {metric!r}; choose another")
-        if np.isnan(side.measured(measure)).all():
+        if np.isnan(arm.measured(measure)).all():
             raise InputError(f"--against {run.name} has no {measure.name}: choose another --metric")
-        return cls(side, measure.name, home)
+        return cls(arm, measure.name, home)
 
     @property
     def seeds(self) -> list[int]:
-        seeds = self.side.columns.seeds
+        seeds = self.arm.frame.seeds
         return [int(seed) for seed in np.unique(seeds[~np.isnan(seeds)])]
 
     def stopping_rule(self, margin: float | None, reward_range: object) -> StoppingRule:
         """Without bounds, a rare, large loss that has not come yet could overturn any verdict."""
         if margin is not None and not (isinstance(margin, int | float) and 0 < margin < math.inf):
             raise InputError(f"--margin is {margin!r}: give a difference above 0, such as 0.02")
-        columns = self.side.columns
-        if self.metric not in (*USUAL_METRICS, *columns.outcomes):
+        frame = self.arm.frame
+        if self.metric not in (*USUAL_METRICS, *frame.outcomes):
             choices = ", ".join(
-                [*USUAL_METRICS, *sorted(columns.outcomes.keys() - columns.annotations)]
+                [*USUAL_METRICS, *sorted(frame.outcomes.keys() - frame.annotations)]
             )
             raise InputError(f"--stop-early cannot decide on {self.metric}: use {choices}")
-        values = self.side.values(self.metric)
+        values = self.arm.values(self.metric)
         least, most = float(np.nanmin(values)), float(np.nanmax(values))
         if reward_range is None:
             if not is_binary(values):
@@ -87,7 +87,7 @@ class Baseline:
         low, high = _parse_range(reward_range)
         if least < low or most > high:
             raise InputError(
-                f"--reward-range is {low:g},{high:g}, and {self.side.name} has a {self.metric} "
+                f"--reward-range is {low:g},{high:g}, and {self.arm.name} has a {self.metric} "
                 f"from {least:g} to {most:g}: widen it"
             )
         return StoppingRule(self.metric, margin, (low, high))
@@ -95,30 +95,30 @@ class Baseline:
     def early_stopping(
         self, rule: StoppingRule, run: Run, source: EnvSource, settings: RolloutSettings
     ) -> EarlyStopping:
-        side, columns = self.side, self.side.columns
+        arm, frame = self.arm, self.arm.frame
         planned = run.model_copy(update={"params": source.params()})
-        obstacle = version_obstacle(side.run, planned)
-        if obstacle := obstacle or scoring_obstacle(side.run, planned, self.metric):
+        obstacle = version_obstacle(arm.run, planned)
+        if obstacle := obstacle or scoring_obstacle(arm.run, planned, self.metric):
             raise InputError(
-                f"--against {side.name} can give no verdict, since {obstacle.reason}: evaluate "
+                f"--against {arm.name} can give no verdict, since {obstacle.reason}: evaluate "
                 "the baseline again as this run is"
             )
         if source.dataset:
             tasks = dict(enumerate(problem.task for problem in source.dataset.dataset.problems))
         else:
             self._refuse_other_problems(run, source, settings)
-            tasks = dict(zip(columns.seeds.tolist(), columns.tasks.tolist(), strict=True))
+            tasks = dict(zip(frame.seeds.tolist(), frame.tasks.tolist(), strict=True))
         jobs = list(settings.jobs())
-        stopping = EarlyStopping(side, rule, jobs, tasks.get)
+        stopping = EarlyStopping(arm, rule, jobs, tasks.get)
         if not stopping.tasks:
             raise InputError(
-                f"--against {side.name} has a {self.metric} for none of these tasks, so nothing "
+                f"--against {arm.name} has a {self.metric} for none of these tasks, so nothing "
                 "can be paired: give its dataset or its seeds"
             )
         if not stopping.has_every_task:
             log.warning(
                 "%s lacks some of these tasks, so only the %s that it has can be run and compared",
-                side.name,
+                arm.name,
                 plural(len(stopping.tasks), "task"),
             )
         return stopping
@@ -130,19 +130,19 @@ class Baseline:
             looked = {STOPPED_EARLY: record.model_dump()}
             run = run.model_copy(update={"provenance": run.provenance | looked})
         with Store(self.home) as store:
-            found = compare_runs(store, [self.side.run, run], self.metric)
+            found = compare_runs(store, [self.arm.run, run], self.metric)
         return replace(result, comparison=Comparison(**vars(found), home=self.home))
 
     def _refuse_other_problems(
         self, run: Run, source: EnvSource, settings: RolloutSettings
     ) -> None:
         """A seed names the same problem only in the same environment, with the same settings."""
-        ours = self.side.run
+        ours = self.arm.run
         params = source.params() | settings.model_dump(exclude_none=True)
         changes = source_changes(ours, run.model_copy(update={"params": params}))
         if changes:
             raise InputError(
-                f"--against {self.side.name} ran other problems ({changes[0]}): give its settings"
+                f"--against {self.arm.name} ran other problems ({changes[0]}): give its settings"
             )
 
 

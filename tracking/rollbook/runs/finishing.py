@@ -20,7 +20,7 @@ log = logging.getLogger("rollbook")
 def store_summary(store: Store, run: Run, summary: Summary, *, update_parent: bool = True) -> None:
     before = [metric.name for metric in runs.read_metrics(store, run.run_id) if metric.step is None]
     runs.log_metrics(
-        store, run.run_id, [Metric(*metric) for metric in summary.lasting_metrics.items()]
+        store, run.run_id, [Metric(*metric) for metric in summary.stored_metrics.items()]
     )
     if update_parent and run.parent_run_id and run.status == "finished":
         _log_in_parent(store, run, summary, before)
@@ -42,7 +42,7 @@ def _log_in_parent(store: Store, run: Run, summary: Summary, before: list[str]) 
             return
     earlier = {m.name: None for other in others for m in runs.read_metrics(store, other.run_id)}
     prefix = CHECKPOINT_PREFIX if parent.kind == TRAINING else ""
-    values = (dict.fromkeys(before) | earlier | summary.lasting_metrics).items()
+    values = (dict.fromkeys(before) | earlier | summary.stored_metrics).items()
     runs.log_metrics(store, parent.run_id, [Metric(prefix + n, value, step) for n, value in values])
 
 

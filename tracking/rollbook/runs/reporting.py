@@ -1,4 +1,4 @@
-"""The HTML report of a comparison or an audit: in a file, or in MLflow."""
+"""Results that have an HTML report, which goes to a file or to MLflow."""
 
 import hashlib
 import logging
@@ -10,8 +10,11 @@ from typing import NamedTuple
 
 from rollbook.files.text import replacing
 from rollbook.records.run import Run
+from rollbook.reports.comparison_text import comparison_text
+from rollbook.results.comparison import ComparisonResult
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
+from rollbook.text import one_line, paragraphs
 
 FOLDER = "reports"
 
@@ -70,3 +73,31 @@ class Reportable(ABC):
 
     @abstractmethod
     def _report(self, store: Store) -> Report: ...
+
+
+class Comparison(ComparisonResult, Reportable):
+    """Candidates against a baseline. It prints as `rollbook compare` does."""
+
+    home: Home
+    """Where the runs are stored."""
+
+    @property
+    def text(self) -> str:
+        return comparison_text(self)
+
+    def __repr__(self) -> str:
+        warnings = "\n".join(f"Warning: {one_line(warning)}" for warning in self.warnings)
+        return paragraphs(self.text, warnings)
+
+    def _report(self, store: Store) -> Report:
+        from rollbook.reports.html.comparison_report import comparison_report
+
+        runs = [run for side in (self.baseline, *self.candidates) for run in side.runs]
+        settings = (self.metric, self.by) if self.by else self.metric
+        return Report("compare", comparison_report(store, self), runs, settings)
+
+    def _repr_html_(self) -> str:
+        from rollbook.reports.html.notebook import comparison_html
+
+        with Store(self.home) as store:
+            return comparison_html(store, self)

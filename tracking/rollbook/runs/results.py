@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollbook.analysis.progress import Progress, read_progress
-from rollbook.analysis.slices import SliceSummary, summarize_slices
+from rollbook.analysis.slices import SliceSummary
 from rollbook.analysis.summary import Summary, summarize
 from rollbook.errors import InputError
 from rollbook.records.episode import Episode
 from rollbook.records.run import TRAINING, Run
 from rollbook.reports.terminal import run_heading, summary_text
+from rollbook.results.slices import summarize_slices
+from rollbook.results.training import Progress, read_progress
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
 from rollbook.store.reader import read_episodes, read_frame, read_page
@@ -22,7 +23,7 @@ from rollbook.store.selection import Page, Selection
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from rollbook.runs.comparisons import Comparison
+    from rollbook.runs.reporting import Comparison
 
 log = logging.getLogger("rollbook")
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rollbook.analysis.comparison.arms import USUAL_METRICS, Arm
 from rollbook.analysis.comparison.sequences import ConfidenceSequence
-from rollbook.analysis.comparison.sides import USUAL_METRICS, Side
 from rollbook.analysis.estimates import ROUNDING
 from rollbook.analysis.sampling import task_order
 from rollbook.records.episode import Episode
@@ -36,17 +36,17 @@ class EarlyStopping:
 
     def __init__(
         self,
-        baseline: Side,
+        baseline: Arm,
         rule: StoppingRule,
         jobs: Sequence[Job],
         task_of: Callable[[int], str | None],
     ) -> None:
         self._against, self._rule = baseline.run.run_id, rule
         self._low, self._high = rule.reward_range or (0.0, 1.0)
-        values, columns = baseline.values(rule.metric), baseline.columns
+        values, frame = baseline.values(rule.metric), baseline.frame
         self._baseline: dict[str, list[float]] = defaultdict(list)
         for task, value, is_unscored in zip(
-            columns.tasks, values.tolist(), columns.unscored, strict=True
+            frame.tasks, values.tolist(), frame.unscored, strict=True
         ):
             if is_unscored or math.isfinite(value):
                 self._baseline[task].append(value)

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rollbook.analysis.progress import step_metrics
-from rollbook.analysis.summary import Summary, summarize
+from rollbook.analysis.summary import Summary, step_metrics, summarize
 from rollbook.errors import InputError
 from rollbook.records.annotation import PREFIX
 from rollbook.records.episode import Episode
@@ -73,7 +72,7 @@ class SuccessInference:
         if _ACCURACY in episode.outcomes or self.grader is None:
             return _ACCURACY, episode.outcomes.get(_ACCURACY)
         name, weight = self.grader
-        weighted = episode.paid_by(name)
+        weighted = episode.term_total(name)
         return name, weighted / weight if weight and weighted is not None else None
 
     def _record(self, writer: RunWriter, rule: str) -> str:

@@ -138,7 +138,7 @@ class Store:
         with self.reading() as connection:
             dead = leases.dead_tokens(connection)
         if dead:
-            leases.tell_the_view(self._engine, dead)
+            leases.register_dead_leases(self._engine, dead)
 
     def _upgrade_to_read(self) -> None:
         if not self._file:  # others may share it, and still have the older Rollbook

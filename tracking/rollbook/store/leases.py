@@ -94,7 +94,7 @@ def release(connection: Connection, token: str) -> None:
     connection.execute(delete(leases).where(leases.c.token == token))
 
 
-def tell_the_view(engine: Engine, dead: set[str]) -> None:
+def register_dead_leases(engine: Engine, dead: set[str]) -> None:
     """SQL cannot look a process up, so this engine's reads are told which ones are dead."""
     tokens = ",".join(token for token in dead if token.isalnum())
 

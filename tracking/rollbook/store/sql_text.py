@@ -21,7 +21,7 @@ def episodes_where(run_ids: Iterable[str], *conditions: str) -> str:
     return " AND ".join([listing, *conditions]) + order + key
 
 
-def paid_by(term: str) -> str:
+def term_total(term: str) -> str:
     """The condition that a term was not zero at some point of an episode."""
     rows = f"SELECT episode_id FROM reward_terms WHERE term = {quoted(term)} AND value <> 0"
     return f"episode_id IN ({rows})"

@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollbook.analysis.progress import read_step_metrics
 from rollbook.errors import InputError
 from rollbook.records.episode import Episode
 from rollbook.records.run import EVAL_SPLIT, INFERRED_SUCCESS, TRAIN_SPLIT, TRAINING, Run, new_run
 from rollbook.records.tags import checked_tags
 from rollbook.redaction import redact_settings
+from rollbook.results.training import read_step_metrics
 from rollbook.rollout.loading import EnvLike, PolicyLike, load_env, load_policy
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.runs.active import OpenRun, checked_episode, checked_step, described

@@ -10,13 +10,13 @@ from typing import Self
 
 from rollbook.analysis.audit import audit_runs
 from rollbook.analysis.scan import scan_runs
-from rollbook.analysis.training import Training
 from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.publish.publisher import Publisher, PublishError
 from rollbook.publish.sync import sync
 from rollbook.records.run import Run
 from rollbook.reports.evidence.folder import Parts, Written, claim_folder, write_folder
 from rollbook.reports.scan_text import pattern_change, pattern_effects, pattern_name
+from rollbook.results.training import Training
 from rollbook.settings import Home
 from rollbook.store import runs
 from rollbook.store.database import Store

@@ -1,17 +1,134 @@
-"""The full result for each candidate of a comparison."""
+"""The full result for each candidate: its verdicts, and the terms and tasks behind them."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from rollbook.analysis.comparison import breakdown
-from rollbook.analysis.comparison.breakdown import TaskDifference, TermDifference
+import numpy as np
+
+from rollbook.analysis.comparison.arms import (
+    REWARD,
+    Arm,
+    Extremes,
+    Measure,
+    PromptMatch,
+    find_obstacle,
+)
+from rollbook.analysis.comparison.pairing import align_by_task, differences
 from rollbook.analysis.comparison.settings import Obstacle, SettingChange, setting_changes
-from rollbook.analysis.comparison.sides import REWARD, Measure, PromptMatch, Side, find_obstacle
-from rollbook.analysis.comparison.slices import SliceComparison
-from rollbook.analysis.comparison.unscored import Extremes
-from rollbook.analysis.comparison.verdicts import MetricComparison, judge
-from rollbook.analysis.estimates import Estimate
+from rollbook.analysis.comparison.verdicts import MetricComparison, SliceComparison, decide
+from rollbook.analysis.estimates import ROUNDING, Estimate, finite, is_binary, mean
+from rollbook.records.episode import TERM_TOLERANCE
+from rollbook.records.frame import Floats
 from rollbook.records.run import Run
+
+
+class TermDifference(NamedTuple):
+    """A reward term's mean per episode, on the paired tasks. An unknown value is left out."""
+
+    term: str
+    baseline_mean: float | None
+    candidate_mean: float | None
+    difference: float | None
+    low: float | None
+    """With `high`, the 95% interval, not adjusted for the number of terms."""
+    high: float | None
+
+
+class TaskDifference(NamedTuple):
+    """One task that both runs have a value for."""
+
+    task: str
+    baseline_mean: float | None
+    candidate_mean: float | None
+    difference: float | None
+    """Candidate minus baseline."""
+    baseline_episodes: tuple[int, ...]
+    """The ids of the episodes behind the mean."""
+    candidate_episodes: tuple[int, ...]
+
+
+def term_differences(baseline: Arm, candidate: Arm) -> list[TermDifference]:
+    """Largest first. Empty unless both runs split their rewards into terms."""
+    if not (_explains_reward(baseline) and _explains_reward(candidate)):
+        return []
+    found = []
+    for term in sorted({*baseline.frame.terms, *candidate.frame.terms}):
+        values = _term_values(baseline, term), _term_values(candidate, term)
+        pairing = align_by_task(baseline, candidate, *values)
+        estimate = pairing.test(is_flag=all(map(is_binary, values))).estimate
+        found.append(TermDifference(term, *pairing.means, *estimate))
+    return sorted(found, key=lambda term: -abs(term.difference or 0))
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def unexplained(baseline: Arm, candidate: Arm) -> float | None:
+    """The difference in the reward that no known term accounts for, beyond rounding."""
+    arms = baseline.frame, candidate.frame
+    rest = [arm.reward - np.nansum(list(arm.terms.values()), axis=0) for arm in arms]
+    before, after = align_by_task(baseline, candidate, *rest).means
+    if before is None or after is None:
+        return None
+    rounding = sum(
+        TERM_TOLERANCE * (mean(arm.step_count) or 0) + ROUNDING * (mean(np.abs(arm.reward)) or 0)
+        for arm in arms
+    )
+    return finite(after - before) if abs(after - before) > rounding else 0.0
+
+
+def count_unknown(terms: list[TermDifference], *arms: Arm) -> dict[str, int]:
+    """For each term that has any: the episodes with a reward and no value for it."""
+    counts = {
+        term.term: sum(
+            int(np.sum(np.isnan(arm.frame.term(term.term)) & ~np.isnan(arm.frame.reward)))
+            for arm in arms
+        )
+        for term in terms
+    }
+    return {term: count for term, count in counts.items() if count}
+
+
+def task_differences(baseline: Arm, candidate: Arm, extremes: Extremes) -> list[TaskDifference]:
+    """Every paired task, from the candidate's greatest gain to its greatest loss."""
+    values = [extremes.values(arm, extremes.shown) for arm in (baseline, candidate)]
+    pairing = align_by_task(baseline, candidate, *values)
+    if not pairing.tasks:
+        return []
+    before, after = pairing.baseline.means, pairing.candidate.means
+    gaps = differences(before, after)
+    ours, theirs = _episodes(baseline, values[0]), _episodes(candidate, values[1])
+    order = np.argsort(gaps if extremes.measure.lower_is_better else -gaps, kind="stable")
+    tasks = pairing.baseline.names[order].tolist()
+    numbers = [_finite_list(values[order]) for values in (before, after, gaps)]
+    return [
+        TaskDifference(task, old, new, gap, tuple(ours[task]), tuple(theirs[task]))
+        for task, old, new, gap in zip(tasks, *numbers, strict=True)
+    ]
+
+
+def _finite_list(values: Floats) -> list[float | None]:
+    return [value if math.isfinite(value) else None for value in values.tolist()]
+
+
+def _explains_reward(arm: Arm) -> bool:
+    known = arm.frame.reward[~np.isnan(arm.frame.reward)]
+    return bool(known.size and (arm.frame.terms or not known.any()))
+
+
+def _term_values(arm: Arm, term: str) -> Floats:
+    """For just the episodes with a reward, so that known terms add up to its difference."""
+    return np.where(np.isnan(arm.frame.reward), np.nan, arm.frame.term(term))
+
+
+def _episodes(arm: Arm, values: Floats) -> dict[str, list[int]]:
+    known = ~np.isnan(values)
+    ids = defaultdict(list)
+    tasks, numbers = arm.frame.tasks[known].tolist(), arm.frame.ids[known].tolist()
+    for task, episode_id in zip(tasks, numbers, strict=True):
+        ids[task].append(episode_id)
+    return ids
 
 
 @dataclass(frozen=True)
@@ -31,13 +148,13 @@ class ComparedRun:
     """Those that have episodes with no score on the deciding metric."""
 
     @staticmethod
-    def of(side: Side, extremes: Extremes) -> "ComparedRun":
+    def of(arm: Arm, extremes: Extremes) -> "ComparedRun":
         overall, *each = (
-            one.estimate(extremes.measure, extremes.worst) for one in (side, *side.members)
+            one.estimate(extremes.measure, extremes.worst) for one in (arm, *arm.members)
         )
-        incomplete = tuple(one.run for one in side.members or [side] if extremes.count(one))
+        incomplete = tuple(one.run for one in arm.members or [arm] if extremes.count(one))
         estimates = tuple(each or [overall])
-        return ComparedRun(side.run, side.name, overall, side.runs, estimates, incomplete)
+        return ComparedRun(arm.run, arm.name, overall, arm.runs, estimates, incomplete)
 
 
 @dataclass(frozen=True)
@@ -87,43 +204,43 @@ class Candidate(ComparedRun):
         return self.tasks[::-1][: self.deciding.losses][:limit]
 
 
-def compare_sides(
-    baseline: Side,
-    sides: Sequence[Side],
+def compare_arms(
+    baseline: Arm,
+    arms: Sequence[Arm],
     measures: Sequence[Measure],
     others: Sequence[Measure] = (),
 ) -> tuple[ComparedRun, list[Candidate]]:
-    """Each side against the baseline. The first of `measures` decides."""
-    deciding, *usual = (Extremes.of([baseline, *sides], measure) for measure in measures)
-    by_measure = [judge(baseline, sides, each) for each in (deciding, *usual)]
+    """Each arm against the baseline. The first of `measures` decides."""
+    deciding, *usual = (Extremes.of([baseline, *arms], measure) for measure in measures)
+    by_measure = [decide(baseline, arms, each) for each in (deciding, *usual)]
     by_other = [
-        judge(baseline, sides, Extremes.of([baseline, *sides], each))
+        decide(baseline, arms, Extremes.of([baseline, *arms], each))
         for each in others
         if each.name != measures[0].name
     ]
     candidates = []
-    for index, side in enumerate(sides):
+    for index, arm in enumerate(arms):
         results, more = ([each[index] for each in found] for found in (by_measure, by_other))
         metrics = {
             result.metric: result
             for result in results
-            if result is results[0] or baseline.has(result.metric) or side.has(result.metric)
+            if result is results[0] or baseline.has(result.metric) or arm.has(result.metric)
         }
-        terms = breakdown.term_differences(baseline, side)
+        terms = term_differences(baseline, arm)
         is_split = bool(terms) and REWARD in metrics and metrics[REWARD].difference is not None
         candidates.append(
             Candidate(
-                **vars(ComparedRun.of(side, deciding)),
+                **vars(ComparedRun.of(arm, deciding)),
                 metrics=metrics,
                 other_metrics={each.metric: each for each in more if each.difference is not None},
                 measure=measures[0],
-                tasks=tuple(breakdown.task_differences(baseline, side, deciding)),
+                tasks=tuple(task_differences(baseline, arm, deciding)),
                 terms=tuple(terms),
-                unexplained=breakdown.unexplained(baseline, side) if is_split else None,
-                unknown_terms=breakdown.count_unknown(terms, baseline, side),
-                match=side.match,
-                obstacle=find_obstacle(baseline, side, measures[0].name),
-                settings=tuple(setting_changes(baseline.run, side.run)),
+                unexplained=unexplained(baseline, arm) if is_split else None,
+                unknown_terms=count_unknown(terms, baseline, arm),
+                match=arm.match,
+                obstacle=find_obstacle(baseline, arm, measures[0].name),
+                settings=tuple(setting_changes(baseline.run, arm.run)),
             )
         )
     return ComparedRun.of(baseline, deciding), candidates

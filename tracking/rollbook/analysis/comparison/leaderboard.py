@@ -1,13 +1,18 @@
 """A leaderboard's column: each model on one benchmark, and which cannot be told from the best."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from rollbook.analysis.comparison.sides import REWARD, SUCCESS, Measure, Side
-from rollbook.analysis.comparison.unscored import Extremes
+from rollbook.analysis.comparison.arms import (
+    REWARD,
+    SUCCESS,
+    Arm,
+    Extremes,
+    Measure,
+)
 from rollbook.analysis.comparison.verdicts import compare_filled
 from rollbook.analysis.estimates import Estimate
 from rollbook.records.run import Run
@@ -29,44 +34,59 @@ class Cell(NamedTuple):
     """How many of its episodes have no score, and count as the worst value in the column."""
 
 
-def rank_column(env: str, sides: Sequence[Side], measure: Measure) -> list[Cell]:
+def rank_column(env: str, arms: Sequence[Arm], measure: Measure) -> list[Cell]:
     # Every task counts, as in each run's summary.
-    extremes = Extremes.of(sides, measure)._replace(left_out=frozenset())
+    extremes = Extremes.of(arms, measure)._replace(left_out=frozenset())
     worst = extremes.worst
-    tasks = [_tasks_in_mean(side, measure, worst) for side in sides]
+    tasks = [_tasks_in_mean(arm, measure, worst) for arm in arms]
     counts = Counter(tasks)
     usual = max(counts, key=lambda own: (counts[own], len(own)))
-    estimates = {side: side.estimate(measure, worst) for side in sides}
+    estimates = {arm: arm.estimate(measure, worst) for arm in arms}
     sign = -1 if measure.lower_is_better else 1
     ranked = {
-        side: sign * value
-        for side, own in zip(sides, tasks, strict=True)
-        if own == usual and (value := estimates[side].value) is not None
+        arm: sign * value
+        for arm, own in zip(arms, tasks, strict=True)
+        if own == usual and (value := estimates[arm].value) is not None
     }
-    tied: dict[Side, bool] = {}
+    tied: dict[Arm, bool] = {}
     if best := max(ranked, key=ranked.__getitem__, default=None):
-        others = [side for side in ranked if side is not best]
-        pairs = [(best, side) for side in others]
+        others = [arm for arm in ranked if arm is not best]
+        pairs = [(best, arm) for arm in others]
         results = compare_filled(pairs, extremes, (worst, worst), needs_pairs=True)
         tested = zip(others, results, strict=True)
-        tied = {side: r.verdict != "worse" for side, r in tested if r.p_adjusted is not None}
+        tied = {arm: r.verdict != "worse" for arm, r in tested if r.p_adjusted is not None}
         tied[best] = True
     return [
         Cell(
-            *(side.name, env, side.runs, estimates[side], len(own), own != usual),
-            is_best=side in ranked and ranked[side] == max(ranked.values()),
-            tied_with_best=tied.get(side),
-            unscored=extremes.count(side),
+            *(arm.name, env, arm.runs, estimates[arm], len(own), own != usual),
+            is_best=arm in ranked and ranked[arm] == max(ranked.values()),
+            tied_with_best=tied.get(arm),
+            unscored=extremes.count(arm),
         )
-        for side, own in zip(sides, tasks, strict=True)
+        for arm, own in zip(arms, tasks, strict=True)
     ]
 
 
-def _tasks_in_mean(side: Side, measure: Measure, worst: float) -> frozenset[str]:
+def _tasks_in_mean(arm: Arm, measure: Measure, worst: float) -> frozenset[str]:
     """Without those that one of its runs lacks, or on which it was never graded."""
-    values = side.measured(measure, worst)
+    values = arm.measured(measure, worst)
     # Another metric may have a value only on some occasions, as a final score does.
     if measure.name not in (REWARD, SUCCESS) or np.isnan(values).all():
         values = np.zeros(len(values))
-    is_known = ~np.isnan(side.by_run(values)).any(axis=0)
-    return frozenset(side.numbered_tasks[0][is_known].tolist())
+    is_known = ~np.isnan(arm.by_run(values)).any(axis=0)
+    return frozenset(arm.numbered_tasks[0][is_known].tolist())
+
+
+def best_first(cells: Sequence[Cell], lower_is_better: bool) -> tuple[Cell, ...]:
+    """Then by how many other labels each beats, since the columns' scales may differ."""
+    sign = -1 if lower_is_better else 1
+    ranked = defaultdict(list)
+    for cell in cells:
+        if cell.estimate.value is not None and not cell.has_other_tasks:
+            ranked[cell.env].append((sign * cell.estimate.value, cell))
+    scores: dict[str, list[int]] = defaultdict(lambda: [0, 0])
+    for column in ranked.values():
+        for value, cell in column:
+            scores[cell.label][0] -= bool(cell.tied_with_best)
+            scores[cell.label][1] -= sum(value >= other for other, _ in column)
+    return tuple(sorted(cells, key=lambda cell: (scores[cell.label], cell.label, cell.env)))

@@ -1,79 +1,81 @@
 """Making sure that paired tasks are the same problem, by their first prompts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
 import numpy as np
 
 from rollbook.analysis import task_ids
+from rollbook.analysis.comparison.arms import Arm, PromptChange, PromptMatch, PromptPart
 from rollbook.analysis.comparison.settings import (
     Obstacle,
     has_same_rows,
     source_changes,
     version_obstacle,
 )
-from rollbook.analysis.comparison.sides import PromptChange, PromptMatch, PromptPart, Side
 from rollbook.analysis.task_ids import TaskPrompts, hashes_differ
+from rollbook.records.first_prompt import FirstPrompt
 from rollbook.records.frame import NO_PROMPT, Integers
+from rollbook.records.prompts import REPLY_HEADING
 from rollbook.records.run import IMPORTED, TRAINING, Run
-from rollbook.rollout.policies.base import flat_prompt
-from rollbook.store.database import Store
-from rollbook.store.search import read_first_prompts
 from rollbook.text import one_line
 
 _CHANCE_FACTOR = 3
 _READ_AT_ONCE = 250
 _CHARACTERS_BEFORE, _CHARACTERS_SHOWN = 25, 80
-_FLAT_ENDING = "\n\n" + flat_prompt([])
+_FLAT_ENDING = "\n\n" + REPLY_HEADING
+
+ReadPrompts = Callable[[Sequence[int]], Mapping[int, FirstPrompt]]
+"""Gives the first prompts of these episodes. Only a few are needed: hashes settle the rest."""
 
 
-def match_tasks(store: Store, baseline: Side, candidate: Side) -> Side:
+def match_tasks(read_prompts: ReadPrompts, baseline: Arm, candidate: Arm) -> Arm:
     """The candidate with its tasks under the baseline's ids, and what differs within the pairs."""
     obstacle = _own_obstacle(baseline) or _own_obstacle(candidate)
-    ours, theirs = (task_ids.task_prompts(side.columns) for side in (baseline, candidate))
+    ours, theirs = (task_ids.task_prompts(arm.frame) for arm in (baseline, candidate))
     same_id = task_ids.by_id(ours, theirs)
     is_different = hashes_differ(same_id[0].user, same_id[1].user)
     ids_conflict = bool(is_different.any())
     if moved := _moved(ours, theirs, ids_conflict):
         # Once some ids are known to be wrong, the others are trusted only if their prompts match.
-        kept = same_id[1].names[~is_different] if ids_conflict else candidate.columns.tasks
+        kept = same_id[1].names[~is_different] if ids_conflict else candidate.frame.tasks
         names = {name: name for name in set(kept.tolist()) - set(moved.values())} | moved
-        tasks = [names.get(name, f"{name}\0unpaired") for name in candidate.columns.tasks.tolist()]
-        columns = replace(candidate.columns, tasks=np.array(tasks, dtype=np.object_))
-        candidate = replace(candidate, columns=columns)
-        same_id = task_ids.by_id(ours, task_ids.task_prompts(columns))
-    paired = set(baseline.numbered_tasks[0]).intersection(candidate.columns.tasks.tolist())
+        tasks = [names.get(name, f"{name}\0unpaired") for name in candidate.frame.tasks.tolist()]
+        frame = replace(candidate.frame, tasks=np.array(tasks, dtype=np.object_))
+        candidate = replace(candidate, frame=frame)
+        same_id = task_ids.by_id(ours, task_ids.task_prompts(frame))
+    paired = set(baseline.numbered_tasks[0]).intersection(candidate.frame.tasks.tolist())
     is_paired = np.array([name in paired for name in same_id[0].names.tolist()], dtype=np.bool_)
-    ours, theirs = (side.take(is_paired) for side in same_id)
+    ours, theirs = (arm.take(is_paired) for arm in same_id)
     runs = baseline.run, candidate.run
     obstacle = (
         obstacle
         or version_obstacle(*runs)
-        or (_other_problems(store, *runs, ours, theirs) if paired else _unrelated(*runs))
+        or (_other_problems(read_prompts, *runs, ours, theirs) if paired else _unrelated(*runs))
     )
-    changes = tuple(_changes(store, ours, theirs))
+    changes = tuple(_changes(read_prompts, ours, theirs))
     return replace(candidate, match=PromptMatch(len(paired), len(moved), changes, obstacle))
 
 
-def _own_obstacle(side: Side) -> Obstacle | None:
+def _own_obstacle(arm: Arm) -> Obstacle | None:
     """What keeps a run from being compared with any other."""
-    steps = side.columns.train_step
-    if side.run.kind == TRAINING and len(np.unique(steps[~np.isnan(steps)])) > 1:
+    steps = arm.frame.train_step
+    if arm.run.kind == TRAINING and len(np.unique(steps[~np.isnan(steps)])) > 1:
         return Obstacle(
-            f"{side.name} has no evaluated checkpoint, and its training rollouts come from a "
+            f"{arm.name} has no evaluated checkpoint, and its training rollouts come from a "
             "policy that kept changing",
             "Evaluate its weights, and compare that run.",
         )
-    if (found := task_ids.several_prompts(side.columns, side.task_codes)) and found.is_mixed_up:
+    if (found := task_ids.several_prompts(arm.frame, arm.task_codes)) and found.is_mixed_up:
         return Obstacle(
-            f"the task ids of {side.name} do not follow its prompts", "Give each problem one id."
+            f"the task ids of {arm.name} do not follow its prompts", "Give each problem one id."
         )
     return None
 
 
 def _other_problems(
-    store: Store, baseline: Run, candidate: Run, ours: TaskPrompts, theirs: TaskPrompts
+    read_prompts: ReadPrompts, baseline: Run, candidate: Run, ours: TaskPrompts, theirs: TaskPrompts
 ) -> Obstacle | None:
     """A template adds to a problem's text, so two prompts of which neither contains the other are
     two problems, unless the rows or the seeds say that they are one."""
@@ -85,7 +87,7 @@ def _other_problems(
     for start in range(0, len(places := np.flatnonzero(differ)), _READ_AT_ONCE):
         chosen = places[start : start + _READ_AT_ONCE]
         pairs = np.column_stack([ours.episodes[chosen], theirs.episodes[chosen]])
-        prompts = read_first_prompts(store, pairs.ravel().tolist())
+        prompts = read_prompts(pairs.ravel().tolist())
         for task, (first, second) in zip(ours.names[chosen], pairs.tolist(), strict=True):
             old, new = prompts[first].user, prompts[second].user
             if old not in new and new not in old:
@@ -108,7 +110,7 @@ def _moved(ours: TaskPrompts, theirs: TaskPrompts, ids_conflict: bool) -> dict[s
     # By the user's prompt, which a new system prompt leaves alone; then by both prompts.
     for with_system in (False, True):
         (our_keys, our_places, our_repeats), (their_keys, their_places, their_repeats) = (
-            _unique(side, with_system) for side in (ours, theirs)
+            _unique(arm, with_system) for arm in (ours, theirs)
         )
         _, first, second = np.intersect1d(our_keys, their_keys, True, return_indices=True)
         old, new = ours.take(our_places[first]), theirs.take(their_places[second])
@@ -131,7 +133,9 @@ def _unique(prompts: TaskPrompts, with_system: bool) -> tuple[Integers, Integers
     return keys[counts == 1], known[first[counts == 1]], len(known) - len(keys)
 
 
-def _changes(store: Store, ours: TaskPrompts, theirs: TaskPrompts) -> Iterator[PromptChange]:
+def _changes(
+    read_prompts: ReadPrompts, ours: TaskPrompts, theirs: TaskPrompts
+) -> Iterator[PromptChange]:
     is_same = (ours.user == theirs.user) & (ours.system == theirs.system)
     parts: dict[PromptPart, Integers] = {
         "user": np.flatnonzero(hashes_differ(ours.user, theirs.user)),
@@ -143,7 +147,7 @@ def _changes(store: Store, ours: TaskPrompts, theirs: TaskPrompts) -> Iterator[P
         if not places.size:
             continue
         episodes = int(ours.episodes[places[0]]), int(theirs.episodes[places[0]])
-        prompts = read_first_prompts(store, episodes)
+        prompts = read_prompts(episodes)
         old, new = (getattr(prompts.get(episode), part, None) for episode in episodes)
         if old is None or new is None or old == new:
             continue

@@ -6,11 +6,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollbook.analysis.comparison import formulas, recipes
-from rollbook.analysis.comparison.formulas import Evidence
-from rollbook.analysis.comparison.sequences import sequence_evidence
-from rollbook.analysis.comparison.sides import Side
-from rollbook.analysis.comparison.unscored import Extremes
+from rollbook.analysis.comparison import significance
+from rollbook.analysis.comparison.arms import Arm, Extremes
+from rollbook.analysis.comparison.sequences import sequence_test
+from rollbook.analysis.comparison.significance import TestResult
 from rollbook.analysis.estimates import ROUNDING, average, finite
 from rollbook.records.frame import Floats, Integers
 
@@ -35,7 +34,7 @@ class Pairing(NamedTuple):
     """On the tasks in common or, if there is none, on all its own."""
     candidate: TaskMeans
     scope: Scope
-    """Which evidence decides: `these_tasks` on a closed set with two or more samples of each."""
+    """Which test decides: `these_tasks` on a closed set with two or more samples of each."""
     is_closed: bool
     """Whether the tasks in common are all that the environment has."""
     by_run: tuple[Floats, Floats] | None = None
@@ -44,7 +43,7 @@ class Pairing(NamedTuple):
     """For a confidence sequence: how far apart the ends of the metric's stated range are."""
 
     @property
-    def sides(self) -> tuple[TaskMeans, TaskMeans]:
+    def arms(self) -> tuple[TaskMeans, TaskMeans]:
         return self.baseline, self.candidate
 
     @property
@@ -55,48 +54,50 @@ class Pairing(NamedTuple):
     def means(self) -> tuple[float | None, float | None]:
         """Each run's mean of its task means."""
         first, second = (
-            finite(average(side.means)) if side.means.size else None for side in self.sides
+            finite(average(arm.means)) if arm.means.size else None for arm in self.arms
         )
         return first, second
 
-    def weigh(self, is_flag: bool) -> Evidence:
-        sides = self.sides
+    def test(self, is_flag: bool) -> TestResult:
+        arms = self.arms
         if self.scope == "unpaired":
-            return unpaired(*sides, is_flag)
+            return unpaired(*arms, is_flag)
         if self.by_run:
-            return _if_finite(recipes.across_runs(*reversed(self.by_run), is_flag=is_flag))
+            return _if_finite(significance.across_runs(*reversed(self.by_run), is_flag=is_flag))
         if self.scope == "sequential":
             gaps = differences(self.baseline.means, self.candidate.means)
             width = self.stated_width or float(is_flag)
             if not width or np.abs(gaps).max() > width:  # no test holds without bounds
-                return _if_finite(Evidence("none", average(gaps)))
-            return sequence_evidence(gaps, width)
-        closed = on_these_tasks(*sides, is_flag) if self.scope == "these_tasks" else None
-        return closed or across_tasks(*sides, is_flag)
+                return _if_finite(TestResult("none", average(gaps)))
+            return sequence_test(gaps, width)
+        closed = on_these_tasks(*arms, is_flag) if self.scope == "these_tasks" else None
+        return closed or across_tasks(*arms, is_flag)
 
 
 def pair_on(
-    baseline: Side, candidate: Side, extremes: Extremes, fills: tuple[float, float]
+    baseline: Arm, candidate: Arm, extremes: Extremes, fills: tuple[float, float]
 ) -> Pairing:
     """`fills` are the values of the baseline's unscored episodes, and of the candidate's."""
     measure = extremes.measure
-    pairing = line_up(baseline, candidate, *map(extremes.values, (baseline, candidate), fills))
+    pairing = align_by_task(
+        baseline, candidate, *map(extremes.values, (baseline, candidate), fills)
+    )
     stop = candidate.run.early_stop or baseline.run.early_stop
     if stop and stop.reward_range and stop.metric == measure.name:
         pairing = pairing._replace(stated_width=stop.reward_range[1] - stop.reward_range[0])
     if not (rate := measure.pass_rate) or pairing.scope in ("across_runs", "sequential"):
         return pairing
     # A task has one pass@k, and so no variance within it. Its n samples are n // k trials.
-    first, second = (side._replace(counts=side.counts // rate.k) for side in pairing.sides)
+    first, second = (arm._replace(counts=arm.counts // rate.k) for arm in pairing.arms)
     return Pairing(
         first, second, "across_tasks" if pairing.tasks else "unpaired", pairing.is_closed
     )
 
 
-def line_up(baseline: Side, candidate: Side, ours: Floats, theirs: Floats) -> Pairing:
+def align_by_task(baseline: Arm, candidate: Arm, ours: Floats, theirs: Floats) -> Pairing:
     """Pair `ours`, one value for each of the baseline's episodes, with the candidate's `theirs`."""
     if baseline.members or candidate.members:
-        return _line_up_runs(baseline, candidate, ours, theirs)
+        return _align_runs(baseline, candidate, ours, theirs)
     everything = _by_task(baseline, ours), _by_task(candidate, theirs)
     _, *positions = np.intersect1d(
         everything[0].names, everything[1].names, assume_unique=True, return_indices=True
@@ -107,7 +108,7 @@ def line_up(baseline: Side, candidate: Side, ours: Floats, theirs: Floats) -> Pa
     if baseline.run.early_stop or candidate.run.early_stop:
         return Pairing(first, second, "sequential", is_closed=False)
     # An imported run declares nothing, so one run's declaration is enough.
-    declared = [t for side in (baseline, candidate) if (t := side.run.env_traits.closed_tasks)]
+    declared = [t for arm in (baseline, candidate) if (t := arm.run.env_traits.closed_tasks)]
     is_closed = bool(declared) and all(set(tasks) == set(first.names) for tasks in declared)
     is_repeated = min(first.counts.min(), second.counts.min()) > 1
     return Pairing(
@@ -116,7 +117,7 @@ def line_up(baseline: Side, candidate: Side, ours: Floats, theirs: Floats) -> Pa
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _line_up_runs(baseline: Side, candidate: Side, ours: Floats, theirs: Floats) -> Pairing:
+def _align_runs(baseline: Arm, candidate: Arm, ours: Floats, theirs: Floats) -> Pairing:
     """On the tasks for which every run has a value."""
     names, *positions = np.intersect1d(
         baseline.numbered_tasks[0], candidate.numbered_tasks[0], True, return_indices=True
@@ -163,24 +164,24 @@ def differences(baseline: Floats, candidate: Floats) -> Floats:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def across_tasks(baseline: TaskMeans, candidate: TaskMeans, is_flag: bool) -> Evidence:
+def across_tasks(baseline: TaskMeans, candidate: TaskMeans, is_flag: bool) -> TestResult:
     """The difference on tasks like these paired ones."""
     gaps = differences(baseline.means, candidate.means)
     if gaps.size == 1:
-        return _if_finite(Evidence("none", float(gaps[0])))
+        return _if_finite(TestResult("none", float(gaps[0])))
     if is_flag:
         samples = float(np.minimum(baseline.counts, candidate.counts).mean())
-        evidence = formulas.mcnemar(gaps, samples)
+        found = significance.mcnemar(gaps, samples)
     else:
-        evidence = formulas.paired_t(gaps)
+        found = significance.paired_t(gaps)
     if (gaps == gaps[0]).all():
-        p_value = formulas.sign_test(int(np.count_nonzero(gaps)), 0)
-        evidence = evidence.tested_by("sign", p_value)._replace(effect=math.inf)
-    return _if_finite(evidence)
+        p_value = significance.sign_test(int(np.count_nonzero(gaps)), 0)
+        found = found.tested_by("sign", p_value)._replace(effect=math.inf)
+    return _if_finite(found)
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def on_these_tasks(baseline: TaskMeans, candidate: TaskMeans, is_flag: bool) -> Evidence | None:
+def on_these_tasks(baseline: TaskMeans, candidate: TaskMeans, is_flag: bool) -> TestResult | None:
     """The difference on exactly these paired tasks, if each has two or more samples a run."""
     counts = np.concatenate([baseline.counts, candidate.counts])
     if counts.min() < 2:
@@ -193,38 +194,38 @@ def on_these_tasks(baseline: TaskMeans, candidate: TaskMeans, is_flag: bool) -> 
         hits = np.concatenate([baseline.means, candidate.means]) * counts
         rates = (hits + 1 / gaps.size) / (counts + 2 / gaps.size)
         errors = np.sqrt(rates * (1 - rates) / (counts - 1))
-    evidence = _if_finite(formulas.stratified_t(gaps, errors, counts))
-    if varies or evidence.difference is None:
-        return evidence
-    p_value = formulas.permutation_test(gaps, baseline.counts, candidate.counts)
-    return evidence.tested_by("permutation", p_value)._replace(effect=None)
+    found = _if_finite(significance.stratified_t(gaps, errors, counts))
+    if varies or found.difference is None:
+        return found
+    p_value = significance.permutation_test(gaps, baseline.counts, candidate.counts)
+    return found.tested_by("permutation", p_value)._replace(effect=None)
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def unpaired(baseline: TaskMeans, candidate: TaskMeans, is_flag: bool) -> Evidence:
+def unpaired(baseline: TaskMeans, candidate: TaskMeans, is_flag: bool) -> TestResult:
     """The difference between runs that have no task in common."""
-    sides = baseline.means, candidate.means
-    if not all(side.size for side in sides):
-        return Evidence("none")
-    difference = float(differences(*(np.array([average(side)]) for side in sides))[0])
-    if any(side.size == 1 for side in sides):
-        return _if_finite(Evidence("none", difference))
-    evidence = formulas.welch(*sides, difference, is_flag)
-    if not any(differences(side, np.full_like(side, side[0])).any() for side in sides):
-        p_value = formulas.split_test(sides[0].size, sides[1].size) if difference else 1.0
-        evidence = evidence.tested_by("permutation", p_value)._replace(effect=None)
-    return _if_finite(evidence)
+    arms = baseline.means, candidate.means
+    if not all(arm.size for arm in arms):
+        return TestResult("none")
+    difference = float(differences(*(np.array([average(arm)]) for arm in arms))[0])
+    if any(arm.size == 1 for arm in arms):
+        return _if_finite(TestResult("none", difference))
+    found = significance.welch(*arms, difference, is_flag)
+    if not any(differences(arm, np.full_like(arm, arm[0])).any() for arm in arms):
+        p_value = significance.split_test(arms[0].size, arms[1].size) if difference else 1.0
+        found = found.tested_by("permutation", p_value)._replace(effect=None)
+    return _if_finite(found)
 
 
-def _if_finite(evidence: Evidence) -> Evidence:
+def _if_finite(found: TestResult) -> TestResult:
     """Values near the largest float overflow, and must not give a verdict."""
-    numbers = (evidence.difference, evidence.low, evidence.high, evidence.p_value)
+    numbers = (found.difference, found.low, found.high, found.p_value)
     is_finite = all(number is None or math.isfinite(number) for number in numbers)
-    return evidence if is_finite else Evidence("none")
+    return found if is_finite else TestResult("none")
 
 
-def _by_task(side: Side, values: Floats) -> TaskMeans:
-    names, codes = side.numbered_tasks
+def _by_task(arm: Arm, values: Floats) -> TaskMeans:
+    names, codes = arm.numbered_tasks
     means = task_means(values, codes)
     return means._replace(names=names[means.names])
 

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from rollbook.analysis.comparison.formulas import ALPHA, Evidence
+from rollbook.analysis.comparison.significance import ALPHA, TestResult
 from rollbook.analysis.estimates import average
 from rollbook.records.frame import Floats
 
@@ -46,7 +46,7 @@ class ConfidenceSequence:
         return all(_rejects(wealth) for truth, wealth in self._log_wealth.items() if truth)
 
 
-def sequence_evidence(gaps: Floats, width: float) -> Evidence:
+def sequence_test(gaps: Floats, width: float) -> TestResult:
     """The sequence after these differences. Its p-value is one over the wealth."""
     values, counts = np.unique(gaps / width, return_counts=True)
     mean = average(gaps)
@@ -61,7 +61,7 @@ def sequence_evidence(gaps: Floats, width: float) -> Evidence:
         return outside * width
 
     p_value = math.exp(-max(_mixture(_log_gains(values, 0.0) @ counts), 0))
-    return Evidence("betting", mean, bound(-1.0), bound(1.0), p_value)
+    return TestResult("betting", mean, bound(-1.0), bound(1.0), p_value)
 
 
 def _log_gains(gaps: Floats, truth: float) -> Floats:

@@ -1,4 +1,4 @@
-"""The verdict on each candidate for one metric."""
+"""The verdict on each candidate for one metric: on all tasks, or within each slice."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from rollbook.analysis.comparison.formulas import ALPHA, Evidence, Method, holm, size_needed
+from rollbook.analysis.comparison.arms import Arm, Extremes, Measure, find_obstacle
 from rollbook.analysis.comparison.pairing import (
     Pairing,
     Scope,
@@ -17,9 +17,9 @@ from rollbook.analysis.comparison.pairing import (
     on_these_tasks,
     pair_on,
 )
-from rollbook.analysis.comparison.sides import Measure, Side, find_obstacle
-from rollbook.analysis.comparison.unscored import Extremes
+from rollbook.analysis.comparison.significance import ALPHA, Method, TestResult, holm, size_needed
 from rollbook.analysis.estimates import Estimate
+from rollbook.analysis.slices import Slicing
 
 Verdict = Literal["better", "worse", "not_distinguishable", "inconclusive"]
 
@@ -85,12 +85,12 @@ class MetricComparison:
         return None if self.low is None or self.high is None else (self.low, self.high)
 
 
-def judge(baseline: Side, candidates: Sequence[Side], extremes: Extremes) -> list[MetricComparison]:
-    return judge_pairs([(baseline, side) for side in candidates], extremes)
+def decide(baseline: Arm, candidates: Sequence[Arm], extremes: Extremes) -> list[MetricComparison]:
+    return decide_pairs([(baseline, arm) for arm in candidates], extremes)
 
 
-def judge_pairs(
-    pairs: Sequence[tuple[Side, Side]], extremes: Extremes, *, needs_pairs: bool = False
+def decide_pairs(
+    pairs: Sequence[tuple[Arm, Arm]], extremes: Extremes, *, needs_pairs: bool = False
 ) -> list[MetricComparison]:
     """Each candidate against its baseline, with Holm's adjustment over them all.
 
@@ -99,7 +99,7 @@ def judge_pairs(
     """
     worst, best, shown = extremes.worst, extremes.best, extremes.shown
     results = compare_filled(pairs, extremes, (shown, shown), needs_pairs)
-    counts = [(extremes.count(baseline), extremes.count(side)) for baseline, side in pairs]
+    counts = [(extremes.count(baseline), extremes.count(arm)) for baseline, arm in pairs]
     if any(map(any, counts)):
         against = compare_filled(pairs, extremes, (best, worst), needs_pairs)
         in_favour = compare_filled(pairs, extremes, (worst, best), needs_pairs)
@@ -145,7 +145,7 @@ def _with_verdict(result: MetricComparison, verdict: Verdict) -> MetricCompariso
 
 
 def compare_filled(
-    pairs: Sequence[tuple[Side, Side]],
+    pairs: Sequence[tuple[Arm, Arm]],
     extremes: Extremes,
     fills: tuple[float, float],
     needs_pairs: bool,
@@ -154,7 +154,7 @@ def compare_filled(
     measure = extremes.measure
     pairings = [pair_on(*pair, extremes, fills) for pair in pairs]
     found = [
-        Evidence("none") if needs_pairs and not pairing.tasks else pairing.weigh(measure.is_flag)
+        TestResult("none") if needs_pairs and not pairing.tasks else pairing.test(measure.is_flag)
         for pairing in pairings
     ]
     adjusted = holm([each.p_value for each in found])
@@ -172,18 +172,18 @@ def compare_filled(
 def _describe(
     measure: Measure,
     pairing: Pairing,
-    deciding: Evidence,
+    deciding: TestResult,
     p_adjusted: float | None,
     task_count: int,
 ) -> MetricComparison:
-    sides = pairing.sides
+    arms = pairing.arms
     direction = -1 if measure.lower_is_better else 1
     gains, across, within = np.zeros(0), None, None
     if pairing.tasks:
         gains = direction * differences(pairing.baseline.means, pairing.candidate.means)
     if pairing.scope in ("across_tasks", "these_tasks"):
-        across = across_tasks(*sides, measure.is_flag)
-        within = None if measure.pass_rate else on_these_tasks(*sides, measure.is_flag)
+        across = across_tasks(*arms, measure.is_flag)
+        within = None if measure.pass_rate else on_these_tasks(*arms, measure.is_flag)
     verdict: Verdict = "not_distinguishable"
     if deciding.difference and p_adjusted is not None and p_adjusted < ALPHA:
         verdict = "better" if direction * deciding.difference > 0 else "worse"
@@ -222,8 +222,41 @@ def _with_data_needed(
     """Always more than there is now, which was not enough."""
     if not (result.difference and effect and (needed := size_needed(effect, alpha))):
         return result
-    sides = pairing.sides
+    arms = pairing.arms
     if pairing.scope == "these_tasks":
-        samples = math.floor(min(side.counts.mean() for side in sides))
+        samples = math.floor(min(arm.counts.mean() for arm in arms))
         return replace(result, samples_needed=max(needed, samples + 1))
-    return replace(result, tasks_needed=max(needed, min(len(side.names) for side in sides) + 1))
+    return replace(result, tasks_needed=max(needed, min(len(arm.names) for arm in arms) + 1))
+
+
+class SliceComparison(NamedTuple):
+    by: str
+    value: str | None
+    result: MetricComparison
+    """Its p-value is adjusted by Holm's method over all slices of all candidates."""
+    tasks: frozenset[str]
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """None with fewer than two tasks that both runs have in the slice."""
+        return self.result.verdict if self.result.p_adjusted is not None else None
+
+
+def compare_slices(
+    arms: Sequence[Arm], slicing: Slicing, measure: Measure
+) -> list[list[SliceComparison]]:
+    """For each arm after the first, which is the baseline."""
+    cells = [
+        (index, value, arms[0].take(chosen[0]), arms[index].take(chosen[index]))
+        for index in range(1, len(arms))
+        for value, chosen in slicing.members.items()
+        if chosen[0].any() or chosen[index].any()
+    ]
+    results = decide_pairs(
+        [cell[2:] for cell in cells], Extremes.of(arms, measure), needs_pairs=True
+    )
+    found: list[list[SliceComparison]] = [[] for _ in arms[1:]]
+    for (index, value, baseline, _), result in zip(cells, results, strict=True):
+        tasks = frozenset(baseline.frame.tasks.tolist())
+        found[index - 1].append(SliceComparison(slicing.by, value, result, tasks))
+    return found

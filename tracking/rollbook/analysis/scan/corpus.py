@@ -34,7 +34,7 @@ class Spans(NamedTuple):
 
 
 class Corpus:
-    """An n-gram is frequent if the texts that have it weigh `least` or more."""
+    """An n-gram is frequent if the texts that have it test `least` or more."""
 
     def __init__(self, texts: Sequence[str], least: float, weights: Floats | None = None) -> None:
         numbers: dict[str, int] = defaultdict(count(1).__next__, {SEPARATOR: 0})

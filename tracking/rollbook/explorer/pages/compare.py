@@ -5,18 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 from starlette.responses import Response
 
-from rollbook.analysis.comparison.breakdown import TaskDifference
-from rollbook.analysis.comparison.candidates import Candidate
-from rollbook.analysis.comparison.examples import typical_pair
-from rollbook.analysis.comparison.sides import REWARD
-from rollbook.analysis.slices import sliceable
+from rollbook.analysis.comparison.arms import REWARD
+from rollbook.analysis.comparison.candidates import Candidate, TaskDifference
 from rollbook.analysis.summary import TERM_PREFIX
 from rollbook.api.compare import compare
 from rollbook.errors import InputError
 from rollbook.explorer import results
 from rollbook.explorer.pages.transcript import split
 from rollbook.explorer.visit import Visit
-from rollbook.runs.comparisons import Comparison
+from rollbook.results.comparison import typical_pair
+from rollbook.results.slices import sliceable
+from rollbook.runs.reporting import Comparison
 from rollbook.store.reader import read_episodes, read_page
 from rollbook.store.search import read_prompt_starts
 from rollbook.store.selection import Page, Selection

@@ -8,7 +8,6 @@ import numpy as np
 from starlette.responses import Response
 
 from rollbook.analysis.estimates import Estimate, is_binary
-from rollbook.analysis.slices import sliceable, summarize_slices
 from rollbook.analysis.summary import SCORED_SUCCESS, SUCCESS_RATE, UNSCORED_COUNT, summarize
 from rollbook.api.runs import summary_metrics
 from rollbook.errors import InputError
@@ -18,7 +17,8 @@ from rollbook.explorer.visit import Visit, url
 from rollbook.records.annotation import PREFIX
 from rollbook.records.frame import Frame, numbered
 from rollbook.records.run import TRAINING, Run
-from rollbook.reports.slice_text import slices_cells
+from rollbook.reports.terminal import slices_cells
+from rollbook.results.slices import sliceable, summarize_slices
 from rollbook.store.runs import find_run, list_checkpoints, read_metrics
 from rollbook.text import number
 

@@ -4,8 +4,7 @@ from typing import Any
 
 from starlette.responses import PlainTextResponse, Response
 
-from rollbook.analysis.comparison.sides import REWARD
-from rollbook.analysis.progress import read_progress
+from rollbook.analysis.comparison.arms import REWARD
 from rollbook.api.leaderboard import rank_labels
 from rollbook.api.runs import summary_metrics
 from rollbook.errors import InputError
@@ -14,6 +13,7 @@ from rollbook.records.run import TRAINING, Run
 from rollbook.records.tags import RunFilter
 from rollbook.reports import leaderboard
 from rollbook.reports.terminal import progress_metrics
+from rollbook.results.training import read_progress
 from rollbook.store.runs import list_runs
 
 _LISTED = 100

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from rollbook.analysis.training import Training
 from rollbook.errors import InputError, RollbookError, first_line, writing_to
 from rollbook.files.text import replacing
 from rollbook.formats.collector import collector_record
 from rollbook.records.run import Run
 from rollbook.reports.evidence import metrics
+from rollbook.results.training import Training
 from rollbook.store.reader import read_episodes
 from rollbook.store.selection import Selection
 

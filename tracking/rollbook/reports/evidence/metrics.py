@@ -11,10 +11,10 @@ from typing import Any
 from rollbook.analysis.before_after import BeforeAfter
 from rollbook.analysis.curves import LOG_COLUMNS, SUFFIXES, Row, Table
 from rollbook.analysis.quantities import MEAN_REWARD, MEDIAN_REWARD
-from rollbook.analysis.training import Training
 from rollbook.files.query_output import spreadsheet_cell
 from rollbook.files.strict_json import strict_json
 from rollbook.reports.evidence import words
+from rollbook.results.training import Training
 
 Cells = Sequence[float | None]
 
@@ -99,7 +99,7 @@ def before_after_metrics(training: Training, ends: BeforeAfter) -> dict[str, Any
         },
         "checkpoints": {
             key: {"run_id": side.run.run_id} | _details(row)
-            for key, side, row in zip(("pre", "post"), ends.sides, rows, strict=True)
+            for key, side, row in zip(("pre", "post"), ends.arms, rows, strict=True)
         },
     }
 

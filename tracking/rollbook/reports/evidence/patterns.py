@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from rollbook.analysis import curves
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.scan import Scan
-from rollbook.analysis.training import Training
 from rollbook.reports.evidence.pictures import log_curve
 from rollbook.reports.figures.by_step import Curve, Panel, Point, curve_sheet
 from rollbook.reports.scan_text import pattern_name
+from rollbook.results.training import Training
 
 _LOGGED = ("kl", "entropy", "reward_std", "frac_reward_zero_std", "grad_norm", "clip_ratio")
 

@@ -10,15 +10,14 @@ from matplotlib.figure import Figure
 from rollbook.analysis import curves, estimates, quantities
 from rollbook.analysis.before_after import BeforeAfter
 from rollbook.analysis.curves import Row, Table
-from rollbook.analysis.estimates import Estimate
-from rollbook.analysis.histogram import bin_edges
+from rollbook.analysis.estimates import Estimate, bin_edges
 from rollbook.analysis.summary import SCORED_REWARD, SCORED_SUCCESS, UNSCORED_RATE
-from rollbook.analysis.training import Training
 from rollbook.records.frame import Floats
 from rollbook.reports.evidence import words
 from rollbook.reports.evidence.metrics import end_rows
 from rollbook.reports.figures import before_after
 from rollbook.reports.figures.by_step import Curve, Panel, Point, curve_sheet
+from rollbook.results.training import Training
 from rollbook.text import plural
 
 _MOST_TERMS, _MOST_METRICS = 5, 12
@@ -38,7 +37,7 @@ def bin_key(step: int, index: int) -> str:
 
 
 def reward_edges(ends: BeforeAfter) -> Floats:
-    return bin_edges(np.concatenate([side.columns.reward for side in ends.sides]))
+    return bin_edges(np.concatenate([side.frame.reward for side in ends.arms]))
 
 
 def shown_metrics(table: Table) -> list[str]:
@@ -125,7 +124,7 @@ def reward_distribution(training: Training) -> Figure | None:
     subject = f"episode rewards on {words.which_tasks(training)}"
     heading = training.run.label, subject, "Solid line: the mean. Dashed line: the median."
     keys = [[bin_key(step, index) for index in range(edges.size - 1)] for step in ends.steps]
-    rewards = [side.columns.reward for side in ends.sides]
+    rewards = [side.frame.reward for side in ends.arms]
     return before_after.distributions(heading, _end_names(ends), rewards, edges, keys)
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from rollbook.analysis.before_after import BeforeAfter, choose_samples
-from rollbook.analysis.training import Training
 from rollbook.records.episode import Episode
 from rollbook.reports.evidence import words
 from rollbook.reports.html.side_by_side import Pair, read_pair
 from rollbook.reports.timeline import moves
 from rollbook.reports.transcript import pairs, result_text
+from rollbook.results.training import Training
 from rollbook.text import backticks, fenced, number, one_line
 
 RULE = (

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from rollbook.analysis import curves, quantities
-from rollbook.analysis.training import Training
+from rollbook.analysis.comparison.headlines import headline
+from rollbook.analysis.comparison.warnings import pair_warnings, run_warnings
+from rollbook.analysis.summary import NOT_HELD_OUT
 from rollbook.records.episode import TERM_TOLERANCE
 from rollbook.records.run import TRAINING
-from rollbook.reports.comparison_text import headline
-from rollbook.reports.comparison_warnings import pair_warnings, run_warnings
-from rollbook.reports.terminal import NOT_HELD_OUT, repeated_step
+from rollbook.reports.terminal import repeated_step
+from rollbook.results.training import Training
 from rollbook.store.runs import read_metrics, with_checkpoints
 from rollbook.text import plural
 
@@ -69,9 +70,9 @@ def _on_checkpoints(training: Training) -> Iterator[str]:
         yield f"'Before' is step {before:,}: no earlier checkpoint was evaluated."
     if after < training.last_step:
         yield f"'After' is step {after:,} of {training.last_step:,}: no later one was evaluated."
-    for side in ends.sides:
+    for side in ends.arms:
         yield from run_warnings(side)
-    yield from pair_warnings(*ends.sides, ends.candidate)
+    yield from pair_warnings(*ends.arms, ends.candidate)
     if differing := sum(map(_differing_totals, ends.played)):
         yield (
             "Rewards here are the environment's own totals (env_reward). In "
@@ -106,7 +107,7 @@ def _agrees(imported: dict[str, float | None], row: curves.Row) -> bool:
 
 
 def _on_rollouts(training: Training) -> Iterator[str]:
-    run, columns = training.run, training.rollouts.columns
+    run, columns = training.run, training.rollouts.frame
     if run.kind == TRAINING and run.status != "finished":
         yield f"Training has not finished: it is {run.status}, at step {training.last_step:,}."
     if unscored := int(columns.unscored.sum()):
@@ -119,10 +120,10 @@ def _on_rollouts(training: Training) -> Iterator[str]:
 
 
 def _trained_and_evaluated(training: Training) -> int:
-    evaluated = {task for checkpoint in training.checkpoints for task in checkpoint.columns.tasks}
-    return len(evaluated.intersection(training.rollouts.columns.tasks))
+    evaluated = {task for checkpoint in training.checkpoints for task in checkpoint.frame.tasks}
+    return len(evaluated.intersection(training.rollouts.frame.tasks))
 
 
 def _differing_totals(checkpoint: quantities.RunEpisodes) -> int:
-    slack = TERM_TOLERANCE * np.maximum(checkpoint.columns.step_count, 1)
-    return int(np.sum(np.abs(checkpoint.columns.reward - checkpoint.total_reward) > slack))
+    slack = TERM_TOLERANCE * np.maximum(checkpoint.frame.step_count, 1)
+    return int(np.sum(np.abs(checkpoint.frame.reward - checkpoint.total_reward) > slack))

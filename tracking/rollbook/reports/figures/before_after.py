@@ -49,10 +49,10 @@ def summary(
 
 def _draw_pairs(axes: Axes, names: Sequence[str], lines: Sequence[Line], keys: Keys) -> None:
     axes.xaxis.grid(color=GRID, linewidth=0.6)
-    for side, look in enumerate(_LOOKS):
-        shown = [(line.before, line.after)[side] for line in lines]
-        places = np.arange(len(lines)) + 0.32 * (side - 0.5)
-        style.draw_intervals(axes, places, shown, look, [keys[side]], names[side])
+    for arm, look in enumerate(_LOOKS):
+        shown = [(line.before, line.after)[arm] for line in lines]
+        places = np.arange(len(lines)) + 0.32 * (arm - 0.5)
+        style.draw_intervals(axes, places, shown, look, [keys[arm]], names[arm])
     wrapped = (textwrap.wrap(line.name, 18, max_lines=2, placeholder="…") for line in lines)
     labels = ["\n".join(map(style.label, parts)) for parts in wrapped]
     axes.set_yticks(range(len(lines)), labels, fontsize=9.5)
@@ -70,8 +70,8 @@ def _write_changes(axes: Axes, lines: Sequence[Line], has_head: bool) -> None:
     columns = (0.19, 0.385, 0.44)
     if has_head:
         for x, name in zip(columns, ("before", "after", "change (95% interval)"), strict=True):
-            side = "left" if x == columns[-1] else "right"
-            axes.text(x, -0.56, name, fontsize=8.5, color=GREY, ha=side, va="bottom")
+            arm = "left" if x == columns[-1] else "right"
+            axes.text(x, -0.56, name, fontsize=8.5, color=GREY, ha=arm, va="bottom")
     for place, (_, kind, before, after, change) in enumerate(lines):
         for x, value in zip(columns, (before.value, after.value), strict=False):
             text = _amount(value, kind) + "%" * (kind == "rate" and value is not None)
@@ -115,16 +115,16 @@ def distributions(
     column = [add_panel(figure, 0.72, bottom, 6.7, 1.4) for bottom in (2.48, 0.48)]
     column[0].sharex(column[1])
     column[0].sharey(column[1])
-    for side, axes in enumerate(column):
-        known = rewards[side][~np.isnan(rewards[side])]
+    for arm, axes in enumerate(column):
+        known = rewards[arm][~np.isnan(rewards[arm])]
         shares = np.histogram(known, edges)[0] / max(known.size, 1)
-        style.draw_histogram(axes, edges, shares, keys[side], color=_LOOKS[side].colour, alpha=0.75)
+        style.draw_histogram(axes, edges, shares, keys[arm], color=_LOOKS[arm].colour, alpha=0.75)
         mean, median = estimates.mean(known), estimates.median(known)
         for centre, dashes in ((mean, "-"), (median, "--")):
             if centre is not None:
                 axes.axvline(centre, color="black", linewidth=1, linestyle=dashes)
         centres = f"mean {_amount(mean, 'reward')}, median {_amount(median, 'reward')}"
-        style.name_panel(axes, f"{names[side]}: {plural(known.size, 'episode')}")
+        style.name_panel(axes, f"{names[arm]}: {plural(known.size, 'episode')}")
         style.name_panel(axes, centres, loc="right")
         axes.set_ylabel("share of episodes", fontsize=9.5)
         axes.yaxis.grid(color=GRID, linewidth=0.6)

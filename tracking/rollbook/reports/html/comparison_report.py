@@ -8,14 +8,14 @@ import numpy as np
 from rollbook.analysis.comparison.candidates import Candidate, ComparedRun
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.sampling import task_order
+from rollbook.analysis.slices import slice_name
 from rollbook.analysis.summary import summarize
-from rollbook.reports.comparing import ComparisonResult
 from rollbook.reports.figures import charts
 from rollbook.reports.figures.by_step import Curve, Panel, Point, curve_panels
 from rollbook.reports.html.page import MAX_POINTS, MAX_TERMS, Chart, EpisodeList, chart, render
 from rollbook.reports.html.recipe_charts import recipe_charts
 from rollbook.reports.html.side_by_side import Pair, choose_tasks, read_pair
-from rollbook.reports.slice_text import slice_name
+from rollbook.results.comparison import ComparisonResult
 from rollbook.store import sql_text
 from rollbook.store.database import Store
 from rollbook.store.reader import read_frame
@@ -59,7 +59,7 @@ def comparison_report(store: Store, result: ComparisonResult) -> str:
     for row in rows:
         shown = [index for index, pair in last_pairs.items() if pair.differs_in(row.name)]
         lists.append(
-            EpisodeList(row.key, row.name, shown, query([last], sql_text.paid_by(row.name)))
+            EpisodeList(row.key, row.name, shown, query([last], sql_text.term_total(row.name)))
         )
     for index, one in enumerate(last.slices):
         shown = [at for at, pair in last_pairs.items() if pair.task.task in one.tasks]

@@ -8,17 +8,17 @@ from matplotlib.figure import Figure
 
 from rollbook.analysis.audit import audit_runs
 from rollbook.analysis.before_after import BeforeAfter
-from rollbook.analysis.progress import planned_steps
 from rollbook.analysis.quantities import RunEpisodes
 from rollbook.analysis.sampling import task_order
 from rollbook.analysis.scan import scan_runs
-from rollbook.analysis.training import Training
 from rollbook.records.frame import Integers
+from rollbook.records.run import planned_steps
 from rollbook.reports import scan_text
 from rollbook.reports.evidence import patterns, pictures, samples, words
 from rollbook.reports.evidence.metrics import end_rows
 from rollbook.reports.html import page
 from rollbook.reports.html.page import EpisodeList
+from rollbook.results.training import Training
 from rollbook.store import sql_text
 from rollbook.store.sql_text import TRAINED_ON
 
@@ -47,7 +47,7 @@ def evidence_report(
     ]
     text_changes = patterns.text_changes(training, scan)
     shown = sorted({episode_id for each in lists for episode_id in each.members})
-    read = [(each.run, each.columns) for each in (training.rollouts, *training.checkpoints)]
+    read = [(each.run, each.frame) for each in (training.rollouts, *training.checkpoints)]
     return page.render(
         "evidence.html",
         training=training,
@@ -78,7 +78,7 @@ def _spread(
     key: str, title: str, episodes: RunEpisodes, places: Integers, size: int, *conditions: str
 ) -> EpisodeList:
     """`size` of the episodes at `places`, at evenly spaced quantiles of their reward."""
-    columns = episodes.columns
+    columns = episodes.frame
     shuffled = np.array(sorted(places.tolist(), key=lambda at: task_order(str(columns.tasks[at]))))
     ranked = shuffled[np.argsort(columns.reward[shuffled], kind="stable")]
     count = min(size, len(ranked))
@@ -95,7 +95,7 @@ def _windows(training: Training) -> Iterator[EpisodeList]:
     rollouts, size = training.rollouts, _share(_ROLLOUTS_SHOWN, training.windows)
     for _, row in training.windows:
         if key := pictures.window_key(row):
-            steps = rollouts.columns.train_step[row.places]
+            steps = rollouts.frame.train_step[row.places]
             first, last = int(steps.min()), int(steps.max())
             span = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
             between = f"train_step BETWEEN {first} AND {last}"
@@ -116,7 +116,7 @@ def _checkpoints(training: Training) -> Iterator[EpisodeList]:
 def _bins(ends: BeforeAfter) -> Iterator[EpisodeList]:
     edges = pictures.reward_edges(ends).tolist()
     for step, checkpoint in zip(ends.steps, ends.played, strict=True):
-        reward = checkpoint.columns.reward
+        reward = checkpoint.frame.reward
         for index, (low, high) in enumerate(pairwise(edges)):
             if (places := np.flatnonzero((reward >= low) & (reward < high))).size:
                 title = f"{checkpoint.run.name}, reward from {low:.4g} to {high:.4g}"

@@ -4,15 +4,16 @@ import base64
 from collections.abc import Iterable, Sequence
 
 from rollbook.analysis.audit import Audit
+from rollbook.analysis.comparison.headlines import notes
 from rollbook.analysis.summary import Summary
 from rollbook.records.run import Run
 from rollbook.reports import audit_text, comparison_text, leaderboard, terminal
-from rollbook.reports.comparing import ComparisonResult
 from rollbook.reports.html.comparison_report import overview_charts
 from rollbook.reports.html.leaderboard_report import leaderboard_charts
 from rollbook.reports.html.page import Chart, render
 from rollbook.reports.html.run_report import reward_charts
 from rollbook.reports.leaderboard import LeaderboardResult
+from rollbook.results.comparison import ComparisonResult
 from rollbook.store.database import Store
 from rollbook.text import Table
 
@@ -52,7 +53,7 @@ def comparison_html(store: Store, result: ComparisonResult) -> str:
     lines = [*result.headlines, *comparison_text.setting_lines(result.baseline, last)]
     lines += [*(f"Warning: {warning}" for warning in result.warnings)]
     tables += [tasks] * bool(tasks[1])
-    return cell_html(lines, tables, comparison_text.notes(last), overview_charts(store, result))
+    return cell_html(lines, tables, notes(last), overview_charts(store, result))
 
 
 def leaderboard_html(board: LeaderboardResult) -> str:

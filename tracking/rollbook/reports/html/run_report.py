@@ -7,8 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from rollbook.analysis.audit import Audit
-from rollbook.analysis.estimates import estimate
-from rollbook.analysis.histogram import bin_edges
+from rollbook.analysis.estimates import bin_edges, estimate
 from rollbook.analysis.sampling import choose_episodes
 from rollbook.analysis.summary import summarize
 from rollbook.records.frame import Flags, Frame, joined, numbered
@@ -53,7 +52,7 @@ def run_report(store: Store, audit: Audit, at_hand: Mapping[str, Frame] | None =
     values = {name: np.nan_to_num(column) for name, column in pool.terms.items()}
     largest = sorted(values, key=lambda name: -np.abs(values[name]).max())[:MAX_TERMS]
     terms = [
-        where(f"term-{index}", name, values[name] != 0, sql_text.paid_by(name))
+        where(f"term-{index}", name, values[name] != 0, sql_text.term_total(name))
         for index, name in enumerate(largest)
     ]
     lists = [

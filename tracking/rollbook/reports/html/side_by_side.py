@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 
-from rollbook.analysis.comparison.breakdown import TaskDifference
-from rollbook.analysis.comparison.candidates import Candidate
-from rollbook.analysis.comparison.examples import typical_pair
+from rollbook.analysis.comparison.candidates import Candidate, TaskDifference
 from rollbook.analysis.sampling import task_order
 from rollbook.records.episode import Episode
 from rollbook.reports.html.page import first_entries, read_shown
 from rollbook.reports.timeline import Entry
+from rollbook.results.comparison import typical_pair
 from rollbook.store.database import Store
 from rollbook.store.runs import run_of_episode
 
@@ -43,7 +42,7 @@ class Pair:
             yield is_first, left, right
 
     def differs_in(self, term: str) -> bool:
-        return len({episode.paid_by(term) for episode in self.episodes}) > 1
+        return len({episode.term_total(term) for episode in self.episodes}) > 1
 
 
 def choose_tasks(candidate: Candidate, size: int) -> list[TaskDifference]:

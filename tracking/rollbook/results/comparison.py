@@ -1,50 +1,62 @@
-"""Comparing stored runs with a baseline, and wording the result."""
+"""Comparing stored runs with a baseline."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from rollbook.analysis.comparison.annotated import with_failed_annotations
-from rollbook.analysis.comparison.breakdown import TaskDifference
-from rollbook.analysis.comparison.candidates import Candidate, ComparedRun, compare_sides
-from rollbook.analysis.comparison.matching import match_tasks
-from rollbook.analysis.comparison.sides import (
+from rollbook.analysis.comparison.arms import (
     REWARD,
+    SUCCESS,
+    Arm,
     Measure,
-    Side,
     choose_measures,
-    name_sides,
+    name_arms,
     other_measures,
 )
-from rollbook.analysis.comparison.slices import compare_slices
-from rollbook.analysis.comparison.verdicts import MetricComparison
-from rollbook.analysis.progress import overlaps_training
+from rollbook.analysis.comparison.candidates import (
+    Candidate,
+    ComparedRun,
+    TaskDifference,
+    compare_arms,
+)
+from rollbook.analysis.comparison.headlines import TASKS_SHOWN, headline, notes
+from rollbook.analysis.comparison.matching import match_tasks
+from rollbook.analysis.comparison.verdicts import MetricComparison, compare_slices
+from rollbook.analysis.comparison.warnings import (
+    Recipes,
+    measure_warnings,
+    opposite_slices,
+    pair_warnings,
+    recipe_warnings,
+    run_warnings,
+    slicing_warnings,
+)
 from rollbook.analysis.sampling import task_order
-from rollbook.analysis.slices import slice_by, task_slicings
+from rollbook.analysis.summary import NOT_HELD_OUT
 from rollbook.errors import InputError
+from rollbook.records.annotation import PREFIX, deciding
 from rollbook.records.frame import Frame
-from rollbook.records.run import Run
-from rollbook.reports import comparison_text as words
-from rollbook.reports.comparison_warnings import measure_warnings, pair_warnings, run_warnings
-from rollbook.reports.recipe_warnings import check_recipes, recipe_warnings
-from rollbook.reports.slice_text import opposite_slices, slicing_warnings
-from rollbook.reports.terminal import NOT_HELD_OUT
+from rollbook.records.result import Result
+from rollbook.records.run import Run, overlaps_training
+from rollbook.results.slices import slice_by, task_slicings
 from rollbook.store import runs
+from rollbook.store.annotations import read_annotations
 from rollbook.store.database import Store
 from rollbook.store.reader import read_frame
-from rollbook.store.recipes import full_runs
-from rollbook.store.search import read_prompt_starts
+from rollbook.store.recipes import by_benchmark, full_runs
+from rollbook.store.search import read_first_prompts, read_prompt_starts
 from rollbook.store.selection import Selection
-from rollbook.text import one_line
+from rollbook.text import one_line, plural
 
 _FEWEST_FLIPS = 2
+_LOOKED_AT = 500
 
 
-@dataclass(frozen=True, repr=False)
-class ComparisonResult:
+class ComparisonResult(Result):
     """Candidates against a baseline."""
 
     baseline: ComparedRun
@@ -55,9 +67,9 @@ class ComparisonResult:
     """What a reader must know before trusting the verdicts."""
     by: str | None = None
     """The column that the candidates' `slices` are of."""
-    tasks_shown: int | None = words.TASKS_SHOWN
+    tasks_shown: int | None = TASKS_SHOWN
     """How many gains and how many losses are listed. None lists them all."""
-    prompts: Mapping[str, str] = field(default_factory=dict)
+    prompts: Mapping[str, str] = {}
     """The start of each listed task's prompt."""
 
     @property
@@ -65,13 +77,9 @@ class ComparisonResult:
         return len(self.baseline.runs) > 1
 
     @property
-    def text(self) -> str:
-        return words.comparison_text(self.baseline, self.candidates, self.tasks_shown, self.prompts)
-
-    @property
     def headlines(self) -> tuple[str, ...]:
         """For each candidate, its verdict in one sentence. Labels in it are not escaped."""
-        return tuple(words.headline(self.baseline, candidate) for candidate in self.candidates)
+        return tuple(headline(self.baseline, candidate) for candidate in self.candidates)
 
     @property
     def gate_failures(self) -> tuple[str, ...]:
@@ -85,7 +93,6 @@ class ComparisonResult:
         )
 
     def as_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
         return {
             "baseline": _identity(self.baseline),
             "metric": self.metric,
@@ -113,7 +120,7 @@ class ComparisonResult:
                     "headline": headline,
                     "dataset": candidate.run.source,
                     "settings": _named(candidate.settings),
-                    "notes": list(words.notes(candidate)),
+                    "notes": list(notes(candidate)),
                     "terms": _named(candidate.terms),
                     "unexplained": candidate.unexplained,
                     "gained": self._tasks(candidate.gained(self.tasks_shown)),
@@ -123,9 +130,8 @@ class ComparisonResult:
             ],
         }
 
-    def __repr__(self) -> str:
-        warnings = "".join(f"\nWarning: {one_line(warning)}" for warning in self.warnings)
-        return self.text + (warnings and f"\n{warnings}")
+    def with_warnings(self, first: Iterable[str]) -> Self:
+        return self.model_copy(update={"warnings": (*first, *self.warnings)})
 
     def _entry(self, candidate: Candidate, result: MetricComparison) -> dict[str, Any]:
         values = {key: _named(value) for key, value in vars(result).items()}
@@ -142,12 +148,12 @@ def compare_runs(
     metric: str = REWARD,
     lower_is_better: bool = False,
     by: str | None = None,
-    tasks_shown: int | None = words.TASKS_SHOWN,
+    tasks_shown: int | None = TASKS_SHOWN,
 ) -> ComparisonResult:
     """Compare the first run with the others, or a single run's first checkpoint with its rest."""
-    first, *others = with_failed_annotations(store, name_sides(_load(store, named)), metric)
-    sides = [first, *(match_tasks(store, first, side) for side in others)]
-    return _compare(store, sides, choose_measures(sides, metric, lower_is_better), by, tasks_shown)
+    first, *others = with_failed_annotations(store, name_arms(_choose_runs(store, named)), metric)
+    arms = [first, *(match_stored_tasks(store, first, arm) for arm in others)]
+    return _compare(store, arms, choose_measures(arms, metric, lower_is_better), by, tasks_shown)
 
 
 def compare_recipes(
@@ -164,13 +170,13 @@ def compare_recipes(
     full = {name: full_runs(store, own, across_runs=True) for name, own in whole.items()}
     full = {name: own if len(own) > 1 else whole[name] for name, own in full.items()}
     short = [run.run_id for name, own in whole.items() for run in own if run not in full[name]]
-    members = name_sides([(run, _columns(store, run)) for own in full.values() for run in own])
+    members = name_arms([(run, _read_compared(store, run)) for own in full.values() for run in own])
     members = with_failed_annotations(store, members, metric)
-    members[1:] = [match_tasks(store, members[0], side) for side in members[1:]]
+    members[1:] = [match_stored_tasks(store, members[0], arm) for arm in members[1:]]
     rest = iter(members)
-    sides = [Side.of_recipe(name, list(islice(rest, len(own)))) for name, own in full.items()]
+    arms = [Arm.of_recipe(name, list(islice(rest, len(own)))) for name, own in full.items()]
     result = _compare(
-        store, sides, choose_measures(members, metric, lower_is_better), by, tasks_shown
+        store, arms, choose_measures(members, metric, lower_is_better), by, tasks_shown
     )
     if all(each.deciding.difference is None for each in result.candidates):
         raise InputError(
@@ -180,35 +186,35 @@ def compare_recipes(
     warnings = list(recipe_warnings(recipes, members, result.candidates))
     if short:
         warnings.append(f"Left out, as they lack tasks: {', '.join(short)}.")
-    return replace(result, warnings=(*warnings, *result.warnings))
+    return result.with_warnings(warnings)
 
 
 def _compare(
     store: Store,
-    sides: Sequence[Side],
+    arms: Sequence[Arm],
     measures: Sequence[Measure],
     by: str | None,
     tasks_shown: int | None,
 ) -> ComparisonResult:
-    first, *others = sides
-    members = [member for side in sides for member in side.members or [side]]
-    baseline, found = compare_sides(first, others, measures, other_measures(members))
+    first, *others = arms
+    members = [member for arm in arms for member in arm.members or [arm]]
+    baseline, found = compare_arms(first, others, measures, other_measures(members))
     warnings = [f"{one.run.label}: {NOT_HELD_OUT}" for one in members if overlaps_training(one.run)]
-    for side in members:
-        warnings += [*run_warnings(side), *measure_warnings(side, measures[0])]
-    for side, candidate in zip(others, found, strict=True):
-        warnings += pair_warnings(first, side, candidate)
+    for arm in members:
+        warnings += [*run_warnings(arm), *measure_warnings(arm, measures[0])]
+    for arm, candidate in zip(others, found, strict=True):
+        warnings += pair_warnings(first, arm, candidate)
 
-    pool = [side.run.run_id for side in members], [side.columns for side in sides]
+    pool = [arm.run.run_id for arm in members], [arm.frame for arm in arms]
     if by is not None:
         slicing = slice_by(store, *pool, by)
-        sliced = zip(found, compare_slices(sides, slicing, measures[0]), strict=True)
+        sliced = zip(found, compare_slices(arms, slicing, measures[0]), strict=True)
         found = [replace(candidate, slices=tuple(own)) for candidate, own in sliced]
         warnings += slicing_warnings(slicing)
     elif any(min(each.deciding.wins, each.deciding.losses) >= _FEWEST_FLIPS for each in found):
         for slicing in task_slicings(store, *pool):
-            for side, own in zip(others, compare_slices(sides, slicing, measures[0]), strict=True):
-                warnings += opposite_slices(side.name, own)
+            for arm, own in zip(others, compare_slices(arms, slicing, measures[0]), strict=True):
+                warnings += opposite_slices(arm.name, own)
     return ComparisonResult(
         baseline=baseline,
         candidates=tuple(found),
@@ -226,16 +232,16 @@ def _prompts(store: Store, found: Sequence[Candidate], limit: int | None) -> dic
     return {episodes[at]: start for at, start in read_prompt_starts(store, list(episodes)).items()}
 
 
-def _columns(store: Store, run: Run) -> Frame:
+def _read_compared(store: Store, run: Run) -> Frame:
     """Without the tasks that other workers finished after an early stop was decided."""
-    columns = read_frame(store, Selection.for_metrics(run.run_id))
+    frame = read_frame(store, Selection.for_metrics(run.run_id))
     if not (stop := run.early_stop):
-        return columns
+        return frame
     last = task_order(stop.last_task)
-    return columns.take(np.array([task_order(task) <= last for task in columns.tasks], dtype=bool))
+    return frame.take(np.array([task_order(task) <= last for task in frame.tasks], dtype=bool))
 
 
-def _load(store: Store, named: Sequence[Run]) -> list[tuple[Run, Frame]]:
+def _choose_runs(store: Store, named: Sequence[Run]) -> list[tuple[Run, Frame]]:
     """The baseline, then each candidate once: a repeat would count against it in Holm's method."""
     series = [runs.list_checkpoints(store, run) or [run] for run in named]
     baseline, *candidates = series[0] if len(series) == 1 else [each[-1] for each in series]
@@ -246,7 +252,7 @@ def _load(store: Store, named: Sequence[Run]) -> list[tuple[Run, Frame]]:
         )
     candidates = [run if run in named else _unless_failed_since(store, run) for run in candidates]
     chosen = [baseline, *{run.run_id: run for run in candidates}.values()]
-    return [(run, _columns(store, run)) for run in chosen]
+    return [(run, _read_compared(store, run)) for run in chosen]
 
 
 def _unless_failed_since(store: Store, checkpoint: Run) -> Run:
@@ -256,11 +262,11 @@ def _unless_failed_since(store: Store, checkpoint: Run) -> Run:
     return newest if is_retry else checkpoint
 
 
-def _identity(side: ComparedRun) -> dict[str, Any]:
-    named = side.run.model_dump(include={"run_id", "label", "checkpoint_step"})
-    if len(side.runs) == 1:
+def _identity(arm: ComparedRun) -> dict[str, Any]:
+    named = arm.run.model_dump(include={"run_id", "label", "checkpoint_step"})
+    if len(arm.runs) == 1:
         return named
-    each = zip(side.runs, side.run_estimates, strict=True)
+    each = zip(arm.runs, arm.run_estimates, strict=True)
     return named | {"runs": [{"run_id": run.run_id} | _named(own) for run, own in each]}
 
 
@@ -269,3 +275,80 @@ def _named(value: Any) -> Any:
     if hasattr(value, "_asdict"):
         return {key: _named(item) for key, item in value._asdict().items()}
     return [_named(item) for item in value] if isinstance(value, tuple) else value
+
+
+def with_failed_annotations(store: Store, arms: Sequence[Arm], metric: str) -> list[Arm]:
+    """If the metric is an annotation, the episodes that it failed on are unscored for a verdict.
+
+    A function that returns None has not failed, but a judge that gives no answer has. Results of
+    different scorers under one name are refused.
+    """
+    name = metric.removeprefix(PREFIX)
+    key = PREFIX + name
+    is_outcome = metric != key and any(metric in arm.frame.outcomes for arm in arms)
+    if is_outcome or not any(key in arm.frame.annotations for arm in arms):
+        return list(arms)
+    every = read_annotations(store, Selection([arm.run.run_id for arm in arms]), name)
+    counted = {episode_id: deciding(own)[name] for episode_id, own in every.items()}
+    scorers = {one.scorer for one in counted.values() if one.scorer and one.result is not None}
+    if len(scorers) > 1:
+        first, second = (one_line(scorer, 100) for scorer in sorted(scorers)[:2])
+        raise InputError(
+            f"the annotation {name} comes from different scorers in these runs ({first}; "
+            f"{second}): annotate or rescore them all in one command"
+        )
+    failed = [
+        episode_id
+        for episode_id, one in counted.items()
+        if one.result is None and (one.has_failed or one.source in ("judge", "reward"))
+    ]
+
+    def with_failures(arm: Arm) -> Arm:
+        failures = {key: np.isin(arm.frame.ids, failed)}
+        return replace(arm, frame=replace(arm.frame, failed_rescorings=failures))
+
+    return list(map(with_failures, arms))
+
+
+def typical_pair(store: Store, run: Run, measure: Measure, task: TaskDifference) -> tuple[int, int]:
+    """An episode id of the baseline, and one of the candidate.
+
+    They differ in the deciding metric the way that the task's means do. Of such pairs, those with
+    the same seed and place among the samples come first, and then those nearest to the means' gap.
+    """
+    if measure.pass_rate:  # which no single episode has
+        measure = Measure(SUCCESS, is_flag=True, lower_is_better=False)
+    before, after = (
+        Arm(run, "", read_frame(store, Selection.of_ids(ids[:_LOOKED_AT])))
+        for ids in (task.baseline_episodes, task.candidate_episodes)
+    )
+    with np.errstate(all="ignore"):
+        gaps = np.subtract.outer(after.measured(measure), before.measured(measure)).T
+        is_contrary = np.sign(gaps) != np.sign(task.difference or 0)
+        distance = np.abs(gaps - (task.difference or 0))
+    seeds = np.subtract.outer(before.frame.seeds, after.frame.seeds)
+    is_mixed = ~np.eye(*gaps.shape, dtype=np.bool_) | (np.nan_to_num(seeds) != 0)
+    best = np.lexsort([key.ravel() for key in (distance, is_mixed, is_contrary)])[0]
+    left, right = np.unravel_index(best, gaps.shape)
+    return int(before.frame.ids[left]), int(after.frame.ids[right])
+
+
+def match_stored_tasks(store: Store, baseline: Arm, candidate: Arm) -> Arm:
+    return match_tasks(partial(read_first_prompts, store), baseline, candidate)
+
+
+def check_recipes(recipes: Recipes) -> None:
+    if len(recipes) < 2:
+        raise InputError("--across-runs compares different labels: name two or more")
+    benchmarks = by_benchmark([run for runs in recipes.values() for run in runs])
+    if len(benchmarks) > 1:
+        raise InputError(
+            f"these runs are on different datasets or environments ({', '.join(benchmarks)}), so "
+            "there is no one verdict: choose one with --env, or use 'rollbook leaderboard'"
+        )
+    for name, own in recipes.items():
+        if len(own) < 2:
+            raise InputError(
+                f"{name} has {plural(len(own), 'complete run')}, which cannot show how much its "
+                "runs vary: give it 2 or more with this label, or leave out --across-runs"
+            )

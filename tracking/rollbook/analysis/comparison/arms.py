@@ -1,21 +1,20 @@
-"""The runs of a comparison, and the metrics that they can be compared on."""
+"""The runs of a comparison, its metrics, and what unscored episodes could have got."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
 from rollbook.analysis import estimates
-from rollbook.analysis.comparison.recipes import across_runs, run_by_task
 from rollbook.analysis.comparison.settings import Obstacle, scoring_obstacle
+from rollbook.analysis.comparison.significance import across_runs, run_by_task
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.pass_rates import PassRate, Samples
-from rollbook.analysis.summary import TERM_PREFIX, counted_success
-from rollbook.analysis.usage import Usage, usages
+from rollbook.analysis.summary import TERM_PREFIX, Usage, counted_success, usages
 from rollbook.errors import InputError
 from rollbook.records.annotation import PREFIX
 from rollbook.records.frame import Flags, Floats, Frame, Integers, Texts, joined, numbered
@@ -62,47 +61,47 @@ class PromptMatch(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
-    """A run with its episodes' columns."""
+class Arm:
+    """One run of a comparison, or all the runs of a recipe, with the numbers of its episodes."""
 
     run: Run
     name: str
     """What the comparison calls it: its label, with its id if another run has the same."""
-    columns: Frame
+    frame: Frame
     match: PromptMatch = PromptMatch()  # noqa: RUF009 (it is immutable)
-    members: tuple["Side", ...] = ()
-    """The runs of a recipe, whose episodes `columns` has one run after another."""
+    members: tuple["Arm", ...] = ()
+    """The runs of a recipe, whose episodes `frame` has one run after another."""
 
     @staticmethod
-    def of_recipe(name: str, members: Sequence["Side"]) -> "Side":
-        columns = joined([member.columns for member in members])
+    def of_recipe(name: str, members: Sequence["Arm"]) -> "Arm":
+        frame = joined([member.frame for member in members])
         match = next((one.match for one in members if one.match.obstacle), members[0].match)
-        return Side(members[0].run, name, columns, match, tuple(members))
+        return Arm(members[0].run, name, frame, match, tuple(members))
 
     @property
     def runs(self) -> tuple[Run, ...]:
-        return tuple(side.run for side in self.members or [self])
+        return tuple(arm.run for arm in self.members or [self])
 
-    def take(self, chosen: Flags) -> "Side":
-        ends = np.cumsum([len(member.columns.ids) for member in self.members], dtype=np.int64)
-        members = tuple(map(Side.take, self.members, np.split(chosen, ends)))
-        return replace(self, columns=self.columns.take(chosen), members=members)
+    def take(self, chosen: Flags) -> "Arm":
+        ends = np.cumsum([len(member.frame.ids) for member in self.members], dtype=np.int64)
+        members = tuple(map(Arm.take, self.members, np.split(chosen, ends)))
+        return replace(self, frame=self.frame.take(chosen), members=members)
 
     def by_run(self, values: Floats) -> Floats:
         """A row for each run, with its mean on each task."""
-        sizes = [len(side.columns.ids) for side in self.members or [self]]
+        sizes = [len(arm.frame.ids) for arm in self.members or [self]]
         names, codes = self.numbered_tasks
         owners = np.repeat(np.arange(len(sizes)), sizes)
         return run_by_task(values, owners, codes, (len(sizes), len(names)))
 
     def values(self, metric: str) -> Floats:
-        columns = self.columns
-        usual = {REWARD: columns.reward, SUCCESS: columns.success, SCORE: columns.score}
-        if (found := (columns.outcomes | usual).get(metric)) is not None:
+        frame = self.frame
+        usual = {REWARD: frame.reward, SUCCESS: frame.success, SCORE: frame.score}
+        if (found := (frame.outcomes | usual).get(metric)) is not None:
             return found
         if metric.startswith(TERM_PREFIX):
-            return columns.term(metric.removeprefix(TERM_PREFIX))
-        return np.full(len(columns.ids), np.nan)
+            return frame.term(metric.removeprefix(TERM_PREFIX))
+        return np.full(len(frame.ids), np.nan)
 
     def measured(self, measure: Measure, fill: float = math.nan) -> Floats:
         """Each episode's value, with `fill` for those that are unscored."""
@@ -112,12 +111,12 @@ class Side:
         if not np.isnan(values).all():  # a run that lacks the metric does not get it from `fill`
             values = np.where(self.unscored(measure), fill, values)
         if measure.pass_rate:
-            return Samples(self.columns, self.task_codes, values).by_episode(measure.pass_rate)
+            return Samples(self.frame, self.task_codes, values).by_episode(measure.pass_rate)
         return values
 
     def unscored(self, measure: Measure) -> Flags:
         """An annotation can give a value to an episode that has no reward."""
-        unscored = self.columns.unscored | self.columns.failed_rescorings.get(measure.name, False)
+        unscored = self.frame.unscored | self.frame.failed_rescorings.get(measure.name, False)
         return np.asarray(unscored & np.isnan(self._own_values(measure)))
 
     def _own_values(self, measure: Measure) -> Floats:
@@ -142,72 +141,72 @@ class Side:
             return across_runs(means, is_flag=measure.is_flag).estimate
         if measure.pass_rate:
             success = self.measured(measure._replace(name=SUCCESS, pass_rate=None), fill)
-            return Samples(self.columns, self.task_codes, success).estimate(measure.pass_rate)
+            return Samples(self.frame, self.task_codes, success).estimate(measure.pass_rate)
         if measure.is_usage and not self.unscored(measure).any():
             return self.usage[measure.name].estimate(self.task_codes)
-        is_flag = measure.name == SUCCESS or measure.name in self.columns.flags
+        is_flag = measure.name == SUCCESS or measure.name in self.frame.flags
         return estimates.estimate(values, self.task_codes, is_flag)
 
     @cached_property
     def numbered_tasks(self) -> tuple[Texts, Integers]:
         """Numbered once, since sorting names is most of the work on a large run."""
-        return numbered(self.columns.tasks)
+        return numbered(self.frame.tasks)
 
     @cached_property
     def samples(self) -> Samples:
-        success = counted_success(self.columns.success, self.columns.unscored)
-        return Samples(self.columns, self.task_codes, success)
+        success = counted_success(self.frame.success, self.frame.unscored)
+        return Samples(self.frame, self.task_codes, success)
 
     @cached_property
     def usage(self) -> dict[str, Usage]:
-        return usages(self.columns)
+        return usages(self.frame)
 
 
-def find_obstacle(baseline: Side, candidate: Side, metric: str) -> Obstacle | None:
+def find_obstacle(baseline: Arm, candidate: Arm, metric: str) -> Obstacle | None:
     """What rules out a verdict on this metric, if anything does."""
     first, *others = (*baseline.runs, *candidate.runs)
     scoring = (scoring_obstacle(first, run, metric) for run in others)
     return baseline.match.obstacle or candidate.match.obstacle or next(filter(None, scoring), None)
 
 
-def name_sides(runs: Sequence[tuple[Run, Frame]]) -> list[Side]:
-    return tell_apart([Side(run, run.name, columns) for run, columns in runs])
+def name_arms(runs: Sequence[tuple[Run, Frame]]) -> list[Arm]:
+    return tell_apart([Arm(run, run.name, frame) for run, frame in runs])
 
 
-def tell_apart(sides: Sequence[Side]) -> list[Side]:
+def tell_apart(arms: Sequence[Arm]) -> list[Arm]:
     """Add its run's id to each name that different runs share."""
-    counts = Counter(name for name, _ in {(side.name, side.run.run_id) for side in sides})
+    counts = Counter(name for name, _ in {(arm.name, arm.run.run_id) for arm in arms})
     return [
-        replace(side, name=f"{side.name} ({side.run.run_id})") if counts[side.name] > 1 else side
-        for side in sides
+        replace(arm, name=f"{arm.name} ({arm.run.run_id})") if counts[arm.name] > 1 else arm
+        for arm in arms
     ]
 
 
-def choose_measures(sides: Sequence[Side], metric: str, lower_is_better: bool) -> list[Measure]:
+def choose_measures(arms: Sequence[Arm], metric: str, lower_is_better: bool) -> list[Measure]:
     """The metric that decides, then the usual ones that any of the runs has."""
-    outcomes = _outcomes(sides)
-    known = [name for name in USUAL_METRICS if any(side.has(name) for side in sides)]
+    outcomes = _outcomes(arms)
+    known = [name for name in USUAL_METRICS if any(arm.has(name) for arm in arms)]
 
     def recorded(name: str) -> Measure:
-        is_flag = all(estimates.is_binary(side.values(name)) for side in sides)
-        is_lower_better = any(name in side.run.env_traits.lower_is_better for side in sides)
+        is_flag = all(estimates.is_binary(arm.values(name)) for arm in arms)
+        is_lower_better = any(name in arm.run.env_traits.lower_is_better for arm in arms)
         is_lower_better = is_lower_better and name not in USUAL_METRICS
         return Measure(name, is_flag, is_lower_better, counts_unscored=name != SCORE)
 
-    usage = _usage_measures(sides)
-    terms = sorted({TERM_PREFIX + name for side in sides for name in side.columns.terms})
+    usage = _usage_measures(arms)
+    terms = sorted({TERM_PREFIX + name for arm in arms for name in arm.frame.terms})
     names = {*USUAL_METRICS, *outcomes, *terms}
     spellings = [metric, PREFIX + metric] + ([] if metric in usage else [TERM_PREFIX + metric])
     metric = next((name for name in spellings if name in names), metric)
     if metric in names:
         deciding = recorded(metric)
     elif rate := PassRate.parse(metric):
-        _check_samples(sides, rate)
+        _check_samples(arms, rate)
         deciding = _pass_measure(rate)
     elif metric in usage:
         deciding = usage[metric]
     else:
-        others = (measure.name for measure in other_measures(sides))
+        others = (measure.name for measure in other_measures(arms))
         choices = dict.fromkeys([REWARD, *known, *sorted(outcomes), *others, *terms])
         raise InputError(f"--metric: these runs have no {metric!r}; use {', '.join(choices)}")
     lower_is_better = deciding.lower_is_better or lower_is_better
@@ -215,16 +214,16 @@ def choose_measures(sides: Sequence[Side], metric: str, lower_is_better: bool) -
     return [deciding, *(recorded(name) for name in known if name != metric)]
 
 
-def other_measures(sides: Sequence[Side]) -> list[Measure]:
+def other_measures(arms: Sequence[Arm]) -> list[Measure]:
     """pass@k and pass^k at the largest k that all the runs have, and the usage that any has."""
-    k = min(max(side.samples.usual_ks, default=0) for side in sides)
+    k = min(max(arm.samples.usual_ks, default=0) for arm in arms)
     rates = [_pass_measure(PassRate(k, needs_all)) for needs_all in (False, True) if k]
-    outcomes = _outcomes(sides)
-    return [m for m in (*rates, *_usage_measures(sides).values()) if m.name not in outcomes]
+    outcomes = _outcomes(arms)
+    return [m for m in (*rates, *_usage_measures(arms).values()) if m.name not in outcomes]
 
 
-def _outcomes(sides: Sequence[Side]) -> set[str]:
-    return {n for side in sides for n in (*side.columns.outcomes, *side.run.env_traits.outcomes)}
+def _outcomes(arms: Sequence[Arm]) -> set[str]:
+    return {n for arm in arms for n in (*arm.frame.outcomes, *arm.run.env_traits.outcomes)}
 
 
 def _pass_measure(rate: PassRate) -> Measure:
@@ -233,22 +232,63 @@ def _pass_measure(rate: PassRate) -> Measure:
     )
 
 
-def _usage_measures(sides: Sequence[Side]) -> dict[str, Measure]:
+def _usage_measures(arms: Sequence[Arm]) -> dict[str, Measure]:
     return {
         name: Measure(name, usage.trials is not None, lower_is_better=True, is_usage=True)
-        for name, usage in sides[0].usage.items()
-        if any(side.usage[name].is_recorded for side in sides)
+        for name, usage in arms[0].usage.items()
+        if any(arm.usage[name].is_recorded for arm in arms)
     }
 
 
-def _check_samples(sides: Sequence[Side], rate: PassRate) -> None:
+def _check_samples(arms: Sequence[Arm], rate: PassRate) -> None:
     """A run that errors have emptied is no bad input: it gets a verdict, and fails the gate."""
-    if not any(side.has(SUCCESS) for side in sides):
+    if not any(arm.has(SUCCESS) for arm in arms):
         raise InputError(f"--metric: {rate.name} needs `success`, which these runs did not record")
-    for side in sides:
-        if 0 < (largest := side.samples.largest_k) < rate.k and side.run.status == "finished":
+    for arm in arms:
+        if 0 < (largest := arm.samples.largest_k) < rate.k and arm.run.status == "finished":
             raise InputError(
                 f"--metric: {rate.name} needs {rate.k} samples of each task, but most tasks of "
-                f"{side.name} have at most {plural(largest, 'sample')}; use "
+                f"{arm.name} have at most {plural(largest, 'sample')}; use "
                 f"{rate._replace(k=largest).name}, or evaluate with --samples {rate.k}"
             )
+
+
+class Extremes(NamedTuple):
+    measure: Measure
+    worst: float = math.nan
+    best: float = math.nan
+    left_out: frozenset[str] = frozenset()
+    """The tasks on which every episode of every run is unscored. They favour none of them."""
+
+    @classmethod
+    def of(cls, arms: Sequence[Arm], measure: Measure) -> Self:
+        """0 and 1 for a flag, and otherwise the lowest and the highest value in any of the runs."""
+        unscored = [arm.unscored(measure) for arm in arms]
+        if not any(own.any() for own in unscored):
+            return cls(measure)
+        low, high = 0.0, 1.0
+        if not measure.is_flag:
+            values = np.concatenate([arm.measured(measure) for arm in arms])
+            low, high = float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
+        never_scored = (
+            set(arm.frame.tasks[own]) - set(arm.frame.tasks[~own])
+            for arm, own in zip(arms, unscored, strict=True)
+        )
+        worst, best = (high, low) if measure.lower_is_better else (low, high)
+        return cls(measure, worst, best, frozenset(set.intersection(*never_scored)))
+
+    def values(self, arm: Arm, fill: float) -> Floats:
+        values = arm.measured(self.measure, fill)
+        if not self.left_out:
+            return values
+        return np.where([task in self.left_out for task in arm.frame.tasks], np.nan, values)
+
+    @property
+    def shown(self) -> float:
+        """What an unscored episode counts as in the means that are shown."""
+        return self.worst if self.measure.counts_unscored else math.nan
+
+    def count(self, arm: Arm) -> int:
+        """The unscored episodes that a verdict has to allow for."""
+        tasks = arm.frame.tasks[arm.unscored(self.measure)]
+        return sum(task not in self.left_out for task in tasks)

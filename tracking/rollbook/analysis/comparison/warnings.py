@@ -1,7 +1,15 @@
 """Warnings that make a comparison less trustworthy than it looks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from rollbook.analysis.comparison.arms import (
+    REWARD,
+    SUCCESS,
+    Arm,
+    Measure,
+    PromptChange,
+    find_obstacle,
+)
 from rollbook.analysis.comparison.candidates import Candidate
 from rollbook.analysis.comparison.settings import (
     TASK_SOURCES,
@@ -9,60 +17,53 @@ from rollbook.analysis.comparison.settings import (
     setting_changes,
     version_obstacle,
 )
-from rollbook.analysis.comparison.sides import (
-    REWARD,
-    SUCCESS,
-    Measure,
-    PromptChange,
-    Side,
-    find_obstacle,
-)
+from rollbook.analysis.comparison.verdicts import SliceComparison
+from rollbook.analysis.slices import Slicing, slice_name
+from rollbook.analysis.summary import how_to_complete
 from rollbook.analysis.task_ids import several_prompts
 from rollbook.records.first_prompt import CHECKSUM_PREFIX
 from rollbook.records.run import Run
-from rollbook.reports.terminal import how_to_complete
 from rollbook.text import number, plural
 
 _SETTINGS_SHOWN = 4
+Recipes = Mapping[str, Sequence[Run]]
 
 
-def run_warnings(side: Side) -> Iterator[str]:
-    if (unscored := side.columns.unscored).any():
+def run_warnings(arm: Arm) -> Iterator[str]:
+    if (unscored := arm.frame.unscored).any():
         yield (
-            f"{side.name}: {unscored.sum():,} of {plural(unscored.size, 'episode')} errored or got "
-            f"no score. {how_to_complete(side.run)}"
+            f"{arm.name}: {unscored.sum():,} of {plural(unscored.size, 'episode')} errored or got "
+            f"no score. {how_to_complete(arm.run)}"
         )
-    if (found := several_prompts(side.columns, side.task_codes)) and found.is_mixed_up:
-        yield f"{side.name}: {found.describe()}"
-    if side.run.status != "finished":
-        yield f"{side.name} did not finish: its status is {side.run.status}."
+    if (found := several_prompts(arm.frame, arm.task_codes)) and found.is_mixed_up:
+        yield f"{arm.name}: {found.describe()}"
+    if arm.run.status != "finished":
+        yield f"{arm.name} did not finish: its status is {arm.run.status}."
 
 
-def measure_warnings(side: Side, measure: Measure) -> Iterator[str]:
-    if (rate := measure.pass_rate) and (short := side.samples.count_short(rate.k)):
+def measure_warnings(arm: Arm, measure: Measure) -> Iterator[str]:
+    if (rate := measure.pass_rate) and (short := arm.samples.count_short(rate.k)):
         yield (
-            f"{side.name}: {rate.name} leaves out {plural(short, 'task')} with fewer than "
+            f"{arm.name}: {rate.name} leaves out {plural(short, 'task')} with fewer than "
             f"{plural(rate.k, 'sample')}."
         )
-    if measure.is_usage and (
-        count := side.usage[measure.name].count_unknown(side.columns.unscored)
-    ):
-        yield f"{side.name}: {measure.name} excludes {plural(count, 'episode')} with no value."
+    if measure.is_usage and (count := arm.usage[measure.name].count_unknown(arm.frame.unscored)):
+        yield f"{arm.name}: {measure.name} excludes {plural(count, 'episode')} with no value."
 
 
-def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[str]:
-    both, result = f"{baseline.name} and {side.name}", candidate.deciding
-    ours, theirs = baseline.run, side.run
+def pair_warnings(baseline: Arm, arm: Arm, candidate: Candidate) -> Iterator[str]:
+    both, result = f"{baseline.name} and {arm.name}", candidate.deciding
+    ours, theirs = baseline.run, arm.run
     if ours.run_id == theirs.run_id:
-        yield f"{side.name} is compared with itself."
+        yield f"{arm.name} is compared with itself."
     yield from _environment_warnings(both, ours, theirs)
-    if not side.members:
-        yield from task_warnings(baseline, side)
-    if obstacle := baseline.match.obstacle or side.match.obstacle:
+    if not arm.members:
+        yield from task_warnings(baseline, arm)
+    if obstacle := baseline.match.obstacle or arm.match.obstacle:
         yield f"{both} cannot be compared, since {obstacle.reason}."
         return
     for metric in candidate.metrics:
-        if obstacle := find_obstacle(baseline, side, metric):
+        if obstacle := find_obstacle(baseline, arm, metric):
             yield f"{both} cannot be compared on {metric}, since {obstacle.reason}."
     if result.difference is None or result.verdict == "inconclusive":
         return
@@ -75,7 +76,7 @@ def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[
         yield f"Nothing varies, so there is no test of {both}."
     elif result.p_value is None:
         yield f"One task is too few to tell {both} apart, whatever the difference."
-    if any(find_obstacle(baseline, side, name) for name in (REWARD, SUCCESS)):
+    if any(find_obstacle(baseline, arm, name) for name in (REWARD, SUCCESS)):
         return
     reward, success = (
         candidate.metrics[name].difference or 0 if name in candidate.metrics else 0
@@ -83,7 +84,7 @@ def pair_warnings(baseline: Side, side: Side, candidate: Candidate) -> Iterator[
     )
     if min(reward, success) < 0 < max(reward, success):
         yield (
-            f"Reward and success move opposite ways for {side.name}: reward changes by "
+            f"Reward and success move opposite ways for {arm.name}: reward changes by "
             f"{number(reward, signed=True)} and the success rate by {number(success, signed=True)}."
         )
 
@@ -99,9 +100,9 @@ def _environment_warnings(both: str, ours: Run, theirs: Run) -> Iterator[str]:
             yield f"{both} ran in different versions of the environment: {versions}."
 
 
-def task_warnings(baseline: Side, side: Side) -> Iterator[str]:
+def task_warnings(baseline: Arm, arm: Arm) -> Iterator[str]:
     """Signs that a task id does not name the same problem in both runs."""
-    both, match = f"{baseline.name} and {side.name}", side.match
+    both, match = f"{baseline.name} and {arm.name}", arm.match
     if match.by_prompt:
         yield (
             f"{both} have the same prompts under different task ids, so "
@@ -110,7 +111,7 @@ def task_warnings(baseline: Side, side: Side) -> Iterator[str]:
         )
     for change in match.changes:
         yield _prompt_change(both, change, match.shared_tasks)
-    if settings := setting_changes(baseline.run, side.run, TASK_SOURCES):
+    if settings := setting_changes(baseline.run, arm.run, TASK_SOURCES):
         yield (
             f"{both} differ in their dataset or environment arguments, so a task id may not mean "
             f"the same problem in both: {_listed(settings)}."
@@ -135,3 +136,42 @@ def _prompt_change(both: str, change: PromptChange, shared_tasks: int) -> str:
     if old.startswith(CHECKSUM_PREFIX):
         return f"{both} ran different versions of the task {where}. {example}"
     return f"{both} have different user prompts {where}. {example}"
+
+
+def slicing_warnings(slicing: Slicing) -> Iterator[str]:
+    if not slicing.is_of_tasks:
+        yield (
+            f"Episodes of one task differ in {slicing.by}, so each run's slice holds the episodes "
+            "that happened to have that value, and a difference within a slice may come from that "
+            "selection."
+        )
+
+
+def opposite_slices(name: str, slices: Sequence[SliceComparison]) -> Iterator[str]:
+    """Points to a column along which the runs clearly move in opposite directions."""
+    decided = [one for one in slices if one.verdict in ("better", "worse")]
+    if len({one.verdict for one in decided}) == 2:
+        ordered = sorted(decided, key=lambda one: one.result.difference or 0)
+        first, second = (
+            f"{one.verdict} on {slice_name(one.value)} "
+            f"({number(one.result.difference, signed=True)})"
+            for one in (ordered[-1], ordered[0])
+        )
+        yield f"{name} is {first} and {second}: --by {slices[0].by} shows each slice."
+
+
+def recipe_warnings(
+    recipes: Recipes, members: Sequence[Arm], candidates: Sequence[Candidate]
+) -> Iterator[str]:
+    for name, runs in recipes.items():
+        if stopped := [run.run_id for run in runs if run.early_stop]:
+            yield f"Left out of {name}, as they stopped early: {', '.join(stopped)}."
+        if len(steps := sorted({run.checkpoint_step or 0 for run in runs})) > 1:
+            yield f"The runs of {name} end at different steps, from {steps[0]} to {steps[-1]}."
+    for candidate in candidates:
+        if count := candidate.deciding.unpaired_tasks:
+            yield f"{candidate.name}: {plural(count, 'task')} left out, as some runs lack them."
+    for other in members[1:]:
+        if found := list(task_warnings(members[0], other)):
+            yield from found
+            return

@@ -1,5 +1,4 @@
-"""Two-sided tests of a difference, each with the 95% interval that agrees with it,
-and their adjustment and power.
+"""Two-sided tests of a difference, their 95% intervals, Holm's adjustment, and power.
 
 Spreads are summed with `hypot`, because the square of a huge reward overflows.
 """
@@ -13,6 +12,7 @@ import numpy as np
 from scipy import special
 
 from rollbook.analysis.estimates import (
+    ROUNDING,
     TAIL,
     Estimate,
     average,
@@ -40,7 +40,7 @@ _POWER = 0.8
 _LARGEST_SIZE = 10**9
 
 
-class Evidence(NamedTuple):
+class TestResult(NamedTuple):
     """Candidate minus baseline, with its uncertainty. None where the data give no value."""
 
     method: Method
@@ -59,7 +59,7 @@ class Evidence(NamedTuple):
     def estimate(self) -> Estimate:
         return Estimate(self.difference, self.low, self.high)
 
-    def tested_by(self, method: Method, p_value: float) -> "Evidence":
+    def tested_by(self, method: Method, p_value: float) -> "TestResult":
         """With another test's p-value, and without the interval if that contradicts it."""
         tested = self._replace(method=method, p_value=p_value)
         if self.interval and (self.interval[0] <= 0 <= self.interval[1]) == (p_value < ALPHA):
@@ -67,7 +67,7 @@ class Evidence(NamedTuple):
         return tested
 
 
-def paired_t(gaps: Floats) -> Evidence:
+def paired_t(gaps: Floats) -> TestResult:
     """Student's paired t test, on two or more differences."""
     return student("paired_t", average(gaps), _standard_error(gaps), gaps.size - 1, gaps.size)
 
@@ -78,7 +78,7 @@ def sign_test(wins: float, losses: float) -> float:
     return min(1.0, 2 * float(special.betainc(more, fewer + 1, 0.5))) if more else 1.0
 
 
-def mcnemar(gaps: Floats, samples: float = 1) -> Evidence:
+def mcnemar(gaps: Floats, samples: float = 1) -> TestResult:
     """McNemar's exact test on differences of rates, with a square-and-add (MOVER) interval.
 
     The difference is how much the runs disagree, times how far that leans to the candidate. Each
@@ -98,7 +98,7 @@ def mcnemar(gaps: Floats, samples: float = 1) -> Evidence:
         slip = disagreement - (least if towards_zero else most)
         return math.hypot(disagreement * (lean - lean_limit), lean_limit * slip)
 
-    return Evidence(
+    return TestResult(
         "mcnemar",
         difference,
         max(-1.0, difference - reach(leans[0], leans[0] > 0)),
@@ -108,7 +108,7 @@ def mcnemar(gaps: Floats, samples: float = 1) -> Evidence:
     )
 
 
-def stratified_t(gaps: Floats, errors: Floats, counts: Integers) -> Evidence:
+def stratified_t(gaps: Floats, errors: Floats, counts: Integers) -> TestResult:
     """The t test on a fixed set of tasks, with Satterthwaite's degrees of freedom.
 
     `errors` and `counts` have an entry for each task's mean in each of the two runs.
@@ -136,7 +136,7 @@ def permutation_test(gaps: Floats, baseline_counts: Integers, candidate_counts: 
     return (as_extreme + 1) / (shuffles + 1)
 
 
-def welch(baseline: Floats, candidate: Floats, difference: float, is_flag: bool) -> Evidence:
+def welch(baseline: Floats, candidate: Floats, difference: float, is_flag: bool) -> TestResult:
     """Welch's t test, on two or more task means a side.
 
     The error of a rate counts one more success and failure, as Agresti and Caffo's does.
@@ -183,17 +183,17 @@ def size_needed(effect: float, alpha: float = ALPHA) -> int | None:
     return start + bisect_left(range(start, start + 64), True, key=is_enough)
 
 
-def student(method: Method, centre: float, error: float, freedom: float, size: float) -> Evidence:
+def student(method: Method, centre: float, error: float, freedom: float, size: float) -> TestResult:
     """There is no interval where it would have zero width, which would claim certainty."""
     if error == 0:
-        return Evidence(method, centre, effect=math.inf if centre else None)
+        return TestResult(method, centre, effect=math.inf if centre else None)
     reach, statistic = t_quantile(freedom) * error, abs(centre) / error
     p_value = 2 * float(special.stdtr(freedom, -statistic))
     effect = statistic / math.sqrt(size)
     low, high = centre - reach, centre + reach
     if low == high:
-        return Evidence(method, centre, p_value=p_value, effect=effect)
-    return Evidence(method, centre, low, high, p_value, effect)
+        return TestResult(method, centre, p_value=p_value, effect=effect)
+    return TestResult(method, centre, low, high, p_value, effect)
 
 
 def _standard_error(values: Floats) -> float:
@@ -212,3 +212,54 @@ def _effective_tasks(rates: Floats, samples: float) -> float:
     if samples == 1 or not (error := _standard_error(rates)):
         return rates.size
     return effective_size(float(rates.mean()), error, rates.size, rates.size * samples)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def run_by_task(values: Floats, runs: Integers, tasks: Integers, shape: tuple[int, int]) -> Floats:
+    """Each run's mean on each task, in a row for each run. NaN where it has no value."""
+    known = ~np.isnan(values)
+    cells, size = (runs * shape[1] + tasks)[known], shape[0] * shape[1]
+    means = np.bincount(cells, values[known], size) / np.bincount(cells, minlength=size)
+    return np.asarray(means, dtype=np.float64).reshape(shape)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def across_runs(
+    candidate: Floats, baseline: Floats | None = None, *, is_flag: bool = False
+) -> TestResult:
+    """A recipe's mean, less the baseline's if there is one. Each has a row for each run.
+
+    Runs and tasks are crossed random effects. The variance is that between the runs' means, as in
+    Welch's test, plus what the tasks add beyond the noise which those means already show. The
+    degrees of freedom are Satterthwaite's.
+    """
+    sides = [candidate] if baseline is None else [candidate, baseline]
+    gaps = candidate.mean(axis=0) - (0 if baseline is None else baseline.mean(axis=0))
+    centre, tasks = float(gaps.mean()), gaps.size
+    if tasks < 2 or min(map(len, sides)) < 2:
+        return TestResult("none", centre)
+    parts = [(float(side.mean(axis=1).var(ddof=1)) / len(side), len(side) - 1) for side in sides]
+    between_tasks = float(gaps.var(ddof=1)) - sum(_residual(side) / len(side) for side in sides)
+    parts.append((max(between_tasks, 0.0) / tasks, tasks - 1))
+    # Without the noise, a few runs that agree by chance would give a very narrow interval.
+    noise = sum(_residual(side) / side.size for side in sides)
+    variance = sum(part for part, _ in parts)
+    size = max(float(np.abs(side).max()) for side in sides)
+    if not math.isfinite(variance + noise) or math.sqrt(variance + noise) <= ROUNDING * size:
+        return TestResult("none", 0.0 if abs(centre) <= ROUNDING * size else centre)
+    freedom = _freedom(parts, variance) if variance else tasks - 1
+    found = student("across_runs", centre, math.sqrt(max(variance, noise)), freedom, 1)
+    if is_flag and found.low is not None and found.high is not None:
+        least = 0.0 if baseline is None else -1.0
+        found = found._replace(low=max(found.low, least), high=min(found.high, 1.0))
+    return found._replace(effect=None)
+
+
+def _freedom(parts: Sequence[tuple[float, int]], variance: float) -> float:
+    return 1 / math.fsum((part / variance) ** 2 / freedom for part, freedom in parts)
+
+
+def _residual(side: Floats) -> float:
+    """The mean square that is left once each run's and each task's mean is taken out."""
+    rest = side - side.mean(axis=0) - side.mean(axis=1, keepdims=True) + side.mean()
+    return float((rest**2).sum() / ((side.shape[0] - 1) * (side.shape[1] - 1)))

@@ -1,0 +1,1 @@
+"""Reading runs from the store, and passing them to the analysis. Nothing here writes."""

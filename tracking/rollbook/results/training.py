@@ -1,0 +1,164 @@
+"""A training's progress, and the data behind its tables and charts."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollbook.analysis import curves
+from rollbook.analysis.before_after import BeforeAfter, compare_ends
+from rollbook.analysis.curves import ByStep, Row, Table
+from rollbook.analysis.quantities import Outcomes, RunEpisodes, find_outcomes
+from rollbook.analysis.summary import (
+    MEAN_REWARD,
+    step_metrics,
+)
+from rollbook.records.run import (
+    EVAL_SPLIT,
+    TRAINING,
+    Metric,
+    Run,
+    held_out,
+    planned_steps,
+)
+from rollbook.store import reader, runs
+from rollbook.store.database import Store
+from rollbook.store.runs import list_checkpoints
+from rollbook.store.search import read_first_prompts
+from rollbook.store.selection import Selection
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """A training run, or a checkpoint series."""
+
+    store: Store
+    run: Run
+
+    @cached_property
+    def log(self) -> ByStep:
+        """What the trainer logged at each update."""
+        return curves.logged_updates(self._metrics)
+
+    @cached_property
+    def rollouts(self) -> RunEpisodes:
+        return read_run(self.store, self.run)
+
+    @cached_property
+    def children(self) -> list[Run]:
+        return runs.list_checkpoints(self.store, self.run)
+
+    @cached_property
+    def checkpoints(self) -> list[RunEpisodes]:
+        """Those that finished: part of an evaluation would be mistaken for the whole."""
+        finished = [child for child in self.children if child.status == "finished"]
+        return [read_run(self.store, child) for child in finished]
+
+    @cached_property
+    def outcomes(self) -> Outcomes:
+        return find_outcomes([self.rollouts, *self.checkpoints])
+
+    @cached_property
+    def components(self) -> Table:
+        imported = curves.by_step(self._metrics, "reward_components/")
+        return curves.rollout_table(self.rollouts, self.outcomes, self.log, imported)
+
+    @cached_property
+    def windows(self) -> list[tuple[list[Row], Row]]:
+        return curves.windows(self.components, self.rollouts, self.outcomes)
+
+    @cached_property
+    def evaluations(self) -> Table:
+        imported = curves.by_step(self._metrics, "checkpoint_evals/")
+        return curves.checkpoint_table(self.checkpoints, self.rollouts, self.outcomes, imported)
+
+    @cached_property
+    def before_after(self) -> BeforeAfter | None:
+        if len(self.checkpoints) < 2:
+            return None
+        read_prompts = partial(read_first_prompts, self.store)
+        return compare_ends(read_prompts, self.checkpoints[0], self.checkpoints[-1], self.outcomes)
+
+    @property
+    def held_out(self) -> bool | None:
+        return held_out(self.run, self.children)
+
+    @cached_property
+    def last_step(self) -> int:
+        own = reader.read_last_step(self.store, self.run.run_id) or 0
+        return max([own, *(child.checkpoint_step or 0 for child in self.children)])
+
+    def fraction_done(self, step: int) -> float | None:
+        if planned := planned_steps(self.run):
+            return step / planned
+        # An imported training that stopped early has no planned steps, but may give its fraction.
+        imported = self._imported_fractions.get(step, {}).get("")
+        if imported is not None:
+            return imported
+        return step / self.last_step if self.last_step else None
+
+    @cached_property
+    def _imported_fractions(self) -> ByStep:
+        return curves.by_step(self._metrics, "checkpoint_evals/fraction_done")
+
+    @cached_property
+    def _metrics(self) -> list[Metric]:
+        return runs.read_metrics(self.store, self.run.run_id)
+
+
+class Progress(NamedTuple):
+    last_step: int | None
+    max_steps: int | None
+    reward: Metric | None
+    """The latest mean reward, with its step: as the trainer logged it, or else of the rollouts."""
+    checkpoint_steps: list[int]
+    held_out: bool | None
+    rollouts: int
+    errors: int
+    eval_rollouts: int
+    """Those of the trainer's own evaluation, which no metric includes."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """The keys that `--json` prints."""
+        _, value, step = self.reward or (None, None, None)
+        return self._asdict() | {"reward": value, "reward_step": step}
+
+
+def read_step_metrics(store: Store, run: Run, first: int, last: int) -> dict[str, float]:
+    """The metrics of the rollouts that were trained on from step `first` to step `last`."""
+    selection = replace(Selection.for_metrics(run.run_id), train_steps=(first, last))
+    return step_metrics(reader.read_frame(store, selection), run.env_traits)
+
+
+def read_progress(store: Store, run: Run) -> Progress:
+    last = reader.read_last_step(store, run.run_id)
+    reward = reader.read_latest_metric(store, run.run_id, "reward")
+    if reward is None and last is not None:
+        value = read_step_metrics(store, run, last, last).get(MEAN_REWARD)
+        reward = None if value is None else Metric("reward", value, last)
+    checkpoints = list_checkpoints(store, run)
+    trained = Selection.for_metrics(run.run_id)
+    evaluated = Selection([run.run_id], splits=[EVAL_SPLIT] if run.kind == TRAINING else [])
+    return Progress(
+        last_step=last,
+        max_steps=planned_steps(run),
+        reward=reward,
+        checkpoint_steps=[checkpoint.checkpoint_step or 0 for checkpoint in checkpoints],
+        held_out=held_out(run, checkpoints),
+        rollouts=reader.count_episodes(store, trained),
+        errors=reader.count_episodes(store, replace(trained, statuses=["error"])),
+        eval_rollouts=reader.count_episodes(store, evaluated),
+    )
+
+
+def read_run(store: Store, run: Run) -> RunEpisodes:
+    selection = Selection.for_metrics(run.run_id)
+    frame = reader.read_frame(store, selection)
+    names = list(run.env_traits.outcomes)
+    if frame.outcomes.keys() - names - frame.annotations:
+        names += reader.read_outcome_names(store, replace(selection, statuses=["ok", "truncated"]))
+    names += sorted(frame.annotations)
+    own = frame.env_reward
+    cumulative = replace(frame, reward=np.where(np.isnan(own), frame.reward, own))
+    return RunEpisodes(run, cumulative, frame.reward, names)
