@@ -17,8 +17,7 @@ from rollbook.store.bulk import Row
 from rollbook.store.encoding import load_json, unescape
 from rollbook.store.episodes import insert_parts, read_rows
 from rollbook.store.rows import WRITTEN, EncodedEpisode, episode_fields, prompt_spans, turn_fields
-from rollbook.store.shared_texts import remove_unused_texts
-from rollbook.store.transcript import TranscriptReader
+from rollbook.store.transcript import TranscriptReader, remove_unused_texts
 
 REVISIONS = ("0001", "0002", "0003")
 _AT_ONCE = 100

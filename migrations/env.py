@@ -5,7 +5,7 @@ from alembic import context
 # Only the installed package has this folder under `rollbook`.
 from rollbook.migrations import earlier_episodes  # type: ignore[import-not-found]
 
-from rollbook.store.schema import VERSION_TABLE
+from rollbook.store.tables import VERSION_TABLE
 
 connection = context.config.attributes["connection"]
 context.configure(connection=connection, version_table=VERSION_TABLE)

@@ -16,7 +16,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import rollbook
-from rollbook.store import schema
+from rollbook.store import tables
 from tests import programs
 from tests.postgres import running_postgres
 from tests.toys import Counter, add_one, record
@@ -109,4 +109,4 @@ def save(name, fill):
 
 
 if __name__ == "__main__":
-    save(schema.REVISION, fill)
+    save(tables.REVISION, fill)

@@ -21,7 +21,7 @@ from rollbook.store.deletion import delete_run
 from rollbook.store.encoding import dump_json, unescape
 from rollbook.store.episodes import add_episodes, load_episodes, supersede_episodes
 from rollbook.store.search import read_first_prompts
-from rollbook.store.shared_texts import add_texts, remove_unused_texts
+from rollbook.store.transcript import add_texts, remove_unused_texts
 from tests.stores import add_run
 from tests.toys import record
 from tests.tracking import strategies

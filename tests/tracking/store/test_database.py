@@ -12,7 +12,7 @@ from sqlalchemy import text
 
 from rollbook import InputError, RollbookError, evaluate, query
 from rollbook.settings import Home
-from rollbook.store import schema, tables
+from rollbook.store import tables
 from rollbook.store.database import NoStoreError, Store
 from rollbook.store.runs import find_run, list_checkpoints
 from tests.postgres import free_port
@@ -23,14 +23,14 @@ ONE = [{"task": "a", "total_reward": 1}]
 
 def test_the_migrations_make_exactly_the_tables(store):
     with store.reading() as connection:
-        options = {"version_table": schema.VERSION_TABLE}
+        options = {"version_table": tables.VERSION_TABLE}
         context = MigrationContext.configure(connection, opts=options)
         assert compare_metadata(context, tables.metadata) == []
 
 
 def test_the_stated_revision_is_the_newest():
     scripts = ScriptDirectory(str(resources.files("rollbook.migrations")))
-    assert scripts.get_current_head() == schema.REVISION
+    assert scripts.get_current_head() == tables.REVISION
 
 
 def test_opening_to_read_creates_nothing(home):

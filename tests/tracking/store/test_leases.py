@@ -8,7 +8,7 @@ from sqlalchemy import text, update
 from rollbook import Episode, InputError, RollbookError, query
 from rollbook.records.run import Run, now
 from rollbook.runs.writer import RunWriter
-from rollbook.store import processes, run_store, tables
+from rollbook.store import machine, run_store, tables
 from rollbook.store.runs import find_run, settle_abandoned
 from tests.faults.harness import wait_until
 
@@ -44,10 +44,10 @@ def test_a_process_here_is_looked_up(store, home, recording):
 
 def test_a_process_that_nobody_has_reaped_is_dead():
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as process:
-        started = processes.start_time(process.pid)
-        assert processes.is_running(process.pid, started)
+        started = machine.start_time(process.pid)
+        assert machine.is_running(process.pid, started)
         process.kill()
-        wait_until(lambda: processes.is_running(process.pid, started) is False)
+        wait_until(lambda: machine.is_running(process.pid, started) is False)
 
 
 @pytest.mark.parametrize(("silent_s", "status"), [(40, "running"), (70, "interrupted")])

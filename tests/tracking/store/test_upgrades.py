@@ -17,7 +17,7 @@ from alembic.migration import MigrationContext
 from rollbook import Episode, InputError, RollbookError, query
 from rollbook.api.evaluate import resume
 from rollbook.api.runs import list_runs, show_run
-from rollbook.store import processes, schema, tables
+from rollbook.store import machine, tables
 from rollbook.store.database import Store
 from rollbook.store.numbers import Totals
 from rollbook.store.query import VIEWS
@@ -25,7 +25,7 @@ from tests.conftest import ROOT
 from tests.toys import record
 from tests.tracking.store.saved_stores import EPISODES, FOLDER, TOOL_EPISODES
 
-REVISIONS = [f"{number:04}" for number in range(1, int(schema.REVISION) + 1)]
+REVISIONS = [f"{number:04}" for number in range(1, int(tables.REVISION) + 1)]
 FIRST_VIEWS = VIEWS.split(", ")[:8]
 
 
@@ -66,10 +66,10 @@ def test_a_saved_store_of_each_schema_opens_whole(home, revision):
     assert all(before[view] for view in FIRST_VIEWS)
 
     with Store(home, write=True) as store, store.reading() as connection:
-        options = {"version_table": schema.VERSION_TABLE}
+        options = {"version_table": tables.VERSION_TABLE}
         context = MigrationContext.configure(connection, opts=options)
         assert compare_metadata(context, tables.metadata) == []
-    assert (stored_revision(home), views(home, revision)) == (schema.REVISION, before)
+    assert (stored_revision(home), views(home, revision)) == (tables.REVISION, before)
     episodes = [repr(Episode(**episode)) for episode in EPISODES]
     assert list(map(repr, show_run("odd").episodes())) == episodes
     # Another user saved it, from an environment that was patched to stop half way.
@@ -114,13 +114,13 @@ def test_a_reader_upgrades_sqlite_and_names_the_command_for_postgresql(home, cal
         assert stored_revision(home) == "0003"
         assert "is up to date" in call("upgrade").stdout
     assert len(list_runs()) == 4
-    assert stored_revision(home) == schema.REVISION
+    assert stored_revision(home) == tables.REVISION
 
 
 @pytest.mark.slow
 def test_an_upgrade_waits_for_a_live_writer(home, caplog):
     restore(home, "0003")
-    holder = f"'{processes.this_machine()}', {os.getpid()}, {processes.start_time(os.getpid())!r}"
+    holder = f"'{machine.this_machine()}', {os.getpid()}, {machine.start_time(os.getpid())!r}"
     lease = f"SELECT min(run_id), 'token', {holder}, CURRENT_TIMESTAMP, NULL FROM rb_runs"
     raw(home, f"INSERT INTO rb_leases {lease}")
     with ThreadPoolExecutor(1) as pool:
@@ -132,7 +132,7 @@ def test_an_upgrade_waits_for_a_live_writer(home, caplog):
         finally:
             raw(home, "DELETE FROM rb_leases")
         opening.result().close()
-    assert stored_revision(home) == schema.REVISION
+    assert stored_revision(home) == tables.REVISION
 
 
 @pytest.mark.slow
@@ -183,7 +183,7 @@ record([{'task': 'a'}], home=sys.argv[1])"""
     assert subprocess.call([sys.executable, "-c", script, home.path], cwd=ROOT) == -9
     assert (stored_revision(home), views(home, "0001")) == ("0001", before)
     Store(home, write=True).close()
-    assert (stored_revision(home), views(home, "0001")) == (schema.REVISION, before)
+    assert (stored_revision(home), views(home, "0001")) == (tables.REVISION, before)
 
 
 @pytest.mark.parametrize("home", ["sqlite"], indirect=True)

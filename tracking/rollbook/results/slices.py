@@ -11,8 +11,8 @@ from rollbook.records.annotation import PREFIX
 from rollbook.records.frame import Frame
 from rollbook.records.run import Run
 from rollbook.store.database import Store
+from rollbook.store.reader import read_slice_values
 from rollbook.store.selection import Selection
-from rollbook.store.slices import read_slice_values
 
 MAX_SLICES = 100
 _SAMPLED, _NAMES_SHOWN = 200, 12

@@ -15,8 +15,8 @@ from rollbook.runs.success import SuccessInference, apply_rule
 from rollbook.runs.writer import RunWriter
 from rollbook.store.database import Store
 from rollbook.store.episodes import supersede_episodes
-from rollbook.store.plans import filled_positions, unscored_ids
 from rollbook.store.reader import read_episodes, read_frame
+from rollbook.store.run_store import filled_positions, unscored_ids
 from rollbook.store.selection import Selection
 from rollbook.text import one_line, plural
 

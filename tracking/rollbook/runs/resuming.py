@@ -28,8 +28,7 @@ from rollbook.runs.provenance import current_user
 from rollbook.runs.results import RunResult, summarize_run
 from rollbook.runs.rollouts import Evaluation
 from rollbook.store.database import Store
-from rollbook.store.plans import filled_positions, read_plan, unscored_ids
-from rollbook.store.run_store import refuse_if_alive
+from rollbook.store.run_store import filled_positions, read_plan, refuse_if_alive, unscored_ids
 from rollbook.store.runs import find_run, list_checkpoints
 from rollbook.text import plural
 

@@ -12,7 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.redaction import redact
 from rollbook.settings import Home
-from rollbook.store import engines, forks, leases, schema, tables
+from rollbook.store import engines, forks, leases, tables
 
 T = TypeVar("T")
 _IDS_AT_ONCE = 500
@@ -130,10 +130,10 @@ class Store:
         if self._file and not self._file.exists():
             return None
         with self.reading() as connection:
-            return schema.stored_revision(connection)
+            return tables.stored_revision(connection)
 
     def _prepare_to_read(self, revision: str | None) -> None:
-        if revision != schema.REVISION:
+        if revision != tables.REVISION:
             self._upgrade_to_read()
         with self.reading() as connection:
             dead = leases.dead_tokens(connection)
@@ -160,16 +160,16 @@ class Store:
         self.home.create()
         if self._file:
             self._prepare_sqlite(self._file, revision)
-        elif revision != schema.REVISION:
+        elif revision != tables.REVISION:
             self._upgrade()
 
     def _prepare_sqlite(self, file: Path, revision: str | None) -> None:
-        from rollbook.store.file_systems import is_on_network
+        from rollbook.store.machine import is_on_network
 
         is_shared = is_on_network(file)
         # The log's file is there whenever a database that uses one is open, as this now is.
         has_unsafe_log = is_shared and Path(f"{file}-wal").exists()
-        if revision == schema.REVISION and not has_unsafe_log:
+        if revision == tables.REVISION and not has_unsafe_log:
             return
         from filelock import FileLock
 

@@ -10,8 +10,8 @@ from rollbook.records.run import CHECKPOINTS, TRAINING, Run
 from rollbook.store.database import Store
 from rollbook.store.engines import lock_out_others
 from rollbook.store.run_store import refuse_if_alive
-from rollbook.store.shared_texts import remove_unused_texts
 from rollbook.store.tables import episodes, metrics, runs
+from rollbook.store.transcript import remove_unused_texts
 
 CHECKPOINT_PREFIX = "checkpoint/"
 """Of a checkpoint's metrics in its training, which has the same names for its own rollouts."""

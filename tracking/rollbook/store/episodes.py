@@ -12,7 +12,7 @@ from rollbook.store.encoding import number_columns
 from rollbook.store.rows import READ, WRITTEN, from_rows
 from rollbook.store.rows import EncodedEpisode as EncodedEpisode
 from rollbook.store.selection import Selection
-from rollbook.store.shared_texts import add_texts, read_texts
+from rollbook.store.transcript import add_texts, read_texts
 
 _READ_AT_ONCE = 200
 

@@ -38,10 +38,10 @@ class Lease(NamedTuple):
     checked_at: datetime
 
     def is_alive(self) -> bool:
-        from rollbook.store import processes
+        from rollbook.store import machine
 
-        if self.machine == processes.this_machine():
-            found = processes.is_running(self.pid, self.process_started)
+        if self.machine == machine.this_machine():
+            found = machine.is_running(self.pid, self.process_started)
             if found is not None:
                 return found
         return self.checked_at - self.renewed_at < EXPIRY
@@ -65,10 +65,14 @@ def dead_tokens(connection: Connection) -> set[str]:
 
 def grant(connection: Connection, run_id: str, token: str) -> None:
     """Give this process the run's lease, in place of any other."""
-    from rollbook.store import processes
+    from rollbook.store import machine
 
-    pid, machine = os.getpid(), processes.this_machine()
-    holder = {"machine": machine, "pid": pid, "process_started": processes.start_time(pid)}
+    pid = os.getpid()
+    holder = {
+        "machine": machine.this_machine(),
+        "pid": pid,
+        "process_started": machine.start_time(pid),
+    }
     connection.execute(delete(leases).where(leases.c.run_id == run_id))
     connection.execute(
         leases.insert().values(run_id=run_id, token=token, renewed_at=func.now(), **holder)

@@ -22,7 +22,7 @@ from rollbook.records.overflow import CONTEXT_OVERFLOW, is_context_overflow
 from rollbook.records.run import CHECKPOINT, ROLLOUT_KINDS
 from rollbook.store import tables
 from rollbook.store.annotations import annotation_columns
-from rollbook.store.arrays import Places, decoded, fetch
+from rollbook.store.bulk import Places, decoded, fetch
 from rollbook.store.database import Store
 from rollbook.store.encoding import dump_json, load_json
 from rollbook.store.selection import Condition, Selection

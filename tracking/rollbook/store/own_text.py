@@ -11,9 +11,8 @@ from rollbook.store import tables
 from rollbook.store.bulk import rows_by_episode
 from rollbook.store.database import Store
 from rollbook.store.encoding import unescape
-from rollbook.store.selection import Selection, quoted
-from rollbook.store.shared_texts import TEXT_COLUMNS, read_texts
-from rollbook.store.sql_text import of_runs
+from rollbook.store.selection import Selection, of_runs, quoted
+from rollbook.store.transcript import TEXT_COLUMNS, read_texts
 
 SEPARATOR = "\0"
 """No stored text has it."""

@@ -30,8 +30,13 @@ from rollbook.store.encoding import (
     unescape,
 )
 from rollbook.store.numbers import Totals, pack_numbers
-from rollbook.store.shared_texts import MIN_LENGTH, TEXT_COLUMNS, text_hash
-from rollbook.store.transcript import TranscriptReader, TranscriptWriter
+from rollbook.store.transcript import (
+    MIN_LENGTH,
+    TEXT_COLUMNS,
+    TranscriptReader,
+    TranscriptWriter,
+    text_hash,
+)
 
 # In the order of the tuples below. Each row also has its `episode_id`.
 READ = {

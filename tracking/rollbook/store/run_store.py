@@ -16,8 +16,11 @@ from rollbook.records.run import FORMER_TAGS, Run, now
 from rollbook.settings import Home
 from rollbook.store import leases, tables
 from rollbook.store.database import Store, StoreError, StoreUnavailableError
-from rollbook.store.episodes import EncodedEpisode, add_episodes
+from rollbook.store.episodes import EncodedEpisode, add_episodes, of_run
+from rollbook.store.reader import read_frame
 from rollbook.store.runs import insert_run
+from rollbook.store.selection import Selection
+from rollbook.store.tables import episodes, plans
 
 T = TypeVar("T")
 RENEW_EVERY_S = 10.0
@@ -208,3 +211,26 @@ def refuse_if_alive(connection: Connection, run: Run) -> None:
                 f"run {run.run_id} is still running, as {lease.holder}: stop that, or let it "
                 f"finish. One that died on another machine is free after {leases.EXPIRY.seconds} s"
             )
+
+
+def read_plan(store: Store, run_id: str) -> dict[str, Any] | None:
+    """None for a run that was logged or imported. Empty for one from before plans were kept."""
+    query = select(plans.c.plan).where(plans.c.run_id == run_id)
+    with store.reading() as connection:
+        plan: dict[str, Any] | None = connection.scalar(query)
+    return plan
+
+
+def filled_positions(store: Store, run_id: str, size: int) -> bytearray:
+    """A 1 for each place in the plan that has its episode."""
+    query = select(episodes.c.position).where(of_run(run_id), episodes.c.position < size)
+    filled = bytearray(size)
+    with store.reading() as connection:
+        for position in connection.scalars(query.execution_options(yield_per=10_000)):
+            filled[position] = 1
+    return filled
+
+
+def unscored_ids(store: Store, run_id: str) -> list[int]:
+    columns = read_frame(store, Selection.of_run(run_id))
+    return list(columns.ids[columns.unscored].tolist())

@@ -13,8 +13,8 @@ from rollbook.store.encoding import AnyText, escape, unescape
 from rollbook.store.episodes import load_episodes
 from rollbook.store.reader import read_ids
 from rollbook.store.selection import Selection
-from rollbook.store.shared_texts import TEXT_COLUMNS
 from rollbook.store.tables import details, texts, turns
+from rollbook.store.transcript import TEXT_COLUMNS
 
 _AT_ONCE = 500
 _BEFORE, _AFTER = 60, 140

@@ -3,7 +3,7 @@
 import json
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -21,6 +21,7 @@ _SEARCHED = (
     *(("turns", "completion"), ("turns", "reasoning")),
     *(("messages", "content"), ("tool_calls", "arguments")),
 )
+TRAINED_ON = f"COALESCE(split, '') <> '{EVAL_SPLIT}'"
 
 
 class EpisodeRow(NamedTuple):
@@ -221,3 +222,22 @@ def _integer(value: int | list[int]) -> sa.BindParameter[Any]:
     """Written into the statement, since the databases limit the number and size of parameters."""
     is_list = isinstance(value, list)
     return sa.bindparam(None, value, sa.BigInteger, expanding=is_list, literal_execute=True)
+
+
+def of_runs(run_ids: Iterable[str]) -> str:
+    return f"run_id IN ({', '.join(map(quoted, run_ids))})"
+
+
+def of_tasks(tasks: Iterable[str]) -> str:
+    return f"task IN ({', '.join(map(quoted, tasks)) or 'NULL'})"
+
+
+def episodes_where(run_ids: Iterable[str], *conditions: str) -> str:
+    listing, order, key = Selection(list(run_ids)).sql().rpartition(" ORDER BY ")
+    return " AND ".join([listing, *conditions]) + order + key
+
+
+def term_total(term: str) -> str:
+    """The condition that a term was not zero at some point of an episode."""
+    rows = f"SELECT episode_id FROM reward_terms WHERE term = {quoted(term)} AND value <> 0"
+    return f"episode_id IN ({rows})"

@@ -6,6 +6,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    Connection,
     Double,
     ForeignKey,
     Index,
@@ -14,9 +15,11 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    inspect,
     text,
 )
 
+from rollbook.errors import RollbookError
 from rollbook.store.encoding import AnyText, JsonText, UtcTime
 
 metadata = MetaData()
@@ -139,7 +142,7 @@ episodes = Table(
     sqlite_autoincrement=True,  # so that a deleted episode's id never names another
 )
 
-# See shared_texts.py.
+# What episodes share: see transcript.py.
 texts = Table(
     "rb_texts",
     metadata,
@@ -293,3 +296,21 @@ metrics = Table(
     Column("logged_at", UtcTime, nullable=False),
     Index("rb_metrics_by_run", "run_id", "step"),
 )
+
+
+REVISION = "0004"
+"""The newest migration. Stated here so that opening a store need not import Alembic."""
+VERSION_TABLE = "rb_version"
+
+
+def stored_revision(connection: Connection) -> str | None:
+    """The database's revision, or None if it has no store. A newer one than ours is refused."""
+    if not inspect(connection).has_table(VERSION_TABLE):
+        return None
+    revision: str | None = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
+    if revision is not None and revision > REVISION:
+        raise RollbookError(
+            f"the store was written by a newer Rollbook (schema {revision}; this one knows "
+            f"{REVISION}): upgrade Rollbook"
+        )
+    return revision

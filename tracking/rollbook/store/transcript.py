@@ -5,14 +5,19 @@ observations are spans of that. The views put them together with `substr`, which
 has. The transcript begins with the prompts: the messages in their flat form, or else the text that
 a chat template gave. What those lack follows.
 
-Its beginning may be cut off and shared with other episodes: see shared_texts.py. Spans count from
-the very beginning, except those of completions and reasoning, which count from the episode's own
-part so that reading them takes no join. All of it is escaped: see encoding.py.
+A long system message and a long first prompt are cut off its beginning, and stored once for all the
+episodes that have them, as images are. Spans count from the very beginning, except those of
+completions and reasoning, which count from the episode's own part so that reading them takes no
+join. All of it is escaped: see encoding.py.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import hashlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
+
+from sqlalchemy import Connection, delete, exists, select
+from sqlalchemy.dialects import postgresql, sqlite
 
 from rollbook.records.conversation import has_only_flat_prompts, lay_out_prompts
 from rollbook.records.message import Message, role_of, text_of
@@ -20,7 +25,7 @@ from rollbook.records.prompts import FLAT, REPLY_HEADING
 from rollbook.records.spans import Span, merge_spans
 from rollbook.records.turn import Conversation, Turn, held_prompt
 from rollbook.store.encoding import MARK, dump_json, dump_private_json, escape, load_json, unescape
-from rollbook.store.shared_texts import MIN_LENGTH, text_hash
+from rollbook.store.tables import details, media, texts
 
 Path = tuple[str | int, ...]
 Place = tuple[int, int]
@@ -33,6 +38,12 @@ _OBSERVED = f"{MARK}text"
 """Stands for a span in an observation. No escaped text has it."""
 # How that span becomes JSON. The view `steps` knows these numbers.
 _AS_IT_IS, _IN_QUOTES, _WITHOUT_SPACES = range(3)
+MIN_LENGTH = 512
+"""A shorter text is not worth a row of its own."""
+
+TEXT_COLUMNS = ("system_text", "prompt_text")
+
+_AT_ONCE = 500
 
 
 class TranscriptWriter:
@@ -257,3 +268,46 @@ def _strings(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _strings(item)
+
+
+@lru_cache(maxsize=8)  # neighbouring episodes mostly share their prompts
+def text_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def add_texts(connection: Connection, by_hash: Mapping[str, str]) -> None:
+    """Store those that are new, and keep all from being removed until the transaction ends."""
+    insert = sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert
+    hashes = sorted(by_hash)  # so that two writers do not each wait for the other
+    for first in range(0, len(hashes), _AT_ONCE):
+        missing = hashes[first : first + _AT_ONCE]
+        while missing := _lock_stored(connection, missing):
+            rows = [{"hash": key, "text": by_hash[key]} for key in missing]
+            connection.execute(insert(texts).on_conflict_do_nothing(), rows)
+
+
+def read_texts(connection: Connection, hashes: Collection[str]) -> dict[str, str]:
+    found, listed = dict[str, str](), list(hashes)
+    for first in range(0, len(listed), _AT_ONCE):
+        query = select(texts).where(texts.c.hash.in_(listed[first : first + _AT_ONCE]))
+        found |= {row.hash: row.text for row in connection.execute(query)}
+    return found
+
+
+def remove_unused_texts(connection: Connection) -> None:
+    """Call it in the transaction that deletes episodes, after that."""
+    unused = [~exists().where(details.c[name] == texts.c.hash) for name in TEXT_COLUMNS]
+    unused.append(~exists().where(media.c.hash == texts.c.hash))
+    # A writer may have begun to use one. So lock them, and then look again.
+    query = select(texts.c.hash).where(*unused).with_for_update(skip_locked=True)
+    hashes = connection.scalars(query).all()
+    for first in range(0, len(hashes), _AT_ONCE):
+        chosen = texts.c.hash.in_(hashes[first : first + _AT_ONCE])
+        connection.execute(delete(texts).where(chosen, *unused))
+
+
+def _lock_stored(connection: Connection, hashes: list[str]) -> list[str]:
+    """Returns the hashes that are not stored."""
+    query = select(texts.c.hash).where(texts.c.hash.in_(hashes))
+    stored = set(connection.scalars(query.with_for_update(read=True, key_share=True)))
+    return [key for key in hashes if key not in stored]

@@ -16,7 +16,7 @@ from typing import Any
 from alembic import command, config
 from sqlalchemy import URL, Connection, MetaData
 
-from rollbook.store import engines, leases, schema, tables
+from rollbook.store import engines, leases, tables
 
 _FIRST_WITH_LEASES = "0002"
 
@@ -31,8 +31,8 @@ def upgrade(
     while True:
         with writing() as connection:
             engines.lock_out_others(connection)
-            revision = schema.stored_revision(connection)
-            if revision == schema.REVISION:
+            revision = tables.stored_revision(connection)
+            if revision == tables.REVISION:
                 return
             if not (writer := _live_writer(connection, revision)):
                 if revision:

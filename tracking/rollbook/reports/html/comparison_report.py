@@ -16,11 +16,10 @@ from rollbook.reports.html.page import MAX_POINTS, MAX_TERMS, Chart, EpisodeList
 from rollbook.reports.html.recipe_charts import recipe_charts
 from rollbook.reports.html.side_by_side import Pair, choose_tasks, read_pair
 from rollbook.results.comparison import ComparisonResult
-from rollbook.store import sql_text
 from rollbook.store.database import Store
 from rollbook.store.reader import read_frame
 from rollbook.store.search import read_prompt_starts
-from rollbook.store.selection import Selection
+from rollbook.store.selection import Selection, episodes_where, of_tasks, term_total
 
 _SAMPLE_SIZE, _MIN_TASKS_EACH = 60, 6
 _CURVES = {
@@ -40,7 +39,7 @@ def comparison_report(store: Store, result: ComparisonResult) -> str:
 
     def query(runs: Sequence[ComparedRun], *conditions: str) -> str:
         ids = [run.run_id for each in (baseline, *runs) for run in each.runs]
-        return sql_text.episodes_where(ids, *conditions)
+        return episodes_where(ids, *conditions)
 
     lists = []
     for number, each in enumerate(candidates):
@@ -58,13 +57,11 @@ def comparison_report(store: Store, result: ComparisonResult) -> str:
     ]
     for row in rows:
         shown = [index for index, pair in last_pairs.items() if pair.differs_in(row.name)]
-        lists.append(
-            EpisodeList(row.key, row.name, shown, query([last], sql_text.term_total(row.name)))
-        )
+        lists.append(EpisodeList(row.key, row.name, shown, query([last], term_total(row.name))))
     for index, one in enumerate(last.slices):
         shown = [at for at, pair in last_pairs.items() if pair.task.task in one.tasks]
         title, count = f"{one.by}: {slice_name(one.value)}", one.result.tasks
-        sql = query([last], sql_text.of_tasks(sorted(one.tasks)))
+        sql = query([last], of_tasks(sorted(one.tasks)))
         lists.append(EpisodeList(f"slice-{index}", title, shown, sql, count, "paired task"))
     return render(
         "comparison.html",

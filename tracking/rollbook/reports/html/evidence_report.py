@@ -19,8 +19,7 @@ from rollbook.reports.evidence.metrics import end_rows
 from rollbook.reports.html import page
 from rollbook.reports.html.page import EpisodeList
 from rollbook.results.training import Training
-from rollbook.store import sql_text
-from rollbook.store.sql_text import TRAINED_ON
+from rollbook.store.selection import TRAINED_ON, episodes_where
 
 _ROLLOUTS_SHOWN, _EVALUATED_SHOWN, _MOST_OF_EACH = 80, 48, 8
 _OWN_TOTAL = "COALESCE(env_reward, total_reward)"
@@ -66,7 +65,7 @@ def evidence_report(
         lists=lists,
         episodes=page.read_listed(training.store, shown, read),
         total=sum(len(columns.ids) for _, columns in read),
-        all_sql=sql_text.episodes_where(run.run_id for run, _ in read),
+        all_sql=episodes_where(run.run_id for run, _ in read),
     )
 
 
@@ -83,7 +82,7 @@ def _spread(
     ranked = shuffled[np.argsort(columns.reward[shuffled], kind="stable")]
     count = min(size, len(ranked))
     shown = columns.ids[ranked[((np.arange(count) + 0.5) * len(ranked) / count).astype(int)]]
-    sql = sql_text.episodes_where([episodes.run.run_id], *conditions)
+    sql = episodes_where([episodes.run.run_id], *conditions)
     return EpisodeList(key, title, shown.tolist(), sql, len(places))
 
 

@@ -15,11 +15,9 @@ from rollbook.records.run import TRAINING, Run
 from rollbook.reports.figures import charts
 from rollbook.reports.html import page
 from rollbook.reports.html.page import MAX_POINTS, MAX_TERMS, Chart, EpisodeList, chart
-from rollbook.store import sql_text
 from rollbook.store.database import Store
 from rollbook.store.reader import read_frame
-from rollbook.store.selection import Selection
-from rollbook.store.sql_text import TRAINED_ON
+from rollbook.store.selection import TRAINED_ON, Selection, episodes_where, of_runs, term_total
 
 _SAMPLE_SIZE = 100
 
@@ -52,7 +50,7 @@ def run_report(store: Store, audit: Audit, at_hand: Mapping[str, Frame] | None =
     values = {name: np.nan_to_num(column) for name, column in pool.terms.items()}
     largest = sorted(values, key=lambda name: -np.abs(values[name]).max())[:MAX_TERMS]
     terms = [
-        where(f"term-{index}", name, values[name] != 0, sql_text.term_total(name))
+        where(f"term-{index}", name, values[name] != 0, term_total(name))
         for index, name in enumerate(largest)
     ]
     lists = [
@@ -106,8 +104,8 @@ def reward_charts(store: Store, runs: Sequence[Run]) -> list[Chart | None]:
 
 def _query(runs: Sequence[Run], *conditions: str) -> str:
     trainings = [run.run_id for run in runs if run.kind == TRAINING]
-    scope = [f"({TRAINED_ON} OR NOT {sql_text.of_runs(trainings)})"] if trainings else []
-    return sql_text.episodes_where([run.run_id for run in runs], *scope, *conditions)
+    scope = [f"({TRAINED_ON} OR NOT {of_runs(trainings)})"] if trainings else []
+    return episodes_where([run.run_id for run in runs], *scope, *conditions)
 
 
 def _outcome_chart(pool: Frame, in_report: Flags, bins: Sequence[EpisodeList]) -> Chart | None:
