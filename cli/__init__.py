@@ -35,6 +35,7 @@ def main(home: str | None) -> None:
     """Track language models that act in RL environments.
 
     RUN is a label (meaning its newest run), LABEL@STEP, a run id or a prefix of one, or 'latest'.
+    RUN@best is the best checkpoint of a training or a checkpoint series.
     """
 
 

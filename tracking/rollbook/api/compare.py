@@ -6,7 +6,7 @@ from rollbook.errors import InputError
 from rollbook.records.tags import RunFilter
 from rollbook.results.comparison import compare_recipes, compare_runs
 from rollbook.runs.reporting import Comparison as Comparison
-from rollbook.runs.results import RunResult, locate_runs, resolve_runs
+from rollbook.runs.results import RunResult, expand_best, locate_runs, resolve_runs
 from rollbook.settings import StrPath
 from rollbook.store.database import Store
 from rollbook.store.recipes import Evaluations, find_evaluations, only_one
@@ -41,7 +41,8 @@ def compare(
         if across_runs or env is not None:
             if not candidates:
                 raise InputError("--across-runs and --env compare labels: name two or more")
-            found = [find_evaluations(store, [name], RunFilter(env=env)) for name in references]
+            named = (expand_best(store, name) for name in references)
+            found = [find_evaluations(store, names, RunFilter(env=env)) for names in named]
             warnings = [warning for _, own in found for warning in own]
         if across_runs:
             recipes = {name: runs for name, (runs, _) in zip(references, found, strict=True)}

@@ -12,6 +12,7 @@ from rollbook.publish.local import database_file
 from rollbook.publish.publisher import Publisher, PublishError
 from rollbook.records.run import CHECKPOINTS, Run
 from rollbook.redaction import redact
+from rollbook.runs.results import named_run
 from rollbook.settings import Home, StrPath
 from rollbook.store import deletion
 from rollbook.store.database import Store
@@ -51,7 +52,7 @@ def delete_run(
     """
     place = Home.locate(home)
     with Store(place) as store:
-        plan = _plan(store, find_run(store, run))
+        plan = _plan(store, named_run(store, run))
     if not confirm(plan):
         return None
     with ExitStack() as stack:

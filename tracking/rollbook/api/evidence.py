@@ -12,10 +12,10 @@ from rollbook.reports.evidence import words
 from rollbook.reports.evidence.folder import REPORT, Written, claim_folder, write_folder
 from rollbook.reports.evidence.metrics import before_after_metrics
 from rollbook.results.training import Training
-from rollbook.runs.results import RunResult, locate_runs
+from rollbook.runs.results import RunResult, locate_runs, resolve_runs
 from rollbook.settings import StrPath
 from rollbook.store.database import Store
-from rollbook.store.runs import find_run, resolve_run
+from rollbook.store.runs import find_run
 from rollbook.text import one_line, plural
 
 
@@ -70,7 +70,7 @@ def evidence(
     """
     place, [reference] = locate_runs([run], home)
     with Store(place) as store:
-        found, warnings = resolve_run(store, reference)
+        [found], warnings = resolve_runs(store, [reference])
         training = _training(store, find_run(store, found.parent_run_id or found.run_id))
         folder = _default_folder(training.run) if output_dir is None else Path(output_dir)
         written, ends = _write(training, folder), training.before_after

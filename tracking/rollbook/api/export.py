@@ -8,9 +8,10 @@ from rollbook.errors import InputError
 from rollbook.formats import DEFAULT_EXPORT, EXPORT_FORMATS
 from rollbook.formats.export import Export, open_output
 from rollbook.records.run import TRAINING, Run
+from rollbook.runs.results import named_run
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
-from rollbook.store.runs import find_run, with_checkpoints
+from rollbook.store.runs import with_checkpoints
 from rollbook.store.selection import Selection
 
 
@@ -42,7 +43,7 @@ def export_run(
     if not (form := EXPORT_FORMATS.get(format)):
         raise InputError(f"there is no format {format!r}: use {', '.join(EXPORT_FORMATS)}")
     with Store(Home.locate(home)) as store:
-        runs, wanted = with_checkpoints(store, find_run(store, run)), select_episodes(**filters)
+        runs, wanted = with_checkpoints(store, named_run(store, run)), select_episodes(**filters)
         # Held-out episodes must not slip into training data.
         is_rollouts = wanted != Selection() and runs[0].kind == TRAINING
         export = Export(store, runs[:1] if is_rollouts else runs, wanted)

@@ -21,7 +21,7 @@ from rollbook.reports.leaderboard import (
 )
 from rollbook.results.comparison import match_stored_tasks, with_failed_annotations
 from rollbook.runs.reporting import Report, Reportable
-from rollbook.runs.results import RunResult, locate_runs
+from rollbook.runs.results import RunResult, expand_best, locate_runs
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
 from rollbook.store.reader import read_frame
@@ -85,9 +85,12 @@ def rank_labels(
     lower_is_better: bool,
     across_runs: bool,
 ) -> LeaderboardResult:
-    found, warnings = find_evaluations(store, references, wanted)
+    named = {one: name for name in references for one in expand_best(store, name)}
+    found, warnings = find_evaluations(store, list(named), wanted)
     asked = set(references)  # checkpoints that were named one by one each get a row
     rows = [(run.name if asked & {run.name, run.run_id} else run.label, run) for run in found]
+    best = {one: name for one, name in named.items() if one != name}
+    rows = [(best.get(run.run_id) or best.get(run.name) or name, run) for name, run in rows]
     cells: list[Cell] = []
     refusals = []
     for env, members in _columns(store, rows, metric, across_runs, warnings):

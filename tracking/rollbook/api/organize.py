@@ -8,7 +8,7 @@ from rollbook.errors import InputError
 from rollbook.publish.publisher import Publisher
 from rollbook.records.run import Run, new_run
 from rollbook.records.tags import NOTE, checked_tags
-from rollbook.runs.results import RunResult, locate_runs
+from rollbook.runs.results import RunResult, locate_runs, named_run
 from rollbook.settings import StrPath
 from rollbook.store.database import Store
 from rollbook.store.runs import find_run, list_runs, with_checkpoints
@@ -71,7 +71,7 @@ def _changing(
     """Yields the run and its checkpoints. Afterwards the list is current, and so is MLflow."""
     place, [reference] = locate_runs([run], home)
     with Store(place, write=True, create=False) as store:
-        runs = with_checkpoints(store, find_run(store, reference))
+        runs = with_checkpoints(store, named_run(store, reference))
         yield store, runs
         runs[:] = [find_run(store, one.run_id) for one in runs]
         if mlflow and any(one.mlflow_run_id for one in runs):

@@ -16,7 +16,7 @@ from rollbook.rollout.loading import EnvConfig, EnvLike, load_env
 from rollbook.rollout.rewards.inputs import RewardInput
 from rollbook.rollout.rewards.scorer import RewardsLike
 from rollbook.rollout.settings import RolloutSettings, check_timeout
-from rollbook.runs.results import RunResult, locate_runs
+from rollbook.runs.results import RunResult, locate_runs, named_run
 from rollbook.runs.success import check_rule, success_flags
 from rollbook.runs.writer import RunWriter
 from rollbook.scoring.probe import dataset as on_dataset
@@ -26,7 +26,6 @@ from rollbook.scoring.probe.text import probe_text
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
 from rollbook.store.reader import read_episodes
-from rollbook.store.runs import find_run
 from rollbook.store.selection import Selection
 
 _STORED_AT_ONCE, _HONEST_EPISODES = 250, 2000
@@ -117,7 +116,7 @@ def _solved(
     if success is not None:
         place, [reference] = locate_runs([run], home)
         with Store(place) as store:
-            stored = find_run(store, reference)
+            stored = named_run(store, reference)
             flags = success_flags(store, stored, check_rule(store, [stored], success))
             chosen = Selection.of_ids([episode_id for episode_id, flag in flags.items() if flag])
             found = [episode for _, episode in read_episodes(store, chosen)]

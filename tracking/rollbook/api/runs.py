@@ -5,7 +5,7 @@ from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode
 from rollbook.records.run import Run
 from rollbook.records.tags import RunFilter
-from rollbook.runs.results import RunResult, summarize_run
+from rollbook.runs.results import RunResult, named_run, resolve_runs, summarize_run
 from rollbook.settings import Home, StrPath
 from rollbook.store import runs
 from rollbook.store.annotations import read_annotations
@@ -29,7 +29,7 @@ def list_runs(
 
 def show_run(reference: str, home: StrPath | None = None) -> RunResult:
     with Store(Home.locate(home)) as store:
-        run = runs.find_run(store, reference)
+        run = named_run(store, reference)
         return RunResult(run, summarize_run(store, run), store.home)
 
 
@@ -42,7 +42,7 @@ def list_checkpoints(result: RunResult) -> list[tuple[Run, dict[str, float | Non
 
 def show_episode(reference: str, episode_id: int, home: StrPath | None = None) -> Episode:
     with Store(Home.locate(home)) as store:
-        run, _ = runs.resolve_run(store, reference)  # the episode's id leaves no doubt
+        [run], _ = resolve_runs(store, [reference])  # the episode's id leaves no doubt
         return find_episode(store, run.run_id, episode_id)
 
 

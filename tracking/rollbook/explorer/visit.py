@@ -20,9 +20,10 @@ from rollbook.publish.links import run_page
 from rollbook.publish.runs import revision
 from rollbook.records.run import Run
 from rollbook.reports import audit_text, comparison_text, scan_text, terminal, transcript
+from rollbook.runs.results import resolve_runs
 from rollbook.settings import Home
 from rollbook.store.database import Store
-from rollbook.store.runs import resolve_run, store_state
+from rollbook.store.runs import store_state
 
 T = TypeVar("T")
 ROOT = "/rollbook"
@@ -111,7 +112,7 @@ class Visit:
             if "run" in self.request.path_params
             else self.all("run")
         )
-        return [resolve_run(self.store, reference)[0] for reference in named]
+        return resolve_runs(self.store, named)[0]
 
     @property
     def state(self) -> str:

@@ -15,6 +15,8 @@ from rollbook.errors import InputError
 RunStatus = Literal["running", "finished", "failed", "interrupted"]
 LATEST = "latest"
 """Names the newest run, and so cannot be a label."""
+BEST = "@best"
+"""After the name of a run, this names its best checkpoint."""
 CHECKPOINTS = "checkpoints"
 """The kind of a run that has no episodes, and only holds the evaluations of one label."""
 IMPORTED = "import"

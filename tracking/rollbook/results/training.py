@@ -1,19 +1,27 @@
 """A training's progress, and the data behind its tables and charts."""
 
+import os
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollbook.analysis import curves
 from rollbook.analysis.before_after import BeforeAfter, compare_ends
+from rollbook.analysis.best_checkpoint import BestCheckpoint, best_checkpoint
+from rollbook.analysis.comparison.arms import Arm, find_obstacle, name_arms
+from rollbook.analysis.comparison.matching import match_tasks
 from rollbook.analysis.curves import ByStep, Row, Table
 from rollbook.analysis.quantities import Outcomes, RunEpisodes, find_outcomes
 from rollbook.analysis.summary import (
     MEAN_REWARD,
     step_metrics,
 )
+from rollbook.errors import InputError
 from rollbook.records.run import (
     EVAL_SPLIT,
     TRAINING,
@@ -24,6 +32,7 @@ from rollbook.records.run import (
 )
 from rollbook.store import reader, runs
 from rollbook.store.database import Store
+from rollbook.store.run_store import read_plan
 from rollbook.store.runs import list_checkpoints
 from rollbook.store.search import read_first_prompts
 from rollbook.store.selection import Selection
@@ -162,3 +171,51 @@ def read_run(store: Store, run: Run) -> RunEpisodes:
     own = frame.env_reward
     cumulative = replace(frame, reward=np.where(np.isnan(own), frame.reward, own))
     return RunEpisodes(run, cumulative, frame.reward, names)
+
+
+def read_best_checkpoint(store: Store, parent: Run) -> BestCheckpoint:
+    """Among its finished evaluations. An `InputError` says why none can be chosen."""
+    if not (done := [one for one in list_checkpoints(store, parent) if one.status == "finished"]):
+        raise InputError(
+            f"{parent.name} has no evaluated checkpoints to choose from: "
+            "'rollbook evaluate --checkpoint-step' evaluates one"
+        )
+    arms = read_matched(store, done)
+    best = best_checkpoint([(arm.run, arm.frame) for arm in arms])
+    check_comparable(arms, best.metric)
+    [run] = (one for one in done if one.run_id == best.run_id)
+    weights = run.checkpoint_path or _local_weights(store, run)
+    is_gone = bool(weights and "://" not in weights and not _has_files(Path(weights)))
+    return best.model_copy(update={"weights": weights, "weights_gone": is_gone})
+
+
+def _local_weights(store: Store, run: Run) -> str | None:
+    """The folder of an `hf:` policy, unless its name could be a model's on the Hub."""
+    if not (run.policy or "").startswith("hf:"):
+        return None
+    name, plan = str(run.policy).removeprefix("hf:"), read_plan(store, run.run_id) or {}
+    path = Path(plan.get("directory") or "", os.path.expanduser(name))  # noqa: PTH111
+    is_path = name.count("/") > 1 or name.startswith(("/", ".", "~"))
+    is_here = os.path.isdir(path.parent if "/" in name else path)  # noqa: PTH112
+    return str(path) if is_path or is_here else None
+
+
+def _has_files(path: Path) -> bool:
+    with suppress(OSError):
+        return path.is_file() or any(path.iterdir())
+    return False
+
+
+def read_matched(store: Store, evaluations: Sequence[Run]) -> list[Arm]:
+    """Each with its tasks under the ids of the first."""
+    frames = (reader.read_frame(store, Selection.for_metrics(one.run_id)) for one in evaluations)
+    first, *others = name_arms(list(zip(evaluations, frames, strict=True)))
+    read_prompts = partial(read_first_prompts, store)
+    return [first, *(match_tasks(read_prompts, first, arm) for arm in others)]
+
+
+def check_comparable(arms: Sequence[Arm], metric: str) -> None:
+    for arm in arms[1:]:
+        if obstacle := find_obstacle(arms[0], arm, metric):
+            names = f"{arms[0].name} and {arm.name}"
+            raise InputError(f"{names} cannot be compared, since {obstacle.reason}. {obstacle.fix}")

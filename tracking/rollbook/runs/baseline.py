@@ -17,12 +17,12 @@ from rollbook.results.comparison import compare_runs
 from rollbook.rollout.loading import EnvSource
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.runs.reporting import Comparison
-from rollbook.runs.results import RunResult, locate_runs
+from rollbook.runs.results import RunResult, locate_runs, named_run
 from rollbook.runs.stopping import EarlyStopping, StoppingRule
 from rollbook.settings import Home
 from rollbook.store.database import Store
 from rollbook.store.reader import read_frame
-from rollbook.store.runs import find_run, list_checkpoints, list_runs
+from rollbook.store.runs import list_checkpoints, list_runs
 from rollbook.store.selection import Selection
 from rollbook.text import plural
 
@@ -49,7 +49,7 @@ class Baseline:
             own = [one for one in list_runs(store) if one.label == reference]
             same = [one for one in own if one.env == env and not one.parent_run_id]
             is_mixed = same and any(one.env != env for one in own)
-            run = find_run(store, same[0].run_id if is_mixed else reference)
+            run = named_run(store, same[0].run_id if is_mixed else reference)
             run = [run, *list_checkpoints(store, run)][-1]
             arm = Arm(run, run.name, read_frame(store, Selection.for_metrics(run.run_id)))
         measure = choose_measures([arm], metric or REWARD, lower_is_better=False)[0]

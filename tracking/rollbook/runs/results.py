@@ -10,14 +10,14 @@ from rollbook.analysis.slices import SliceSummary
 from rollbook.analysis.summary import Summary, summarize
 from rollbook.errors import InputError
 from rollbook.records.episode import Episode
-from rollbook.records.run import TRAINING, Run
+from rollbook.records.run import BEST, CHECKPOINTS, TRAINING, Run
 from rollbook.reports.terminal import run_heading, summary_text
 from rollbook.results.slices import summarize_slices
-from rollbook.results.training import Progress, read_progress
+from rollbook.results.training import Progress, read_best_checkpoint, read_progress
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
 from rollbook.store.reader import read_episodes, read_frame, read_page
-from rollbook.store.runs import resolve_run
+from rollbook.store.runs import list_runs, resolve_run
 from rollbook.store.selection import Page, Selection
 
 if TYPE_CHECKING:
@@ -38,9 +38,48 @@ def summarize_run(store: Store, run: Run) -> Summary:
 
 def resolve_runs(store: Store, references: Sequence[str]) -> tuple[list[Run], list[str]]:
     """The runs that RUNs name, and a warning for each that names others too."""
-    found = [resolve_run(store, reference) for reference in references]
+    found = [_resolve(store, reference) for reference in references]
     warnings = dict.fromkeys(warning for _, own in found for warning in own)
     return [run for run, _ in found], list(warnings)
+
+
+def named_run(store: Store, reference: str) -> Run:
+    """The run that a RUN names, with any warning logged."""
+    [run], warnings = resolve_runs(store, [reference])
+    for warning in warnings:
+        log.warning("%s", warning)
+    return run
+
+
+def _resolve(store: Store, reference: str) -> tuple[Run, list[str]]:
+    if not _means_best(store, reference):
+        return resolve_run(store, reference)
+    named, warnings = resolve_run(store, reference.removesuffix(BEST))
+    parent, _ = resolve_run(store, named.parent_run_id or named.run_id)
+    best = read_best_checkpoint(store, parent)
+    if best.tied or best.weights_gone or best.held_out is False:
+        warnings.append(f"{parent.label}: {best}")
+    else:
+        log.info("%s: %s", parent.label, best)
+    return resolve_run(store, best.run_id)[0], warnings
+
+
+def expand_best(store: Store, reference: str) -> list[str]:
+    """Where a label means all its runs, `LABEL@best` is the best checkpoint of each."""
+    if not _means_best(store, reference):
+        return [reference]
+    name = reference.removesuffix(BEST)
+    parents = [run for run in list_runs(store) if run.label == name and not run.parent_run_id]
+    found = [
+        (one, named_run(store, one.run_id + BEST)) for one in parents or [named_run(store, name)]
+    ]
+    # A series has a run of that step for each of a recipe's seeds.
+    return [best.name if parent.kind == CHECKPOINTS else best.run_id for parent, best in found]
+
+
+def _means_best(store: Store, reference: str) -> bool:
+    """A run that was given such a label keeps it."""
+    return reference.endswith(BEST) and all(run.label != reference for run in list_runs(store))
 
 
 @dataclass(frozen=True, repr=False)

@@ -25,11 +25,11 @@ from rollbook.rollout.user_code import source_hash
 from rollbook.runs.config import PolicyConfig, ResumePlan, RunConfig
 from rollbook.runs.finishing import write_file
 from rollbook.runs.provenance import current_user
-from rollbook.runs.results import RunResult, summarize_run
+from rollbook.runs.results import RunResult, named_run, summarize_run
 from rollbook.runs.rollouts import Evaluation
 from rollbook.store.database import Store
 from rollbook.store.run_store import filled_positions, read_plan, refuse_if_alive, unscored_ids
-from rollbook.store.runs import find_run, list_checkpoints
+from rollbook.store.runs import list_checkpoints
 from rollbook.text import plural
 
 _ALLOWED = "allowed_changes"
@@ -89,7 +89,7 @@ def resume_run(
 
 
 def _find(store: Store, reference: str) -> tuple[Run, ResumePlan]:
-    run = find_run(store, reference)
+    run = named_run(store, reference)
     if run.kind == CHECKPOINTS:
         names = [child.name for child in list_checkpoints(store, run) if child.status != "finished"]
         raise InputError(

@@ -90,11 +90,12 @@ def _new_folder(output_dir: StrPath | None, home: Home) -> Path:
 
 
 def _stored(reference: str, home: Home) -> tuple[TrainSettings, Path]:
+    from rollbook.runs.results import named_run
     from rollbook.store.database import Store
     from rollbook.store.runs import find_run
 
     with Store(home) as store:
-        run = find_run(store, reference)
+        run = named_run(store, reference)
         run = find_run(store, run.parent_run_id or run.run_id)
     folder = Path(run.params.get("output_dir", ""))
     if run.kind != TRAINING or not (folder / _SETTINGS_FILE).is_file():

@@ -1,0 +1,117 @@
+"""Choosing a checkpoint, and naming it as RUN@best."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy.special import expit
+
+import rollbook
+from rollbook.analysis.best_checkpoint import best_checkpoint
+from rollbook.records.run import Run
+from rollbook.results.training import read_best_checkpoint
+from tests.toys import record
+from tests.trainings import add_checkpoint, add_training
+
+SKILLS = {
+    "equal": np.zeros(20),
+    "one is better": np.r_[np.zeros(19), 0.4],
+    "rising": np.linspace(-1, 0.5, 20),
+}
+
+
+def simulate(skills, trials, tasks=200):
+    """For each trial: the errors of the plain maximum and of the estimate, whether the interval
+    holds the chosen checkpoint's true rate, and whether the truly best is chosen or tied."""
+    rng, names = np.random.default_rng(0), np.arange(tasks).astype(str).astype(object)
+    nodes, weights = np.polynomial.hermite_e.hermegauss(30)
+    truth = expit(skills[:, None] + 1.2 * nodes) @ weights / weights.sum()
+    runs = [Run(label="a", kind="checkpoint", checkpoint_step=at) for at in range(len(skills))]
+    for _ in range(trials):
+        chances = expit(skills[:, None] + rng.normal(0, 1.2, tasks))
+        frames = [
+            SimpleNamespace(tasks=names, success=row * 1.0, unscored=np.zeros(tasks, bool))
+            for row in rng.random(chances.shape) < chances
+        ]
+        best = best_checkpoint(list(zip(runs, frames, strict=True)))
+        true = truth[best.step]
+        is_kept = skills.argmax() in (best.step, *best.tied)
+        yield best.observed - true, best.estimate - true, best.low <= true <= best.high, is_kept
+
+
+@pytest.mark.parametrize("shape", SKILLS)
+def test_the_estimate_is_free_of_the_luck_of_being_chosen(shape):
+    plain, bias, coverage, kept = np.mean(list(simulate(SKILLS[shape], 150)), axis=0)
+    assert plain > 0.02
+    assert abs(bias) < 0.01
+    assert min(coverage, kept) > 0.92
+
+
+def solving(count, tasks=range(40), **fields):
+    return [{"task": n, "total_reward": n < count, "success": n < count} | fields for n in tasks]
+
+
+def test_every_command_takes_the_best_checkpoint(store, call):
+    training = add_training(store)
+    runs = [add_checkpoint(store, training, s, solving(n)) for s, n in enumerate((4, 30, 29, 10))]
+    best = read_best_checkpoint(store, training)
+    assert (best.step, best.tied, best.observed, best.metric) == (1, [2], 0.75, "success")
+    assert best.low < 0.725 < best.estimate <= 0.75 < best.high
+    for name in ("grpo@best", f"{training.run_id}@best", "latest@best"):
+        shown = call("show", name, "--json")
+        assert json.loads(shown.stdout)["run_id"] == runs[1].run_id
+        assert "step 1" in shown.stderr
+        assert "Tied with it: 2." in shown.stderr
+    assert {row.run_id for row in rollbook.episodes("grpo@best").rows} == {runs[1].run_id}
+    assert runs[1].run_id in call("export", "grpo@best").stdout
+    assert runs[1].run_id in call("compare", "grpo@0", "grpo@best", "--json").stdout
+    call("tag", "grpo@best", "ship=yes", "--no-mlflow")
+    assert [
+        one["run_id"] for one in json.loads(call("runs", "--tag", "ship=yes", "--json").stdout)
+    ] == [runs[1].run_id]
+
+
+def test_across_runs_each_training_has_its_own_best(store):
+    for counts in ((30, 10), (10, 20)):
+        training = add_training(store, env="sums")
+        for step, count in enumerate(counts):
+            add_checkpoint(store, training, step, solving(count))
+    [cell] = rollbook.leaderboard("grpo@best", across_runs=True).as_dict()["cells"]
+    assert (cell["label"], cell["mean"]) == ("grpo@best", 25 / 40)
+
+
+def test_a_checkpoint_gains_nothing_by_errors_or_easier_tasks(store):
+    training = add_training(store)
+    rewards = [{"task": n, "total_reward": -1 - n % 2} for n in range(40)]
+    add_checkpoint(store, training, 0, rewards)
+    add_checkpoint(store, training, 1, [*rewards[:9], *solving(0, range(9, 40), error="down")])
+    add_checkpoint(store, training, 2, [{"task": n, "total_reward": -1.6} for n in range(30)])
+    best = read_best_checkpoint(store, training)
+    assert (best.step, best.metric, best.task_count) == (0, "total_reward", 30)
+
+
+@pytest.mark.parametrize("path", ["weights/5", "./five", "a/b/five"])
+def test_it_says_when_the_weights_are_gone(call, path):
+    Path(path).mkdir(parents=True)
+    Path(path, "model.safetensors").touch()
+    record(solving(4), "sft", checkpoint_step=0, policy="hf:someone/base")
+    record(solving(30), "sft", checkpoint_step=5, policy=f"hf:{path}")
+    assert "gone" not in call("show", "sft@best").stderr
+    shutil.rmtree(path)
+    assert f"Its weights are gone from {Path(path)}." in call("show", "sft@best").stderr
+
+
+def test_what_cannot_be_chosen_is_refused(call):
+    record(solving(3), "plain")
+    assert "no evaluated checkpoints" in call("show", "plain@best", code=2).stderr
+    record(solving(3), "plain@best")
+    assert "plain@best (log" in call("show", "plain@best").stdout
+    record(solving(4), "smoke", checkpoint_step=0)
+    record(solving(3, range(3)), "smoke", checkpoint_step=5)
+    assert "share only 3 tasks" in call("show", "smoke@best", code=2).stderr
+    for step, rule in enumerate(("a>=1", "b>=1")):
+        record(solving(4), "ruled", checkpoint_step=step, params={"success": rule})
+    assert "success means a >= 1 in one" in call("show", "ruled@best", code=2).stderr

@@ -1,0 +1,131 @@
+"""Which checkpoint to ship, with a score that is free of the luck of being chosen."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+from scipy import special
+
+from rollbook.analysis import estimates
+from rollbook.errors import InputError
+from rollbook.records.frame import Flags, Floats, Frame, numbered
+from rollbook.records.run import Run
+from rollbook.text import interval, number, plural
+
+_FOLDS, _REPEATS = 5, 20
+_WIDENING = 4 / 3
+"""Among tied checkpoints, a cross-validated score is up to this much noisier than a plain one."""
+
+
+class BestCheckpoint(BaseModel):
+    """The checkpoint with the highest mean on the tasks that all of them were evaluated on."""
+
+    step: int
+    run_id: str
+    metric: Literal["success", "total_reward"]
+    """Success, if every checkpoint has it. An unscored episode counts at the worst value."""
+    estimate: float
+    """What to expect on new tasks: chosen on some tasks, and scored on the others."""
+    low: float | None
+    high: float | None
+    observed: float
+    """Its plain mean, which the luck of being chosen inflates."""
+    tied: list[int]
+    """The other steps that could be the best, at 95%."""
+    task_count: int
+    held_out: bool | None
+    weights: str | None = None
+    """Where its weights were saved."""
+    weights_gone: bool = False
+
+    def __str__(self) -> str:
+        text = f"The best checkpoint is step {self.step}: expect a {self.metric} of "
+        text += number(self.estimate)
+        if self.low is not None and self.high is not None:
+            text += f" ({interval((self.low, self.high))})"
+        if number(self.observed) != number(self.estimate):
+            tasks = plural(self.task_count, "task")
+            text += f", though it has {number(self.observed)} on the {tasks} that chose it"
+        sentences = [f"{text}."]
+        if self.tied:
+            sentences.append(f"Tied with it: {', '.join(map(str, self.tied))}.")
+        if self.held_out is False:
+            sentences.append("Its tasks were also trained on, so it may do worse on new ones.")
+        if self.weights_gone:
+            sentences.append(f"Its weights are gone from {self.weights}.")
+        return " ".join(sentences)
+
+
+def best_checkpoint(checkpoints: Sequence[tuple[Run, Frame]]) -> BestCheckpoint:
+    """Of these evaluations, in order of step. Of equal means the latest wins."""
+    frames = [frame for _, frame in checkpoints]
+    has_success = not any(np.isnan(one.success[~one.unscored]).any() for one in frames)
+    values = [frame.success if has_success else frame.reward for frame in frames]
+    if np.isnan(everything := np.concatenate(values)).all():
+        raise InputError("no checkpoint has a score: 'rollbook rescore' gives them one")
+    worst = min(0.0, np.nanmin(everything))
+    means = [
+        _task_means(frame, np.nan_to_num(own, nan=worst))
+        for frame, own in zip(frames, values, strict=True)
+    ]
+    tasks = sorted(set.intersection(*map(set, means)))
+    if len(tasks) < max(2, max(map(len, means)) / 2):
+        fewest = checkpoints[int(np.argmin(list(map(len, means))))][0]
+        raise InputError(
+            f"the checkpoints share only {plural(len(tasks), 'task')}, too few to choose by: "
+            f"evaluate them all on the same tasks, beginning with {fewest.name}"
+        )
+    scores = np.array([[own[task] for task in tasks] for own in means])
+    best = int(np.flatnonzero(_is_highest(scores.mean(axis=1)))[-1])
+    tied = [checkpoints[at][0].checkpoint_step or 0 for at in _tied_with(best, scores)]
+    estimate, run = cross_validated_maximum(scores), checkpoints[best][0]
+    observed = float(scores[best].mean())
+    _, *bounds = estimates.estimate(scores[best], np.arange(len(tasks)))
+    widening, limits = _WIDENING if tied else 1, (0, 1) if has_success else (-np.inf, np.inf)
+    low, high = (
+        None if bound is None else float(np.clip(estimate + widening * (bound - observed), *limits))
+        for bound in bounds
+    )
+    return BestCheckpoint(
+        step=run.checkpoint_step or 0,
+        run_id=run.run_id,
+        metric="success" if has_success else "total_reward",
+        estimate=estimate,
+        low=low,
+        high=high,
+        observed=observed,
+        tied=tied,
+        task_count=len(tasks),
+        held_out=run.params.get("held_out"),
+    )
+
+
+def cross_validated_maximum(scores: Floats) -> float:
+    """Repeated k-fold cross-validation of choosing the best row. Each column is a task."""
+    rng, totals, found = np.random.default_rng(0), scores.sum(axis=1), 0.0
+    for _ in range(_REPEATS):
+        for fold in np.array_split(rng.permutation(scores.shape[1]), _FOLDS):
+            left_out = scores[:, fold].sum(axis=1)
+            found += left_out[_is_highest(totals - left_out)].mean()
+    return float(found / (_REPEATS * scores.shape[1]))
+
+
+def _tied_with(best: int, scores: Floats) -> list[int]:
+    """The rows that a paired t-test, with Bonferroni's correction, does not find worse."""
+    count, tasks = scores.shape
+    gaps = scores[best] - scores
+    reach = special.stdtrit(tasks - 1, 1 - estimates.TAIL / max(count - 1, 1))
+    is_tied = gaps.mean(axis=1) <= reach * gaps.std(axis=1, ddof=1) / np.sqrt(tasks)
+    # Gaps that all agree have no variance, and yet a few of them can agree by chance.
+    is_tied |= 0.5 ** np.count_nonzero(gaps, axis=1) > estimates.TAIL
+    return [int(at) for at in np.flatnonzero(is_tied) if at != best]
+
+
+def _is_highest(values: Floats) -> Flags:
+    return np.asarray(np.isclose(values, values.max(), rtol=estimates.ROUNDING, atol=0))
+
+
+def _task_means(frame: Frame, values: Floats) -> dict[str, float]:
+    names, codes = numbered(frame.tasks)
+    return dict(zip(names.tolist(), np.bincount(codes, values) / np.bincount(codes), strict=True))
