@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEV := --editable ".[dev,fusion,math,openenv,postgres,ray,train]"
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/pytest $(IN_PARALLEL)
 
 # The development install compiles nothing, since most of it is never imported. What is imported
 # must then be allowed to keep its bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint bench
+.PHONY: demo check test test-lowest lint bench
 
 demo: .venv/.demo
 	$(BIN)/rollbook demo
@@ -16,8 +17,15 @@ demo: .venv/.demo
 check: lint
 	$(PYTEST) -m "not slow"
 
-test: .venv/.dev .venv/trl-0.24.0/.installed
+test: .venv/.dev .venv/trl-0.24.0/.installed .venv/verl/.installed .venv/miles/.installed
 	$(PYTEST)
+
+# The quick tests on the lowest versions of the core dependencies. Those that import an extra's
+# packages are left out, since the extras need newer versions of their own accord.
+test-lowest: .venv/lowest/.installed
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/lowest/bin/python -m pytest -p xdist $(IN_PARALLEL) \
+		-m "not slow" -k "not hugging_face" -W ignore --ignore tests/tracking/training \
+		--ignore-glob "*/test_hf*" --ignore-glob "*/test_openenv*"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -46,6 +54,10 @@ $(BIN)/pip:
 		|| $(BIN)/pip install --quiet --no-compile $(DEV)
 	touch $@
 
+# Installs into the environment that a rule makes: with uv, or with pip where uv cannot.
+INSTALL = $(BIN)/uv pip install --quiet --python $(@D)/bin/python $(1) \
+	|| $(BIN)/pip --python $(@D)/bin/python install --quiet --no-compile $(1)
+
 # Lets the environment that a rule makes import what it lacks from .venv.
 SHARE_PACKAGES = $(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 	> $$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth
@@ -57,8 +69,26 @@ TRANSFORMERS_FOR_0.29.0 := transformers==5.2.0 "huggingface-hub<2" "tokenizers==
 TRANSFORMERS_FOR_1.0.0 := transformers==5.5.4 "huggingface-hub<2" "tokenizers==0.22.*" "peft==0.18.*"
 .venv/trl-%/.installed: .venv/.dev
 	$(BIN)/python -m venv --without-pip $(@D)
-	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-compile --no-deps \
-		trl==$* $(TRANSFORMERS_FOR_$*) "datasets==4.7.*" "accelerate==1.12.*" "kernels==0.12.*"
+	$(call INSTALL,--no-deps trl==$* $(TRANSFORMERS_FOR_$*) "datasets==4.7.*" \
+		"accelerate==1.12.*" "kernels==0.12.*")
+	$(SHARE_PACKAGES)
+	touch $@
+
+# verl and miles, with only what their trainers and logging import. The tests run those on a CPU.
+TRAINER_verl := verl==0.9.1 TransferQueue==0.1.11 transformers==5.9.0 "huggingface-hub<2" \
+	"tokenizers==0.22.*" "kernels==0.12.*" "peft==0.18.*" tensordict==0.10.0 pyvers torchdata==0.11.0 \
+	hydra-core==1.3.8 omegaconf==2.4.0 "antlr4-python3-runtime==4.9.*" codetiming orjson msgspec pylatexenc
+TRAINER_miles := miles-rl==0.0.2
+.venv/verl/.installed .venv/miles/.installed: .venv/%/.installed: .venv/.dev
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(call INSTALL,--no-deps $(TRAINER_$*))
+	$(SHARE_PACKAGES)
+	touch $@
+
+# The lowest version of each core dependency that pyproject.toml allows. The rest is from .venv.
+.venv/lowest/.installed: .venv/.dev
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --resolution lowest-direct --editable .
 	$(SHARE_PACKAGES)
 	touch $@
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from rollbook.publish.local import mlflow_environment
 from rollbook.settings import Home
-from rollbook.training.settings import TrainSettings
+from rollbook.training.settings import TrainingTasks, TrainSettings
 
 
 def timed(owner, name, spent):
@@ -37,8 +37,7 @@ def timed(owner, name, spent):
 def train(model, steps, is_tracked):
     import rollbook
     from rollbook.training.active import ActiveTraining
-    from rollbook.training.tasks import TrainingTasks
-    from rollbook.training.trl import tracker as grpo
+    from rollbook.training.trl.episodes import Converter
     from rollbook.training.trl.job import GrpoJob
 
     options = {"difficulty": "easy", "steps": steps, "learning_rate": 3e-4, "max_tokens": 16}
@@ -47,7 +46,7 @@ def train(model, steps, is_tracked):
     trainer = job.trainer(model)
     spent = {}
     if is_tracked:
-        timed(grpo, "as_episodes", spent)
+        timed(Converter, "with_scores", spent)
         for name in ("__init__", "_add", "log_metrics", "__exit__"):
             timed(ActiveTraining, name, spent)
         rollbook.track(trainer, held_out=[])

@@ -58,6 +58,11 @@ from .runs import runs_json
 @click.option("--eval-seeds", help="Held-out seeds.  [default: the 100 after --seeds]")
 @click.option("--eval-every", type=int, help="Also evaluate every N steps.")
 @click.option("--eval-samples", type=int, help="Episodes per held-out task.  [default: 1]")
+@click.option(
+    "--keep-weights",
+    type=click.Choice(["best", "all", "none"]),
+    help="Which evaluated weights to keep; 'best' keeps the last too.  [default: best]",
+)
 @click.option("--warm-start", metavar="POLICY", help="First run SFT on this policy's episodes.")
 @click.option("--warm-start-steps", type=int, help="SFT steps.  [default: 2400]")
 @click.option("--label", help="The run's name.  [default: grpo]")

@@ -23,7 +23,16 @@ ROLLBOOK = str(Path(sys.executable).with_name("rollbook"))
 
 # Each worker takes the next file when it is free, so a long one must not come last.
 SLOWEST_FIRST = (
-    *("test_grpo", "test_mlflow", "test_browser", "test_faults", "test_audit", "test_team"),
+    *(
+        "test_grpo",
+        "test_track",
+        "test_verl",
+        "test_mlflow",
+        "test_browser",
+        "test_faults",
+        "test_audit",
+        "test_team",
+    ),
     *("test_ray", "test_html", "test_demo", "test_storing", "test_rollouts", "test_episodes"),
     *("test_solver_pool", "test_packaging", "test_database_password", "test_readme", "test_hf"),
 )

@@ -26,7 +26,7 @@ def rows(numbers):
     return Dataset.from_list([{"prompt": f"say {' '.join(str(n))}", "number": n} for n in numbers])
 
 
-def train(is_tracked):
+def make_trainer(kind, rewards):
     torch.manual_seed(0)
     words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<pad>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -38,9 +38,10 @@ def train(is_tracked):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     config = hf.LlamaConfig(vocab_size=len(WORDS), num_attention_heads=2, eos_token_id=1, **sizes)
     hf.LlamaForCausalLM(config).save_pretrained("tiny")
-    settings = trl.GRPOConfig(
+    settings = getattr(trl, f"{kind}Config")(
         "out",
         max_steps=3,
+        beta=0,
         num_generations=4,
         per_device_train_batch_size=8,
         max_completion_length=4,
@@ -51,15 +52,23 @@ def train(is_tracked):
         use_cpu=True,
         bf16=False,
     )
-    trainer = trl.GRPOTrainer(
-        "tiny", [ones, even_only], settings, rows(range(20)), processing_class=tokenizer
+    return getattr(trl, f"{kind}Trainer")(
+        "tiny", rewards, settings, rows(range(20)), processing_class=tokenizer
     )
-    if is_tracked:
-        rollbook.track(trainer, held_out=rows(range(100, 105)), eval_every=2, mlflow=False)
+
+
+def train(trainer):
     trainer.train()
     return [entry["reward"] for entry in trainer.state.log_history if "reward" in entry]
 
 
 if __name__ == "__main__":
-    result = {"version": trl.__version__, "tracked": train(True), "untracked": train(False)}
+    result = {"version": trl.__version__}
+    trainer = make_trainer("GRPO", [ones, even_only])
+    rollbook.track(trainer, held_out=rows(range(100, 105)), eval_every=2, mlflow=False)
+    result["tracked"] = train(trainer)
+    result["untracked"] = train(make_trainer("GRPO", [ones, even_only]))
+    trainer = make_trainer("RLOO", [even_only])
+    rollbook.track(trainer, home="rloo-home", mlflow=False)
+    result["rloo"] = {"rewards": train(trainer), "advantages": list(trainer._logs["advantages"])}
     Path("result.json").write_text(json.dumps(result))

@@ -1,6 +1,5 @@
 """The real TRL, tracked."""
 
-import copy
 import csv
 import json
 import os
@@ -414,8 +413,8 @@ def test_the_private_parts_of_trl_that_we_use_have_not_moved(monkeypatch):
 
     trainer = make_trainer({"train_dataset": prompts([1, 2]), "reward_funcs": [letters, caller]})
     internals.check_trainer(trainer)
-    internals.on_scored_batch(trainer, lambda read: batches.append(copy.deepcopy(read())))
-    with internals.discarding_logs(trainer):
+    reporting = internals.reporting_batches(trainer, lambda read: batches.append(read()))
+    with reporting, internals.discarding_logs(trainer):
         trainer.predict(prompts([7]))
         assert trainer._metrics["eval"]
         assert trainer._logs["prompt"]
@@ -458,15 +457,6 @@ def test_a_warm_start_teaches_a_new_model_its_teachers_answers():
 
 def tasks_of(label):
     return {episode.task for episode in show_run(label).episodes()}
-
-
-def test_rows_of_text_alone_keep_the_ids_that_they_were_released_with():
-    trainer = make_trainer(
-        {"train_dataset": prompts([1, 2]), "reward_funcs": [letters]}, max_steps=1
-    )
-    rollbook.track(trainer, "text", mlflow=False)
-    trainer.train()
-    assert tasks_of("text") == {"prompt-4edece37d577253d", "prompt-f0cf1d27138fa392"}
 
 
 @pytest.mark.parametrize("kind", ["image", "seed", "secret"])

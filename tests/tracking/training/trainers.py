@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import rollbook
@@ -30,9 +31,9 @@ def prompts(numbers):
     return Dataset.from_list([{"prompt": f"Say {n}:", "number": n} for n in numbers])
 
 
-def make_trainer(inputs=None, folder="out", eval_dataset=None, **settings):
+def make_trainer(inputs=None, folder="out", eval_dataset=None, kind="GRPO", **settings):
     """Four rollouts a group and eight a batch, unless `settings` say otherwise."""
-    from trl import GRPOConfig, GRPOTrainer
+    import trl
 
     from tests.tracking.rollout.test_hf_models import save_model
 
@@ -52,8 +53,23 @@ def make_trainer(inputs=None, folder="out", eval_dataset=None, **settings):
     }
     inputs = inputs or {"train_dataset": prompts(range(20)), "reward_funcs": [letters, even_only]}
     model = "tiny" if Path("tiny").exists() else save_model("tiny", window=2048)
-    config = GRPOConfig(folder, **defaults | settings)
-    return GRPOTrainer(model, args=config, eval_dataset=eval_dataset, **inputs)
+    config = getattr(trl, f"{kind}Config")(folder, **defaults | settings)
+    return getattr(trl, f"{kind}Trainer")(model, args=config, eval_dataset=eval_dataset, **inputs)
+
+
+def run_script(environment, script, folder="."):
+    """Run a script of this folder in an environment that the Makefile makes. Returns its stderr."""
+    from tests.conftest import ROOT
+
+    python = ROOT / ".venv" / environment / "bin" / "python"
+    assert python.exists(), f"run: make .venv/{environment}/.installed"
+    variables = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    command = [python, "-P", Path(__file__).with_name(script)]
+    done = subprocess.run(
+        command, cwd=folder, env=variables, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stderr
 
 
 def logged(trainer, name="reward"):
@@ -62,9 +78,9 @@ def logged(trainer, name="reward"):
     return {entry["step"]: entry[name] for entry in history if entry.get(name) is not None}
 
 
-def by_step(value, split="train"):
+def by_step(value, split="train", table="episodes"):
     rows = rollbook.query(
-        f"SELECT train_step, {value} AS value FROM episodes WHERE split = '{split}' GROUP BY 1"
+        f"SELECT train_step, {value} AS value FROM {table} WHERE split = '{split}' GROUP BY 1"
     )
     return {row["train_step"]: row["value"] for row in rows}
 

@@ -63,6 +63,7 @@ class Evaluation:
             publisher = stack.enter_context(Publisher(config.home)) if config.mlflow else None
             # Only now, so that MLflow loads on another core meanwhile.
             from rollbook.runs.filling import Filling
+            from rollbook.runs.held_out import check_evaluated_tasks
             from rollbook.runs.writer import RunWriter
 
             stored = plan.model_dump() if plan else None
@@ -80,7 +81,7 @@ class Evaluation:
                 with writer:
                     has_begun = True
                     Filling(writer, self).run(retry_errors, had_failed=run.status == "failed")
-                    writer.run = self._marked(writer.run)
+                    writer.run = check_evaluated_tasks(writer.store, self._marked(writer.run))
             except (KeyboardInterrupt, RollbookError):
                 if plan and has_begun and not writer.is_discarded:
                     command = _resume_command(writer.run, self.policy_config.ray, plan, config)

@@ -3,14 +3,19 @@
 from collections import defaultdict
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, func, select, update
+from sqlalchemy import ColumnElement, Select, and_, func, or_, select, tuple_, update
 
 from rollbook.records.frame import NO_PROMPT
-from rollbook.records.run import Run
+from rollbook.records.run import TRAIN_SPLIT, TRAINING, Run
 from rollbook.store.database import Store
 from rollbook.store.episodes import of_run
 from rollbook.store.runs import list_runs
 from rollbook.store.tables import details, episodes, metrics, runs
+
+
+def list_trainings(store: Store) -> list[Run]:
+    """Newest first."""
+    return list_runs(store, runs.c.kind == TRAINING)
 
 
 def list_evaluations(store: Store, training: Run) -> list[Run]:
@@ -63,32 +68,38 @@ def abandon_evaluation(store: Store, run: Run, reason: str) -> None:
         connection.execute(update(runs).where(runs.c.run_id == run.run_id).values(ending))
 
 
-def count_trained_tasks(store: Store, training_id: str, evaluation_id: str, split: str) -> int:
-    """How many of an evaluation's tasks the training has rollouts of, in that split.
+def count_trained_tasks(
+    store: Store, training: Run, evaluation: Run, last_step: int | None = None
+) -> int:
+    """How many of an evaluation's tasks the training has trained on, up to `last_step`.
 
     A task counts if it has the same id, or the same first prompt under another id.
     """
-    in_training = of_run(training_id) & (episodes.c.split == split)
-    trained = select(episodes.c.task).where(in_training).correlate(None)
-    is_shared = episodes.c.task.in_(trained) | (
-        episodes.c.prompt_hash.in_(_identifying_prompts(in_training))
-        & episodes.c.prompt_hash.in_(_identifying_prompts(of_run(evaluation_id)))
-    )
-    query = select(func.count(episodes.c.task.distinct())).where(of_run(evaluation_id), is_shared)
+    in_training = and_(of_run(training.run_id), episodes.c.split == TRAIN_SPLIT)
+    if last_step is not None:
+        in_training = and_(in_training, episodes.c.train_step <= last_step)
+    key = [episodes.c.task]
+    if training.params.get("id_column") == "id":  # each file may number its rows from 0
+        key.append(episodes.c.prompt_hash)
+    matches: list[ColumnElement[bool]] = [
+        tuple_(*key).in_(select(*key).where(in_training).correlate(None))
+    ]
+    if not training.params.get("problem_columns"):  # such as an image, which the prompt lacks
+        sides = (training, in_training), (evaluation, of_run(evaluation.run_id))
+        prompts = (episodes.c.prompt_hash.in_(_identifying_prompts(*side)) for side in sides)
+        matches.append(and_(*prompts))
+    query = select(func.count(episodes.c.task.distinct()))
     with store.reading() as connection:
-        return connection.scalar(query) or 0
+        return connection.scalar(query.where(of_run(evaluation.run_id), or_(*matches))) or 0
 
 
-def _identifying_prompts(condition: ColumnElement[bool]) -> Select[Any]:
-    """The first prompts that belong to one task each.
-
-    Not those of an environment's seeds, which may hide what differs, nor those of rows that were
-    named by all their content, such as an image.
-    """
-    is_text = episodes.c.seed.is_(None) & ~episodes.c.task.startswith("row-")
+def _identifying_prompts(run: Run, condition: ColumnElement[bool]) -> Select[Any]:
+    """The first prompts that belong to one task each."""
+    if "dataset_hash" not in run.params:  # an environment's seeds may hide what differs
+        condition &= episodes.c.seed.is_(None)
     return (
         select(episodes.c.prompt_hash)
-        .where(condition, is_text, episodes.c.prompt_hash != NO_PROMPT)
+        .where(condition, episodes.c.prompt_hash != NO_PROMPT)
         .group_by(episodes.c.prompt_hash)
         .having(func.count(episodes.c.task.distinct()) == 1)
         .correlate(None)

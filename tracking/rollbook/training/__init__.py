@@ -1,1 +1,1 @@
-"""Tracking a training through TRL, and training on an environment."""
+"""Tracking any trainer, an adapter for each that people use, and `rollbook train`."""

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -10,26 +10,37 @@ from typing import Any
 
 from rollbook.errors import InputError
 from rollbook.records.episode import Episode
-from rollbook.records.run import EVAL_SPLIT, INFERRED_SUCCESS, TRAIN_SPLIT, TRAINING, Run, new_run
+from rollbook.records.run import (
+    CHECKPOINT,
+    EVAL_SPLIT,
+    INFERRED_SUCCESS,
+    TRAIN_SPLIT,
+    TRAINING,
+    Run,
+    new_run,
+)
+from rollbook.records.success import SuccessRule
 from rollbook.records.tags import checked_tags
 from rollbook.redaction import redact_settings
 from rollbook.results.training import read_step_metrics
 from rollbook.rollout.loading import EnvLike, PolicyLike, load_env, load_policy
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.runs.active import OpenRun, checked_episode, checked_step, described
+from rollbook.runs.held_out import check_held_out
 from rollbook.runs.results import RunResult
 from rollbook.runs.rollouts import record_rollouts
-from rollbook.runs.success import SuccessInference
+from rollbook.runs.success import SuccessInference, apply_rule, summarize_again
 from rollbook.runs.writer import RunWriter
 from rollbook.settings import Home, StrPath
 from rollbook.store import runs
 from rollbook.store.database import Store
+from rollbook.store.training import abandon_after
 from rollbook.text import one_line
-from rollbook.training.checkpoints import check_held_out, evaluation_of, go_back
 from rollbook.training.watcher import Watcher
 
 Rollouts = Iterable[Episode | Mapping[str, Any]]
 _WALL_TIME = "wall_time_s"
+_SCORING_PARAMS = ("success", "rewards", "reward_funcs", "reward_weights")
 
 log = logging.getLogger("rollbook")
 
@@ -53,17 +64,17 @@ def start_training(
     With `resume_step`, the training that `label` names resumes from its checkpoint of that step.
     `evidence_dir` is kept current; by default it is in the home. The rest is as for `start_run`.
     """
-    place = Home.locate(home)
+    location = Home.locate(home)
     if resume_step is None:
         names = {"env": env, "env_version": env_version, "policy": policy}
         run = described(new_run(label, TRAINING), params, lower_is_better, **names)
         run.tags = checked_tags(tags)
     else:
-        with Store(place) as store:
+        with Store(location) as store:
             run = runs.find_run(store, label)
         if run.kind != TRAINING:
             raise InputError(f"{label!r} is not a training: leave out resume_step, or name one")
-    return ActiveTraining(run, place, resume_step, evidence_dir, mlflow)
+    return ActiveTraining(run, location, resume_step, evidence_dir, mlflow)
 
 
 class ActiveTraining(OpenRun):
@@ -85,16 +96,17 @@ class ActiveTraining(OpenRun):
         self._home, self._began = home, time.monotonic()
         self._logged_step = 0 if resume_step is None else checked_step(resume_step)
         self._has_errors = False
+        self._final_rule: SuccessRule | None = None
         self._unsummarized: set[int] = set()
         folder = Path(evidence_dir or home.run_folder(run.run_id) / "evidence").resolve()
         self.evidence_dir = folder
         with ExitStack() as stack:
-            # Entered first, so that it publishes the run as the writer leaves it.
+            # Entered first, so that it exits last and publishes the run with its final status.
             self._watcher = stack.enter_context(Watcher(home, run.run_id, folder, mlflow))
             writer = stack.enter_context(RunWriter(run, home, reopen=resume_step is not None))
             if resume_step is not None:
                 self._resume_at(writer, resume_step, run.params)
-            stack.push(self._check_held_out_at_end)
+            stack.push(self._before_finishing)
             super().__init__(writer, stack.pop_all())
         self._watcher.nudge()
 
@@ -160,14 +172,22 @@ class ActiveTraining(OpenRun):
             )
 
     def log_checkpoint(
-        self, step: int, path: StrPath, episodes: Rollouts, params: Mapping[str, Any] | None = None
+        self,
+        step: int,
+        path: StrPath | None,
+        episodes: Rollouts,
+        params: Mapping[str, Any] | None = None,
     ) -> RunResult:
-        """The same, for held-out episodes that the caller runs. Each is stored as it comes."""
+        """Store held-out episodes that the caller ran, as a child run.
+
+        `path` is None if the weights were not saved. An iterator's episodes are stored one by one.
+        """
         child = self._child(step, path)
         child.params |= params or {}
+        batches = [episodes] if isinstance(episodes, Sequence) else ([each] for each in episodes)
         with RunWriter(child, self._home, secrets=self._writer.secrets) as writer:
-            for episode in episodes:
-                self._store(writer, [checked_episode(episode)])
+            for batch in batches:
+                self._store(writer, list(map(checked_episode, batch)))
         return self._after_evaluation(writer.result)
 
     def finish(self) -> RunResult:
@@ -176,9 +196,14 @@ class ActiveTraining(OpenRun):
         with Store(self._home) as store:  # the watcher has given it an MLflow id
             return replace(result, run=runs.find_run(store, self.run_id))
 
-    def _check_held_out_at_end(self, kind: type[BaseException] | None, *_: object) -> None:
+    def _before_finishing(self, kind: type[BaseException] | None, *_: object) -> None:
+        writer = self._writer
         if kind is None:
-            check_held_out(self._writer.store, self._writer.run)
+            check_held_out(writer.store, writer.run)
+            if rule := self._final_rule:
+                for child in runs.list_checkpoints(writer.store, writer.run):
+                    summarize_again(writer.store, apply_rule(writer.store, child, rule))
+                writer.run = apply_rule(writer.store, writer.run, rule)
 
     def _own_metrics(self, step: int) -> dict[str, float | None]:
         metrics: dict[str, float | None] = {}
@@ -191,16 +216,42 @@ class ActiveTraining(OpenRun):
         return metrics
 
     def _resume_at(self, writer: RunWriter, step: int, params: dict[str, Any]) -> None:
-        if INFERRED_SUCCESS in writer.run.provenance and "success" not in params:
-            params = params | {"success": writer.run.params["success"]}
+        earlier = runs.reload_run(writer.store, writer.run)
+        before, given = earlier.params.get("success"), params.get("success")
+        if given is None and before is not None:
+            params = params | {"success": before}
+        # One rule must hold for the whole run: the new one, or else the one that the user had set.
+        if given != before and (given or INFERRED_SUCCESS not in earlier.provenance):
+            self._final_rule = SuccessRule.parse(params["success"])
         run = runs.update_run(writer.store, writer.run, params=redact_settings(params))
-        writer.run = go_back(writer.store, run, step)
+        if (reached := abandon_after(writer.store, run.run_id, step)) is not None:
+            undone = f"what it did from step {step + 1} to {reached} is superseded"
+            log.warning("run %s resumes from step %d: %s", run.run_id, step, undone)
+            replayed = [*run.provenance.get("replayed_steps", []), [step + 1, reached]]
+            provenance = run.provenance | {"replayed_steps": replayed}
+            run = runs.update_run(writer.store, run, provenance=provenance)
+        writer.run = run
         stored = runs.read_metrics(writer.store, run.run_id)
         self._began -= max((m.value or 0 for m in stored if m.name == _WALL_TIME), default=0)
 
-    def _child(self, step: int, path: StrPath) -> Run:
+    def _child(self, step: int, path: StrPath | None) -> Run:
+        """A new run for the evaluation of one checkpoint."""
         self._check_open()
-        return evaluation_of(self._writer.run, checked_step(step), path)
+        training = self._writer.run
+        saved = None
+        if path is not None:
+            saved = str(path) if "://" in str(path) else str(Path(path).resolve())
+        scoring = {k: v for k, v in training.params.items() if k in _SCORING_PARAMS}
+        return Run(
+            **training.model_dump(include={"label", "env", "env_version", "env_traits"}),
+            kind=CHECKPOINT,
+            policy=saved and f"hf:{saved}",
+            parent_run_id=training.run_id,
+            checkpoint_step=checked_step(step),
+            checkpoint_path=saved,
+            provenance={k: v for k, v in training.provenance.items() if k == INFERRED_SUCCESS},
+            params={"held_out": True} | scoring,
+        )
 
     def _after_evaluation(self, result: RunResult) -> RunResult:
         check_held_out(self._writer.store, self._writer.run)

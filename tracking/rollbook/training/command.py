@@ -10,8 +10,7 @@ from rollbook.publish.local import mlflow_environment
 from rollbook.records.run import TRAINING, new_run
 from rollbook.rollout.loading import is_given
 from rollbook.settings import Home, StrPath
-from rollbook.training.settings import TrainSettings
-from rollbook.training.tasks import TASK_OPTIONS, TrainingTasks
+from rollbook.training.settings import TASK_OPTIONS, TrainingTasks, TrainSettings
 
 if TYPE_CHECKING:
     from rollbook.runs.results import RunResult
@@ -55,9 +54,9 @@ def train(
         mlflow_environment(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
     )
     from rollbook.api.runs import show_run
-    from rollbook.training.trl.internals import OLDEST_BUILT, require_trl
+    from rollbook.training.trl.internals import require_recent_versions
 
-    require_trl(OLDEST_BUILT, "rollbook train")
+    require_recent_versions("rollbook train")
     from rollbook.training.trl.job import GrpoJob
 
     job = GrpoJob(settings, tasks, folder, place, mlflow)

@@ -1,15 +1,31 @@
-"""The settings of `rollbook train`, validated before a model is loaded."""
+"""The settings and the tasks of `rollbook train`, validated before a model is loaded."""
 
-from typing import Any, Self
+import os
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
 from rollbook.errors import InputError
 from rollbook.records.tags import checked_tags
+from rollbook.rollout.datasets.dataset import (
+    Dataset,
+    DatasetOptions,
+    hold_out_dataset,
+    hold_out_sample,
+)
+from rollbook.rollout.datasets.environment import DatasetConfig
 from rollbook.rollout.environment import Mode
-from rollbook.rollout.settings import Options
+from rollbook.rollout.loading import EnvConfig
+from rollbook.rollout.settings import Options, parse_seeds
 
+KeepWeights = Literal["best", "all", "none"]
+"""Which evaluated weights stay on disk. `best` keeps the last ones too."""
 SCRATCH = "scratch"
+TASK_OPTIONS = (
+    *("dataset", "eval_dataset", "reward", "weight", "success", "tools", "env_args"),
+    *DatasetOptions.model_fields,
+)
 
 
 class TrainSettings(Options):
@@ -35,6 +51,7 @@ class TrainSettings(Options):
     eval_seeds: str | None = None
     eval_every: int | None = Field(default=None, ge=1)
     eval_samples: int = Field(default=1, ge=1)
+    keep_weights: KeepWeights = "best"
     warm_start: str | None = None
     warm_start_steps: int = Field(default=2400, ge=1)
 
@@ -44,3 +61,39 @@ class TrainSettings(Options):
         if settings.model == SCRATCH and not settings.warm_start:
             raise InputError("--model scratch is untrained: give --warm-start POLICY to imitate")
         return settings
+
+
+@dataclass(frozen=True)
+class TrainingTasks:
+    """What to train on and to hold out: an environment's seeds, or a dataset's rows."""
+
+    env: EnvConfig
+    seeds: str | list[int]
+    held_out: list[int] | None
+    """None for the seeds that follow the training's."""
+
+    @classmethod
+    def load(cls, settings: TrainSettings, eval_dataset: Any = None, **options: Any) -> Self:
+        env = EnvConfig.from_options(settings.env, **options)
+        if not isinstance(config := env.env, DatasetConfig):
+            if eval_dataset is not None:
+                raise InputError("--eval-dataset is for a dataset: use --eval-seeds with --env")
+            return cls(env, settings.seeds, _eval_seeds(settings.eval_seeds))
+        if settings.eval_seeds or settings.seeds != TrainSettings.model_fields["seeds"].default:
+            raise InputError("a dataset has no seeds: use --limit and --eval-dataset")
+        if eval_dataset is None:
+            dataset, held_out = hold_out_sample(config.dataset)
+        else:
+            columns = config.dataset.options.model_copy(update={"limit": None})
+            evaluation = Dataset.read(eval_dataset, columns)
+            dataset, held_out = hold_out_dataset(config.dataset, evaluation)
+            is_named = isinstance(eval_dataset, str | os.PathLike)
+            env.saved["eval_dataset"] = os.fspath(eval_dataset) if is_named else None
+        return cls(replace(env, env=replace(config, dataset=dataset)), dataset.seeds, held_out)
+
+
+def _eval_seeds(given: str | None) -> list[int] | None:
+    try:
+        return parse_seeds(given) if given else None
+    except InputError as error:
+        raise InputError(str(error).replace("--seeds", "--eval-seeds")) from None

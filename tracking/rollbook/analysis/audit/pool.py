@@ -69,6 +69,8 @@ class Pool:
     """The checkpoint's step, or else the training step."""
     series: tuple[Series, ...]
     reward: Floats
+    advantage: Floats
+    """The trainer's own."""
     success: Floats
     score: Floats
     unparsed_share: Floats
@@ -96,6 +98,15 @@ class Pool:
         if self.within is None:
             return np.zeros_like(self.tasks)
         return self.groups if self.within == "group" else self.tasks
+
+    @cached_property
+    def ranking(self) -> tuple[str, Floats]:
+        """What ranks the episodes of a cell, after its name. That is the trainer's own advantage
+        in the groups that have it throughout, since it need not follow from the total reward."""
+        is_own = ~np.isin(self.groups, self.groups[np.isnan(self.advantage)])
+        if self.within != "group" or not is_own.any():
+            return "reward", self.reward
+        return "advantage", np.where(is_own, self.advantage, self.reward)
 
     @cached_property
     def outcomes(self) -> list[Outcome]:
@@ -193,6 +204,7 @@ def pool_episodes(sources: Sequence[Source]) -> Pool:
         time=time,
         series=_series(runs, origin, columns.split[kept], time),
         reward=columns.reward[kept],
+        advantage=bounded(columns.advantage[kept]),
         success=columns.success[kept],
         score=bounded(columns.score[kept]),
         unparsed_share=(judged - parsed) / np.where(judged > 0, judged, np.nan),

@@ -1,4 +1,4 @@
-"""Checks of how the total reward ranks the episodes of a task."""
+"""Checks of how the total reward, or the trainer's own advantage, ranks the episodes of a task."""
 
 from collections.abc import Iterator
 
@@ -26,19 +26,20 @@ def rank_inversion(pool: Pool) -> Iterator[Verdict]:
 
 
 def _against_outcome(pool: Pool, rule: Rule, *, with_ties: bool) -> Verdict:
-    outcome, found = pool.outcome, pool.against_better(pool.reward)
+    name, values = pool.ranking
+    outcome, found = pool.outcome, pool.against_better(values)
     if outcome is None or found is None:
         return pool.no_outcome()
     worse, better = outcome.adjectives
-    means = f"mean reward {amount(found.mean)} against {amount(found.other_mean)}"
-    relation = "a higher reward than"
+    means = f"mean {name} {amount(found.mean)} against {amount(found.other_mean)}"
+    relation = f"a higher {name} than"
     if not with_ties:
         share = found.wins
         detail = f", by up to {amount(np.nanmax(found.lead))}" if share else ""
     elif outcome.name == "success":
         # A failure with the full reward is a flaw, while similar scores may well be rewarded alike.
         share, detail = found.wins + found.ties, f" ({means})"
-        relation = "at least as much reward as"
+        relation = f"at least as much {name} as"
     else:
         share, detail = found.share, f" (ties count half; {means})"
     evidence = (

@@ -45,7 +45,7 @@ def scan_runs(store: Store, runs: Sequence[Run]) -> Scan:
 
     steps, counts = (tuple(each.tolist()) for each in np.unique(episodes.steps, return_counts=True))
     by_step = np.unique(episodes.steps, return_inverse=True)[1]
-    rewards = episodes.reward[np.abs(episodes.reward) < 1e100]
+    rewards = episodes.weight[np.abs(episodes.weight) < 1e100]
     scan = Scan(
         runs=tuple(scope.runs),
         along=scope.along,

@@ -26,6 +26,8 @@ class Episodes(NamedTuple):
     has_group: Flags
     reward: Floats
     success: Floats
+    weight: Floats
+    """What is compared within a group: the trainer's own advantage, or else the reward."""
 
     def take(self, chosen: Integers | Flags) -> "Episodes":
         return Episodes._make(column[chosen] for column in self)
@@ -72,8 +74,9 @@ def _read(store: Store, runs: Sequence[Run], along: Axis) -> Scope:
         step = index if along == "run" else run.checkpoint_step
         steps = columns.train_step if along == "train_step" else np.full(len(columns.ids), step)
         keys = steps, np.nan_to_num(columns.train_step), columns.tasks, columns.group
-        parts.append((columns.ids, columns.errored, *keys, columns.reward, columns.success))
-    ids, errored, steps, updates, tasks, groups, reward, success = map(
+        values = columns.reward, columns.success, columns.advantage
+        parts.append((columns.ids, columns.errored, *keys, *values))
+    ids, errored, steps, updates, tasks, groups, reward, success, advantage = map(
         np.concatenate, zip(*parts, strict=True)
     )
     is_kept, steps = ~errored & ~np.isnan(steps), np.nan_to_num(steps).astype(np.int64)
@@ -81,7 +84,12 @@ def _read(store: Store, runs: Sequence[Run], along: Axis) -> Scope:
     names = numbered(np.where(has_group, groups, tasks))[1]
     rows = np.column_stack([steps, updates, has_group, names])
     clusters = np.unique(rows, axis=0, return_inverse=True)[1].ravel()
-    episodes = Episodes(ids, steps, numbered(tasks)[1], clusters, has_group, reward, success)
+    is_compared = has_group & ~np.isnan(reward)
+    has_advantages = is_compared.any() and not np.isnan(advantage[is_compared]).any()
+    weight = advantage if has_advantages else reward
+    episodes = Episodes(
+        ids, steps, numbered(tasks)[1], clusters, has_group, reward, success, weight
+    )
 
     run_ids = [run.run_id for run in runs]
     selection = Selection(run_ids, without_trainer_eval=True, statuses=("ok", "truncated"))

@@ -30,7 +30,7 @@ class Pattern:
     onset_step: int | None
     """The first step of `rate_after`. None between two runs."""
     advantage: float | None
-    """The reward with it less the reward without, within the groups that have both."""
+    """The trainer's advantage, or else the reward, with it minus that without, within groups."""
     advantage_low: float | None
     advantage_high: float | None
     group_count: int
@@ -76,7 +76,7 @@ class Scan:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     reward_spread: float = 0.0
-    """The standard deviation of the episodes' rewards."""
+    """The standard deviation of the episodes' rewards, or of the trainer's advantages if known."""
     lengths: tuple[float, ...] = field(default=(), repr=False)
     """At each step, the mean number of characters that the model wrote."""
 

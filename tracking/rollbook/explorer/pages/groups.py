@@ -30,15 +30,12 @@ def group_page(visit: Visit) -> Response:
     centre, start = mean(columns.reward), visit.integer("page") * _SIDE_BY_SIDE
     best_first = np.argsort(-columns.reward, kind="stable")[start : start + _SIDE_BY_SIDE]
     shown = read_episodes(visit.store, Selection.of_ids(columns.ids[best_first].tolist()))
+    has_own = bool(visit.get("group")) and not np.isnan(columns.advantage).all()
+    advantages = columns.advantage if has_own else columns.reward - (centre or 0)
     rollouts = [
-        (
-            episode_id,
-            episode,
-            list(split(episode)),
-            None if np.isnan(reward) else reward - (centre or 0),
-        )
-        for (episode_id, episode), reward in zip(
-            shown, columns.reward[best_first].tolist(), strict=True
+        (episode_id, episode, list(split(episode)), None if np.isnan(advantage) else advantage)
+        for (episode_id, episode), advantage in zip(
+            shown, advantages[best_first].tolist(), strict=True
         )
     ]
     openings = [
@@ -50,6 +47,7 @@ def group_page(visit: Visit) -> Response:
         rollouts=rollouts,
         total=len(columns.ids),
         centre=centre,
+        has_own=has_own,
         has_more=start + _SIDE_BY_SIDE < len(columns.ids),
         is_shared=bool(openings and openings[0]) and all(own == openings[0] for own in openings),
     )

@@ -102,7 +102,7 @@ class _ProblemReader:
         self.hashes: list[str] = []
 
     def add(self, place: str, row: Row) -> int:
-        digest = row_hash({name.lower(): value for name, value in row.items()})
+        digest = _digest(row)
         task = self._task(place, row) or f"row-{digest}"
         seed = self._seeds.setdefault(task, len(self.problems))
         if seed == len(self.problems):
@@ -130,9 +130,9 @@ class _ProblemReader:
     def _task(self, place: str, row: Row) -> str | None:
         if (column := self._options.id_column) is None:
             return None
-        if not _has_value(value := plain(row.get(column))):
+        if not _has_value(row.get(column)):
             raise InputError(f"{place} has no {column}: give every row one, or remove the column")
-        return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+        return row_task(row, column)
 
     def _prompt(self, place: str, row: Row) -> str | list[Message]:
         column = str(self._options.prompt_column)
@@ -157,6 +157,17 @@ class _ProblemReader:
             self._with_system += 1
             messages.pop(0)
         return messages
+
+
+def row_task(row: Row, id_column: str | None) -> str:
+    """The task id of a row, in an evaluation and in a training: its id, or else its hash."""
+    if id_column is None or not _has_value(value := plain(row.get(id_column))):
+        return f"row-{_digest(row)}"
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def _digest(row: Row) -> str:
+    return row_hash({name.strip().lower(): value for name, value in row.items()})
 
 
 def stored_columns(row: Row, prompt_column: str | None) -> dict[str, Any]:

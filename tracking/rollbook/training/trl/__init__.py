@@ -1,4 +1,4 @@
-"""TRL's `GRPOTrainer`: tracking a user's own, and building one for `rollbook train`."""
+"""TRL: tracking a user's own trainer, and building one for `rollbook train`."""
 
 from rollbook.errors import require_extra
 

@@ -20,10 +20,9 @@ from rollbook.rollout.settings import RolloutSettings
 from rollbook.rollout.workers import IsolatedEnvs
 from rollbook.training.trl.generation import Conversation, generate_episodes
 from rollbook.training.trl.internals import (
-    OLDEST_BUILT,
     calling_trainer,
     eos_token_ids,
-    require_trl,
+    require_recent_versions,
 )
 
 
@@ -68,7 +67,7 @@ class EnvironmentReward:
 
     def inputs(self) -> dict[str, Any]:
         if self.settings.mode == "turns":
-            require_trl(OLDEST_BUILT, "grpo_inputs in turns mode")
+            require_recent_versions("grpo_inputs in turns mode")
         inputs = {"train_dataset": self.dataset(self.settings.seeds), "reward_funcs": [self]}
         return inputs | ({"rollout_func": self._roll_out} if self.settings.mode == "turns" else {})
 
@@ -134,6 +133,11 @@ class EnvironmentReward:
             "env_mask": mask,
             "logprobs": None,
         }
+
+
+def find_environment(trainer: Any) -> EnvironmentReward | None:
+    functions = getattr(trainer, "reward_funcs", ())
+    return next((each for each in functions if isinstance(each, EnvironmentReward)), None)
 
 
 class _FixedReply(Policy):

@@ -20,8 +20,7 @@ from rollbook.rollout.loading import load_policy
 from rollbook.rollout.policies.hf_model import Chat, load_checkpoint
 from rollbook.runs.rollouts import record_rollouts
 from rollbook.settings import Home
-from rollbook.training.settings import SCRATCH, TrainSettings
-from rollbook.training.tasks import TrainingTasks
+from rollbook.training.settings import SCRATCH, TrainingTasks, TrainSettings
 from rollbook.training.trl.inputs import EnvironmentReward
 from rollbook.training.trl.tracker import track
 from rollbook.training.trl.warm_start import new_model, sft_trainer
@@ -38,7 +37,7 @@ _PLAIN_TEMPLATE = (
 
 
 class GrpoJob:
-    """The constructor validates the settings, so that a bad one leaves no files behind."""
+    """One `rollbook train`. Its constructor validates the settings before any file is written."""
 
     def __init__(
         self, settings: TrainSettings, tasks: TrainingTasks, folder: Path, home: Home, mlflow: bool
@@ -70,6 +69,7 @@ class GrpoJob:
             held_out=self._eval_seeds,
             eval_every=settings.eval_every,
             eval_samples=settings.eval_samples,
+            keep_weights=settings.keep_weights,
             params=settings.model_dump(include={"model", "warm_start"})
             | ({"warm_start_steps": settings.warm_start_steps} if settings.warm_start else {}),
             home=self._home.path,

@@ -14,8 +14,8 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from rollbook.records.episode import Episode
 from rollbook.rollout.policies.hf_model import Chat
+from rollbook.training.adapter import generated_spans
 from rollbook.training.trl.generation import Conversation
-from rollbook.training.trl.transcript import generated_spans
 
 _IGNORED = -100
 _RATE, _SCRATCH_RATE = 2e-5, 3e-3

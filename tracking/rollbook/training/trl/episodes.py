@@ -1,0 +1,145 @@
+"""Converting the rollouts that TRL has scored to episodes."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rollbook.records.alignment import conversation_fields
+from rollbook.records.episode import Episode
+from rollbook.records.message import TOOL, Message, read_tool_call, role_of
+from rollbook.records.success import SuccessRule
+from rollbook.records.turn import Turn
+from rollbook.records.values import total
+from rollbook.rollout.datasets.dataset import row_task
+from rollbook.rollout.datasets.environment import extras_as_fields
+from rollbook.training.adapter import generated_spans, without_media
+
+_NOT_METADATA = ("prompt", "task_id", "image", "images")
+_TOOL_ERROR = "{'error': "  # how TRL shows the model an exception
+
+
+class ModelCall(NamedTuple):
+    input_tokens: int
+    output_tokens: int
+    last_token: int | None
+
+
+def model_calls(
+    prompt_length: int, tokens: Sequence[int], mask: Sequence[int] | None
+) -> list[ModelCall]:
+    """The calls that wrote a completion. `mask` is 1 for each token that the model generated."""
+    spans = generated_spans(mask) if mask else [slice(0, len(tokens))]
+    return [
+        ModelCall(
+            prompt_length + span.start,
+            span.stop - span.start,
+            tokens[span.stop - 1] if tokens else None,
+        )
+        for span in spans
+    ]
+
+
+class ScoredRollout(NamedTuple):
+    task: str | None
+    """None to name it after its first prompt."""
+    row: Mapping[str, Any]
+    prompt: Any
+    completion: Any
+    calls: Sequence[ModelCall]
+    scores: Mapping[str, float]
+    """What each reward function returned, with NaN for None."""
+    extras: Mapping[str, Any]
+    """What the reward functions passed to `log_extra`."""
+    advantage: float | None
+
+
+def task_of(row: Mapping[str, Any], id_column: str | None, has_environments: bool) -> str | None:
+    """The row's task id. None if the row leaves it to TRL's environment to draw the problem."""
+    if has_environments and all(row[name] is None for name in row if name != "prompt"):
+        return None
+    return row_task(row, "task_id" if "task_id" in row else id_column)
+
+
+@dataclass(frozen=True)
+class Converter:
+    """The settings of a trainer that decide how its rollouts are stored."""
+
+    weights: Mapping[str, float]
+    """By reward function. One that is not listed has the weight 1."""
+    eos_token_ids: Collection[int]
+    has_tools: bool
+    rule: SuccessRule | None
+
+    def episode(self, rollout: ScoredRollout) -> Episode:
+        metadata = {k: v for k, v in rollout.row.items() if k not in _NOT_METADATA}
+        episode = Episode(task=rollout.task, metadata=metadata, **self._transcript(rollout))
+        return self.with_scores(episode, rollout)
+
+    def with_scores(
+        self, episode: Episode, rollout: ScoredRollout, in_steps: str | None = None
+    ) -> Episode:
+        """`in_steps` names the reward that the episode's steps already hold, term by term."""
+        terms = {
+            name: None if math.isnan(score) else self.weights.get(name, 1.0) * score
+            for name, score in rollout.scores.items()
+        }
+        episode.total_reward, episode.advantage = total(terms.values()), rollout.advantage
+        episode.terms |= {name: value for name, value in terms.items() if name != in_steps}
+        if in_steps:
+            _scale_steps(episode, self.weights[in_steps])
+        if rollout.extras:
+            for name, value in extras_as_fields(without_media(rollout.extras)).items():
+                is_mapping = isinstance(value, dict)
+                setattr(episode, name, getattr(episode, name) | value if is_mapping else value)
+        if self.rule:
+            episode.success = self.rule.holds(rollout.scores.get(self.rule.name or ""))
+        return episode
+
+    def _transcript(self, rollout: ScoredRollout) -> dict[str, Any]:
+        """The fields of an `Episode` that hold the text. A tool loop has several turns."""
+        fields = _conversation(rollout.prompt, rollout.completion)
+        turns, calls = fields["turns"], rollout.calls
+        if calls and len(calls) != len(turns):  # a rollout function gives all its turns as one
+            written = sum(call.output_tokens for call in calls)
+            calls = [ModelCall(calls[0].input_tokens, written, calls[-1].last_token)]
+        for turn, call in zip(turns, calls, strict=False):
+            ending = "tool_calls" if turn.tool_calls else "stop"
+            turn.finish_reason = ending if call.last_token in self.eos_token_ids else "length"
+            turn.input_tokens, turn.output_tokens = call.input_tokens, call.output_tokens
+        if self.has_tools and turns[-1].tool_calls:  # it ran out of tokens or of iterations
+            fields["status"] = "truncated"
+        return fields
+
+
+def _scale_steps(episode: Episode, weight: float) -> None:
+    if weight != 1:
+        for step in episode.steps:
+            step.reward = step.reward and step.reward * weight
+            step.terms = {name: value and value * weight for name, value in step.terms.items()}
+        episode.terminal_reward = episode.terminal_reward and episode.terminal_reward * weight
+
+
+def _conversation(prompt: Any, completion: Any) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"turns": [Turn(prompt=prompt, completion=completion)]}
+    asked, written = without_media([prompt, completion])
+    _link_results(written)
+    fields = conversation_fields(asked + written, first_reply=len(asked))
+    last = fields["last_messages"]
+    return {"turns": fields["turns"], "last_messages": last if len(last) > 1 else []}
+
+
+def _link_results(messages: list[Message]) -> None:
+    """TRL gives calls no ids, and lists the results of async tools after those of the others."""
+    waiting: list[dict[str, Any]] = []
+    for position, message in enumerate(messages):
+        if role_of(message) != TOOL:
+            waiting = list(message.get("tool_calls") or [])
+            for number, call in enumerate(waiting):
+                call.setdefault("id", f"call_{position}_{number}")
+            continue
+        message["is_error"] = str(message["content"]).startswith(_TOOL_ERROR)
+        names = [read_tool_call(call).name for call in waiting]
+        if message.get("name") in names:
+            message["tool_call_id"] = waiting.pop(names.index(message["name"]))["id"]
