@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 import rollbook
 from rollbook.api.sync import sync
+from rollbook.publish.local import experiment_page
 from tests import programs
 from tests.mlflow_ui import open_page, running_ui
 from tests.toys import record
@@ -174,16 +175,39 @@ def test_a_comparison_marks_where_two_episodes_diverge_and_fits_a_phone(page):
     assert page.locator("img").count() == 0
 
 
-def test_the_link_opens_rewards_and_curves_and_each_run_links_to_the_explorer_and_back(page, ui):
+def test_the_table_keeps_its_columns_and_each_run_links_to_the_explorer_and_back(page, ui):
+    def expect_columns():
+        for name in ("mean_total_reward", "success_rate"):
+            expect(page.get_by_role("columnheader").filter(has_text=name).first).to_be_visible()
+
     page.goto(ui)
-    for name in ("mean_total_reward", "success_rate"):
-        expect(page.get_by_role("columnheader").filter(has_text=name).first).to_be_visible()
+    expect_columns()
+    page.reload()
+    expect_columns()
     page.get_by_role("link", name="odd </script>").click()
     expect(page.get_by_text("traces are a chosen sample")).to_be_visible()
-    page.goto(urljoin(ui, page.get_by_role("link", name="in the explorer").get_attribute("href")))
+    page.go_back()
+    expect_columns()
+    page.go_forward()
+    with page.expect_popup() as opened:
+        link = page.get_by_role("link", name="in the explorer")
+        expect(link).to_be_visible()
+        box = link.bounding_box()  # the mouse, unlike `click`, would hit a fade that covers it
+        page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    page.goto(opened.value.url)
     expect(page.locator(".tiles")).to_contain_text("81")
     page.get_by_role("link", name="Open in MLflow").click()
     expect(page.get_by_role("link", name="in the explorer")).to_be_visible()
+    page.go_back()
+    page.evaluate("localStorage.clear()")  # as for someone who begins in the explorer
+    page.get_by_role("link", name="MLflow ↗", exact=True).click()
+    expect_columns()
     page.goto(ui + "&compareRunsMode=CHART")
     page.reload()
     expect(page.get_by_text("Training curves").first).to_be_in_viewport()
+
+
+def test_a_link_to_someone_elses_server_chooses_the_view_itself(page, ui):
+    page.add_init_script("localStorage.setItem('rollbook-view-1', 'added')")
+    page.goto(urljoin(ui, experiment_page("1", is_remote=True)))
+    expect(page.get_by_role("columnheader").filter(has_text="success_rate").first).to_be_visible()

@@ -32,7 +32,7 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
     lines_size = plain.stat().st_size / 1e6
     yield Line(f"{work}: the store", stored, "their JSON Lines", lines_size, "MB", Target(0.8))
 
-    of_command(["env", "ROLLBOOK_ARTIFACTS=compressed", ROLLBOOK, "sync", "--home", "home"], folder)
+    of_command([ROLLBOOK, "sync", "--home", "home"], folder)
     [traces] = home.path.rglob("traces/episodes-00000.jsonl.zst")
     ours, theirs = _megabytes(traces.parent.parent, "*"), packed.stat().st_size / 1e6
     yield Line(f"{work}: compressed artifacts", ours, "Zstandard", theirs, "MB", Target(1.3))

@@ -8,7 +8,6 @@ import pytest
 import rollbook
 from rollbook.errors import InputError
 from rollbook.publish.traces import episode_trace
-from rollbook.reports.timeline import without_history
 from tests.toys import record
 
 
@@ -122,11 +121,6 @@ def test_a_report_a_trace_and_an_artifact_have_the_calls():
         True,
         False,
     )
-
-    older = rollbook.Episode(
-        task="a", turns=[{"messages": AGENT[:n], "completion": AGENT[n]["content"]} for n in (1, 4)]
-    )
-    assert without_history(older).turns[1].messages[0] == AGENT[1]
 
 
 @pytest.mark.parametrize(("cities", "findings"), [(30, []), (1, ["collapse"])])

@@ -1,5 +1,6 @@
 """Where things are kept."""
 
+import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from rollbook.errors import InputError, writing_to
 
 StrPath = str | os.PathLike[str]
 MAX_TRACES = 500
+_MAX_PLAIN_BYTES = {"auto": 5_000_000, "compressed": 0, "plain": math.inf}
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,8 @@ class Home:
     """If it is set, it counts in place of the name."""
     explorer_url: str | None = None
     """Where MLflow's links to the explorer lead."""
-    compresses_artifacts: bool = False
+    max_plain_bytes: float = _MAX_PLAIN_BYTES["auto"]
+    """A run with more text than this has its episodes compressed in MLflow's artifacts."""
 
     @classmethod
     def locate(cls, path: StrPath | None = None) -> Self:
@@ -40,7 +43,7 @@ class Home:
             trace_count=_trace_count(os.environ.get("ROLLBOOK_TRACES") or str(cls.trace_count)),
             experiment_id=os.environ.get("MLFLOW_EXPERIMENT_ID") or None,
             explorer_url=os.environ.get("ROLLBOOK_EXPLORER_URL") or None,
-            compresses_artifacts=_is_compressed(os.environ.get("ROLLBOOK_ARTIFACTS") or "plain"),
+            max_plain_bytes=_max_plain_bytes(os.environ.get("ROLLBOOK_ARTIFACTS") or "auto"),
         )
 
     @property
@@ -66,10 +69,10 @@ def cache_folder() -> Path:
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("rollbook")
 
 
-def _is_compressed(text: str) -> bool:
-    if text not in ("plain", "compressed"):
-        raise InputError(f"ROLLBOOK_ARTIFACTS is {text!r}: give plain or compressed")
-    return text == "compressed"
+def _max_plain_bytes(text: str) -> float:
+    if text not in _MAX_PLAIN_BYTES:
+        raise InputError(f"ROLLBOOK_ARTIFACTS is {text!r}: give auto, plain or compressed")
+    return _MAX_PLAIN_BYTES[text]
 
 
 def _trace_count(text: str) -> int:

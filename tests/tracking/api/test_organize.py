@@ -100,9 +100,9 @@ def test_mlflow_follows_tags_notes_and_labels():
     rollbook.tag("old", {"a": 3}, remove="b", note="A note")
     tagged = client.get_run(run.mlflow_run_id).data.tags
     assert (tagged["a"], "b" in tagged) == ("3", False)
-    assert tagged["mlflow.note.content"].startswith("A note")
+    assert tagged["mlflow.note.content"].split("\n\n")[1] == "A note"
     renamed = client.get_run(rollbook.rename("old", "new").mlflow_run_id)
-    assert renamed.info.run_name == renamed.data.params["label"] == "new"
+    assert renamed.info.run_name == renamed.data.tags["rollbook.label"] == "new"
     assert (renamed.data.tags["a"], renamed.data.tags["theirs"]) == ("3", "kept")
 
 

@@ -52,7 +52,7 @@ def test_a_loop_appears_while_it_runs(is_interrupted):
     there = until(lambda: rollbook.query("SELECT mlflow_run_id FROM runs")[0]["mlflow_run_id"])
     early = client().get_run(there)
     assert (early.info.status, early.data.metrics) == ("RUNNING", {"loss": 0.5})
-    assert early.data.tags["mlflow.note.content"].startswith("Still running. 1 episode")
+    assert "\n\nStill running. 1 episode" in early.data.tags["mlflow.note.content"]
     run.log_episode({"task": "u", "total_reward": 0})
     run.__exit__(
         *((KeyboardInterrupt, KeyboardInterrupt()) if is_interrupted else (None, None)), None

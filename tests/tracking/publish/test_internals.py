@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from rollbook.publish import internals
+from rollbook.publish.database import move_artifact_root
 from tests.toys import record
 from tests.tracking.publish.test_mlflow import all_runs, artifacts, connect, traces_of
 
@@ -49,6 +50,6 @@ def test_traces_paths_and_deletion_through_private_parts(call):
 
     old, new = Path(".rollbook/artifacts").resolve(), Path("elsewhere").resolve()
     count = len(rows_with(old))
-    internals.move_artifact_root(Path(".rollbook/mlflow.db"), new)
+    move_artifact_root(Path(".rollbook/mlflow.db"), new)
     assert (rows_with(old), len(rows_with(new))) == ([], count)
     assert count

@@ -2,7 +2,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from mlflow.utils.validation import path_not_unique, validate_param_and_metric_name
 
-from rollbook.publish.messages import mlflow_key
+from rollbook.publish.protocol import mlflow_key
 from rollbook.text import escape_markdown
 
 names = st.text("a1/._@ :\n\0\ud800奖", min_size=1, max_size=8)

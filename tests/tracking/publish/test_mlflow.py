@@ -17,8 +17,9 @@ from mlflow import MlflowClient
 
 import rollbook
 from rollbook.api.sync import sync
+from rollbook.formats import jsonl
 from rollbook.publish.local import database_uri
-from rollbook.publish.messages import mlflow_key
+from rollbook.publish.protocol import mlflow_key
 from tests.cli.test_rollouts import key_paths, reference
 from tests.mlflow_ui import running_ui
 from tests.postgres import free_port
@@ -89,7 +90,7 @@ def test_an_evaluation_agrees_in_its_file_in_mlflow_and_in_sql(cli, call, plan):
     folder = artifacts(run)
     assert (folder / path.name).read_bytes() == path.read_bytes()
     assert (folder / "reward_by_step.png").read_bytes().startswith(b"\x89PNG")
-    assert len(list(folder.glob("traces/episode-*.json"))) == 3
+    assert len((folder / "traces/episodes.jsonl").read_text().splitlines()) == 3
     table = client.load_table(run.info.experiment_id, "episodes.json")
     assert table["total_reward"].mean() == pytest.approx(metrics["mean_total_reward"])
 
@@ -172,7 +173,7 @@ def test_awkward_values_are_published_without_loss_or_collision(caplog):
     assert run.data.params["long"].endswith("(cut; whole in run.json)")
     assert json.loads((artifacts(run) / "run.json").read_text())["params"]["long"] == "p" * 10_000
     lines = (artifacts(run) / "traces" / "episodes.jsonl").read_text().splitlines()
-    assert [repr(rollbook.Episode(**json.loads(line))) for line in lines] == [
+    assert [repr(jsonl.episode(json.loads(line))) for line in lines] == [
         repr(rollbook.Episode(**episode)) for episode in episodes
     ]
     assert len(traces_of(client, run)) == 5
@@ -253,8 +254,6 @@ def test_a_moved_home_keeps_its_artifacts_and_a_lost_mlflow_is_made_again():
     ] * 2
 
     shutil.copytree("new", "crashed", ignore=shutil.ignore_patterns("mlflow.db", "artifacts"))
-    Path("crashed/mlflow.db.unfinished").touch()
-    Path("crashed/mlflow.db").write_text("half a database")
     published, _ = sync("crashed")
     assert [run.mlflow_run_id for run in published] == [
         run.info.run_id for run in all_runs(connect("crashed"))

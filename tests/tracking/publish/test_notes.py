@@ -3,21 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollbook.publish.messages import MAX_TAG
-from rollbook.publish.notes import add_notes, update_description
-
-WITHOUT_CHECKSUMS = """\
-1,200 episodes of 40 tasks, 2 errored, 1 truncated. Mean reward **-0.5000** \
-(95% interval -0.7000 to -0.3000). Success rate **0.2500**.
-
-- sft&#64;200 is better than sft&#64;0 on total_reward: +1.0000 over 40 paired tasks \
-(95% interval +0.5000 to +1.5000, p &#60; 0.0001).
-- Reward audit: 1 finding; 3 checks passed, 5 skipped.
-- suspect_term (weaker): padding pays failures 1.5000 more than successes.
-- Steps 11-13, 21 were replayed after a resume, and the charts here may have two points for each. \
-The later one holds.
-
-Open `report.html` among the artifacts, or run `rollbook show 71dfa48082db`."""
+from rollbook.publish.client import add_notes, update_description
+from rollbook.publish.protocol import MAX_TAG
 
 
 def generated(number):
@@ -54,16 +41,6 @@ def test_a_line_of_ours_that_was_edited_is_the_users():
         "- Finding 1. Not a bug!",
         " typed at the very end",
     ]
-
-
-def test_a_description_from_before_checksums_is_separated_from_its_notes():
-    new = update_description("", generated(1))
-    assert update_description(WITHOUT_CHECKSUMS, generated(1)) == new
-    edited = WITHOUT_CHECKSUMS.replace("5 skipped.", "5 skipped. Why?\n- todo: ask Ada.")
-    assert update_description(f"Above\n{edited}\n\nBelow", generated(1)) == (
-        f"Above\n\n{new}\n\n- Reward audit: 1 finding; 3 checks passed, 5 skipped. Why?\n"
-        "- todo: ask Ada.\n\nBelow"
-    )
 
 
 def test_a_long_note_is_never_cut_to_make_room():

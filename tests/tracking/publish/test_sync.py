@@ -4,7 +4,7 @@ import pytest
 
 import rollbook
 from rollbook.api.delete import delete_run
-from rollbook.publish import runs
+from rollbook.publish import report
 from rollbook.publish.publisher import Publisher
 from rollbook.publish.sync import sync, sync_all
 from rollbook.settings import Home
@@ -50,7 +50,7 @@ def test_a_parent_is_published_once_and_mlflow_is_listed_at_most_once(sync_each)
 
 
 def test_a_parent_that_lacks_a_file_is_not_tried_again_for_each_checkpoint(sync_each, monkeypatch):
-    monkeypatch.setattr(runs, "write_report", lambda *_: ([], False))
+    monkeypatch.setattr(report, "write_report", lambda *_: ([], False))
     published, requests = sync_each(checkpoints(1, 2))
     assert requests == ["sft", "sft@1", "sft@2"]
     assert sync_each(published[:1])[1] == ["list", "sft", "sft@1"]
@@ -71,12 +71,12 @@ def test_changes_before_and_during_a_publication_are_not_undone(monkeypatch):
             published[publication["run_id"]] = publication["name"], publication["tags"].get("k")
             return super().publish(publication)
 
-    def write_report(store, run, *rest, usual=runs.write_report):
+    def write_report(store, run, *rest, usual=report.write_report):
         if run.label == "d":
             delete_run("d", mlflow=False)
         return usual(store, run, *rest)
 
-    monkeypatch.setattr(runs, "write_report", write_report)
+    monkeypatch.setattr(report, "write_report", write_report)
     rollbook.tag("e", {"k": "before"}, mlflow=False)
     delete_run("c", mlflow=False)
     with Slow(Home.locate()) as publisher, Store(Home.locate(), write=True) as store:

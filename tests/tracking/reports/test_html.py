@@ -100,7 +100,7 @@ def test_the_commands_write_and_publish_their_reports(cli, monkeypatch):
     assert [path.read_bytes() for path in published] == [Path("c.html").read_bytes()] * 2
     assert published[0].name in said
 
-    monkeypatch.delattr("rollbook.publish.runs.write_artifacts")  # MLflow has them already
+    monkeypatch.delattr("rollbook.publish.publication.write_episodes")  # MLflow has them already
     path = rollbook.audit("a").publish_report()
     assert len(list(Path(".rollbook/artifacts").glob(f"*/artifacts/{path}"))) == 1
 

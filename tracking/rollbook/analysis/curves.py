@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -12,7 +12,7 @@ from rollbook.analysis import quantities
 from rollbook.analysis.estimates import Estimate, finite
 from rollbook.analysis.metric_names import standard_metrics
 from rollbook.analysis.quantities import Kind, Outcomes, Quantity, RunEpisodes
-from rollbook.records.frame import Integers
+from rollbook.records.frame import Frame, Integers
 from rollbook.records.run import Metric
 
 LOG_COLUMNS = (
@@ -187,3 +187,13 @@ def _columns(measured: Sequence[Quantity], imported: ByStep, before: str) -> dic
     order = list(kinds)
     order[order.index(before) : order.index(before)] = outcomes
     return {name: (kinds | new)[name] for name in (*order, *new)}
+
+
+def annotation_curves(frame: Frame) -> Iterator[Metric]:
+    """The mean of each annotation at each training step."""
+    for name in sorted(frame.annotations):
+        is_known = ~np.isnan(frame.outcomes[name] + frame.train_step)
+        steps, places = np.unique(frame.train_step[is_known], return_inverse=True)
+        means = np.bincount(places, frame.outcomes[name][is_known]) / np.bincount(places)
+        for step, mean in zip(steps.tolist(), means.tolist(), strict=True):
+            yield Metric(name, mean, int(step))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from rollbook.errors import InputError, refuse_options
 from rollbook.files.text import read_text
-from rollbook.publish.nesting import nest
+from rollbook.publish.publisher import nest
 from rollbook.records.run import Run, new_run
 from rollbook.records.tags import checked_tags
 from rollbook.rollout.environment import Mode

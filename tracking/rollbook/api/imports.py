@@ -14,8 +14,7 @@ from rollbook.importing.finding import find_sources
 from rollbook.importing.matching import ImportIndex, ImportOptions, source_folders
 from rollbook.importing.results import ImportedRun, ImportFailedError, ImportResult
 from rollbook.importing.storing import SourceImport
-from rollbook.publish.live import LivePublisher
-from rollbook.publish.publisher import Publisher, PublishError
+from rollbook.publish.publisher import LivePublisher, Publisher, PublishError
 from rollbook.records.run import new_run
 from rollbook.records.tags import checked_tags
 from rollbook.settings import Home, StrPath

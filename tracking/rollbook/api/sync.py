@@ -1,7 +1,7 @@
 """`sync`: publishing every run that is missing or outdated in MLflow."""
 
-from rollbook.publish import sync as publishing
 from rollbook.publish.publisher import Publisher
+from rollbook.publish.sync import current_mlflow_id, sync_all
 from rollbook.records.run import Run, parents_first
 from rollbook.runs.finishing import store_summary
 from rollbook.runs.results import summarize_run
@@ -23,6 +23,7 @@ def sync(home: StrPath | None = None) -> tuple[list[Run], list[Run]]:
             store_summary(store, run, summarize_run(store, run))
         publisher.forget_hang()
         runs = parents_first(list_runs(store))
-        current = {run.run_id for run in runs if publishing.is_up_to_date(store, run, publisher)}
-        done = list(publishing.sync_all(store, runs, publisher))
+        publisher.list_once()
+        current = {run.run_id for run in runs if current_mlflow_id(store, run, publisher)}
+        done = list(sync_all(store, runs, publisher))
     return [r for r in done if r.run_id not in current], [r for r in done if r.run_id in current]

@@ -49,9 +49,10 @@ _HEADERS = {
 }
 
 
-def create_app(home: Home, mlflow_url: str | None = None) -> ASGIApp:
-    """`mlflow_url` is where MLflow's pages are: empty for this server, or None for nowhere."""
-    site = Site(home, mlflow_url)
+def create_app(home: Home, mlflow_url: str | None = None, runs_page: str = "/") -> ASGIApp:
+    """`mlflow_url` is where MLflow's pages are: empty for this server, or None for nowhere.
+    `runs_page` is the path of its table of runs."""
+    site = Site(home, mlflow_url, runs_page)
 
     def endpoint(page: Callable[[Visit], Response]) -> Callable[[Request], Response]:
         def respond(request: Request) -> Response:

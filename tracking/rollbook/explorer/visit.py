@@ -16,8 +16,8 @@ from starlette.responses import HTMLResponse
 from rollbook import text
 from rollbook.errors import InputError
 from rollbook.explorer import markup
-from rollbook.publish.links import run_page
-from rollbook.publish.runs import revision
+from rollbook.publish.local import run_page
+from rollbook.publish.publication import revision
 from rollbook.records.run import Run
 from rollbook.reports import audit_text, comparison_text, scan_text, terminal, transcript
 from rollbook.runs.results import resolve_runs
@@ -38,8 +38,8 @@ def url(path: str, **query: Any) -> str:
 
 
 class Site:
-    def __init__(self, home: Home, mlflow_url: str | None) -> None:
-        self.home, self._mlflow_url = home, mlflow_url
+    def __init__(self, home: Home, mlflow_url: str | None, runs_page: str) -> None:
+        self.home, self._mlflow_url, self._runs_page = home, mlflow_url, runs_page
         self._results: OrderedDict[Hashable, Any] = OrderedDict()
         self._lock = threading.Lock()
         folders = ("rollbook.explorer", "rollbook.reports.html")
@@ -77,7 +77,7 @@ class Site:
     def _mlflow_link(self, run: Run | None = None) -> str | None:
         if self._mlflow_url is None or (run and not run.mlflow_run_id):
             return None
-        return self._mlflow_url + (run_page(run.mlflow_run_id or "") if run else "/")
+        return self._mlflow_url + (run_page(run.mlflow_run_id or "") if run else self._runs_page)
 
 
 @dataclass

@@ -226,6 +226,11 @@ def _stellarator_fields(trace: dict[str, Any], steps: Sequence[Step]) -> dict[st
     }
 
 
+def has_rollout_file(run: Run) -> bool:
+    """Whether the run gets the file unasked: only the stellarator's older tools read it."""
+    return run.kind in STEMS and (run.kind != "evaluate" or run.env == "stellarator")
+
+
 def file_name(run: Run, attempt: int = 1) -> str:
     suffix = f"_{attempt}" if attempt > 1 else ""
     return f"{STEMS[run.kind]}_{run.created_at:%Y%m%dT%H%M%SZ}{suffix}.json"
@@ -240,7 +245,7 @@ class Entry(NamedTuple):
     """The floats in its metadata. An episode that errored has none."""
 
 
-def file_entry(kind: str, _: int, episode_id: int, episode: Episode) -> Entry:
+def _file_entry(kind: str, episode_id: int, episode: Episode) -> Entry:
     fields = (_evaluation_entry if kind == "evaluate" else _trace)(episode_id, episode)
     metadata = {} if episode.status == "error" else episode.metadata
     numbers = {name: value for name, value in metadata.items() if isinstance(value, float)}
@@ -249,17 +254,8 @@ def file_entry(kind: str, _: int, episode_id: int, episode: Episode) -> Entry:
     )
 
 
-def write_rollout_file(
-    store: Store,
-    run: Run,
-    summary: Summary,
-    folder: Path,
-    entries: Iterator[Entry] | None = None,
-) -> Path:
-    """Write the run's file into `folder`, under a name that no other file there has.
-
-    `entries` are the run's, if the caller is reading its episodes anyway.
-    """
+def write_rollout_file(store: Store, run: Run, summary: Summary, folder: Path) -> Path:
+    """Write the run's file into `folder`, under a name that no other file there has."""
     folder.mkdir(parents=True, exist_ok=True)
     for attempt in count(1):
         path = folder / file_name(run, attempt)
@@ -268,9 +264,8 @@ def write_rollout_file(
         except FileExistsError:
             continue
         with file:
-            stored = enumerate(read_episodes(store, Selection.of_run(run.run_id)))
-            entries = entries or (file_entry(run.kind, at, *episode) for at, episode in stored)
-            _write(run, entries, summary, file)
+            stored = read_episodes(store, Selection.of_run(run.run_id))
+            _write(run, (_file_entry(run.kind, *episode) for episode in stored), summary, file)
         break
     return path
 

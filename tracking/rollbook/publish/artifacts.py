@@ -1,161 +1,157 @@
-"""A run's artifacts: its settings, its episodes and its reward chart."""
+"""The artifacts that hold a run's episodes: one plain file, or compressed parts, and a table."""
 
-import logging
-from collections.abc import Generator
-from contextlib import closing
-from itertools import count
+import hashlib
+import json
+import shutil
+import sys
+from array import array
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any
 
-from xopen import xopen
-
-from rollbook.analysis.summary import Summary
-from rollbook.errors import first_line
 from rollbook.files.strict_json import strict_json
-from rollbook.formats.jsonl import episode_line
-from rollbook.formats.rollout_files import STEMS, Entry, file_entry, write_rollout_file
+from rollbook.formats import jsonl, packing
+from rollbook.publish.protocol import PART_LIST, Artifacts, Part
 from rollbook.records.episode import Episode
 from rollbook.records.run import Run
-from rollbook.reports.timeline import without_history
 from rollbook.store.database import Store
-from rollbook.store.reader import read_episodes, read_step_rewards, read_step_terms
+from rollbook.store.reader import read_episodes, read_ids
 from rollbook.store.selection import Selection
-from rollbook.text import printable
+from rollbook.text import one_line, printable
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 EPISODE_TABLE = "episodes.json"
-FIGURE = "reward_by_step.png"
-PATTERNS = (
-    *("run.json", EPISODE_TABLE, FIGURE, "traces/episodes.jsonl", "traces/episode-*.json"),
-    "traces/episodes-*.jsonl.zst",
-    *(f"{stem}_*Z.json" for stem in STEMS.values()),
-)
-"""Match every file that `write_artifacts` can write."""
-# Beyond these MLflow's artifact browser stalls; traces/episodes.jsonl always has every episode.
-MAX_SINGLE_TRACES = 100
+PART_BYTES = 200_000_000
+"""A part ends after this much text, so that it is small enough to upload on its own."""
+LIVE_PART_BYTES = 10_000_000
+"""A running run sends a part when it has this much new text."""
 MAX_TABLE_ROWS = 10_000
-LARGE_BYTES, PART_BYTES = 100_000_000, 200_000_000
-_MAX_CELL, _LINES = 1000, "episodes.jsonl"
-
-log = logging.getLogger("rollbook")
-
-
-def write_artifacts(store: Store, run: Run, summary: Summary, folder: Path) -> bool:
-    """Return whether every file could be written."""
-    results = {"metrics": summary.metrics, "intervals": summary.intervals}
-    record = run.model_dump(exclude={"mlflow_run_id"}) | results
-    (folder / "run.json").write_text(strict_json(record, indent=2))
-    if not summary.count("episode_count"):
-        return True
-    with closing(_write_episodes(store, run, folder)) as entries:
-        if run.kind in STEMS and not store.home.compresses_artifacts:
-            write_rollout_file(store, run, summary, folder, entries)
-        for _ in entries:  # write any that were not consumed above
-            pass
-    try:
-        _write_figure(store, run, summary, folder / FIGURE)
-    except Exception as error:  # the rest of the run is still worth publishing
-        warn_of_missing(run, FIGURE, first_line(error))
-        return False
-    return True
+"""With more rows, MLflow's artifact browser stalls."""
+_MAX_CELL = 200
+_PLAIN_FILE = "traces/episodes.jsonl"
+_PATTERNS = ("traces/episode*.json*", EPISODE_TABLE, PART_LIST)
+# The window of 64 MB holds an image or a prompt until the next episode that repeats it.
+_COMPRESSION: dict[int, int] = {
+    zstd.CompressionParameter.enable_long_distance_matching: 1,
+    zstd.CompressionParameter.window_log: 26,
+    zstd.CompressionParameter.checksum_flag: 1,
+}
 
 
-def warn_of_missing(run: Run, artifact: str, reason: str) -> None:
-    message = "run %s is published without %s (%s): 'rollbook sync' tries again"
-    log.warning(message, run.run_id, artifact, reason)
+def write_episodes(store: Store, run: Run, folder: Path, published: list[Part]) -> Artifacts:
+    """Write the episodes that the `published` parts lack. A small run gets one plain file."""
+    kept, ids = _split_at_first_change(store, run, published)
+    artifacts, size = _write_parts(store, ids, folder, kept)
+    if ids and not kept and size <= store.home.max_plain_bytes:
+        (folder / PART_LIST).unlink()
+        with (folder / _PLAIN_FILE).open("wb") as plain:
+            for path in sorted(folder.glob("traces/*.zst")):
+                with zstd.open(path) as part:
+                    shutil.copyfileobj(part, plain)
+                path.unlink()
+    return artifacts
 
 
-class _Forms(NamedTuple):
-    """An episode as each artifact has it. None where that has no room for it."""
+def write_new_parts(
+    store: Store, run: Run, folder: Path, published: list[Part]
+) -> Artifacts | None:
+    """The same for a running run. None until it has enough new text or a part is outdated."""
+    kept, ids = _split_at_first_change(store, run, published)
+    sample = ids[:: len(ids) // 8 + 1]
+    sizes = [len(_line(episode)) for _, episode in read_episodes(store, Selection.of_ids(sample))]
+    size = sum(sizes) * len(ids) / max(len(sizes), 1)
+    if kept == published and size < max(LIVE_PART_BYTES, store.home.max_plain_bytes):
+        return None
+    return _write_parts(store, ids, folder, kept)[0]
 
-    episode_id: int
-    line: bytes
-    single: str | None
-    row: dict[str, Any] | None
-    entry: Entry | None
+
+def _split_at_first_change(
+    store: Store, run: Run, published: list[Part]
+) -> tuple[list[Part], Sequence[int]]:
+    """The leading parts that still match the store, and the ids of the episodes after them."""
+    ids, start = read_ids(store, Selection.of_run(run.run_id)), 0
+    for number, part in enumerate(published):
+        stop = start + part["episode_count"]
+        if part != _part(number, ids[start:stop]):
+            return published[:number], ids[start:]
+        start = stop
+    return published, ids[start:]
 
 
-def _forms(kind: str, is_compressed: bool, place: int, episode_id: int, episode: Episode) -> _Forms:
-    short = without_history(episode)
-    has_single = place < MAX_SINGLE_TRACES and not is_compressed
-    has_row = place < (MAX_SINGLE_TRACES if is_compressed else MAX_TABLE_ROWS)
-    return _Forms(
-        episode_id,
-        episode_line(short),
-        strict_json(short.model_dump(), indent=2) if has_single else None,
-        _table_row(episode_id, episode) if has_row else None,
-        file_entry(kind, place, episode_id, episode)
-        if kind in STEMS and not is_compressed
-        else None,
+def _part(number: int, ids: Sequence[int]) -> Part:
+    digest = hashlib.sha256(array("q", ids)).hexdigest()[:12]
+    path = f"traces/episodes-{number:05d}.jsonl.zst"
+    return Part(path=path, episode_count=len(ids), digest=digest)
+
+
+def _write_parts(
+    store: Store, ids: Sequence[int], folder: Path, kept: list[Part]
+) -> tuple[Artifacts, int]:
+    """Write the episodes as the parts that follow `kept`. Also returns the size of their text."""
+    parts, start, size = list(kept), 0, 0
+    episodes, draft = read_episodes(store, Selection.of_ids(ids)), folder / "traces" / "draft"
+    draft.parent.mkdir()
+    while start < len(ids):
+        count, part_size = _write_part(episodes, draft, None if parts else folder / EPISODE_TABLE)
+        parts.append(_part(len(parts), ids[start : start + count]))
+        draft.rename(folder / parts[-1]["path"])
+        start, size = start + count, size + part_size
+    if parts:
+        (folder / PART_LIST).write_text(json.dumps(parts, indent=2))
+    kept_files = [EPISODE_TABLE, *(part["path"] for part in kept)] if kept else []
+    artifacts = Artifacts(
+        folder=str(folder), patterns=list(_PATTERNS), kept_parts=kept, kept_files=kept_files
     )
+    return artifacts, size
 
 
-def _write_episodes(store: Store, run: Run, folder: Path) -> Generator[Entry, None, None]:
-    """Yield each episode's entry in the run's file, so that the store is read only once."""
-    traces, is_compressed = folder / "traces", store.home.compresses_artifacts
-    traces.mkdir()
+def _write_part(
+    episodes: Iterator[tuple[int, Episode]], path: Path, table: Path | None
+) -> tuple[int, int]:
+    """Take episodes until the part is full. Returns their number and the size of their text."""
     rows: list[dict[str, Any]] = []
-    with closing(_Parts(traces)) if is_compressed else (traces / _LINES).open("wb") as lines:
-        for place, stored in enumerate(read_episodes(store, Selection.of_run(run.run_id))):
-            forms = _forms(run.kind, is_compressed, place, *stored)
-            lines.write(forms.line)
-            if forms.single:
-                (traces / f"episode-{forms.episode_id}.json").write_text(forms.single)
-            rows += [forms.row] if forms.row else []
-            if forms.entry:
-                yield forms.entry
-    if not is_compressed and (size := (traces / _LINES).stat().st_size) > LARGE_BYTES:
-        log.warning(
-            "run %s has %s MB of episodes, and its artifacts hold them again: set "
-            "ROLLBOOK_ARTIFACTS=compressed to publish them as compressed parts",
-            *(run.run_id, f"{size / 1e6:,.0f}"),
-        )
-    # The layout of MLflow's log_table, which itself would append each time that it is called.
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    data = [[row.get(name) for name in columns] for row in rows]
-    (folder / EPISODE_TABLE).write_text(strict_json({"columns": columns, "data": data}))
+    count = size = 0
+    with zstd.open(path, "wb", options=_COMPRESSION) as file:
+        for episode_id, episode in episodes:
+            count, size = count + 1, size + file.write(_line(episode))
+            if table and count <= MAX_TABLE_ROWS:
+                rows.append(_table_row(episode_id, episode))
+            if size >= PART_BYTES:
+                break
+    if table:
+        # The layout of MLflow's log_table, which itself would append each time that it is called.
+        columns = list(dict.fromkeys(name for row in rows for name in row))
+        data = [[row.get(name) for name in columns] for row in rows]
+        table.write_text(strict_json({"columns": columns, "data": data}))
+    return count, size
 
 
-class _Parts:
-    """Lines in numbered Zstandard files, each small enough to upload and download on its own."""
-
-    def __init__(self, folder: Path) -> None:
-        self._paths = (folder / f"episodes-{number:05d}.jsonl.zst" for number in count())
-        self._file: IO[bytes] | None = None
-        self._size = 0
-
-    def write(self, line: bytes) -> None:
-        if self._file is None or self._size > PART_BYTES:
-            self.close()
-            self._file, self._size = xopen(next(self._paths), "wb", threads=0), 0
-        self._size += self._file.write(line)
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
+def _line(episode: Episode) -> bytes:
+    """The line of `export --format chat`, which has each message once."""
+    return jsonl.dump(packing.pack(episode)) + b"\n"
 
 
 def _table_row(episode_id: int, episode: Episode) -> dict[str, Any]:
     """The UI shows only the first four columns until it is asked for more."""
-    row: dict[str, Any] = {"episode_id": episode_id, "task": episode.task}
     results = {name: getattr(episode, name) for name in ("total_reward", "success", "score")}
     results |= {f"outcome/{printable(name)}": value for name, value in episode.outcomes.items()}
-    texts = {
+    row = {
+        "episode_id": episode_id,
+        "task": episode.task,
+        **(dict.fromkeys(results) if episode.status == "error" else results),
+        "status": episode.status,
+        "seed": episode.seed,
+        "sample": episode.sample,
+        "step_count": len(episode.steps),
         "actions": "; ".join(step.action_label or "" for step in episode.steps),
         "last_completion": episode.turns[-1].completion if episode.turns else None,
         "error": episode.error,
     }
-    row |= dict.fromkeys(results) if episode.status == "error" else results
-    row |= {name: getattr(episode, name) for name in ("status", "seed", "sample")}
-    row |= {"step_count": len(episode.steps), **texts}
     return {
-        name: printable(value[:_MAX_CELL]) if isinstance(value, str) else value
+        name: one_line(value, _MAX_CELL) if isinstance(value, str) else value
         for name, value in row.items()
     }
-
-
-def _write_figure(store: Store, run: Run, summary: Summary, path: Path) -> None:
-    from rollbook.reports.figures.reward_by_step import reward_by_step  # Matplotlib loads slowly
-
-    counted = summary.count("episode_count") - summary.count("unscored_episode_count")
-    rewards, terms = read_step_rewards(store, run.run_id), read_step_terms(store, run.run_id)
-    reward_by_step(run.name, counted, rewards, terms).savefig(path)

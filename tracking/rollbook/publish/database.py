@@ -7,6 +7,7 @@ together both fail. A SQLite database is then broken for good, as it is if one i
 import os
 import sqlite3
 import tempfile
+import time
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -15,9 +16,18 @@ from filelock import FileLock, Timeout
 from mlflow import MlflowClient
 from sqlalchemy import NullPool, create_engine, func, select
 
-from rollbook.publish import internals, local
+from rollbook.publish import local
 from rollbook.settings import cache_folder
 
+ROOT_TAG = "rollbook.artifact_root"
+"""On an experiment whose artifacts are in a home: their location when it was last opened."""
+_PATH_COLUMNS = {
+    "experiments": "artifact_location",
+    "experiment_tags": "value",
+    "runs": "artifact_uri",
+    "trace_tags": "value",
+    "logged_models": "artifact_location",
+}
 _ADVISORY_LOCK = int.from_bytes(b"mlflow")
 
 
@@ -35,8 +45,8 @@ def open_database(uri: str, home: Path) -> MlflowClient:
                 raise DatabaseBusyError
             return MlflowClient(uri)
     if file := local.sqlite_file(uri):
-        if file == local.database_file(home).resolve():
-            _repair(file, home)
+        if file == local.database_file(home).resolve() and not _is_empty(file):
+            move_artifact_root(file, local.artifact_root(home))
         if _is_empty(file):
             try:
                 with FileLock(f"{file}.lock", blocking=False):
@@ -51,20 +61,41 @@ def cached_database() -> Path:
     return cache_folder() / "mlflow" / f"empty-{mlflow.__version__}.db"
 
 
-def _repair(database: Path, home: Path) -> None:
-    # An earlier release created the database in place, and left this marker if it was killed.
-    if (unfinished := home / "mlflow.db.unfinished").exists():
-        for file in (database, Path(f"{database}-journal"), unfinished):
-            file.unlink(missing_ok=True)
-    if not _is_empty(database):
-        internals.move_artifact_root(database, local.artifact_root(home))
+def move_artifact_root(database: Path, root: Path) -> None:
+    """MLflow stores absolute artifact paths, so a moved or copied home would use the old place."""
+    with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
+        moved = connection.execute(
+            "SELECT DISTINCT value FROM experiment_tags WHERE key = ? AND value <> ?",
+            (ROOT_TAG, root.as_uri()),
+        ).fetchall()
+        for (old,) in moved:
+            for table, column in _PATH_COLUMNS.items():
+                connection.execute(
+                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                    f"WHERE substr({column}, 1, length(:old)) = :old",
+                    {"old": old, "new": root.as_uri()},
+                )
+
+
+def _set_default_artifact_root(database: Path, root: Path) -> None:
+    """The Default experiment would store artifacts under the directory where it was created."""
+    with closing(sqlite3.connect(database)) as connection, connection:
+        connection.execute(
+            "UPDATE experiments SET artifact_location = :root, creation_time = :now, "
+            "last_update_time = :now WHERE experiment_id = 0",
+            {"root": root.as_uri(), "now": time.time_ns() // 1_000_000},
+        )
+        connection.execute(
+            "INSERT INTO experiment_tags (experiment_id, key, value) VALUES (0, ?, ?)",
+            (ROOT_TAG, root.as_uri()),
+        )
 
 
 def _create(database: Path, home: Path) -> None:
     """Prepare the tables elsewhere, and fill the database in one transaction."""
     with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
         draft = _copy_from_cache(Path(folder, "copy.db")) or _migrate(Path(folder, "new.db"))
-        internals.set_default_artifact_root(draft, local.artifact_root(home))
+        _set_default_artifact_root(draft, local.artifact_root(home))
         if _is_empty(database):  # another program may have started to use it
             _copy(draft, database)
 

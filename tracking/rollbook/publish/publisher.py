@@ -1,4 +1,4 @@
-"""The MLflow client, run in a subprocess.
+"""The `Publisher`, which runs the MLflow client in a subprocess.
 
 There, MLflow's slow import overlaps with the rollout, its global state stays separate from the
 caller's, and the watchdog can end it when a server hangs.
@@ -8,13 +8,16 @@ import gc
 import sys
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from rollbook.errors import RollbookError, first_line
-from rollbook.publish.local import mlflow_environment
-from rollbook.publish.messages import Destination, Publication, Published
+from rollbook.errors import InputError, RollbookError, first_line
+from rollbook.publish.local import is_server, mlflow_environment
+from rollbook.publish.protocol import Artifacts, Destination, Part, Publication, Published
+from rollbook.records.run import Run
 from rollbook.redaction import redact
 from rollbook.settings import Home
 from rollbook.subprocesses import Subprocess
@@ -22,6 +25,11 @@ from rollbook.subprocesses import Subprocess
 if TYPE_CHECKING:
     from rollbook.publish.client import Experiment
 
+MLFLOW_PARENT = "mlflow_parent_run_id"
+"""The key of a nested run's provenance that names its parent in MLflow."""
+_FIRST_LIVE_AFTER_S = 2.0
+"""A run that ends sooner is published only once."""
+_SHORTEST_PAUSE_S, _PAUSE_FACTOR = 10.0, 20
 _DATABASE_CREATION_S = 180
 """How long to wait for another process that is creating MLflow's tables."""
 _BACKOFF_S = 120
@@ -38,9 +46,11 @@ class Publisher:
 
     def __init__(self, home: Home) -> None:
         """Start importing MLflow. Nothing is read or written until `connect` or a request."""
+        self.known: dict[str, Published] = {}
+        """The runs that this publisher has listed or published, by their Rollbook ids."""
         self._home = home
         self._key = (home.path, home.tracking_uri)
-        self._is_connected = self._is_closed = False
+        self._is_connected = self._is_closed = self._has_listed = False
         self._lock = threading.Lock()
         destination = Destination(
             home=str(home.path),
@@ -66,11 +76,25 @@ class Publisher:
     def experiment_id(self) -> str:
         return cast(str, self._call("experiment_id"))
 
+    def list_once(self) -> None:
+        """Add all of the experiment's runs to `known`, unless that has been done."""
+        if not self._has_listed:
+            self.known, self._has_listed = self.published() | self.known, True
+
     def published(self) -> dict[str, Published]:
         return cast(dict[str, Published], self._call("published"))
 
-    def publish(self, publication: Publication) -> str:
-        return cast(str, self._call("publish", publication))
+    def publish(self, publication: Publication) -> str | None:
+        """Return the run's MLflow id, or None if MLflow lacks what the publication left out."""
+        return cast(str | None, self._call("publish", publication))
+
+    def parts(self, run_id: str) -> list[Part]:
+        """The parts of the run's episodes that MLflow has."""
+        return cast(list[Part], self._call("parts", run_id))
+
+    def add_parts(self, run_id: str, artifacts: Artifacts) -> bool:
+        """Upload parts alone. Returns False if MLflow lacks the run, or the parts before these."""
+        return cast(bool, self._call("add_parts", run_id, artifacts))
 
     def attach(self, mlflow_run_id: str, file: Path, folder: str) -> None:
         """Add a file to a run's artifacts, replacing any of the same name."""
@@ -124,6 +148,73 @@ class Publisher:
         return PublishError(redact(f"MLflow at {where} failed ({reason})"))
 
 
+class LivePublisher:
+    """Publishes runs from a thread while they are being written, using about 5% of its time.
+
+    While its `with` block lasts, nothing else may use the publisher.
+    """
+
+    def __init__(self, home: Home, publisher: Publisher | None) -> None:
+        self._home, self._publisher = home, publisher
+        self._run_ids: list[str] = []
+        self.has_published = False
+        self._is_ending = threading.Event()
+        self._thread = threading.Thread(target=self._keep_publishing, daemon=True)
+
+    def publish_soon(self, run_ids: Iterable[str]) -> None:
+        self._run_ids = list(run_ids)
+
+    def __enter__(self) -> Self:
+        if self._publisher:
+            self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_ending.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _keep_publishing(self) -> None:
+        pause = _FIRST_LIVE_AFTER_S
+        while not self._is_ending.wait(pause):
+            if self._run_ids:
+                began = time.monotonic()
+                try:
+                    self._publish()
+                except Exception:
+                    return  # the run's end tries again, and warns
+                self.has_published = True
+                is_first = pause == _FIRST_LIVE_AFTER_S  # and mostly spent in starting MLflow
+                busy = 0.0 if is_first else time.monotonic() - began
+                pause = max(_SHORTEST_PAUSE_S, _PAUSE_FACTOR * busy)
+
+    def _publish(self) -> None:
+        from rollbook.publish.sync import sync, sync_parts  # slow to load
+        from rollbook.store.database import Store
+        from rollbook.store.runs import find_run, with_checkpoints
+
+        assert self._publisher
+        with Store(self._home, write=True) as store:
+            for run_id in self._run_ids:
+                for run in with_checkpoints(store, find_run(store, run_id)):
+                    if not self._is_ending.is_set():
+                        published = sync(store, run, self._publisher, is_live=True)
+                        sync_parts(store, published, self._publisher)
+
+
+def nest(run: Run, home: Home) -> Home:
+    """Put the run under the user's active MLflow run, and return a home that publishes there."""
+    mlflow = sys.modules.get("mlflow")  # a program that has not imported it has no active run
+    if not (mlflow and (active := mlflow.active_run())):
+        raise InputError(
+            "nested=True needs an active MLflow run: call it within mlflow.start_run()"
+        )
+    run.provenance[MLFLOW_PARENT] = active.info.run_id
+    return replace(
+        home, tracking_uri=mlflow.get_tracking_uri(), experiment_id=active.info.experiment_id
+    )
+
+
 class _Client:
     """Runs in the subprocess, and forwards requests to the `Experiment`."""
 
@@ -134,7 +225,7 @@ class _Client:
             # MLflow imports these if it can, which takes a second, but works without them. A
             # plug-in for another server might need them, so they are hidden only for a local one.
             sys.modules.update(dict.fromkeys(["pandas", "scipy"]))  # type: ignore[arg-type]
-        from rollbook.publish.client import is_server
+        import rollbook.publish.client  # noqa: F401 (now, while the rollout runs)
         from rollbook.publish.watchdog import Watchdog, take_over_timeout
 
         self._destination = destination
@@ -149,12 +240,12 @@ class _Client:
             with self._watchdog.watching():
                 return getattr(self._experiment, method)(*args)
         except Exception as error:  # unpickling MLflow's own would import it in the parent
-            raise PublishError(self._explained(error)) from None
+            raise PublishError(self._explain(error)) from None
         finally:
             gc.enable()
 
-    def _explained(self, error: Exception) -> str:
-        from rollbook.publish.refusals import is_forbidden
+    def _explain(self, error: Exception) -> str:
+        from rollbook.publish.watchdog import is_forbidden
 
         if not is_forbidden(error):
             return first_line(error)

@@ -1,10 +1,10 @@
-"""A run's HTML report, and its conclusions for the run's description in MLflow."""
+"""What MLflow shows of a run's results: its description, its HTML report and its reward chart."""
 
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from urllib.parse import quote
 
 from rollbook.analysis.audit import Audit, audit_runs
 from rollbook.analysis.summary import (
@@ -13,11 +13,12 @@ from rollbook.analysis.summary import (
     SCORED_REWARD,
     SCORED_SUCCESS,
     SUCCESS_RATE,
+    UNSCORED_COUNT,
     Summary,
 )
 from rollbook.errors import InputError, first_line
-from rollbook.publish.artifacts import warn_of_missing
-from rollbook.publish.server import DEFAULT_PORT, HOST, remote_address
+from rollbook.publish.local import explorer_address
+from rollbook.publish.protocol import MAX_TAG, truncate
 from rollbook.records.frame import Frame
 from rollbook.records.run import CHECKPOINTS, TRAINING, Run
 from rollbook.records.tags import NOTE
@@ -26,10 +27,12 @@ from rollbook.reports.evidence.folder import REPORT, Written, write_folder
 from rollbook.reports.terminal import episode_counts, unscored_note
 from rollbook.settings import Home
 from rollbook.store.database import Store
+from rollbook.store.reader import read_step_rewards, read_step_terms
 from rollbook.store.runs import list_checkpoints
-from rollbook.text import escape_markdown, interval, number
+from rollbook.text import escape_markdown, interval, number, paragraphs
 
 EVIDENCE = "evidence"
+FIGURE = "reward_by_step.png"
 _MAX_VERDICTS = 10
 _HEADLINE = {
     "Mean reward": MEAN_REWARD,
@@ -37,47 +40,19 @@ _HEADLINE = {
     "Mean reward of the scored episodes": SCORED_REWARD,
     "Success rate of the scored episodes": SCORED_SUCCESS,
 }
+_SAMPLE_NOTE = (
+    "The traces are a chosen sample (the best, the worst, errors and fixed tasks), so the rates on "
+    "the Traces tab are not this run's."
+)
 
 log = logging.getLogger("rollbook")
 
 
-def write_report(
-    store: Store, run: Run, columns: Frame, folder: Path, evidence: Written | None
-) -> tuple[list[str], bool]:
-    """Returns the report's verdicts, and False if a part failed that may succeed another time."""
-    try:
-        if run.kind == TRAINING:
-            return _training_report(store, run, folder, evidence)
-        if run.kind == CHECKPOINTS:
-            return _comparison_report(store, run, folder), True
-        return _audit_report(store, run, columns, folder), True
-    except Exception as error:  # the metrics and episodes are still worth publishing
-        warn_of_missing(run, "its report", first_line(error))
-        return [], False
+def describe(home: Home, run: Run, summary: Summary, verdicts: Sequence[str]) -> str:
+    """The run's description, in Markdown.
 
-
-def describe(
-    home: Home, run: Run, summary: Summary, verdicts: Sequence[str], trace_count: int = 0
-) -> str:
-    """The description on the run's page, in Markdown: key metrics, then the verdicts."""
-    headline = [f"{episode_counts(summary)}."] if summary.count("episode_count") else []
-    for title, name in _HEADLINE.items():
-        if summary.metrics.get(name) is not None:
-            bounds = interval(summary.intervals.get(name))
-            headline.append(
-                f"{title} **{number(summary.metrics[name])}**"
-                + (f" (95% interval {bounds})." if bounds else ".")
-            )
-    if note := unscored_note(run, summary):
-        headline.append(escape_markdown(note))
-    if run.kind == TRAINING:
-        headline[:0] = ["Over the whole training:"] * bool(headline)
-        headline.append(
-            "Metrics named `overall/` cover the whole training. The others are curves, and "
-            "their listed value is that of the last step."
-        )
-    if run.status == "running":
-        headline.insert(0, "Still running.")
+    The link comes first, because MLflow fades a long description out, and the fade takes clicks.
+    """
     points = [f"- {escape_markdown(verdict)}" for verdict in verdicts[:_MAX_VERDICTS]]
     if replayed := replayed_steps(run):
         points.append(
@@ -85,29 +60,16 @@ def describe(
             "points for each. The later one is correct."
         )
     where = f"Open `{REPORT}` among the artifacts, or run" if verdicts else "Run"
-    if stop := run.early_stop:
-        headline.append(f"Stopped early, after {stop.tasks:,} of {stop.baseline_tasks:,} tasks.")
-    note = escape_markdown(run.tags.get(NOTE, ""))
-    sample = (
-        f"The {trace_count} traces are a chosen sample (the best, the worst, errors and fixed "
-        "tasks), so the rates on the Traces tab are not this run's."
-    )
-    paragraphs = [
-        note,
-        " ".join(headline),
-        f"**[Open its episodes in the explorer]({_explorer(home)}runs/{run.run_id})**",
+    is_sample = run.status != "running" and 0 < home.trace_count < summary.count("episode_count")
+    text = paragraphs(
+        f"**[Open its episodes in the explorer]({explorer_address(home)}/runs/{run.run_id})**",
+        escape_markdown(run.tags.get(NOTE, "")),
+        _headline(run, summary),
         "\n".join(points),
-        sample * (0 < trace_count < summary.count("episode_count")),
+        _SAMPLE_NOTE if is_sample else None,
         f"{where} `rollbook show {run.run_id}`.",
-    ]
-    return "\n\n".join(filter(None, paragraphs))
-
-
-def _explorer(home: Home) -> str:
-    """Beside MLflow if `rollbook ui` serves both, and else where it serves the explorer alone."""
-    is_apart = remote_address(home) is not None
-    default = f"http://{HOST}:{DEFAULT_PORT}" * is_apart + "/rollbook"
-    return quote(home.explorer_url or default, safe=":/%").rstrip("/") + "/"
+    )
+    return truncate(text, MAX_TAG)
 
 
 def replayed_steps(run: Run) -> str:
@@ -116,52 +78,107 @@ def replayed_steps(run: Run) -> str:
     return ", ".join(f"{first}-{last}" if last > first else f"{first}" for first, last in spans)
 
 
-def _audit_report(store: Store, run: Run, columns: Frame, folder: Path) -> list[str]:
-    from rollbook.reports.html.run_report import run_report  # Matplotlib loads slowly
+def write_report(
+    store: Store, run: Run, frame: Frame, folder: Path | None, evidence: Written | None
+) -> tuple[list[str], bool]:
+    """Write the run's report, if there is a `folder`. Returns its verdicts, and False if a file
+    failed that may succeed another time."""
+    try:
+        if run.kind == TRAINING:
+            return _write_training_report(store, run, folder, evidence)
+        verdicts, render = _analyze(store, run, frame)
+        if folder and render:
+            (folder / REPORT).write_bytes(render().encode())
+    except Exception as error:  # the metrics and episodes are still worth publishing
+        _warn_of_missing(run, "its report", first_line(error))
+        return [], False
+    return verdicts, True
 
-    loaded = {run.run_id: columns}
-    audit = audit_runs(store, [run], at_hand=loaded)
-    (folder / REPORT).write_bytes(run_report(store, audit, loaded).encode())
-    return _audit_verdicts(audit)
+
+def write_figure(store: Store, run: Run, summary: Summary, folder: Path) -> bool:
+    """Chart the reward by step and term, if the run has either. Returns False if that failed."""
+    try:
+        rewards, terms = read_step_rewards(store, run.run_id), read_step_terms(store, run.run_id)
+        if rewards or terms:
+            from rollbook.reports.figures.reward_by_step import reward_by_step  # slow to load
+
+            scored = summary.count("episode_count") - summary.count(UNSCORED_COUNT)
+            reward_by_step(run.name, scored, rewards, terms).savefig(folder / FIGURE)
+    except Exception as error:
+        _warn_of_missing(run, FIGURE, first_line(error))
+        return False
+    return True
 
 
-def _audit_verdicts(audit: Audit) -> list[str]:
-    findings = [
-        f"{finding.kind}{' (weaker)' * finding.weaker}: {finding.evidence}"
-        for finding in audit.findings
-    ]
-    return [f"Reward audit: {audit_headline(audit)}", *findings]
+def _headline(run: Run, summary: Summary) -> str:
+    sentences = ["Still running."] if run.status == "running" else []
+    if summary.count("episode_count"):
+        scope = "Over the whole training: " if run.kind == TRAINING else ""
+        sentences.append(f"{scope}{episode_counts(summary)}.")
+    for title, name in _HEADLINE.items():
+        if summary.metrics.get(name) is not None:
+            bounds = interval(summary.intervals.get(name))
+            ending = f" (95% interval {bounds})." if bounds else "."
+            sentences.append(f"{title} **{number(summary.metrics[name])}**{ending}")
+    if note := unscored_note(run, summary):
+        sentences.append(escape_markdown(note))
+    if run.kind == TRAINING:
+        sentences.append(
+            "Metrics named `overall/` cover the whole training. The others are curves, and "
+            "their listed value is that of the last step."
+        )
+    if stop := run.early_stop:
+        sentences.append(f"Stopped early, after {stop.tasks:,} of {stop.baseline_tasks:,} tasks.")
+    return " ".join(sentences)
 
 
-def _training_report(
-    store: Store, run: Run, folder: Path, evidence: Written | None
+def _analyze(store: Store, run: Run, frame: Frame) -> tuple[list[str], Callable[[], str] | None]:
+    """Audit a run, or compare a series' checkpoints. Returns the verdicts and what renders them."""
+    from rollbook.reports.html.run_report import run_report  # slow to load
+
+    if run.kind != CHECKPOINTS:
+        loaded = {run.run_id: frame}
+        audit = audit_runs(store, [run], at_hand=loaded)
+        return _audit_verdicts(audit), partial(run_report, store, audit, loaded)
+    from rollbook.reports.html.comparison_report import comparison_report
+    from rollbook.results.comparison import compare_runs
+
+    if len(list_checkpoints(store, run)) < 2:
+        return [], None
+    try:
+        result = compare_runs(store, [run])
+    except InputError as error:  # trying again would not make them comparable
+        log.warning("run %s is published without its report (%s)", run.run_id, error)
+        return [], None
+    return list(reversed(result.headlines)), partial(comparison_report, store, result)
+
+
+def _write_training_report(
+    store: Store, run: Run, folder: Path | None, evidence: Written | None
 ) -> tuple[list[str], bool]:
     from rollbook.reports.evidence import words
     from rollbook.results.training import Training
 
     training = Training(store, run)
-    if evidence is None:  # otherwise its writer has already warned of any failure
+    if folder and not evidence:  # otherwise its writer has already warned of any failure
         evidence = write_folder(training, folder / EVIDENCE, "all")
         for name, reason in evidence.failed.items():
-            warn_of_missing(run, name, reason)
-    if (report := folder / EVIDENCE / REPORT).exists():
+            _warn_of_missing(run, name, reason)
+    if folder and (report := folder / EVIDENCE / REPORT).exists():
         shutil.copy(report, folder)
     verdicts = [words.verdict(training), NOT_HELD_OUT if training.held_out is False else None]
     audit = _audit_verdicts(audit_runs(store, [run]))
-    return [*filter(None, verdicts), *audit], not evidence.failed
+    return [*filter(None, verdicts), *audit], not (evidence and evidence.failed)
 
 
-def _comparison_report(store: Store, parent: Run, folder: Path) -> list[str]:
-    from rollbook.reports.html.comparison_report import comparison_report
-    from rollbook.results.comparison import compare_runs
+def _audit_verdicts(audit: Audit) -> list[str]:
+    findings = [
+        f"{finding.kind}{' (weaker)' if finding.weaker else ''}: {finding.evidence}"
+        for finding in audit.findings
+    ]
+    return [f"Reward audit: {audit_headline(audit)}", *findings]
 
-    if len(list_checkpoints(store, parent)) < 2:
-        return []
-    try:
-        result = compare_runs(store, [parent])
-    except InputError as error:  # trying again would not make them comparable
-        log.warning("run %s is published without its report (%s)", parent.run_id, error)
-        return []
-    page = comparison_report(store, result)
-    (folder / REPORT).write_bytes(page.encode())
-    return list(reversed(result.headlines))
+
+def _warn_of_missing(run: Run, artifact: str, reason: str) -> None:
+    message = "run %s is published without %s (%s): 'rollbook sync' tries again"
+    log.warning(message, run.run_id, artifact, reason)

@@ -1,35 +1,24 @@
-"""Bringing MLflow up to date with the store."""
+"""Bringing MLflow up to date with the store, by sending only what it lacks."""
 
 import logging
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 from rollbook.analysis.summary import Summary
-from rollbook.publish.messages import Published
+from rollbook.publish.artifacts import write_new_parts
+from rollbook.publish.protocol import PARENT_TAG, Published
+from rollbook.publish.publication import build_publication, find_changes, revision
 from rollbook.publish.publisher import Publisher, PublishError
-from rollbook.publish.runs import build_publication, revision
 from rollbook.records.run import Run
 from rollbook.reports.evidence.folder import Written
 from rollbook.store.database import RunDeletedError, Store
 from rollbook.store.runs import find_run, reload_run, update_run
 
 log = logging.getLogger("rollbook")
-
-
-@dataclass
-class _Cache:
-    """What one publisher knows to be in MLflow: the runs that it published, and one listing."""
-
-    runs: dict[str, Published] = field(default_factory=dict)
-    has_listing: bool = False
-
-
-_caches: WeakKeyDictionary[Publisher, _Cache] = WeakKeyDictionary()
 
 
 def sync(
@@ -43,31 +32,31 @@ def sync(
 ) -> Run:
     """Publish a run unless it is up to date in MLflow, and return it with its `mlflow_run_id`.
 
-    An outdated parent is published first. A training in progress gets only its settings and
-    curves. `summary` and a training's newly written `evidence` save computing them again.
+    An outdated parent is published first. A running training, and any run that `is_live`, gets only
+    its settings and curves. `summary` and a training's `evidence` save computing them again.
     """
     if run.mlflow_run_id and not evidence:  # a new run does not wait for a listing
-        _list_once(publisher)
+        publisher.list_once()
     while True:
-        run = reload_run(store, run)
-        run = _with_id(store, run, _begin(store, run, publisher, summary, evidence, is_live)())
+        run = _publish(store, reload_run(store, run), publisher, summary, evidence, is_live)
         if not _is_reorganized(store, run):
             return run
 
 
 def sync_all(store: Store, runs: Iterable[Run], publisher: Publisher) -> Iterator[Run]:
-    """`sync` of each in turn, leaving out any that is deleted meanwhile. While MLflow takes one
-    run, the next one's artifacts are made."""
-    _list_once(publisher)
+    """`sync` each run that still exists. While MLflow takes one, the next one is prepared."""
+    publisher.list_once()
     sender = ThreadPoolExecutor(1)
-    pending: list[tuple[Run, Future[str]]] = []  # at most one
+    pending: list[tuple[Run, Future[str | None]]] = []  # at most one
 
     def wait() -> Iterator[Run]:
         while pending:
             run, answer = pending.pop()
             with _unless_deleted(store, run):
-                run = _with_id(store, run, answer.result())
-                yield sync(store, run, publisher) if _is_reorganized(store, run) else run
+                if mlflow_run_id := answer.result():
+                    run = _with_id(store, run, mlflow_run_id)
+                is_done = mlflow_run_id and not _is_reorganized(store, run)
+                yield run if is_done else sync(store, run, publisher)
 
     try:
         for listed in runs:
@@ -75,7 +64,7 @@ def sync_all(store: Store, runs: Iterable[Run], publisher: Publisher) -> Iterato
                 yield from wait()
             with _unless_deleted(store, listed):
                 run = reload_run(store, listed)
-                send = _begin(store, run, publisher)
+                send = _prepare(store, run, publisher)
                 yield from wait()
                 pending.append((run, sender.submit(send)))
         yield from wait()
@@ -84,50 +73,83 @@ def sync_all(store: Store, runs: Iterable[Run], publisher: Publisher) -> Iterato
 
 
 def sync_or_warn(store: Store, run: Run, summary: Summary | None, publisher: Publisher) -> Run:
+    """As `sync`, but any failure is only a warning, since the run is safe in the store."""
     try:
         return sync(store, run, publisher, summary)
     except RunDeletedError as error:
         log.warning("%s", error)
-        return run
-    except Exception as error:  # whatever went wrong, the caller must still get the run
+    except Exception as error:
         reason = error if isinstance(error, PublishError) else f"publishing failed ({error!r})"
         log.warning("%s. The run is stored: 'rollbook sync' publishes it later", reason)
-        return run
+    return run
 
 
-def is_up_to_date(store: Store, run: Run, publisher: Publisher) -> bool:
-    _list_once(publisher)
-    return _current_id(store, run, publisher) is not None
+def sync_parts(store: Store, run: Run, publisher: Publisher) -> bool:
+    """Send a running run's new episodes, so that little is left for its end, and withdraw those
+    that a resume has superseded. Returns whether there was enough to send."""
+    if run.status != "running" or not run.mlflow_run_id:
+        return False
+    with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
+        artifacts = write_new_parts(store, run, Path(folder), publisher.parts(run.run_id))
+        return artifacts is not None and publisher.add_parts(run.run_id, artifacts)
 
 
-def _begin(
+def current_mlflow_id(store: Store, run: Run, publisher: Publisher) -> str | None:
+    """The run's MLflow id, if it is known to be up to date. One deleted there stays deleted."""
+    known = publisher.known.get(run.run_id)
+    if known and (known["is_deleted"] or revision(store, run) in known["digests"]):
+        return known["mlflow_run_id"]
+    return None
+
+
+def _publish(
     store: Store,
     run: Run,
     publisher: Publisher,
     summary: Summary | None = None,
     evidence: Written | None = None,
     is_live: bool = False,
-) -> Callable[[], str]:
-    """Make the run's publication. Returns what sends it, and gives its MLflow id."""
-    if known := None if evidence else _current_id(store, run, publisher):
-        return lambda: known
+) -> Run:
+    """Send what has changed. If MLflow turns out to lack the rest, send the whole run."""
+    prepare = partial(_prepare, store, run, publisher, summary, evidence, is_live)
+    return _with_id(store, run, str(prepare()() or prepare(is_whole=True)()))
+
+
+def _prepare(
+    store: Store,
+    run: Run,
+    publisher: Publisher,
+    summary: Summary | None = None,
+    evidence: Written | None = None,
+    is_live: bool = False,
+    is_whole: bool = False,
+) -> Callable[[], str | None]:
+    """Build the run's publication, and return a function that sends it from any thread."""
+    if not evidence and (current := current_mlflow_id(store, run, publisher)):
+        return lambda: current
     parent = find_run(store, run.parent_run_id) if run.parent_run_id else None
-    parent = parent and _with_id(store, parent, _begin(store, parent, publisher)())
-    state = revision(store, run)
+    parent = parent and _publish(store, parent, publisher)
+    known = None if is_whole or evidence else publisher.known.get(run.run_id)
+    changes = find_changes(store, run, known["digests"] if known else [])
+    if run.mlflow_run_id and not is_whole and "episodes" not in changes.unchanged:
+        changes = changes._replace(parts=publisher.parts(run.run_id))
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollbook-")))
-        publication = build_publication(store, run, folder, summary, evidence, is_live)
+        publication = build_publication(store, run, folder, changes, summary, evidence, is_live)
         reload_run(store, run)  # one that was deleted meanwhile must not be published as empty
-        artifacts = stack.pop_all()
+        cleanup = stack.pop_all()
     if parent:
-        publication["tags"]["mlflow.parentRunId"] = str(parent.mlflow_run_id)
+        publication["tags"][PARENT_TAG] = str(parent.mlflow_run_id)
 
-    def send() -> str:
-        with artifacts:
+    def send() -> str | None:
+        with cleanup:
             mlflow_run_id = publisher.publish(publication)
-        # Even if a file was missing, or each of a parent's checkpoints would try again and warn.
-        published = Published(mlflow_run_id=mlflow_run_id, revision=state, is_deleted=False)
-        _cache(publisher).runs[run.run_id] = published
+        if mlflow_run_id:
+            # Even if a file is missing, or each of a parent's checkpoints would try again and warn.
+            digests = [changes.revision, *publication["digests"]]
+            publisher.known[run.run_id] = Published(
+                mlflow_run_id=mlflow_run_id, digests=digests, is_deleted=False
+            )
         return mlflow_run_id
 
     return send
@@ -141,6 +163,7 @@ def _is_reorganized(store: Store, published: Run) -> bool:
 
 @contextmanager
 def _unless_deleted(store: Store, run: Run) -> Iterator[None]:
+    """Ignore an error in the block if the run has been deleted meanwhile."""
     try:
         yield
     except Exception:
@@ -156,20 +179,3 @@ def _with_id(store: Store, run: Run, mlflow_run_id: str) -> Run:
     if mlflow_run_id == run.mlflow_run_id:
         return run
     return update_run(store, run, mlflow_run_id=mlflow_run_id)
-
-
-def _current_id(store: Store, run: Run, publisher: Publisher) -> str | None:
-    """The run's MLflow id, if it is known to be up to date. One deleted there stays deleted."""
-    known = _cache(publisher).runs.get(run.run_id)
-    if known and (known["is_deleted"] or known["revision"] == revision(store, run)):
-        return known["mlflow_run_id"]
-    return None
-
-
-def _list_once(publisher: Publisher) -> None:
-    if not (cache := _cache(publisher)).has_listing:
-        cache.runs, cache.has_listing = publisher.published() | cache.runs, True
-
-
-def _cache(publisher: Publisher) -> _Cache:
-    return _caches.setdefault(publisher, _Cache())

@@ -6,17 +6,31 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from rollbook.publish.messages import SpanRecord, TraceRecord, mlflow_key
+from rollbook.analysis.sampling import choose_episodes
+from rollbook.publish.protocol import SpanRecord, TraceRecord, mlflow_key
 from rollbook.records.episode import Episode
+from rollbook.records.frame import Frame
 from rollbook.records.message import ASSISTANT, USER, ChatMessage, ToolCall
 from rollbook.records.values import replace_leaves
 from rollbook.reports.timeline import ModelCall, timeline
+from rollbook.store.database import Store
+from rollbook.store.reader import read_episodes
+from rollbook.store.selection import Selection
 from rollbook.text import fenced, number, one_line, printable
 
 # A trace is for reading. The run's artifacts have every step of every episode.
 _MAX_SPANS = 200
 _MAX_TEXT = 20_000
 _ACTIVE_MARKDOWN = re.compile(r"!\[|\]\(|\]:|<\w")
+
+
+def choose_traces(store: Store, frame: Frame) -> list[TraceRecord]:
+    """The traces of a sample of the run's episodes."""
+    chosen = choose_episodes(frame, store.home.trace_count)
+    return [
+        episode_trace(episode_id, episode, chosen[episode_id])
+        for episode_id, episode in read_episodes(store, Selection.of_ids(list(chosen)))
+    ]
 
 
 def episode_trace(episode_id: int, episode: Episode, reason: str) -> TraceRecord:
@@ -77,7 +91,7 @@ def _spans(episode: Episode) -> Iterator[SpanRecord]:
 def _turn_span(call: ModelCall) -> SpanRecord:
     turn, reply = call.turn, call.reply
     span = SpanRecord(
-        name=call.title.lower() + " (unparsed)" * (turn.parsed_ok is False),
+        name=call.title.lower() + (" (unparsed)" if turn.parsed_ok is False else ""),
         kind="CHAT_MODEL",
         inputs={"messages": list(map(_message, call.given))},
         outputs={"choices": [{"message": _message(reply)}] if reply else []},
@@ -94,7 +108,7 @@ def _turn_span(call: ModelCall) -> SpanRecord:
 def _tool_span(call: ToolCall, result: ChatMessage | None) -> SpanRecord:
     is_error = bool(result and result.is_error)
     return SpanRecord(
-        name=one_line(f"tool {call.name}", 80) + " (error)" * is_error,
+        name=one_line(f"tool {call.name}", 80) + (" (error)" if is_error else ""),
         kind="TOOL",
         inputs=_readable({"arguments": call.arguments_text}),
         outputs=_readable({"error" if is_error else "result": result.text if result else None}),

@@ -1,21 +1,25 @@
-"""Ends the publisher's process when MLflow hangs, but not while it is making progress.
+"""Coping with an MLflow that hangs, limits our rate or lacks a feature.
 
+The `Watchdog` ends the publisher's process when MLflow hangs, but not while it makes progress.
 A time-out for each request is not enough: a server that sends a byte at a time never triggers it,
 and fifty slow responses add up. So the process has a time budget of a few seconds. Waiting uses it
 up, and progress refills it: a request started, bytes sent, or CPU time.
 """
 
 import os
+import re
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock
 
+T = TypeVar("T")
 _TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 _DEFAULT_LIMIT_S = 8.0
 _TICK_S = 0.1
@@ -24,6 +28,14 @@ _MIN_UPLOAD_BYTES_PER_S = 50_000
 _MIN_STORAGE_BYTES_PER_S = 10_000_000
 """A server may copy an upload to its artifact store before it responds."""
 _HTTP_METHODS = (b"GET ", b"POST ", b"PUT ", b"PATCH ", b"DELETE ", b"HEAD ")
+_PAUSES_S = (1, 2, 4, 8, 16, 32)  # a rate limit usually lasts a minute
+_RATE_LIMITED = re.compile(
+    r"too many 429|(code|status):? 429|REQUEST_LIMIT_EXCEEDED", re.IGNORECASE
+)
+_FORBIDDEN = re.compile(r"(code|status):? 403|PERMISSION_DENIED|Permission denied$")
+_MISSING = re.compile(
+    r"(code|status):? (404|405|501)|ENDPOINT_NOT_FOUND|NOT_IMPLEMENTED|not supported"
+)
 
 
 def take_over_timeout() -> float:
@@ -55,13 +67,18 @@ class Watchdog:
         finally:
             self._is_armed = False
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        was_armed, self._is_armed = self._is_armed, False
-        try:
-            yield
-        finally:
+    def with_retry(self, call: Callable[..., T], *args: Any, **options: Any) -> T:
+        """Wait out a rate limit. MLflow's own retries would also wait minutes for a dead server."""
+        for pause in _PAUSES_S:
+            try:
+                return call(*args, **options)
+            except Exception as error:
+                if not _RATE_LIMITED.search(_code_and_message(error)):
+                    raise
+            was_armed, self._is_armed = self._is_armed, False
+            time.sleep(pause)
             self._is_armed = was_armed
+        return call(*args, **options)
 
     @contextmanager
     def holding(self, lock: Path) -> Iterator[None]:
@@ -105,3 +122,34 @@ class Watchdog:
         reason = f"no progress for {self._limit:g} s; if it is only slow, raise {_TIMEOUT_VARIABLE}"
         os.write(2, f"\n{reason}\n".encode())
         os._exit(1)
+
+
+class RetryingClient:
+    """An `MlflowClient` whose every call waits out a rate limit."""
+
+    def __init__(self, client: Any, watchdog: Watchdog) -> None:
+        self._client, self._watchdog = client, watchdog
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._client, name)
+        return partial(self._watchdog.with_retry, found) if callable(found) else found
+
+
+@contextmanager
+def if_supported() -> Iterator[None]:
+    """Skip the rest of the block if the server lacks a feature, such as traces or models."""
+    try:
+        yield
+    except NotImplementedError:
+        pass
+    except Exception as error:
+        if not _MISSING.search(_code_and_message(error)):
+            raise
+
+
+def is_forbidden(error: Exception) -> bool:
+    return not isinstance(error, OSError) and bool(_FORBIDDEN.search(_code_and_message(error)))
+
+
+def _code_and_message(error: Exception) -> str:
+    return f"{getattr(error, 'error_code', '')} {error}"

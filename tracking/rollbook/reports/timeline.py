@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rollbook.records.conversation import ToolUse, tool_uses
-from rollbook.records.episode import Episode, Message, Step, Turn
-from rollbook.records.message import TOOL, ChatMessage, tool_calls_of
+from rollbook.records.episode import Episode, Step, Turn
+from rollbook.records.message import TOOL, ChatMessage
 
 
 class Block(NamedTuple):
@@ -144,29 +144,3 @@ def _result_heading(result: ChatMessage) -> str:
 
 def _text(message: ChatMessage) -> str:
     return message.text if message.text.strip() else "(empty)"
-
-
-def without_history(episode: Episode) -> Episode:
-    """Each turn with only what it added, since whole prompts grow with the square of the turns."""
-    turns = []
-    for index, turn in enumerate(episode.turns):
-        messages, prompt = _added(episode, index)
-        turns.append(turn.model_copy(update={"messages": messages, "prompt": prompt}))
-    return episode.model_copy(update={"turns": turns})
-
-
-def _added(episode: Episode, index: int) -> tuple[list[Message], str | None]:
-    """A turn's messages and prompt, without the history and the previous completion."""
-    turn = episode.turns[index]
-    if index == 0:
-        return turn.messages, turn.prompt
-    previous = episode.turns[index - 1]
-    if not turn.messages:
-        return [], turn.prompt and turn.prompt.removeprefix(previous.prompt or "")
-    if turn.messages[: len(previous.messages)] != previous.messages:
-        return turn.messages, turn.prompt
-    messages = turn.messages[len(previous.messages) :]
-    is_echo = bool(messages) and messages[0].get("content") == previous.completion
-    if is_echo and tool_calls_of(messages[0]) and not previous.tool_calls:
-        is_echo = False  # an older episode has its calls nowhere else
-    return messages[is_echo:], None

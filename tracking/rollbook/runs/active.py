@@ -11,9 +11,7 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from rollbook.errors import InputError
-from rollbook.publish.live import LivePublisher
-from rollbook.publish.nesting import nest
-from rollbook.publish.publisher import Publisher, PublishError
+from rollbook.publish.publisher import LivePublisher, Publisher, PublishError, nest
 from rollbook.records.episode import Episode, describe_invalid
 from rollbook.records.run import EnvTraits, Metric, Run, new_run
 from rollbook.records.tags import checked_tags

@@ -131,7 +131,9 @@ class ActiveTraining(OpenRun):
                 log.warning("a rollout of step %d errored, and later ones may: %s", step, reason)
         if split == TRAIN_SPLIT and episodes:
             self._unsummarized.add(step)
-        return self._store(self._writer, episodes)
+        ids = self._store(self._writer, episodes)
+        self._watcher.nudge()
+        return ids
 
     def _store(self, writer: RunWriter, episodes: list[Episode]) -> list[int]:
         if self._success:

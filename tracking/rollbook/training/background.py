@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from rollbook.analysis.audit import audit_runs
 from rollbook.analysis.scan import scan_runs
 from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.publish.publisher import Publisher, PublishError
-from rollbook.publish.sync import sync
+from rollbook.publish.sync import sync, sync_parts
 from rollbook.records.run import Run
 from rollbook.reports.evidence.folder import Parts, Written, claim_folder, write_folder
 from rollbook.reports.scan_text import pattern_change, pattern_effects, pattern_name
@@ -34,7 +35,8 @@ log = logging.getLogger("rollbook")
 
 @dataclass
 class _Job:
-    do: Callable[[], None]
+    do: Callable[[], bool | None]
+    """Returns True if it worked off a backlog, which a pause would only let grow."""
     failure: str
     """The warning to log, once, if it fails."""
     is_stale: bool = False
@@ -54,11 +56,12 @@ class BackgroundJobs:
         self._tables = _Job(lambda: self._write("tables"), unwritten)
         self._audit = _Job(self._warn_of_findings, "the reward could not be audited ({})")
         self._scan = _Job(self._warn_of_pattern, "the rollouts could not be scanned ({})")
-        self._mlflow = _Job(
-            self._publish_progress, "{}. Training continues: 'rollbook sync' publishes it later"
-        )
+        unpublished = "{}. Training continues: 'rollbook sync' publishes it later"
+        self._mlflow = _Job(self._publish_progress, unpublished)
         curves = _Job(lambda: self._write("curves"), unwritten)
-        self._jobs = [self._tables, curves, self._audit, self._scan, *[self._mlflow] * mlflow]
+        self._jobs = [self._tables, curves, self._audit, self._scan]
+        if mlflow:
+            self._jobs += [self._mlflow, _Job(self._publish_parts, unpublished)]
 
     def mark_stale(self) -> None:
         for job in self._jobs:
@@ -72,10 +75,10 @@ class BackgroundJobs:
             return False
         job = min(due, key=lambda job: job.due_at)
         job.is_stale = False
-        self._attempt(job.do, job.failure)
+        had_backlog = self._attempt(job.do, job.failure)
         ended = time.monotonic()
         # The first time is mostly spent in loading libraries.
-        pause = (ended - began) * _PAUSE_FACTOR if job.is_warm else 0.0
+        pause = (ended - began) * _PAUSE_FACTOR if job.is_warm and not had_backlog else 0.0
         job.due_at, job.is_warm = ended + max(pause, _MIN_PAUSE_S), True
         return True
 
@@ -106,11 +109,12 @@ class BackgroundJobs:
     def _run(self) -> Run:
         return runs.find_run(self._store, self._run_id)
 
-    def _attempt(self, do: Callable[[], object], failure: str) -> None:
+    def _attempt(self, do: Callable[[], object], failure: str) -> object:
         try:
-            do()
+            return do()
         except Exception as error:
             self._warn_once(failure, failure.format(first_line(error)))
+            return None
 
     def _warn_once(self, topic: Hashable, warning: str) -> None:
         if topic not in self._warned:
@@ -148,14 +152,24 @@ class BackgroundJobs:
         if (run := self._run).status == "running":  # otherwise `finish` is about to publish it
             self._publish(run, Written(sorted(filter(Path.is_file, self._files)), {}, {}))
 
+    def _publish_parts(self) -> bool:
+        with self._publishing() as publisher:
+            return sync_parts(self._store, self._run, publisher)
+
     def _publish(self, run: Run, evidence: Written | None) -> None:
-        assert self._publisher
-        try:
-            sync(self._store, run, self._publisher, evidence=evidence)
+        with self._publishing() as publisher:
+            sync(self._store, run, publisher, evidence=evidence)
             for child in list_evaluations(self._store, run):
                 # If the training has just ended, `finish` publishes the rest with its evidence.
                 if child.status != "running" and self._run.status == run.status:
-                    sync(self._store, child, self._publisher)
+                    sync(self._store, child, publisher)
+
+    @contextmanager
+    def _publishing(self) -> Iterator[Publisher]:
+        """After a failure, the next attempt starts with a new publisher."""
+        assert self._publisher
+        try:
+            yield self._publisher
         except PublishError:
             self._mlflow_failed_at = time.monotonic()
             self._publisher.close()

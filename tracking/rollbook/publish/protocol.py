@@ -1,4 +1,4 @@
-"""What is sent to the process that talks to MLflow, and MLflow's limits on it."""
+"""What is sent to the publisher's subprocess, and MLflow's limits on it."""
 
 import hashlib
 import posixpath
@@ -10,10 +10,14 @@ from rollbook.text import printable
 MAX_KEY = 250
 MAX_PARAM = 6000
 MAX_TAG = 8000
-INCOMPLETE = ""
-"""The revision of a publication that lacks something. It matches no state, so `sync` redoes it."""
+DESCRIPTION_TAG = "mlflow.note.content"
+PARENT_TAG = "mlflow.parentRunId"
+LABEL_TAG = "rollbook.label"
+"""The label is a tag because MLflow cannot change a parameter, and a run can be renamed."""
 OWN_TAGS = "rollbook.tags"
 """Lists the tags that came from the store, to tell them from those that users add in MLflow."""
+PART_LIST = "parts.json"
+"""The artifact that lists a large run's `Part`s."""
 
 
 class Destination(TypedDict):
@@ -59,12 +63,37 @@ class DatasetRecord(TypedDict):
     context: str
 
 
+class Part(TypedDict):
+    """One compressed file of consecutive episodes."""
+
+    path: str
+    episode_count: int
+    digest: str
+    """A hash of the episodes' ids. It stops matching the store when one is superseded."""
+
+
+class Artifacts(TypedDict):
+    """A change to a run's artifacts."""
+
+    folder: str
+    """The files to upload."""
+    patterns: list[str]
+    """Artifacts that match are deleted, unless they are in the folder or in `kept_files`."""
+    kept_parts: list[Part]
+    """The parts that MLflow is assumed to have already."""
+    kept_files: list[str]
+
+
 class Publication(TypedDict):
-    """A run as MLflow should have it."""
+    """A run as MLflow should have it, without the pieces that MLflow is assumed to have."""
 
     run_id: str
-    revision: str
-    """Changes when the run does. It is set last, so it also shows that publishing completed."""
+    revision: str | None
+    """A hash of the run's state, or None if a piece is missing and `sync` must try again."""
+    digests: list[str]
+    """A hash of the inputs of each piece, such as the report, that MLflow will then have."""
+    assumed: list[str]
+    """Those of the `digests` whose pieces are left out."""
     name: str
     status: str
     start_ms: int
@@ -79,15 +108,15 @@ class Publication(TypedDict):
     model: NotRequired[ModelRecord]
     """The checkpoint that was evaluated."""
     dataset: NotRequired[DatasetRecord]
-    artifacts: str
-    """The folder to upload."""
-    generated: list[str]
-    """Patterns of Rollbook's own artifacts. Any that is not in the folder is deleted."""
+    artifacts: Artifacts
 
 
 class Published(TypedDict):
+    """A run as MLflow has it."""
+
     mlflow_run_id: str
-    revision: str | None
+    digests: list[str]
+    """Those of its last publication, with the `revision` if that was complete."""
     is_deleted: bool
 
 
@@ -104,6 +133,7 @@ def mlflow_key(name: str) -> str:
 
 
 def truncate(text: str, limit: int) -> str:
+    """Cut the value of a parameter or a tag to MLflow's limit."""
     # Rewording this would change published parameters, and so replace their runs.
     text, ending = printable(text), "… (cut; whole in run.json)"
     return text if len(text) <= limit else text[: limit - len(ending)] + ending
