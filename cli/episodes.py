@@ -1,10 +1,10 @@
-"""The `episodes` command."""
+"""The `episodes` and `tasks` commands."""
 
 from typing import Any
 
 import click
 
-from .options import combine, echo_json, home_option, json_option, run_argument
+from .options import PATH, combine, echo_json, home_option, json_option, run_argument
 
 _LISTED = 50
 filter_options = combine(
@@ -20,6 +20,11 @@ filter_options = combine(
     click.option("--errored", is_flag=True, help="Only those that ended in an error."),
     click.option("--step", metavar="N[-M]", help="Only this training step, or range of steps."),
     click.option("--group", multiple=True, help="Only this group of rollouts. May be repeated."),
+    click.option("--min-reward", type=float, metavar="X", help="With a total reward of X or more."),
+    click.option("--max-reward", type=float, metavar="X", help="With a total reward of X or less."),
+    click.option(
+        "--annotation", metavar="NAME[=VALUE]", help="Where this annotation is true, or is VALUE."
+    ),
 )
 
 
@@ -45,3 +50,29 @@ def episodes(runs: tuple[str, ...], limit: int | None, as_json: bool, **options:
     if found:
         first = found.rows[0]
         click.echo(f"To read one: rollbook show {first.run_id} --episode {first.episode_id}")
+
+
+@click.command()
+@run_argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.option("--only", multiple=True, metavar="STATUS", help="Only these tasks. May be repeated.")
+@click.option("--without", multiple=True, metavar="STATUS", help="Not these. May be repeated.")
+@click.option("--dataset", help="The dataset that the tasks came from.")
+@click.option("--output", type=PATH, help="Write the chosen tasks' rows of --dataset to this file.")
+@click.option("--prompt-column", metavar="NAME", help="The dataset's column of prompts.")
+@click.option("--id-column", metavar="NAME", help="The dataset's column of task ids.")
+@json_option
+@home_option
+def tasks(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Show each task's pass rate and status, and choose the tasks to train on.
+
+    STATUS is always, mixed, never or unscored; over a training or two runs also learned or
+    forgotten; or one of two marks. A task is suspect if its samples agree on an answer that the
+    reward rejects, and leaked if it is both trained on and held out.
+    """
+    from rollbook.api.tasks import tasks
+
+    found = tasks(*runs, **options)
+    if as_json:
+        echo_json(found.model_dump())
+    else:
+        click.echo(found.text(_LISTED))

@@ -33,6 +33,7 @@ _ASKED = [
     "show grpo --json",
     "show hacked --episode 1 --json",
     "episodes hacked --json",
+    "tasks drift --json",
     "compare sft --json",
     "compare sft@200 sft@0 --json",
     "compare seeded other --across-runs --by topic --json",

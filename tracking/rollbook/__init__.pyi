@@ -6,6 +6,7 @@ from .api.episodes import episodes as episodes
 from .api.evaluate import evaluate as evaluate
 from .api.evaluate import resume as resume
 from .api.evidence import evidence as evidence
+from .api.export import export_run as export_run
 from .api.imports import import_runs as import_runs
 from .api.leaderboard import leaderboard as leaderboard
 from .api.organize import rename as rename
@@ -14,6 +15,7 @@ from .api.probe import probe as probe
 from .api.query import query as query
 from .api.rescore import rescore as rescore
 from .api.scan import scan as scan
+from .api.tasks import tasks as tasks
 from .errors import InputError as InputError
 from .errors import RollbookError as RollbookError
 from .errors import require_extra as require_extra

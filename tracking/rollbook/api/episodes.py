@@ -1,9 +1,12 @@
 """Finding episodes by their task, text, tools, result, training step or group."""
 
 import logging
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any, overload
 
 from rollbook.errors import InputError
@@ -12,6 +15,7 @@ from rollbook.records.run import TRAINING, Run
 from rollbook.reports.terminal import episodes_cells, episodes_table
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
 from rollbook.settings import Home, StrPath
+from rollbook.store.annotations import read_annotations
 from rollbook.store.database import Store
 from rollbook.store.reader import count_episodes, read_episodes, read_page
 from rollbook.store.runs import find_run, list_checkpoints
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _LISTED = 20
+_FLAGS = {"true": 1.0, "false": 0.0}
 
 log = logging.getLogger("rollbook")
 
@@ -98,6 +103,9 @@ def episodes(
     errored: bool = False,
     step: int | str | tuple[int, int] | None = None,
     group: str | int | Iterable[str | int] | None = None,
+    min_reward: float | None = None,
+    max_reward: float | None = None,
+    annotation: str | None = None,
     limit: int | None = None,
     home: StrPath | None = None,
 ) -> EpisodeList:
@@ -108,10 +116,23 @@ def episodes(
     """
     if not runs:
         raise InputError("name at least one run")
-    wanted = select_episodes(task, contains, tool, failed, succeeded, errored, step, group)
+    wanted = select_episodes(
+        task,
+        contains,
+        tool,
+        failed,
+        succeeded,
+        errored,
+        step,
+        group,
+        min_reward,
+        max_reward,
+        annotation,
+    )
     place, references = locate_runs(runs, home)
     with Store(place) as store:
         selection = replace(wanted, run_ids=_run_ids(store, references))
+        check_annotation(store, selection)
         rows = read_page(store, selection, Page(MAX_INTEGER if limit is None else limit))
         is_all = limit is None or len(rows) < limit
         total = len(rows) if is_all else count_episodes(store, selection)
@@ -127,11 +148,20 @@ def select_episodes(
     errored: bool = False,
     step: Any = None,
     group: Any = None,
+    min_reward: float | None = None,
+    max_reward: float | None = None,
+    annotation: str | None = None,
 ) -> Selection:
     """What the filters of `rollbook episodes` mean."""
     if failed + succeeded + errored > 1:
         raise InputError("give only one of --failed, --succeeded and --errored")
+    for option, bound in (("--min-reward", min_reward), ("--max-reward", max_reward)):
+        if not (bound is None or (isinstance(bound, Real) and math.isfinite(bound))):
+            raise InputError(f"{option} is {bound!r:.40}: give a number")
     return Selection(
+        rewards=(None if min_reward is None else float(min_reward), None),
+        max_reward=None if max_reward is None else float(max_reward),
+        annotation=named_value(annotation),
         train_steps=_steps(step),
         tasks=_names(task),
         groups=_names(group),
@@ -140,6 +170,24 @@ def select_episodes(
         contains=contains,
         tool=tool,
     )
+
+
+def named_value(given: str | None) -> tuple[str, float | str] | None:
+    """`NAME=VALUE`, in which a flag is 1 or 0. `NAME` alone means that it is true."""
+    if not given:
+        return None
+    name, has_value, value = given.partition("=")
+    with suppress(ValueError):
+        if math.isfinite(number := float(_FLAGS.get(value.lower(), value) if has_value else 1)):
+            return name, number
+    return name, value
+
+
+def check_annotation(store: Store, selection: Selection) -> None:
+    """A misspelt name would pass for an annotation that no episode has."""
+    name = selection.annotation and selection.annotation[0]
+    if name and not read_annotations(store, Selection(selection.run_ids), name):
+        raise InputError(f"--annotation: no episode has {name!r:.60}; 'rollbook annotate' adds it")
 
 
 def _run_ids(store: Store, references: Sequence[str]) -> list[str]:

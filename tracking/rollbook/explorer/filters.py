@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rollbook.analysis.slices import slice_name
-from rollbook.api.episodes import select_episodes, with_series
+from rollbook.api.episodes import named_value, select_episodes, with_series
 from rollbook.errors import InputError
 from rollbook.explorer import results
 from rollbook.explorer.visit import Visit
@@ -20,7 +20,6 @@ from rollbook.store.selection import Page, Selection
 
 RESULTS = ("succeeded", "failed", "errored", "unscored", "truncated")
 _SEARCH_S = 0.4
-_FLAGS = {"true": 1.0, "false": 0.0}
 
 
 class Listing(NamedTuple):
@@ -61,7 +60,7 @@ def _filters(visit: Visit) -> Selection:
     named: dict[str, Any] = {name: visit.get(name) for name in ("task", "tool", "step", "group")}
     named |= {name: result == name for name in RESULTS[:3]}
     selection = select_episodes(contains=visit.get("text"), **named)
-    outcome, annotation = _named_value(visit, "outcome"), _named_value(visit, "annotation")
+    outcome, annotation = named_value(visit.get("outcome")), named_value(visit.get("annotation"))
     if outcome and isinstance(outcome[1], str):
         raise InputError(
             f"the outcome {outcome[0]} is a flag or a number: give NAME or NAME=NUMBER"
@@ -100,17 +99,6 @@ def _subset(visit: Visit) -> tuple[list[int] | None, str | None]:
         if f"{pattern.kind}:{pattern.text}" == text:
             return pattern.episode_ids.tolist(), f"Episodes with {pattern_name(pattern)}"
     raise InputError(f"run {run.run_id} no longer has this finding or pattern: open the run again")
-
-
-def _named_value(visit: Visit, name: str) -> tuple[str, float | str] | None:
-    """`NAME` alone means that it is true."""
-    if not (given := visit.get(name)):
-        return None
-    key, has_value, value = given.partition("=")
-    with suppress(ValueError):
-        if math.isfinite(number := float(_FLAGS.get(value.lower(), value) if has_value else 1)):
-            return key, number
-    return key, value
 
 
 def _number(visit: Visit, name: str) -> float | None:

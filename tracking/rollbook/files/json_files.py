@@ -43,15 +43,20 @@ def read_records(path: Path) -> Iterator[Placed]:
     A line that cannot be parsed has a `DamagedError` as its value. Damage that hides the rest of
     the file is raised.
     """
+    is_lines = has_lines(path)
     with open_text(path) as file:
-        opening = file.read(4096).lstrip(f"{BOM} \t\n")
-    with open_text(path) as file:
-        if not opening.startswith(("[", "{\n ", "{\n\t", '{\n"')):
+        if is_lines:
             yield from _parse_lines(path, file)
             return
         stream = _Stream(path, file)
         while first := stream.peek():
             yield from stream.items() if first == "[" else [(stream.place(), stream.value())]
+
+
+def has_lines(path: Path) -> bool:
+    """Whether each record has a line of its own."""
+    with open_text(path) as file:
+        return not file.read(4096).lstrip(f"{BOM} \t\n").startswith(("[", "{\n ", "{\n\t", '{\n"'))
 
 
 def _parse_lines(path: Path, file: IO[str]) -> Iterator[Placed]:

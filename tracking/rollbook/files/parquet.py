@@ -1,9 +1,9 @@
 """Parquet files, a few rows at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from rollbook.errors import InputError, first_line
 from rollbook.files.text import (
@@ -41,6 +41,15 @@ def read_rows(path: Path) -> Iterator[Placed]:
                 if batch.nbytes > MAX_RECORD and batch.slice(index, 1).nbytes > MAX_RECORD:
                     raise too_large(f"{path}, row {count}", MAX_RECORD)
                 yield f"{path}, row {count}", row
+
+
+def copy_rows(path: Path, positions: Sequence[int], output: IO[bytes]) -> None:
+    """With the file's own types and metadata."""
+    import pyarrow.parquet as pq
+
+    with _opened(path) as file:
+        rows = file.read().take(positions)
+    pq.write_table(rows, output)
 
 
 @contextmanager

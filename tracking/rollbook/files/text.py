@@ -12,7 +12,7 @@ from functools import cache
 from itertools import count
 from pathlib import Path
 from statistics import mode
-from typing import IO, Any, cast
+from typing import IO, Any, BinaryIO, cast
 
 import psutil
 
@@ -237,3 +237,15 @@ def replacing(path: Path, option: str) -> Iterator[IO[bytes]]:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def compressed(file: IO[bytes], path: Path) -> Iterator[IO[bytes]]:
+    """Compress what is written to a file, if the name that it will have says so."""
+    from xopen import xopen
+
+    if (suffix := path.suffix.lower()) not in COMPRESSION_SUFFIXES:
+        yield file
+        return
+    with xopen(cast(BinaryIO, file), "wb", 6, threads=0, format=suffix[1:]) as packed:
+        yield packed

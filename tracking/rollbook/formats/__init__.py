@@ -105,6 +105,9 @@ FORMATS = (
     EVIDENCE := Format("evidence", "evidence_folder", "a training's evidence folder", detect=None),
     Format("csv", "table", "a table with one row per episode", None, None, "write_csv"),
     Format("parquet", "table", "the same table, with typed columns", None, None, "write_parquet"),
+    PAIRS := Format(
+        "pairs", "export", "preference pairs for TRL's DPOTrainer", None, None, "write_pairs"
+    ),
 )
 
 DEFAULT_EXPORT = "jsonl"

@@ -86,6 +86,7 @@ class Selection:
     """A tool that was called."""
     rewards: tuple[float | None, float | None] = (None, None)
     """The total reward is at least the first, and below the second."""
+    max_reward: float | None = None
     annotation: tuple[str, float | str] | None = None
     """Its name, and the value that counts: a person's newest, or else the newest."""
 
@@ -160,7 +161,8 @@ class Selection:
             yield has_row("outcomes", _text("name") == name, sa.column("value") == float(value))
         if self.term is not None:
             yield has_row("reward_terms", _text("term") == self.term, sa.column("value") != 0)
-        for bound, holds in zip(self.rewards, (operator.ge, operator.lt), strict=True):
+        bounds = (*self.rewards, self.max_reward)
+        for bound, holds in zip(bounds, (operator.ge, operator.lt, operator.le), strict=True):
             if bound is not None:
                 yield (_text("status") != "error") & holds(sa.column("total_reward"), bound)
         if self.annotation:

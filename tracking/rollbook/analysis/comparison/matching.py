@@ -21,6 +21,8 @@ from rollbook.records.prompts import REPLY_HEADING
 from rollbook.records.run import IMPORTED, TRAINING, Run
 from rollbook.text import one_line
 
+UNPAIRED = "\0unpaired"
+"""Follows the id of a task that is not the baseline's task of that id."""
 _CHANCE_FACTOR = 3
 _READ_AT_ONCE = 250
 _CHARACTERS_BEFORE, _CHARACTERS_SHOWN = 25, 80
@@ -41,7 +43,7 @@ def match_tasks(read_prompts: ReadPrompts, baseline: Arm, candidate: Arm) -> Arm
         # Once some ids are known to be wrong, the others are trusted only if their prompts match.
         kept = same_id[1].names[~is_different] if ids_conflict else candidate.frame.tasks
         names = {name: name for name in set(kept.tolist()) - set(moved.values())} | moved
-        tasks = [names.get(name, f"{name}\0unpaired") for name in candidate.frame.tasks.tolist()]
+        tasks = [names.get(name, name + UNPAIRED) for name in candidate.frame.tasks.tolist()]
         frame = replace(candidate.frame, tasks=np.array(tasks, dtype=np.object_))
         candidate = replace(candidate, frame=frame)
         same_id = task_ids.by_id(ours, task_ids.task_prompts(frame))

@@ -3,7 +3,7 @@
 import ast
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, Self
 from pydantic import Field
 
 from rollbook.errors import InputError
+from rollbook.files.text import Placed
 from rollbook.records.message import ASSISTANT, SYSTEM_ROLES, USER, Message, role_of
 from rollbook.records.values import plain
-from rollbook.rollout.datasets.rows import content_hash, read_rows, row_hash
+from rollbook.rollout.datasets.rows import Rows, content_hash, read_rows, row_hash
 from rollbook.rollout.rewards.inputs import RewardInput, Row, list_columns
 from rollbook.rollout.settings import Options
 from rollbook.text import plural
@@ -62,15 +63,10 @@ class Dataset:
 
     @classmethod
     def read(cls, given: Any, options: DatasetOptions) -> Self:
-        named = [options.prompt_column, options.id_column, options.answer_column]
-        source = read_rows(given, [*_KNOWN_COLUMNS, *filter(None, named)])
-        rows = [(place, _with_usual_names(row)) for place, row in source.items if _has_content(row)]
-        if not rows:
-            raise InputError(f"{source.name} has only blank rows: give at least one prompt")
-        columns = dict.fromkeys(name for _, row in rows for name in row)
+        source, rows, columns = _read(given, options.model_dump().values())
         options = _find_columns(source.name, columns, options)
         reader = _ProblemReader(options, source.are_text)
-        seeds = [reader.add(place, row) for place, row in rows]
+        seeds = [reader.add(place, row) for place, row in rows.values()]
         reader.warn(source.name)
         hashes = [reader.hashes[seed] for seed in seeds]
         return cls(
@@ -91,6 +87,31 @@ class Dataset:
         system = [{"role": "system", "content": options.system}] if options.system else []
         row = dict.fromkeys(self.columns) | dict(problem.row)
         return RewardInput([*system, *messages], row, text, options.answer_column)
+
+
+def read_problems(
+    given: Any, options: DatasetOptions, usual: Mapping[str, Any]
+) -> tuple[Rows, dict[int, Problem]]:
+    """The rows as they are, and the problem at each position. `usual` has columns to prefer."""
+    source, rows, columns = _read(given, [*options.model_dump().values(), *usual.values()])
+    preferred = {k: v for k, v in usual.items() if v in list(columns) and not getattr(options, k)}
+    options = _find_columns(source.name, columns, options.model_copy(update=preferred))
+    reader = _ProblemReader(options, source.are_text)
+    return source, {at: reader.problems[reader.add(*placed)] for at, placed in rows.items()}
+
+
+def _read(given: Any, named: Iterable[Any]) -> tuple[Rows, dict[int, Placed], Row]:
+    """The source, those of its rows that are not blank, and their columns."""
+    source = read_rows(given, [*_KNOWN_COLUMNS, *(name for name in named if type(name) is str)])
+    source = source._replace(items=list(source.items))
+    rows = {
+        at: (place, _with_usual_names(row))
+        for at, (place, row) in enumerate(source.items)
+        if _has_content(row)
+    }
+    if not rows:
+        raise InputError(f"{source.name} has only blank rows: give at least one prompt")
+    return source, rows, dict.fromkeys(name for _, row in rows.values() for name in row)
 
 
 class _ProblemReader:

@@ -1,17 +1,18 @@
 """Reading a dataset's rows, from a file, a module, the Hugging Face Hub or a Python object."""
 
 import hashlib
+import io
 import json
 import logging
 import math
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, cast
 
 from rollbook.errors import InputError, RollbookError, first_line, require_extra
 from rollbook.files import json_files, parquet, tables
-from rollbook.files.text import Placed, uncompressed_name
+from rollbook.files.text import BOM, Placed, compressed, open_text, replacing, uncompressed_name
 from rollbook.records.values import plain
 from rollbook.rollout.user_code import describe_failure, load_object, normalize_reference
 
@@ -28,6 +29,7 @@ class Rows(NamedTuple):
     """Each row, after the words that say where it is."""
     are_text: bool = False
     """Every value is text, as in a CSV file."""
+    path: Path | None = None
 
 
 def read_rows(dataset: Any, known_columns: Collection[str]) -> Rows:
@@ -41,7 +43,7 @@ def _open(dataset: Any, known_columns: Collection[str]) -> Rows:
         return _of_object("dataset", dataset)
     given, path = os.fspath(dataset), Path(dataset).expanduser()
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
-        return _of_file(path, known_columns)
+        return _of_file(path, known_columns)._replace(path=path)
     if given.startswith("hf:"):
         return _of_hub(given)
     if ":" in given and "://" not in given:
@@ -51,7 +53,7 @@ def _open(dataset: Any, known_columns: Collection[str]) -> Rows:
 
 
 def _of_file(path: Path, known_columns: Collection[str]) -> Rows:
-    suffix = Path(uncompressed_name(path)).suffix.lower()
+    suffix = _suffix(path)
     if parquet.is_parquet(path) or suffix == ".parquet":
         return Rows(path.name, parquet.read_rows(path))
     if suffix in (".csv", ".tsv"):
@@ -126,6 +128,43 @@ def _checked(rows: Rows) -> Iterator[Placed]:
         yield place, row
     if not count:
         raise InputError(f"{rows.name} has no rows: give a dataset with at least one prompt")
+
+
+def write_rows(source: Rows, positions: Sequence[int], output: Path) -> None:
+    """Write these rows as their file has them. Rows that came from no file are written as JSON."""
+    path, suffix, items = source.path, _suffix(output), list(source.items)
+    allowed = [_suffix(path)] if path else [".jsonl", ".json"]
+    if suffix not in allowed:
+        raise InputError(f"--output keeps the dataset's format: end its name in {allowed[0]!r}")
+    if path and output.exists() and output.samefile(path):
+        raise InputError(f"--output would overwrite {path}: choose another file")
+    with replacing(output, "--output") as raw, compressed(raw, output) as file:
+        if path and parquet.is_parquet(path):
+            parquet.copy_rows(path, positions, file)
+        elif path and (source.are_text or json_files.has_lines(path)):
+            # A row's text runs from its own first line to that of the next row.
+            starts = [int(place.rpartition(" ")[2]) - 1 for place, _ in items]
+            with open_text(path) as text:
+                cast(io.TextIOWrapper, text).reconfigure(newline="")
+                lines = [line.lstrip(BOM) for line in text]
+            starts.append(len(lines))
+            for start, stop in [(0, starts[0]), *(starts[at : at + 2] for at in positions)]:
+                file.write("".join(lines[start:stop]).encode(errors="surrogateescape"))
+        else:
+            texts = [json.dumps(plain(items[at][1], _not_json)) for at in positions]
+            listed = "[\n" + ",\n".join(texts) + "\n]" if suffix == ".json" else "\n".join(texts)
+            file.write(f"{listed}\n".encode())
+
+
+def _suffix(path: Path) -> str:
+    return Path(uncompressed_name(path)).suffix.lower()
+
+
+def _not_json(value: Any) -> NoReturn:
+    raise InputError(
+        f"JSON cannot hold the dataset's {type(value).__name__} values: save it as Parquet, and "
+        "give that file"
+    )
 
 
 def _is_nan(value: Any) -> bool:
