@@ -19,6 +19,7 @@ HOSTILE = (
     "</script></pre><script>window.owned=1</script><img src='http://127.0.0.2:9/a' "
     "onerror='window.owned=1'> ```\n![b](http://127.0.0.2:9/b) $x^$ {{7*7}} -->"
 )
+SIGNS = ["2**10 in __init__.py, 30*5 and 30*2", "- 3x", "1. a", "1. b", "7. \\( &amp; ~~c~~"]
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=60_000)
@@ -55,6 +56,14 @@ def ui(tmp_path_factory):
         for episode in episodes(2, HOSTILE)
     ]
     record([*farmed, {"task": HOSTILE, "error": HOSTILE}], f"odd {HOSTILE}", home)
+    diff, large = "\n".join(SIGNS), 12345678901234567890
+    call = {"id": "c", "type": "function", "function": {"name": "edit", "arguments": diff}}
+    messages = [
+        {"role": "assistant", "content": diff, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c", "content": diff},
+    ]
+    steps = [{"action": diff, "observation": {"count": large}}]
+    record([{"task": "algebra", "messages": messages, "steps": steps}], "signs", home)
     sync(home)
     with running_ui(home) as link:
         yield link
@@ -144,6 +153,21 @@ def test_a_models_text_stays_text_throughout_the_ui(page, ui):
                 expect(trace.get_by_role("tabpanel")).to_contain_text("![b](")
         close_trace(page)
     expect(open_report(page).locator("h1")).to_contain_text("</script></pre><script>")
+
+
+def test_a_trace_changes_no_sign_of_a_reply_a_tool_call_or_an_action(page, ui):
+    page.goto(ui)
+    page.get_by_role("link", name="signs", exact=True).click()
+    page.get_by_role("tab", name="Traces").click()
+    page.get_by_role("row").get_by_text("algebra").first.click()
+    trace = page.get_by_role("dialog").last
+    panel = trace.get_by_role("tabpanel")
+    spans = {"turn 0": "Tool calls:", "tool edit": "result", "step 0": "12345678901234567890"}
+    for span, own_text in spans.items():
+        trace.get_by_text(span).first.click()
+        expect(panel).to_contain_text(own_text)
+        for line in SIGNS:
+            assert panel.inner_text().count(line) == (1 if span == "step 0" else 2)
 
 
 def test_a_runs_report_sorts_filters_and_follows_its_charts(page):

@@ -9,6 +9,9 @@ from urllib.request import urlopen
 
 import mlflow
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 from mlflow import MlflowClient
 
 import rollbook
@@ -41,6 +44,17 @@ def test_a_trace_has_its_cost_and_marks_every_cut():
     assert spans[1]["cost"] == 0.5
     assert "cut: 10,000 more characters" in str(spans[1]["outputs"])
     assert spans[-1]["name"] == "cut: the episode goes on"
+
+
+@given(st.text("ab1 \n*_-+#`~<>[]()!&;.,/\\|$"))
+def test_markdown_leaves_any_text_of_a_span_as_it_is(text):
+    episode = rollbook.Episode(task="t", steps=[{"action": text}])
+    markdown = episode_trace(1, episode, "task")["spans"][1]["inputs"]["action"]
+    match MarkdownIt("js-default").parse(markdown):
+        case [fence]:
+            assert (fence.type, fence.content) == ("fence", text + "\n")
+        case tokens:
+            assert [(one.type, one.content) for one in tokens[1].children] == [("text", text)]
 
 
 @pytest.mark.slow

@@ -1,8 +1,9 @@
 """Episodes as MLflow traces: spans for turns, tool calls and steps, and results as assessments."""
 
+import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -11,7 +12,6 @@ from rollbook.publish.protocol import SpanRecord, TraceRecord, mlflow_key
 from rollbook.records.episode import Episode
 from rollbook.records.frame import Frame
 from rollbook.records.message import ASSISTANT, USER, ChatMessage, ToolCall
-from rollbook.records.values import replace_leaves
 from rollbook.reports.timeline import ModelCall, timeline
 from rollbook.store.database import Store
 from rollbook.store.reader import read_episodes
@@ -21,7 +21,8 @@ from rollbook.text import fenced, number, one_line, printable
 # A trace is for reading. The run's artifacts have every step of every episode.
 _MAX_SPANS = 200
 _MAX_TEXT = 20_000
-_ACTIVE_MARKDOWN = re.compile(r"!\[|\]\(|\]:|<\w")
+_PLAIN_WORDS = re.compile(r"[A-Za-z][A-Za-z0-9]*((, |[-_/. ])[A-Za-z0-9]+)*")
+_LARGEST_EXACT_INTEGER = 2**53
 
 
 def choose_traces(store: Store, frame: Frame) -> list[TraceRecord]:
@@ -47,8 +48,8 @@ def episode_trace(episode_id: int, episode: Episode, reason: str) -> TraceRecord
         name="episode",
         kind="AGENT",
         # The UI pairs the traces of two runs whose inputs are identical.
-        inputs=_readable(episode.model_dump(include={"task", "seed", "sample"})),
-        outputs=_readable(
+        inputs=_fields(episode.model_dump(include={"task", "seed", "sample"})),
+        outputs=_fields(
             episode.model_dump(include={"status", "error"}, exclude_none=True) | results
         ),
     )
@@ -56,8 +57,8 @@ def episode_trace(episode_id: int, episode: Episode, reason: str) -> TraceRecord
     return TraceRecord(
         episode_id=episode_id,
         chosen_as=reason,
-        request=one_line(f"{episode.task}{seed}", 200),
-        response=one_line(episode.error or f"reward {number(episode.total_reward)}", 200),
+        request=_preview(f"{episode.task}{seed}"),
+        response=_preview(episode.error or f"reward {number(episode.total_reward)}"),
         error=one_line(episode.error or "error", 1000) if is_error else None,
         spans=[root, *_first_spans(episode_id, episode)],
         assessments={mlflow_key(name).replace(".", "_"): value for name, value in results.items()},
@@ -83,8 +84,8 @@ def _spans(episode: Episode) -> Iterator[SpanRecord]:
             yield SpanRecord(
                 name=one_line(f"step {move.index}: {move.action}", 80),
                 kind="TOOL",
-                inputs=_readable(move.step.model_dump(include={"action", "observation"})),
-                outputs=_readable(move.step.model_dump(include={"reward", "terms", "done"})),
+                inputs=_fields(move.step.model_dump(include={"action", "observation"})),
+                outputs=_fields(move.step.model_dump(include={"reward", "terms", "done"})),
             )
 
 
@@ -110,8 +111,8 @@ def _tool_span(call: ToolCall, result: ChatMessage | None) -> SpanRecord:
     return SpanRecord(
         name=one_line(f"tool {call.name}", 80) + (" (error)" if is_error else ""),
         kind="TOOL",
-        inputs=_readable({"arguments": call.arguments_text}),
-        outputs=_readable({"error" if is_error else "result": result.text if result else None}),
+        inputs=_fields({"arguments": call.arguments_text}),
+        outputs=_fields({"error" if is_error else "result": result.text if result else None}),
     )
 
 
@@ -127,19 +128,27 @@ def _message(message: ChatMessage) -> dict[str, str]:
     return {"role": role, "content": "\n\n".join(parts)}
 
 
-def _readable(value: Any) -> Any:
-    def leaf(item: Any) -> Any:
-        if isinstance(item, float) and not math.isfinite(item):
-            return str(item)
-        if isinstance(item, str):
-            return _fenced(item) if _ACTIVE_MARKDOWN.search(item) else printable(_cut(item))
-        return item
+def _preview(text: str) -> str:
+    """The list shows it as it is, but a comparison of traces as Markdown, with any image."""
+    return one_line(text.replace("![", "! ["), 200)
 
-    return replace_leaves(value, leaf)
+
+def _fields(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A span's inputs or outputs, in a form in which the UI changes no character."""
+    return {printable(name): _verbatim(value) for name, value in values.items()}
+
+
+def _verbatim(value: Any) -> Any:
+    """The UI would take an object for chat messages, and round or refuse a large integer."""
+    if isinstance(value, str):
+        return _cut(value) if _PLAIN_WORDS.fullmatch(value) else _fenced(value)
+    if value is None or (isinstance(value, int | float) and abs(value) <= _LARGEST_EXACT_INTEGER):
+        return value
+    return _fenced(json.dumps(value, indent=2, ensure_ascii=False))
 
 
 def _fenced(text: str) -> str:
-    """The UI renders span text as Markdown, and would fetch any image outside a code fence."""
+    """Outside a code fence the UI renders Markdown, which drops signs and fetches images."""
     return fenced(_cut(text))
 
 
