@@ -95,7 +95,7 @@ TRAINER_miles := miles-rl==0.0.2
 # The reference of the speed table, kept apart so that neither's packages change the other's.
 .venv/inspect/.installed: | $(BIN)/pip
 	$(BIN)/python -m venv $(@D)
-	$(@D)/bin/pip install --quiet inspect-ai==0.3.298
+	$(@D)/bin/pip install --quiet inspect-ai==0.3.298 openai
 	touch $@
 
 # The first release, which the speed table compares with, on the same dependencies.

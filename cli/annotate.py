@@ -10,7 +10,14 @@ import click
 
 from rollbook.text import one_line, plural
 
-from .env_options import answer_options, reward_option, success_option, weight_option
+from .env_options import (
+    answer_options,
+    base_url_option,
+    reward_option,
+    sampling_option,
+    success_option,
+    weight_option,
+)
 from .options import combine, echo_json, home_option, json_option, mlflow_option, run_argument, tell
 
 if TYPE_CHECKING:
@@ -43,9 +50,16 @@ closing_options = combine(
     "--judge", metavar="POLICY", help="A model that answers --question about each episode."
 )
 @click.option("--question", metavar="TEXT", help="A yes-or-no question for the judge.")
-@click.option("--workers", type=int, help="Calls of the judge at once.  [default: 8]")
+@click.option(
+    "--workers",
+    type=int,
+    help="Calls at once.  [default: as a judge's server allows, 8 for another judge, "
+    "16 for an async function, or else 1]",
+)
 @click.option("--timeout", type=float, help="Seconds allowed for a call of the judge.")
 @click.option("--max-tokens", type=int, help="The most tokens that the judge's reply may have.")
+@sampling_option
+@base_url_option()
 @click.option(
     "--episode", type=click.IntRange(0, 2**63 - 1), metavar="ID", help="Mark this episode yourself."
 )
@@ -74,6 +88,7 @@ def annotate(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @click.option("--name", help="The annotation that keeps it.  [default: the reward's name]")
 @answer_options
 @click.option("--timeout", type=float, help="Seconds allowed for each call of a reward.")
+@click.option("--workers", type=int, help="Calls of a reward at once.  [default: 16]")
 @closing_options
 def rescore(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Score stored episodes with another reward, or say what success is, with no new rollout."""

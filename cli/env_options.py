@@ -22,6 +22,16 @@ def parse_pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -
     return settings
 
 
+def only_one(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> str | None:
+    """Click would keep the last of a repeated option, and drop the others in silence."""
+    if len(given) > 1:
+        raise click.UsageError(
+            f"{option.opts[0]} is given {len(given)} times: make a run for each."
+        )
+    return given[0] if given else None
+
+
+single_option = partial(click.option, multiple=True, callback=only_one)
 env_option = partial(
     click.option,
     "--env",
@@ -37,10 +47,10 @@ env_arg_option = partial(
     help="An argument of the environment's constructor. May be repeated.",
 )
 dataset_option = partial(
-    click.option,
+    single_option,
     "--dataset",
-    help="Prompts, in place of --env: a JSON Lines, JSON, CSV or Parquet file, module:name, "
-    "or hf:NAME[:SPLIT].",
+    help="Prompts, in place of --env: a JSON Lines, JSON, CSV, Parquet or Arrow file, a saved "
+    "dataset's folder, module:name, or hf:NAME[:SPLIT].",
 )
 reward_option = partial(
     click.option,
@@ -69,15 +79,33 @@ answer_options = combine(
     click.option("--answer-column", metavar="NAME", help="The right answers.  [default: answer]"),
     click.option("--chat", is_flag=True, help="Give rewards a text prompt as a conversation."),
 )
-column_options = combine(
+prompt_options = combine(
     click.option(
         "--prompt-column",
         metavar="NAME",
         help="[default: prompt, messages, question, problem or input]",
     ),
+    click.option(
+        "--prompt-template",
+        metavar="TEXT",
+        help="Build the prompt from columns, as in '{question} {choices}'.",
+    ),
     click.option("--id-column", metavar="NAME", help="[default: task_id, id, or the row's hash]"),
     click.option("--system", metavar="TEXT", help="A system message for every prompt."),
-    answer_options,
+)
+column_options = combine(prompt_options, answer_options)
+sampling_option = click.option(
+    "--sampling",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=parse_pairs,
+    help="Any other field of the request, such as stop or top_k, as JSON. May be repeated.",
+)
+base_url_option = partial(
+    click.option,
+    "--base-url",
+    metavar="URL",
+    help="The server of openai:MODEL.  [default: OPENAI_BASE_URL]",
 )
 dataset_options = combine(
     dataset_option(),

@@ -12,13 +12,17 @@ from click.core import ParameterSource
 
 from .compare import gate_option, warn_and_gate
 from .env_options import (
+    base_url_option,
     dataset_option,
     dataset_options,
     env_arg_option,
     env_option,
     max_steps_option,
     mode_option,
+    prompt_options,
     reward_option,
+    sampling_option,
+    single_option,
     task_options,
     tools_option,
 )
@@ -49,7 +53,9 @@ seeds_option = click.option(
     help="Seeds and ranges, as in 0-99,200. A repeated seed is another sample of it.",
 )
 workers_option = click.option(
-    "--workers", type=int, help="Episodes to run at once.  [default: 4 to 32, by the machine]"
+    "--workers",
+    type=int,
+    help="Episodes to run at once.  [default: as a server allows, or else 4 to 32, by the machine]",
 )
 ray_option = click.option(
     "--ray", metavar="ADDRESS", help="Run on an existing Ray cluster: HOST:PORT, ray://... or auto."
@@ -69,19 +75,24 @@ printing_options = combine(
 )
 output_options = combine(
     click.option(
-        "--output-dir", type=PATH, help="Where the JSON file goes.  [default: in the home]"
+        "--output-dir",
+        type=PATH,
+        help="Write a JSON file of the episodes here.  "
+        "[default: for plans and the stellarator, in the home]",
     ),
     printing_options,
 )
 
 
 @click.command()
-@click.option(
+@single_option(
     "--completion-command",
     metavar="COMMAND",
     help="A shell command that reads the prompt on stdin and prints the completion.",
 )
-@click.option("--policy", help="A built-in name, module:function, openai:MODEL or hf:NAME_OR_PATH.")
+@single_option(
+    "--policy", help="A built-in name, module:function, openai:MODEL or hf:NAME_OR_PATH."
+)
 @dataset_options
 @environment_options
 @env_arg_option()
@@ -101,12 +112,14 @@ output_options = combine(
 @click.option(
     "--timeout",
     type=float,
-    help="Seconds allowed for a completion, retries included, and for each reward.  "
+    help="Seconds allowed for a completion, retries included, and for each reward and tool call.  "
     "[default: 600 for a command or a server, otherwise no limit]",
 )
 @click.option("--temperature", type=float, help="Sampling temperature; 0 is greedy.")
 @click.option("--top-p", type=float, help="Probability mass for nucleus sampling.")
 @click.option("--max-tokens", type=int, help="The most tokens that one completion may have.")
+@sampling_option
+@base_url_option()
 @click.option(
     "--price",
     metavar="IN,OUT",
@@ -157,7 +170,7 @@ def evaluate(verbose: bool, as_json: bool, fail_if_worse: bool, **options: Any) 
 )
 @click.option("--allow-changes", is_flag=True, help="Go on though the model or a reward differs.")
 @click.option("--yes", "-y", is_flag=True, help="Run what another user stored without asking.")
-@click.option("--policy", help="Pass the policy again if it could not be saved with the run.")
+@single_option("--policy", help="Pass the policy again if it could not be saved with the run.")
 @click.option("--env", help="Pass the environment again if it could not be saved with the run.")
 @env_arg_option(help="Pass the environment's arguments again if one is a secret.")
 @dataset_option(help="Pass the dataset again if it has moved, or could not be saved with the run.")
@@ -165,6 +178,7 @@ def evaluate(verbose: bool, as_json: bool, fail_if_worse: bool, **options: Any) 
 @tools_option(help="Pass the tools again if they could not be saved with the run.")
 @click.option("--workers", type=int, help="Episodes to run at once.  [default: as before]")
 @click.option("--timeout", type=float, help="Seconds for a completion.  [default: as before]")
+@base_url_option(help="The server of openai:MODEL.  [default: as before, or OPENAI_BASE_URL]")
 @ray_option
 @click.option("--output-dir", type=PATH, help="Where the JSON file goes.  [default: as before]")
 @printing_options
@@ -185,18 +199,32 @@ def resume(verbose: bool, as_json: bool, **options: Any) -> None:
 
 
 @click.command()
-@seed_option
+@click.option(
+    "--seed", type=int, default=0, show_default=True, help="The seed, or a dataset's row from 0."
+)
+@dataset_option()
+@prompt_options
 @environment_options
 @mode_option
 @click.option("--output-file", type=PATH, help="Write the JSON here, and not to stdout.")
-def prompt(output_file: Path | None, **options: Any) -> None:
+def prompt(output_file: Path | None, dataset: str | None, seed: int, **options: Any) -> None:
     """Print what a model is shown at the start of an episode."""
-    from rollbook.api.collect import first_prompt
+    from rollbook.api.collect import dataset_prompt, first_prompt
+    from rollbook.errors import refuse_options
     from rollbook.files.strict_json import strict_json
     from rollbook.files.text import replacing
 
+    of_env = {name: options.pop(name) for name in ("env", "scenario", "difficulty", "mode")}
     with redirect_stdout(sys.stderr):
-        text = strict_json(first_prompt(**options), indent=2)
+        if dataset is None:
+            refuse_options("--dataset", **options)
+            shown = first_prompt(seed=seed, **of_env)
+        else:
+            if click.get_current_context().get_parameter_source("env") is ParameterSource.DEFAULT:
+                del of_env["env"]
+            refuse_options("an environment", **of_env)
+            shown = dataset_prompt(dataset, seed, **options)
+    text = strict_json(shown, indent=2)
     if output_file:
         with replacing(output_file, "--output-file") as file:
             file.write(f"{text}\n".encode())
@@ -239,12 +267,14 @@ def _run_and_report(
     from rollbook.text import one_line
 
     count, errors = map(result.summary.count, ("episode_count", "error_episode_count"))
+    if result.file and not as_json:
+        click.echo(result.file)
     if as_json:
         echo_json(result.as_dict())
     elif result.comparison and not verbose:
-        click.echo(f"{result.file}\n{result!r}")
+        click.echo(repr(result))
     else:
-        click.echo(f"{result.file}\n{result!r}\n")
+        click.echo(f"{result!r}\n")
         # The stellarator's output is a fixed format, which lists every episode.
         is_fixed = result.run.env == "stellarator"
         is_short = is_fixed or count * (result.metrics["mean_n_steps"] or 0) <= _MAX_STEPS

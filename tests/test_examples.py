@@ -30,7 +30,8 @@ def test_the_own_environment_is_short_and_sound():
 def test_the_own_policies_play_it(cli):
     command = documented_command("own_environment.py")
     cli(*command, "--no-mlflow", "--label", "bisect")
-    cli(*command, "--no-mlflow", "--label", "hunch", "--policy", "own_policy:hunch")
+    command[command.index("--policy") + 1] = "own_policy:hunch"
+    cli(*command, "--no-mlflow", "--label", "hunch")
     rows = json.loads(cli("compare", "hunch", "bisect", "--json").stdout)["comparisons"]
     success = next(row for row in rows if row["metric"] == "success")
     assert (success["candidate_mean"], success["verdict"]) == (1, "better")

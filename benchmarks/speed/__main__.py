@@ -13,7 +13,7 @@ from benchmarks.speed.table import HEADING
 
 ROWS = (
     *("evaluate", "log", "write", "questions", "reasoning", "release", "growth", "size", "long"),
-    *("scan", "help", "stellarator"),
+    *("server", "scan", "help", "stellarator"),
 )
 
 

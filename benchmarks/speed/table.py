@@ -11,6 +11,8 @@ class Target(NamedTuple):
     """Limits our cost over the reference's: `Target(1 / 30)` asks for a thirtieth."""
 
     most: float
+    is_least: bool = False
+    """For a rate, which is to be at least so many times the reference's."""
 
     def ratio(self, ours: float, reference: float) -> str:
         if self.most <= 1 / 2:
@@ -19,6 +21,8 @@ class Target(NamedTuple):
         return f"{ours / reference:.2f} times"
 
     def __str__(self) -> str:
+        if self.is_least:
+            return f"at least {self.most:g} times"
         if self.most <= 1 / 2:
             return f"{1 / self.most:.0f} times less"
         return "less" if self.most == 1 else f"at most {self.most:g} times"
@@ -44,7 +48,10 @@ class Line(NamedTuple):
         return f"| {' | '.join(cells)} |"
 
     def _verdict(self, target: Target) -> str:
-        return "yes" if self.ours <= self.reference * target.most else "**no**"
+        bound = self.reference * target.most
+        return (
+            "yes" if (self.ours >= bound if target.is_least else self.ours <= bound) else "**no**"
+        )
 
     def _figure(self, value: float) -> str:
         return f"{value:,.0f} {self.unit}" if value >= 100 else f"{value:.3g} {self.unit}"

@@ -81,7 +81,14 @@ def test_no_record_has_it_though_a_command_prints_it(password, form, postgres, m
     monkeypatch.setenv("PGPASSWORD", password)
     telling = "env | grep -e DATABASE_URL -e PGPASS"
     command = f'{telling}; [ "$ROLLBOOK_SEED" = 0 ] || {{ {telling} >&2; exit 1; }}'
-    result = evaluate(Counter, completion_command=command, seeds="0,1", max_steps=1, mlflow=False)
+    result = evaluate(
+        Counter,
+        completion_command=command,
+        seeds="0,1",
+        max_steps=1,
+        output_dir="out",
+        mlflow=False,
+    )
 
     exported = io.BytesIO()
     export_run("latest", exported)

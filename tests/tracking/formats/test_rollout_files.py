@@ -90,7 +90,9 @@ def test_old_and_native_runs_of_the_stellarator_pair_and_our_own_file_reads_back
 
 
 def test_our_files_of_the_collider_read_back_and_compare():
-    native = rollbook.evaluate("collider", "heuristic", seeds=range(4), mlflow=False)
+    native = rollbook.evaluate(
+        "collider", "heuristic", seeds=range(4), output_dir="out", mlflow=False
+    )
     rollbook.save_episodes_jsonl(native.episodes(), "episodes.jsonl")
     [saved], [written] = bring("episodes.jsonl"), bring(native.file, label="written")
     assert saved.metrics == pytest.approx(native.metrics)

@@ -196,3 +196,13 @@ def test_two_files_that_both_count_from_zero_keep_their_problems_apart():
     dataset, held_out = hold_out_dataset(file(numbered(4)), file(numbered(2, start=3)))
     tasks = [[dataset.problems[seed].task for seed in part] for part in (dataset.seeds, held_out)]
     assert tasks == [["train/0", "train/1", "2"], ["0", "1"]]
+
+
+def test_the_rollout_tools_file_is_written_only_where_it_is_asked_for(call):
+    command = ["evaluate", "--dataset", write_lines("d.jsonl", ROWS), "--reward=exact"]
+    command += [f"--policy={__name__}:reply", "--no-mlflow"]
+    assert call(*command).stdout.startswith("Run ")
+    assert call("resume", "model", "--no-mlflow").stdout.startswith("Run ")
+    assert not list(Path().rglob("llm_*"))
+    first_line = call(*command, "--output-dir=out").stdout.splitlines()[0]
+    assert list(Path().rglob("llm_*")) == [Path(first_line)]

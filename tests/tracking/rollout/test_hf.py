@@ -5,6 +5,7 @@
 import collections
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -114,11 +115,28 @@ def test_a_sample_does_not_depend_on_its_batch(kind, batches):
 
 def test_the_seed_the_sample_and_the_turn_each_change_the_draw(model):
     requests = [request(), request(seed=1), request(sample=1), request(turn=1)]
-    assert len(set(one_by_one(model, WARM, requests))) == 4
+    assert len({reply.completion for reply in one_by_one(model, WARM, requests)}) == 4
+    draws = [one_by_one(model, WARM | {"seed": seed}, [request()]) for seed in (1, 1, 2)]
+    assert draws[0] == draws[1] != draws[2]
+
+
+def test_each_row_of_a_batch_ends_at_its_own_stop_string(model):
+    requests = [request(seed=seed) for seed in range(6)]
+    whole = [reply.completion for reply in together(model, WARM, requests)]
+    stop = ["Go.", *(re.findall("[a-zA-Z]", text)[-1] for text in whole[:3])]
+    stopped = together(model, WARM | {"stop": stop}, requests)
+    cut = [re.split("|".join(map(re.escape, stop)), text)[0] for text in whole]
+    assert [reply.completion for reply in stopped] == cut != whole
+    assert min(reply.output_tokens for reply in stopped) < WARM["max_tokens"]
+
+
+def test_a_top_k_of_one_is_greedy(model):
+    greedy = one_by_one(model, WARM | {"temperature": 0}, [request()])
+    assert one_by_one(model, WARM | {"top_k": 1}, [request()]) == greedy
 
 
 def test_tokens_are_drawn_with_the_models_probabilities(model):
-    tokenizer, sampling = tiny.make_tokenizer(), Sampling(0.5, top_p=0.7, max_tokens=1)
+    tokenizer, sampling = tiny.make_tokenizer(), Sampling(temperature=0.5, top_p=0.7, max_tokens=1)
     given = tokenizer("Go.", add_special_tokens=False, return_tensors="pt").input_ids
     logits = AutoModelForCausalLM.from_pretrained(model)(given).logits[0, -1].detach()
     chances, tokens = (logits / 0.5).softmax(0).sort(descending=True)

@@ -11,6 +11,7 @@ require_module("trl")
 
 from trl import chat_template_utils as templates
 
+import rollbook
 from rollbook.records.message import read_tool_call
 from rollbook.rollout.policies.hf import Decoder
 from rollbook.rollout.policies.hf_model import Chat
@@ -61,6 +62,7 @@ def test_the_template_shows_the_tools_and_calls_are_read_in_its_form(
     assert (first.finish_reason, first.output_tokens) == ("tool_calls", len(written) + 1)
     assert "Look up a price." in first.prompt
     assert written.rpartition("\n\n")[2] in second.prompt
+    assert second.prompt.count("Look.") == bool(reasoning)
     assert "Rollbook" not in caplog.text
 
 
@@ -90,8 +92,64 @@ def test_call_tags_that_are_special_tokens_are_read():
     assert [read_tool_call(call).name for call in reply.tool_calls] == ["price"]
 
 
-def test_content_parts_become_text_and_an_image_is_a_warning(caplog):
-    parts = [{"type": "text", "text": "What is it?"}, {"type": "image_url", "image_url": {}}]
-    prompt = Chat(tiny.make_tokenizer(), [1], "it").prompt([{"role": "user", "content": parts}])
-    assert prompt == "<s>[user]What is it?\n[image][assistant]"
-    assert "it is given text only" in caplog.text
+def test_content_parts_become_text_and_an_image_is_refused():
+    parts, chat = [{"type": "text", "text": "What is it?"}], Chat(tiny.make_tokenizer(), [1], "it")
+    assert chat.prompt([{"role": "user", "content": parts}]) == "<s>[user]What is it?[assistant]"
+    with pytest.raises(rollbook.InputError, match="takes only text"):
+        chat.prompt([{"role": "user", "content": [*parts, {"type": "image_url", "image_url": {}}]}])
+
+
+def answered(template, written, monkeypatch, special=(), prompt="Sum?", **options):
+    """The episode of a model that writes this, and goes on unless its turn has ended."""
+    model, tokenizer = (
+        tiny.save_model("model", template, window=8192),
+        tiny.make_tokenizer(template),
+    )
+    tokenizer.add_special_tokens({"additional_special_tokens": list(special)})
+    tokenizer.save_pretrained(model)
+    tokens = tokenizer.encode(written, add_special_tokens=False)
+    monkeypatch.setattr(Decoder, "generate", lambda self, *_: [self._until_end(tokens)])
+    rows = [{"prompt": prompt, "answer": "7"}]
+    options = {"reward": "exact", "policy": f"hf:{model}", "mlflow": False} | options
+    return next(rollbook.evaluate(dataset=rows, **options).episodes())
+
+
+CHANNELS = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|return|>"]
+THOUGHT = "<|channel|>analysis<|message|>8?<|end|><|start|>assistant<|channel|>final<|message|>"
+MISTRAL = ["[THINK]", "[/THINK]"]
+
+
+@pytest.mark.parametrize(
+    ("template", "special", "written", "reasoning", "completion"),
+    [
+        (templates.gptoss_chat_template, CHANNELS, THOUGHT + "7<|return|>9", "8?", "7"),
+        (templates.gptoss_chat_template, CHANNELS, "<|channel|>analysis<|message|>7", "7", ""),
+        (tiny.TEMPLATE, MISTRAL, "[THINK]8?[/THINK]7</s>", "8?", "7"),
+        (tiny.TEMPLATE, MISTRAL, "[THINK]7", "7", ""),
+        (templates.qwen3_5_think_chat_template, [], "7", "7", ""),
+        (templates.qwen2_5_chat_template, ["<|im_end|>"], "7<|im_end|>9</s>", None, "7"),
+    ],
+    ids=["gpt-oss", "gpt-oss cut", "mistral", "mistral cut", "opened and cut", "end of turn"],
+)
+def test_only_the_answer_of_the_models_own_turn_is_graded(
+    template, special, written, reasoning, completion, monkeypatch
+):
+    episode = answered(template, written, monkeypatch, special)
+    assert (episode.turns[0].reasoning, episode.turns[0].completion) == (reasoning, completion)
+    assert episode.success == bool(completion)
+
+
+def test_a_prefill_is_continued_and_thinking_can_be_switched_off(monkeypatch):
+    prompt = [{"role": "user", "content": "Sum?"}, {"role": "assistant", "content": "It is "}]
+    sampling = {"chat_template_kwargs": {"enable_thinking": False}}
+    episode = answered(
+        templates.qwen3_chat_template, "7</s>", monkeypatch, (), prompt, sampling=sampling
+    )
+    assert episode.turns[0].prompt.endswith("assistant\n<think>\n\n</think>\n\nIt is ")
+    assert episode.success
+
+
+@pytest.mark.parametrize("sampling", [{"presence_penalty": 1}, {"reasoning_effort": "low"}])
+def test_a_setting_that_would_be_ignored_is_refused(sampling, monkeypatch):
+    with pytest.raises(rollbook.InputError, match=next(iter(sampling))):
+        answered(tiny.TEMPLATE, "7", monkeypatch, sampling=sampling)

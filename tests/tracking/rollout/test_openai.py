@@ -1,10 +1,13 @@
-"""`openai:MODEL`, through the official client, against a loopback server that fails on cue."""
+"""`openai:MODEL` against a loopback server that fails on cue."""
 
+import asyncio
 import json
+import signal
 import socket
+import subprocess
 import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -12,8 +15,14 @@ from pathlib import Path
 import pytest
 
 import rollbook
+from rollbook.records.message import text_of
+from rollbook.records.reasoning import strip_reasoning
+from rollbook.rollout.concurrency import default_workers
 from rollbook.rollout.policies.openai import LONGEST_PAUSE_S, RETRIES, OpenAIPolicy
+from tests.conftest import ROLLBOOK
 from tests.toys import Counter
+from tests.tracking.rollout.test_datasets import write_lines
+from tests.tracking.rollout.test_prompts import picture
 from tests.tracking.rollout.test_reasoning import raw_completion
 
 pytestmark = pytest.mark.slow
@@ -69,9 +78,13 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+
 @pytest.fixture(autouse=True)
 def server(monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", 0), Handler) as server:
         server.script, server.requests, server.times = [], [], []
         server.finished, server.hung_up = threading.Event(), threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
@@ -85,13 +98,12 @@ def server(monkeypatch):
 @pytest.fixture
 def pauses(monkeypatch):
     """The pauses between retries, which take no time."""
-    taken, check_server = [], OpenAIPolicy._check_server
+    taken = []
 
-    def skip_pauses(policy):
-        policy._closed.wait = taken.append
-        check_server(policy)
+    async def skip(_, seconds):
+        taken.append(seconds)
 
-    monkeypatch.setattr(OpenAIPolicy, "_check_server", skip_pauses)
+    monkeypatch.setattr(OpenAIPolicy, "_pause", skip)
     return taken
 
 
@@ -318,10 +330,12 @@ def test_content_may_be_a_list_of_parts(server, thought):
     ],
     ids=range(6),
 )
-def test_a_truncated_prompt_is_reported_once(server, caplog, monkeypatch, counts, goal, evidence):
+def test_a_truncated_prompt_is_an_overflow(server, caplog, monkeypatch, counts, goal, evidence):
     monkeypatch.setattr(Counter, "goal", goal)
-    server.script = [answer(tokens=count) for count in counts] * 2
-    assert evaluate(seeds="1,4", max_steps=3).metrics["success_rate"] == 1
+    server.script = [answer(tokens=count) for count in counts]
+    [episode] = evaluate(seeds=1, max_steps=3).episodes()
+    assert episode.success == (not evidence)
+    assert (episode.turns[-1].finish_reason == "context_overflow") == bool(evidence)
     warnings = [message for message in caplog.messages if "truncate" in message]
     assert [evidence in warning for warning in warnings] == ([True] if evidence else [])
 
@@ -410,7 +424,7 @@ def test_a_server_that_never_answers_stops_the_run_before_it_is_recorded(monkeyp
     ],
 )
 def test_bad_variables_are_refused_before_there_is_a_client(monkeypatch, name, value, said):
-    monkeypatch.setattr("openai.OpenAI", lambda **_: pytest.fail("a client was made"))
+    monkeypatch.setattr("aiohttp.ClientSession", lambda **_: pytest.fail("a client was made"))
     monkeypatch.setenv(name, value)
     with pytest.raises(rollbook.InputError, match=said):
         evaluate()
@@ -469,16 +483,14 @@ def test_reasoning_both_in_a_field_and_in_the_text_is_all_kept_and_not_parsed(se
 
 
 @pytest.mark.parametrize("cut_off_first", [False, True])
-def test_a_cut_off_reply_is_reasoning_once_the_template_is_known_to_open_it(
-    server, caplog, cut_off_first
-):
+def test_a_cut_off_reply_is_reasoning_once_the_template_is_known_to_open_it(server, cut_off_first):
     cut_off = answer('Perhaps {"add": 7}, or', "length")
-    server.script = [cut_off] * cut_off_first + [answer('Hm</think>{"add": 1}'), cut_off]
-    *_, last = evaluate(seeds=range(2 + cut_off_first)).episodes()
+    whole = answer('Hm</think>{"add": 1}')
+    server.script = [cut_off, whole] if cut_off_first else [whole, cut_off]
+    *_, last = evaluate(seeds=range(1 if cut_off_first else 2)).episodes()
     turn = last.turns[0]
     assert (turn.reasoning, turn.completion) == ('Perhaps {"add": 7}, or', "")
-    assert (turn.parsed_ok, turn.finish_reason) == (False, "length")
-    assert ("were parsed as answers" in caplog.text) == cut_off_first
+    assert (turn.parsed_ok, turn.finish_reason, len(server.requests)) == (False, "length", 2)
 
 
 @pytest.mark.parametrize(
@@ -491,7 +503,7 @@ def test_the_key_never_changes_what_is_parsed_or_sent(server, monkeypatch, key, 
 
     monkeypatch.setenv("OPENAI_API_KEY", key)
     text = json.dumps({"say": key})
-    server.script = [answer(text, tokens=112345678)] * 2
+    server.script = [answer(text, tokens=112345678 + turn) for turn in (0, 1)]
     (episode,) = evaluate(Guess, max_steps=2).episodes()
     assert (episode.total_reward, episode.turns[0].input_tokens) == (2, 112345678)
     assert server.requests[1]["messages"][-2]["content"] == text
@@ -525,3 +537,255 @@ def test_a_run_resumes_on_a_server_that_has_moved_but_not_on_other_weights(serve
     listed[1]["root"] = "/step-1"
     monkeypatch.setenv("OPENAI_BASE_URL", server.url.replace("127.0.0.1", "localhost"))
     assert rollbook.resume(run, retry_errors=True, mlflow=False).run.status == "finished"
+
+
+def rows_of(count=1, prompt="Q", **columns):
+    return [{"id": n, "prompt": prompt, "answer": "7", **columns} for n in range(count)]
+
+
+def on_dataset(rows, reward="exact", **options):
+    options = {"policy": "openai:small", "reward": reward, "mlflow": False} | options
+    return rollbook.evaluate(dataset=rows, **options)
+
+
+def test_any_field_is_sent_and_recorded_and_the_server_can_be_named(server, call, monkeypatch):
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    fields = {"stop": ["\n"], "top_k": 5, "seed": 7, "chat_template_kwargs": {"think": False}}
+    server.script = [answer(reasoning="Hm"), failure(400), answer(reasoning="Hm")]
+    call(
+        *("evaluate", "--env=tests.toys:Counter", "--policy=openai:small", "--seeds=0"),
+        *("--samples=2", "--max-steps=1", "--workers=1", "--no-mlflow", "--base-url", server.url),
+        *(f"--sampling={name}={json.dumps(value)}" for name, value in fields.items()),
+        *("--sampling=reasoning_effort=low", "--sampling=temperature=0.5"),
+        code=1,
+    )
+    params = rollbook.resume("model", retry_errors=True, mlflow=False).run.params
+    fields["reasoning_effort"] = "low"
+    assert (params["sampling"], params["temperature"], params["base_url"]) == (
+        fields,
+        0.5,
+        server.url,
+    )
+    assert [
+        {k: v for k, v in request.items() if k not in ("model", "messages")}
+        for request in server.requests
+    ] == [fields | {"temperature": 0.5, "seed": seed} for seed in (7, 8, 8)]
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"sampling": {"n": 4}}, "use --samples"),
+        ({"sampling": {"stop": 5}}, "give text or a list"),
+        ({"sampling": {"top_p": 7}}, "--top-p is 7"),
+        ({"sampling": {"top_p": 0.1}, "top_p": 0.2}, "give either"),
+        ({"sampling": {"api_key": KEY}}, "looks like a secret"),
+        ({"sampling": {"top_k": 3}}, "does not support --sampling top_k"),
+        ({"sampling": {"top_k": 3}, "policy": lambda messages: ""}, "no argument 'top_k'"),
+        ({"base_url": "localhost"}, "--base-url is not a valid URL"),
+        ({"base_url": "http://127.0.0.1:1", "policy": lambda messages: ""}, "--base-url is for"),
+    ],
+)
+def test_a_setting_that_would_not_be_applied_is_refused(server, options, said):
+    server.script = [failure(400, "Unrecognized request argument supplied: top_k")]
+    with pytest.raises(rollbook.InputError, match=said):
+        on_dataset(rows_of(), **options)
+
+
+CALL = {"id": "c", "type": "function", "function": {"name": "seven", "arguments": "{}"}}
+
+
+def seven() -> int:
+    return 7
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"content": None, "reasoning_content": "Hm"},
+        {"content": None, "reasoning_content": ""},
+        {"content": None, "reasoning": "Hm", "reasoning_details": [{"data": "signed"}]},
+        {"content": "<think>Hm</think>"},
+        {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}]},
+    ],
+)
+def test_reasoning_goes_back_within_a_tool_loop_as_it_came(server, fields):
+    server.script = [answer(tool_calls=[CALL], **fields), answer("7")]
+    [episode] = on_dataset(rows_of(), tools=seven).episodes()
+    assert server.requests[1]["messages"][1] == {
+        "role": "assistant",
+        "tool_calls": [CALL],
+        **fields,
+    }
+    assert (episode.success, len(episode.messages)) == (True, 4)
+
+
+def test_reasoning_stays_out_where_the_server_refuses_it(server):
+    refusal = failure(400, "property 'reasoning' is unsupported")
+    server.script = [answer(None, tool_calls=[CALL], reasoning="Hm"), refusal, answer("7")]
+    assert on_dataset(rows_of(), tools=seven).metrics["success_rate"] == 1
+    assert "reasoning" not in server.requests[2]["messages"][1]
+
+
+@pytest.mark.parametrize(
+    ("script", "reward"),
+    [
+        ([answer("7", "length"), answer("Hm</think>OK")], 0),
+        ([answer("7", "length"), answer("OK")], 1),
+        ([answer("7", "length"), answer("OK OK", "length")], 1),
+        ([answer("[THINK]7", "length"), answer("OK")], 0),
+        ([answer("[THINK]6[/THINK]7")], 1),
+        ([answer("<|channel|>analysis<|message|>7", "length")], 0),
+        (
+            [
+                answer(
+                    "<|channel|>analysis<|message|>6<|end|><|start|>assistant<|channel|>final<|message|>7"
+                )
+            ],
+            1,
+        ),
+        ([answer(None, "length", reasoning_content="7")], 0),
+    ],
+)
+def test_reasoning_that_was_cut_off_is_never_the_answer(server, script, reward):
+    server.script = list(script)
+    rewards = ["exact", lambda completion: strip_reasoning(completion).endswith("7")]
+    assert on_dataset(rows_of(), rewards).metrics["mean_total_reward"] == 2 * reward
+
+
+@pytest.mark.parametrize(("total", "counted"), [(331, 319), (14, 2), (None, 2)])
+def test_reasoning_tokens_count_once(server, total, counted):
+    usage = {"prompt_tokens": 12, "completion_tokens": 2, "total_tokens": total}
+    server.script = [(200, answer()[1] | {"usage": usage}, {})]
+    assert first_turn().output_tokens == counted
+
+
+PREFILLED = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "It is "}]
+
+
+@pytest.mark.parametrize("kind", ["vllm", "mistral", "llama.cpp", "ignores"])
+def test_a_prefill_is_continued_in_the_servers_way_or_refused(server, kind):
+    def reply():
+        request = server.requests[-1]
+        last, is_asked = request["messages"][-1], request.get("continue_final_message")
+        if last["role"] == "user":
+            return answer(tokens=10)
+        if kind == "mistral" and not last.get("prefix"):
+            return failure(422, "Extra inputs are not permitted")
+        if kind == "ignores" or (kind == "vllm" and not is_asked):
+            return answer("Hello.", tokens=19)
+        if kind == "vllm":  # whose template adds an empty block of reasoning
+            return answer("7", tokens=15)
+        return answer(last["content"] + "7", tokens=11)
+
+    server.script = [reply] * 20
+    if kind == "ignores":
+        with pytest.raises(rollbook.InputError, match="does not continue"):
+            on_dataset(rows_of(prompt=PREFILLED))
+    else:
+        assert on_dataset(rows_of(prompt=PREFILLED)).metrics["success_rate"] == 1
+
+
+@pytest.mark.parametrize("kind", ["sees", "drops", "refuses"])
+def test_a_server_that_does_not_take_images_is_refused(server, kind):
+    def reply():
+        parts = server.requests[-1]["messages"][0]["content"]
+        if kind == "refuses":
+            return failure(500, "image input is not supported")
+        is_seen = kind == "sees" and "image_url" in str(parts)
+        return answer("7" if is_seen else "?", tokens=len(text_of(parts).removeprefix("[image]\n")))
+
+    server.script, rows = [reply] * 9, rows_of(image=picture("red"))
+    if kind == "sees":
+        assert on_dataset(rows).metrics["success_rate"] == 1
+    else:
+        with pytest.raises(rollbook.InputError, match="serve a vision model"):
+            on_dataset(rows)
+
+
+@pytest.mark.parametrize(
+    ("counts", "is_refused"), [([9, 9, 99], True), ([50, 9], False), ([9] * 3, False)]
+)
+def test_a_server_that_drops_the_tools_is_refused(server, counts, is_refused):
+    server.script = [answer("7", tokens=count) for count in counts]
+    with pytest.raises(rollbook.InputError, match="its tools") if is_refused else nullcontext():
+        assert on_dataset(rows_of(3), tools=seven, workers=1).metrics["episode_count"] == 3
+    assert len(server.requests) == len(counts) + (0 if is_refused else 2)
+
+
+class Gauge:
+    """Counts the calls in progress."""
+
+    def __init__(self):
+        self.now, self.most, self._lock = 0, 0, threading.Lock()
+
+    def wait(self, seconds):
+        with self._lock:
+            self.now += 1
+            self.most = max(self.most, self.now)
+        time.sleep(seconds)
+        with self._lock:
+            self.now -= 1
+
+
+def test_calls_adapt_to_the_server_and_tools_keep_their_default(server):
+    calls, tools = Gauge(), Gauge()
+
+    def seven() -> int:
+        tools.wait(0.002)
+        return 7
+
+    def reply():
+        calls.wait(0.25)
+        return answer(None, tool_calls=[CALL])
+
+    server.script = [reply] * 300
+    result = on_dataset(rows_of(150), tools=seven, max_turns=2)
+    assert rollbook.query("SELECT count(*) AS n FROM tool_calls") == [{"n": 300}]
+    assert calls.most > 16
+    assert tools.most <= default_workers()
+    assert "workers" not in result.run.params
+
+
+def test_a_server_that_answers_one_at_a_time_gets_no_time_out(server):
+    turn = threading.Lock()
+
+    def reply():
+        with turn:
+            time.sleep(0.1)
+        return answer("7")
+
+    server.script = [reply] * 100
+    assert on_dataset(rows_of(20), timeout=0.6).metrics["success_rate"] == 1
+    assert len(server.requests) == 20
+
+
+def test_a_request_that_hangs_still_times_out_while_the_calls_adapt(server):
+    server.script = ["hang", "hang"]
+    [episode] = on_dataset(rows_of(), timeout=0.2).episodes()
+    assert "timed out after 0.2 s" in episode.error
+
+
+def test_a_judge_adapts_too_and_works_within_a_running_event_loop(server):
+    async def cell():
+        run, calls = on_dataset(rows_of(100), policy=lambda messages: "7"), Gauge()
+        server.script = [lambda: calls.wait(0.25) or answer("ANSWER: yes")] * 100
+        options = {"judge": "openai:small", "question": "Right?", "mlflow": False}
+        return rollbook.annotate(run, name="right", **options).tally.new_count, calls.most > 8
+
+    assert asyncio.run(cell()) == (100, True)
+
+
+def test_ctrl_c_ends_at_once_and_keeps_what_was_answered(server):
+    server.script = [answer("7")] * 3 + ["hang"] * 50
+    task = ["--dataset", write_lines("d.jsonl", rows_of(30)), "--reward=exact"]
+    command = [ROLLBOOK, "evaluate", *task, "--policy=openai:small", "--no-mlflow"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while len(server.requests) < 11 and process.poll() is None:
+            time.sleep(0.02)
+        process.send_signal(signal.SIGINT)
+        said = process.communicate(timeout=60)[1]
+    assert (process.returncode, "Traceback" in said, "Unclosed" in said) == (130, False, False)
+    server.script = []
+    assert len(rollbook.episodes("model")) == 3
+    assert rollbook.resume("model", mlflow=False).metrics["episode_count"] == 30

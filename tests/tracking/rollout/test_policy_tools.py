@@ -174,7 +174,7 @@ def test_a_function_may_return_a_message_in_either_shape():
 
 @pytest.mark.parametrize("returned", [{"total": 7}, {"role": "user", "content": "7"}, None, ["7"]])
 def test_anything_else_that_a_function_returns_is_an_error(returned):
-    assert "not the completion's text or a message" in shop(lambda: returned).error
+    assert "not the completion's text, a message" in shop(lambda: returned).error
 
 
 def test_a_function_keeps_its_default_for_tools_when_none_is_offered():
@@ -247,3 +247,49 @@ def test_calls_that_are_written_as_text_read_back(written):
     calls = [ToolCall(None, name, arguments).as_dict() for name, arguments in written]
     _, message = as_text_messages([{"role": "assistant", "content": "Hi", "tool_calls": calls}], [])
     assert split_calls(message["content"]) == ("Hi", calls)
+
+
+def own_loop(prompt):
+    call = {"id": "c", "function": {"name": "look", "arguments": "{}"}}
+    usage = {"prompt_tokens": 10, "completion_tokens": 2, "total_tokens": 15}
+    return [
+        *prompt,
+        {"choices": [{"message": {"role": "assistant", "tool_calls": [call]}}], "usage": usage},
+        {"role": "tool", "tool_call_id": "c", "content": "7"},
+        {"role": "assistant", "content": "7", "usage": {"input_tokens": 20, "output_tokens": 1}},
+    ]
+
+
+@pytest.mark.parametrize("system", [None, [], [{"role": "system", "content": "Mine."}]])
+def test_a_function_may_run_its_own_loop_and_return_the_conversation(system):
+    asked = [{"role": role, "content": role} for role in ("user", "assistant", "user")]
+
+    def agent(messages):
+        return own_loop([] if system is None else system + messages)
+
+    rows = [{"prompt": asked, "answer": "7"}]
+    options = {"reward": "exact", "price": (1e6, 1e6), "mlflow": False}
+    result = rollbook.evaluate(dataset=rows, policy=agent, **options)
+    [episode] = result.episodes()
+    assert episode.success
+    assert episode.turns[0].messages == (system or []) + asked
+    assert [message["role"] for message in episode.messages[-3:]] == [
+        "assistant",
+        "tool",
+        "assistant",
+    ]
+    [stats] = rollbook.query("SELECT * FROM episode_stats")
+    assert (stats["input_tokens"], stats["output_tokens"], stats["cost"]) == (30, 6, 36)
+    assert rollbook.query("SELECT name, result FROM tool_calls") == [
+        {"name": "look", "result": "7"}
+    ]
+
+
+def test_an_own_loop_takes_one_step_of_an_environment_for_each_call():
+    def agent(messages):
+        return [*own_loop(messages)[:-1], {"role": "assistant", "content": '{"add": 1}'}]
+
+    [episode] = rollbook.evaluate(Counter, agent, seeds=1, mlflow=False).episodes()
+    assert episode.success
+    assert [step.turn for step in episode.steps] == list(range(1, len(episode.turns), 2))
+    assert "no reply of the model" in shop(lambda messages: messages).error

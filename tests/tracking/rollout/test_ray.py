@@ -1,4 +1,5 @@
 import importlib
+import inspect
 import os
 import signal
 import socket
@@ -18,6 +19,7 @@ from tests import programs
 from tests.ray_cluster import running_cluster
 from tests.toys import Counter, add_one
 from tests.tracking.rollout.test_datasets import numbered, write_lines
+from tests.tracking.rollout.test_rewards import SHARES, agreement, votes
 
 OWN_MODULE = """
 from tests.toys import Counter
@@ -238,3 +240,13 @@ def test_a_dataset_runs_on_ray_and_a_row_that_kills_its_workers_keeps_its_task(c
     assert {one.task: (one.status, one.success, one.seed) for one in episodes("model")} == {
         f"t{n}": ("error", None, None) if n == 3 else ("ok", n % 2 == 1, None) for n in range(6)
     }
+
+
+@pytest.mark.slow
+def test_samples_from_several_workers_are_graded_together(cluster):
+    Path("voting.py").write_text("\n".join(map(inspect.getsource, (votes, agreement))))
+    options = {"samples": 4, "ray": cluster.address, "mlflow": False}
+    result = evaluate(
+        dataset=numbered(2), reward="voting:agreement", policy="voting:votes", **options
+    )
+    assert [episode.total_reward for episode in result.episodes()] == SHARES * 2

@@ -9,6 +9,8 @@ import pytest
 
 import rollbook
 from rollbook.errors import InputError
+from rollbook.rollout.datasets.dataset import Dataset, DatasetOptions
+from rollbook.rollout.rewards import builtin
 from tests.tracking.rollout.test_datasets import never
 
 TEXTS = [
@@ -144,6 +146,14 @@ def test_a_reward_that_raises_hangs_or_crashes_costs_one_episode_and_keeps_its_t
     ("reward", "message"),
     [
         (lambda text, gold: 1, "would never receive the completion"),
+        (lambda solution, **_: 1, "would never receive the completion"),
+        (lambda prompts, **given: given["id"], "would never receive the completion"),
+        (lambda completions, **given: [given["trainer_state"].step], "requires trainer_state"),
+        (lambda completions, **given: [given.get("trainer_state").step], "requires trainer_state"),
+        (
+            lambda completions, **given: ["42" in completions or given["completion_ids"]],
+            "requires completion_ids",
+        ),
         (lambda completions, completion_ids: [1], "requires completion_ids"),
         (lambda completion, level: 1, "needs 'level'.*it has id, prompt, solution"),
         (lambda completions, **_: [1, 1], "one result for each"),
@@ -155,4 +165,161 @@ def test_a_reward_that_raises_hangs_or_crashes_costs_one_episode_and_keeps_its_t
 def test_a_reward_that_cannot_work_is_refused_before_any_call(reward, message):
     with pytest.raises(InputError, match=message):
         episodes(reward, policy=never)
+    assert not Path("called").exists()
+
+
+def agreement(completions, log_extra, **_):
+    log_extra("size", [len(completions)] * len(completions))
+    return [completions.count(one) / len(completions) for one in completions]
+
+
+def verl_agreement(data_sources, solution_strs, ground_truths, extra_infos):
+    assert len(data_sources) == len(ground_truths) == len(extra_infos) == len(solution_strs)
+    return [{"score": one, "reward": 9} for one in agreement(solution_strs, lambda *_: None)]
+
+
+def votes(sample):
+    return "7789"[sample]
+
+
+SHARES = [0.5, 0.5, 0.25, 0.25]
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("reward", [agreement, verl_agreement])
+def test_a_reward_of_lists_gets_a_tasks_samples_together(reward, workers):
+    options = {"samples": 4, "workers": workers, "answer_column": "solution"}
+    found = episodes([reward, lambda completion: 1], policy=votes, **options)
+    assert [episode.total_reward - 1 for episode in found] == SHARES * len(ROWS)
+
+    options = {"name": "again", "limit": 6, "mlflow": False}
+    assert rollbook.rescore("model", reward=reward, **options).tally.new_count == 6
+    marked = rollbook.query(
+        "SELECT sample, value FROM annotations JOIN episodes USING (episode_id)"
+    )
+    assert [row["value"] for row in marked] == [SHARES[row["sample"]] for row in marked]
+
+
+@pytest.mark.parametrize("fault", [ConnectionError, ValueError])
+def test_a_sample_that_is_run_again_is_graded_with_its_group(fault):
+    calls = []
+
+    def fails_once(sample):
+        calls.append(sample)
+        if sample == 1 and calls.count(1) == 1:
+            raise fault
+        return votes(sample)
+
+    episodes(agreement, ROWS[:1], fails_once, samples=4)
+    again = {"dataset": ROWS[:1], "retry_errors": True, "mlflow": False}
+    found = list(rollbook.resume("model", fails_once, **again).episodes())
+    assert [(one.total_reward, one.outcomes["size"]) for one in found] == [(s, 4) for s in SHARES]
+    assert sorted(calls) == [0, 1, 1, 2, 3]
+
+
+def test_verl_gets_the_whole_response_and_counts_a_round_of_results_as_one_turn():
+    def add(a: int) -> int:
+        return a + 1
+
+    def act(turn):
+        calls = [{"function": {"name": "add", "arguments": {"a": a}}} for a in (1, 2)]
+        return "Done." if turn else {"role": "assistant", "content": "Plan.", "tool_calls": calls}
+
+    def keep(solution_str, extra_info, **_):
+        return {"score": 1, "text": solution_str, "turns": extra_info["num_turns"]}
+
+    [episode] = episodes(keep, ROWS[:1], act, tools=add)
+    call = '<tool_call>\n{{"name": "add", "arguments": {{"a":{}}}}}\n</tool_call>'.format
+    result = "<tool_response>\n{}\n</tool_response>".format
+    lines = ["Plan.", call(1), call(2), "user", result(2), result(3), "assistant", "Done."]
+    assert (episode.metadata["text"], episode.outcomes["turns"]) == ("\n".join(lines), 4)
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        lambda **given: len(given["completion"]),
+        lambda **given: [len(one) for one in given["completions"]],
+        lambda data_source, **given: len(given.get("solution_str")),
+        lambda *first, **given: (lambda completion, **_: len(completion))(*first, **given),
+        lambda completions, **given: [len(completions[0]) + (given.get("trainer_state") or 0)],
+    ],
+)
+def test_a_function_may_take_the_completion_from_its_keywords(reward):
+    assert [episode.total_reward for episode in episodes(reward)] == list(map(len, TEXTS))
+
+
+def reward_of(name, row, reply):
+    rows = [{"prompt": "Q"} | row] if isinstance(row, dict) else row
+    dataset = Dataset.read(rows, DatasetOptions())
+    return getattr(builtin, name)(dataset.reward_input(dataset.problems[0]).with_completion(reply))
+
+
+PLANETS = {"choices": ["Mars", "Venus", "Neptune"]}
+
+
+@pytest.mark.parametrize(
+    ("row", "right", "wrong"),
+    [
+        ({"answer": {"target": ["Lima", "lima"]}}, ["Lima", "lima"], ["target"]),
+        ({"answer": {"text": ["1990"], "answer_start": [4]}}, ["1990"], ["4"]),
+        ({"answer": {"value": "Rome", "aliases": ["Roma"], "type": "X"}}, ["Rome", "Roma"], ["X"]),
+        ({"answer": "So 5 more.\n#### 1,250"}, ["1,250", "1250"], ["5", "#### 1250"]),
+        ({"answer": "15 (balls)"}, ["15", "15 (balls)"], ["balls"]),
+        ({"answer": r"So $\boxed{\frac{1}{2}}$."}, [r"\frac{1}{2}"], ["1"]),
+        ({"answer": 2e-05}, ["0.00002", "2e-05"], ["0"]),
+        (PLANETS | {"answer": 2}, ["C", "Neptune", "C. Neptune", "2"], ["B", "Venus"]),
+        (PLANETS | {"answer": 3}, ["C", "Neptune"], ["B"]),
+        (PLANETS | {"answer": "B"}, ["B", "Venus"], ["C", "A B"]),
+        (PLANETS | {"answer": "Mars"}, ["A", "Mars"], ["B"]),
+        ({"choices": [4, 2, 1], "answer": 2}, ["B", "2"], ["C", "1"]),
+        ({"choices": ["B", "A"], "answer": "A"}, ["A"], ["B"]),
+        (
+            [{"prompt": f"Q{n}", "choices": [4, 2, 1], "answer": n} for n in (2, 0)],
+            ["C", "1"],
+            ["B", "2"],
+        ),
+        (
+            {"prompt": "Use <answer> tags.", "answer": "Lima"},
+            ["So <answer> Lima </answer>", "Lima"],
+            ["<answer>Lima</answer><answer>Quito</answer>", "<think><answer>Lima</answer>"],
+        ),
+        ({"prompt": r"Use \boxed{}.", "answer": "7"}, [r"\boxed{6}? \boxed{7}"], [r"\boxed{7"]),
+    ],
+)
+def test_exact_reads_answers_as_datasets_write_them(row, right, wrong):
+    rewards = [reward_of("exact", row, reply) for reply in right + wrong]
+    assert rewards == [1] * len(right) + [0] * len(wrong)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("2.5e20", [r"\boxed{2.5 \times 10^{20}}", "It is 2.5E+20."], [r"\boxed{2.5e19}", "2.5"]),
+        (-3e-7, [r"\boxed{-3\cdot 10^{-7}}", r"\boxed{-0.0000003}"], [r"\boxed{-0.0000004}"]),
+        (r"2 \times 10^{-20}", [r"\boxed{2e-20}"], [r"\boxed{2 \times 10^{-19}}", r"\boxed{0}"]),
+        ("$2e - 1$", [r"\boxed{2e-1}"], [r"\boxed{0.2}"]),
+        ("15 (t-shirts)", [r"\boxed{15}"], [r"\boxed{16}"]),
+        ("no solution", [r"\boxed{\text{no solution}}"], [r"\boxed{0}"]),
+        ({"target": ["1/2"]}, [r"\boxed{0.5}"], [r"\boxed{2}"]),
+    ],
+)
+def test_math_reads_answers_as_datasets_write_them(answer, right, wrong):
+    rewards = [reward_of("math", {"answer": answer}, reply) for reply in right + wrong]
+    assert rewards == [1] * len(right) + [0] * len(wrong)
+
+
+@pytest.mark.parametrize(
+    ("reward", "row", "message"),
+    [
+        ("exact", {"answer": {"target": 24, "numbers": [4, 6]}}, "keys target, numbers"),
+        ("math", {"answer": "We add one and then two more. " * 9}, "are prose"),
+        ("exact", {"answer": None, "label": "C"}, "--answer-column label"),
+        ("math", {"target": 3}, "--answer-column target"),
+    ],
+)
+def test_an_answer_that_cannot_be_read_is_refused(reward, row, message):
+    with pytest.raises(InputError, match=message):
+        episodes(reward, [{"prompt": "Q"} | row], never)
     assert not Path("called").exists()

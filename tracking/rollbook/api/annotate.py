@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
@@ -61,6 +61,8 @@ def annotate(
     workers: int | None = None,
     timeout: float | None = None,
     max_tokens: int | None = None,
+    sampling: Mapping[str, Any] | None = None,
+    base_url: str | None = None,
     home: StrPath | None = None,
     mlflow: bool = True,
 ) -> AnnotateResult:
@@ -71,9 +73,16 @@ def annotate(
     """
     if sum(source is not None for source in (regex, function, judge, episode)) != 1:
         raise InputError("give one of --regex, --function, --judge and --episode")
-    of_judge = {"workers": workers, "timeout": timeout, "max_tokens": max_tokens}
+    of_judge = {
+        "timeout": timeout,
+        "max_tokens": max_tokens,
+        "sampling": sampling or None,
+        "base_url": base_url,
+    }
     if judge is None:
         refuse_options("--judge", question=question, **of_judge)
+    if judge is None and function is None:
+        refuse_options("--judge or --function", workers=workers)
     if episode is None:
         refuse_options("--episode", value=value, note=note)
     with annotating(runs, home, mlflow) as target:
@@ -82,7 +91,8 @@ def annotate(
             tally = _mark(target, name, episode, value, note)
         else:
             ids = list(target.sample(limit))
-            with closing(_annotator(regex, function, judge, question, of_judge)) as annotator:
+            options = of_judge | {"workers": workers}
+            with closing(_annotator(regex, function, judge, question, options)) as annotator:
                 if limit is not None:
                     target.check_scorer(name, set(ids), annotator.scorer)
                 tally = run_pass(target.store, target.selection, ids, name, annotator)
@@ -95,10 +105,14 @@ def annotate(
 def _annotator(
     regex: Any, function: Any, judge: Any, question: str | None, options: dict[str, Any]
 ) -> Annotator:
-    if judge is None:
-        return FunctionAnnotator(function) if regex is None else RegexAnnotator(regex)
-    question = check_question(question)
     settings = RolloutSettings.from_options({"seeds": [0], "mode": "turns"} | options)
+    if judge is None:
+        return (
+            FunctionAnnotator(function, settings.workers)
+            if regex is None
+            else RegexAnnotator(regex)
+        )
+    question = check_question(question)
     try:
         return Judge(load_policy(judge, None, settings), question, settings.workers)
     except InputError as error:

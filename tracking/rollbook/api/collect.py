@@ -8,6 +8,7 @@ from rollbook.records.episode import Episode, Message
 from rollbook.records.masking import mask_secrets
 from rollbook.records.run import now
 from rollbook.redaction import secrets_in_environment
+from rollbook.rollout.datasets.dataset import Dataset, DatasetOptions
 from rollbook.rollout.environment import Mode
 from rollbook.rollout.loading import EnvLike, load_env
 from rollbook.rollout.loop import opening_messages, run_episode
@@ -53,6 +54,14 @@ def collect_episode(
         )
         episode = run_episode(instance, policy, next(settings.specs()))
     return mask_secrets(episode, secrets_in_environment())
+
+
+def dataset_prompt(dataset: str, row: int, **options: Any) -> dict[str, Any]:
+    """What the model would be sent for one row, counted from 0."""
+    read = Dataset.read(dataset, DatasetOptions.from_options(options))
+    problem = read.problem(row)
+    messages = read.reward_input(problem).prompt
+    return {"task": problem.task, "messages": messages, "prompt": flat_prompt(messages)}
 
 
 def first_prompt(env: EnvLike, seed: int, **options: Any) -> dict[str, Any]:

@@ -51,6 +51,8 @@ def evaluate(
     temperature: float | None = None,
     top_p: float | None = None,
     max_tokens: int | None = None,
+    sampling: Mapping[str, Any] | None = None,
+    base_url: str | None = None,
     price: str | tuple[float, float] | None = None,
     label: str = "model",
     checkpoint_step: int | None = None,
@@ -71,8 +73,8 @@ def evaluate(
 
     `dataset` is as for `--dataset`, or rows: a list, a data frame or a `datasets.Dataset`. `reward`
     is a function or a name as for `--reward`, a list of them, or a dictionary by each term's name.
-    A dataset also takes `prompt_column`, `id_column`, `answer_column`, `system`, `chat`, `limit`,
-    `success`, and `weight` as a dictionary.
+    A dataset also takes `prompt_column`, `prompt_template`, `id_column`, `answer_column`,
+    `system`, `chat`, `limit`, `success`, and `weight` as a dictionary.
 
     `env` is a name as for `--env`, an `Environment` class or factory, or one instance, which limits
     the run to one worker. `policy` is a name as for `--policy`, or a function from the messages to
@@ -88,7 +90,7 @@ def evaluate(
     if dataset is not None:
         _refuse_with_dataset(env, seeds)
     env = EnvConfig.from_options(
-        env, env_args, tools, timeout, dataset=dataset, reward=reward, **dataset_options
+        env, env_args, tools, timeout, workers, dataset=dataset, reward=reward, **dataset_options
     )
     source = load_env(env)
     if not stop_early:
@@ -111,6 +113,8 @@ def evaluate(
             temperature=temperature,
             top_p=top_p,
             max_tokens=max_tokens,
+            sampling=sampling,
+            base_url=base_url,
             price=price,
         )
         source.params()  # which may refuse a reward, before a model is loaded
@@ -120,7 +124,7 @@ def evaluate(
             rule = baseline.stopping_rule(margin, reward_range)
             stopping = baseline.early_stopping(rule, run, source, settings)
         config = PolicyConfig(policy, completion_command, ray)
-        loaded = config.load(instance, settings)
+        loaded = config.load(instance, settings, source)
         evaluation = Evaluation(source, loaded, settings, env, config, stopping)
     result = _start(run, evaluation, place, mlflow, output_dir)
     return baseline.compare(result, stopping) if baseline else result
@@ -141,6 +145,7 @@ def resume(
     yes: bool = False,
     workers: int | None = None,
     timeout: float | None = None,
+    base_url: str | None = None,
     ray: str | None = None,
     output_dir: StrPath | None = None,
     home: StrPath | None = None,
@@ -161,7 +166,7 @@ def resume(
     place, [reference] = locate_runs([run], home)
     config = RunConfig(place, mlflow, None if output_dir is None else Path(output_dir))
     again = PolicyConfig(policy, completion_command, ray)
-    changes = {"workers": workers, "timeout": timeout}
+    changes = {"workers": workers, "timeout": timeout, "base_url": base_url}
     tasks = {"env": env, "dataset": dataset, "reward": reward, "tools": tools, "env_args": env_args}
     flags = {"retry_errors": retry_errors, "allow_changes": allow_changes, "yes": yes}
     return resume_run(reference, tasks, again, config, changes, **flags)

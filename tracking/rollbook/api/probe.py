@@ -15,7 +15,7 @@ from rollbook.rollout.datasets.environment import DatasetConfig
 from rollbook.rollout.loading import EnvConfig, EnvLike, load_env
 from rollbook.rollout.rewards.inputs import RewardInput
 from rollbook.rollout.rewards.scorer import RewardsLike
-from rollbook.rollout.settings import RolloutSettings, check_timeout
+from rollbook.rollout.settings import RolloutSettings, check_limits
 from rollbook.runs.results import RunResult, locate_runs, named_run
 from rollbook.runs.success import check_rule, success_flags
 from rollbook.runs.writer import RunWriter
@@ -82,7 +82,8 @@ def probe(
     config = EnvConfig.from_options(env, env_args, dataset=dataset, reward=reward, **options)
     if isinstance(config.env, DatasetConfig):
         refuse_options("an environment", seeds=seeds, **rollout)
-        limit = check_timeout(timeout) or on_dataset.DEFAULT_TIMEOUT_S
+        check_limits(timeout)
+        limit = timeout or on_dataset.DEFAULT_TIMEOUT_S
         found = on_dataset.probe_dataset(
             config.env, template, _solved(from_run, success, home), limit
         )

@@ -9,20 +9,22 @@ from rollbook.analysis.annotations import Rescored, compare_rewards
 from rollbook.analysis.summary import SUCCESS_RATE
 from rollbook.api.annotating import Target, annotating, tally_text
 from rollbook.errors import InputError, refuse_options
+from rollbook.records.episode import MAX_INTEGER
 from rollbook.records.result import Result
 from rollbook.records.run import CHECKPOINTS, Run
 from rollbook.records.success import SuccessRule
 from rollbook.reports.annotation_text import rescoring_text
 from rollbook.rollout.datasets.environment import checked_weights
 from rollbook.rollout.rewards.scorer import RewardsLike, Scorer, name_rewards
-from rollbook.rollout.settings import check_timeout
+from rollbook.rollout.settings import check_limits
 from rollbook.runs.results import RunResult
 from rollbook.runs.success import apply_rule, check_rule, summarize_again
+from rollbook.scoring.annotators import WAITING_WORKERS
 from rollbook.scoring.passes import Tally, run_pass
 from rollbook.scoring.rescoring import Rescorer, has_completion
 from rollbook.settings import StrPath
-from rollbook.store.reader import read_episodes
-from rollbook.store.selection import Selection
+from rollbook.store.reader import read_episodes, read_page
+from rollbook.store.selection import Page, Selection
 from rollbook.text import number, one_line, paragraphs, table
 
 
@@ -66,6 +68,7 @@ def rescore(
     chat: bool = False,
     limit: int | None = None,
     timeout: float | None = None,
+    workers: int | None = None,
     home: StrPath | None = None,
     mlflow: bool = True,
 ) -> RescoreResult:
@@ -78,17 +81,23 @@ def rescore(
         if success is None:
             raise InputError("give the new reward with --reward, or a rule with --success")
         unused = {"name": name, "answer_column": answer_column, "limit": limit, "timeout": timeout}
-        refuse_options("--reward", **unused, weight=weight or None, chat=chat or None)
+        refuse_options(
+            "--reward", **unused, workers=workers, weight=weight or None, chat=chat or None
+        )
         with annotating(runs, home, mlflow) as target:
             return RescoreResult(success=_set_success(target, _success_rule(target, success)))
     name = name or (next(iter(rewards)) if len(rewards) == 1 else "rescored")
     weights = checked_weights(weight or {}, rewards)
-    scorer = Scorer(rewards, check_timeout(timeout))
+    check_limits(timeout, workers)
+    scorer = Scorer(rewards, timeout, workers)
     with closing(scorer), annotating(runs, home, mlflow) as target:
         target.check_name(name)
         rule = None if success is None else _success_rule(target, success, name)
         store, owners = target.store, target.sample(limit)
-        rescorer = Rescorer(scorer, weights, owners, chat, answer_column)
+        rows = read_page(store, target.selection, Page(MAX_INTEGER)) if scorer.takes_groups else []
+        rescorer = Rescorer(
+            scorer, weights, owners, rows, chat, answer_column, workers or WAITING_WORKERS
+        )
         if limit is not None:
             target.check_scorer(name, owners, rescorer.scorer)
         episodes = read_episodes(store, Selection.of_ids(list(owners)))

@@ -208,7 +208,7 @@ def _choose_rows(
     output: StrPath | None,
     notes: list[str],
 ) -> list[int]:
-    stored = {name: arms[0].run.params.get(name) for name in columns}
+    stored = {name: arms[0].run.params.get(name) for name in (*columns, "prompt_template")}
     source, problems = read_problems(dataset, DatasetOptions.from_options(columns), stored)
     matches: dict[bool, dict[int, str]] = {True: {}, False: {}}
     for arm in arms:

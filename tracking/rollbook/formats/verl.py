@@ -233,7 +233,9 @@ def _read_dump(source: Source, part: str, file: Path, step: int | None) -> list[
     """The episodes of one dump. `step` is None for a validation, which has no groups."""
     origin = [part, source.hash_part(file)]
     episodes: dict[object, Episode] = {}
-    for uid, episode in source.convert(read_records(file), lambda line: _episode(source, line)):
+    # A validation dump's `reward` is verl's own. In a training's it is only a key that was logged.
+    key = "reward" if step is None else "score"
+    for uid, episode in source.convert(read_records(file), lambda row: _episode(source, row, key)):
         if uid and uid[1].startswith("pad"):  # V1 fills a batch with dummy rows
             continue
         episode.metadata[SOURCE_PART] = origin
@@ -258,17 +260,21 @@ def _read_dump(source: Source, part: str, file: Path, step: int | None) -> list[
     return found
 
 
-def _episode(source: Source, line: dict[str, Any]) -> tuple[re.Match[str] | None, Episode]:
+def _episode(
+    source: Source, line: dict[str, Any], reward_key: str
+) -> tuple[re.Match[str] | None, Episode]:
     for field, key in source.columns.items():
         if field != "split" and key not in line:
             raise InputError(f"--column {field}: {source.path} has {', '.join(line)}, not {key!r}")
     chosen = {field: line[key] for field, key in source.columns.items() if field != "split"}
-    reward = chosen.get("reward", line["reward"] if "reward" in line else line["score"])
+    reward = chosen.get("reward", line.get(reward_key, line["score"]))
     extras = {
         k: _FLAGS.get(v, v) if isinstance(v, str) else v for k, v in without(line, _FIXED).items()
     }
     if line.get("reward", line["score"]) != line["score"]:
-        extras["raw_score"] = line["score"]  # before a length penalty
+        # Whichever of the two was not paid, such as the score before a length penalty.
+        other = "score" if reward_key == "reward" else "reward"
+        extras[f"raw_{other}"] = line[other]
     outcomes = {k: v for k, v in extras.items() if isinstance(v, int | float)}
     outcomes = without(outcomes, [source.columns.get("task", ""), source.columns.get("group", "")])
     episode = Episode(

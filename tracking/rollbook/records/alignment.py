@@ -42,7 +42,7 @@ def conversation_fields(given: Any, first_reply: int = 0) -> dict[str, Any]:
         raise ValueError(f"messages is of type {kind}: give a list of messages, each with a role")
     conversation, turns, last_reply = Conversation(), list[Turn](), 0
     for position, item in enumerate(given):
-        message, facts = _unwrapped(item)
+        message, facts = unwrapped(item)
         if type(message) is not dict or not (role := role_of(message)):
             raise ValueError(f"messages[{position}] is {item!r:.60}: give a message with a role")
         conversation.messages.append(message)
@@ -80,12 +80,20 @@ def reply_fields(reply: Message) -> dict[str, Any]:
         "tool_calls": tool_calls_of(reply),
         "finish_reason": _FINISH_REASONS.get(str(reason), reason),
         "input_tokens": input_tokens,
-        "output_tokens": usage.get("completion_tokens", usage.get("output_tokens")),
+        "output_tokens": output_tokens(usage),
         "cost": reply.get("cost", usage.get("cost")),
     }
 
 
-def _unwrapped(item: Any) -> tuple[Any, dict[str, Any]]:
+def output_tokens(usage: dict[str, Any]) -> Any:
+    """xAI and Gemini bill reasoning as output, but count it only in the total."""
+    match usage:
+        case {"prompt_tokens": int(read), "completion_tokens": int(own), "total_tokens": int(both)}:
+            return max(own, both - read)
+    return usage.get("completion_tokens", usage.get("output_tokens"))
+
+
+def unwrapped(item: Any) -> tuple[Any, dict[str, Any]]:
     """A message, and what the client's response or choice around it says of the call."""
     if type(item) is dict and "role" in item:
         return plain(item), {}

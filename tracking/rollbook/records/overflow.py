@@ -11,8 +11,8 @@ _MESSAGES = (
     # Error codes and exception names: OpenAI, Anthropic, LiteLLM and llama.cpp.
     r"context[ _]?(length|window|size)[ _]?(has been )?exceeded",
     r"exceed_context_size",
-    # OpenAI, vLLM and SGLang, and the gateways in front of them.
-    r"maximum context length",
+    # OpenAI, xAI, vLLM and SGLang, and the gateways in front of them.
+    r"maximum (context|prompt) length",
     r"exceed(s|ed)? (the )?(model's |available |max )?context (window|size|length|limit)",
     r"input tokens exceed the configured limit",
     r"(longer|larger) than the (model's context length|maximum model length|max context size)",
@@ -23,7 +23,7 @@ _MESSAGES = (
     # Anthropic, Bedrock and Gemini.
     r"prompt is too long",
     r"input is too long for requested model",
-    r"input token count \(\d+\) exceeds the maximum",
+    r"input token count (\(\d+\) )?exceeds the maximum",
 )
 # A client library may quote the server's JSON with its apostrophes escaped.
 _OVERFLOW = re.compile("|".join(_MESSAGES).replace("'", r"\\?'"), re.IGNORECASE)

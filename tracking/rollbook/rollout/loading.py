@@ -7,24 +7,25 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
-from rollbook.errors import InputError, RollbookError, first_line, require_extra
+from rollbook.errors import InputError, RollbookError, first_line, refuse_options, require_extra
 from rollbook.records.run import EnvTraits
 from rollbook.records.values import plain
 from rollbook.redaction import Secret, redact, redact_settings, secrets_in, secrets_in_settings
+from rollbook.rollout.concurrency import MAX_WORKERS, TimeLimit, default_workers
 from rollbook.rollout.datasets.dataset import DatasetOptions
-from rollbook.rollout.datasets.environment import DatasetConfig, DatasetEnvironment
+from rollbook.rollout.datasets.environment import DatasetConfig, DatasetEnvironment, Grader
 from rollbook.rollout.environment import Environment
 from rollbook.rollout.fingerprint import code_hash
 from rollbook.rollout.policies.base import Policy
 from rollbook.rollout.policies.function import FunctionPolicy
 from rollbook.rollout.rewards.scorer import Scorer
-from rollbook.rollout.settings import RolloutSettings
-from rollbook.rollout.tools import Tool, load_tools
+from rollbook.rollout.settings import RolloutSettings, check_limits
+from rollbook.rollout.tools import Tool, as_tool, load_tools
 from rollbook.rollout.user_code import (
     allow_imports_from,
     is_named,
@@ -35,6 +36,7 @@ from rollbook.rollout.user_code import (
 
 ToolLike = str | Callable[..., Any]
 ENTRY_POINT_GROUP = "rollbook.environments"
+_MOST_TO_CLOSE = 32
 
 PolicyLike = str | Callable[..., str]
 
@@ -47,7 +49,8 @@ class EnvConfig:
     env_args: dict[str, Any] = field(default_factory=dict)
     tools: tuple[ToolLike, ...] = ()
     timeout: float | None = None
-    """For each call of a reward function."""
+    """For each call of a reward function or a tool."""
+    workers: int | None = None
     saved: dict[str, Any] = field(default_factory=dict)
     """The options as `resume` stores them. One that cannot be stored is None."""
 
@@ -58,10 +61,12 @@ class EnvConfig:
         env_args: Mapping[str, Any] | None = None,
         tools: ToolLike | Iterable[ToolLike] | None = None,
         timeout: float | None = None,
+        workers: int | None = None,
         **dataset_options: Any,
     ) -> Self:
         """With the option `dataset`, `env` is not used."""
         given = {name: value for name, value in dataset_options.items() if is_given(value)}
+        check_limits(timeout, workers)
         arguments, saved = dict(env_args or {}), {}
         if "dataset" in given:
             if arguments:
@@ -87,7 +92,7 @@ class EnvConfig:
             tools = [] if tools is None else [tools]
         if functions := tuple(tools):
             saved["tools"] = _references(functions)
-        return cls(env, arguments, functions, timeout, saved)
+        return cls(env, arguments, functions, timeout, workers, saved)
 
 
 def is_given(value: Any) -> bool:
@@ -146,14 +151,20 @@ class EnvSource:
     arguments: dict[str, Any] = field(default_factory=dict)
     tools: Sequence[Tool] = ()
     """Offered to the model beside the environment's own."""
-    dataset: DatasetConfig | None = None
-    dataset_params: Callable[[], dict[str, Any]] = dict
-    rewards: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    grader: Grader | None = None
+    """Of a dataset."""
+    timeout: float | None = None
+    """For each call of the environment's own tools."""
+
+    @property
+    def dataset(self) -> DatasetConfig | None:
+        return self.grader.config if self.grader else None
 
     def params(self) -> dict[str, Any]:
         """What a run records of it. A dataset's rewards are tried out first, and may be refused."""
         params = {"env_args": self.arguments, "tools": [tool.name for tool in self.tools]}
-        return {name: value for name, value in params.items() if value} | self.dataset_params()
+        given = {name: value for name, value in params.items() if value}
+        return given | self.grader.params if self.grader else given
 
     def secrets(self) -> list[Secret]:
         return [*secrets_in(self.name), *secrets_in_settings(plain(self.arguments))]
@@ -172,8 +183,8 @@ class EnvSource:
 
     def graders(self) -> dict[str, Any]:
         """The code that gives the rewards, by what to call it in a message."""
-        if self.dataset:
-            return {f"the reward {name}": function for name, function in self.rewards.items()}
+        if self.grader:
+            return {f"the reward {one.name}": one.function for one in self.grader.scorer.functions}
         code: Any = self.factory
         if self.is_single:
             code = type(getattr(instance := self.factory(), "unwrapped", instance))
@@ -195,15 +206,31 @@ class EnvSource:
             )
         return 1 if self.is_single else workers
 
+    def most_instances(self) -> int:
+        """How many may be open without `--workers`. One that needs closing holds resources."""
+        with self.open() as env:
+            kind = type(env.unwrapped if isinstance(env, _WithTools) else env)
+        if kind.model_tools is not Environment.model_tools:
+            return default_workers()
+        return MAX_WORKERS if kind.close is Environment.close else _MOST_TO_CLOSE
+
     @contextmanager
     def open(self) -> Iterator[Environment]:
-        env = self._make()
+        limit = TimeLimit(self.timeout) if self.timeout and self._may_have_tools() else None
+        env = limit.call_without_limit(self._make) if limit else self._make()
+        if limit or self.tools:
+            env = cast(Environment, _WithTools(env, self.tools, limit))
         try:
-            yield cast(Environment, _WithTools(env, self.tools)) if self.tools else env
+            yield env
         finally:
             if not self.is_single:
                 with suppress(Exception):  # a failure to close must not lose its episodes
                     env.close()
+            if limit:
+                limit.close()
+
+    def _may_have_tools(self) -> bool:
+        return getattr(self.factory, "model_tools", None) is not Environment.model_tools
 
     def _make(self) -> Environment:
         if missing := " or ".join(sorted(getattr(self.factory, "__abstractmethods__", ()))):
@@ -233,16 +260,26 @@ class EnvSource:
 
 
 class _WithTools:
-    """A proxy, since the instance may be the user's own."""
+    """A proxy, since the instance may be the user's own.
 
-    def __init__(self, env: Environment, tools: Sequence[Tool]) -> None:
-        self._env, self._tools = env, tools
+    Under a time limit its tools run in another thread. An instance may work in only one, so all
+    of its methods then run there.
+    """
+
+    def __init__(self, env: Environment, tools: Sequence[Tool], limit: TimeLimit | None) -> None:
+        self.unwrapped, self._tools, self._limit = env, tools, limit
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._env, name)
+        found = getattr(self.unwrapped, name)
+        if self._limit and callable(getattr(Environment, name, None)):
+            return partial(self._limit.call_without_limit, found)
+        return found
 
     def model_tools(self) -> Sequence[Any]:
-        return [*self._env.model_tools(), *self._tools]
+        own = self.__getattr__("model_tools")()
+        if self._limit:  # a call that still runs may change the instance, so the episode ends
+            own = [as_tool(tool).with_time_limit(self._limit, ends_episode=True) for tool in own]
+        return [*own, *self._tools]
 
 
 def load_env(env: EnvLike) -> EnvSource:
@@ -271,25 +308,32 @@ def load_env(env: EnvLike) -> EnvSource:
 
 def _load_config(config: EnvConfig) -> EnvSource:
     tools = load_tools(config.tools)
+    if config.timeout:
+        limit = TimeLimit(config.timeout)
+        tools = [tool.with_time_limit(limit) for tool in tools]
     if isinstance(config.env, DatasetConfig):
         dataset = config.env
-        scorer = Scorer(dataset.rewards, config.timeout)
-        return EnvSource(
-            dataset.dataset.name,
-            partial(DatasetEnvironment, dataset, scorer),
-            tools=tools,
-            dataset=dataset,
-            dataset_params=cache(partial(dataset.params, scorer)),
-            rewards={one.name: one.function for one in scorer.functions},
-        )
+        if tools and dataset.dataset.has_prefills:
+            raise InputError(
+                f"the prompts of {dataset.dataset.name} end with a prefill, which cannot be "
+                "combined with --tools: leave one of them out"
+            )
+        grader = Grader(dataset, Scorer(dataset.rewards, config.timeout, config.workers))
+        factory = partial(DatasetEnvironment, grader)
+        return EnvSource(dataset.dataset.name, factory, tools=tools, grader=grader)
     source = load_env(config.env)
     if source.is_single and config.env_args:
         raise InputError("env_args cannot be passed to an environment instance: pass its class")
-    return replace(source, arguments=config.env_args, tools=tools)
+    return replace(source, arguments=config.env_args, tools=tools, timeout=config.timeout)
 
 
 def load_policy(policy: PolicyLike, env: Environment | None, settings: RolloutSettings) -> Policy:
-    sampling, timeout = settings.sampling, settings.timeout
+    sampling, timeout = settings.all_sampling, settings.timeout
+    if isinstance(policy, str) and policy.startswith("openai:"):
+        make = _POLICIES["openai"].load("--policy")
+        model, adapts = policy.removeprefix("openai:"), settings.workers is None
+        return cast(Policy, make(model, sampling, timeout, settings.base_url, adapts))
+    refuse_options("openai:MODEL", base_url=settings.base_url)
     if callable(policy):
         return FunctionPolicy(policy, qualified_name(policy), sampling, timeout)
     if not isinstance(policy, str):

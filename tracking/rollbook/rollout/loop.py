@@ -4,22 +4,31 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from rollbook.errors import InputError, RollbookError
 from rollbook.records.episode import Episode, Step, Turn
 from rollbook.records.message import ASSISTANT, TOOL, USER, Message, ToolCall, read_tool_call
 from rollbook.records.overflow import CONTEXT_OVERFLOW, is_context_overflow
-from rollbook.records.prompts import PromptLog
-from rollbook.records.reasoning import OPEN, THINK_TAGS, USUAL_TAGS, leading_reasoning
+from rollbook.records.prompts import LazyPrompt, PromptLog
+from rollbook.records.reasoning import (
+    OPEN,
+    THINK_TAGS,
+    USUAL_TAGS,
+    leading_reasoning,
+    strip_reasoning,
+)
 from rollbook.records.run import SERVER_FAULT
 from rollbook.records.values import plain
 from rollbook.rollout.environment import Environment, Mode, Result, Start, Transition
-from rollbook.rollout.policies.base import Policy, Reply, Request, ServerFaultError
+from rollbook.rollout.policies.base import Policy, Reply, Request, ServerFaultError, prefill_of
 from rollbook.rollout.tools import Toolbox, result_text
 from rollbook.rollout.user_code import describe_failure
+
+if TYPE_CHECKING:
+    from rollbook.rollout.datasets.environment import Grader
 
 T = TypeVar("T")
 
@@ -42,6 +51,8 @@ class EpisodeSpec:
     max_turns: int | None = None
     price: tuple[float, float] | None = None
     """Dollars per million input tokens, and per million output tokens."""
+    is_graded_later: bool = False
+    """A dataset's episode is left without a reward, to be graded with its task's other samples."""
 
 
 def opening_messages(env: Environment, observation: Any, mode: Mode) -> list[Message]:
@@ -53,10 +64,7 @@ def opening_messages(env: Environment, observation: Any, mode: Mode) -> list[Mes
 
 
 def _is_dataset(env: Environment) -> bool:
-    """Then its observation is the prompt's messages, and its one action is the whole episode.
-
-    Not `isinstance`, since an environment may be behind a proxy.
-    """
+    """Not `isinstance`, since an environment may be behind a proxy."""
     return getattr(env, "_is_dataset", False) is True
 
 
@@ -76,7 +84,11 @@ def run_episode(env: Environment, policy: Policy, spec: EpisodeSpec) -> Episode:
         with suppress(Exception):  # the first failure is the one worth reporting
             rollout.add_result()
         rollout.update(status="error", error=describe_failure(error))
-    return rollout.episode()
+    episode = rollout.episode()
+    if _is_dataset(env) and not spec.is_graded_later:
+        grader: Grader = cast(Any, env).grader
+        [episode] = grader.grade(spec.seed, [episode])
+    return episode
 
 
 def why_unanswered(episode: Episode) -> str | None:
@@ -127,29 +139,30 @@ class _Rollout:
             return self._truncate()
         answer = self._separate_reasoning(reply)
         turn = self._turns[-1]
-        if turn.tool_calls and self._tools.schemas:
-            if not self._call_tools(turn):
-                return False
-            if not self._is_out_of_turns():
-                return True
-            return self._truncate()
-        if turn.tool_calls:
+        if reply.later:
+            self._messages += [self._message_of(turn, reply), *reply.later]
+        elif turn.tool_calls and not reply.earlier:
+            if self._tools.schemas:
+                self._messages.append(self._message_of(turn, reply))
+                if not all(map(self._call_tool, map(read_tool_call, turn.tool_calls))):
+                    return False
+                return self._truncate() if self._is_out_of_turns() else True
             _warn_of_calls_without_tools()
         if _is_dataset(self._env):
-            return self._grade()
+            return False
         if not all(map(self._act, self._parse(answer))) or self._spec.mode == "plan":
             return False
         if self._is_out_of_turns():
-            self.update(status="truncated")
-            return False
-        self._messages.append({"role": ASSISTANT, "content": turn.completion})
+            return self._truncate()
+        if not reply.later:
+            self._messages.append({"role": ASSISTANT, "content": turn.completion})
         self._messages.append(_user_message(self._env, self._observation))
         return True
 
     def _truncate(self) -> bool:
         """End the episode as it stands. A dataset's rewards grade what there is."""
         self.update(status="truncated")
-        return _is_dataset(self._env) and self._grade()
+        return False
 
     def _is_out_of_turns(self) -> bool:
         if self._spec.max_turns:
@@ -181,26 +194,55 @@ class _Rollout:
                 self._metadata[CONTEXT_OVERFLOW] = describe_failure(error)
                 return None
             raise
-        self._turns[-1] = Turn(
-            messages=messages,
+        latency = time.perf_counter() - began if reply.latency_s is None else reply.latency_s
+        self._turns.pop()
+        if reply.earlier:
+            prompt = self._add_conversation(reply.earlier)
+        self._add_turn(reply, prompt, latency)
+        # A prefill may have opened the reasoning, or closed what the chat template had opened.
+        if "think>" in (prefill := prefill_of(self._messages)):
+            return replace(reply, starts_in_reasoning=not strip_reasoning(f"{prefill}?"))
+        return reply
+
+    def _add_turn(self, reply: Reply, prompt: Any, latency: float | None) -> Turn:
+        turn = Turn(
+            messages=self._messages,
             prompt=prompt,
             completion=reply.completion,
             reasoning=reply.reasoning,
             finish_reason=reply.finish_reason,
-            latency_s=time.perf_counter() - began,
+            latency_s=latency,
             input_tokens=reply.input_tokens,
             output_tokens=reply.output_tokens,
-            tool_calls=_with_ids(reply.tool_calls, index),
-            cost=_cost(reply, spec.price),
+            tool_calls=_with_ids(reply.tool_calls, len(self._turns)),
+            cost=_cost(reply, self._spec.price),
         )
-        return reply
+        self._turns.append(turn)
+        return turn
 
-    def _call_tools(self, turn: Turn) -> bool:
-        """Run a turn's calls in their order, and return whether the episode continues."""
-        self._messages.append(
-            {"role": ASSISTANT, "content": turn.completion, "tool_calls": turn.tool_calls}
-        )
-        return all(map(self._call_tool, map(read_tool_call, turn.tool_calls)))
+    def _add_conversation(self, conversation: Sequence[Message | Reply]) -> LazyPrompt:
+        """Record the turns of a policy's own agent loop, and return the prompt of its last."""
+
+        def prompt() -> LazyPrompt:
+            return self._prompts.add(self._policy.format_prompt(self._messages), self._messages)
+
+        self._messages = []
+        for item in conversation:
+            if isinstance(item, Reply):
+                item = self._message_of(self._add_turn(item, prompt(), None), item)
+            self._messages.append(item)
+        return prompt()
+
+    def _message_of(self, turn: Turn, reply: Reply) -> Message:
+        """A reply within a tool loop, with its reasoning in the form that it came in."""
+        message: Message = {"role": ASSISTANT, "content": reply.completion}
+        if reply.starts_in_reasoning:
+            message["content"] = f"{OPEN}\n{reply.completion}"
+        if turn.tool_calls:
+            message["tool_calls"] = turn.tool_calls
+        if reply.reasoning and not reply.sent_back:
+            message["reasoning_content"] = reply.reasoning
+        return message | reply.sent_back
 
     def _call_tool(self, call: ToolCall) -> bool:
         seen, goes_on = plain(self._observation), True
@@ -214,9 +256,6 @@ class _Rollout:
         self._messages.append({"role": TOOL, **result, "is_error": is_error})
         return goes_on
 
-    def _grade(self) -> bool:
-        return self._add_step(self._env.step(self.episode()), None, None, "answer")
-
     def _separate_reasoning(self, reply: Reply) -> str:
         """The answer to parse, so that an action that the model only considered is not taken."""
         turn = self._turns[-1]
@@ -224,7 +263,9 @@ class _Rollout:
         answer = _expect(str, self._env.strip_reasoning(text), "strip_reasoning")
         if turn.finish_reason == "stop" and not (answer.strip() or turn.tool_calls):
             turn.finish_reason = "empty"
-        is_split = self._policy.stores_reasoning_apart and reply.reasoning is None
+        # With no tag of its own, a dataset's rewards would take such reasoning for the answer.
+        is_untagged = _is_dataset(self._env) and reply.starts_in_reasoning and not answer
+        is_split = (self._policy.stores_reasoning_apart or is_untagged) and reply.reasoning is None
         if is_split and (reasoning := leading_reasoning(reply.completion, answer)):
             turn.reasoning, turn.completion = reasoning.text, answer
             if (tags := (reasoning.opening, reasoning.closing)) != USUAL_TAGS:
@@ -278,7 +319,7 @@ class _Rollout:
             **self._fields, turns=self._turns, steps=self._steps, last_messages=unread
         )
         episode.metadata.update(self._metadata)
-        if not self._steps and episode.status != "error":
+        if not (self._steps or episode.status == "error" or _is_dataset(self._env)):
             episode.total_reward = 0.0  # an empty plan's reward is known to be zero
         return episode
 

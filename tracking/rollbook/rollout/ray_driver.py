@@ -213,7 +213,7 @@ class Worker:
                 f"found {found}, but this machine has {config.versions}: install the same on both"
             )
         self._policy = (
-            CommandPolicy(command, settings.sampling, settings.timeout)
+            CommandPolicy(command, settings.all_sampling, settings.timeout)
             if policy is None
             else load_policy(policy, self._open_env(), settings)
         )

@@ -1,25 +1,37 @@
 """The settings of a rollout, with the `--seeds` notation, validated before anything is stored."""
 
+import json
 import math
 import operator
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
 
 from rollbook.errors import InputError
 from rollbook.records.episode import MAX_INTEGER
 from rollbook.records.spans import consecutive_ranges
+from rollbook.records.values import plain
+from rollbook.redaction import redact_settings
+from rollbook.rollout.concurrency import MAX_WORKERS, default_workers
 from rollbook.rollout.environment import Environment, Mode
 from rollbook.rollout.loop import EpisodeSpec
-from rollbook.rollout.policies.base import DEFAULT_TIMEOUT_S, Policy, Sampling
+from rollbook.rollout.policies.base import DEFAULT_TIMEOUT_S, Policy, Sampling, option_of
 
-_MIN_WORKERS, _MAX_WORKERS = 4, 32
+_OWN_OPTIONS = ("temperature", "top_p", "max_tokens")
+_SET_BY_ROLLBOOK = ("model", "messages", "tools", "stream", "n")
+_SAMPLING_TYPES: dict[str, tuple[Any, str]] = {
+    "stop": (str | list[str], """text or a list of texts, as in stop='["\\n", "Q:"]'"""),
+    "seed": (int, "an integer"),
+    "top_k": (int, "an integer"),
+    "min_p": (Annotated[float, Field(ge=0, le=1)], "a number from 0 to 1"),
+    "repetition_penalty": (Annotated[float, Field(gt=0)], "a positive number"),
+    "chat_template_kwargs": (dict[str, Any], """JSON, as in '{"enable_thinking": false}'"""),
+}
 MAX_SEEDS = 10_000_000
 _ITEM = re.compile(r"\+?([0-9]{1,30})(?:\s*-\s*([0-9]{1,30}))?")
 _FIX = "give non-negative integers or ranges, as in 0-99,200"
@@ -54,13 +66,24 @@ class RolloutSettings(Options):
     scenario: str | None = None
     difficulty: str | None = None
     max_steps: int | None = Field(default=None, ge=1)
-    workers: int | None = Field(default=None, ge=1, le=1024)
+    workers: int | None = Field(default=None, ge=1, le=MAX_WORKERS)
     timeout: float | None = Field(default=None, gt=0, le=1e6)
     temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     top_p: float | None = Field(default=None, gt=0, le=1)
     max_tokens: int | None = Field(default=None, ge=1)
     max_turns: int | None = Field(default=None, ge=1)
     price: tuple[float, float] | None = None
+    sampling: dict[str, Any] = {}
+    """Fields of the request other than the three above."""
+    base_url: str | None = None
+
+    @classmethod
+    def from_options(cls, options: dict[str, Any]) -> Self:
+        sampling = _checked_sampling(options.get("sampling") or {})
+        own = {name: sampling.pop(name) for name in _OWN_OPTIONS if name in sampling}
+        for name in (name for name in own if options.get(name) is not None):
+            raise InputError(f"give either {option_of(name)} or --sampling {name}")
+        return super().from_options(options | own | {"sampling": sampling})
 
     @field_validator("price", mode="before")
     @classmethod
@@ -87,20 +110,22 @@ class RolloutSettings(Options):
         return len(self.seeds) * self.samples
 
     @property
-    def sampling(self) -> Sampling:
-        return Sampling(self.temperature, self.top_p, self.max_tokens)
+    def all_sampling(self) -> Sampling:
+        return self.model_dump(include=set(_OWN_OPTIONS), exclude_none=True) | self.sampling
 
-    def worker_count(self, policy: Policy) -> int:
-        """By default more than a small machine's cores, since a policy mostly waits."""
-        default = policy.default_workers or min(
-            max(os.cpu_count() or 1, _MIN_WORKERS), _MAX_WORKERS
-        )
-        return min(self.workers or default, self.episode_count)
+    def worker_count(self, policy: Policy) -> int | None:
+        """None if it follows the policy's server."""
+        if policy.limit:
+            return None
+        return min(self.workers or policy.default_workers or default_workers(), self.episode_count)
 
     def spec(self, seed: int, sample: int = 0) -> EpisodeSpec:
         limits = self.max_steps, self.max_turns
         problem = self.scenario, self.difficulty
         return EpisodeSpec(seed, self.mode, sample, *problem, *limits, self.price)
+
+    def seed_at(self, position: int) -> int:
+        return self.seeds[position // self.samples]
 
     def specs(self) -> Iterator[EpisodeSpec]:
         return (spec for _, spec in self.jobs())
@@ -112,16 +137,42 @@ class RolloutSettings(Options):
                 yield position, self.spec(seed, sample)
 
     def as_params(self, policy: Policy) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True) | {
+        params = self.model_dump() | {
             "timeout": self.timeout or DEFAULT_TIMEOUT_S,
+            "sampling": self.sampling or None,
             **policy.params(),
             "seeds": format_seeds(self.seeds),
             "workers": self.worker_count(policy),
         }
+        return {name: value for name, value in params.items() if value is not None}
 
 
-def check_timeout(timeout: float | None) -> float | None:
-    return RolloutSettings.from_options({"seeds": [], "mode": "turns", "timeout": timeout}).timeout
+def _checked_sampling(given: Any) -> dict[str, Any]:
+    try:
+        sampling: dict[str, Any] = json.loads(json.dumps(plain(dict(given)), allow_nan=False))
+    except (TypeError, ValueError):
+        raise InputError(f"--sampling is {given!r:.60}: give names with JSON values") from None
+    for name, value in sampling.items():
+        if name in _SET_BY_ROLLBOOK:
+            fix = "use --samples" if name == "n" else "leave it out"
+            raise InputError(f"--sampling {name} is a field that Rollbook sets itself: {fix}")
+        if redact_settings({name: value}) != {name: value}:
+            raise InputError(
+                f"--sampling {name} looks like a secret, and would be stored: leave it out"
+            )
+        kind, wanted = _SAMPLING_TYPES.get(name, (Any, ""))
+        try:
+            TypeAdapter(kind).validate_python(value, strict=True)
+        except ValidationError:
+            raise InputError(f"--sampling {name} is {value!r:.60}: give {wanted}") from None
+        if name == "stop" and "" in ([value] if isinstance(value, str) else value):
+            raise InputError(f"--sampling stop has an empty text: give {wanted}")
+    return sampling
+
+
+def check_limits(timeout: float | None, workers: int | None = None) -> None:
+    limits = {"timeout": timeout, "workers": workers}
+    RolloutSettings.from_options({"seeds": [], "mode": "turns", **limits})
 
 
 def parse_seeds(seeds: str | int | Iterable[int]) -> list[int]:

@@ -2,8 +2,9 @@
 
 import inspect
 import json
+import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -12,7 +13,7 @@ from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.records.message import ToolCall
 from rollbook.records.values import plain
 from rollbook.redaction import redact
-from rollbook.rollout.concurrency import resolve
+from rollbook.rollout.concurrency import TimeLimit, TimeLimitError, resolve
 from rollbook.rollout.user_code import load_object
 
 
@@ -30,6 +31,26 @@ class Tool:
         fields = {"name": self.name, "description": self.description}
         return {"type": "function", "function": fields | {"parameters": self.parameters}}
 
+    def with_time_limit(self, limit: TimeLimit, *, ends_episode: bool = False) -> "Tool":
+        """A call that takes too long is an error that the model sees, unless it `ends_episode`."""
+
+        def call(**arguments: Any) -> Any:
+            try:
+                return limit.call(f"the tool {self.name}", lambda: self.function(**arguments))
+            except TimeLimitError as error:
+                if ends_episode:
+                    raise
+                raise ToolError(str(error).partition(":")[0]) from None
+
+        return replace(self, function=call)
+
+    def taking_turns(self, turns: threading.Semaphore) -> "Tool":
+        def call(**arguments: Any) -> Any:
+            with turns:
+                return resolve(self.function(**arguments))
+
+        return replace(self, function=call)
+
 
 class ToolResult(NamedTuple):
     value: Any
@@ -45,8 +66,7 @@ class Toolbox:
 
     def __init__(self, tools: Iterable[Tool | Callable[..., Any]]) -> None:
         self._tools: dict[str, Tool] = {}
-        for given in tools:
-            tool = given if isinstance(given, Tool) else _describe(given)
+        for tool in map(as_tool, tools):
             if self._tools.setdefault(tool.name, tool) is not tool:
                 raise InputError(f"two tools are named {tool.name!r}: rename one")
         self.schemas = [tool.as_dict() for tool in self._tools.values()]
@@ -77,7 +97,7 @@ def load_tools(given: Iterable[Any]) -> list[Tool]:
         if isinstance(item, str) and ":" not in item:
             raise InputError(f"--tools {item} names no function: give module:name or file.py:name")
         found = load_object(item, "--tools") if isinstance(item, str) else item
-        tools += map(_describe, found if isinstance(found, list | tuple) else [found])
+        tools += map(as_tool, found if isinstance(found, list | tuple) else [found])
     Toolbox(tools)  # refuses a repeated name
     return tools
 
@@ -90,7 +110,10 @@ def _failed(reason: str) -> ToolResult:
     return ToolResult(f"Error: {redact(reason)}", is_error=True)
 
 
-def _describe(function: Callable[..., Any]) -> Tool:
+def as_tool(function: Tool | Callable[..., Any]) -> Tool:
+    """Describe a function from its signature and docstring."""
+    if isinstance(function, Tool):
+        return function
     import docstring_parser
 
     inner = getattr(function, "func", function)  # of a partial

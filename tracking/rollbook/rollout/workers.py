@@ -1,19 +1,22 @@
-"""Running episodes in worker threads, and storing each as soon as it is finished."""
+"""Running episodes in worker threads, grading groups, and storing each when it is finished."""
 
 import logging
 import queue
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from threading import Event
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
 from rollbook.records.episode import Episode
-from rollbook.rollout.concurrency import Supervisor
+from rollbook.rollout.concurrency import Workers, default_workers
+from rollbook.rollout.datasets.environment import Grader
 from rollbook.rollout.environment import Environment
 from rollbook.rollout.loading import EnvSource
 from rollbook.rollout.loop import EpisodeSpec, run_episode
@@ -21,6 +24,7 @@ from rollbook.rollout.policies.base import Policy
 
 _GATHER_S = 0.005
 """How long a finished episode waits for the other workers', so that they share one commit."""
+_LARGEST_BATCH = 256
 
 Job = tuple[int, EpisodeSpec]
 """A position in the run's plan, and the episode to run there."""
@@ -32,44 +36,91 @@ _generators_lock = threading.RLock()
 log = logging.getLogger("rollbook")
 
 
+class Groups:
+    """Holds a task's samples back until all have ended, for rewards that take them together."""
+
+    def __init__(
+        self, grader: Grader, missing: Mapping[int, int], stored: Mapping[int, list[Finished]]
+    ) -> None:
+        """Both are by seed: how many samples are to run, and those that a run has already."""
+        self._grader, self._missing, self._stored = grader, dict(missing), stored
+        self._waiting: defaultdict[int, list[Finished]] = defaultdict(list)
+        self._lock = threading.Lock()
+
+    def add(self, seed: int, finished: Finished) -> list[Finished]:
+        """What can now be stored. That includes any stored sample whose reward has changed."""
+        failed = [finished] if finished[1].status == "error" else []
+        with self._lock:
+            if not failed:
+                self._waiting[seed].append(finished)
+            self._missing[seed] -= 1
+            new = [] if self._missing[seed] else self._waiting.pop(seed, [])
+        if not new:
+            return failed
+        stored = dict(self._stored.get(seed, ()))
+        group = dict(new) | {
+            position: episode.model_copy(update={"steps": episode.steps[:-1], "success": None})
+            for position, episode in stored.items()
+        }
+        positions = sorted(group)
+        graded = self._grader.grade(seed, [group[position] for position in positions])
+        return failed + [
+            (position, episode)
+            for position, episode in zip(positions, graded, strict=True)
+            if position not in stored or _has_other_reward(episode, stored[position])
+        ]
+
+
+def _has_other_reward(episode: Episode, before: Episode) -> bool:
+    return episode.status != "error" and episode.steps[-1].terms != before.steps[-1].terms
+
+
 def run_episodes(
     source: EnvSource,
     policy: Policy,
     jobs: Iterable[Job],
-    workers: int,
-    keep: Callable[[list[Finished]], None],
+    workers: int | None,
+    keep: Callable[[list[Finished]], object],
+    groups: Groups | None = None,
 ) -> None:
     """Run every job. One thread calls `keep` to store each batch of finished episodes.
 
-    A worker starts its next episode only when its last is stored, so a kill loses at most one
-    episode per worker. On Ctrl-C or a fatal error, finished episodes are still stored and those
+    Without a number of `workers`, it follows the policy's limit. A worker starts its next episode
+    only when its last is stored, so a kill loses at most one episode per worker, and the samples
+    that wait in `groups`. On Ctrl-C or a fatal error, finished episodes are still stored and those
     in progress are dropped.
     """
-    _Pool(IsolatedEnvs(source) if workers > 1 else source, policy, jobs, keep).run(workers)
+    if limit := policy.limit:
+        limit.cap(source.most_instances())
+        turns = threading.Semaphore(default_workers())
+        source = replace(source, tools=[tool.taking_turns(turns) for tool in source.tools])
+    threads = Workers(jobs, lambda: limit.value if limit else workers or 1)
+    envs = source if workers == 1 or source.dataset else IsolatedEnvs(source)
+    _Pool(envs, policy, threads, keep, groups).run(workers)
 
 
 class _Pool:
     def __init__(
         self,
-        source: "EnvSource | IsolatedEnvs",
+        envs: "EnvSource | IsolatedEnvs",
         policy: Policy,
-        jobs: Iterable[Job],
-        keep: Callable[[list[Finished]], None],
+        workers: Workers[Job],
+        keep: Callable[[list[Finished]], object],
+        groups: Groups | None,
     ) -> None:
-        self._source, self._policy, self._keep = source, policy, keep
-        self._jobs = iter(jobs)
+        self._envs, self._policy, self._workers = envs, policy, workers
+        self._keep, self._groups = keep, groups
         self._lock = threading.Lock()
-        self._finished: queue.SimpleQueue[tuple[Finished, Event] | None] = queue.SimpleQueue()
-        self._supervisor = Supervisor()
+        self._finished: queue.SimpleQueue[tuple[list[Finished], Event] | None] = queue.SimpleQueue()
         self._stopped = False
         self._write_error: BaseException | None = None
 
-    def run(self, workers: int) -> None:
+    def run(self, count: int | None) -> None:
         # Ctrl-C lands in this thread, so another one writes: a write is never torn.
-        writer = threading.Thread(target=self._write_finished, args=[workers])
+        writer = threading.Thread(target=self._write_finished, args=[count or _LARGEST_BATCH])
         writer.start()
         try:
-            self._supervisor.run(self._work, workers)
+            self._workers.run(self._work)
         finally:
             with self._lock:
                 self._stopped = True
@@ -79,40 +130,42 @@ class _Pool:
             raise self._write_error
 
     def _work(self) -> None:
-        while job := self._next_job():
-            # A failed episode may have left the instance broken, so it is then replaced.
-            with self._source.open() as env:
-                while job:
-                    episode = run_episode(env, self._policy, job[1])
-                    self._submit((job[0], episode))
-                    job = None if episode.status == "error" else self._next_job()
+        job = self._workers.take()
+        while job:
+            with self._envs.open() as env:
+                is_sound = True
+                while job and is_sound:
+                    position, spec = job
+                    episode = run_episode(env, self._policy, spec)
+                    self._submit(spec.seed, (position, episode))
+                    # A failed episode may have left the instance broken, so it is then replaced.
+                    is_sound, job = episode.status != "error", self._workers.take()
 
-    def _submit(self, finished: Finished) -> None:
+    def _submit(self, seed: int, finished: Finished) -> None:
+        if self._stopped:
+            return
+        ready = self._groups.add(seed, finished) if self._groups else [finished]
         is_stored = Event()
         with self._lock:
-            if self._stopped:
+            if self._stopped or not ready:
                 return
-            self._finished.put((finished, is_stored))
+            self._finished.put((ready, is_stored))
         is_stored.wait()
-
-    def _next_job(self) -> Job | None:
-        with self._lock:
-            return None if self._stopped else next(self._jobs, None)
 
     def _write_finished(self, workers: int) -> None:
         while True:
             waiting = [self._finished.get()]
             deadline = time.monotonic() + _GATHER_S
             with suppress(queue.Empty):
-                while len(waiting) < workers:
+                while len(waiting) < min(workers, _LARGEST_BATCH):
                     waiting.append(self._finished.get(timeout=max(deadline - time.monotonic(), 0)))
             batch = [item for item in waiting if item is not None]
             if batch and not self._write_error:
                 try:
-                    self._keep([finished for finished, _ in batch])
+                    self._keep([finished for ready, _ in batch for finished in ready])
                 except BaseException as error:
-                    self._write_error, self._stopped = error, True
-                    self._supervisor.fail(error)
+                    self._write_error = error
+                    self._workers.fail(error)
             for _, is_stored in batch:
                 is_stored.set()
             if len(batch) < len(waiting):

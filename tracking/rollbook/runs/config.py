@@ -8,12 +8,12 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from rollbook.errors import require_extra, writing_to
+from rollbook.errors import refuse_options, require_extra, writing_to
 from rollbook.records.run import Run
 from rollbook.redaction import MASK
 from rollbook.rollout.environment import Environment
 from rollbook.rollout.fingerprint import weights_hash
-from rollbook.rollout.loading import PolicyLike, load_policy
+from rollbook.rollout.loading import EnvSource, PolicyLike, load_policy
 from rollbook.rollout.policies.base import Policy, Reply, Request
 from rollbook.rollout.policies.command import CommandPolicy
 from rollbook.rollout.settings import RolloutSettings, parse_seeds
@@ -31,7 +31,22 @@ class PolicyConfig:
     directory: Path | None = None
     """Where a resumed run began. Its modules, models and files were named from there."""
 
-    def load(self, env: Environment, settings: RolloutSettings) -> Policy:
+    def load(self, env: Environment, settings: RolloutSettings, source: EnvSource) -> Policy:
+        """Refuses a policy whose model would not get the whole of a dataset's prompts."""
+        policy = self._make(env, settings)
+        try:
+            if source.dataset and (image := source.dataset.dataset.first_image()):
+                policy.check_images(image)
+            if source.dataset and source.dataset.dataset.has_prefills:
+                policy.check_prefill()
+        except BaseException:
+            policy.close()
+            raise
+        return policy
+
+    def _make(self, env: Environment, settings: RolloutSettings) -> Policy:
+        if not str(self.policy).startswith("openai:"):
+            refuse_options("--policy openai:MODEL", base_url=settings.base_url)
         if self.ray is not None:
             require_extra("ray", "ray", "--ray")
             from rollbook.rollout.ray_workers import check_address
@@ -41,7 +56,7 @@ class PolicyConfig:
                 return _RemoteModel(self.policy)
         if self.policy is None:
             command = str(self.command)
-            return CommandPolicy(command, settings.sampling, settings.timeout, self.directory)
+            return CommandPolicy(command, settings.all_sampling, settings.timeout, self.directory)
         return load_policy(self.policy, env, settings)
 
 

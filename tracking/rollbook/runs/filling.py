@@ -1,6 +1,7 @@
 """Running the episodes that a run lacks, and storing each."""
 
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
@@ -10,12 +11,12 @@ from rollbook.records.episode import Episode
 from rollbook.records.run import INFERRED_SUCCESS, SERVER_FAULT
 from rollbook.records.success import SuccessRule
 from rollbook.rollout.loop import why_unanswered
-from rollbook.rollout.workers import Finished, Job
+from rollbook.rollout.workers import Finished, Groups, Job
 from rollbook.runs.success import SuccessInference, apply_rule
 from rollbook.runs.writer import RunWriter
 from rollbook.store.database import Store
 from rollbook.store.episodes import supersede_episodes
-from rollbook.store.reader import read_episodes, read_frame
+from rollbook.store.reader import read_episodes, read_frame, read_ids
 from rollbook.store.run_store import filled_positions, unscored_ids
 from rollbook.store.selection import Selection
 from rollbook.text import one_line, plural
@@ -46,6 +47,9 @@ class Filling:
         self._has_worked = False
         self._server_faults: dict[int, int] = {}
         """Episode ids, by position."""
+        self._replaced: dict[int, int] = {}
+        """By position: the stored episodes that a new one would supersede."""
+        self._groups: Groups | None = None
         self._first_id: int | None = None
 
     def run(self, retry_unscored: bool, had_failed: bool) -> None:
@@ -66,6 +70,7 @@ class Filling:
                 filled = store.with_retry(lambda: filled_positions(store, run_id, size))
         if (done := filled.count(1)) == size:
             return
+        self._groups = self._find_groups(n for n in range(size) if not filled[n])
         self._bar = tqdm(total=size, initial=done, unit="episode", disable=None, leave=False)
         try:
             self._run(stopping.jobs() if stopping else settings.jobs(filled))
@@ -78,7 +83,33 @@ class Filling:
         self._follow_stored_rule()
 
     def _run(self, jobs: Iterable[Job]) -> None:
-        self._evaluation.run_jobs(self._until_failure(jobs), self._keep)
+        self._evaluation.run_jobs(self._until_failure(jobs), self._keep, self._groups)
+
+    def _find_groups(self, positions: Iterable[int]) -> Groups | None:
+        """For rewards that take a task's samples together: those at these positions are to run,
+        and the task's stored ones are graded again with them."""
+        grader, settings = self._evaluation.source.grader, self._evaluation.settings
+        has_samples = len(set(settings.seeds)) < settings.episode_count
+        if not (grader and grader.scorer.takes_groups and has_samples):
+            return None
+        to_run, store, run_id = set(positions), self._writer.store, self._writer.run.run_id
+        missing = Counter(map(settings.seed_at, to_run))
+        filled = filled_positions(store, run_id, settings.episode_count)
+        in_order = (position for position, is_filled in enumerate(filled) if is_filled)
+        others = {
+            episode_id: position
+            for position, episode_id in zip(
+                in_order, read_ids(store, Selection.of_run(run_id)), strict=True
+            )
+            if position not in to_run and settings.seed_at(position) in missing
+        }
+        stored: defaultdict[int, list[Finished]] = defaultdict(list)
+        for episode_id, episode in read_episodes(store, Selection.of_ids(list(others))):
+            if episode.status != "error":
+                position = others[episode_id]
+                stored[settings.seed_at(position)].append((position, episode))
+                self._replaced[position] = episode_id
+        return Groups(grader, missing, stored)
 
     def _until_failure(self, jobs: Iterable[Job]) -> Iterator[Job]:
         for job in jobs:
@@ -89,8 +120,8 @@ class Filling:
             yield job
 
     def _keep(self, batch: list[Finished]) -> None:
+        self._bar.update(sum(position not in self._replaced for position, _ in batch))
         ids = self._store(batch)
-        self._bar.update(len(batch))
         for (position, episode), episode_id in zip(batch, ids, strict=True):
             if episode.turns and episode.turns[-1].finish_reason == SERVER_FAULT:
                 self._server_faults[position] = episode_id
@@ -100,6 +131,8 @@ class Filling:
             stopping.observe(batch)
 
     def _store(self, batch: list[Finished]) -> list[int]:
+        if old := [self._replaced.pop(at) for at, _ in batch if at in self._replaced]:
+            supersede_episodes(self._writer.store, old)
         if self._inference:
             self._inference.mark(self._writer, [episode for _, episode in batch])
         ids = self._writer.add(batch)
@@ -117,15 +150,12 @@ class Filling:
             )
 
     def _retry_server_faults(self) -> None:
-        faults, store = self._server_faults, self._writer.store
+        faults = self._server_faults
         log.info("Trying %s again, after a fault of the server.", plural(len(faults), "episode"))
 
-        def replace(batch: list[Finished]) -> None:
-            supersede_episodes(store, [faults[position] for position, _ in batch])
-            self._store(batch)
-
+        self._replaced |= faults
         jobs = (job for job in self._evaluation.settings.jobs() if job[0] in faults)
-        self._evaluation.run_jobs(jobs, replace)
+        self._evaluation.run_jobs(jobs, self._store, self._find_groups(faults))
 
     def _follow_stored_rule(self) -> None:
         """A resumed run's new episodes get the success rule of its old ones."""

@@ -23,7 +23,7 @@ from rollbook.rollout.policies.base import Policy
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.rollout.user_code import source_hash
 from rollbook.runs.config import PolicyConfig, ResumePlan, RunConfig
-from rollbook.runs.finishing import write_file
+from rollbook.runs.finishing import has_file, write_file
 from rollbook.runs.provenance import current_user
 from rollbook.runs.results import RunResult, named_run, summarize_run
 from rollbook.runs.rollouts import Evaluation
@@ -70,6 +70,7 @@ def resume_run(
     env_options = _same_env_options(run, plan, env_options)
     is_given_again = policy.command is not None and MASK not in policy.command
     policy = _same_policy(run, plan, policy)
+    changes = changes | {"base_url": _same_server(run, plan, changes["base_url"], config, yes)}
     if not yes:
         _refuse_others_code(run, plan, env_options, None if is_given_again else policy, config)
     directory = Path(plan.directory or ".").resolve()
@@ -121,8 +122,7 @@ def _refuse_others_code(
 ) -> None:
     """Before anything is imported. A module is code as much as a command is."""
     user = run.provenance.get("user")
-    is_ours = user == current_user() if user else not config.home.database_url
-    if is_ours:
+    if _is_ours(run, config):
         return
     given = [env_options.get(name) for name in ("env", "dataset", "tools", "reward")]
     given.append(policy and policy.policy)
@@ -154,7 +154,9 @@ def _write_and_publish(store: Store, run: Run, config: RunConfig) -> RunResult:
     """A complete run may still lack its JSON file, or its MLflow run."""
     with Publisher(store.home) if config.mlflow else nullcontext() as publisher:
         summary = summarize_run(store, run)
-        file = write_file(store, run, summary, config.output_dir)
+        file = None
+        if has_file(run, config.output_dir):
+            file = write_file(store, run, summary, config.output_dir)
         if publisher:
             from rollbook.publish.sync import sync_or_warn  # slow to load
 
@@ -193,10 +195,6 @@ def _same_policy(run: Run, plan: ResumePlan, again: PolicyConfig) -> PolicyConfi
             raise InputError(f"run {run.run_id} replays the plan that it stored: give no policy")
         text = plan.text or json.dumps(run.params["actions"])
         return replace(again, policy=lambda: text)
-    # Otherwise a key that happens to be set would send the rest of the run to OpenAI.
-    server = str(run.params.get("base_url", "")) if str(run.policy).startswith("openai:") else ""
-    if server and "//api.openai.com" not in server and not os.environ.get("OPENAI_BASE_URL"):
-        raise InputError(f"run {run.run_id} used the server at {server}: set OPENAI_BASE_URL")
     # A command that was copied from the stored run may have masks in place of its secrets.
     if has_policy and again.command != run.policy:
         return again
@@ -204,6 +202,29 @@ def _same_policy(run: Run, plan: ResumePlan, again: PolicyConfig) -> PolicyConfi
         command = _stored_name(run, run.policy, plan.policy_is_named, "--completion-command")
         return replace(again, command=command)
     return replace(again, policy=_stored_name(run, run.policy, plan.policy_is_named, "--policy"))
+
+
+def _same_server(
+    run: Run, plan: ResumePlan, again: str | None, config: RunConfig, yes: bool
+) -> str | None:
+    """The `--base-url` to use. None leaves it to `OPENAI_BASE_URL`."""
+    if again or not str(run.policy).startswith("openai:"):
+        return again
+    stored, server = plan.settings.get("base_url"), str(run.params.get("base_url", ""))
+    # Another user's address would get this user's key.
+    if stored and MASK not in stored and (yes or _is_ours(run, config)):
+        return str(stored)
+    # Otherwise a key that happens to be set would send the rest of the run to OpenAI.
+    if server and "//api.openai.com" not in server and not os.environ.get("OPENAI_BASE_URL"):
+        raise InputError(
+            f"run {run.run_id} used the server at {server}: give --base-url, or set OPENAI_BASE_URL"
+        )
+    return None
+
+
+def _is_ours(run: Run, config: RunConfig) -> bool:
+    user = run.provenance.get("user")
+    return bool(user == current_user()) if user else not config.home.database_url
 
 
 def _stored_name(run: Run, name: str | None, is_named: bool, option: str) -> str:
@@ -228,7 +249,11 @@ def _load(
     changes: dict[str, Any],
 ) -> Evaluation:
     options = plan.settings | {k: v for k, v in changes.items() if v is not None}
-    env = EnvConfig.from_options(**env_options, timeout=options.get("timeout"))
+    options["base_url"] = changes["base_url"]
+    if "dataset" in env_options:  # as it was found when the run began
+        env_options = {"prompt_column": run.params.get("prompt_column")} | env_options
+    limits = {name: options.get(name) for name in ("timeout", "workers")}
+    env = EnvConfig.from_options(**env_options, **limits)
     source = load_env(env)
     _check_env(run, plan, source)
     with source.open() as instance:
@@ -240,7 +265,7 @@ def _load(
         if source.is_single:
             options["workers"] = source.limit_workers(changes["workers"])
         settings = RolloutSettings.check(instance, **options)
-        return Evaluation(source, policy.load(instance, settings), settings, env, policy)
+        return Evaluation(source, policy.load(instance, settings, source), settings, env, policy)
 
 
 def _check_env(run: Run, plan: ResumePlan, source: EnvSource) -> None:

@@ -3,8 +3,10 @@
 import logging
 import shlex
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +19,7 @@ from rollbook.rollout.loading import EnvConfig, EnvLike, EnvSource
 from rollbook.rollout.policies.base import Policy
 from rollbook.rollout.settings import RolloutSettings, format_seeds
 from rollbook.rollout.user_code import is_named
-from rollbook.rollout.workers import Finished, Job, run_episodes
+from rollbook.rollout.workers import Finished, Groups, Job, run_episodes
 from rollbook.runs.config import PolicyConfig, ResumePlan, RunConfig
 from rollbook.settings import Home
 
@@ -46,7 +48,7 @@ class Evaluation:
         if self.source.dataset:
             del params["seeds"], params["mode"]
         if self.policy_config.ray is not None and self.settings.workers is None:
-            del params["workers"]  # the cluster's size decides
+            params.pop("workers", None)  # the cluster's size decides
         run = run.model_copy(update={"policy": self.policy.name, "params": params})
         return self.run_missing(run, config, plan)
 
@@ -99,7 +101,8 @@ class Evaluation:
         dataset = self.source.dataset
         return ResumePlan(
             settings=settings.model_dump(exclude=left_out)
-            | {"seeds": format_seeds(settings.seeds)},
+            | {"seeds": format_seeds(settings.seeds)}
+            | {"base_url": settings.base_url and redact(settings.base_url)},
             env_is_named=bool(dataset) or _can_reload(env.env, self.source.name),
             env_options=env.saved,
             row_order=dataset.dataset.order_hash if dataset else None,
@@ -119,18 +122,33 @@ class Evaluation:
             provenance[STOPPED_EARLY] = record.model_dump()
         return run.model_copy(update={"provenance": provenance})
 
-    def run_jobs(self, jobs: Iterable[Job], keep: Callable[[list[Finished]], None]) -> None:
+    def run_jobs(
+        self, jobs: Iterable[Job], keep: Callable[[list[Finished]], object], groups: Groups | None
+    ) -> None:
         policy, settings = self.policy_config, self.settings
+        if groups:
+            jobs = ((position, replace(spec, is_graded_later=True)) for position, spec in jobs)
         if policy.ray is None:
-            run_episodes(self.source, self.policy, jobs, settings.worker_count(self.policy), keep)
+            workers = settings.worker_count(self.policy)
+            run_episodes(self.source, self.policy, jobs, workers, keep, groups)
             return
         from rollbook.rollout.ray_workers import run_on_ray
 
-        def keep_named(batch: list[Finished]) -> None:
-            keep([(position, self._with_task(episode)) for position, episode in batch])
+        def complete(finished: Finished) -> list[Finished]:
+            position, episode = finished
+            named = position, self._with_task(episode)
+            return groups.add(settings.seed_at(position), named) if groups else [named]
 
-        given = (self.env, policy.policy, policy.command)
-        run_on_ray(policy.ray, *given, settings, jobs, keep_named, directory=policy.directory)
+        with ThreadPoolExecutor() as graders:
+
+            def keep_complete(batch: list[Finished]) -> None:
+                if ready := list(chain.from_iterable(graders.map(complete, batch))):
+                    keep(ready)
+
+            given = (self.env, policy.policy, policy.command)
+            run_on_ray(
+                policy.ray, *given, settings, jobs, keep_complete, directory=policy.directory
+            )
 
     def _with_task(self, episode: Episode) -> Episode:
         """Of a dataset's episode whose worker died, Ray's driver knows only the row's number."""
@@ -170,8 +188,10 @@ def _resume_command(run: Run, ray: str | None, plan: ResumePlan, config: RunConf
     if any(MASK not in str(name) for name in again.values()):  # an object, which no shell can give
         arguments = [repr(run.run_id), *(f"{name}=..." for name in again)]
         arguments += [f"{name}={value!r}" for name, value in options.items()]
-        return f"rollbook.resume({', '.join(arguments + ['mlflow=False'] * (not config.mlflow))})"
+        if not config.mlflow:
+            arguments.append("mlflow=False")
+        return f"rollbook.resume({', '.join(arguments)})"
     words = ["rollbook", "resume", run.run_id]
     for name, value in (options | dict.fromkeys(again, "AS_BEFORE")).items():
         words += [f"--{name.replace('_', '-').replace('env-args', 'env-arg')}", value]
-    return shlex.join(words + ["--no-mlflow"] * (not config.mlflow))
+    return shlex.join(words if config.mlflow else [*words, "--no-mlflow"])

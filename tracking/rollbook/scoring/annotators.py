@@ -4,15 +4,21 @@ import hashlib
 import inspect
 import math
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from rollbook.errors import InputError, RollbookError
 from rollbook.records.annotation import Source
 from rollbook.records.episode import Episode
 from rollbook.records.values import plain
-from rollbook.rollout.concurrency import resolve
+from rollbook.rollout.concurrency import (
+    NeedsMainThread,
+    call_without_alarms,
+    is_async,
+    main_thread_caller,
+    resolve,
+)
 from rollbook.rollout.fingerprint import code_hash, fingerprint
 from rollbook.rollout.user_code import (
     load_callable,
@@ -22,6 +28,8 @@ from rollbook.rollout.user_code import (
 )
 
 _EXCERPT = 200
+WAITING_WORKERS = 16
+"""The default for a function that may mostly wait."""
 
 
 class Mark(NamedTuple):
@@ -29,7 +37,9 @@ class Mark(NamedTuple):
     explanation: str | None = None
 
 
-class Annotator(ABC):
+class Annotator:
+    """A subclass gives `mark`, or else `mark_group`."""
+
     source: ClassVar[Source]
     scorer: str
     """Stored with each annotation. A pass skips the episodes that have one from the same scorer."""
@@ -37,11 +47,22 @@ class Annotator(ABC):
     is_costly: ClassVar[bool] = False
     """Then each annotation is stored before its worker goes on."""
 
-    @abstractmethod
     def mark(self, episode_id: int, episode: Episode) -> Mark:
         """An `InputError` stops the pass. Any other exception costs only this episode's mark."""
+        raise NotImplementedError
 
-    def close(self) -> None:  # noqa: B027
+    def worker_count(self) -> int:
+        """How many episodes to mark at once, which may change during a pass."""
+        return self.workers
+
+    def groups(self, ids: Sequence[int]) -> Sequence[Sequence[int]]:
+        """The sets of episodes that `mark_group` must get together, to mark these."""
+        return [[one] for one in ids]
+
+    def mark_group(self, episodes: Sequence[tuple[int, Episode]]) -> Sequence[Mark | Exception]:
+        return [self.mark(*one) for one in episodes]
+
+    def close(self) -> None:
         """Cancel any call in progress, and release resources."""
 
 
@@ -69,7 +90,9 @@ class RegexAnnotator(Annotator):
 class FunctionAnnotator(Annotator):
     source = "function"
 
-    def __init__(self, function: str | Callable[[Episode], Any]) -> None:
+    def __init__(
+        self, function: str | Callable[[Episode], Any], workers: int | None = None
+    ) -> None:
         is_named = isinstance(function, str)
         self._function: Callable[[Episode], Any] = (
             load_callable(function, "--function") if isinstance(function, str) else function
@@ -80,9 +103,17 @@ class FunctionAnnotator(Annotator):
         except (TypeError, ValueError):
             raise InputError(f"--function {name} must take one argument, the episode") from None
         self.scorer = scorer_name(name, self._function)
+        self.workers = workers or (WAITING_WORKERS if is_async(self._function) else 1)
 
     def mark(self, episode_id: int, episode: Episode) -> Mark:
-        result = plain(resolve(self._function(episode)))
+        call = partial(self._function, episode)
+        try:
+            result = call_without_alarms(call)
+        except NeedsMainThread:
+            if not (on_main_thread := main_thread_caller()):
+                raise InputError("--function sets an alarm: run it from the main thread") from None
+            result = on_main_thread(call)
+        result = plain(resolve(result))
         if not isinstance(result, str | int | float | None):
             raise RollbookError(f"it returned {result!r:.60}: return a flag, a number or text")
         return Mark(None if isinstance(result, float) and not math.isfinite(result) else result)

@@ -10,7 +10,7 @@ from rollbook.records.reasoning import OPEN, strip_reasoning
 from rollbook.redaction import hide, redact
 from rollbook.reports.timeline import timeline
 from rollbook.rollout.policies.base import Policy, PolicyError, Request
-from rollbook.rollout.policies.openai_reply import is_undercounted
+from rollbook.rollout.policies.openai_http import is_undercounted
 from rollbook.scoring.annotators import Annotator, Mark
 
 _LONG, _SHORTEST_PART, _OVERLAP = 60_000, 1_000, 300
@@ -88,10 +88,14 @@ class Judge(Annotator):
             raise PolicyError(f"context overflow: the judge read only {reply.input_tokens} tokens")
         if reply.finish_reason == "length":
             raise PolicyError("the judge's reply was cut off: raise --max-tokens")
-        said = strip_reasoning(OPEN * reply.starts_in_reasoning + reply.completion).strip()
+        opening = OPEN if reply.starts_in_reasoning else ""
+        said = strip_reasoning(opening + reply.completion).strip()
         verdict = read_verdict(said, text)
         unreadable = "" if verdict is not None else "The judge gave no clear ANSWER line: "
         return Mark(verdict, unreadable + hide(said, self._policy.secrets))
+
+    def worker_count(self) -> int:
+        return self._policy.limit.value if self._policy.limit else self.workers
 
     def close(self) -> None:
         self._policy.close()

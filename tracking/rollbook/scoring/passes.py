@@ -2,8 +2,10 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
 
 from tqdm import tqdm
 
@@ -11,7 +13,7 @@ from rollbook.errors import InputError, RollbookError
 from rollbook.records.annotation import FAILED, Annotation
 from rollbook.records.episode import Episode
 from rollbook.redaction import redact
-from rollbook.rollout.concurrency import Supervisor
+from rollbook.rollout.concurrency import Workers
 from rollbook.rollout.user_code import describe_failure
 from rollbook.scoring.annotators import Annotator, Mark
 from rollbook.store.annotations import Annotated, add_annotations, read_annotations
@@ -22,6 +24,7 @@ from rollbook.store.selection import Selection
 _STORE_EVERY_S = 0.5
 _FAILURES_IN_A_ROW = 20
 """After so many, a costly annotator is taken to be down."""
+_Group = list[tuple[int, Episode]]
 
 
 @dataclass
@@ -55,9 +58,9 @@ def _is_done(earlier: Sequence[Annotation], annotator: Annotator) -> bool:
 class _Pass:
     def __init__(self, store: Store, ids: Sequence[int], name: str, annotator: Annotator) -> None:
         self._store, self._name, self._annotator = store, name, annotator
-        self._episodes = read_episodes(store, Selection.of_ids(ids))
+        self._ids, self._wanted = ids, set(ids)
         self._bar = tqdm(total=len(ids), unit="episode", disable=None, leave=False)
-        self._lock = threading.Lock()
+        self._lock, self._storing = threading.Lock(), threading.Lock()
         self._pending: list[Annotated] = []
         self._stored_at = time.monotonic()
         self._failures_in_a_row = 0
@@ -65,29 +68,39 @@ class _Pass:
         self.tally = Tally()
 
     def run(self) -> None:
+        annotator, groups = self._annotator, self._groups()
         try:
-            if self._annotator.workers > 1 or self._annotator.is_costly:
-                Supervisor().run(self._work, self._annotator.workers)
+            if annotator.workers > 1 or annotator.is_costly:
+                workers = Workers(groups, annotator.worker_count)
+                workers.run(partial(self._work, workers.take))
             else:  # only on the main thread does Ctrl-C end a regex search, or an alarm ring
-                self._work()
+                self._work(partial(next, groups, None))
         finally:
-            with self._lock, self._bar:
+            with self._lock:
                 self._is_stopped = True
+            with self._bar:
                 self._store_pending()
 
-    def _work(self) -> None:
-        while item := self._next():
+    def _groups(self) -> Iterator[_Group]:
+        groups = self._annotator.groups(self._ids)
+        episodes = read_episodes(self._store, Selection.of_ids(list(chain.from_iterable(groups))))
+        return (list(islice(episodes, len(group))) for group in groups)
+
+    def _work(self, take: Callable[[], _Group | None]) -> None:
+        while group := take():
             try:
-                mark = self._annotator.mark(*item)
+                marks = self._annotator.mark_group(group)
             except InputError:
                 raise
             except (Exception, SystemExit) as error:
-                mark = Mark(None, FAILED + redact(describe_failure(error)))
-            self._keep(item[0], mark)
-
-    def _next(self) -> tuple[int, Episode] | None:
-        with self._lock:
-            return None if self._is_stopped else next(self._episodes, None)
+                marks = [RollbookError(describe_failure(error))] * len(group)
+            for (episode_id, _), mark in zip(group, marks, strict=True):
+                if isinstance(mark, Exception):
+                    mark = Mark(None, FAILED + redact(describe_failure(mark)))
+                if episode_id in self._wanted:
+                    self._keep(episode_id, mark)
+            if self._annotator.is_costly or time.monotonic() - self._stored_at > _STORE_EVERY_S:
+                self._store_pending()
 
     def _keep(self, episode_id: int, mark: Mark) -> None:
         annotator, tally, result = self._annotator, self.tally, mark.result
@@ -104,8 +117,6 @@ class _Pass:
                 return
             self._pending.append((episode_id, annotation))
             self._bar.update()
-            if annotator.is_costly or time.monotonic() - self._stored_at > _STORE_EVERY_S:
-                self._store_pending()
             if not annotation.has_failed:
                 tally.new_count, self._failures_in_a_row = tally.new_count + 1, 0
                 return
@@ -122,6 +133,10 @@ class _Pass:
                 )
 
     def _store_pending(self) -> None:
-        pending, self._pending = self._pending, []
-        add_annotations(self._store, pending)
-        self._stored_at = time.monotonic()
+        """Whoever waited for another worker's commit stores all that gathered meanwhile."""
+        with self._storing:
+            with self._lock:
+                pending, self._pending = self._pending, []
+            if pending:
+                add_annotations(self._store, pending)
+            self._stored_at = time.monotonic()

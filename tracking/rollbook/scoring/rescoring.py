@@ -1,6 +1,7 @@
 """Reward functions as an annotator, on what a stored episode keeps of its prompt and row."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rollbook.errors import InputError, RollbookError
@@ -10,23 +11,24 @@ from rollbook.records.overflow import CONTEXT_OVERFLOW
 from rollbook.records.run import Run
 from rollbook.records.values import total
 from rollbook.rollout.rewards.inputs import RewardInput
-from rollbook.rollout.rewards.scorer import Scorer, weighted_terms
-from rollbook.scoring.annotators import Annotator, Mark, scorer_name
-
-_WORKERS = 4
+from rollbook.rollout.rewards.scorer import RewardError, Score, Scorer, weighted_terms
+from rollbook.scoring.annotators import WAITING_WORKERS, Annotator, Mark, scorer_name
+from rollbook.store.selection import EpisodeRow
 
 
 @dataclass
 class Rescorer(Annotator):
     source = "reward"
-    workers = _WORKERS
 
     rewards: Scorer
     weights: Mapping[str, float]
     runs: Mapping[int, Run]
     """Each episode's run, by the episode's id."""
+    rows: Sequence[EpisodeRow]
+    """Every episode of those runs, if a reward takes a task's samples together."""
     chat: bool = False
     answer_column: str | None = None
+    workers: int = WAITING_WORKERS
 
     def __post_init__(self) -> None:
         terms = [
@@ -34,9 +36,9 @@ class Rescorer(Annotator):
             + scorer_name(one.given if isinstance(one.given, str) else None, one.function)
             for one in self.rewards.functions
         ]
-        options = ["--chat"] * self.chat + [f"--answer-column {self.answer_column}"] * bool(
-            self.answer_column
-        )
+        options = ["--chat"] if self.chat else []
+        if self.answer_column:
+            options.append(f"--answer-column {self.answer_column}")
         self.scorer = " ".join([" + ".join(terms), *options])
 
     def try_out(self, episode_id: int, episode: Episode) -> None:
@@ -48,13 +50,28 @@ class Rescorer(Annotator):
             )
         self.rewards.try_out(given)
 
-    def mark(self, episode_id: int, episode: Episode) -> Mark:
-        if not has_completion(episode):
-            return Mark(None, "The episode has no completion.")
+    def groups(self, ids: Sequence[int]) -> Sequence[Sequence[int]]:
+        """A task's samples in one run and training step, including any beyond `--limit`."""
+        if not self.rewards.takes_groups:
+            return super().groups(ids)
+        by_task: defaultdict[object, list[int]] = defaultdict(list)
+        for row in self.rows:
+            by_task[row.run_id, row.task, row.train_step].append(row.episode_id)
+        wanted = set(ids)
+        return [group for group in by_task.values() if not wanted.isdisjoint(group)]
+
+    def mark_group(self, episodes: Sequence[tuple[int, Episode]]) -> Sequence[Mark | Exception]:
+        known = next(episode_id for episode_id, _ in episodes if episode_id in self.runs)
+        group = {at: self._input(known, one) for at, one in episodes if has_completion(one)}
         try:
-            scores = self.rewards.score(self._input(episode_id, episode))
+            scores = dict(zip(group, self.rewards.score(list(group.values())), strict=True))
         except InputError as error:  # such as a column that only this row lacks
             raise RollbookError(str(error)) from None
+        return [self._mark_of(scores.get(episode_id)) for episode_id, _ in episodes]
+
+    def _mark_of(self, scores: dict[str, Score] | RewardError | None) -> Mark | Exception:
+        if not isinstance(scores, dict):
+            return scores or Mark(None, "The episode has no completion.")
         terms = weighted_terms(scores, self.weights)
         listed = ", ".join(f"{name} {value}" for name, value in terms.items())
         return Mark(total(terms.values()), listed if len(terms) > 1 else None)
@@ -69,9 +86,9 @@ class Rescorer(Annotator):
             row["answer"] = episode.truth
         column = self.answer_column or params.get("answer_column")
         text_prompt = text if was_text and not self.chat else None
-        return RewardInput(prompt, row | episode.metadata, text_prompt, column).with_replies_of(
-            episode
-        )
+        row |= episode.metadata
+        given = RewardInput(prompt, row, text_prompt, column, params.get("first_choice"))
+        return given.with_replies_of(episode)
 
 
 def has_completion(episode: Episode) -> bool:

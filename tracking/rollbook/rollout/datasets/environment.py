@@ -1,19 +1,25 @@
 """The environment that poses a dataset's prompts, and grades each episode with its rewards."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any, Self
 
 from rollbook.errors import InputError
-from rollbook.records.episode import Episode
+from rollbook.records.episode import Episode, Step
 from rollbook.records.success import SuccessRule
 from rollbook.records.values import total
-from rollbook.rollout.datasets.dataset import Dataset, DatasetOptions, stored_columns
+from rollbook.rollout.datasets.dataset import Dataset, DatasetOptions, Problem, stored_columns
 from rollbook.rollout.environment import Environment, Result, Start, Transition
-from rollbook.rollout.rewards.inputs import right_answer
+from rollbook.rollout.rewards.builtin import flat_answers, is_prose
+from rollbook.rollout.rewards.inputs import RewardInput, answer_column_hint, right_answer
 from rollbook.rollout.rewards.scorer import (
     BUILT_IN,
+    RewardError,
     RewardLike,
     RewardsLike,
     Score,
@@ -21,6 +27,7 @@ from rollbook.rollout.rewards.scorer import (
     name_rewards,
     weighted_terms,
 )
+from rollbook.rollout.user_code import describe_failure
 
 
 @dataclass(frozen=True)
@@ -63,74 +70,143 @@ class DatasetConfig:
         names = list(self.rewards) if len(self.rewards) == 1 else built_in
         return (names[0], self.weights.get(names[0], 1.0)) if len(names) == 1 else None
 
-    def params(self, scorer: Scorer) -> dict[str, Any]:
-        dataset = self.dataset
+
+class Grader:
+    """Gives a dataset's finished episodes their rewards. Any thread may call it."""
+
+    def __init__(self, config: DatasetConfig, scorer: Scorer) -> None:
+        self.config, self.scorer = config, scorer
+        self._rule = config.success_rule()
+
+    @cached_property
+    def params(self) -> dict[str, Any]:
+        """What a run records of the dataset. Rewards that cannot grade it are refused first."""
+        config, dataset = self.config, self.config.dataset
         terms = [
-            f"{self.weights[name]:g} * {name}" if name in self.weights else name
-            for name in self.rewards
+            f"{config.weights[name]:g} * {name}" if name in config.weights else name
+            for name in config.rewards
         ]
+        found = {
+            "chat": None if isinstance(dataset.problems[0].prompt, str) else True,
+            "first_choice": dataset.first_choice,
+            "rewards": " + ".join(terms),
+            "success": self._try_out(),
+        }
         return {
             "dataset": dataset.name,
             "dataset_hash": dataset.content_hash,
             **dataset.options.model_dump(exclude_defaults=True),
-            **({} if isinstance(dataset.problems[0].prompt, str) else {"chat": True}),
-            "rewards": " + ".join(terms),
-            **({"success": rule} if (rule := self._try_out(scorer)) else {}),
+            **{name: value for name, value in found.items() if value is not None},
         }
 
-    def _try_out(self, scorer: Scorer) -> str | None:
-        """Refuse rewards that cannot grade this dataset. Return what counts as success."""
-        dataset = self.dataset
-        scores = scorer.try_out(dataset.reward_input(dataset.problems[dataset.seeds[0]]))
-        if built_in := [one for one in self.rewards.values() if one in tuple(BUILT_IN)]:
-            for problem in map(dataset.problems.__getitem__, dataset.seeds):
-                answer = right_answer(dataset.reward_input(problem))["answer"]
-                if answer is None or not str(answer).strip():
-                    raise InputError(
-                        f"{problem.place} has no answer, which --reward {built_in[0]} needs: "
-                        "fill it in, or remove the row"
-                    )
-        for name, score in scores.items():
-            if self.success is None and "success" in score.extras:
-                return f"{name} returns success"
-        return str(rule) if (rule := self.success_rule()) else None
+    def grade(self, seed: int, episodes: Sequence[Episode]) -> list[Episode]:
+        """Copies of some samples of one problem, with their rewards. Errors stay as they are."""
+        dataset, graded = self.config.dataset, list(episodes)
+        if indices := [n for n, episode in enumerate(episodes) if episode.status != "error"]:
+            given = dataset.reward_input(dataset.problems[seed])
+            group = [given.with_replies_of(episodes[index]) for index in indices]
+            for index, scores in zip(indices, self.scorer.score(group), strict=True):
+                fields = self._graded_fields(episodes[index], scores)
+                graded[index] = episodes[index].model_copy(update=fields)
+        return graded
 
+    def grade_batch(self, seeds: Sequence[int], episodes: Sequence[Episode]) -> list[Episode]:
+        """A trainer's batch, in which the samples of a problem follow one another."""
+        pairs = zip(seeds, episodes, strict=True)
+        groups = [list(group) for _, group in groupby(pairs, key=itemgetter(0))]
+        if not self.scorer.takes_groups:
+            groups = [[pair] for group in groups for pair in group]
+        with ThreadPoolExecutor(thread_name_prefix="rollbook-reward") as pool:
+            graded = pool.map(lambda own: self.grade(own[0][0], [one for _, one in own]), groups)
+            return list(chain.from_iterable(graded))
 
-class DatasetEnvironment(Environment):
-    """The loop shows its observation as the prompt, and passes the finished episode to `step`."""
-
-    _is_dataset = True
-
-    def __init__(self, config: DatasetConfig, scorer: Scorer) -> None:
-        self._config, self._scorer = config, scorer
-        self.version = config.dataset.content_hash
-
-    def reset(self, seed: int, scenario: str | None = None, difficulty: str | None = None) -> Start:
-        dataset = self._config.dataset
-        if seed >= len(dataset.problems):
-            raise InputError(f"{dataset.name} has no row {seed}: it has {len(dataset.problems):,}")
-        self._problem = dataset.problems[seed]
-        self._input = dataset.reward_input(self._problem)
-        self._scores: dict[str, Score] = {}
-        return Start(self._input.prompt, task=self._problem.task)
-
-    def step(self, action: Episode) -> Transition:
-        self._scores = self._scorer.score(self._input.with_replies_of(action))
-        terms = weighted_terms(self._scores, self._config.weights)
-        return Transition(None, total(terms.values()), terms, done=True)
-
-    def result(self) -> Result:
+    def _graded_fields(
+        self, episode: Episode, scores: dict[str, Score] | RewardError
+    ) -> dict[str, Any]:
+        if isinstance(scores, RewardError):
+            return {"status": "error", "error": describe_failure(scores)}
         extras: dict[str, Any] = {}
-        for reward, score in self._scores.items():
+        for reward, score in scores.items():
             for name, value in score.extras.items():
                 extras[f"{reward}_{name}" if name in extras else name] = value
         fields = extras_as_fields(extras)
-        if rule := self._config.success_rule():
-            named = self._scores.get(rule.name or "")
-            fields["success"] = rule.holds(named.reward if named else None)
-        prompt_column = self._config.dataset.options.prompt_column
-        fields["metadata"] |= stored_columns(self._problem.row, prompt_column)
-        return Result(**fields)
+        if self._rule:
+            named = scores.get(self._rule.name or "")
+            fields["success"] = self._rule.holds(named.reward if named else None)
+        terms = weighted_terms(scores, self.config.weights)
+        last_turn = len(episode.turns) - 1
+        step = Step(
+            turn=last_turn,
+            action_label="answer",
+            reward=total(terms.values()),
+            terms=terms,
+            done=True,
+        )
+        steps = [*episode.steps, step]
+        return fields | {
+            "metadata": fields["metadata"] | episode.metadata,
+            "steps": steps,
+            "total_reward": total(step.reward for step in steps),
+        }
+
+    def _try_out(self) -> str | None:
+        """Refuse rewards that cannot grade this dataset. Return what counts as success."""
+        config, dataset = self.config, self.config.dataset
+        built_in = [str(one) for one in config.rewards.values() if one in tuple(BUILT_IN)]
+        example = dataset.reward_input(dataset.problems[dataset.seeds[0]])
+        if built_in and right_answer(example):
+            answers = [self._answers(dataset.problems[seed], built_in[0]) for seed in dataset.seeds]
+            if (
+                "math" in built_in
+                and sum(all(map(is_prose, own)) for own in answers) > len(answers) / 2
+            ):
+                raise InputError(
+                    f"most answers of {dataset.name} are prose with no \\boxed{{}} or ####, so "
+                    f"--reward math would have to guess at their results: "
+                    f"{answer_column_hint(example.row)}"
+                )
+        for name, score in self.scorer.try_out(example).items():
+            if config.success is None and "success" in score.extras:
+                return f"{name} returns success"
+        return str(self._rule) if self._rule else None
+
+    def _answers(self, problem: Problem, reward: str) -> list[Any]:
+        column, row = self.config.dataset.options.answer_column, problem.row
+        try:
+            answers = flat_answers(RewardInput([], row, answer_column=column))
+        except ValueError as error:
+            raise InputError(
+                f"{problem.place}: its answer is {error}, which --reward {reward} cannot read: "
+                "give a reward function, or another --answer-column"
+            ) from None
+        if not answers:
+            raise InputError(
+                f"{problem.place} has no answer, which --reward {reward} needs: fill it in, "
+                f"remove the row, or {answer_column_hint(row)}"
+            )
+        return answers
+
+
+class DatasetEnvironment(Environment):
+    """Its observation is the prompt's messages. It has no steps: `grader` scores each episode."""
+
+    _is_dataset = True
+
+    def __init__(self, grader: Grader) -> None:
+        self.grader, self.dataset = grader, grader.config.dataset
+        self.version = self.dataset.content_hash
+
+    def reset(self, seed: int, scenario: str | None = None, difficulty: str | None = None) -> Start:
+        self._problem = self.dataset.problem(seed)
+        return Start(self.dataset.reward_input(self._problem).prompt, task=self._problem.task)
+
+    def step(self, action: Any) -> Transition:
+        raise NotImplementedError("a dataset's episode is graded when it has ended")
+
+    def result(self) -> Result:
+        return Result(
+            metadata=stored_columns(self._problem.row, self.dataset.options.prompt_column)
+        )
 
 
 def extras_as_fields(extras: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Reading a dataset's rows, from a file, a module, the Hugging Face Hub or a Python object."""
+"""Reading a dataset's rows from a file, a module, the Hub or an object, and hashing them."""
 
 import hashlib
 import io
@@ -7,18 +7,29 @@ import logging
 import math
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, cast
 
 from rollbook.errors import InputError, RollbookError, first_line, require_extra
 from rollbook.files import json_files, parquet, tables
-from rollbook.files.text import BOM, Placed, compressed, open_text, replacing, uncompressed_name
+from rollbook.files.text import (
+    BOM,
+    Placed,
+    compressed,
+    open_text,
+    replacing,
+    starts_with,
+    uncompressed_name,
+)
 from rollbook.records.values import plain
 from rollbook.rollout.user_code import describe_failure, load_object, normalize_reference
 
 MAX_ROWS = 1_000_000
-_KINDS = "a JSON Lines, JSON, CSV or Parquet file, module:name or hf:NAME[:SPLIT]"
-
+_KINDS = (
+    "a JSON Lines, JSON, CSV, Parquet or Arrow file, a saved dataset's folder, module:name or "
+    "hf:NAME[:SPLIT]"
+)
 
 log = logging.getLogger("rollbook")
 
@@ -30,6 +41,9 @@ class Rows(NamedTuple):
     are_text: bool = False
     """Every value is text, as in a CSV file."""
     path: Path | None = None
+    """Its file, if `write_rows` can keep that format."""
+    folder: Path = Path()
+    """Where the image files that it names are looked for first."""
 
 
 def read_rows(dataset: Any, known_columns: Collection[str]) -> Rows:
@@ -38,18 +52,41 @@ def read_rows(dataset: Any, known_columns: Collection[str]) -> Rows:
     return rows._replace(items=_checked(rows))
 
 
+def row_hash(row: Mapping[str, Any]) -> str:
+    content = without_nulls(plain(row, content_hash))
+    return content_hash(json.dumps(content, sort_keys=True).encode())
+
+
+def content_hash(value: Any) -> str:
+    """An image is hashed by its pixels, since its `repr` holds only an address."""
+    if hasattr(value, "convert"):  # by colour, since a palette's indices mean nothing alone
+        value = repr(value.size).encode() + value.convert("RGBA").tobytes()
+    content = value if isinstance(value, bytes) else ascii(value).encode()
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def without_nulls(value: Any) -> Any:
+    """A dataset fills in None for each key that only its other rows have."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item not in (None, [])}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
 def _open(dataset: Any, known_columns: Collection[str]) -> Rows:
     if not isinstance(dataset, str | os.PathLike):
         return _of_object("dataset", dataset)
     given, path = os.fspath(dataset), Path(dataset).expanduser()
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
-        return _of_file(path, known_columns)._replace(path=path)
+        if _suffix(path) in (".arrow", ".feather"):
+            return Rows(path.name, _arrow_rows(path), folder=path.parent)
+        return _of_file(path, known_columns)._replace(path=path, folder=path.parent)
+    if os.path.isdir(path):  # noqa: PTH112
+        return _of_saved_folder(path)
     if given.startswith("hf:"):
         return _of_hub(given)
     if ":" in given and "://" not in given:
         return _of_object(normalize_reference(given), load_object(given, "--dataset"))
-    problem = "is not a file" if os.path.exists(path) else "does not exist"  # noqa: PTH110
-    raise InputError(f"--dataset {given:.300} {problem}: give {_KINDS}")
+    raise InputError(f"--dataset {given:.300} does not exist: give {_KINDS}")
 
 
 def _of_file(path: Path, known_columns: Collection[str]) -> Rows:
@@ -61,7 +98,54 @@ def _of_file(path: Path, known_columns: Collection[str]) -> Rows:
         return Rows(path.name, tables.read_rows(path, spellings), are_text=True)
     if suffix in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{path} is a spreadsheet: save it as CSV")
-    return Rows(path.name, json_files.read_records(path))
+    return Rows(path.name, _json_rows(path, known_columns))
+
+
+def _json_rows(path: Path, known_columns: Collection[str]) -> Iterator[Placed]:
+    """A file of one object may hold its rows in a list, as BIG-Bench does under `examples`."""
+    records = json_files.read_records(path)
+    first = list(islice(records, 2))
+    only = first[0][1] if len(first) == 1 else None
+    if isinstance(only, dict) and only.keys().isdisjoint(known_columns):
+        lists = [
+            value
+            for value in only.values()
+            if value and isinstance(value, list) and isinstance(value[0], dict)
+        ]
+        if len(lists) == 1:
+            return ((f"{path}, row {number}", row) for number, row in enumerate(lists[0], 1))
+    return chain(first, records)
+
+
+def _of_saved_folder(path: Path) -> Rows:
+    """What `save_to_disk` of the `datasets` library writes, for one split or several."""
+    name = path.resolve().name
+    if (path / "state.json").is_file() and (files := sorted(path.glob("data-*.arrow"))):
+        return Rows(name, chain.from_iterable(map(_arrow_rows, files)), folder=path)
+    splits = sorted(state.parent for state in path.glob("*/state.json"))
+    if not splits:
+        raise InputError(f"--dataset {path} is a folder with no saved dataset: give {_KINDS}")
+    if len(splits) > 1 and path / "test" not in splits:
+        listed = ", ".join(split.name for split in splits)
+        raise InputError(f"{path} has the splits {listed}: give one, as in --dataset {splits[0]}")
+    split = path / "test" if len(splits) > 1 else splits[0]
+    log.info("Using the %s split of %s.", split.name, name)
+    return _of_saved_folder(split)._replace(name=f"{name}/{split.name}")
+
+
+def _arrow_rows(path: Path) -> Iterator[Placed]:
+    import pyarrow as pa  # slow to load
+
+    try:
+        with pa.memory_map(str(path)) as file:
+            reader = pa.ipc.open_file if starts_with(path, b"ARROW1") else pa.ipc.open_stream
+            batches = reader(file).read_all().to_batches()
+            rows = (row for batch in batches for row in batch.to_pylist())
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise InputError(
+            f"{path} cannot be read as Arrow ({first_line(error)}): save it again"
+        ) from error
 
 
 def _of_hub(given: str) -> Rows:
@@ -141,7 +225,9 @@ def write_rows(source: Rows, positions: Sequence[int], output: Path) -> None:
     with replacing(output, "--output") as raw, compressed(raw, output) as file:
         if path and parquet.is_parquet(path):
             parquet.copy_rows(path, positions, file)
-        elif path and (source.are_text or json_files.has_lines(path)):
+        elif path and (
+            source.are_text or (json_files.has_lines(path) and ", line " in items[0][0])
+        ):
             # A row's text runs from its own first line to that of the next row.
             starts = [int(place.rpartition(" ")[2]) - 1 for place, _ in items]
             with open_text(path) as text:
@@ -169,23 +255,3 @@ def _not_json(value: Any) -> NoReturn:
 
 def _is_nan(value: Any) -> bool:
     return isinstance(value, float) and math.isnan(value)
-
-
-def row_hash(row: Mapping[str, Any]) -> str:
-    content = without_nulls(plain(row, content_hash))
-    return content_hash(json.dumps(content, sort_keys=True).encode())
-
-
-def content_hash(value: Any) -> str:
-    """An image is hashed by its pixels, since its `repr` holds only an address."""
-    if hasattr(value, "convert"):  # by colour, since a palette's indices mean nothing alone
-        value = repr(value.size).encode() + value.convert("RGBA").tobytes()
-    content = value if isinstance(value, bytes) else ascii(value).encode()
-    return hashlib.sha256(content).hexdigest()[:16]
-
-
-def without_nulls(value: Any) -> Any:
-    """A dataset fills in None for each key that only its other rows have."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item not in (None, [])}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value

@@ -6,23 +6,26 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from rollbook.errors import RollbookError
+from rollbook.errors import InputError, RollbookError
 from rollbook.records.message import (
+    ASSISTANT,
     TOOL,
     USER,
     Message,
     ToolCall,
     read_tool_call,
+    separate_reasoning,
     text_of,
     tool_calls_of,
 )
 from rollbook.records.reasoning import strip_reasoning
 from rollbook.records.values import plain
 from rollbook.redaction import Secret
+from rollbook.rollout.concurrency import AdaptiveLimit
 from rollbook.rollout.environment import Mode
 
 DEFAULT_TIMEOUT_S = 600
@@ -30,6 +33,9 @@ DEFAULT_TIMEOUT_S = 600
 
 ToolSchema = dict[str, Any]
 """A tool's name, description and parameters, in OpenAI's shape."""
+Sampling = dict[str, Any]
+"""The fields of a request that the user gave, such as `temperature` and `stop`."""
+REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks")
 _OTHER_SHAPES = ("name", "arguments", "input", "index")
 CALL_TAGS = OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
 
@@ -48,23 +54,6 @@ class PolicyError(RollbookError):
 
 class ServerFaultError(PolicyError):
     """The model's server is down, overloaded or slow, which may pass."""
-
-
-class PolicyTimeoutError(PolicyError):
-    def __init__(self, who: str, seconds: float) -> None:
-        super().__init__(f"{who} timed out after {seconds:g} s: raise --timeout if it is slow")
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """Sampling settings. None leaves the choice to the model or its server."""
-
-    temperature: float | None = None
-    top_p: float | None = None
-    max_tokens: int | None = None
-
-    def given(self) -> dict[str, float]:
-        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -99,6 +88,14 @@ class Reply:
     """In OpenAI's shape."""
     cost: float | None = None
     """In dollars, if the server said."""
+    latency_s: float | None = None
+    """If the policy knows better than the time that its call took."""
+    sent_back: Message = field(default_factory=dict)
+    """The fields of the message that carry its reasoning through a tool loop."""
+    earlier: "Sequence[Message | Reply]" = ()
+    """If the policy ran an agent loop itself: the whole conversation before this reply."""
+    later: Sequence[Message] = ()
+    """And what came after it."""
 
 
 class Policy(ABC):
@@ -108,6 +105,8 @@ class Policy(ABC):
     """Stored as the run's `policy`."""
     default_workers: int | None = None
     """How many episodes to run at once without `--workers`."""
+    limit: AdaptiveLimit | None = None
+    """How many calls its server takes at present, if that is to decide instead."""
     stores_reasoning_apart: bool = False
     """Whether a `<think>` block is stored as the turn's `reasoning`, or stays in its completion."""
     secrets: Sequence[Secret] = ()
@@ -120,6 +119,16 @@ class Policy(ABC):
     def fingerprint(self) -> str | None:
         """Distinguishes it from another policy of the same name: see `fingerprint.is_same`."""
         return None
+
+    def check_images(self, image: Message) -> None:
+        """Refuse a dataset with images, of which this part is one, unless the model sees them."""
+        raise InputError(
+            f"the dataset has images, which the policy {self.name} cannot be sent: serve a vision "
+            "model and use --policy openai:MODEL, or give a function that takes messages"
+        )
+
+    def check_prefill(self) -> None:  # noqa: B027
+        """Refuse prompts that end with the start of the reply, unless the model continues it."""
 
     def format_prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
         """The conversation as the one string that this policy's model reads."""
@@ -136,7 +145,28 @@ class Policy(ABC):
 def flat_prompt(messages: Sequence[Message]) -> str:
     """A conversation as plain text, in `System:`, `User:` and `Assistant:` parts."""
     parts = [f"{message['role'].capitalize()}:\n{_flat_text(message)}" for message in messages]
-    return "\n\n".join([*parts, "Assistant:"])
+    return "\n\n".join(parts if prefill_of(messages) else [*parts, "Assistant:"])
+
+
+def prefill_of(messages: Sequence[Message]) -> str:
+    """The start of the reply, if the prompt ends with one for the model to continue."""
+    is_prefill = messages and messages[-1].get("role") == ASSISTANT
+    return text_of(messages[-1].get("content")) if is_prefill else ""
+
+
+def option_of(field: str) -> str:
+    """The option that sets a field of `Sampling`."""
+    is_own = field in ("temperature", "top_p", "max_tokens")
+    return "--" + field.replace("_", "-") if is_own else f"--sampling {field}"
+
+
+def reasoning_fields(message: Message) -> Message:
+    """What a server wants back of a reply's reasoning: its own fields, or its thinking parts."""
+    fields = {name: message[name] for name in REASONING_FIELDS if message.get(name) is not None}
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    if any(isinstance(part, dict) and "thinking" in str(part.get("type")) for part in parts):
+        fields["content"] = [part for part in parts if not tool_calls_of({"content": [part]})]
+    return fields
 
 
 def _flat_text(message: Message) -> str:
@@ -146,9 +176,10 @@ def _flat_text(message: Message) -> str:
     return "\n".join(filter(None, [text_of(content), *calls]))
 
 
-def turn_seed(seed: int, sample: int, turn: int) -> int:
+def turn_seed(seed: int, sample: int, turn: int, salt: int | None = None) -> int:
     """A seed for one call, hashed so that it is independent of the environment's."""
-    return int.from_bytes(hashlib.sha256(f"{seed}/{sample}/{turn}".encode()).digest()[:7])
+    key = f"{seed}/{sample}/{turn}" + ("" if salt is None else f"/{salt}")
+    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:7])
 
 
 def encodable(value: Any) -> Any:
@@ -195,6 +226,10 @@ def for_template(message: Message) -> Message:
     """With its content as text, and each call's arguments as an object."""
     shown = message | {"content": text_of(message.get("content"))}
     shown.pop("tool_calls", None)  # templates ask whether the key is there
+    if thought := separate_reasoning(message):
+        shown["reasoning_content"] = thought
+        if not shown["content"]:  # gpt-oss's name for it, whose template refuses both at once
+            shown["thinking"] = thought
     if calls := list(map(_repaired, tool_calls_of(message))):
         shown["tool_calls"] = [
             call.as_dict() | {"function": {"name": call.name, "arguments": call.parsed_arguments}}
@@ -212,8 +247,8 @@ def _repaired(given: dict[str, Any]) -> ToolCall:
     return ToolCall(call.id, call.name or "unnamed", arguments)
 
 
-def as_text_messages(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> list[Message]:
-    """The conversation with the tools in its system message, and results from the user."""
+def with_calls_as_text(messages: Sequence[Message]) -> list[Message]:
+    """The conversation with calls in the assistant's text, and results from the user."""
     written: list[Message] = []
     for is_result, run in groupby(messages, lambda message: message["role"] == TOOL):
         if is_result:
@@ -221,6 +256,12 @@ def as_text_messages(messages: Sequence[Message], tools: Sequence[ToolSchema]) -
             written.append({"role": USER, "content": "\n".join(results)})
         else:
             written += [{"role": each["role"], "content": _text(each)} for each in run]
+    return written
+
+
+def as_text_messages(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> list[Message]:
+    """For a model that has only text: the tools in the system message, in the form of Hermes."""
+    written = with_calls_as_text(messages)
     system = [written.pop(0)["content"]] if written[0]["role"] == "system" else []
     system.append(_INSTRUCTIONS.format(tools="\n".join(map(_json, tools))))
     return [{"role": "system", "content": "\n\n".join(system)}, *written]

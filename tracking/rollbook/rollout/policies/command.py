@@ -1,5 +1,6 @@
 """A shell command as a policy: the prompt on its stdin, the completion on its stdout."""
 
+import json
 import os
 import re
 import selectors
@@ -18,12 +19,12 @@ from rollbook.errors import InputError
 from rollbook.files.text import decode
 from rollbook.records.message import Message
 from rollbook.redaction import hide, secrets_in, secrets_in_environment
+from rollbook.rollout.concurrency import TimeLimitError
 from rollbook.rollout.fingerprint import files_hash
 from rollbook.rollout.policies.base import (
     DEFAULT_TIMEOUT_S,
     Policy,
     PolicyError,
-    PolicyTimeoutError,
     Reply,
     Request,
     Sampling,
@@ -52,7 +53,11 @@ class CommandPolicy(Policy):
             raise InputError("--completion-command is empty: give a command that prints a reply")
         self.name = command
         self._timeout, self._directory = timeout or DEFAULT_TIMEOUT_S, directory
-        self._sampling = {f"ROLLBOOK_{k.upper()}": str(v) for k, v in sampling.given().items()}
+        self._sampling = {"ROLLBOOK_SAMPLING": json.dumps(sampling)} | {
+            f"ROLLBOOK_{name.upper()}": str(sampling[name])
+            for name in ("temperature", "top_p", "max_tokens")
+            if name in sampling
+        }
         self.secrets = [*secrets_in(command), *secrets_in_environment()]
         self._lock = threading.Lock()
         self._running: set[Process] = set()
@@ -167,7 +172,7 @@ def _communicate(process: Process, prompt: bytes, timeout: float) -> tuple[bytes
     try:
         process.wait(max(deadline - time.monotonic(), 0))
     except subprocess.TimeoutExpired:
-        raise PolicyTimeoutError("the completion command", timeout) from None
+        raise TimeLimitError("the completion command", timeout) from None
     return bytes(stdout), bytes(stderr)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import queue
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,21 +14,28 @@ from typing import Any, NamedTuple, Self
 import torch
 import transformers
 
+from rollbook.errors import InputError, RollbookError
 from rollbook.records.episode import Message
+from rollbook.rollout.concurrency import TimeLimitError
 from rollbook.rollout.fingerprint import weights_hash
 from rollbook.rollout.policies.base import (
     Policy,
     PolicyError,
-    PolicyTimeoutError,
     Reply,
     Request,
     Sampling,
     ToolSchema,
+    option_of,
     turn_seed,
 )
-from rollbook.rollout.policies.hf_model import Chat, context_window, load_checkpoint
+from rollbook.rollout.policies.hf_model import Chat, context_window, end_of_turn, load_checkpoint
 
 DEFAULT_MAX_TOKENS = 1024
+_NEED_SAMPLING = {"top_p", "top_k", "min_p"}
+_APPLIED = (
+    *("temperature", "top_p", "max_tokens", "top_k", "min_p", "repetition_penalty", "stop", "seed"),
+    *("reasoning_effort", "chat_template_kwargs"),
+)
 _CPU_WORKERS, _GPU_WORKERS = 8, 32
 # The workers that one batch releases come back a moment apart.
 _GATHER_S = 0.02
@@ -47,16 +55,16 @@ class Decoding:
     @classmethod
     def resolve(cls, sampling: Sampling, config: Any) -> Self:
         """The user's settings, and otherwise those of the checkpoint's generation config."""
-        temperature = sampling.temperature
-        if temperature is None and (config.do_sample or sampling.top_p):
+        temperature = sampling.get("temperature")
+        if temperature is None and (config.do_sample or sampling.keys() & _NEED_SAMPLING):
             temperature = 1.0 if config.temperature is None else config.temperature
         return cls(
             temperature=temperature or 0.0,
-            top_p=sampling.top_p or config.top_p or 1.0,
-            top_k=config.top_k or 0,
-            min_p=config.min_p or 0.0,
-            repetition_penalty=config.repetition_penalty or 1.0,
-            max_tokens=sampling.max_tokens or config.max_new_tokens or DEFAULT_MAX_TOKENS,
+            top_p=sampling.get("top_p", config.top_p) or 1.0,
+            top_k=sampling.get("top_k", config.top_k) or 0,
+            min_p=sampling.get("min_p", config.min_p) or 0.0,
+            repetition_penalty=sampling.get("repetition_penalty", config.repetition_penalty) or 1.0,
+            max_tokens=sampling.get("max_tokens", config.max_new_tokens) or DEFAULT_MAX_TOKENS,
         )
 
 
@@ -76,8 +84,11 @@ class Decoder:
         ends = (
             config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
         )
-        self.end_tokens = sorted({*ends, tokenizer.eos_token_id} - {None})
-        self._model = model
+        known = {*ends, tokenizer.eos_token_id, end_of_turn(tokenizer)}
+        self.end_tokens = sorted(one for one in known if one is not None)
+        stop = sampling.get("stop") or []
+        self.stop: list[str] = [stop] if isinstance(stop, str) else stop
+        self._model, self._tokenizer = model, tokenizer
         # Replaced whole, or a setting that we do not record, such as beam search, would apply.
         plain_model = model.get_base_model() if hasattr(model, "get_base_model") else model
         plain_model.generation_config = model.generation_config = transformers.GenerationConfig(
@@ -89,16 +100,19 @@ class Decoder:
         )
 
     def generate(self, rows: Sequence[Row], limit: int) -> list[list[int]]:
-        """Each row's new tokens, up to and including its end token."""
+        """Each row's new tokens, up to and including its end token or stop string."""
         tokens, mask = left_pad([row.prompt for row in rows], self._model.device)
         samplers = [_RowSampler(self.decoding, rows)] if self.decoding.temperature else []
+        stops = _StopStrings(self._tokenizer, self.stop, tokens.shape[1])
         output = self._model.generate(
             input_ids=tokens,
             attention_mask=mask,
             max_new_tokens=limit,
             logits_processor=transformers.LogitsProcessorList(samplers),
+            stopping_criteria=transformers.StoppingCriteriaList([stops] if self.stop else []),
         )
-        return [self._until_end(new) for new in output[:, tokens.shape[1] :].tolist()]
+        written = enumerate(output[:, tokens.shape[1] :].tolist())
+        return [self._until_end(new[: stops.lengths.get(row)]) for row, new in written]
 
     def _until_end(self, tokens: list[int]) -> list[int]:
         ends = (index + 1 for index, token in enumerate(tokens) if token in self.end_tokens)
@@ -126,6 +140,23 @@ def logits_filters(config: Any) -> Any:
     return filters
 
 
+class _StopStrings:
+    """Ends each row at a stop string. Transformers' own criterion also matches in the prompt."""
+
+    def __init__(self, tokenizer: Any, strings: Sequence[str], prompt_width: int) -> None:
+        self._tokenizer, self._strings, self._start = tokenizer, strings, prompt_width
+        self._tail = max((len(one.encode()) for one in strings), default=0) + 1
+        self.lengths: dict[int, int] = {}
+        """For each row that has stopped, the number of its new tokens."""
+
+    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
+        new = input_ids[:, self._start :]
+        for row, text in enumerate(self._tokenizer.batch_decode(new[:, -self._tail :])):
+            if any(one in text for one in self._strings):
+                self.lengths.setdefault(row, new.shape[1])
+        return torch.tensor([row in self.lengths for row in range(len(new))], device=new.device)
+
+
 class _RowSampler:
     """Makes greedy search sample, by the Gumbel-max trick, with a generator for each row.
 
@@ -143,6 +174,19 @@ class _RowSampler:
         return self._filters(input_ids, scores) - (-uniform.to(scores.device).log()).log()
 
 
+def _template_options(sampling: Sampling, tokenizer: Any, name: str) -> dict[str, Any]:
+    """A template ignores a variable that it does not know, so such a one is refused."""
+    options = dict(sampling.get("chat_template_kwargs") or {})
+    if "reasoning_effort" in sampling:
+        options["reasoning_effort"] = sampling["reasoning_effort"]
+    for key in options:
+        if not re.search(rf"\b{re.escape(key)}\b", str(tokenizer.chat_template)):
+            raise InputError(
+                f"the chat template of {name} has no {key}: leave it out of --sampling"
+            )
+    return options
+
+
 def _check_open(closed: threading.Event) -> None:
     if closed.is_set():
         raise PolicyError("the run has stopped")
@@ -156,12 +200,23 @@ class HfPolicy(Policy):
     def __init__(self, name_or_path: str, sampling: Sampling, timeout: float | None = None) -> None:
         self.name, self._timeout = f"hf:{name_or_path}", timeout
         option = f"--policy {self.name}"
+        for field in (field for field in sampling if field not in _APPLIED):
+            raise InputError(
+                f"{option} cannot apply {option_of(field)}: leave it out, or serve the model. It "
+                f"applies {', '.join(_APPLIED)}"
+            )
         model, tokenizer = load_checkpoint(name_or_path, option)
+        self._seed = sampling.get("seed")
         self._weights = weights_hash(name_or_path)
         self.default_workers = _CPU_WORKERS if model.device.type == "cpu" else _GPU_WORKERS
         self._window = context_window(model)
         self._decoder = Decoder(model, tokenizer, sampling, timeout)
-        self._chat = Chat(tokenizer, self._decoder.end_tokens, option)
+        self._chat = Chat(
+            tokenizer,
+            self._decoder.end_tokens,
+            option,
+            **_template_options(sampling, tokenizer, option),
+        )
         self._params = asdict(self._decoder.decoding) | {
             "device": model.device.type,
             "dtype": str(model.dtype).removeprefix("torch."),
@@ -214,7 +269,11 @@ class HfPolicy(Policy):
 
     def _answer(self, requests: list[Request]) -> list[Reply | Exception]:
         rows = [
-            Row(self._chat.encode(r.prompt), turn_seed(r.seed, r.sample, r.turn), r.tools)
+            Row(
+                self._chat.encode(r.prompt),
+                turn_seed(r.seed, r.sample, r.turn, self._seed),
+                r.tools,
+            )
             for r in requests
         ]
         # A batch runs until its last row ends, which would take a row with less room past the
@@ -245,10 +304,11 @@ class HfPolicy(Policy):
         half = len(rows) // 2
         return [*self._generate(rows[:half], room), *self._generate(rows[half:], room)]
 
-    def _reply(self, row: Row, tokens: list[int], room: int) -> Reply | PolicyError:
-        if self._timeout and len(tokens) < room and tokens[-1] not in self._decoder.end_tokens:
-            return PolicyTimeoutError("the model", self._timeout)
-        return self._chat.reply(row.prompt, tokens, row.tools)
+    def _reply(self, row: Row, tokens: list[int], room: int) -> Reply | RollbookError:
+        reply = self._chat.reply(row.prompt, tokens, row.tools, self._decoder.stop)
+        if self._timeout and len(tokens) < room and reply.finish_reason == "length":
+            return TimeLimitError("the model", self._timeout)
+        return reply
 
     def _too_long(self, row: Row) -> PolicyError:
         return PolicyError(

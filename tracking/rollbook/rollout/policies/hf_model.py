@@ -16,7 +16,7 @@ from transformers.utils import cached_file, find_adapter_config_file, logging
 
 from rollbook.errors import InputError, RollbookError, first_line, require_extra
 from rollbook.records.message import Message, ToolCall, tool_calls_of
-from rollbook.records.reasoning import CLOSE, OPEN
+from rollbook.records.reasoning import MARK_TOKENS, OPEN, is_unclosed_mistral
 from rollbook.rollout.policies.base import (
     CALL_TAGS,
     OPEN_CALL,
@@ -28,12 +28,14 @@ from rollbook.rollout.policies.base import (
     finish_reason,
     flat_prompt,
     for_template,
+    prefill_of,
     split_calls,
     standard_call,
 )
 
 _PLACEHOLDER = "ROLLBOOK-ANSWER"
-_TAGS = (OPEN, CLOSE, *CALL_TAGS)
+_TAGS = (*MARK_TOKENS, *CALL_TAGS)
+_BETWEEN_CHANNELS = ("<|end|>", "<|start|>")
 _NAME, _DESCRIPTION, _ARGUMENT, _RESULT = (f"rollbook_probe_{letter}" for letter in "abcd")
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOL = {"name": _NAME, "description": _DESCRIPTION, "parameters": _PARAMETERS}
@@ -125,6 +127,18 @@ def context_window(model: Any) -> int | None:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
+def end_of_turn(tokenizer: Any) -> int | None:
+    """The token that the chat template ends a reply with. A tuned base model writes it, though
+    its configs name only the end of the text."""
+    exchange = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": _PLACEHOLDER}]
+    with suppress(jinja2.TemplateError, ValueError, TypeError, IndexError):
+        ending = tokenizer.apply_chat_template(exchange, tokenize=False).split(_PLACEHOLDER)[1]
+        token: int = tokenizer.encode(ending.strip(), add_special_tokens=False)[0]
+        is_added = token in tokenizer.added_tokens_decoder and token != tokenizer.unk_token_id
+        return token if is_added else None
+    return None
+
+
 class Chat:
     """Converts between messages and tokens. `options` go to the chat template."""
 
@@ -139,9 +153,9 @@ class Chat:
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
         if any(map(_has_media, messages)):
-            self._warnings.once(
-                "media",
-                f"{self._name} is given text only: an image or a sound is a mark such as [image]",
+            raise InputError(
+                f"{self._name} takes only text, and a prompt has an image or a sound: serve the "
+                "model, and use --policy openai:MODEL"
             )
         if tools and not self._tool_format.is_native:
             self._warnings.once(
@@ -153,7 +167,13 @@ class Chat:
             messages, tools = as_text_messages(messages, tools), ()
         if not self.tokenizer.chat_template:
             return flat_prompt(messages)
-        return self._apply_template(list(map(for_template, messages)), tools)
+        shown = list(map(for_template, messages))
+        if prefill := prefill_of(messages):
+            opening = self._apply_template(shown[:-1], tools)
+            if prefill.lstrip().startswith(OPEN) and opening.rstrip().endswith(OPEN):
+                opening = opening.rstrip().removesuffix(OPEN)
+            return opening + prefill
+        return self._apply_template(shown, tools)
 
     def _apply_template(self, messages: list[Message], tools: Sequence[ToolSchema]) -> str:
         first, *rest = messages
@@ -196,16 +216,24 @@ class Chat:
         return tokens[1:] if is_ended_twice else tokens
 
     def reply(
-        self, context: Sequence[int], generated: Sequence[int], tools: Sequence[ToolSchema] = ()
+        self,
+        context: Sequence[int],
+        generated: Sequence[int],
+        tools: Sequence[ToolSchema] = (),
+        stop: Sequence[str] = (),
     ) -> Reply:
         ended = generated[-1] in self.end_tokens
         written = generated[:-1] if ended else generated
+        text = self._decode(written)
+        if stop and any(one in self.tokenizer.decode(written) for one in stop):
+            text, ended = min((text.partition(one)[0] for one in stop), key=len), True
+        is_opened = self.tokenizer.decode(context[-16:]).rstrip().endswith(OPEN)
         reply = Reply(
-            self._decode(written),
+            text,
             finish_reason="stop" if ended else "length",
             input_tokens=len(context),
             output_tokens=len(generated),
-            starts_in_reasoning=self.tokenizer.decode(context[-16:]).rstrip().endswith(OPEN),
+            starts_in_reasoning=is_opened or (not ended and is_unclosed_mistral(text)),
         )
         if tools:
             reply = self._tool_format.read_calls(reply, context, written, tools)
@@ -219,7 +247,8 @@ class Chat:
         if all(text.count(tag) == whole.count(tag) for tag in _TAGS):
             return text
         added = self.tokenizer.added_tokens_decoder.items()
-        hidden = {i for i, token in added if token.special and token.content not in _TAGS}
+        kept = (*_TAGS, *_BETWEEN_CHANNELS)
+        hidden = {i for i, token in added if token.special and token.content not in kept}
         return str(self.tokenizer.decode([token for token in tokens if token not in hidden]))
 
     def _tokens(self, text: str, special: bool = False) -> list[int]:

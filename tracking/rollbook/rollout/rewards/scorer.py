@@ -1,7 +1,6 @@
 """Calling reward functions, in threads or in subprocesses, and reading their results."""
 
 import copy
-import inspect
 import io
 import logging
 import math
@@ -10,6 +9,7 @@ import queue
 import re
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import redirect_stdout
@@ -20,11 +20,26 @@ from typing import Any, NamedTuple
 
 from rollbook.errors import InputError, RollbookError, first_line, require_extra
 from rollbook.records.values import plain
-from rollbook.rollout.concurrency import call_on_main_thread, can_use_main_thread, resolve
+from rollbook.rollout.concurrency import (
+    NeedsMainThread,
+    call_without_alarms,
+    is_async,
+    main_thread_caller,
+    resolve,
+)
+from rollbook.rollout.datasets.prompts import list_columns
 from rollbook.rollout.rewards import builtin
-from rollbook.rollout.rewards.inputs import RewardInput, Signature, right_answer
+from rollbook.rollout.rewards.inputs import (
+    OF_TRAINERS,
+    RewardInput,
+    Signature,
+    answer_column_hint,
+    needs_trainer,
+    right_answer,
+)
 from rollbook.rollout.user_code import describe_failure, load_callable
 from rollbook.subprocesses import Subprocess
+from rollbook.text import plural
 
 RewardLike = str | Callable[..., Any]
 """A function, a reference to one, or the name of a built-in reward."""
@@ -34,9 +49,13 @@ RewardsLike = RewardLike | Iterable[RewardLike] | Mapping[str, RewardLike]
 
 _NAMED = re.compile(r"([\w/. -]+)=(.+)")
 
-_MAX_PROCESSES = max(os.cpu_count() or 1, 16)
+# As SQLite, asyncio, Playwright and a fast tokenizer say that they were called from a worker.
+_THREAD_FAULT = re.compile(r"(same|main|different) thread|event loop in thread|Already borrowed")
+_CORES = os.cpu_count() or 1
+_CALLS_AT_ONCE, _ASYNC_CALLS_AT_ONCE, _MAX_PROCESSES = max(_CORES, 16), 256, max(_CORES, 64)
 _PATIENCE_S = 1
-"""Another process is started only after a call has waited this long, as each may import PyTorch."""
+"""A busy function gets another process only after such a wait, as each may import PyTorch."""
+_WAITING_CPU_SHARE = 0.1
 
 log = logging.getLogger("rollbook")
 
@@ -59,37 +78,52 @@ class BadResultError(RewardError):
 class RewardFunction:
     def __init__(self, name: str, given: RewardLike) -> None:
         self.name, self.given = name, given
-        self._function = _load(given) if isinstance(given, str) else given
-        self.signature = Signature(self._function, name)
+        self.function = _load(given) if isinstance(given, str) else given
+        self.signature = None if given in tuple(BUILT_IN) else Signature(self.function, name)
+        self.takes_groups = bool(self.signature and self.signature.takes_groups)
+        self.is_async = is_async(self.function)
+        self.needs_main_thread = False
 
-    @property
-    def is_async(self) -> bool:
-        candidates = self._function, type(self._function).__call__
-        return any(map(inspect.iscoroutinefunction, candidates))
+    def call(self, group: Sequence[RewardInput], timeout: float | None = None) -> list[Score]:
+        """Call it once in this thread: on one completion, unless it takes groups.
 
-    @property
-    def function(self) -> Callable[..., Any]:
-        return self._function
-
-    def call(self, given: RewardInput, timeout: float | None = None) -> Score:
-        """Call it in this thread. Only an `async` function can be held to `timeout`."""
+        Only an `async` function can be held to `timeout`.
+        """
         logged: dict[str, Any] = {}
-        # A copy, since the next sample must get the same row whatever this call does to it.
-        positional, keywords = self.signature.arguments(copy.deepcopy(given), logged)
+        positional, keywords = list(group), dict[str, Any]()
+        if self.signature:
+            # Copies, since the next sample must get the same row whatever this call does to it.
+            positional, keywords = self.signature.arguments(list(map(copy.deepcopy, group)), logged)
         try:
-            result = resolve(self._function(*positional, **keywords), timeout)
+            result = resolve(self.function(*positional, **keywords), timeout)
         except (Exception, SystemExit) as error:
             if timeout and isinstance(error, TimeoutError) and not error.args:
                 raise self.timed_out(timeout) from None
+            if isinstance(error, KeyError) and str(error).strip("'") in OF_TRAINERS:
+                raise needs_trainer(self.name, error.args[0]) from None
             raise RewardError(f"the reward {self.name} failed: {describe_failure(error)}") from None
-        result, extras = plain(result, _unconverted), plain(logged)
-        if self.signature.style == "trl":
-            result = self._only(result)
-            extras = {
-                name: self._only(values, f"log_extra({name!r})") for name, values in extras.items()
-            }
+        result = plain(result, _unconverted)
+        if not self.takes_groups:
+            return [self._read(result, {})]
+        self._check_length(result, len(group), "")
+        for name, values in (logged := plain(logged)).items():
+            self._check_length(values, len(group), f" in log_extra({name!r})")
+        return [
+            self._read(one, {name: values[index] for name, values in logged.items()})
+            for index, one in enumerate(result)
+        ]
+
+    def timed_out(self, seconds: float) -> RewardError:
+        return RewardError(
+            f"the reward {self.name} gave no result within {seconds:g} s (--timeout)"
+        )
+
+    def _read(self, result: Any, extras: dict[str, Any]) -> Score:
         if isinstance(result, dict):
-            if not (key := next((key for key in ("reward", "score") if key in result), None)):
+            # verl trains on `score`, and only logs the other keys.
+            is_verl = self.signature and self.signature.style.startswith("verl")
+            keys = ("score", "reward") if is_verl else ("reward", "score")
+            if not (key := next((key for key in keys if key in result), None)):
                 raise self._bad_result(result, "a dictionary needs the key reward or score")
             extras |= plain({name: value for name, value in result.items() if name != key})
             result = result[key]
@@ -97,18 +131,10 @@ class RewardFunction:
             raise self._bad_result(result, "return a number, a flag, None or a dictionary")
         return Score(None if result is None or math.isnan(result) else float(result), extras)
 
-    def timed_out(self, seconds: float) -> RewardError:
-        return RewardError(
-            f"the reward {self.name} gave no result within {seconds:g} s (--timeout)"
-        )
-
-    def _only(self, results: Any, through: str = "") -> Any:
-        if not isinstance(results, list) or len(results) != 1:
-            where = f" in {through}" if through else ""
-            raise self._bad_result(
-                results, f"for 1 completion{where}, give a list with one result for each"
-            )
-        return results[0]
+    def _check_length(self, results: Any, count: int, where: str) -> None:
+        if not isinstance(results, list) or len(results) != count:
+            given = plural(count, "completion") + where
+            raise self._bad_result(results, f"for {given}, give a list with one result for each")
 
     def _bad_result(self, result: Any, fix: str) -> BadResultError:
         return BadResultError(f"the reward {self.name} returned {result!r:.80}: {fix}")
@@ -167,43 +193,64 @@ def name_rewards(given: RewardsLike) -> dict[str, RewardLike]:
 
 
 class Scorer:
-    """Any thread may call it.
+    """Scores completions with several reward functions. Any thread may call it.
 
-    Scorers such as Math-Verify work only on a main thread. So a function that was named runs in
-    a subprocess, and one given as an object on this process's main thread, where it shares the
-    caller's state. With a timeout, or with no main thread to be had, that too gets a subprocess.
+    A function that was named runs in a subprocess, where it may set alarms, hang or crash. One
+    given as an object shares the caller's state, so it runs in the calling thread, or on the main
+    thread if it works only there, as Math-Verify does. With a timeout it too gets a subprocess.
     """
 
-    def __init__(self, rewards: Mapping[str, RewardLike], timeout: float | None = None) -> None:
+    def __init__(
+        self,
+        rewards: Mapping[str, RewardLike],
+        timeout: float | None = None,
+        workers: int | None = None,
+    ) -> None:
         self.functions = [RewardFunction(name, given) for name, given in rewards.items()]
+        self.takes_groups = any(function.takes_groups for function in self.functions)
         self._timeout = timeout
+        self._calls = threading.Semaphore(workers or _CALLS_AT_ONCE)
+        self._async_calls = threading.Semaphore(workers or _ASYNC_CALLS_AT_ONCE)
         # An object that can stay in this process need not be one that can be pickled.
         by_name = {one.name: one.given for one in self.functions if isinstance(one.given, str)}
         objects = {name: given for name, given in rewards.items() if name not in by_name}
         self._pools = RewardProcesses(by_name), RewardProcesses(objects)
 
-    def score(self, given: RewardInput) -> dict[str, Score]:
-        """Raises `RewardError` if any function fails."""
-        return {function.name: self.call(function, given) for function in self.functions}
-
-    def call(self, function: RewardFunction, given: RewardInput) -> Score:
-        if function.is_async or function.given == "exact":
-            return function.call(given, self._timeout)
-        is_object = not isinstance(function.given, str)
-        if is_object and not self._timeout and can_use_main_thread():
-            return call_on_main_thread(partial(function.call, given))
-        return self._pools[is_object].call(function, given, self._timeout)
+    def score(self, group: Sequence[RewardInput]) -> list[dict[str, Score] | RewardError]:
+        """For each sample of one task, its scores by name, or the first function's failure."""
+        scores: list[dict[str, Score]] = [{} for _ in group]
+        failures: dict[int, RewardError] = {}
+        for function in self.functions:
+            everyone = range(len(group))
+            calls = [everyone] if function.takes_groups else [range(n, n + 1) for n in everyone]
+            for indices in (one for one in calls if not failures.keys() >= set(one)):
+                try:
+                    results = self._call(function, [group[index] for index in indices])
+                except RewardError as error:
+                    failures = dict.fromkeys(indices, error) | failures
+                    continue
+                for index, result in zip(indices, results, strict=True):
+                    scores[index][function.name] = result
+        return [failures.get(index, own) for index, own in enumerate(scores)]
 
     def try_out(self, example: RewardInput) -> dict[str, Score]:
         """Call each function once, to refuse one that cannot work before a model is called."""
+        answer, row = right_answer(example), example.row
         for function in self.functions:
-            function.signature.arguments(example, {})
-        answer = right_answer(example).get("answer")
-        example = example.with_completion("42" if answer is None else str(answer))
-        scores = {}
+            if function.signature:
+                function.signature.arguments([example], {})
+            elif not answer:
+                raise InputError(
+                    f"the reward {function.name} needs 'answer', and the dataset has no such "
+                    f"column (it has {list_columns(row)}): {answer_column_hint(row)}"
+                )
+        right = answer.get("answer")
+        example = example.with_completion("42" if right is None else str(right))
+        scores, group = {}, [example]
         for function in self.functions:
             try:
-                scores[function.name] = self.call(function, example)
+                self._try_without_trainer(function, group)
+                scores[function.name] = self._call(function, group)[0]
                 if scores[function.name].reward is None:
                     log.warning(
                         "on a trial completion, the reward %s returned None, which counts as "
@@ -213,9 +260,13 @@ class Scorer:
             except BadResultError as error:
                 raise InputError(str(error)) from None
             except RewardError as error:
-                if self._needs_chat(function, example):
+                if self._needs_chat(function, group):
                     raise InputError(
                         f"{error}. It expects a conversation, and the prompts are text: add --chat"
+                    ) from None
+                if needed := self._trainer_keys(function):
+                    raise InputError(
+                        f"{error}; {needs_trainer(function.name, needed[0])}"
                     ) from None
                 # Not refused, since many scorers raise on an answer in another format.
                 log.warning("on a trial completion, %s", error)
@@ -225,14 +276,52 @@ class Scorer:
         for pool in self._pools:
             pool.close()
 
-    def _needs_chat(self, function: RewardFunction, example: RewardInput) -> bool:
-        if function.signature.style != "trl" or example.text_prompt is None:
+    def _call(self, function: RewardFunction, group: Sequence[RewardInput]) -> list[Score]:
+        if function.given == "exact":
+            return function.call(group)
+        timeout = self._timeout and self._timeout * len(group)
+        if function.is_async:
+            with self._async_calls:
+                return function.call(group, timeout)
+        is_object = not isinstance(function.given, str)
+        with self._calls:
+            if is_object and not timeout:
+                if not function.needs_main_thread and (scores := _call_here(function, group)):
+                    return scores
+                if call := main_thread_caller():
+                    return list(call(partial(function.call, group)))
+            return self._pools[is_object].call(function, group, timeout)
+
+    def _trainer_keys(self, function: RewardFunction) -> list[str]:
+        read = function.signature.keys_read if function.signature else ()
+        return [key for key in OF_TRAINERS if key in read]
+
+    def _try_without_trainer(self, function: RewardFunction, group: list[RewardInput]) -> None:
+        """A schedule may read the trainer's state only where an answer is wrong."""
+        if self._trainer_keys(function):
+            self._call(function, [one.with_completion("No idea.") for one in group])
+
+    def _needs_chat(self, function: RewardFunction, group: list[RewardInput]) -> bool:
+        if not function.takes_groups or group[0].text_prompt is None:
             return False
         try:
-            self.call(function, replace(example, text_prompt=None))
+            self._call(function, [replace(one, text_prompt=None) for one in group])
         except RewardError:
             return False
         return True
+
+
+def _call_here(function: RewardFunction, group: Sequence[RewardInput]) -> list[Score] | None:
+    """None if the function turns out to need the main thread."""
+    try:
+        return call_without_alarms(partial(function.call, group))
+    except RewardError as error:
+        if not _THREAD_FAULT.search(str(error)):
+            raise
+    except NeedsMainThread:
+        pass
+    function.needs_main_thread = True
+    return None
 
 
 def _with_name(reward: RewardLike) -> tuple[str, RewardLike]:
@@ -246,38 +335,49 @@ def _is_reference(reward: str) -> bool:
 
 
 class RewardProcesses:
-    """A pool that starts with no process, and grows while calls have to wait."""
+    """A pool that starts with no process, and grows while calls have to wait.
+
+    It grows beyond the number of cores only for functions that mostly wait, as on a judge.
+    """
 
     def __init__(self, rewards: Mapping[str, RewardLike]) -> None:
         self._setup = dict(rewards), Path.cwd()
         self._idle: queue.SimpleQueue[Subprocess] = queue.SimpleQueue()
         self._all: list[Subprocess] = []
         self._starting = threading.Lock()
+        self._seconds = self._cpu_seconds = 0.0
         self.close = weakref.finalize(self, _close, self._all)
 
-    def call(self, function: RewardFunction, given: RewardInput, timeout: float | None) -> Score:
+    def call(
+        self, function: RewardFunction, group: Sequence[RewardInput], timeout: float | None
+    ) -> list[Score]:
         process = self._take()
         try:
-            printed, result = process.call("score", function.name, given, timeout=timeout)
+            outcome: _Outcome = process.call("score", function.name, group, timeout=timeout)
         except TimeoutError:
             raise function.timed_out(timeout or 0) from None
         except ChildProcessError as error:
             raise RewardError(f"the reward {function.name} ended its process ({error})") from None
         finally:
             self._idle.put(process)
-        sys.stdout.write(printed)
-        if isinstance(result, RewardError):
-            raise result
-        assert isinstance(result, Score)
-        return result
+        # Earlier calls fade, such as a first one that imported a library.
+        self._seconds = self._seconds / 2 + outcome.seconds
+        self._cpu_seconds = self._cpu_seconds / 2 + outcome.cpu_seconds
+        sys.stdout.write(outcome.printed)
+        if isinstance(outcome.result, RewardError):
+            raise outcome.result
+        return outcome.result
 
     def _take(self) -> Subprocess:
         while True:
-            may_grow = not self._starting.locked()  # a wait for a start says nothing of the load
+            mostly_waits = self._cpu_seconds < _WAITING_CPU_SHARE * self._seconds
+            most = _MAX_PROCESSES if mostly_waits else max(_CORES, 2)
+            is_starting = self._starting.locked()  # a wait for a start says nothing of the load
+            patience = 0.02 if mostly_waits else _PATIENCE_S
             try:
-                return self._idle.get(timeout=_PATIENCE_S if self._all or not may_grow else 0)
+                return self._idle.get(timeout=patience if self._all or is_starting else 0)
             except queue.Empty:
-                if may_grow and len(self._all) < _MAX_PROCESSES and self._starting.acquire(False):
+                if not is_starting and len(self._all) < most and self._starting.acquire(False):
                     try:
                         return self._start()
                     finally:
@@ -296,6 +396,14 @@ class RewardProcesses:
         return process
 
 
+class _Outcome(NamedTuple):
+    result: list[Score] | RewardError
+    printed: str
+    """Shown by the parent, since that is how people debug a reward."""
+    seconds: float
+    cpu_seconds: float
+
+
 class _Worker:
     def __init__(self, rewards: Mapping[str, RewardLike], directory: Path) -> None:
         os.chdir(directory)
@@ -304,15 +412,22 @@ class _Worker:
     def is_ready(self) -> bool:
         return True
 
-    def score(self, name: str, given: RewardInput) -> tuple[str, Score | RewardError]:
-        """With what it printed, since that is how people debug a reward."""
-        result: Score | RewardError
+    def score(self, name: str, group: Sequence[RewardInput]) -> _Outcome:
+        result: list[Score] | RewardError
+        began, cpu_before = time.monotonic(), _cpu_seconds()
         with redirect_stdout(io.StringIO()) as printed:
             try:
-                result = self._functions[name].call(given)
+                result = self._functions[name].call(group)
             except RewardError as error:
                 result = error
-        return printed.getvalue(), result
+        used = time.monotonic() - began, _cpu_seconds() - cpu_before
+        return _Outcome(result, printed.getvalue(), *used)
+
+
+def _cpu_seconds() -> float:
+    """With those of the programs that a reward ran, such as a model's code."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
 
 
 def _close(processes: list[Subprocess]) -> None:

@@ -48,7 +48,7 @@ class Bench:
             reward = error = None
             try:
                 given = task.given.with_completion(text)
-                reward = self._processes.call(self._function, given, self._timeout).reward
+                reward = self._processes.call(self._function, [given], self._timeout)[0].reward
             except RewardError as failure:
                 error = str(failure)
                 self.hang_count += error == str(self._function.timed_out(self._timeout))

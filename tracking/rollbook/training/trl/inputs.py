@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from rollbook.records.episode import Episode, Message
 from rollbook.records.reasoning import strip_reasoning
 from rollbook.rollout.environment import Mode
 from rollbook.rollout.loading import EnvLike, load_env
-from rollbook.rollout.loop import opening_messages, run_episode, why_unanswered
+from rollbook.rollout.loop import EpisodeSpec, opening_messages, run_episode, why_unanswered
 from rollbook.rollout.policies.base import Policy, Reply, Request
 from rollbook.rollout.policies.hf_model import Chat
 from rollbook.rollout.settings import RolloutSettings
@@ -54,6 +55,13 @@ class EnvironmentReward:
         if self.source.is_single:
             raise InputError(
                 "one environment instance cannot run a group of rollouts: pass its class"
+            )
+        if (config := self.source.dataset) and (
+            config.dataset.has_prefills or config.dataset.first_image()
+        ):
+            raise InputError(
+                f"{self.source.name} has images or prefills, which 'rollbook train' cannot give "
+                "the model: set up the trainer yourself, and use rollbook.track"
             )
         with self.source.open() as instance:
             self.settings = RolloutSettings.check(instance, seeds, **options)
@@ -101,19 +109,24 @@ class EnvironmentReward:
             replies = _replies(completions, batch)
             with ThreadPoolExecutor(thread_name_prefix="rollbook-episode") as pool:
                 self.episodes = list(pool.map(self._run_plan, seed, replies))
+        if self.source.grader:
+            self.episodes = self.source.grader.grade_batch(seed, self.episodes)
         if self._is_first_batch and all(reasons := list(map(why_unanswered, self.episodes))):
             raise RollbookError(f"every rollout of the first batch failed: {reasons[0]}")
         self._is_first_batch = False
         return [None if each.status == "error" else each.total_reward for each in self.episodes]
 
+    def _spec(self, seed: int) -> EpisodeSpec:
+        return replace(self.settings.spec(seed), is_graded_later=True)
+
     def _run_plan(self, seed: int, reply: Reply) -> Episode:
         with self._envs.open() as env:
-            return run_episode(env, _FixedReply(reply), self.settings.spec(seed))
+            return run_episode(env, _FixedReply(reply), self._spec(seed))
 
     def _roll_out(self, prompts: Sequence[list[Message]], trainer: Any) -> dict[str, Any]:
         if trainer.use_vllm:
             raise InputError("multi-turn rollouts do not support vLLM: set use_vllm=False")
-        specs = [self.settings.spec(prompt[0]["seed"]) for prompt in prompts]
+        specs = [self._spec(prompt[0]["seed"]) for prompt in prompts]
         with (
             unwrap_model_for_generation(
                 trainer.model_wrapped,
