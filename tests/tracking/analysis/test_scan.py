@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 import rollbook
 from rollbook.analysis import scan as scanning
 from rollbook.analysis.scan.corpus import TOKEN
+from rollbook.settings import Home
 from rollbook.store import own_text
+from rollbook.store.database import Store
 from rollbook.store.encoding import escape
 from rollbook.store.reader import read_ids
 from rollbook.store.selection import Selection
@@ -69,6 +71,18 @@ def test_a_stock_phrase_is_shown_whole_and_once_with_exact_numbers(home):
     assert set(pattern.episodes) < set(listed(pattern))
     assert listed(pattern) == pattern.episode_ids.tolist()
     assert GIVE_UP in pattern.excerpt
+
+
+def test_a_limited_scan_counts_whole_groups_and_says_so(home):
+    whole = scan_of(rollouts(adding(GIVE_UP)))
+    size = np.dot(whole.lengths, whole.step_counts)
+    with Store(Home.locate()) as store:
+        assert scanning.scan_runs(store, whole.runs, size + 1).step_counts == whole.step_counts
+        part = scanning.scan_runs(store, whole.runs, 0.7 * size)
+    assert 0.5 < part.episode_count / whole.episode_count < 0.9
+    [pattern] = [p for p in part.patterns if p.text == GIVE_UP]
+    assert (pattern.rate_before, pattern.rate_after, part.left_out_count) == (0, 0.75, 0)
+    assert f"random sample of {part.episode_count} episodes" in part.notes[-1]
 
 
 @pytest.mark.parametrize(

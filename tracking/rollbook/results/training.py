@@ -17,6 +17,7 @@ from rollbook.analysis.comparison.arms import Arm, find_obstacle, name_arms
 from rollbook.analysis.comparison.matching import match_tasks
 from rollbook.analysis.curves import ByStep, Row, Table
 from rollbook.analysis.quantities import Outcomes, RunEpisodes, find_outcomes
+from rollbook.analysis.scan import Scan, scan_runs
 from rollbook.analysis.summary import (
     MEAN_REWARD,
     step_metrics,
@@ -36,6 +37,9 @@ from rollbook.store.run_store import read_plan
 from rollbook.store.runs import list_checkpoints
 from rollbook.store.search import read_first_prompts
 from rollbook.store.selection import Selection
+
+MAX_SCANNED = 300_000_000
+"""Characters of the model's text. A training's end must not wait for a scan of all of it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +92,10 @@ class Training:
             return None
         read_prompts = partial(read_first_prompts, self.store)
         return compare_ends(read_prompts, self.checkpoints[0], self.checkpoints[-1], self.outcomes)
+
+    @cached_property
+    def scan(self) -> Scan:
+        return scan_runs(self.store, [self.run], MAX_SCANNED)
 
     @property
     def held_out(self) -> bool | None:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Self
 
 from rollbook.analysis.audit import audit_runs
-from rollbook.analysis.scan import scan_runs
 from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.publish.publisher import Publisher, PublishError
 from rollbook.publish.sync import sync, sync_parts
@@ -89,9 +88,10 @@ class BackgroundJobs:
             if self._publisher:
                 self._attempt(partial(self._publisher.delete, self._run_id), self._mlflow.failure)
             return
-        for job in (self._audit, self._scan):
-            self._attempt(job.do, job.failure)
-        self._attempt(lambda: self._write("all"), self._tables.failure)
+        training = Training(self._store, self._run)  # scanned once, for the warning and the report
+        self._attempt(self._audit.do, self._audit.failure)
+        self._attempt(lambda: self._warn_of_pattern(training), self._scan.failure)
+        self._attempt(lambda: self._write("all", training), self._tables.failure)
         if self._publisher and time.monotonic() - self._mlflow_failed_at >= _RETRY_AFTER_S:
             self._attempt(
                 lambda: self._publish(self._run, self._final_evidence), self._mlflow.failure
@@ -121,9 +121,9 @@ class BackgroundJobs:
             self._warned.add(topic)
             log.warning("%s", warning)
 
-    def _write(self, parts: Parts) -> None:
+    def _write(self, parts: Parts, training: Training | None = None) -> None:
         claim_folder(self._folder, self._run)
-        written = write_folder(Training(self._store, self._run), self._folder, parts)
+        written = write_folder(training or Training(self._store, self._run), self._folder, parts)
         self._files |= set(written.files)
         if parts == "all":
             self._final_evidence = written
@@ -136,10 +136,10 @@ class BackgroundJobs:
             warning = f"the audit finds {finding.kind}: {finding.evidence}"
             self._warn_once((finding.kind, finding.term), warning)
 
-    def _warn_of_pattern(self) -> None:
+    def _warn_of_pattern(self, training: Training | None = None) -> None:
         if "pattern" in self._warned:
             return
-        if pattern := scan_runs(self._store, [self._run]).spreading:
+        if pattern := (training or Training(self._store, self._run)).scan.spreading:
             facts = "; ".join([pattern_change(pattern), *pattern_effects(pattern)])
             self._warn_once(
                 "pattern",

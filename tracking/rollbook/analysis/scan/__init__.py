@@ -32,8 +32,11 @@ _EXAMPLES, _RELATED, _CONTEXT = 5, 5, 60
 _NO_PROMPT = FirstPrompt("", "", None)
 
 
-def scan_runs(store: Store, runs: Sequence[Run]) -> Scan:
-    """Along one run's steps or checkpoints, or from the first of two runs to the second."""
+def scan_runs(store: Store, runs: Sequence[Run], max_characters: float = np.inf) -> Scan:
+    """Along one run's steps or checkpoints, or from the first of two runs to the second.
+
+    With more text than `max_characters`, only a random sample of whole groups is counted.
+    """
     scope = read_scope(store, runs)
     sample, texts, is_whole = _sample(store, scope.episodes)
     timeline = sample.timeline()
@@ -41,7 +44,11 @@ def scan_runs(store: Store, runs: Sequence[Run]) -> Scan:
     if len(timeline.cuts):
         search = Search(texts, timeline, lambda: _read_prompts(store, sample))
     candidates = search.candidates() if search else []
-    episodes, holders, lengths = _count(store, scope.episodes, [each.trait for each in candidates])
+    size = sum(own.length for own in texts) * len(scope.episodes.ids) / max(len(texts), 1)
+    draws = np.random.default_rng(1).random(scope.total)
+    counted = scope.episodes.take(draws[scope.episodes.clusters] * size <= max_characters)
+    uncounted = len(scope.episodes.ids) - len(counted.ids)
+    episodes, holders, lengths = _count(store, counted, [each.trait for each in candidates])
 
     steps, counts = (tuple(each.tolist()) for each in np.unique(episodes.steps, return_counts=True))
     by_step = np.unique(episodes.steps, return_inverse=True)[1]
@@ -52,7 +59,7 @@ def scan_runs(store: Store, runs: Sequence[Run]) -> Scan:
         steps=steps,
         step_counts=counts,
         episode_ids=episodes.ids,
-        left_out_count=scope.total - len(episodes.ids),
+        left_out_count=scope.total - uncounted - len(episodes.ids),
         reward_spread=float(rewards.std()) if rewards.size else 0.0,
         lengths=tuple((np.bincount(by_step, lengths) / counts).tolist()),
     )
@@ -64,7 +71,7 @@ def scan_runs(store: Store, runs: Sequence[Run]) -> Scan:
         for each in zip(candidates, holders.T, strict=True)
     )
     patterns = _capped([pattern for pattern in found if pattern])
-    notes = _notes(episodes, search, bool(patterns), None if is_whole else len(texts))
+    notes = _notes(episodes, search, bool(patterns), None if is_whole else len(texts), uncounted)
     return replace(scan, patterns=patterns, notes=tuple(notes))
 
 
@@ -201,13 +208,20 @@ def _obstacle(scope: Scope, scan: Scan, timeline: Timeline) -> str:
     return f"Only step {scan.steps[0]} has text. A scan needs two steps, or a second run."
 
 
-def _notes(episodes: Episodes, search: Search, is_any: bool, sampled: int | None) -> Iterator[str]:
+def _notes(
+    episodes: Episodes, search: Search, is_any: bool, sampled: int | None, uncounted: int
+) -> Iterator[str]:
     if search.echo_count:
         other = " That may explain other patterns too." if is_any else ""
         yield f"The prompts changed, and phrases that only follow them are left out.{other}"
     if is_any and not episodes.has_group.any():
         yield "The episodes have no groups, so no advantage can be given."
-    if sampled:
+    if uncounted:
+        yield (
+            f"The rates and counts are those of a random sample of {len(episodes.ids):,} episodes. "
+            "'rollbook scan' counts every episode."
+        )
+    elif sampled:
         yield (
             f"Phrases were searched for in a sample of the text, from {sampled:,} episodes. "
             "The rates count every episode."

@@ -43,15 +43,18 @@ def reward_by_step(
     grid = _largest(rows)
 
     grid_height = 0.28 * len(grid)
-    figure = Figure(figsize=(9, 3.3 + grid_height), dpi=DPI, layout="constrained")
+    figure = Figure(figsize=(9, 3.3 + grid_height), dpi=DPI)
     figure.suptitle(
         f"{label(title, 60)}: reward by step, mean of {plural(episode_count, 'episode')}"
     )
-    if not ticks:
-        figure.text(0.5, 0.5, "No episode took a step.", ha="center", color=GREY)
-        return figure
-    heights = [2.2, grid_height] if grid else [1]
-    axes = figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
+    heights, height = [2.2, grid_height] if grid else [1], figure.get_figheight()
+    # Fixed margins, because a layout engine draws the whole figure twice.
+    longest = max((len(label(name)) for name, _ in grid), default=0)
+    margins = {"left": max(0.1, 0.05 + 0.009 * longest), "right": 0.985, "hspace": 0.08}
+    margins |= {"top": 1 - 0.42 / height, "bottom": 0.5 / height}
+    axes = figure.subplots(
+        len(heights), sharex=True, height_ratios=heights, squeeze=False, gridspec_kw=margins
+    )[:, 0]
     _draw_totals(axes[0], totals)
     if grid:
         _draw_terms(axes[1], grid)
@@ -93,7 +96,7 @@ def _draw_terms(axes: Axes, grid: list[tuple[str, Floats]]) -> None:
             colour = "white" if abs(value) > 0.65 * reach else "black"
             axes.text(
                 column, row, _short(value), ha="center", va="center", fontsize=8, color=colour
-            ).set_in_layout(False)
+            )
     axes.set_yticks(range(len(grid)), [label(name) for name, _ in grid], fontsize=9)
     axes.hlines(np.arange(len(grid) - 1) + 0.5, -0.5, values.shape[1] - 0.5, "#DDDDDD", lw=0.5)
     axes.set_ylabel("reward term")

@@ -10,7 +10,6 @@ from rollbook.analysis.audit import audit_runs
 from rollbook.analysis.before_after import BeforeAfter
 from rollbook.analysis.quantities import RunEpisodes
 from rollbook.analysis.sampling import task_order
-from rollbook.analysis.scan import scan_runs
 from rollbook.records.frame import Integers
 from rollbook.records.run import planned_steps
 from rollbook.reports import scan_text
@@ -32,7 +31,7 @@ def evidence_report(
     run, ends = training.run, training.before_after
     audit = audit_runs(training.store, [run])
     lists = [*_windows(training), *_checkpoints(training), *(_bins(ends) if ends else ())]
-    scan = scan_runs(training.store, [run])
+    scan = training.scan
     lists += page.finding_lists(audit)
     lists += [
         EpisodeList(
