@@ -224,8 +224,7 @@ class _Client:
         if not (uri := destination["tracking_uri"]):
             # MLflow imports these if it can, which takes a second, but works without them. A
             # plug-in for another server might need them, so they are hidden only for a local one.
-            hidden = dict.fromkeys(["numpy", "pandas", "pyarrow", "scipy"])
-            sys.modules.update(hidden)  # type: ignore[arg-type]
+            sys.modules.update(dict.fromkeys(["pandas", "scipy"]))  # type: ignore[arg-type]
         import rollbook.publish.client  # noqa: F401 (now, while the rollout runs)
         from rollbook.publish.watchdog import Watchdog, take_over_timeout
 
