@@ -38,7 +38,7 @@ The format is detected from the content. Importing a file again adds nothing.
     multiple=True,
     metavar="FIELD=NAME",
     callback=parse_tags,
-    help="The key that holds the reward, task, step, group or success. May be repeated.",
+    help="The key that holds the reward, task, step, group, success or model. May be repeated.",
 )
 @click.option("--watch", is_flag=True, help="Follow a verl training or a Harbor job as it runs.")
 @click.option("--dry-run", is_flag=True, help="Check and summarise the files without storing them.")

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+import rollbook
 from rollbook import Episode, InputError, flat_prompt
 from rollbook.api.export import export_run
 from rollbook.files import json_files
@@ -185,8 +186,30 @@ def test_a_greeting_and_a_sampling_seed_do_not_make_all_conversations_one_task()
 def test_the_model_is_the_policy_unless_there_are_several():
     assert read_lines({"messages": CHAT, "model": "a"}).run.policy == "a"
     read = read_lines(*({"messages": [ASKED], "model": name} for name in "ab"))
-    assert read.run.policy is None
-    assert ["no assistant" in read.warnings[1], "2 models" in read.warnings[2]] == [True] * 2
+    assert [run.policy for run in read.runs] == ["a", "b"]
+    assert "no assistant" in read.warnings[1]
+
+
+@pytest.mark.parametrize("task", ["task", "task_id"], ids=["jsonl", "chat"])
+def test_each_model_is_a_run_unless_they_are_one_training(task):
+    def rewards(name, rows, **columns):
+        found = bring(write(name, lines(*rows)), columns=columns)
+        return {one.run.label: one.metrics["mean_total_reward"] for one in found}
+
+    rows = [
+        {task: n // 2, "messages": CHAT, "model": f"co/{n % 2}", "reward": n, "arm": n // 3}
+        for n in range(6)
+    ]
+    for _ in range(2):
+        assert rewards("two", rows) == {"two--co--0": 2, "two--co--1": 3}
+    assert len(rollbook.query("SELECT run_id FROM runs")) == 2
+    assert rewards("two", rows, model="arm") == {"two--0": 1, "two--1": 4}
+    assert rewards("steps", [row | {"step": row["reward"] % 2} for row in rows]) == {"steps": 2.5}
+    assert len(rewards("both", [row | {"step": row["arm"]} for row in rows])) == 2
+    rows.append({task: 9, "messages": CHAT, "reward": 6})
+    with pytest.raises(InputError, match=r"some that name none.*--column model=none"):
+        rewards("unnamed", rows)
+    assert rewards("unnamed", rows, model="none") == {"unnamed": 3}
 
 
 @pytest.mark.parametrize(

@@ -272,11 +272,11 @@ def test_lm_eval_merges_filters_and_gives_a_run_for_each_task():
     math, quiz, bare = imported(results)
     assert [
         math.metrics[name] for name in ("episode_count", "mean_total_reward", "mean_em/loose")
-    ] == [2, 0, 0.5]
+    ] == [2, None, 0.5]
     said = " ".join(math.warnings)
     assert all(
         part in said
-        for part in ("the reward is em/strict", "1 of the 5", "disagrees", "no samples of bare")
+        for part in ("none is the reward", "1 of the 5", "disagrees", "no samples of bare")
     )
     assert rollbook.episodes(quiz.run_id)[0].turns[0].completion == "B"
     assert rows(f"SELECT value FROM metrics WHERE run_id = '{bare.run_id}' AND step = 0") == [
@@ -284,8 +284,11 @@ def test_lm_eval_merges_filters_and_gives_a_run_for_each_task():
     ]
     assert "hunter2" not in str(math.run.params)
     assert [one.run_id for one in imported(".")] == [math.run_id, quiz.run_id, bare.run_id]
-    Path(f"samples_quiz_{STAMP}.jsonl").unlink()
-    assert imported(results, columns={"reward": "em,loose"})[0].metrics["success_rate"] == 0.5
+    chosen = imported(results, columns={"reward": "em,loose acc"})
+    assert [one.metrics["success_rate"] for one in chosen] == [0.5, 1, None]
+    grouped = {"results": {"all": {}}, "group_subtasks": {"all": ["my_math", "quiz"]}}
+    with pytest.raises(rollbook.InputError, match="only some tasks of all have exactly one metric"):
+        imported(save(results, grouped | {"configs": {}, "n-shot": {}}))
 
 
 @pytest.mark.parametrize("prompt", ["Q", [json.dumps([USER])]], ids=["text", "chat"])
@@ -331,6 +334,26 @@ def test_swe_bench_divides_by_the_submitted_and_joins_each_report_to_its_own_mod
     assert other.metrics["mean_total_reward"] is None
     assert "no SWE-bench report" in other.warnings[0]
     assert calls() == [("bash", "<returncode>2</returncode>", 1)] * 3
+
+
+def test_swe_bench_refuses_a_folder_of_several_models():
+    mini("a"), mini("b", "co/other")
+    with pytest.raises(rollbook.InputError, match=r"several models \(co/m.*co/other\)"):
+        imported("out")
+    assert imported("out", columns={"model": "none"})[0].metrics["episode_count"] == 2
+    patches = {n: {"instance_id": n, "model_patch": "x", "model_name_or_path": n} for n in "ab"}
+    with pytest.raises(rollbook.InputError, match="several models"):
+        imported(save("other/preds.json", patches))
+
+
+def test_harbor_does_not_guess_among_rewards():
+    harbor_trial("a__1", 1)
+    file = Path("job/a__1/result.json")
+    rewards = {"verifier_result": {"rewards": {"style": 1, "tests": 0}}}
+    save(file, json.loads(file.read_text()) | rewards)
+    with pytest.raises(rollbook.InputError, match=r"style, tests.*--column reward=NAME"):
+        imported("job")
+    assert imported("job", columns={"reward": "tests"})[0].metrics["success_rate"] == 0
 
 
 def test_swe_bench_grades_only_what_it_ran():

@@ -122,9 +122,17 @@ def test_a_headline_that_is_not_the_mean_is_named(scores, headline, said):
     assert [said in warning for warning in run.warnings] == [True] * bool(said)
 
 
-def test_invalidated_samples_are_named():
-    log = small_log({"id": 1}, invalidated=True)
-    assert "marked invalid" in Read(write("log", json.dumps(log))).warnings[0]
+def test_invalidated_samples_have_no_score():
+    right = {"scores": {"check": {"value": "C"}}, "events": [answered("4")]}
+    invalid = {"id": 1, "invalidation": {"author": "me", "reason": "it saw the key"}}
+    log = small_log(right | invalid, right | {"id": 2, "invalidation": None}, invalidated=True)
+    first, second = Read(write("log", json.dumps(log))).episodes
+    assert (first.status, first.total_reward, first.success) == ("error", None, None)
+    assert (first.error, first.turns[0].completion) == (
+        "the sample was invalidated: it saw the key",
+        "4",
+    )
+    assert (first.metadata["inspect"]["scores"], second.total_reward) == (right["scores"], 1)
 
 
 @pytest.mark.parametrize("ids", [[1, "1", "2"], ["1", "2", 1]])

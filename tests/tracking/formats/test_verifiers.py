@@ -5,6 +5,7 @@ import lzma
 
 import pytest
 
+from rollbook import InputError
 from tests.tracking.formats.common import TOOLS, Read, bring, episodes_of, lines, write
 
 ROW = json.loads((TOOLS / "verifiers-0.3/results.jsonl").read_text().splitlines()[0])
@@ -136,12 +137,22 @@ def test_a_traces_calls_have_their_cost():
     assert read_one(LINE | {"traces": [trace]}).turns[0].cost == 0.5
 
 
-def test_a_user_who_outlived_the_policy_is_no_success_and_mixed_agents_are_named():
+def test_a_user_who_outlived_the_policy_is_no_success_and_each_agent_is_a_run():
     user = TRACE | {"agent": {"name": "user", "trainable": False}}
     assert read_one(LINE | {"ok": False, "traces": [user]}).status == "error"
     rival = TRACE | {"agent": {"name": "rival"}}
-    [warning] = Read(write("file", lines(LINE | {"traces": [TRACE, rival]}))).warnings
-    assert "several agents (agent, rival)" in warning
+    rival["rewards"] = {"won": 8}
+    failed = LINE | {"ok": False, "traces": [user]}
+    found = bring(write("file", lines(failed, LINE | {"traces": [TRACE, user, rival]})))
+    assert [list(one.run.params["agents"]) for one in found] == [["agent"], ["rival"]]
+    assert len({one.run.label for one in found}) == 2
+    assert [one.metrics["error_episode_count"] for one in found] == [1, 1]
+    assert found[1].metrics["mean_total_reward"] == 4
+    other = TRACE | {"agent": {"name": "agent", "config": {"model": "other"}}}
+    both = LINE, LINE | {"traces": [other]}
+    assert Read(write("models", lines(*both))).runs[1].policy == "other"
+    with pytest.raises(InputError, match="a failure that names none"):
+        Read(write("unknown", lines(*both, failed)))
 
 
 def test_compressed_results_in_a_folder_are_found_with_their_metadata():

@@ -108,7 +108,8 @@ def _suspects(
     frame: Frame, members: Sequence[Integers], read_replies: ReadReplies
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """Tasks whose majority answer never passes, unless the model gives it wrongly all over."""
-    is_cut_off, is_agent = frame.length_cutoffs > 0, (frame.tool_calls > 0) | (frame.step_count > 1)
+    is_cut_off = frame.length_cutoffs > 0
+    is_agent = bool(np.any(frame.tool_calls > 0) or np.any(frame.step_count > 1))
     rejected, accepted = [], Counter[str]()
     for code, own in enumerate(members):
         if len(latest := own[~np.isnan(frame.success[own])][-_LATEST_SAMPLES:]) < FEWEST_AGREEING:
@@ -116,7 +117,7 @@ def _suspects(
         replies = read_replies(frame.ids[latest].tolist())
         answers = [
             final_answer(
-                replies.get(frame.ids[at], ""), is_cut_off=is_cut_off[at], is_agent=is_agent[at]
+                replies.get(frame.ids[at], ""), is_cut_off=is_cut_off[at], is_agent=is_agent
             )
             for at in latest
         ]
@@ -125,7 +126,7 @@ def _suspects(
             agreeing = latest[[one == answer for one in answers]]
             if frame.success[agreeing].any():
                 accepted[answer] += 1
-            else:
+            elif count > 2 * frame.success[latest].sum():
                 rejected.append((code, answer, frame.ids[agreeing[-1]]))
     counts = Counter(answer for _, answer, _ in rejected)
     for code, answer, episode_id in rejected:

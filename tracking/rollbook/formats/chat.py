@@ -9,7 +9,7 @@ from rollbook.errors import InputError
 from rollbook.files.json_files import read_records
 from rollbook.formats import conversations, jsonl, packing
 from rollbook.formats.export import Export
-from rollbook.formats.source import Preview, RunHeader, RunsAndEpisodes, Source, readable
+from rollbook.formats.source import Preview, RunsAndEpisodes, Source, readable
 from rollbook.formats.values import (
     identifier,
     is_number,
@@ -21,7 +21,6 @@ from rollbook.formats.values import (
 )
 from rollbook.records.episode import Episode
 from rollbook.records.message import ASSISTANT, USER, Message, role_of
-from rollbook.records.run import IMPORTED, Run
 
 # No standard names these. A bare `id` is left out, since it is usually unique to its line.
 _CANDIDATES = {
@@ -65,12 +64,10 @@ def detect(preview: Preview) -> bool:
 
 def read(source: Source) -> RunsAndEpisodes:
     keys, models = _survey(source)
-    policy = min(models) if len(models) == 1 else None
-    yield RunHeader(Run(label=source.name, kind=IMPORTED, policy=policy))
     has_turns = False
-    for episode in source.convert(read_records(source.path), lambda line: _episode(line, keys)):
-        has_turns = has_turns or bool(episode.turns)
-        yield episode
+    for item in models.read(lambda line: _episode(line, keys)):
+        has_turns = has_turns or (isinstance(item, Episode) and bool(item.turns))
+        yield item
     task, reward = keys.get("task"), keys.get("total_reward")
     is_known = {"task": task == "task", "reward": reward in ("reward", "total_reward")}
     if not all(known or name in source.columns for name, known in is_known.items()):
@@ -81,11 +78,6 @@ def read(source: Source) -> RunsAndEpisodes:
         )
     if not has_turns:
         source.warn(f"{source.path} has no assistant messages, so its episodes have no turns")
-    if len(models) > 1:
-        source.warn(
-            f"{source.path} has conversations of {len(models)} models, which are merged into one "
-            "run: split the file to compare them"
-        )
 
 
 def _values(line: dict[str, Any]) -> dict[str, Any]:
@@ -94,20 +86,17 @@ def _values(line: dict[str, Any]) -> dict[str, Any]:
     return {f"{name}.{key}": value for name, own in objects for key, value in own.items()} | line
 
 
-def _survey(source: Source) -> tuple[dict[str, str], set[str]]:
+def _survey(source: Source) -> tuple[dict[str, str], jsonl.Models]:
     """Find the key of each field, and the models.
 
     A key holds for the whole file, so that a line without a reward never gets its `score` instead.
     """
     types: dict[str, set[type]] = {}
-    models = set()
+    models = jsonl.Models(source)
     for line in readable(read_records(source.path)):
         for key, value in _values(line).items():
             types.setdefault(key, set()).add(int if is_whole_number(value) else type(value))
-        response = line.get("response")
-        model = (response if isinstance(response, dict) else line).get("model")
-        if isinstance(model := model or line.get("model"), str):
-            models.add(model)
+        models.note(line)
 
     def fits(field: str, key: str) -> bool:
         found = types.get(key, set()) - {type(None)}
@@ -118,7 +107,7 @@ def _survey(source: Source) -> tuple[dict[str, str], set[str]]:
         return bool(found if field in ("error", "truth") else found - {dict, list})
 
     keys: dict[str, str] = {}
-    for field, key in source.columns.items():
+    for field, key in without(source.columns, ["model"]).items():
         if not (present := [one for one in (key, f"metadata.{key}") if one in types]):
             raise InputError(f"--column {field}: no line of {source.path} has the key {key!r}")
         keys[_CHOSEN.get(field, field)] = present[0]

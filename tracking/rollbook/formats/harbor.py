@@ -253,10 +253,11 @@ def _reward_name(source: Source, trials: list[_Trial]) -> str:
         raise InputError(f"--column reward: {source.path} has {', '.join(names)}, not {chosen!r}")
     if chosen or not names or "reward" in names:
         return chosen or "reward"
-    source.warn(
-        f"{source.path} has the rewards {', '.join(names)}, and {names[0]} is used: "
-        "--column reward=NAME chooses another"
-    )
+    if len(names) > 1:
+        raise InputError(
+            f"{source.path} has the rewards {', '.join(names)}, and none is called 'reward': "
+            "choose one with --column reward=NAME"
+        )
     return names[0]
 
 

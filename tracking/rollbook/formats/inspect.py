@@ -127,7 +127,8 @@ def _log(
             made.task = f'"{made.task}"'
         return made
 
-    yield RunHeader(run, timestamp(spec.get("created")), reported_metrics=dict(results.means()))
+    means = {} if header.get("invalidated") else dict(results.means())  # they count invalid samples
+    yield RunHeader(run, timestamp(spec.get("created")), reported_metrics=means)
     yield from source.convert(samples, episode)
     if stated := results.headline_unless_mean():
         source.warn(
@@ -139,11 +140,6 @@ def _log(
         source.warn(
             f"{source.path} has sample ids that differ only in type, such as {example} and "
             f'"{example}". They are separate tasks, and the string ids keep their quotes'
-        )
-    if header.get("invalidated"):
-        source.warn(
-            f"{source.path} has samples that were marked invalid. They are counted, as in "
-            "Inspect's own results: run 'inspect eval-retry' to replace them"
         )
 
 
@@ -157,11 +153,15 @@ def _episode(sample: dict[str, Any], headline: str | None, model: Any) -> Episod
     kept = _with_attachments(kept, sample)
     conversation = _read_turns(sample, model)
     turns = conversation["turns"]
+    error = object_at(sample, "error")
+    if sample.get("invalidation") is not None:  # its scores stay in the metadata
+        reason = object_at(sample, "invalidation").get("reason") or "no reason was given"
+        given, error = {}, {"message": f"the sample was invalidated: {reason}"}
     grades = dict(_grades(given))
     outcomes = {name: _grade_value(grade) for name, grade in grades.items()}
     chosen = [n for n in grades if headline in (None, n) or n.startswith(f"{headline}/")][:1]
     grade = grades[chosen[0]] if chosen else None
-    score, error = _grade_value(grade), object_at(sample, "error")
+    score = _grade_value(grade)
     is_cut = sample.get("limit") or (turns and turns[-1].finish_reason == "model_length")
     return Episode(
         task=identifier(sample["id"]),

@@ -19,7 +19,7 @@ from rollbook.files.text import Placed
 from rollbook.formats import collector, packing
 from rollbook.formats.conversations import chat_episode, exchange, is_other_shape
 from rollbook.formats.export import Export
-from rollbook.formats.source import Preview, RunHeader, RunsAndEpisodes, Source
+from rollbook.formats.source import ONE_MODEL, Preview, RunHeader, RunsAndEpisodes, Source, readable
 from rollbook.formats.values import (
     identifier,
     integer,
@@ -64,6 +64,13 @@ def detect(preview: Preview) -> bool:
 
 
 def read(source: Source) -> RunsAndEpisodes:
+    first = next(readable(read_records(source.path)), {})
+    if not _has_header(first) and ("model" in first or source.columns):
+        models = Models(source)
+        for line in readable(read_records(source.path)):
+            models.note(line)
+        yield from models.read(episode)
+        return
     exported: dict[str, RunHeader] = {}
     counts: Counter[RunHeader] = Counter()
 
@@ -94,6 +101,59 @@ def read(source: Source) -> RunsAndEpisodes:
                 yield plain
         has_begun = True
         yield item
+
+
+class Models:
+    """A run for each model that a file's lines name."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._key = source, source.columns.get("model")
+        self._step_keys = [source.columns.get("step", ""), *STEP_KEYS]
+        self._steps: dict[str, set[str]] = {}
+
+    def note(self, line: dict[str, Any]) -> None:
+        if model := self._name(line):
+            self._steps.setdefault(model, set()).add(_first_value(line, self._step_keys) or "")
+
+    def read(self, convert: Callable[[dict[str, Any]], Episode]) -> RunsAndEpisodes:
+        source, steps = self._source, [step for own in self._steps.values() for step in own]
+        if self._key not in (None, ONE_MODEL) and not steps:
+            raise InputError(f"--column model: no line of {source.path} has the key {self._key!r}")
+        # A training may name its model anew at each step.
+        is_training = not self._key and all(steps) and len(set(steps)) == len(steps)
+        is_split = len(self._steps) > 1 and not is_training
+        headers = {}
+        for name in sorted(self._steps) if is_split else ():
+            label = f"{source.name}--{name}".replace("/", "--")
+            headers[name] = RunHeader(Run(label=label, kind=IMPORTED, policy=name), key=name)
+        policy = min(self._steps) if len(self._steps) == 1 else None
+        if not is_split:
+            yield RunHeader(Run(label=source.name, kind=IMPORTED, policy=policy))
+        lines = source.convert(
+            read_records(source.path), lambda one: (self._name(one), convert(one))
+        )
+        for model, made in lines:
+            if is_split and model not in headers:
+                raise InputError(
+                    f"{source.path} has lines of {len(headers)} models, and some that name none: "
+                    f"give --column model=KEY, or --column model={ONE_MODEL} for one run"
+                )
+            yield from (headers[str(model)], made) if is_split else (made,)
+
+    def _name(self, line: dict[str, Any]) -> str | None:
+        response = line.get("response")
+        if not self._key and isinstance(response, dict) and response.get("model"):
+            line = response
+        return _first_value(line, [self._key or "model"])
+
+
+def _first_value(line: dict[str, Any], keys: Iterable[str]) -> str | None:
+    """Of these keys, on the line or in its metadata."""
+    places = [line, *([line["metadata"]] if isinstance(line.get("metadata"), dict) else [])]
+    values = (place.get(key.removeprefix("metadata.")) for key in keys for place in places)
+    return next(
+        (str(one) for one in values if isinstance(one, str | int | float) and one != ""), None
+    )
 
 
 def episode(record: dict[str, Any]) -> Episode:

@@ -77,9 +77,20 @@ def read(source: Source) -> RunsAndEpisodes:
                 "are imported: run lm-eval with --log_samples for episodes"
             )
         rewards: set[str | None] = set()
+        is_whole = not missing
         for task in (task for task in leaves if task in samples):
-            rewards.add((yield from _episodes(source, samples[task], results, header.run)))
-        if len(rewards) == 1 and (reward := rewards.pop()) and not missing:
+            reward, is_trimmed = yield from _episodes(source, samples[task], results, header.run)
+            rewards.add(reward)
+            is_whole &= not is_trimmed
+        if None in rewards and len(rewards) > 1 and "reward" not in source.columns:
+            raise InputError(
+                f"{source.path}: only some tasks of {top} have exactly one metric. List one for "
+                "each task, as in --column 'reward=acc_norm exact_match'"
+            )
+        if rewards == {None} and is_whole:
+            for key, value in object_at(scores, top).items():
+                header.reported_metrics[f"mean_{_outcome_name(key)}"] = value
+        if len(rewards) == 1 and (reward := rewards.pop()) and is_whole:
             key = ",".join(reward.rsplit("/", 1)) if "/" in reward else f"{reward},{_NO_FILTER}"
             header.reported_metrics["mean_total_reward"] = object_at(scores, top).get(key)
 
@@ -96,8 +107,8 @@ def _header(source: Source, results: dict[str, Any], task: str) -> RunHeader:
 
 def _episodes(
     source: Source, file: Path, results: dict[str, Any], run: Run
-) -> Generator[Episode, None, str | None]:
-    """Yield a task's episodes, and return the metric that is their reward, unless some are missing.
+) -> Generator[Episode, None, tuple[str | None, bool]]:
+    """Yield a task's episodes, and return their reward's name and whether some are missing.
 
     A document has a line for each filter, far apart in the file, so the file is read twice.
     """
@@ -145,7 +156,7 @@ def _episodes(
         if identifier(line["doc_id"]) in outcomes
     )
     yield from source.convert(firsts, episode)
-    return None if is_trimmed else reward
+    return reward, is_trimmed
 
 
 def _episode(
@@ -200,18 +211,27 @@ def _in_order(given: Any) -> list[Any]:
 def _reward_name(source: Source, task: str, outcomes: dict[Any, dict[str, Any]]) -> str | None:
     values = (item for own in outcomes.values() for item in own.items())
     names = list(dict.fromkeys(name for name, value in values if isinstance(value, int | float)))
-    if chosen := source.columns.get("reward"):
-        if (chosen := chosen.replace(",", "/").removesuffix(f"/{_NO_FILTER}")) not in names:
-            raise InputError(f"--column reward: {task} has {', '.join(names)}, not {chosen!r}")
-        return chosen
+    if (chosen := source.columns.get("reward")) and names:
+        # Several names, since a file's tasks may have no metric in common.
+        spelt = map(_outcome_name, chosen.split())
+        if not (found := [name for name in (chosen, *spelt) if name in names]):
+            raise InputError(
+                f"--column reward: {task} has {', '.join(names)}, not {chosen!r}. For tasks with "
+                "different metrics, list one for each, as in 'reward=acc_norm exact_match'"
+            )
+        return found[0]
     if not names:
         source.warn(f"{task} has no metric that is one number a document, so it has no reward")
     elif len(names) > 1:
-        others = " or ".join(names[1:])
         source.warn(
-            f"{source.path}: the reward is {names[0]}; --column reward=NAME chooses {others}"
+            f"{source.path} has the metrics {', '.join(names)}. Each is an outcome, and none is "
+            "the reward: give one to compare's --metric, or import with --column reward=NAME"
         )
-    return names[0] if names else None
+    return names[0] if len(names) == 1 else None
+
+
+def _outcome_name(key: str) -> str:
+    return key.replace(",", "/").removesuffix(f"/{_NO_FILTER}")
 
 
 def _leaves(name: str, members: dict[str, Any], seen: set[str]) -> Iterator[str]:

@@ -26,6 +26,9 @@ from rollbook.records.run import Metric, Run
 SOURCE_PART = "source_part"
 """The metadata key for the name and the hash of the part of a folder that an episode came from."""
 
+ONE_MODEL = "none"
+"""As `--column model=`, this says that all of a source is of one model."""
+
 T = TypeVar("T")
 _LONG_LISTS = ("episodes", "seeds", "samples", "reductions", "log_history", "simulations")
 _INVALID_VALUE = (KeyError, ValueError, TypeError, AttributeError, IndexError, OverflowError)
@@ -74,7 +77,8 @@ class RunHeader:
 
 
 RunsAndEpisodes = Iterator[RunHeader | Episode]
-"""What a reader yields: each run's header, followed by its episodes."""
+"""What a reader yields: each run's header, followed by its episodes. A header that is yielded
+again goes on with its run."""
 
 
 class Progress(NamedTuple):

@@ -6,15 +6,17 @@ A trajectory has no reward. As in SWE-bench, an instance that was run and is not
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollbook.errors import InputError
 from rollbook.files.text import uncompressed_name
 from rollbook.formats.conversations import from_responses
 from rollbook.formats.source import (
+    ONE_MODEL,
     Preview,
     RunHeader,
     RunsAndEpisodes,
@@ -22,7 +24,7 @@ from rollbook.formats.source import (
     document,
     whole_objects,
 )
-from rollbook.formats.values import object_at, objects_at, only
+from rollbook.formats.values import abridged, object_at, objects_at, only
 from rollbook.records.episode import TOTAL_USAGE, Episode, Turn
 from rollbook.records.message import ASSISTANT, TOOL, USER, Message, ToolCall, text_of
 from rollbook.records.run import IMPORTED, Run
@@ -52,12 +54,13 @@ def read(source: Source) -> RunsAndEpisodes:
         for report in source.convert(whole_objects([file]), dict):
             [(name, own)] = ({file.parent.name: report} if "resolved" in report else report).items()
             grades[name] = _instance_grade(own) | grades.get(name, {})
-    patches = {k: v.get("model_patch") for own in objects("predictions") for k, v in own.items()}
+    predictions = [item for own in objects("predictions") for item in own.items()]
+    patches = {name: one.get("model_patch") for name, one in predictions}
     trajectories = {_info(file).instance: file for file in files.get("trajectory", ())}
 
     model = next(filter(None, map(_model_of, source.files)), None)
-    if len(models := set(map(_model_of, trajectories.values())) - {None}) > 1:
-        source.warn(f"{source.path} has trajectories of {len(models)} models, merged into one run")
+    _check_one_model(source, map(_model_of, files.get("trajectory", ())))
+    _check_one_model(source, (one.get("model_name_or_path") for _, one in predictions))
     label = model.rpartition("/")[2].rpartition("__")[2] if model else source.name
     yield RunHeader(Run(label=label, kind=IMPORTED, env="swe-bench", policy=model))
     ungraded = 0
@@ -77,6 +80,17 @@ def read(source: Source) -> RunsAndEpisodes:
         source.warn(
             f"{source.path}: no SWE-bench report grades {plural(ungraded, 'instance')}, so they "
             "have no reward. Import their report with them, from a folder that holds both"
+        )
+
+
+def _check_one_model(source: Source, models: Iterable[Any]) -> None:
+    """A report grades each instance once, and does not say whose patch that was."""
+    if source.columns.get("model", ONE_MODEL) != ONE_MODEL:
+        raise InputError(f"--column model: {source.path} takes only {ONE_MODEL}")
+    if len(names := sorted(set(map(str, filter(None, models))))) > 1 and not source.columns:
+        raise InputError(
+            f"{source.path} has the work of several models ({abridged(names, 3)}): give each a "
+            f"folder of its own, or give --column model={ONE_MODEL} if they are one model"
         )
 
 

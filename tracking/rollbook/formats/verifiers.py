@@ -5,10 +5,12 @@ in which each line has a trace for each agent.
 """
 
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rollbook.analysis.summary import TERM_PREFIX
+from rollbook.errors import InputError
 from rollbook.files.json_files import read_records
 from rollbook.files.text import COMPRESSION_SUFFIXES
 from rollbook.formats import conversations
@@ -183,34 +185,64 @@ def detect_traces(preview: Preview) -> bool:
 
 
 def read_traces(source: Source) -> RunsAndEpisodes:
-    header = RunHeader(Run(label=source.name, kind=IMPORTED))
-    agents: dict[str, Any] = {}
+    """A run for each agent and model."""
+    headers = _agent_runs(source)
 
-    def episodes(line: dict[str, Any]) -> list[Episode]:
-        traces = [line] if "nodes" in line else objects_at(line, "traces")
-        # As in verifiers' own means, a judge's or a simulated user's trace does not count.
-        policies = [t for t in traces if object_at(t, "agent").get("trainable", True)] or traces
-        made = [_trace_episode(line, trace) for trace in policies or [{}]]
-        for trace in policies:
-            agent = object_at(trace, "agent")
-            agents.setdefault(str(agent.get("name")), object_at(agent, "config"))
+    def episodes(line: dict[str, Any]) -> list[tuple[RunHeader, Episode]]:
+        traces = _traces(line)
+        made = [(headers[_agent(one)], one) for one in traces if _agent(one) in headers]
+        if not made and len(dict(headers.keys())) < len(headers):
+            raise InputError(
+                f"{source.path} has traces of several models, and a failure that names none: "
+                "give each model a file of its own"
+            )
+        # An episode that failed before the policy's trace began counts against every agent.
+        made = made or [(header, traces[0] if traces else {}) for header in headers.values()]
+        for header, trace in made:
             dates = (header.date, timestamp(object_at(trace, "timing").get("start")))
             header.date = min(filter(None, dates), default=None)
-        if policies and header.run.policy is None:
-            env, model = object_at(line, "env").get("id"), next(iter(agents.values())).get("model")
-            name = _label(env, model) or source.name
-            header.run = Run(label=name, kind=IMPORTED, env=env or None, policy=model)
-        return made
+        return [(header, _trace_episode(line, trace)) for header, trace in made]
 
-    yield header
+    yield from headers.values()
     for made in source.convert(read_records(source.path), episodes):
-        yield from made
-    header.run.params["agents"] = agents
-    if len(agents) > 1:
-        source.warn(
-            f"{source.path} has traces of several agents ({', '.join(agents)}), which are merged "
-            "into one run, so its means mix their rewards. The metadata names each agent"
+        for pair in made:
+            yield from pair
+
+
+def _agent_runs(source: Source) -> dict[tuple[str, str], RunHeader]:
+    """As in verifiers' own means, a judge's or a simulated user's trace does not count."""
+    found: dict[bool, dict[tuple[str, str], Run]] = {True: {}, False: {}}
+    for line in readable(read_records(source.path)):
+        with suppress(ValueError, TypeError):  # reading the episodes reports it
+            for trace in _traces(line):
+                agent, env = object_at(trace, "agent"), object_at(line, "env").get("id")
+                runs, (name, model) = found[bool(agent.get("trainable", True))], _agent(trace)
+                if (name, model) not in runs:
+                    runs[name, model] = Run(
+                        label=_label(env, model) or source.name,
+                        kind=IMPORTED,
+                        env=env or None,
+                        policy=model or None,
+                        params={"agents": {name: object_at(agent, "config")}},
+                    )
+    runs = found[True] or found[False] or {("", ""): Run(label=source.name, kind=IMPORTED)}
+    headers = {key: RunHeader(run) for key, run in runs.items()}
+    for key, header in headers.items() if len(headers) > 1 else ():
+        header.key = "/".join(key)
+        header.run.label = "--".join(filter(None, [header.run.env or source.name, *key])).replace(
+            "/", "--"
         )
+    return headers
+
+
+def _traces(line: dict[str, Any]) -> list[dict[str, Any]]:
+    return [line] if "nodes" in line else objects_at(line, "traces")
+
+
+def _agent(trace: dict[str, Any]) -> tuple[str, str]:
+    """Its name and its model."""
+    agent = object_at(trace, "agent")
+    return str(agent.get("name")), str(object_at(agent, "config").get("model") or "")
 
 
 def _trace_episode(line: dict[str, Any], trace: dict[str, Any]) -> Episode:

@@ -98,7 +98,7 @@ def stage(
     stored_tasks: Mapping[str | None, Mapping[str, int]] | None = None,
 ) -> list[StagedRun]:
     """Read the runs of a source, each before its checkpoints, without the parts that are stored."""
-    staged: list[StagedRun] = []
+    by_header: dict[RunHeader, StagedRun] = {}
     checkpoints: dict[StagedRun, dict[int, StagedRun]] = {}
     title = one_line(f"Reading {source.name}", 40)
     try:
@@ -107,9 +107,10 @@ def stage(
             for item in tqdm(items, title, unit="episode", disable=None, leave=False):
                 if isinstance(item, RunHeader):
                     tasks = {} if item.parent else (stored_tasks or {}).get(item.key, {})
-                    staged.append(StagedRun(item, spool, tasks))
+                    current = by_header.get(item) or StagedRun(item, spool, tasks)
+                    by_header[item] = current
                     continue
-                target = staged[-1]
+                target = current
                 if (step := _checkpoint_step(target.header, item)) is not None:
                     own = checkpoints.setdefault(target, {})
                     if step not in own:
@@ -121,7 +122,9 @@ def stage(
                     target.add(item, part)
     except DamagedError as error:
         raise InputError(f"{error}: fix the file and import it again") from error
-    staged = [run for one in staged for run in _as_training(one, checkpoints.get(one, {}))]
+    staged = [
+        run for one in by_header.values() for run in _as_training(one, checkpoints.get(one, {}))
+    ]
     if not any(one.episode_count or one.header.metrics or one.header.is_export for one in staged):
         raise InputError(f"{source.path} contains no episodes and no metrics: check the file")
     return staged
