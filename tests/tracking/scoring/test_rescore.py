@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import rollbook
@@ -89,3 +91,20 @@ def test_bad_input_is_refused_before_anything_is_stored():
         with pytest.raises(InputError, match=message):
             rollbook.rescore(run, **options)
     assert rollbook.query("SELECT * FROM annotations") == []
+
+
+def test_in_a_batch_a_crash_costs_only_its_own_episode():
+    Path("grade.py").write_text(
+        "import os\n"
+        "def length(completion, seen):\n"
+        "    if completion == '150': os._exit(1)\n"
+        "    if completion == '170': raise ValueError('odd')\n"
+        "    seen.append(1)\n"
+        "    return int(completion) * len(seen)\n"
+    )
+    turns = ([{"prompt": "?", "completion": str(number)}] for number in range(300))
+    run = record({"task": "t", "turns": own, "metadata": {"seen": []}} for own in turns)
+    result = rollbook.rescore(run, reward="grade.py:length", mlflow=False)
+    assert (result.tally.new_count, result.tally.failed_count) == (298, 2)
+    found = rollbook.query("SELECT value FROM annotations ORDER BY episode_id")
+    assert [row["value"] for row in found] == [None if n in (150, 170) else n for n in range(300)]

@@ -20,7 +20,6 @@ from rollbook.rollout.loading import PolicyLike, load_policy
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.runs.results import RunResult
 from rollbook.scoring.annotators import Annotator, FunctionAnnotator, RegexAnnotator
-from rollbook.scoring.judge import Judge, check_question
 from rollbook.scoring.passes import Tally, run_pass
 from rollbook.settings import StrPath
 from rollbook.store.annotations import add_annotations, read_annotations
@@ -112,6 +111,8 @@ def _annotator(
             if regex is None
             else RegexAnnotator(regex)
         )
+    from rollbook.scoring.judge import Judge, check_question  # which loads the HTTP client
+
     question = check_question(question)
     try:
         return Judge(load_policy(judge, None, settings), question, settings.workers)

@@ -26,10 +26,17 @@ from rollbook.rollout.user_code import (
     qualified_name,
     source_hash,
 )
+from rollbook.store.database import Store
+from rollbook.store.encoding import unescape
+from rollbook.store.episodes import load_episodes
+from rollbook.store.own_text import SEPARATOR, OwnText, read_own_texts
 
 _EXCERPT = 200
 WAITING_WORKERS = 16
 """The default for a function that may mostly wait."""
+
+Group = Sequence[tuple[int, Any]]
+"""Episodes, as the annotator reads them, each after its id."""
 
 
 class Mark(NamedTuple):
@@ -38,7 +45,7 @@ class Mark(NamedTuple):
 
 
 class Annotator:
-    """A subclass gives `mark`, or else `mark_group`."""
+    """A subclass gives `mark`, or else `mark_groups`."""
 
     source: ClassVar[Source]
     scorer: str
@@ -47,7 +54,11 @@ class Annotator:
     is_costly: ClassVar[bool] = False
     """Then each annotation is stored before its worker goes on."""
 
-    def mark(self, episode_id: int, episode: Episode) -> Mark:
+    def read(self, store: Store, ids: Sequence[int]) -> Iterator[tuple[int, Any]]:
+        """Each id with what `mark` is given: the episode, unless a part of it will do."""
+        return load_episodes(store, ids)
+
+    def mark(self, episode_id: int, episode: Any, /) -> Mark:
         """An `InputError` stops the pass. Any other exception costs only this episode's mark."""
         raise NotImplementedError
 
@@ -56,11 +67,15 @@ class Annotator:
         return self.workers
 
     def groups(self, ids: Sequence[int]) -> Sequence[Sequence[int]]:
-        """The sets of episodes that `mark_group` must get together, to mark these."""
+        """The sets of episodes that must be marked together, to mark these."""
         return [[one] for one in ids]
 
-    def mark_group(self, episodes: Sequence[tuple[int, Episode]]) -> Sequence[Mark | Exception]:
-        return [self.mark(*one) for one in episodes]
+    def batch_size(self) -> int:
+        """How many groups `mark_groups` should get at once."""
+        return 1
+
+    def mark_groups(self, groups: Sequence[Group]) -> Sequence[Mark | Exception]:
+        return [self.mark(*one) for group in groups for one in group]
 
     def close(self) -> None:
         """Cancel any call in progress, and release resources."""
@@ -80,9 +95,13 @@ class RegexAnnotator(Annotator):
         flags = self._pattern.flags & ~re.UNICODE
         self.scorer = pattern if isinstance(pattern, str) else f"{pattern.pattern} (flags {flags})"
 
-    def mark(self, episode_id: int, episode: Episode) -> Mark:
-        if not (texts := list(_own_texts(episode))):
+    def read(self, store: Store, ids: Sequence[int]) -> Iterator[tuple[int, OwnText | None]]:
+        return zip(ids, read_own_texts(store, ids, with_examples=False), strict=True)
+
+    def mark(self, episode_id: int, output: OwnText | None) -> Mark:
+        if output is None:
             return Mark(None, "The episode has no text by the model.")
+        texts = map(unescape, output.text.split(SEPARATOR))
         match = next(filter(None, map(self._pattern.search, texts)), None)
         return Mark(bool(match), match[0][:_EXCERPT] if match else None)
 
@@ -125,11 +144,3 @@ def scorer_name(name: str | None, function: Callable[..., Any]) -> str:
     # Rollbook's own rewards change with an upgrade.
     code = code or f"{source_hash(function)} {fingerprint(function)}"
     return f"{name or qualified_name(function)} {hashlib.sha256(code.encode()).hexdigest()[:16]}"
-
-
-def _own_texts(episode: Episode) -> Iterator[str]:
-    for turn in episode.turns:
-        yield from (text for text in (turn.reasoning, turn.completion) if text is not None)
-    for entry in episode.entries():
-        if entry.is_reply:
-            yield from (call.arguments_text for call in entry.message.tool_calls)

@@ -11,20 +11,17 @@ from tqdm import tqdm
 
 from rollbook.errors import InputError, RollbookError
 from rollbook.records.annotation import FAILED, Annotation
-from rollbook.records.episode import Episode
 from rollbook.redaction import redact
 from rollbook.rollout.concurrency import Workers
 from rollbook.rollout.user_code import describe_failure
-from rollbook.scoring.annotators import Annotator, Mark
+from rollbook.scoring.annotators import Annotator, Group, Mark
 from rollbook.store.annotations import Annotated, add_annotations, read_annotations
 from rollbook.store.database import Store
-from rollbook.store.reader import read_episodes
 from rollbook.store.selection import Selection
 
 _STORE_EVERY_S = 0.5
 _FAILURES_IN_A_ROW = 20
 """After so many, a costly annotator is taken to be down."""
-_Group = list[tuple[int, Episode]]
 
 
 @dataclass
@@ -68,39 +65,46 @@ class _Pass:
         self.tally = Tally()
 
     def run(self) -> None:
-        annotator, groups = self._annotator, self._groups()
+        annotator, batches = self._annotator, self._batches()
         try:
             if annotator.workers > 1 or annotator.is_costly:
-                workers = Workers(groups, annotator.worker_count)
+                workers = Workers(batches, annotator.worker_count)
                 workers.run(partial(self._work, workers.take))
             else:  # only on the main thread does Ctrl-C end a regex search, or an alarm ring
-                self._work(partial(next, groups, None))
+                self._work(partial(next, batches, None))
         finally:
             with self._lock:
                 self._is_stopped = True
             with self._bar:
                 self._store_pending()
 
-    def _groups(self) -> Iterator[_Group]:
+    def _batches(self) -> Iterator[list[Group]]:
         groups = self._annotator.groups(self._ids)
-        episodes = read_episodes(self._store, Selection.of_ids(list(chain.from_iterable(groups))))
-        return (list(islice(episodes, len(group))) for group in groups)
+        episodes = self._annotator.read(self._store, list(chain.from_iterable(groups)))
+        read = (list(islice(episodes, len(group))) for group in groups)
+        while batch := list[Group](islice(read, self._annotator.batch_size())):
+            yield batch
 
-    def _work(self, take: Callable[[], _Group | None]) -> None:
-        while group := take():
-            try:
-                marks = self._annotator.mark_group(group)
-            except InputError:
-                raise
-            except (Exception, SystemExit) as error:
-                marks = [RollbookError(describe_failure(error))] * len(group)
-            for (episode_id, _), mark in zip(group, marks, strict=True):
+    def _work(self, take: Callable[[], list[Group] | None]) -> None:
+        while batch := take():
+            ids = [episode_id for group in batch for episode_id, _ in group]
+            for episode_id, mark in zip(ids, self._marks(batch), strict=True):
                 if isinstance(mark, Exception):
                     mark = Mark(None, FAILED + redact(describe_failure(mark)))
                 if episode_id in self._wanted:
                     self._keep(episode_id, mark)
             if self._annotator.is_costly or time.monotonic() - self._stored_at > _STORE_EVERY_S:
                 self._store_pending()
+
+    def _marks(self, batch: list[Group]) -> Sequence[Mark | Exception]:
+        try:
+            return self._annotator.mark_groups(batch)
+        except InputError:
+            raise
+        except (Exception, SystemExit) as error:
+            if len(batch) > 1:  # so that only the group at fault fails
+                return [mark for group in batch for mark in self._marks([group])]
+            return [RollbookError(describe_failure(error))] * len(batch[0])
 
     def _keep(self, episode_id: int, mark: Mark) -> None:
         annotator, tally, result = self._annotator, self.tally, mark.result

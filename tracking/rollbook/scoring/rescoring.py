@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from rollbook.errors import InputError, RollbookError
 from rollbook.records.episode import Episode
@@ -12,7 +13,7 @@ from rollbook.records.run import Run
 from rollbook.records.values import total
 from rollbook.rollout.rewards.inputs import RewardInput
 from rollbook.rollout.rewards.scorer import RewardError, Score, Scorer, weighted_terms
-from rollbook.scoring.annotators import WAITING_WORKERS, Annotator, Mark, scorer_name
+from rollbook.scoring.annotators import WAITING_WORKERS, Annotator, Group, Mark, scorer_name
 from rollbook.store.selection import EpisodeRow
 
 
@@ -36,6 +37,8 @@ class Rescorer(Annotator):
             + scorer_name(one.given if isinstance(one.given, str) else None, one.function)
             for one in self.rewards.functions
         ]
+        signatures = (one.signature for one in self.rewards.functions)
+        self._last_only = all(one is None or one.takes_only_last_reply for one in signatures)
         options = ["--chat"] if self.chat else []
         if self.answer_column:
             options.append(f"--answer-column {self.answer_column}")
@@ -60,14 +63,20 @@ class Rescorer(Annotator):
         wanted = set(ids)
         return [group for group in by_task.values() if not wanted.isdisjoint(group)]
 
-    def mark_group(self, episodes: Sequence[tuple[int, Episode]]) -> Sequence[Mark | Exception]:
-        known = next(episode_id for episode_id, _ in episodes if episode_id in self.runs)
-        group = {at: self._input(known, one) for at, one in episodes if has_completion(one)}
+    def batch_size(self) -> int:
+        return self.rewards.batch_size
+
+    def mark_groups(self, groups: Sequence[Group]) -> Sequence[Mark | Exception]:
+        inputs = []
+        for group in groups:
+            known = next(episode_id for episode_id, _ in group if episode_id in self.runs)
+            inputs.append({at: self._input(known, one) for at, one in group if has_completion(one)})
         try:
-            scores = dict(zip(group, self.rewards.score(list(group.values())), strict=True))
+            results = self.rewards.score(*(list(group.values()) for group in inputs))
         except InputError as error:  # such as a column that only this row lacks
             raise RollbookError(str(error)) from None
-        return [self._mark_of(scores.get(episode_id)) for episode_id, _ in episodes]
+        scores = dict(zip(chain.from_iterable(inputs), results, strict=True))
+        return [self._mark_of(scores.get(at)) for at, _ in chain.from_iterable(groups)]
 
     def _mark_of(self, scores: dict[str, Score] | RewardError | None) -> Mark | Exception:
         if not isinstance(scores, dict):
@@ -88,7 +97,7 @@ class Rescorer(Annotator):
         text_prompt = text if was_text and not self.chat else None
         row |= episode.metadata
         given = RewardInput(prompt, row, text_prompt, column, params.get("first_choice"))
-        return given.with_replies_of(episode)
+        return given.with_replies_of(episode, last_only=self._last_only)
 
 
 def has_completion(episode: Episode) -> bool:

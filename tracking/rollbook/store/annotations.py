@@ -49,15 +49,19 @@ def read_annotations(
     store: Store, selection: Selection, name: str | None = None
 ) -> dict[int, list[Annotation]]:
     """By episode id, oldest first, with those that newer ones have replaced."""
-    query = select(annotations).join(episodes).where(selection.condition())
+    names = list(Annotation.model_fields)
+    query = select(*annotations.c["episode_id", "value_kind", *names])
+    query = query.join(episodes).where(selection.condition())
     if name is not None:
         query = query.where(annotations.c.name == name)
     found = defaultdict(list)
     with store.reading() as connection:
-        for row in connection.execute(query.order_by(annotations.c.created_at)).mappings():
-            fields = {field: row[field] for field in Annotation.model_fields}
-            fields["value"] = read_number(row["value"], row["value_kind"])
-            found[row["episode_id"]].append(Annotation.restore(fields))
+        if not _has_any(connection):
+            return {}
+        for episode_id, kind, *row in connection.execute(query.order_by(annotations.c.created_at)):
+            fields = dict(zip(names, row, strict=True))
+            fields["value"] = read_number(fields["value"], kind)
+            found[episode_id].append(Annotation.restore(fields))
     return dict(found)
 
 

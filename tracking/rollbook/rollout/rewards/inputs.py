@@ -58,9 +58,12 @@ class RewardInput:
     def with_completion(self, text: str) -> Self:
         return replace(self, replies=({"role": ASSISTANT, "content": text},))
 
-    def with_replies_of(self, episode: Episode) -> Self:
+    def with_replies_of(self, episode: Episode, *, last_only: bool = False) -> Self:
         """The reply is empty if the context overflowed before the model gave one."""
-        replies = tuple(_replies(episode))
+        if last_only and episode.turns and episode.turns[-1].has_output:
+            replies: tuple[Message, ...] = (_as_written(episode, len(episode.turns) - 1),)
+        else:
+            replies = tuple(_replies(episode))
         return replace(self, replies=replies) if replies else self.with_completion("")
 
 
@@ -90,8 +93,8 @@ def _as_written(episode: Episode, index: int) -> Message:
     if calls := list(map(read_tool_call, turn.tool_calls)):
         message["tool_calls"] = [call.as_dict() for call in calls]
         for given, call in zip(message["tool_calls"], calls, strict=True):
-            if call.parsed_arguments is not None:  # TRL gives them as an object
-                given["function"]["arguments"] = call.parsed_arguments
+            if (parsed := call.parsed_arguments) is not None:  # TRL gives them as an object
+                given["function"]["arguments"] = parsed
     return message
 
 
@@ -143,6 +146,11 @@ class Signature:
     def takes_groups(self) -> bool:
         """It takes lists of completions, and so may compare them."""
         return self.style in ("trl", "verl-batch")
+
+    @property
+    def takes_only_last_reply(self) -> bool:
+        names = {name.lower() for name in self._named}
+        return self.style == "plain" and not self._takes_any and "messages" not in names
 
     def arguments(
         self, group: Sequence[RewardInput], extras: dict[str, Any]

@@ -5,6 +5,7 @@ import io
 import logging
 import math
 import os
+import pickle
 import queue
 import re
 import sys
@@ -12,9 +13,10 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, chain, pairwise, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,6 +58,7 @@ _CALLS_AT_ONCE, _ASYNC_CALLS_AT_ONCE, _MAX_PROCESSES = max(_CORES, 16), 256, max
 _PATIENCE_S = 1
 """A busy function gets another process only after such a wait, as each may import PyTorch."""
 _WAITING_CPU_SHARE = 0.1
+_BATCH_S, _LARGEST_BATCH = 0.05, 100
 
 log = logging.getLogger("rollbook")
 
@@ -75,6 +78,10 @@ class BadResultError(RewardError):
     """It returned something that is no reward."""
 
 
+_Calls = Sequence[Sequence[RewardInput]]
+_Results = list[list[Score] | RewardError]
+
+
 class RewardFunction:
     def __init__(self, name: str, given: RewardLike) -> None:
         self.name, self.given = name, given
@@ -84,7 +91,9 @@ class RewardFunction:
         self.is_async = is_async(self.function)
         self.needs_main_thread = False
 
-    def call(self, group: Sequence[RewardInput], timeout: float | None = None) -> list[Score]:
+    def call(
+        self, group: Sequence[RewardInput], timeout: float | None = None, is_copy: bool = False
+    ) -> list[Score]:
         """Call it once in this thread: on one completion, unless it takes groups.
 
         Only an `async` function can be held to `timeout`.
@@ -93,7 +102,8 @@ class RewardFunction:
         positional, keywords = list(group), dict[str, Any]()
         if self.signature:
             # Copies, since the next sample must get the same row whatever this call does to it.
-            positional, keywords = self.signature.arguments(list(map(copy.deepcopy, group)), logged)
+            copies = group if is_copy and len(group) == 1 else list(map(copy.deepcopy, group))
+            positional, keywords = self.signature.arguments(copies, logged)
         try:
             result = resolve(self.function(*positional, **keywords), timeout)
         except (Exception, SystemExit) as error:
@@ -216,22 +226,45 @@ class Scorer:
         objects = {name: given for name, given in rewards.items() if name not in by_name}
         self._pools = RewardProcesses(by_name), RewardProcesses(objects)
 
-    def score(self, group: Sequence[RewardInput]) -> list[dict[str, Score] | RewardError]:
-        """For each sample of one task, its scores by name, or the first function's failure."""
-        scores: list[dict[str, Score]] = [{} for _ in group]
+    def score(self, *groups: Sequence[RewardInput]) -> list[dict[str, Score] | RewardError]:
+        """For each sample, its scores by name, or the first function's failure.
+
+        A group is the samples of one task. Several at once spare the subprocess some round trips.
+        """
+        samples = list(chain.from_iterable(groups))
+        by_group = list(starmap(range, pairwise(accumulate(map(len, groups), initial=0))))
+        singly = [range(index, index + 1) for index in range(len(samples))]
+        scores: list[dict[str, Score]] = [{} for _ in samples]
         failures: dict[int, RewardError] = {}
         for function in self.functions:
-            everyone = range(len(group))
-            calls = [everyone] if function.takes_groups else [range(n, n + 1) for n in everyone]
-            for indices in (one for one in calls if not failures.keys() >= set(one)):
-                try:
-                    results = self._call(function, [group[index] for index in indices])
-                except RewardError as error:
-                    failures = dict.fromkeys(indices, error) | failures
+            calls = by_group if function.takes_groups else singly
+            calls = [indices for indices in calls if not failures.keys() >= set(indices)]
+            results = self._call_each(function, [samples[one.start : one.stop] for one in calls])
+            for indices, result in zip(calls, results, strict=True):
+                if isinstance(result, RewardError):
+                    failures |= {index: result for index in indices if index not in failures}
                     continue
-                for index, result in zip(indices, results, strict=True):
-                    scores[index][function.name] = result
+                for index, score in zip(indices, result, strict=True):
+                    scores[index][function.name] = score
         return [failures.get(index, own) for index, own in enumerate(scores)]
+
+    @property
+    def batch_size(self) -> int:
+        """How many groups to score at once: as many as the functions get through in a moment."""
+        if not all(self._takes_batches(one) or one.given == "exact" for one in self.functions):
+            return 1
+        seconds = sum(self._pools[0].seconds_per_call.values())
+        return max(1, int(_BATCH_S / max(seconds, _BATCH_S / _LARGEST_BATCH)))
+
+    def _takes_batches(self, function: RewardFunction) -> bool:
+        is_named = isinstance(function.given, str) and function.given != "exact"
+        return is_named and not (function.is_async or self._timeout)
+
+    def _call_each(self, function: RewardFunction, calls: _Calls) -> _Results:
+        if len(calls) > 1 and self._takes_batches(function):
+            with self._calls, suppress(RewardError):  # a crash, which must cost only its own call
+                return self._pools[0].call_each(function, calls)
+        return [_or_error(partial(self._call, function, group)) for group in calls]
 
     def try_out(self, example: RewardInput) -> dict[str, Score]:
         """Call each function once, to refuse one that cannot work before a model is called."""
@@ -311,6 +344,13 @@ class Scorer:
         return True
 
 
+def _or_error(call: Callable[[], list[Score]]) -> list[Score] | RewardError:
+    try:
+        return call()
+    except RewardError as error:
+        return error
+
+
 def _call_here(function: RewardFunction, group: Sequence[RewardInput]) -> list[Score] | None:
     """None if the function turns out to need the main thread."""
     try:
@@ -346,14 +386,24 @@ class RewardProcesses:
         self._all: list[Subprocess] = []
         self._starting = threading.Lock()
         self._seconds = self._cpu_seconds = 0.0
+        self.seconds_per_call: dict[str, float] = {}
         self.close = weakref.finalize(self, _close, self._all)
 
     def call(
         self, function: RewardFunction, group: Sequence[RewardInput], timeout: float | None
     ) -> list[Score]:
+        [result] = self.call_each(function, [group], timeout)
+        if isinstance(result, RewardError):
+            raise result
+        return result
+
+    def call_each(
+        self, function: RewardFunction, calls: _Calls, timeout: float | None = None
+    ) -> _Results:
+        pickled = list(map(pickle.dumps, calls))  # each apart, so that they share no row
         process = self._take()
         try:
-            outcome: _Outcome = process.call("score", function.name, group, timeout=timeout)
+            outcome: _Outcome = process.call("score", function.name, pickled, timeout=timeout)
         except TimeoutError:
             raise function.timed_out(timeout or 0) from None
         except ChildProcessError as error:
@@ -364,9 +414,8 @@ class RewardProcesses:
         self._seconds = self._seconds / 2 + outcome.seconds
         self._cpu_seconds = self._cpu_seconds / 2 + outcome.cpu_seconds
         sys.stdout.write(outcome.printed)
-        if isinstance(outcome.result, RewardError):
-            raise outcome.result
-        return outcome.result
+        self.seconds_per_call[function.name] = outcome.seconds / len(calls)
+        return outcome.results
 
     def _take(self) -> Subprocess:
         while True:
@@ -397,7 +446,7 @@ class RewardProcesses:
 
 
 class _Outcome(NamedTuple):
-    result: list[Score] | RewardError
+    results: _Results
     printed: str
     """Shown by the parent, since that is how people debug a reward."""
     seconds: float
@@ -412,16 +461,13 @@ class _Worker:
     def is_ready(self) -> bool:
         return True
 
-    def score(self, name: str, group: Sequence[RewardInput]) -> _Outcome:
-        result: list[Score] | RewardError
+    def score(self, name: str, calls: Sequence[bytes]) -> _Outcome:
+        call = partial(self._functions[name].call, is_copy=True)
         began, cpu_before = time.monotonic(), _cpu_seconds()
         with redirect_stdout(io.StringIO()) as printed:
-            try:
-                result = self._functions[name].call(group)
-            except RewardError as error:
-                result = error
+            results = [_or_error(partial(call, pickle.loads(group))) for group in calls]
         used = time.monotonic() - began, _cpu_seconds() - cpu_before
-        return _Outcome(result, printed.getvalue(), *used)
+        return _Outcome(results, printed.getvalue(), *used)
 
 
 def _cpu_seconds() -> float:
