@@ -226,9 +226,10 @@ def _stellarator_fields(trace: dict[str, Any], steps: Sequence[Step]) -> dict[st
     }
 
 
-def has_rollout_file(run: Run) -> bool:
-    """Whether the run gets the file unasked: only the stellarator's older tools read it."""
-    return run.kind in STEMS and (run.kind != "evaluate" or run.env == "stellarator")
+def has_rollout_file(run: Run, output_dir: Path | None = None) -> bool:
+    """Whether the run gets the JSON file of the stellarator's rollout tool, which is large."""
+    is_wanted = run.kind != "evaluate" or run.env == "stellarator" or output_dir is not None
+    return run.kind in STEMS and is_wanted
 
 
 def file_name(run: Run, attempt: int = 1) -> str:

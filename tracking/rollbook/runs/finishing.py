@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rollbook.analysis.summary import Summary
 from rollbook.errors import RollbookError
-from rollbook.formats.rollout_files import STEMS, file_name, write_rollout_file
+from rollbook.formats.rollout_files import file_name, write_rollout_file
 from rollbook.records.run import TRAINING, Metric, Run
 from rollbook.reports.terminal import repeated_step
 from rollbook.store import runs
@@ -44,12 +44,6 @@ def _log_in_parent(store: Store, run: Run, summary: Summary, before: list[str]) 
     prefix = CHECKPOINT_PREFIX if parent.kind == TRAINING else ""
     values = (dict.fromkeys(before) | earlier | summary.stored_metrics).items()
     runs.log_metrics(store, parent.run_id, [Metric(prefix + n, value, step) for n, value in values])
-
-
-def has_file(run: Run, output_dir: Path | None) -> bool:
-    """Whether the run gets the JSON file of the stellarator's rollout tool, which is large."""
-    is_wanted = run.kind != "evaluate" or run.env == "stellarator" or output_dir is not None
-    return run.kind in STEMS and is_wanted
 
 
 def write_file(store: Store, run: Run, summary: Summary, output_dir: Path | None) -> Path:

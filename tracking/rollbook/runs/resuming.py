@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from rollbook.errors import InputError
+from rollbook.formats.rollout_files import has_rollout_file
 from rollbook.publish.publisher import Publisher
 from rollbook.records.run import CHECKPOINTS, TRAINING, Run
 from rollbook.records.values import plain, replace_leaves
@@ -23,7 +24,7 @@ from rollbook.rollout.policies.base import Policy
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.rollout.user_code import source_hash
 from rollbook.runs.config import PolicyConfig, ResumePlan, RunConfig
-from rollbook.runs.finishing import has_file, write_file
+from rollbook.runs.finishing import write_file
 from rollbook.runs.provenance import current_user
 from rollbook.runs.results import RunResult, named_run, summarize_run
 from rollbook.runs.rollouts import Evaluation
@@ -155,7 +156,7 @@ def _write_and_publish(store: Store, run: Run, config: RunConfig) -> RunResult:
     with Publisher(store.home) if config.mlflow else nullcontext() as publisher:
         summary = summarize_run(store, run)
         file = None
-        if has_file(run, config.output_dir):
+        if has_rollout_file(run, config.output_dir):
             file = write_file(store, run, summary, config.output_dir)
         if publisher:
             from rollbook.publish.sync import sync_or_warn  # slow to load

@@ -11,13 +11,14 @@ from typing import Any, Never, Self
 
 from rollbook.analysis.summary import Summary
 from rollbook.errors import InputError, RollbookError, first_line
+from rollbook.formats.rollout_files import has_rollout_file
 from rollbook.publish.publisher import Publisher
 from rollbook.records.episode import Episode
 from rollbook.records.masking import mask_secrets, secrets_of_run
 from rollbook.records.run import CHECKPOINTS, Metric, Run, RunStatus, now
 from rollbook.records.values import plain
 from rollbook.redaction import Secret, redact, redact_settings, secrets_in_environment
-from rollbook.runs.finishing import has_file, store_summary, write_file
+from rollbook.runs.finishing import store_summary, write_file
 from rollbook.runs.provenance import collect_provenance
 from rollbook.runs.results import RunResult, summarize_run
 from rollbook.settings import Home
@@ -148,7 +149,7 @@ class RunWriter:
 
     def _needs_file(self, run: Run) -> bool:
         is_complete = run.status == "finished" or run.error in (ALL_ERRORED, self.failure or "")
-        return is_complete and not self._imported and has_file(run, self._output_dir)
+        return is_complete and not self._imported and has_rollout_file(run, self._output_dir)
 
     def _finish_after(self, error: BaseException | None) -> None:
         self.store.stop_taking_episodes()
