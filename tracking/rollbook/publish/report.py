@@ -13,7 +13,6 @@ from rollbook.analysis.summary import (
     SCORED_REWARD,
     SCORED_SUCCESS,
     SUCCESS_RATE,
-    UNSCORED_COUNT,
     Summary,
 )
 from rollbook.errors import InputError, first_line
@@ -100,10 +99,10 @@ def write_figure(store: Store, run: Run, summary: Summary, folder: Path) -> bool
     try:
         rewards, terms = read_step_rewards(store, run.run_id), read_step_terms(store, run.run_id)
         if rewards or terms:
-            from rollbook.reports.figures.reward_by_step import reward_by_step  # slow to load
+            from rollbook.reports.figures.reward_by_step import reward_by_step
 
-            scored = summary.count("episode_count") - summary.count(UNSCORED_COUNT)
-            reward_by_step(run.name, scored, rewards, terms).savefig(folder / FIGURE)
+            summed = summary.count("episode_count") - summary.count("error_episode_count")
+            reward_by_step(run.name, summed, rewards, terms).save(folder / FIGURE)
     except Exception as error:
         _warn_of_missing(run, FIGURE, first_line(error))
         return False
