@@ -43,6 +43,13 @@ def one_line(text: str, limit: int | None = None) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
+def shorten(text: str, limit: int) -> str:
+    """Without its middle, since names often differ only at their ends."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2 - 1]}…{text[limit // 2 - limit :]}"
+    return one_line(text)
+
+
 def number(value: float | None, *, signed: bool = False, places: int = 4) -> str:
     if value is None:
         return MISSING

@@ -3,11 +3,11 @@
 import re
 
 import pytest
+from rollbook.explorer.visit import url
 from starlette.testclient import TestClient
 
 import rollbook
 from rollbook.explorer.app import create_app
-from rollbook.explorer.visit import url
 from rollbook.records.episode import Episode
 from rollbook.settings import Home
 from rollbook.store.database import Store

@@ -10,10 +10,10 @@ from urllib.request import Request, urlopen
 import pytest
 import uvicorn
 from playwright.sync_api import expect
+from rollbook.explorer.visit import url
 
 import rollbook
 from rollbook.explorer.app import create_app
-from rollbook.explorer.visit import url
 from tests.mlflow_ui import open_page
 from tests.test_browser import HOSTILE
 from tests.toys import record

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from rollbook.reports.html.side_by_side import read_pair
 
 import rollbook
-from rollbook.reports.html.side_by_side import read_pair
 from tests.toys import record
 from tests.tracking import strategies
 

@@ -29,7 +29,7 @@ class AuditResult(Audit, Reportable):
         return super().as_dict() | {"patterns": [pattern.as_dict() for pattern in self.patterns]}
 
     def _report(self, store: Store) -> Report:
-        from rollbook.reports.html.run_report import run_report
+        from rollbook.reports.pages.saved import run_report
 
         weights = self.reweighting and self.reweighting.weights
         return Report("audit", run_report(store, self), self.runs, weights)
@@ -38,10 +38,9 @@ class AuditResult(Audit, Reportable):
         return audit_text(self, self.patterns)
 
     def _repr_html_(self) -> str:
-        from rollbook.reports.html.notebook import audit_html
+        from rollbook.reports.pages.saved import audit_html
 
-        with Store(self.home) as store:
-            return audit_html(store, self)
+        return audit_html(self)
 
 
 def audit(

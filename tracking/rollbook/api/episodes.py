@@ -2,31 +2,27 @@
 
 import logging
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, overload
 
 from rollbook.errors import InputError
 from rollbook.records.episode import MAX_INTEGER, Episode
-from rollbook.records.run import TRAINING, Run
 from rollbook.reports.terminal import episodes_cells, episodes_table
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
 from rollbook.settings import Home, StrPath
 from rollbook.store.annotations import read_annotations
 from rollbook.store.database import Store
 from rollbook.store.reader import count_episodes, read_episodes, read_page
-from rollbook.store.runs import find_run, list_checkpoints
-from rollbook.store.selection import EpisodeRow, Page, Selection
+from rollbook.store.runs import find_run, with_series
+from rollbook.store.selection import EpisodeRow, Page, Selection, named_value, step_range
 from rollbook.text import plural
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 _LISTED = 20
-_FLAGS = {"true": 1.0, "false": 0.0}
 
 log = logging.getLogger("rollbook")
 
@@ -81,7 +77,7 @@ class EpisodeList(Sequence[Episode]):
         return self.table(_LISTED)
 
     def _repr_html_(self) -> str:
-        from rollbook.reports.html.notebook import cell_html
+        from rollbook.reports.pages.saved import cell_html
 
         listed = episodes_cells(self._read(self.rows[:_LISTED]))
         return cell_html([plural(self.total, "episode")], [listed])
@@ -162,7 +158,7 @@ def select_episodes(
         rewards=(None if min_reward is None else float(min_reward), None),
         max_reward=None if max_reward is None else float(max_reward),
         annotation=named_value(annotation),
-        train_steps=_steps(step),
+        train_steps=step_range(step, "--step"),
         tasks=_names(task),
         groups=_names(group),
         statuses=["error"] if errored else None,
@@ -170,17 +166,6 @@ def select_episodes(
         contains=contains,
         tool=tool,
     )
-
-
-def named_value(given: str | None) -> tuple[str, float | str] | None:
-    """`NAME=VALUE`, in which a flag is 1 or 0. `NAME` alone means that it is true."""
-    if not given:
-        return None
-    name, has_value, value = given.partition("=")
-    with suppress(ValueError):
-        if math.isfinite(number := float(_FLAGS.get(value.lower(), value) if has_value else 1)):
-            return name, number
-    return name, value
 
 
 def check_annotation(store: Store, selection: Selection) -> None:
@@ -197,23 +182,6 @@ def _run_ids(store: Store, references: Sequence[str]) -> list[str]:
     return with_series(store, runs)
 
 
-def with_series(store: Store, runs: Sequence[Run]) -> list[str]:
-    """A checkpoint series stands for its checkpoints, and a training for its own rollouts."""
-    series = [run for run in runs if run.kind != TRAINING]
-    checkpoints = [checkpoint for run in series for checkpoint in list_checkpoints(store, run)]
-    return [run.run_id for run in (*runs, *checkpoints)]
-
-
 def _names(given: Any) -> list[str] | None:
     names = [given] if isinstance(given, str | int) else list(given or ())
     return list(map(str, names)) or None
-
-
-def _steps(given: Any) -> tuple[int, int] | None:
-    if given is None:
-        return None
-    text = "-".join(map(str, given)) if isinstance(given, tuple | list) else str(given)
-    match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?", text)
-    if not match or (first := int(match[1])) > (last := int(match[2] or match[1])):
-        raise InputError(f"--step is {given!r:.60}: give a step or a range, such as 40 or 40-60")
-    return first, last

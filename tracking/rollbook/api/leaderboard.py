@@ -45,13 +45,13 @@ class Leaderboard(LeaderboardResult, Reportable):
         return pandas.DataFrame(self.as_dict()["cells"])
 
     def _report(self, store: Store) -> Report:
-        from rollbook.reports.html.leaderboard_report import leaderboard_report
+        from rollbook.reports.pages.saved import leaderboard_report
 
         runs = [run for cell in self.cells for run in cell.runs]
-        return Report("leaderboard", leaderboard_report(self), runs, self.metric)
+        return Report("leaderboard", leaderboard_report(store, self), runs, self.metric)
 
     def _repr_html_(self) -> str:
-        from rollbook.reports.html.notebook import leaderboard_html
+        from rollbook.reports.pages.saved import leaderboard_html
 
         return leaderboard_html(self)
 

@@ -10,7 +10,8 @@ from rollbook.api.episodes import episodes
 from rollbook.errors import InputError, refuse_options
 from rollbook.publish.publisher import Publisher
 from rollbook.records.episode import Episode
-from rollbook.records.run import Run, new_run
+from rollbook.records.run import PROBE_FINDINGS, Run, new_run
+from rollbook.redaction import redact_settings
 from rollbook.rollout.datasets.environment import DatasetConfig
 from rollbook.rollout.loading import EnvConfig, EnvLike, load_env
 from rollbook.rollout.rewards.inputs import RewardInput
@@ -132,6 +133,11 @@ def _solved(
 
 def _store(run: Run, found: Probe, home: Home, mlflow: bool) -> ProbeResult:
     ids: dict[int, int] = {}
+    stored = {
+        name: [one.as_dict() for one in found.findings if one.category == name]
+        for name in CATEGORIES
+    }
+    run.provenance[PROBE_FINDINGS] = redact_settings(stored)
     with ExitStack() as stack:
         publisher = stack.enter_context(Publisher(home)) if mlflow else None
         writer = stack.enter_context(RunWriter(run, home, publisher))

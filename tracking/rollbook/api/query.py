@@ -18,7 +18,7 @@ class Rows(list[dict[str, Any]]):
     """A list, which a notebook shows as a table."""
 
     def _repr_html_(self) -> str:
-        from rollbook.reports.html.notebook import cell_html
+        from rollbook.reports.pages.saved import cell_html
 
         shown = [[str(value) for value in row.values()] for row in self[:_ROWS_SHOWN]]
         return cell_html([plural(len(self), "row")], [(list(self[0]), shown, ())] if self else [])

@@ -3,46 +3,54 @@
 import os
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import partial
 from importlib import resources
+from urllib.parse import quote
 
 from starlette.applications import Starlette
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rollbook.errors import InputError, RollbookError
-from rollbook.explorer.pages import compare, episodes, groups, run, runs, sql, transcript
-from rollbook.explorer.visit import ROOT, Site, Visit
+from rollbook.explorer import pages
+from rollbook.publish.local import run_page as mlflow_run_page
+from rollbook.records.run import Run
+from rollbook.reports.pages import comparison, episodes
+from rollbook.reports.pages.request import ROOT, PageRequest, Site
+from rollbook.reports.pages.run import run_page
+from rollbook.reports.pages.transcripts import transcript_page
+from rollbook.runs.results import resolve_runs
 from rollbook.settings import Home
 from rollbook.store.database import NoStoreError, Store
 
-_PAGES: dict[str, Callable[[Visit], Response]] = {
-    "/": runs.runs_page,
-    "/leaderboard": runs.leaderboard_page,
-    "/state": runs.state,
-    "/runs/{run}": run.run_page,
-    "/runs/{run}/findings": run.findings,
+Page = Callable[[PageRequest], str | Response]
+_PAGES: dict[str, Page] = {
+    "/": pages.runs_page,
+    "/leaderboard": pages.leaderboard_page,
+    "/state": lambda request: request.state,
+    "/runs/{run}": run_page,
+    "/runs/{run}/findings": run_page,
     "/episodes": episodes.episodes_page,
-    "/episodes/count": episodes.count,
-    "/episodes/download": episodes.download,
-    "/episodes/neighbour": episodes.neighbour,
-    "/episodes/{episode:int}": transcript.transcript_page,
-    "/group": groups.group_page,
-    "/task": groups.task_page,
-    "/compare": compare.compare_page,
-    "/compare/task": compare.pair_page,
-    "/sql": sql.sql_page,
+    "/episodes/download": pages.download,
+    "/episodes/neighbour": pages.neighbour,
+    "/episodes/{episode:int}": transcript_page,
+    "/tasks": pages.tasks_page,
+    "/group": episodes.group_page,
+    "/task": episodes.task_page,
+    "/compare": comparison.compare_page,
+    "/compare/task": comparison.pair_page,
 }
 _LOOPBACK = ("localhost", "127.0.0.1", "[[]::1]")
 # Behind the escaping: no script but ours can run, and nothing can be fetched from elsewhere.
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; connect-src 'self'; "
-    "style-src 'self' 'unsafe-inline'; img-src 'self'; form-action 'self'; base-uri 'none'; "
-    "frame-ancestors 'none'",
+    "style-src 'self' 'unsafe-inline'; img-src 'self' data:; form-action 'self'; "
+    "base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
@@ -52,35 +60,47 @@ _HEADERS = {
 def create_app(home: Home, mlflow_url: str | None = None, runs_page: str = "/") -> ASGIApp:
     """`mlflow_url` is where MLflow's pages are: empty for this server, or None for nowhere.
     `runs_page` is the path of its table of runs."""
-    site = Site(home, mlflow_url, runs_page)
 
-    def endpoint(page: Callable[[Visit], Response]) -> Callable[[Request], Response]:
-        def respond(request: Request) -> Response:
-            try:
-                with Store(home) as store:
-                    return page(Visit(site, request, store))
-            except NoStoreError:
-                is_state = page is runs.state
-                return PlainTextResponse("") if is_state else site.render("empty.html", state="")
-            except RollbookError as error:
-                status = 400 if isinstance(error, InputError) else 503
-                return site.render("error.html", status, message=str(error))
+    def mlflow_link(run: Run | None) -> str | None:
+        if mlflow_url is None or (run and not run.mlflow_run_id):
+            return None
+        return mlflow_url + (mlflow_run_page(run.mlflow_run_id or "") if run else runs_page)
 
-        return respond
+    site = Site(
+        mlflow_link=mlflow_link, find_run=lambda store, name: resolve_runs(store, [name])[0][0]
+    )
 
-    def not_found(request: Request, error: Exception) -> Response:
-        return site.render("error.html", 404, message="There is no such page.")
+    def respond(page: Page, request: Request) -> Response:
+        address = quote(request.scope["path"], safe="/") + "?" + request.url.query
+        try:
+            with Store(home) as store:
+                answer = page(PageRequest(site, store, address))
+        except NoStoreError:
+            is_state = request.url.path == f"{ROOT}/state"
+            answer = "" if is_state else site.render("message.html", message=None, state="")
+        except RollbookError as error:
+            return refuse(str(error), 400 if isinstance(error, InputError) else 503)
+        return HTMLResponse(answer) if isinstance(answer, str) else answer
 
+    def refuse(message: str, status: int) -> Response:
+        return HTMLResponse(site.render("message.html", message=message, state=None), status)
+
+    def sql(request: Request) -> Response:
+        is_trusted = request.headers.get("sec-fetch-site") in (None, "none", "same-origin")
+        return respond(partial(pages.sql_page, is_trusted=is_trusted), request)
+
+    static = resources.files("rollbook.reports.pages") / "static"
     routes = [
-        *(Route(path, endpoint(page)) for path, page in _PAGES.items()),
-        Route("/episodes/{episode:int}/mark", endpoint(transcript.mark), methods=["POST"]),
-        Mount("/static", StaticFiles(directory=str(resources.files(__package__) / "static"))),
+        *(Route(path, partial(respond, page)) for path, page in _PAGES.items()),
+        Route("/sql", sql),
+        Route("/episodes/{episode:int}/mark", partial(respond, pages.mark), methods=["POST"]),
+        Mount("/static", StaticFiles(directory=str(static))),
     ]
     home_page = Route("/", lambda _: Response(status_code=307, headers={"Location": f"{ROOT}/"}))
     return _Guard(
         Starlette(
             routes=[Mount(ROOT, routes=routes), home_page],
-            exception_handlers={HTTPException: not_found},
+            exception_handlers={HTTPException: lambda *_: refuse("There is no such page.", 404)},
         )
     )
 

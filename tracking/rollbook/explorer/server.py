@@ -8,9 +8,9 @@ from collections.abc import Callable
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rollbook.explorer.visit import ROOT
 from rollbook.publish import local
 from rollbook.publish.publisher import Publisher, PublishError
+from rollbook.reports.pages.request import ROOT
 from rollbook.settings import Home
 
 

@@ -133,13 +133,12 @@ def _headline(run: Run, summary: Summary) -> str:
 
 def _analyze(store: Store, run: Run, frame: Frame) -> tuple[list[str], Callable[[], str] | None]:
     """Audit a run, or compare a series' checkpoints. Returns the verdicts and what renders them."""
-    from rollbook.reports.html.run_report import run_report  # slow to load
+    from rollbook.reports.pages.saved import comparison_report, run_report  # slow to load
 
     if run.kind != CHECKPOINTS:
         loaded = {run.run_id: frame}
         audit = audit_runs(store, [run], at_hand=loaded)
         return _audit_verdicts(audit), partial(run_report, store, audit, loaded)
-    from rollbook.reports.html.comparison_report import comparison_report
     from rollbook.results.comparison import compare_runs
 
     if len(list_checkpoints(store, run)) < 2:

@@ -21,6 +21,12 @@ _CALL_PARTS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _RESULT_PARTS = ("tool_result", "mcp_tool_result")
 _REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")
 _MEDIA = re.compile("image|audio|video|file|document")
+_FAILURE = re.compile(
+    r'"(?:exit_?code|return_?code)":\s*-?[1-9]|"status":\s*"(?:failed|error)"|<returncode>-?[1-9]'
+    r"|\A(?:error\b|traceback \(most recent)",
+    re.IGNORECASE,
+)
+_EMBEDDED_IMAGE = re.compile("data:image/(png|jpe?g|gif|webp);base64,")
 
 
 class ToolCall(NamedTuple):
@@ -58,6 +64,15 @@ class ChatMessage(NamedTuple):
     """The call that a tool's result answers."""
     is_error: bool | None = None
     """Whether a tool failed; None if the message does not say."""
+    images: tuple[str, ...] = ()
+    """The data URLs of the images that it embeds. An image at an address is not among them."""
+
+    @property
+    def reports_failure(self) -> bool:
+        """Whether a tool's result is flagged as an error or, with no flag, says so itself."""
+        if self.role != TOOL or self.is_error is not None:
+            return bool(self.is_error)
+        return bool(_FAILURE.search(self.text))
 
 
 def normalize(message: Message) -> list[ChatMessage]:
@@ -69,23 +84,25 @@ def normalize(message: Message) -> list[ChatMessage]:
         return [ChatMessage(role, text, separate_reasoning(message) or reasoning, calls)]
     if role in (TOOL, "function"):
         call_id = _name(message.get("tool_call_id", message.get("id")))
-        return [ChatMessage(TOOL, text_of(content), None, (), call_id, _is_error(message))]
+        text, images = text_of(content), _images(content)
+        return [ChatMessage(TOOL, text, None, (), call_id, _is_error(message), images)]
     if type(content) is str:
         return [ChatMessage(role, content)]
     parts = _parts(content, _RESULT_PARTS)
     if not parts:
-        return [ChatMessage(role, text_of(content))]
+        return [ChatMessage(role, text_of(content), images=_images(content))]
     results = [
         ChatMessage(
             TOOL,
             text_of(part.get("content")),
             call_id=_name(part.get("tool_use_id")),
             is_error=bool(part.get("is_error")),
+            images=_images(part.get("content")),
         )
         for part in parts
     ]
     rest = text_of([part for part in content or () if _type(part) not in _RESULT_PARTS])
-    return [*results, ChatMessage(role, rest)] if rest else results
+    return [*results, ChatMessage(role, rest, images=_images(content))] if rest else results
 
 
 def role_of(message: Message) -> str:
@@ -151,6 +168,20 @@ def _part_text(part: Any) -> str:
         return f"[{media[0]}]"
     text = part.get("text", part.get("refusal"))
     return text if isinstance(text, str) else f"[{kind:.40}]"
+
+
+def _images(content: Any) -> tuple[str, ...]:
+    """From the parts of OpenAI, Anthropic and Inspect."""
+    found = []
+    for part in content if type(content) is list else ():
+        if "image" in _type(part):
+            source = part.get("image_url") or part.get("image") or part.get("source")
+            if isinstance(source, dict):
+                embedded = f"data:{source.get('media_type')};base64,{source.get('data')}"
+                source = source.get("url") or embedded
+            if isinstance(source, str) and _EMBEDDED_IMAGE.match(source):
+                found.append(source)
+    return tuple(found)
 
 
 def _is_error(message: Message) -> bool | None:

@@ -60,7 +60,8 @@ def comparison_text(result: ComparisonResult) -> str:
     tasks = tasks_table(last, result.tasks_shown, result.prompts)
     is_cut = len(tasks[1]) < last.deciding.wins + last.deciding.losses
     listed = table(*tasks) + ("\n--all-tasks lists every task that changed." if is_cut else "")
-    details = paragraphs(_terms_table(last), listed if tasks[1] else "")
+    terms = terms_table(last, TERMS_SHOWN)
+    details = paragraphs(table(*terms) if terms[1] else "", listed if tasks[1] else "")
     if details and len(candidates) > 1:
         parts.append(f"Breakdown by reward term and task, for {one_line(last.name)}:")
     return paragraphs(*parts, details)
@@ -121,23 +122,23 @@ def recipes_table(arms: Sequence[ComparedRun]) -> Table:
     return ("label", "run", "step", "mean"), rows, {2, 3}
 
 
-def _terms_table(candidate: Candidate) -> str:
+def terms_table(candidate: Candidate, limit: int | None = None) -> Table:
     changed = [term for term in candidate.terms if term.difference]
     rows = [
         (
             *(one_line(term, 40), number(before), number(after), number(gap, signed=True)),
             "" if low is None or high is None else interval((low, high), signed=True),
         )
-        for term, before, after, gap, low, high in changed[:TERMS_SHOWN]
+        for term, before, after, gap, low, high in changed[:limit]
     ]
-    rest = changed[TERMS_SHOWN:]
+    rest = changed[len(rows) :]
     sums = {
         f"({plural(len(rest), 'other')})": sum(term.difference or 0 for term in rest),
         "(unexplained)": candidate.unexplained,
     }
     rows += [(name, "", "", number(gap, signed=True), "") for name, gap in sums.items() if gap]
     header = ("reward term", "baseline", "candidate", "difference", "95% interval")
-    return table(header, rows, right={1, 2, 3, 4}) if rows else ""
+    return header, rows, {1, 2, 3, 4}
 
 
 def tasks_table(candidate: Candidate, limit: int | None, prompts: Mapping[str, str]) -> Table:

@@ -47,6 +47,23 @@ class ModelCall:
         return [fact for fact in facts if isinstance(fact, str) and fact]
 
     @property
+    def written(self) -> tuple[str, str]:
+        """The reply's reasoning and its answer, with any `<think>` tags where they were written."""
+        completion = self.turn.completion
+        if self.reply is None:
+            return "", ""
+        if not completion or completion == self.reply.text:
+            return self.reply.reasoning or "", self.reply.text
+        answer = self.reply.text if completion.endswith(self.reply.text) else completion
+        thoughts = self.turn.reasoning, completion.removesuffix(answer)
+        return "\n".join(filter(None, thoughts)), answer
+
+    @property
+    def has_failed_call(self) -> bool:
+        results = (*self.given, *(use.result for use in self.tool_uses))
+        return any(result and result.reports_failure for result in results)
+
+    @property
     def inputs(self) -> list[Block]:
         is_bare = self.index is not None and not self.turn.messages
         return [

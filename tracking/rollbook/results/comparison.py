@@ -1,5 +1,6 @@
 """Comparing stored runs with a baseline."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,10 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from rollbook.analysis.chart_data import band_over_runs
 from rollbook.analysis.comparison.arms import (
     REWARD,
     SUCCESS,
     Arm,
+    Extremes,
     Measure,
     choose_measures,
     name_arms,
@@ -22,6 +25,7 @@ from rollbook.analysis.comparison.candidates import (
     ComparedRun,
     TaskDifference,
     compare_arms,
+    with_slices,
 )
 from rollbook.analysis.comparison.headlines import TASKS_SHOWN, headline, notes
 from rollbook.analysis.comparison.matching import match_tasks
@@ -35,13 +39,15 @@ from rollbook.analysis.comparison.warnings import (
     run_warnings,
     slicing_warnings,
 )
+from rollbook.analysis.curves import by_step
+from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.sampling import task_order
-from rollbook.analysis.summary import NOT_HELD_OUT
+from rollbook.analysis.summary import MEAN_REWARD, NOT_HELD_OUT
 from rollbook.errors import InputError
 from rollbook.records.annotation import PREFIX, deciding
 from rollbook.records.frame import Frame
 from rollbook.records.result import Result
-from rollbook.records.run import Run, overlaps_training
+from rollbook.records.run import TRAINING, Run, overlaps_training
 from rollbook.results.slices import slice_by, task_slicings
 from rollbook.store import runs
 from rollbook.store.annotations import read_annotations
@@ -209,7 +215,8 @@ def _compare(
     if by is not None:
         slicing = slice_by(store, *pool, by)
         sliced = zip(found, compare_slices(arms, slicing, measures[0]), strict=True)
-        found = [replace(candidate, slices=tuple(own)) for candidate, own in sliced]
+        extremes = Extremes.of(arms, measures[0])
+        found = [with_slices(candidate, own, extremes) for candidate, own in sliced]
         warnings += slicing_warnings(slicing)
     elif any(min(each.deciding.wins, each.deciding.losses) >= _FEWEST_FLIPS for each in found):
         for slicing in task_slicings(store, *pool):
@@ -331,6 +338,50 @@ def typical_pair(store: Store, run: Run, measure: Measure, task: TaskDifference)
     best = np.lexsort([key.ravel() for key in (distance, is_mixed, is_contrary)])[0]
     left, right = np.unravel_index(best, gaps.shape)
     return int(before.frame.ids[left]), int(after.frame.ids[right])
+
+
+def read_recipe_curves(
+    store: Store, arms: Sequence[ComparedRun]
+) -> dict[str, dict[str, list[tuple[float, Estimate]]]]:
+    """For the training reward and the checkpoints' reward: each label's band over its runs."""
+    curves: dict[str, dict[str, list[dict[int, float]]]] = defaultdict(lambda: defaultdict(list))
+    for arm in arms:
+        for parent_id in dict.fromkeys(run.parent_run_id for run in arm.runs if run.parent_run_id):
+            logged = by_step(runs.read_metrics(store, parent_id))
+            rewards = {s: own.get("reward", own.get(MEAN_REWARD)) for s, own in logged.items()}
+            parent = runs.find_run(store, parent_id)
+            known = {
+                step: value
+                for step, value in rewards.items()
+                if value is not None and np.isfinite(value)
+            }
+            if parent.kind == TRAINING and len(known) > 1:
+                curves["training reward"][arm.name].append(known)
+            if evaluated := [own for own in _checkpoint_curves(store, parent) if len(own) > 1]:
+                curves["checkpoint reward"][arm.name] += evaluated
+    return {
+        title: {name: band_over_runs(own) for name, own in labels.items()}
+        for title, labels in curves.items()
+    }
+
+
+def _checkpoint_curves(store: Store, parent: Run) -> list[dict[int, float]]:
+    """A series does not say which seed a checkpoint is of. A band needs only each step's values."""
+    curves: list[dict[int, float]] = []
+    is_training = parent.kind == TRAINING
+    every = (
+        runs.list_checkpoints(store, parent)
+        if is_training
+        else runs.with_checkpoints(store, parent)[1:]
+    )
+    for run in every:
+        summary = {name: value for name, value, _ in runs.read_metrics(store, run.run_id)}
+        step, value = run.checkpoint_step, summary.get(MEAN_REWARD)
+        if run.status == "finished" and step is not None and value is not None:
+            if all(step in curve for curve in curves):
+                curves.append({})
+            next(curve for curve in curves if step not in curve)[step] = value
+    return curves
 
 
 def match_stored_tasks(store: Store, baseline: Arm, candidate: Arm) -> Arm:

@@ -90,14 +90,14 @@ class Comparison(ComparisonResult, Reportable):
         return paragraphs(self.text, warnings)
 
     def _report(self, store: Store) -> Report:
-        from rollbook.reports.html.comparison_report import comparison_report
+        from rollbook.reports.pages.saved import comparison_report
 
         runs = [run for side in (self.baseline, *self.candidates) for run in side.runs]
         settings = (self.metric, self.by) if self.by else self.metric
         return Report("compare", comparison_report(store, self), runs, settings)
 
     def _repr_html_(self) -> str:
-        from rollbook.reports.html.notebook import comparison_html
+        from rollbook.reports.pages.saved import comparison_html
 
         with Store(self.home) as store:
             return comparison_html(store, self)

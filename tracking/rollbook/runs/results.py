@@ -137,7 +137,7 @@ class RunResult:
             return data_frame(store, Selection.of_run(self.run_id), [self.run])
 
     def _repr_html_(self) -> str:
-        from rollbook.reports.html.notebook import comparison_html, run_html
+        from rollbook.reports.pages.saved import comparison_html, run_html
 
         with Store(self.home) as store:
             verdict = comparison_html(store, self.comparison) if self.comparison else ""

@@ -10,6 +10,8 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+import psutil
+
 from rollbook.errors import InputError, first_line
 from rollbook.records.values import plain
 from rollbook.redaction import redact
@@ -30,6 +32,8 @@ _SQLITE_READS = {
     sqlite3.SQLITE_RECURSIVE,
 }
 _SQLITE_DESCRIBING_PRAGMAS = {"table_info", "table_xinfo", "table_list"}
+_BOUNDED_LIMITS = {sqlite3.SQLITE_LIMIT_LENGTH: 16 * 2**20, sqlite3.SQLITE_LIMIT_COLUMN: 100}
+_BOUNDED_GROWTH, _BOUNDED_TOTAL = 500 * 2**20, 4 * 2**20
 
 Parameters = Sequence[Any] | Mapping[str, Any]
 
@@ -39,11 +43,53 @@ class Answer(NamedTuple):
     rows: Iterator[tuple[Any, ...]]
 
 
+class BoundedAnswer(NamedTuple):
+    columns: list[str]
+    rows: list[list[Any]]
+    has_more: bool
+
+
+def read_bounded(store: Store, sql: str, rows: int, cell: int, seconds: float) -> BoundedAnswer:
+    """At most `rows` rows, with each text cut after `cell` characters, in bounded memory."""
+
+    def short(value: Any) -> Any:
+        if isinstance(value, int | float | None):
+            return value
+        text = str(value[: cell + 1] if isinstance(value, bytes) else value)
+        return text if len(text) <= cell else f"{text[:cell]}… (cut)"
+
+    found: list[list[Any]] = []
+    room = _BOUNDED_TOTAL
+    with run_query(store, sql, seconds=seconds, longest=cell + 1) as answer:
+        for row in answer.rows:
+            if len(found) == rows or room < 0:
+                return BoundedAnswer(answer.columns, found, True)
+            found.append(list(map(short, row)))
+            room -= len(str(found[-1]))
+    return BoundedAnswer(answer.columns, found, False)
+
+
+def view_columns(store: Store) -> dict[str, list[str]]:
+    columns = {}
+    for view in VIEWS.split(", "):
+        with run_query(store, f"SELECT * FROM {view} LIMIT 0") as answer:
+            columns[view] = answer.columns
+    return columns
+
+
 @contextmanager
 def run_query(
-    store: Store, sql: str, params: Parameters | None = None, seconds: float | None = None
+    store: Store,
+    sql: str,
+    params: Parameters | None = None,
+    seconds: float | None = None,
+    longest: int | None = None,
 ) -> Iterator[Answer]:
-    """The rows of one SELECT, read as they are asked for. `seconds` limits the time it may take."""
+    """The rows of one SELECT, read as they are asked for.
+
+    `seconds` limits the time it may take. With `longest` its memory is limited too, and a text may
+    be cut after that many characters.
+    """
     if not sql.strip():
         raise InputError(f"the query is empty: SELECT from one of {VIEWS}")
     with store.reading() as connection:
@@ -52,16 +98,27 @@ def run_query(
         statement, values = _numbered(escape(sql), params, "?" if is_sqlite else "$")
         deadline = time.monotonic() + (seconds or math.inf)
         try:
-            with (_sqlite_cursor if is_sqlite else _server_cursor)(driver, deadline) as cursor:
+            with (
+                _sqlite_cursor(driver, deadline, bool(longest))
+                if is_sqlite
+                else _server_cursor(driver, deadline)
+            ) as cursor:
                 cursor.execute(statement, values)
                 names = _distinct([unescape(column[0]) for column in cursor.description or ()])
+                if longest and not is_sqlite and names:
+                    cursor.execute(_with_short_texts(statement, cursor.description, longest))
                 yield Answer(names, (tuple(map(_portable, row)) for row in cursor))
         except connection.dialect.loaded_dbapi.Error as error:
             if time.monotonic() >= deadline:
                 raise InputError(
                     f"the query was stopped after {seconds:g} s: narrow it, or use 'rollbook sql'"
                 ) from error
-            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_INTERRUPT:
+            code = getattr(error, "sqlite_errorcode", None)
+            if longest and code in (sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_TOOBIG):
+                raise InputError(
+                    "the query takes too much memory: narrow it, or use 'rollbook sql'"
+                ) from error
+            if code == sqlite3.SQLITE_INTERRUPT:
                 raise KeyboardInterrupt from None
             raise InputError(
                 f"bad SQL ({redact(first_line(error))}): give one SELECT, which only reads; "
@@ -95,17 +152,43 @@ def _numbered(sql: str, params: Parameters | None, sign: str) -> tuple[str, list
 
 
 @contextmanager
-def _sqlite_cursor(driver: sqlite3.Connection, deadline: float) -> Iterator[sqlite3.Cursor]:
+def _sqlite_cursor(
+    driver: sqlite3.Connection, deadline: float, is_bounded: bool
+) -> Iterator[sqlite3.Cursor]:
+    # SQLite's own heap limit would also hold for MLflow's database, in the same process.
+    process = psutil.Process()
+    most = process.memory_info().rss + _BOUNDED_GROWTH
+
+    def must_stop() -> bool:
+        return time.monotonic() >= deadline or (is_bounded and process.memory_info().rss > most)
+
     # A read-only connection alone would still let ATTACH and VACUUM INTO write other files.
     driver.set_authorizer(_only_reading)
     # This returns to Python, so that Ctrl-C is heard too.
-    driver.set_progress_handler(lambda: time.monotonic() >= deadline, 100_000)
+    driver.set_progress_handler(must_stop, 1000 if is_bounded else 100_000)
+    limits = _BOUNDED_LIMITS if is_bounded else {}
+    former = {kind: driver.setlimit(kind, limit) for kind, limit in limits.items()}
     try:
         with closing(driver.cursor()) as cursor:
             yield cursor
     finally:
         driver.set_authorizer(None)
         driver.set_progress_handler(None, 0)
+        for kind, limit in former.items():
+            driver.setlimit(kind, limit)
+
+
+def _with_short_texts(sql: str, columns: Sequence[Any], longest: int) -> str:
+    """PostgreSQL then cuts whatever is of no fixed size, before it sends it."""
+    names = [f"c{index}" for index in range(len(columns))]
+    values = [
+        name
+        if column.internal_size or column.type_display.startswith("numeric")
+        else f"left({name}::text, {longest})"
+        for name, column in zip(names, columns, strict=True)
+    ]
+    query = re.sub(r";(\s|--.*)*\Z", "", sql)
+    return f"SELECT {', '.join(values)} FROM ({query}\n) AS answer ({', '.join(names)})"
 
 
 def _only_reading(action: int, subject: str | None, *_: str | None) -> int:

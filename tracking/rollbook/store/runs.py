@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Select, delete, exists, func, or_, select, update
 
 from rollbook.errors import InputError
-from rollbook.records.run import CHECKPOINTS, LATEST, Metric, Run, now
+from rollbook.records.run import CHECKPOINTS, LATEST, TRAINING, Metric, Run, now
 from rollbook.records.tags import NOTE
 from rollbook.store import leases
 from rollbook.store.database import RunDeletedError, Store
@@ -60,6 +60,13 @@ def with_checkpoints(store: Store, run: Run) -> list[Run]:
     """The run, then every evaluation under it in order of step, including repeated ones."""
     children = list_runs(store, runs.c.parent_run_id == run.run_id)
     return [run, *sorted(children, key=lambda one: (one.checkpoint_step or 0, one.created_at))]
+
+
+def with_series(store: Store, runs: Sequence[Run]) -> list[str]:
+    """A checkpoint series stands for its checkpoints, and a training for its own rollouts."""
+    series = [run for run in runs if run.kind != TRAINING]
+    checkpoints = [checkpoint for run in series for checkpoint in list_checkpoints(store, run)]
+    return [run.run_id for run in (*runs, *checkpoints)]
 
 
 def update_run(store: Store, run: Run, **changes: object) -> Run:

@@ -1,67 +1,88 @@
-"""What a list of episodes shows of their text, and a text search that can pause and go on."""
+"""A text search that can pause and go on, and the start of episodes' prompts."""
 
+import re
+import threading
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, func, literal, or_, select
+from sqlalchemy import ColumnElement, Text, exists, func, or_, select, type_coerce
 
+from rollbook.records.episode import Episode
 from rollbook.records.first_prompt import FirstPrompt
 from rollbook.records.message import USER, role_of, text_of
 from rollbook.store.database import Store
-from rollbook.store.encoding import AnyText, escape, unescape
+from rollbook.store.encoding import unescape
 from rollbook.store.episodes import load_episodes
 from rollbook.store.reader import read_ids
 from rollbook.store.selection import Selection
-from rollbook.store.tables import details, texts, turns
+from rollbook.store.tables import details, episodes, steps, texts, tool_calls, turns
 from rollbook.store.transcript import TEXT_COLUMNS
 
-_AT_ONCE = 500
-_BEFORE, _AFTER = 60, 140
+_AT_ONCE, _LOADED_AT_ONCE, _WORDS = 500, 25, 3
 _START = 200
+_ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|.)")
 
 
 class TextSearch:
-    """Finds a selection's `contains`, a few episodes at a time, so that matches can be shown early.
+    """Searches a few episodes at a time, so that a page can show the first matches early.
 
-    The views put every message together before they search it. Here they are asked only about the
-    episodes whose stored text has the words at all.
+    `is_match` decides. The database only passes over the episodes that lack a word of `text`.
     """
 
-    def __init__(self, store: Store, selection: Selection) -> None:
-        self._text = selection.contains or ""
-        self._ids = sorted(read_ids(store, replace(selection, contains=None)))
-        self.searched, self.total = 0, len(self._ids)
-        self.matches: list[int] = []
+    def __init__(
+        self, store: Store, selection: Selection, text: str, is_match: Callable[[Episode], object]
+    ) -> None:
+        self._ids, self._is_match = sorted(read_ids(store, selection)), is_match
+        # Stored JSON may spell any other character as an escape.
+        words = re.findall("[A-Za-z0-9]+", _ESCAPE.sub(" ", text))
+        self._words = sorted(words, key=len)[-_WORDS:]
+        self._lock = threading.Lock()
+        self._matches: list[int] = []
+        self._candidates: list[int] = []
+        self._passed = 0
+        self.total = len(self._ids)
 
     @property
-    def is_done(self) -> bool:
-        return self.searched >= self.total
+    def searched(self) -> int:
+        return min(self._passed, self.total) - len(self._candidates)
 
-    def advance(self, store: Store, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not self.is_done and time.monotonic() < deadline:
-            chunk = self._ids[self.searched : self.searched + _AT_ONCE]
-            with store.reading() as connection:
-                likely = self._likely(connection, chunk)
-            if likely:
-                wanted = Selection(episode_ids=likely, contains=self._text)
-                self.matches += sorted(read_ids(store, wanted))
-            self.searched += len(chunk)
+    def advance(self, store: Store, seconds: float) -> list[int]:
+        """Search on for about this long, and return all matches so far."""
+        with self._lock:
+            deadline = time.monotonic() + seconds
+            while self.searched < self.total and time.monotonic() < deadline:
+                if not self._candidates:
+                    chunk = self._ids[self._passed : self._passed + _AT_ONCE]
+                    self._candidates = self._with_words(store, chunk)
+                    self._passed += _AT_ONCE
+                loaded = load_episodes(store, self._candidates[:_LOADED_AT_ONCE])
+                self._matches += [at for at, episode in loaded if self._is_match(episode)]
+                del self._candidates[:_LOADED_AT_ONCE]
+            return list(self._matches)
 
-    def _likely(self, connection: Connection, ids: Sequence[int]) -> list[int]:
-        is_listed = details.c.episode_id.in_(ids)
-        used = (
-            texts.c.hash.in_(select(details.c[n]).where(is_listed).correlate(None))
-            for n in TEXT_COLUMNS
-        )
-        shared = select(texts.c.hash).where(
-            or_(*used), _place(connection, texts.c.text, self._text) > 0
-        )
-        has_text = _place(connection, details.c.transcript, self._text) > 0
-        in_shared = (details.c[name].in_(shared) for name in TEXT_COLUMNS)
-        query = select(details.c.episode_id).where(is_listed, or_(*in_shared, has_text))
-        return list(connection.scalars(query))
+    def _with_words(self, store: Store, ids: Sequence[int]) -> list[int]:
+        with store.reading() as connection:
+            is_sqlite = connection.dialect.name == "sqlite"
+            found = (or_(*_has_word(ids, word, is_sqlite)) for word in reversed(self._words))
+            query = select(details.c.episode_id).join_from(details, episodes)
+            return sorted(connection.scalars(query.where(details.c.episode_id.in_(ids), *found)))
+
+
+def _has_word(ids: Sequence[int], word: str, is_sqlite: bool) -> Iterator[ColumnElement[bool]]:
+    def has(column: ColumnElement[Any]) -> ColumnElement[bool]:
+        text = type_coerce(column, Text)
+        # SQLite's LIKE ignores case already, and `ilike` would copy each text to lower it.
+        return text.like(f"%{word}%") if is_sqlite else text.ilike(f"%{word}%")
+
+    yield from map(has, [*details.c["transcript", "truth", "metadata"], episodes.c.error])
+    for name in TEXT_COLUMNS:
+        used = select(details.c[name]).where(details.c.episode_id.in_(ids)).correlate(None)
+        shared = select(texts.c.hash).where(texts.c.hash.in_(used), has(texts.c.text))
+        yield details.c[name].in_(shared)
+    for columns in ([tool_calls.c.name], steps.c["action", "action_label", "observation", "info"]):
+        is_its_own = columns[0].table.c.episode_id == details.c.episode_id
+        yield exists().where(is_its_own, or_(*map(has, columns)))
 
 
 def read_first_prompts(store: Store, ids: Sequence[int]) -> dict[int, FirstPrompt]:
@@ -82,20 +103,6 @@ def read_prompt_starts(store: Store, ids: Sequence[int]) -> dict[int, str]:
     return starts
 
 
-def read_excerpts(store: Store, ids: Sequence[int], text: str) -> dict[int, str]:
-    """The words around the first match, unless that is in a prompt which episodes share."""
-    with store.reading() as connection:
-        place = _place(connection, details.c.transcript, text)
-        start = (func.max if connection.dialect.name == "sqlite" else func.greatest)(
-            place - _BEFORE, 1
-        )
-        excerpt = func.substr(details.c.transcript, start, _BEFORE + len(escape(text)) + _AFTER)
-        query = select(details.c.episode_id, excerpt).where(
-            details.c.episode_id.in_(ids), place > 0
-        )
-        return {episode_id: unescape(found) for episode_id, found in connection.execute(query)}
-
-
 def read_last_replies(store: Store, ids: Sequence[int]) -> dict[int, str]:
     """Each episode's last completion that has any text."""
     others = turns.alias()
@@ -111,8 +118,3 @@ def read_last_replies(store: Store, ids: Sequence[int]) -> dict[int, str]:
     with store.reading() as connection:
         found = connection.execute(query.where(details.c.episode_id.in_(ids)))
         return {episode_id: unescape(text) for episode_id, text in found}
-
-
-def _place(connection: Connection, column: ColumnElement[str], text: str) -> ColumnElement[int]:
-    find = func.instr if connection.dialect.name == "sqlite" else func.strpos
-    return find(column, literal(text, AnyText))

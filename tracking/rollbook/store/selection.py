@@ -1,9 +1,11 @@
 """Which episodes to read, and the SQL that lists them."""
 
 import json
+import math
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -15,6 +17,7 @@ from rollbook.store import tables
 from rollbook.store.encoding import AnyText, escape
 
 Condition = sa.ColumnElement[bool]
+_FLAGS = {"true": 1.0, "false": 0.0}
 _LARGEST_INTEGER = 2**63 - 1
 # Not the turns' prompts, which repeat the whole conversation.
 _SEARCHED = (
@@ -226,20 +229,23 @@ def _integer(value: int | list[int]) -> sa.BindParameter[Any]:
     return sa.bindparam(None, value, sa.BigInteger, expanding=is_list, literal_execute=True)
 
 
-def of_runs(run_ids: Iterable[str]) -> str:
-    return f"run_id IN ({', '.join(map(quoted, run_ids))})"
+def named_value(given: str | None) -> tuple[str, float | str] | None:
+    """`NAME=VALUE`, in which a flag is 1 or 0. `NAME` alone means that it is true."""
+    if not given:
+        return None
+    name, has_value, value = given.partition("=")
+    with suppress(ValueError):
+        if math.isfinite(number := float(_FLAGS.get(value.lower(), value) if has_value else 1)):
+            return name, number
+    return name, value
 
 
-def of_tasks(tasks: Iterable[str]) -> str:
-    return f"task IN ({', '.join(map(quoted, tasks)) or 'NULL'})"
-
-
-def episodes_where(run_ids: Iterable[str], *conditions: str) -> str:
-    listing, order, key = Selection(list(run_ids)).sql().rpartition(" ORDER BY ")
-    return " AND ".join([listing, *conditions]) + order + key
-
-
-def term_total(term: str) -> str:
-    """The condition that a term was not zero at some point of an episode."""
-    rows = f"SELECT episode_id FROM reward_terms WHERE term = {quoted(term)} AND value <> 0"
-    return f"episode_id IN ({rows})"
+def step_range(given: Any, name: str) -> tuple[int, int] | None:
+    """The first and the last step of `40`, `40-60` or a pair. `name` is for the error."""
+    if given is None:
+        return None
+    text = "-".join(map(str, given)) if isinstance(given, tuple | list) else str(given)
+    match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?", text)
+    if not match or (first := int(match[1])) > (last := int(match[2] or match[1])):
+        raise InputError(f"{name} is {given!r:.60}: give a step or a range, such as 40 or 40-60")
+    return first, last

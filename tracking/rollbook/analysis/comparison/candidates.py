@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -108,6 +108,18 @@ def task_differences(baseline: Arm, candidate: Arm, extremes: Extremes) -> list[
     ]
 
 
+def unpaired_tasks(baseline: Arm, candidate: Arm, extremes: Extremes) -> list[TaskDifference]:
+    """Each with the episodes that have a value."""
+    values = [extremes.values(arm, extremes.shown) for arm in (baseline, candidate)]
+    pairing = align_by_task(baseline, candidate, *values)
+    paired = pairing.baseline.names.tolist() if pairing.tasks else ()
+    ours, theirs = _episodes(baseline, values[0]), _episodes(candidate, values[1])
+    return [
+        TaskDifference(task, None, None, None, tuple(ours[task]), tuple(theirs[task]))
+        for task in sorted({*ours, *theirs}.difference(paired))
+    ]
+
+
 def _finite_list(values: Floats) -> list[float | None]:
     return [value if math.isfinite(value) else None for value in values.tolist()]
 
@@ -182,6 +194,10 @@ class Candidate(ComparedRun):
     """Those in which it differs from the baseline."""
     slices: tuple[SliceComparison, ...] = ()
     """The deciding metric within each slice, if the comparison is split."""
+    unpaired: tuple[TaskDifference, ...] = ()
+    """The tasks that only one of the runs has a value for."""
+    slice_tasks: tuple[tuple[Sequence[TaskDifference], Sequence[TaskDifference]], ...] = ()
+    """For each slice: its paired and its unpaired tasks, over the slice's own episodes."""
 
     @property
     def deciding(self) -> MetricComparison:
@@ -227,6 +243,7 @@ def compare_arms(
             if result is results[0] or baseline.has(result.metric) or arm.has(result.metric)
         }
         terms = term_differences(baseline, arm)
+        unpaired = unpaired_tasks(baseline, arm, deciding) if results[0].unpaired_tasks else []
         is_split = bool(terms) and REWARD in metrics and metrics[REWARD].difference is not None
         candidates.append(
             Candidate(
@@ -235,6 +252,7 @@ def compare_arms(
                 other_metrics={each.metric: each for each in more if each.difference is not None},
                 measure=measures[0],
                 tasks=tuple(task_differences(baseline, arm, deciding)),
+                unpaired=tuple(unpaired),
                 terms=tuple(terms),
                 unexplained=unexplained(baseline, arm) if is_split else None,
                 unknown_terms=count_unknown(terms, baseline, arm),
@@ -244,3 +262,13 @@ def compare_arms(
             )
         )
     return ComparedRun.of(baseline, deciding), candidates
+
+
+def with_slices(
+    candidate: Candidate, slices: Sequence[SliceComparison], extremes: Extremes
+) -> Candidate:
+    tasks = [
+        (task_differences(*one.arms, extremes), unpaired_tasks(*one.arms, extremes))
+        for one in slices
+    ]
+    return replace(candidate, slices=tuple(slices), slice_tasks=tuple(tasks))

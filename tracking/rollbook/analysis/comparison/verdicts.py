@@ -234,7 +234,8 @@ class SliceComparison(NamedTuple):
     value: str | None
     result: MetricComparison
     """Its p-value is adjusted by Holm's method over all slices of all candidates."""
-    tasks: frozenset[str]
+    arms: tuple[Arm, Arm]
+    """The baseline's episodes in the slice, and the candidate's."""
 
     @property
     def verdict(self) -> Verdict | None:
@@ -256,7 +257,6 @@ def compare_slices(
         [cell[2:] for cell in cells], Extremes.of(arms, measure), needs_pairs=True
     )
     found: list[list[SliceComparison]] = [[] for _ in arms[1:]]
-    for (index, value, baseline, _), result in zip(cells, results, strict=True):
-        tasks = frozenset(baseline.frame.tasks.tolist())
-        found[index - 1].append(SliceComparison(slicing.by, value, result, tasks))
+    for (index, value, baseline, arm), result in zip(cells, results, strict=True):
+        found[index - 1].append(SliceComparison(slicing.by, value, result, (baseline, arm)))
     return found

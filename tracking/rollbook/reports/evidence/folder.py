@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from rollbook.errors import InputError, RollbookError, first_line, writing_to
 from rollbook.files.text import replacing
@@ -15,9 +15,6 @@ from rollbook.reports.evidence import metrics
 from rollbook.results.training import Training
 from rollbook.store.reader import read_episodes
 from rollbook.store.selection import Selection
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 Parts = Literal["all", "tables", "curves"]
 Content = str | Iterable[bytes] | None
@@ -63,7 +60,6 @@ def claim_folder(folder: Path, run: Run) -> None:
 def write_folder(training: Training, folder: Path, parts: Parts) -> Written:
     """A file that is not made is removed, since an older one could be taken for the current one."""
     written = Written([], {}, {})
-    figures: dict[str, Figure] = {}  # drawn once, for their files and for the report
 
     def chart(name: str) -> Content:
         # Imported here, so that the tables neither wait for Matplotlib nor fail with it.
@@ -73,13 +69,12 @@ def write_folder(training: Training, folder: Path, parts: Parts) -> Written:
             return None
         image = io.BytesIO()
         figure.savefig(image, format="png", dpi=_PRINT_DPI, metadata={"Software": None})
-        figures[name] = figure
         return [image.getvalue()]
 
     def report(training: Training) -> Content:
-        from rollbook.reports.html.evidence_report import evidence_report
+        from rollbook.reports.pages.saved import training_report
 
-        return evidence_report(training, figures, written.left_out | written.failed)
+        return training_report(training, written.left_out | written.failed)
 
     everything = _TABLES | _CURVES | _BEFORE_AFTER | {REPORT: (report, "")}
     files = {"all": everything, "tables": _TABLES, "curves": _CURVES}[parts]

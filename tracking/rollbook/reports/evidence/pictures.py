@@ -9,10 +9,8 @@ from matplotlib.figure import Figure
 
 from rollbook.analysis import curves, estimates, quantities
 from rollbook.analysis.before_after import BeforeAfter
-from rollbook.analysis.curves import Row, Table
+from rollbook.analysis.curves import Table
 from rollbook.analysis.estimates import Estimate, bin_edges
-from rollbook.analysis.summary import SCORED_REWARD, SCORED_SUCCESS, UNSCORED_RATE
-from rollbook.records.frame import Floats
 from rollbook.reports.evidence import words
 from rollbook.reports.evidence.metrics import end_rows
 from rollbook.reports.figures import before_after
@@ -24,40 +22,14 @@ _MOST_TERMS, _MOST_METRICS = 5, 12
 _INTERVALS = "95% intervals, clustered by task"
 
 
-def window_key(row: Row) -> str | None:
-    return f"steps-{row.step}" if row.places.size else None
-
-
-def checkpoint_key(row: Row) -> str | None:
-    return f"checkpoint-{row.step}" if row.places.size else None
-
-
-def bin_key(step: int, index: int) -> str:
-    return f"bin-{step}-{index}"
-
-
-def reward_edges(ends: BeforeAfter) -> Floats:
-    return bin_edges(np.concatenate([side.frame.reward for side in ends.arms]))
-
-
-def shown_metrics(table: Table) -> list[str]:
-    """The metrics that have a value, except any that would only repeat another."""
-    redundant = {quantities.TOTAL}
-    if not any(row.get(UNSCORED_RATE).value for row in table.rows):
-        redundant |= {SCORED_REWARD, SCORED_SUCCESS, UNSCORED_RATE}
-    if not any(row.get(quantities.STEPS).value for row in table.rows):
-        redundant.add(quantities.STEPS)
-    return [name for name in table.columns if table.has(name) and name not in redundant]
-
-
 def training_curve(training: Training) -> Figure | None:
     has_rollouts = training.components.has(quantities.TOTAL)
     reward = _rollout_curve(training, quantities.TOTAL) if has_rollouts else None
-    logged = log_curve(training, "reward")
+    logged = _log_curve(training, "reward")
     # The trainer may add rewards that are not in the episodes. If so, its own log is shown.
     if logged and not (reward and _agrees(logged, reward)):
         reward = logged
-    found = {"mean reward": reward, "loss": log_curve(training, "loss")}
+    found = {"mean reward": reward, "loss": _log_curve(training, "loss")}
     panels = [
         Panel(name, [curve], has_spikes=name == "loss") for name, curve in found.items() if curve
     ]
@@ -79,7 +51,7 @@ def checkpoint_progression(training: Training) -> Figure | None:
     table = training.evaluations
 
     def curve(name: str) -> Curve:
-        points = [Point(row.step, row.get(name), checkpoint_key(row)) for row in table.rows]
+        points = [Point(row.step, row.get(name)) for row in table.rows]
         return Curve(words.title(name), _known(points))
 
     wide, small = _panels(table, curve)
@@ -102,7 +74,7 @@ def before_after_summary(training: Training) -> Figure | None:
         before_after.Line(
             words.title(name), table.columns[name], first.get(name), last.get(name), change
         )
-        for name in shown_metrics(table)[:_MOST_METRICS]
+        for name in words.shown_metrics(table)[:_MOST_METRICS]
         if (change := ends.changes.get(name))
     ]
     if not lines:
@@ -114,18 +86,18 @@ def before_after_summary(training: Training) -> Figure | None:
     tasks = ends.candidate.deciding.tasks
     pairing = f"paired on {plural(tasks, 'task')}" if tasks else "unpaired: no task is in common"
     heading = training.run.label, subject, f"Bars: {_INTERVALS}. Changes are {pairing}."
-    keys = [checkpoint_key(first), checkpoint_key(last)]
-    return before_after.summary(heading, _end_names(ends), lines, keys)
+    return before_after.summary(heading, _end_names(ends), lines)
 
 
 def reward_distribution(training: Training) -> Figure | None:
-    if not ((ends := training.before_after) and (edges := reward_edges(ends)).size):
+    if not (ends := training.before_after):
+        return None
+    rewards = [arm.frame.reward for arm in ends.arms]
+    if not (edges := bin_edges(np.concatenate(rewards))).size:
         return None
     subject = f"episode rewards on {words.which_tasks(training)}"
     heading = training.run.label, subject, "Solid line: the mean. Dashed line: the median."
-    keys = [[bin_key(step, index) for index in range(edges.size - 1)] for step in ends.steps]
-    rewards = [side.frame.reward for side in ends.arms]
-    return before_after.distributions(heading, _end_names(ends), rewards, edges, keys)
+    return before_after.distributions(heading, _end_names(ends), rewards, edges)
 
 
 def _end_names(ends: BeforeAfter) -> list[str]:
@@ -134,7 +106,7 @@ def _end_names(ends: BeforeAfter) -> list[str]:
 
 def _panels(table: Table, curve: Callable[[str], Curve]) -> tuple[list[Panel], list[Panel]]:
     """Rewards share one wide panel, and every other metric has a small one of its own."""
-    shown = shown_metrics(table)
+    shown = words.shown_metrics(table)
 
     def of_kind(*kinds: str) -> list[str]:
         return [name for kind in kinds for name in shown if table.columns[name] == kind]
@@ -153,13 +125,13 @@ def _panels(table: Table, curve: Callable[[str], Curve]) -> tuple[list[Panel], l
 
 
 def _rollout_curve(training: Training, name: str) -> Curve:
-    points = [Point(row.step, row.get(name), window_key(row)) for _, row in training.windows]
+    points = [Point(row.step, row.get(name)) for _, row in training.windows]
     rows = training.components.rows
     raw = [(row.step, value) for row in rows if (value := row.get(name).value) is not None]
     return Curve(words.title(name), _known(points), raw)
 
 
-def log_curve(training: Training, name: str) -> Curve | None:
+def _log_curve(training: Training, name: str) -> Curve | None:
     logged = [(step, values.get(name)) for step, values in training.log.items()]
     raw = [(step, value) for step, value in logged if value is not None and np.isfinite(value)]
     if not raw:
@@ -167,7 +139,7 @@ def log_curve(training: Training, name: str) -> Curve | None:
     steps, values = np.array(raw).T
     size = max(curves.window_size(len(raw)), len(raw) // (len(training.windows) or len(raw)))
     points = [
-        Point(round(steps[part].mean()), Estimate(estimates.mean(values[part])), None)
+        Point(round(steps[part].mean()), Estimate(estimates.mean(values[part])))
         for part in curves.split_evenly(len(raw), size)
     ]
     return Curve(name, _known(points), raw)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from rollbook.analysis.before_after import BeforeAfter, choose_samples
+from rollbook.analysis.before_after import choose_samples
 from rollbook.records.episode import Episode
 from rollbook.reports.evidence import words
-from rollbook.reports.html.side_by_side import Pair, read_pair
 from rollbook.reports.timeline import moves
 from rollbook.reports.transcript import pairs, result_text
+from rollbook.results.comparison import typical_pair
 from rollbook.results.training import Training
+from rollbook.store.episodes import load_episodes
 from rollbook.text import backticks, fenced, number, one_line
 
 RULE = (
@@ -18,13 +19,6 @@ RULE = (
 _MOST_STEPS, _MOST_TEXT = 200, 2000
 
 
-def read_samples(training: Training, ends: BeforeAfter) -> list[tuple[str, Pair]]:
-    return [
-        (title, read_pair(training.store, ends.candidate, task))
-        for title, task in choose_samples(ends.candidate)
-    ]
-
-
 def sample_trajectories(training: Training) -> str | None:
     if not ((ends := training.before_after) and ends.candidate.tasks):
         return None
@@ -32,15 +26,17 @@ def sample_trajectories(training: Training) -> str | None:
         f"# Sample episodes of {_code(training.run.label)}",
         f"The same {words.which_tasks(training)}, before and after. {RULE}",
     ]
-    for title, pair in read_samples(training, ends):
-        task = pair.task
+    for title, task in choose_samples(ends.candidate):
+        pair = typical_pair(training.store, ends.candidate.run, ends.candidate.measure, task)
         blocks += [
             f"## {title}: {_code(task.task)}",
             f"Mean reward goes from {number(task.baseline_mean)} to {number(task.candidate_mean)} "
             f"({number(task.difference, signed=True)}).",
         ]
-        sides = zip(("Before", "After"), ends.steps, pair.ids, pair.episodes, strict=True)
-        for when, step, episode_id, episode in sides:
+        sides = zip(
+            ("Before", "After"), ends.steps, load_episodes(training.store, pair), strict=True
+        )
+        for when, step, (episode_id, episode) in sides:
             blocks += [f"### {when}: step {step}, episode {episode_id}", *_episode(episode)]
     return "\n\n".join(blocks) + "\n"
 

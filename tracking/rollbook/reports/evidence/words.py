@@ -8,7 +8,7 @@ import numpy as np
 from rollbook.analysis import curves, quantities
 from rollbook.analysis.comparison.headlines import headline
 from rollbook.analysis.comparison.warnings import pair_warnings, run_warnings
-from rollbook.analysis.summary import NOT_HELD_OUT
+from rollbook.analysis.summary import NOT_HELD_OUT, SCORED_REWARD, SCORED_SUCCESS, UNSCORED_RATE
 from rollbook.records.episode import TERM_TOLERANCE
 from rollbook.records.run import TRAINING
 from rollbook.reports.terminal import repeated_step
@@ -31,6 +31,16 @@ def title(column: str) -> str:
         return column.removeprefix("term/")
     spelt_out = column.removesuffix("_acc") + " accuracy" if column.endswith("_acc") else column
     return _NAMES.get(column, spelt_out.replace("_", " "))
+
+
+def shown_metrics(table: curves.Table) -> list[str]:
+    """The metrics that have a value, except any that would only repeat another."""
+    redundant = {quantities.TOTAL}
+    if not any(row.get(UNSCORED_RATE).value for row in table.rows):
+        redundant |= {SCORED_REWARD, SCORED_SUCCESS, UNSCORED_RATE}
+    if not any(row.get(quantities.STEPS).value for row in table.rows):
+        redundant.add(quantities.STEPS)
+    return [name for name in table.columns if table.has(name) and name not in redundant]
 
 
 def which_tasks(training: Training) -> str:

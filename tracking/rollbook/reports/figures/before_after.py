@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,7 +14,7 @@ from rollbook.analysis.comparison.verdicts import MetricComparison
 from rollbook.analysis.estimates import Estimate
 from rollbook.records.frame import Floats
 from rollbook.reports.figures import style
-from rollbook.reports.figures.style import BLUE, GREY, GRID, Keys, Look, add_panel, round_ticks
+from rollbook.reports.figures.style import BLUE, GREY, GRID, Look, add_panel, round_ticks
 from rollbook.text import plural
 
 _LOOKS = Look(GREY, "s"), Look(BLUE, "o")
@@ -29,9 +29,7 @@ class Line(NamedTuple):
     change: MetricComparison | None
 
 
-def summary(
-    heading: tuple[str, str, str], names: Sequence[str], lines: Sequence[Line], keys: Keys
-) -> Figure:
+def summary(heading: tuple[str, str, str], names: Sequence[str], lines: Sequence[Line]) -> Figure:
     """Rewards share an axis, and so do rates. Every other metric has its own."""
     groups = [[line for line in lines if line.kind == kind] for kind in ("reward", "rate")]
     groups = [*filter(None, groups), *([line] for line in lines if line.kind == "number")]
@@ -41,18 +39,20 @@ def summary(
     for group in groups:
         height = _LINE * len(group)
         level -= height + _BETWEEN
-        _draw_pairs(add_panel(figure, 1.55, level, 2.6, height), names, group, keys)
+        _draw_pairs(add_panel(figure, 1.55, level, 2.6, height), names, group)
         _write_changes(add_panel(figure, 4.2, level, 3.3, height), group, group is groups[0])
     style.legend_above(figure.axes[0], loc="lower left", bbox_to_anchor=(-0.1, 1), frameon=False)
     return figure
 
 
-def _draw_pairs(axes: Axes, names: Sequence[str], lines: Sequence[Line], keys: Keys) -> None:
+def _draw_pairs(axes: Axes, names: Sequence[str], lines: Sequence[Line]) -> None:
     axes.xaxis.grid(color=GRID, linewidth=0.6)
     for arm, look in enumerate(_LOOKS):
         shown = [(line.before, line.after)[arm] for line in lines]
         places = np.arange(len(lines)) + 0.32 * (arm - 0.5)
-        style.draw_intervals(axes, places, shown, look, [keys[arm]], names[arm])
+        value, low, high = style.columns(shown)
+        axes.hlines(places, low, high, look.colour, linewidth=2, alpha=0.5)
+        style.draw_points(axes, value, places, look, s=44, zorder=3, label=names[arm])
     wrapped = (textwrap.wrap(line.name, 18, max_lines=2, placeholder="…") for line in lines)
     labels = ["\n".join(map(style.label, parts)) for parts in wrapped]
     axes.set_yticks(range(len(lines)), labels, fontsize=9.5)
@@ -108,7 +108,6 @@ def distributions(
     names: Sequence[str],
     rewards: Sequence[Floats],
     edges: Floats,
-    keys: Sequence[Keys],
 ) -> Figure:
     """One histogram above the other, with the same bins and the same scale."""
     figure = style.sheet(*heading, 4.15)
@@ -118,7 +117,8 @@ def distributions(
     for arm, axes in enumerate(column):
         known = rewards[arm][~np.isnan(rewards[arm])]
         shares = np.histogram(known, edges)[0] / max(known.size, 1)
-        style.draw_histogram(axes, edges, shares, keys[arm], color=_LOOKS[arm].colour, alpha=0.75)
+        colours: dict[str, Any] = {"color": _LOOKS[arm].colour, "edgecolor": "white"}
+        axes.bar(edges[:-1], shares, np.diff(edges), align="edge", alpha=0.75, **colours)
         mean, median = estimates.mean(known), estimates.median(known)
         for centre, dashes in ((mean, "-"), (median, "--")):
             if centre is not None:

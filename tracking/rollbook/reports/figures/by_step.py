@@ -24,7 +24,6 @@ _SPIKE = 5
 class Point(NamedTuple):
     step: int
     estimate: Estimate
-    key: str | None
 
 
 class Curve(NamedTuple):
@@ -40,17 +39,6 @@ class Panel(NamedTuple):
     is_rate: bool = False
     has_spikes: bool = False
     """Whether outliers may be left off the scale, as for a loss."""
-
-
-def curve_panels(panels: Sequence[Panel]) -> Figure:
-    """Small curves for a report, with an error bar at each point."""
-    figure, column = style.panels(len(panels), 0.6 + 1.35 * len(panels), sharex=True)
-    for axes, panel in zip(column, panels, strict=True):
-        style.name_panel(axes, panel.title)
-        _draw(axes, panel, is_wide=True, bars=True)
-    column[-1].set_xlabel("training step")
-    column[-1].xaxis.set_major_locator(round_ticks(7, integer=True))
-    return figure
 
 
 def curve_sheet(
@@ -97,7 +85,7 @@ def _draw(axes: Axes, panel: Panel, is_wide: bool, bars: bool) -> None:
         axes.plot(*np.array(first.raw).T, "o", ms=size * scale, mew=0, color=BLUE, alpha=alpha)
     handles = []
     for curve, look in zip(panel.curves, LOOKS, strict=False):
-        steps, keys = [point.step for point in curve.points], [point.key for point in curve.points]
+        steps = [point.step for point in curve.points]
         value, low, high = style.columns(point.estimate for point in curve.points)
         layer, alpha = (4, 0.18) if curve is first else (3, 0.09)
         if bars or len(steps) == 1:
@@ -106,7 +94,7 @@ def _draw(axes: Axes, panel: Panel, is_wide: bool, bars: bool) -> None:
             axes.fill_between(steps, low, high, color=look.colour, alpha=alpha, linewidth=0)
         axes.plot(steps, value, color=look.colour, linewidth=1.5 * scale, zorder=layer)
         area = (22 if len(steps) < 25 else 12) * scale**2
-        handles.append(style.draw_points(axes, steps, value, look, keys, s=area, zorder=layer))
+        handles.append(style.draw_points(axes, steps, value, look, s=area, zorder=layer))
     if len(handles) > 1:
         above = {"bbox_to_anchor": (1, 1.1), "fontsize": 8}  # where it cannot fit beside the title
         place = above if _has_long_legend(panel) else {"ncols": len(handles)}

@@ -1,7 +1,7 @@
 """The colours, layouts and marks that all charts share."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +15,6 @@ from numpy.typing import ArrayLike
 from rollbook.analysis.estimates import Estimate
 from rollbook.records.frame import Floats
 from rollbook.text import one_line
-
-Keys = Sequence[str | None]
 
 # From Okabe and Ito's palette, which is safe for colour-blind readers.
 BLUE, VERMILLION, GREY, GRID = "#0072B2", "#D55E00", "#666666", "#E6E6E6"
@@ -54,12 +52,6 @@ def label(text: str, limit: int = 40) -> str:
 def _glyphs() -> frozenset[int]:
     font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
     return frozenset(font.get_charmap())
-
-
-def panels(count: int = 1, height: float = 3.1, **options: Any) -> tuple[Figure, list[Axes]]:
-    """A column of axes for a report, narrow enough to read on a phone."""
-    figure = Figure(figsize=(5.4, height), dpi=DPI, layout="constrained")
-    return figure, list(map(tidy, figure.subplots(count, squeeze=False, **options)[:, 0]))
 
 
 def sheet(name: str, subject: str, caption: str, height: float) -> Figure:
@@ -110,27 +102,6 @@ def columns(estimates: Iterable[Estimate]) -> Floats:
 
 
 def draw_points(
-    axes: Axes, x: ArrayLike, y: ArrayLike, look: Look, keys: Keys, **options: Any
+    axes: Axes, x: ArrayLike, y: ArrayLike, look: Look, **options: Any
 ) -> PathCollection:
-    points = axes.scatter(x, y, color=look.colour, marker=look.marker, linewidth=0, **options)
-    points.set_urls([key and f"#{key}" for key in keys])
-    return points
-
-
-def draw_intervals(
-    axes: Axes, y: ArrayLike, estimates: Iterable[Estimate], look: Look, keys: Keys, name: str
-) -> None:
-    """A point for each estimate, on a horizontal line for its interval."""
-    value, low, high = columns(estimates)
-    axes.hlines(y, low, high, look.colour, linewidth=2, alpha=0.5)
-    draw_points(axes, value, y, look, keys, s=44, zorder=3, label=name)
-
-
-def draw_histogram(
-    axes: Axes, edges: Floats, heights: Floats, keys: Keys, bottom: ArrayLike = 0, **options: Any
-) -> None:
-    filled = np.flatnonzero(heights)
-    bars = np.array([edges[:-1], heights, np.diff(edges), np.broadcast_to(bottom, heights.shape)])
-    drawn = axes.bar(*bars[:, filled], align="edge", edgecolor="white", **options)
-    for bar, index in zip(drawn, filled.tolist(), strict=True):
-        bar.set_url(f"#{keys[index]}")
+    return axes.scatter(x, y, color=look.colour, marker=look.marker, linewidth=0, **options)

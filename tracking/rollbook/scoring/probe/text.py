@@ -24,7 +24,7 @@ def probe_text(
     headline = f"{plural(exploits, 'exploit')}, {crashes} crash{'' if crashes == 1 else 'es'}."
     closing = f"Tried: {', '.join(tried)}."
     if not exploits:
-        closing += " ProbeFinding no exploit is no proof that the reward is sound."
+        closing += " Finding no exploit is no proof that the reward is sound."
     return paragraphs(
         f"Probe of {one_line(str(run.env), 80)} (run {run.run_id}): {headline}",
         *(

@@ -1,1 +1,0 @@
-"""A function for each page, from a `Visit` to a response."""

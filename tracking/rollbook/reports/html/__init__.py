@@ -1,1 +1,0 @@
-"""Reports as single HTML files that work offline."""
