@@ -1,13 +1,11 @@
 """What a person does in the MLflow UI and in the reports, in a real browser."""
 
 import re
-from pathlib import Path
 from urllib.parse import urljoin
 
 import pytest
 from playwright.sync_api import expect
 
-import rollbook
 from rollbook.api.sync import sync
 from rollbook.publish.local import experiment_page
 from tests import programs
@@ -121,14 +119,12 @@ def test_a_run_leads_to_its_traces_its_chart_and_from_a_finding_to_an_episode(pa
     close_trace(page)
 
     report = open_report(page)
-    finding = report.locator(".finding", has_text="unparsed_pays")
-    finding.get_by_role("link", name="See its episodes").click()
-    expect(report.locator(".selection:visible")).to_contain_text("SELECT")
-    finding.get_by_role("link", name=re.compile(r"^episode \d+")).first.click()
-    expect(report.locator(".item[open]")).to_contain_text("could not be parsed")
-    report.get_by_role("searchbox").fill("maze-3 succeeded")
-    report.locator(".item:visible > summary").first.click()
-    expect(report.locator(".item[open]:visible .move").last).to_contain_text("win +5.0000")
+    report.locator(".finding", has_text="unparsed_pays").click()
+    expect(report.locator("#selection-sql")).to_contain_text("SELECT")
+    report.locator("a.episode").first.click()
+    expect(report.locator("article")).to_contain_text("could not be parsed")
+    report.get_by_role("button", name="List").click()
+    expect(report.locator("#total")).to_contain_text("This file holds")
 
     page.get_by_text("reward_by_step.png", exact=True).click()
     figure = page.get_by_role("img", name="reward_by_step.png")
@@ -168,35 +164,6 @@ def test_a_trace_changes_no_sign_of_a_reply_a_tool_call_or_an_action(page, ui):
         expect(panel).to_contain_text(own_text)
         for line in SIGNS:
             assert panel.inner_text().count(line) == (1 if span == "step 0" else 2)
-
-
-def test_a_runs_report_sorts_filters_and_follows_its_charts(page):
-    rollbook.audit(record(episodes(3))).save_report("report.html")
-    page.goto(Path("report.html").resolve().as_uri())
-    shown = page.locator(".item:visible > summary")
-    for expected in ("-1.1000", "4.9000"):
-        page.get_by_role("button", name="reward").click()
-        expect(shown.first).to_contain_text(expected)
-    page.locator("figure", has_text="distribution").locator("a").first.click()
-    expect(shown).to_have_count(35)
-    assert len(rollbook.query(page.locator(".selection:visible pre").inner_text())) == 35
-    page.get_by_role("link", name="Clear this selection").click()
-    expect(shown).to_have_count(80)
-    page.locator("figure", has_text="against outcome").locator("a").last.click()
-    expect(page.locator(".item[open]")).to_have_count(1)
-
-
-def test_a_comparison_marks_where_two_episodes_diverge_and_fits_a_phone(page):
-    before, after = (record(episodes(n, HOSTILE), f"{n}{HOSTILE}") for n in (1, 6))
-    rollbook.compare(before, after).save_report("report.html")
-    page.set_viewport_size({"width": 390, "height": 800})
-    page.goto(Path("report.html").resolve().as_uri())
-    page.locator("figure", has_text="Task by task").locator("a").last.click(force=True)
-    diverges = page.locator(".item[open] .diverges")
-    expect(diverges).to_contain_text("The actions first differ here, at step 1")
-    expect(diverges.locator("code")).to_contain_text(["--> right", "--> left"])
-    assert page.evaluate("document.documentElement.scrollWidth") == 390
-    assert page.locator("img").count() == 0
 
 
 def test_the_table_keeps_its_columns_and_each_run_links_to_the_explorer_and_back(page, ui):

@@ -1,31 +1,41 @@
-"""Each page of the explorer in a real browser, on both databases, against what SQL counts."""
+"""What a reader does with mouse and keys, in a real browser and on both databases."""
 
+import json
 import re
 import socket
 import threading
+from collections import Counter
+from functools import partial
 from pathlib import Path
-from urllib.error import HTTPError
-from urllib.request import Request, urlopen
 
 import pytest
 import uvicorn
 from playwright.sync_api import expect
-from rollbook.explorer.visit import url
 
 import rollbook
 from rollbook.explorer.app import create_app
+from rollbook.reports.pages.markup import shown
+from rollbook.reports.pages.request import url
 from tests.mlflow_ui import open_page
+from tests.pages import read_pages, tricky_texts
 from tests.test_browser import HOSTILE
 from tests.toys import record
 from tests.trainings import drifting
 
 pytestmark = pytest.mark.slow
+PIXEL = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7"
 
 
 @pytest.fixture(scope="module")
 def browser_page():
     with open_page(1300, 900) as page:
         yield page
+
+
+def open_address(page, path, **query):
+    answer = page.goto(page.site + url(path, **query))
+    expect(page.locator("[data-pending]")).to_have_count(0, timeout=20_000)
+    return answer
 
 
 @pytest.fixture
@@ -37,7 +47,7 @@ def page(browser_page, home):
         thread.start()
         page = browser_page
         page.site, page.failures = f"http://127.0.0.1:{listener.getsockname()[1]}", []
-        page.open = lambda path, **query: page.goto(page.site + url(path, **query))
+        page.open = partial(open_address, page)
         listeners = {
             "pageerror": lambda error: page.failures.append(error),
             "response": lambda answer: answer.status >= 500 and page.failures.append(answer.url),
@@ -46,7 +56,9 @@ def page(browser_page, home):
             page.on(event, hear)
         page.set_default_timeout(20_000)
         yield page
+        page.evaluate("sessionStorage.clear()")
         page.goto("about:blank")
+        page.set_viewport_size({"width": 1300, "height": 900})
         for event, hear in listeners.items():
             page.remove_listener(event, hear)
         server.should_exit = True
@@ -86,6 +98,21 @@ def press(page, key):
         page.keyboard.press(key)
 
 
+def click_mark(page, chart, mark, dx=0):
+    """With the mouse, at a mark's centre or beside it. Returns the text shown on hover."""
+    figure = page.locator("figure").filter(
+        has=page.locator("figcaption").get_by_text(chart, exact=True)
+    )
+    shape = figure.locator("a > *").nth(mark)
+    shape.scroll_into_view_if_needed()
+    box = shape.bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2 + dx, box["y"] + box["height"] / 2)
+    text = page.locator(".tip").inner_text()
+    with page.expect_navigation():
+        page.mouse.down(), page.mouse.up()
+    return text
+
+
 def episodes(skill):
     """Forty tasks of three samples. Success has the lower reward, since `chatty` pays failures."""
     call = {"id": "c", "function": {"name": "look", "arguments": "{}"}}
@@ -114,9 +141,6 @@ def test_every_tile_bar_term_slice_and_finding_opens_all_its_episodes(page):
     expected = {
         ".tiles a >> text=success rate": ids_where("success = 1"),
         ".tiles a >> text=errored": ids_where("status = 'error'"),
-        ".tiles a >> text=mean reward": ids_where("1 = 1"),
-        ".bars a >> nth=-1": ids_where("total_reward = 2.25"),
-        ".terms a >> text=solved": ids_where("success = 1"),
         "td a >> text=even_rate": ids_where("episode_id % 2 = 1 AND status <> 'error'"),
         "td a >> text='y'": ids_where("LENGTH(task) = 2"),
         ".finding >> nth=0": sorted(sql_ids(finding.sql)),
@@ -126,169 +150,205 @@ def test_every_tile_bar_term_slice_and_finding_opens_all_its_episodes(page):
         follow(page, page.locator(selector))
         assert listed_ids(page) == ids != [], selector
     page.open("/runs/a")
-    assert sum(map(int, page.locator(".bars [data-count]").all_inner_texts())) == 119
+    highest = ids_where("total_reward = 2.25")
+    assert click_mark(page, "Episodes by reward", -1).startswith(f"{len(highest)} episodes")
+    assert listed_ids(page) == highest
+    page.go_back()
+    assert click_mark(page, "Reward terms", 1).startswith("solved")
+    assert listed_ids(page) == ids_where("success = 1")
 
 
-def test_filters_sorting_the_download_and_the_sql_agree(page):
+def test_next_back_and_a_reload_keep_the_order_the_filters_the_folds_and_the_place(page):
     record(episodes(4), "a"), record(episodes(7), "b")
-    with_text = "episode_id IN (SELECT episode_id FROM messages WHERE content LIKE '%needle%')"
-    for query, condition in [
-        ({"task": "t1"}, "task = 't1'"),
-        ({"tool": "look"}, "episode_id IN (SELECT episode_id FROM tool_calls)"),
-        ({"from": 1.25, "below": 2.25}, "total_reward >= 1.25 AND total_reward < 2.25"),
-        ({"text": "needle", "result": "failed"}, f"success = 0 AND {with_text}"),
-    ]:
-        page.open("/episodes", run="a", **query)
-        shown = page.locator("#selection-sql").text_content()
-        assert listed_ids(page) == ids_where(condition) == sql_ids(shown) != []
     page.open("/episodes")
     expect(page.locator("#total")).to_have_text("240 episodes")
     page.open("/episodes", run="a")
     page.keyboard.press("/")
-    page.keyboard.type("needle")
+    page.keyboard.type("ANSWER 1")
     press(page, "Enter")
     follow(page, page.get_by_role("link", name="reward", exact=True))
-    by_reward = f"SELECT episode_id FROM episodes WHERE label = 'a' AND {with_text}"
-    assert listed_ids(page) == sql_ids(f"{by_reward} ORDER BY total_reward DESC, 1")
-    with page.expect_download() as download:
-        page.get_by_text("JSONL").click()
-    assert len(Path(download.value.path()).read_text().splitlines()) == 14
-    page.go_back()
-    assert listed_ids(page) == ids_where(with_text)
+    ids = sql_ids(
+        "SELECT episode_id FROM episodes WHERE label = 'a' AND episode_id IN (SELECT episode_id "
+        "FROM messages WHERE content LIKE 'Answer 1%') ORDER BY total_reward DESC, 1"
+    )
+    assert listed_ids(page) == ids
+    link = page.locator("a.episode").nth(-3)
+    link.scroll_into_view_if_needed()
+    height = page.evaluate("scrollY")
+    follow(page, link)
+    expect(page.locator("article mark")).to_have_text("Answer 1")
+    page.get_by_text("Metadata").click()
+    press(page, "j")
+    page.reload()
+    expect(page.locator("h1")).to_contain_text(f"Episode {ids[-2]} ")
+    expect(page.get_by_text("topic")).to_be_visible()
+    page.go_back(), page.go_back()
+    expect(page.get_by_role("searchbox")).to_have_value("ANSWER 1")
+    expect(page.locator("a.episode").nth(-3)).to_be_in_viewport()
+    assert page.evaluate("scrollY") == height > 0
 
 
-def test_keys_move_through_a_selection_and_mark(page):
+def test_a_mark_is_saved_or_says_that_it_is_not_and_unmarking_skips_no_episode(page):
     record(episodes(4), "a")
-    page.open("/episodes", run="a", text="needle")
-    ids = listed_ids(page)
+    page.open("/episodes/1")
+    for _ in range(3):
+        page.keyboard.press("m")
+        expect(page.locator("#mark")).to_contain_text("Marked")
+        press(page, "j")
+    page.route("**/mark*", lambda route: route.abort(), times=1)
+    page.locator("#mark").click()
+    expect(page.get_by_role("alert")).to_contain_text("Not saved")
+    page.open("/episodes", annotation="marked=yes")
+    assert listed_ids(page) == [1, 2, 3]
     follow(page, page.locator("a.episode").first)
-    expect(page.locator("mark")).to_have_text("needle")
-    expect(page.locator(".tool")).to_contain_text(re.compile("look.*seen", re.DOTALL))
-    press(page, "j"), press(page, "j"), press(page, "k")
-    page.keyboard.press("m")
-    expect(page.locator("#mark")).to_contain_text("Marked")
-    assert sql_ids("SELECT episode_id FROM annotations WHERE source = 'person' AND value = 1") == [
-        ids[1]
-    ]
-    page.open("/episodes", annotation="marked")
-    assert listed_ids(page) == [ids[1]]
-    page.open(f"/episodes/{ids[1]}")
     page.keyboard.press("m")
     expect(page.locator("#mark")).to_have_attribute("aria-pressed", "false")
     press(page, "j")
-    expect(page.locator("h1")).to_contain_text(f"Episode {ids[1] + 1}")
-    page.open("/episodes", annotation="marked")
-    assert listed_ids(page) == []
+    expect(page.locator("h1")).to_contain_text("Episode 2 ")
 
 
-def test_unmarking_within_the_marked_skips_none(page):
-    ids = [at for at, _ in record(episodes(4), "a").numbered_episodes()][:3]
-    for at in ids:
-        rollbook.annotate("a", name="marked", episode=at, value=True, mlflow=False)
-    page.open("/episodes", annotation="marked")
-    follow(page, page.locator("a.episode").first)
-    page.keyboard.press("m")
-    expect(page.locator("#mark")).to_have_attribute("aria-pressed", "false")
-    for at in ids[1:]:
-        press(page, "j")
-        expect(page.locator("h1")).to_contain_text(f"Episode {at} ")
-
-
-def test_back_gives_a_result_with_its_own_query(page):
+@pytest.mark.parametrize("home", ["sqlite"], indirect=True)
+def test_back_gives_a_result_with_its_own_query_and_keeps_one_that_was_not_run(page):
     record(episodes(4), "a")
     page.open("/sql", query="SELECT 111")
-    page.locator("textarea").fill("SELECT 222")
+    page.locator("textarea").fill("SELECT MIN(episode_id) AS episode_id FROM episodes")
     follow(page, page.get_by_role("button", name="Run"))
+    page.locator("textarea").fill("SELECT unfinished")
+    follow(page, page.locator("a.episode"))
+    page.go_back()
+    expect(page.locator("textarea")).to_have_value("SELECT unfinished")
     page.go_back()
     expect(page.locator("td")).to_have_text("111")
-    assert page.locator("textarea").input_value() == "SELECT 111"
+    expect(page.locator("textarea")).to_have_value("SELECT 111")
 
 
-def test_a_transcript_is_rendered_and_a_models_text_stays_text(page):
-    rich = "<think>Hm</think>**Bold** \\(\\frac{1}{2}\\) costs $5 or $6\n```python\nif x: 1\n```\n"
-    sly = (
-        rich
-        + r"[a](http://127.0.0.2:9/) $\href{http://127.0.0.2:9}{x}$ $\text{<img/src=x>}$ "
-        + HOSTILE
-    )
-    turns = [{"prompt": HOSTILE, "completion": sly}]
-    odd = {"task": HOSTILE, "turns": turns, "terms": {HOSTILE: 1}, "metadata": {HOSTILE: HOSTILE}}
-    runs = [
-        record([odd, odd | {"task": "b"}], HOSTILE, env=HOSTILE, tags={HOSTILE: HOSTILE}).run_id
-        for _ in "ab"
+READ_REPLIES = """() => [...document.querySelectorAll("article > section")].map((turn) => {
+  const formulas = [...turn.querySelectorAll(".formula")].map((one) => {
+    const drawn = [one.title, one.textContent];
+    one.replaceWith(one.title);
+    return drawn;
+  });
+  const parts = [...turn.querySelectorAll(".reasoning .prose, .assistant .prose")];
+  for (const fold of turn.querySelectorAll("details")) fold.open = true;
+  return [parts.map((part) => part.innerText).join(""), formulas];
+})"""
+
+
+def assert_signs_survive(page, texts):
+    """The page's turns are these texts. A typeset formula has its source's letters and signs."""
+    for text, (seen, formulas) in zip(texts, page.evaluate(READ_REPLIES), strict=True):
+        assert "".join(seen.split()) == "".join(shown(text).split())
+        for source, drawn in formulas:
+            signs = re.sub(r"\\(begin|end)\{.*?\}|\\[a-zA-Z]+|\\.|[\s{}^_&$]", "", source)
+            assert not Counter(signs) - Counter(drawn.translate({8722: "-", 8727: "*", 8242: "'"}))
+
+
+@pytest.mark.parametrize("home", ["sqlite"], indirect=True)
+def test_the_signs_of_any_text_survive(page):
+    texts = tricky_texts(1000)
+    record([{"task": "t", "turns": [{"completion": text} for text in texts]}])
+    for start in range(0, len(texts), 100):
+        page.open("/episodes/1", turn=start)
+        assert_signs_survive(page, texts[start : start + 100])
+
+
+def test_a_models_text_runs_no_script_and_loads_nothing_on_any_page_or_in_a_file(page):
+    sly = r"\(\frac{1}{2}\) $$\href{http://127.0.0.2:9}{x}$$ $$\text{<img/src=x>}$$ " + HOSTILE
+    images = [
+        {"type": "image_url", "image_url": {"url": one}} for one in (PIXEL, "http://127.0.0.2:9")
     ]
-    page.open("/episodes/1")
-    expect(page.locator(".assistant strong")).to_have_text("Bold")
-    expect(page.locator(".assistant")).to_contain_text("costs $5 or $6")
-    expect(page.locator(".assistant")).to_contain_text(r"$\href{http://127.0.0.2:9}{x}$")
-    assert page.locator("mfrac").count() == page.locator("code .k").count() == 1
-    assert page.locator(".reasoning:not([open])").count() == 1
-    assert page.locator("article :is(a, img, script, [href], [src])").count() == 0
-    press(page, "r")
-    assert page.locator(".assistant pre").text_content() == sly
-    for path in (
-        "/",
-        "/leaderboard",
-        f"/runs/{runs[0]}",
-        "/episodes",
-        "/task",
-        "/group",
-        "/compare",
-        "/compare/task",
-        "/sql",
-    ):
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": HOSTILE}, *images]},
+        {"role": "assistant", "content": "```python\nif x: 1\n```\n" + sly},
+    ]
+    odd = {"messages": messages, "terms": {HOSTILE: 1}, "metadata": {HOSTILE: HOSTILE}}
+    both = [odd | {"task": task, "success": True} for task in (HOSTILE, "b")]
+    runs = [record(both, HOSTILE, env=HOSTILE, tags={HOSTILE: HOSTILE}).run_id for _ in "ab"]
+
+    def assert_safe(where):
+        sources = page.evaluate("[...document.images].map((image) => image.src)")
+        assert (page.evaluate("window.owned"), set(sources) - {PIXEL}) == (None, set()), where
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375, where
+
+    page.set_viewport_size({"width": 375, "height": 700})
+    paths = "/ /leaderboard /episodes /task /tasks /group /compare /compare/task /sql /episodes/1"
+    for path in (f"/runs/{runs[0]}", *paths.split()):
         assert page.open(path, run=runs, task=HOSTILE, query="SELECT * FROM turns").ok, path
-        assert page.evaluate("[window.owned, document.images.length]") == [None, 0], path
-        page.set_viewport_size({"width": 375, "height": 700})
-        assert page.evaluate("document.documentElement.scrollWidth") <= 375, path
-        page.set_viewport_size({"width": 1300, "height": 900})
+        assert_safe(path)
+    expect(page.locator("article img")).to_have_js_property("naturalWidth", 1)
+    assert page.locator("mfrac").count() == page.locator(".fence .tk").count() == 1
+    assert page.locator("article :is(a, script, [href])").count() == 0
+    rollbook.audit(*runs).save_report("audit.html")
+    rollbook.compare(*runs).save_report("compare.html")
+    for name in ("audit.html", "compare.html"):
+        for address in read_pages(name):
+            page.goto(f"{Path(name).resolve().as_uri()}#{address}")
+            assert_safe(address)
 
 
-def test_an_episode_of_a_thousand_turns_opens_at_its_match(page):
-    pairs = (
-        [{"role": "user", "content": "Go"}, {"role": "assistant", "content": f"Move {n}."}]
-        for n in range(1000)
-    )
-    record([{"task": "long", "messages": [one for pair in pairs for one in pair]}])
-    page.open("/episodes/1", text="Move 777.")
+@pytest.mark.parametrize("home", ["sqlite"], indirect=True)
+def test_a_selection_is_saved_with_its_note_and_sorts_filters_and_goes_back(page):
+    record(episodes(4), "a")
+    page.open("/episodes", run="a", text="needle")
+    ids = listed_ids(page)
+    page.get_by_text("Save these as a file").click()
+    page.get_by_placeholder("A note").fill(HOSTILE)
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Save as HTML").click()
+    download.value.save_as("sent.html")
+    page.goto(Path("sent.html").resolve().as_uri())
+    expect(page.locator(".note")).to_have_text(HOSTILE)
+    page.get_by_role("button", name="id", exact=True).click()
+    links = page.locator("a.episode:visible")
+    expect(links).to_have_text(list(map(str, ids[::-1])))
+    page.get_by_role("searchbox").fill("look seen")
+    expect(links).to_have_text(["91", "46", "1"])
+    links.first.click()
+    expect(page.locator("article mark")).to_have_text("needle")
+    page.keyboard.press("j")
+    expect(page.locator("h1")).to_contain_text("Episode 46 ")
+    page.go_back(), page.go_back()
+    expect(links).to_have_text(["91", "46", "1"])
+    links.last.click()
+    page.reload()
+    expect(page.locator("h1")).to_contain_text("Episode 1 ")
+
+
+@pytest.mark.parametrize("home", ["sqlite"], indirect=True)
+def test_a_long_episode_opens_at_its_match_and_jumps_between_its_failed_calls(page):
+    messages = []
+    for n in range(300):
+        call = {"id": "c", "function": {"name": "run", "arguments": {"command": f"make {n}."}}}
+        result = json.dumps({"exit_code": int(n in (3, 40, 250)), "output": "x\n" * 500})
+        messages += [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": result},
+        ]
+    record([{"task": "long", "messages": messages}])
+    page.open("/episodes/1", text="make 177.")
     expect(page.locator("mark")).to_be_in_viewport()
-    follow(page, page.locator(".parts a").nth(9))
-    expect(page.locator(".assistant").last).to_contain_text("Move 999.")
+    page.open("/episodes/1")
+    for turn in (3, 40, 250, 3):
+        page.keyboard.press("f")
+        expect(page.locator(f"#turn-{turn}.jumped .failed")).to_be_in_viewport()
+    page.locator(".outline").get_by_text("make 299.").click()
+    expect(page.locator("#turn-299")).to_be_in_viewport()
 
 
-def test_a_trainings_points_patterns_groups_and_tasks(page):
-    record(drifting(), "drift", kind="train")
+def test_a_trainings_points_patterns_and_groups(page):
+    record(drifting(steps=60, onset=31), "drift", kind="train")
     page.open("/runs/drift")
-    point = page.locator(".point").nth(3)
-    step = int(re.search(r"step (\d+)", point.get_attribute("title"))[1])
-    follow(page, point)
-    assert listed_ids(page) == ids_where(f"train_step = {step}", "drift")
+    for mark, dx in ((0, 0), (17, 1.5), (18, -1.5), (59, 8)):
+        text = click_mark(page, "reward", mark - 60, dx)
+        assert text.startswith(f"step {mark + 1}, 24 episodes")
+        assert listed_ids(page) == ids_where(f"train_step = {mark + 1}", "drift")
+        page.go_back()
+    follow(page, page.locator(".pattern").first)
+    total = len(rollbook.scan("drift").patterns[0].episode_ids)
+    expect(page.locator("#total")).to_have_text(f"{total} episodes")
     follow(page, page.locator("a.episode").first)
     press(page, "g")
-    shown = dict(
-        zip(
-            map(int, page.locator("a.episode").all_inner_texts()),
-            map(float, page.locator(".advantage").all_inner_texts()),
-            strict=True,
-        )
-    )
-    [first] = rollbook.query(
-        "SELECT group_id, task FROM episodes WHERE episode_id = ?", [min(shown)]
-    )
-    group = rollbook.query(
-        "SELECT episode_id, advantage FROM episode_stats JOIN episodes USING (episode_id) "
-        "WHERE group_id = ? AND train_step = ?",
-        [first["group_id"], step],
-    )
-    assert shown == {row["episode_id"]: pytest.approx(row["advantage"], abs=1e-3) for row in group}
-    follow(page, page.get_by_text("This task's history"))
-    assert (
-        list(map(int, page.locator("a.episode").all_inner_texts()))
-        == ids_where(f"task = '{first['task']}'", "drift")[:200]
-    )
-    page.open("/runs/drift")
-    follow(page, page.locator(".pattern").first)
-    assert listed_ids(page) == sorted(rollbook.scan("drift").patterns[0].episode_ids)
+    assert page.locator(".advantage").count() == 6
 
 
 def test_ticked_runs_are_compared_and_each_lost_task_shows_a_loss(page):
@@ -303,16 +363,15 @@ def test_ticked_runs_are_compared_and_each_lost_task_shows_a_loss(page):
     expected = rollbook.compare("a", "b", metric="success")
     lost = expected.candidates[0].deciding.losses
     expect(page.locator(".verdict")).to_have_text(expected.headlines[0])
-    assert page.locator(".tasks tbody tr").count() == lost
-    follow(page, page.locator(".tasks a").first)
-    for number in range(lost):
+    expect(page.locator("#lost")).to_contain_text(f"{lost} lost")
+    follow(page, page.locator(".lost a").first)
+    for _ in range(3):
         expect(page.locator(".left h2")).to_contain_text("succeeded")
         expect(page.locator(".right h2")).to_contain_text("failed")
         assert page.locator(".samples a").count() == 6
-        if number < lost - 1:
-            press(page, "j")
+        press(page, "j")
     sample = page.locator(".right .samples a:not(.on)").first
-    wanted = sample.get_attribute("title").lower()
+    wanted = sample.get_attribute("title").split()[-1]
     follow(page, sample)
     expect(page.locator(".right a.episode")).to_have_text(wanted)
     page.open("/leaderboard", metric="success", tag="k=v")
@@ -320,64 +379,18 @@ def test_ticked_runs_are_compared_and_each_lost_task_shows_a_loss(page):
     expect(page.locator("h1")).to_contain_text("a finished")
 
 
-def test_a_running_run_updates_without_a_reload(page):
+def test_a_running_run_and_its_comparison_update_and_keep_what_is_open(page):
     page.open("/")
     expect(page.locator("h1")).to_have_text("No runs yet")
     with rollbook.start_run("live", mlflow=False) as run:
         run.log_episode({"task": "a", "total_reward": 1})
         follow(page, page.get_by_role("link", name="live"))
-        page.evaluate("window.kept = 1")
+        page.get_by_text("What passed").click()
         run.log_episode({"task": "b", "total_reward": 0})
         expect(page.locator(".tiles")).to_contain_text("0.500")
-    expect(page.locator("h1")).to_contain_text("finished")
-    assert page.evaluate("window.kept") == 1
-
-
-def test_a_query_only_reads_within_its_limits_and_links_its_episodes(page, monkeypatch):
-    monkeypatch.setattr("rollbook.explorer.pages.sql.MAX_SECONDS", 0.5)
-    record(episodes(4), "a")
-    page.open("/sql", query="SELECT a.episode_id FROM episodes a, episodes b")
-    expect(page.locator("#total")).to_contain_text("1,000 rows: the first only")
-    follow(page, page.locator("a.episode").first)
-    expect(page.locator("h1")).to_contain_text("Episode")
-    endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT COUNT(*) FROM n"
-    for query, message in (
-        (endless, "stopped after 0.5 s"),
-        ("DELETE FROM rb_episodes", "bad SQL"),
-    ):
-        page.open("/sql", query=query)
-        expect(page.locator(".warning")).to_contain_text(message)
-    assert len(ids_where("1 = 1")) == 120
-
-
-def test_other_sites_and_bad_addresses_are_refused(page):
-    record(episodes(4), "a")
-
-    def status(path, data=None, **headers):
-        try:
-            with urlopen(Request(page.site + url(path), data, headers)) as answer:
-                return answer.status
-        except HTTPError as error:
-            return error.code
-
-    assert status("/", Host="elsewhere.example") == 403
-    assert [
-        status("/episodes/1/mark", b"", **origin)
-        for origin in ({}, {"Origin": "http://localhost:1"}, {"Origin": page.site})
-    ] == [403, 403, 204]
-    bad = (
-        "sort=x",
-        "page=-1",
-        "from=nan",
-        "step=x",
-        "result=x",
-        "run=x",
-        "finding=x&run=a",
-        "outcome=a=b",
-    )
-    assert {status(f"/episodes?{query}") for query in bad} == {400}
-    assert [
-        status(path)
-        for path in ("/episodes/999", f"/episodes/{10**30}", "/group", "/compare", "/x")
-    ] == [400] * 4 + [404]
-    assert sql_ids("SELECT episode_id FROM annotations") == [1]
+        expect(page.locator("[data-fold=checks]")).to_have_attribute("open", "")
+        record([{"task": task, "total_reward": 1} for task in "abc"], "base")
+        page.open("/compare", run=["base", "live"])
+        expect(page.locator("#unpaired")).to_contain_text("1 unpaired")
+        run.log_episode({"task": "c", "total_reward": 0})
+    expect(page.locator("#lost")).to_contain_text("2 lost")

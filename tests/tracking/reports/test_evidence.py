@@ -1,6 +1,7 @@
 """The evidence folder of a collider training, against values computed independently here."""
 
 import csv
+import html
 import json
 import random
 import re
@@ -11,7 +12,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import expect
 from scipy import stats
 
 import rollbook
@@ -22,7 +22,7 @@ from rollbook.reports.evidence.folder import write_folder
 from rollbook.results.training import Training
 from rollbook.settings import Home
 from rollbook.store.database import Store
-from tests.mlflow_ui import open_page
+from tests.pages import read_list, read_pages
 from tests.trainings import add_checkpoint, add_training, logged, trainer_log
 
 pytestmark = pytest.mark.slow
@@ -213,22 +213,18 @@ def test_outcomes_keep_their_order_where_no_environment_declared_them(made, stor
 
 
 def test_each_mark_of_the_report_opens_into_its_episodes(made):
-    report = made.result.folder / "report.html"
-    text = report.read_text()
-    assert set(re.findall(r'href="#([^"]+)"', text)) <= set(re.findall(r' id="([^"]+)"', text))
-    with open_page() as page:
-        page.goto(report.as_uri())
-        expect(page.locator(".verdict")).to_contain_text("held-out tasks, grpo@7 is better")
-        for mark, title, count in (
-            (page.locator("#training svg a").first, "Rollouts of steps 1 to 2", 12),
-            (page.locator("svg a use").first, "grpo@0", 16),
-        ):
-            mark.click()
-            selection = page.locator(".selection:visible")
-            expect(selection).to_contain_text(f"{title}: 8 of {count} episodes")
-            query = selection.locator("pre").inner_text()
-            listed = {row["episode_id"] for row in rollbook.query(query, home=made.store.home.path)}
-            shown = page.locator(".item:visible > summary > :first-child").all_inner_texts()
-            assert (len(listed), len(shown)) == (count, 8)
-            assert set(map(int, shown)) <= listed
-        assert page.outside == []
+    pages = read_pages(made.result.folder / "report.html")
+    first = next(iter(pages.values()))
+    assert "held-out tasks, grpo@7 is better" in first
+    assert "The best checkpoint is step" in first
+    assert any(address.startswith("/compare/task") for address in pages)
+    for mark, count in (("step 1, 6 episodes", 6), ("checkpoint 0", 16)):
+        address = re.search(
+            rf'<a aria-label="{mark}[^"]*" href="#([^"]+)"|href="#([^"]+)" aria-label="{mark}',
+            first,
+        )
+        held, total, listed = read_list(
+            pages[html.unescape(address[1] or address[2])], made.store.home.path
+        )
+        assert total == len(listed) == count
+        assert set() < held <= listed

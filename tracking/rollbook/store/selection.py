@@ -4,7 +4,7 @@ import json
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -24,7 +24,6 @@ _SEARCHED = (
     *(("turns", "completion"), ("turns", "reasoning")),
     *(("messages", "content"), ("tool_calls", "arguments")),
 )
-TRAINED_ON = f"COALESCE(split, '') <> '{EVAL_SPLIT}'"
 
 
 class EpisodeRow(NamedTuple):
@@ -190,6 +189,9 @@ def _has_annotation(episode_id: sa.ColumnElement[int], name: str, value: float |
         return sa.table("annotations", *texts, *others).alias(alias)
 
     own, other = annotations("own"), annotations("other")
+    has_value = (own.c.text if isinstance(value, str) else own.c.value) == value
+    if (flag := {"yes": 1, "no": 0}.get(str(value).lower())) is not None:  # as a flag is shown
+        has_value |= own.c.value == flag
     is_overruled = sa.exists().where(
         other.c.episode_id == own.c.episode_id,
         other.c.name == name,
@@ -198,7 +200,7 @@ def _has_annotation(episode_id: sa.ColumnElement[int], name: str, value: float |
     return sa.exists().where(
         own.c.episode_id == episode_id,
         own.c.name == name,
-        (own.c.text if isinstance(value, str) else own.c.value) == value,
+        has_value,
         (own.c.source == "person") | ~is_overruled.correlate(own),
     )
 
@@ -249,3 +251,7 @@ def step_range(given: Any, name: str) -> tuple[int, int] | None:
     if not match or (first := int(match[1])) > (last := int(match[2] or match[1])):
         raise InputError(f"{name} is {given!r:.60}: give a step or a range, such as 40 or 40-60")
     return first, last
+
+
+def of_runs(run_ids: Iterable[str]) -> str:
+    return f"run_id IN ({', '.join(map(quoted, run_ids))})"

@@ -5,6 +5,7 @@ import hashlib
 import html
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from importlib import resources
 from typing import Any
 
@@ -13,6 +14,7 @@ from markupsafe import Markup
 from rollbook.analysis.audit import Audit
 from rollbook.analysis.sampling import choose_episodes
 from rollbook.analysis.summary import Summary
+from rollbook.errors import InputError
 from rollbook.records.episode import MAX_INTEGER
 from rollbook.records.frame import Frame
 from rollbook.records.run import Run
@@ -72,8 +74,9 @@ class _File:
         lists = {}
         for address in self.links("/episodes?"):
             request = self.request(address)
-            chosen = episodes.listing(request, whole=True)
-            lists[address] = request, chosen, read_ids(self.store, chosen.selection)
+            with suppress(InputError):  # as for a negative step: the link is then left out
+                chosen = episodes.listing(request, whole=True)
+                lists[address] = request, chosen, read_ids(self.store, chosen.selection)
         held = set(sample or ())
         for *_, ids in lists.values() if sample is not None else ():
             if ids and held.isdisjoint(ids):

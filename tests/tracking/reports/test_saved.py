@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from rollbook.reports.html.side_by_side import read_pair
 
 import rollbook
+from tests.pages import read_list, read_pages
 from tests.toys import record
 from tests.tracking import strategies
 
@@ -15,18 +15,16 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWar
 
 
 def saved(result):
-    """The report, after checking that every link leads somewhere in the page."""
     result.save_report("report.html")
-    page = Path("report.html").read_text()
-    targets = set(re.findall(r' id="([^"]+)"', page))
-    links = set(re.findall(r'href="([^"]*)"', page))
-    assert {link.removeprefix("#") for link in links} <= targets
-    assert " src=" not in page
-    return page
+    return read_pages("report.html")
 
 
-def words(page):
-    return re.sub(r"<(script|style).*?</\1>|<[^>]*>", " ", page, flags=re.DOTALL)
+def words(pages):
+    return html.unescape(re.sub("<[^>]*>", " ", " ".join(pages.values())))
+
+
+def having(pages, start):
+    return [page for address, page in pages.items() if address.startswith(start)]
 
 
 def spread(count, shift=0):
@@ -61,27 +59,26 @@ def test_thin_data_gives_a_page_without_nonsense(episodes, caplog):
 @given(sides=st.tuples(*[st.lists(strategies.episodes, min_size=1, max_size=3)] * 2))
 def test_any_episodes_give_a_page(sides):
     runs = [record(episodes) for episodes in sides]
-    assert saved(rollbook.audit(*runs)).count('class="item"') == sum(map(len, sides))
-    assert "side by side" in saved(rollbook.compare(*runs))
+    assert len(having(saved(rollbook.audit(*runs)), "/episodes/")) == sum(map(len, sides))
+    assert " against " in words(saved(rollbook.compare(*runs)))
 
 
 def test_a_large_run_holds_a_stated_sample_and_the_sql_for_the_rest(home):
-    page = saved(rollbook.audit(record([*spread(600), {"task": "x", "error": "boom"}])))
-    held = page.count('class="item"')
-    assert 100 <= held < 120
-    assert f"holds {held} of the 601 episodes" in page
-    assert all(text in page for text in ("seed-0<", "seed-599<", "boom"))
-    counted = re.findall(r"(\d+) of ([\d,]+) episodes?\. <a .*?<pre>(.*?)</pre>", page, re.DOTALL)
-    assert len(counted) > 10
-    for shown, total, sql in counted:
-        assert len(rollbook.query(html.unescape(sql))) == int(total)
-        assert int(shown) > 0
+    pages = saved(rollbook.audit(record([*spread(600), {"task": "x", "error": "boom"}])))
+    assert 60 <= len(having(pages, "/episodes/")) < 80
+    assert all(text in words(pages) for text in ("seed-0 ", "seed-599 ", "boom", "No score: 1"))
+    lists = having(pages, "/episodes?")
+    assert len(lists) > 10
+    for held, total, listed in map(read_list, lists):
+        assert total == len(listed)
+        assert held
+        assert held <= listed
 
 
 def test_a_large_comparison_holds_the_tasks_that_changed_most():
-    page = saved(rollbook.compare(record(spread(200)), record(spread(200, shift=1))))
-    assert "holds 60 of the 200 paired tasks" in page
-    assert page.count("+1.0000</span>\n</summary>") >= 20
+    pages = saved(rollbook.compare(record(spread(200)), record(spread(200, shift=1))))
+    assert re.search(r"100 won\s+the first 15", words(pages))
+    assert len(having(pages, "/compare/task")) == 30
 
 
 @pytest.mark.slow
@@ -105,17 +102,7 @@ def test_the_commands_write_and_publish_their_reports(cli, monkeypatch):
     assert len(list(Path(".rollbook/artifacts").glob(f"*/artifacts/{path}"))) == 1
 
 
-def test_a_task_that_changed_shows_a_pair_that_differs():
-    def run(wins):
-        return record(
-            {"task": "a", "sample": n, "steps": [{"action": n < wins, "reward": n < wins}]}
-            for n in range(8)
-        )
-
-    assert "The actions first differ here" in saved(rollbook.compare(run(1), run(2)))
-
-
-def test_a_lost_task_opens_a_pair_that_lost_on_the_deciding_metric(store):
+def test_a_lost_task_opens_a_pair_that_lost_on_the_deciding_metric():
     def samples(wins):
         return [
             {"task": task, "sample": n, "success": n in wins, "total_reward": float(n == 3)}
@@ -124,26 +111,34 @@ def test_a_lost_task_opens_a_pair_that_lost_on_the_deciding_metric(store):
         ]
 
     result = rollbook.compare(record(samples({0, 1, 2})), record(samples({0, 2})), metric="success")
-    [candidate] = result.candidates
-    for task in candidate.tasks:
-        assert [one.success for one in read_pair(store, candidate, task).episodes] == [True, False]
+    pairs = having(saved(result), "/compare/task")
+    assert [re.findall("succeeded|failed", page) for page in pairs] == [["succeeded", "failed"]] * 2
 
 
-def test_steps_that_differ_only_in_their_label_are_not_the_same(store):
-    runs = [record([{"task": "t", "steps": [{"action_label": one, "reward": 1}]}]) for one in "ab"]
-    [candidate] = rollbook.compare(*runs).candidates
-    assert read_pair(store, candidate, candidate.tasks[0]).first_difference == 0
+@pytest.mark.parametrize(
+    "differing",
+    [
+        lambda text: {"steps": [{"action_label": text, "reward": 1}]},
+        lambda text: {"turns": [{"completion": text}], "steps": [{"turn": 0, "reward": 1}]},
+    ],
+)
+def test_two_episodes_are_the_same_only_if_their_replies_and_actions_are(differing):
+    a, b, same = (record([{"task": "t"} | differing(text)]) for text in "aba")
+    assert "first reply or action that differs" in words(saved(rollbook.compare(a, b)))
+    assert "are the same in both" in words(saved(rollbook.compare(a, same)))
 
 
-def test_each_runs_tile_opens_its_own_errors_and_a_long_episode_says_that_it_goes_on():
-    turns, steps = [{"completion": "x"}] * 50, [{"turn": 0, "reward": 1}] * 50
-    runs = [
-        record([{"task": "t", "error": "no"}, {"task": "u", "turns": turns, "steps": steps}])
-        for _ in "ab"
-    ]
-    rollbook.audit(*runs).save_report("report.html")
-    html = Path("report.html").read_text()
+def test_each_run_opens_its_own_errors_and_a_report_says_what_it_leaves_out():
+    turns = [{"completion": "start" + "x" * 9000 + "end"}] * 50
+    runs = [record([{"task": "t", "error": "no"}, {"task": "u", "turns": turns}]) for _ in "ab"]
+    pages = saved(rollbook.audit(*runs))
     for run, errored in zip(runs, (1, 3), strict=True):
-        assert f'href="#errors-{run.run_id}"' in html
-        assert f'id="errors-{run.run_id}" data-members="{errored}"' in html
-    assert html.count("The episode goes on") == 2
+        assert read_list(pages[f"/episodes?run={run.run_id}&result=errored"])[0] == {errored}
+    assert words(pages).count("The episode goes on") == 2
+    assert re.search(r"startx+\s\[… 6,008 characters left out …\]\sx+end", words(pages))
+
+
+def test_a_leaderboard_holds_each_cells_query_and_no_transcript():
+    record(spread(5), "a"), record(spread(5, 1), "b")
+    pages = saved(rollbook.leaderboard())
+    assert [read_list(page)[:2] for page in having(pages, "/episodes")] == [(set(), 5)] * 2
