@@ -139,7 +139,7 @@ def run_report(store: Store, audit: Audit, frames: Mapping[str, Frame] | None = 
 
 def training_report(training: Training, left_out: Mapping[str, str]) -> str:
     """`left_out` says why each missing file of the evidence folder is missing."""
-    file = _File(training.store, training=training, left_out=left_out)
+    file = _File(training.store, training=training, scan=training.scan, left_out=left_out)
     _add_runs(file, [training.run], file.request(url("/")).audit(training.run))
     return file.html(training.run.name)
 
