@@ -144,5 +144,5 @@ def test_the_summary_and_the_report_say_what_success_means(tmp_path):
     result = record(episodes, params={"success": "accuracy >= 1"})
     assert "Success means: accuracy >= 1" in repr(result)
     rollbook.audit(result).save_report(tmp_path / "report.html")
-    assert "Success means accuracy &gt;= 1." in (tmp_path / "report.html").read_text()
+    assert "Success means: accuracy &gt;= 1" in (tmp_path / "report.html").read_text()
     assert "Success means" not in repr(record(episodes))

@@ -194,7 +194,7 @@ class Candidate(ComparedRun):
     """Those in which it differs from the baseline."""
     slices: tuple[SliceComparison, ...] = ()
     """The deciding metric within each slice, if the comparison is split."""
-    unpaired: tuple[TaskDifference, ...] = ()
+    left_unpaired: tuple[TaskDifference, ...] = ()
     """The tasks that only one of the runs has a value for."""
     slice_tasks: tuple[tuple[Sequence[TaskDifference], Sequence[TaskDifference]], ...] = ()
     """For each slice: its paired and its unpaired tasks, over the slice's own episodes."""
@@ -252,7 +252,7 @@ def compare_arms(
                 other_metrics={each.metric: each for each in more if each.difference is not None},
                 measure=measures[0],
                 tasks=tuple(task_differences(baseline, arm, deciding)),
-                unpaired=tuple(unpaired),
+                left_unpaired=tuple(unpaired),
                 terms=tuple(terms),
                 unexplained=unexplained(baseline, arm) if is_split else None,
                 unknown_terms=count_unknown(terms, baseline, arm),

@@ -252,7 +252,7 @@ def _comparison(request: PageRequest) -> tuple[ComparisonResult, Candidate]:
 
 def _task_lists(request: PageRequest, candidate: Candidate) -> dict[str, Sequence[TaskDifference]]:
     tasks: Sequence[TaskDifference] = candidate.tasks
-    unpaired: Sequence[TaskDifference] = candidate.unpaired
+    unpaired: Sequence[TaskDifference] = candidate.left_unpaired
     result = candidate.deciding
     if request.get("slice") and candidate.slices:
         index = min(request.integer("slice"), len(candidate.slices) - 1)
