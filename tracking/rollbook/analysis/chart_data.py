@@ -68,7 +68,7 @@ def rollout_windows(frame: Frame) -> dict[str, tuple[list[Window], bool]]:
 
 
 def logged_windows(metrics: Iterable[Metric]) -> dict[str, list[Window]]:
-    """Each metric that was logged at two steps or more. A window's interval is from its lowest
+    """Each metric that was logged with its step. A window's interval is from its lowest
     value to its highest, so that pooling hides no spike."""
     logged = defaultdict(list)
     for name, value, step in metrics:
@@ -76,12 +76,11 @@ def logged_windows(metrics: Iterable[Metric]) -> dict[str, list[Window]]:
             logged[name].append((step, value))
     curves = {}
     for name, points in logged.items():
-        if len(points) > 1:
-            steps, values = np.array(points, dtype=np.float64).T
-            curves[name] = [
-                Window(first, last, len(at), _range(values[at]))
-                for first, last, at in _split_steps(steps)
-            ]
+        steps, values = np.array(points, dtype=np.float64).T
+        curves[name] = [
+            Window(first, last, len(at), _range(values[at]))
+            for first, last, at in _split_steps(steps)
+        ]
     return curves
 
 

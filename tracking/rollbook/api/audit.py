@@ -40,7 +40,8 @@ class AuditResult(Audit, Reportable):
     def _repr_html_(self) -> str:
         from rollbook.reports.pages.saved import audit_html
 
-        return audit_html(self)
+        with Store(self.home) as store:
+            return audit_html(store, self)
 
 
 def audit(

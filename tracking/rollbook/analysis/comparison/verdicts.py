@@ -238,6 +238,10 @@ class SliceComparison(NamedTuple):
     """The baseline's episodes in the slice, and the candidate's."""
 
     @property
+    def tasks(self) -> frozenset[str]:
+        return frozenset(self.arms[0].frame.tasks.tolist())
+
+    @property
     def verdict(self) -> Verdict | None:
         """None with fewer than two tasks that both runs have in the slice."""
         return self.result.verdict if self.result.p_adjusted is not None else None

@@ -13,10 +13,10 @@ from markupsafe import Markup
 
 from rollbook.analysis.audit import Audit
 from rollbook.analysis.sampling import choose_episodes
-from rollbook.analysis.summary import Summary
+from rollbook.analysis.summary import Summary, summarize
 from rollbook.errors import InputError
 from rollbook.records.episode import MAX_INTEGER
-from rollbook.records.frame import Frame
+from rollbook.records.frame import Frame, joined
 from rollbook.records.run import Run
 from rollbook.reports.leaderboard import LeaderboardResult
 from rollbook.reports.pages import comparison, episodes
@@ -208,8 +208,10 @@ def leaderboard_html(board: LeaderboardResult) -> str:
     return _cell(comparison.leaderboard_charts(board), board=board)
 
 
-def audit_html(audit: Audit) -> str:
-    return _cell(audit=audit)
+def audit_html(store: Store, audit: Audit) -> str:
+    frame = joined([_File(store).request(url("/")).frame(run) for run in audit.runs])
+    first = audit.runs[0]
+    return _cell(reward_charts(first, frame, summarize(frame, first.env_traits)), audit=audit)
 
 
 def _cell(charts: Iterable[Chart | None] = (), **parts: Any) -> str:
