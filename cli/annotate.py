@@ -61,7 +61,10 @@ closing_options = combine(
 @sampling_option
 @base_url_option()
 @click.option(
-    "--episode", type=click.IntRange(0, 2**63 - 1), metavar="ID", help="Mark this episode yourself."
+    "--episode",
+    type=click.IntRange(0, 2**63 - 1),
+    metavar="ID",
+    help="Mark this episode yourself.",
 )
 @click.option("--value", help="Your mark: true, false, a number or text.")
 @click.option("--note", metavar="TEXT", help="The reason for your mark.")
@@ -104,8 +107,8 @@ def _run_and_report(run: Callable[[], "AnnotateResult | RescoreResult"], as_json
         echo_json(result.as_dict())
     else:
         click.echo(repr(result))
-    if count := result.tally.failed_count:
-        first = one_line(str(result.tally.first_failure), 300)
+    if count := result.counts.failed_count:
+        first = one_line(str(result.counts.first_failure), 300)
         tell(f"Error: {plural(count, 'episode')} could not be scored. The first is {first}")
         tell("The same command tries those again.")
         sys.exit(1)

@@ -126,7 +126,7 @@ def test_annotating_and_rescoring_overlap(is_async):
         rescored = rollbook.rescore(run, reward=function, name="r", mlflow=False)
         workers = None if is_async else 8
         marked = rollbook.annotate(run, name="a", function=function, workers=workers, mlflow=False)
-    assert (rescored.tally.new_count, marked.tally.new_count) == (8, 8)
+    assert (rescored.counts.new_count, marked.counts.new_count) == (8, 8)
 
 
 def calls_once(messages, tools):

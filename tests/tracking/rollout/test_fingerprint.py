@@ -138,8 +138,8 @@ def test_an_edited_helper_is_scored_again_even_if_the_old_one_was_still_loaded(p
     def score():
         marks = importlib.import_module("own_marks")
         tallies = (
-            rollbook.annotate("run", name="mark", function="own_marks:mark").tally,
-            rollbook.rescore("run", reward=marks.grade).tally,
+            rollbook.annotate("run", name="mark", function="own_marks:mark").counts,
+            rollbook.rescore("run", reward=marks.grade).counts,
         )
         return [tally.new_count for tally in tallies]
 

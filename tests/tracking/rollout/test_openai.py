@@ -771,7 +771,7 @@ def test_a_judge_adapts_too_and_works_within_a_running_event_loop(server):
         run, calls = on_dataset(rows_of(100), policy=lambda messages: "7"), Gauge()
         server.script = [lambda: calls.wait(0.25) or answer("ANSWER: yes")] * 100
         options = {"judge": "openai:small", "question": "Right?", "mlflow": False}
-        return rollbook.annotate(run, name="right", **options).tally.new_count, calls.most > 8
+        return rollbook.annotate(run, name="right", **options).counts.new_count, calls.most > 8
 
     assert asyncio.run(cell()) == (100, True)
 

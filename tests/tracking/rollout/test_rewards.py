@@ -193,7 +193,7 @@ def test_a_reward_of_lists_gets_a_tasks_samples_together(reward, workers):
     assert [episode.total_reward - 1 for episode in found] == SHARES * len(ROWS)
 
     options = {"name": "again", "limit": 6, "mlflow": False}
-    assert rollbook.rescore("model", reward=reward, **options).tally.new_count == 6
+    assert rollbook.rescore("model", reward=reward, **options).counts.new_count == 6
     marked = rollbook.query(
         "SELECT sample, value FROM annotations JOIN episodes USING (episode_id)"
     )

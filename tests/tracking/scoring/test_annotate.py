@@ -65,7 +65,7 @@ def test_ctrl_c_ends_a_pattern_that_backtracks_and_keeps_what_was_done():
 
 def test_only_what_is_new_is_scored_and_a_limit_grows(home):
     record(said(*"abcdefgh"))
-    counts = [annotate(regex="a", limit=limit).tally for limit in (3, 5, None, None)]
+    counts = [annotate(regex="a", limit=limit).counts for limit in (3, 5, None, None)]
     assert [(one.new_count, one.earlier_count) for one in counts] == [
         (3, 0),
         (2, 3),
@@ -73,7 +73,7 @@ def test_only_what_is_new_is_scored_and_a_limit_grows(home):
         (0, 8),
     ]
     for pattern, rate in (("[ab]", 0.25), ("a", 0.125)):
-        assert annotate(regex=pattern).tally.new_count == 8
+        assert annotate(regex=pattern).counts.new_count == 8
         assert show_run("run").metrics["annotation/mark"] == rate
 
 

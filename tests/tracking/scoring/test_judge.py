@@ -210,10 +210,10 @@ def test_a_reply_that_was_cut_off_is_a_failure_and_is_asked_for_again():
         message = {"role": "assistant", "content": "ANSWER: no"}
         return {"choices": [{"message": message, "finish_reason": reasons.pop(0)}]}
 
-    tally = annotate(judge=judge, question="?", workers=1).tally
-    assert (values(), "--max-tokens" in tally.first_failure) == ([None, 0], True)
-    tally = annotate(judge=judge, question="?", workers=1).tally
-    assert (values(), tally.new_count, tally.earlier_count) == ([0, 0], 1, 1)
+    counts = annotate(judge=judge, question="?", workers=1).counts
+    assert (values(), "--max-tokens" in counts.first_failure) == ([None, 0], True)
+    counts = annotate(judge=judge, question="?", workers=1).counts
+    assert (values(), counts.new_count, counts.earlier_count) == ([0, 0], 1, 1)
 
 
 def test_a_judge_that_goes_down_stops_the_pass_and_its_failures_are_never_false():

@@ -39,7 +39,7 @@ def test_a_verdict_that_does_not_survive_the_fix(home):
     ]
     assert verdicts == ["better", "worse"]
     assert rollbook.query("SELECT DISTINCT source FROM annotations") == [{"source": "reward"}]
-    assert rollbook.rescore(*runs, reward="exact", mlflow=False).tally.earlier_count == 40
+    assert rollbook.rescore(*runs, reward="exact", mlflow=False).counts.earlier_count == 40
 
 
 @pytest.mark.parametrize("options", [{}, {"chat": True}, {"system": "Be brief."}])
@@ -105,6 +105,6 @@ def test_in_a_batch_a_crash_costs_only_its_own_episode():
     turns = ([{"prompt": "?", "completion": str(number)}] for number in range(300))
     run = record({"task": "t", "turns": own, "metadata": {"seen": []}} for own in turns)
     result = rollbook.rescore(run, reward="grade.py:length", mlflow=False)
-    assert (result.tally.new_count, result.tally.failed_count) == (298, 2)
+    assert (result.counts.new_count, result.counts.failed_count) == (298, 2)
     found = rollbook.query("SELECT value FROM annotations ORDER BY episode_id")
     assert [row["value"] for row in found] == [None if n in (150, 170) else n for n in range(300)]

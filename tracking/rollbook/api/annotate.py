@@ -10,7 +10,7 @@ from typing import Any
 
 from rollbook.analysis.annotations import AnnotationSummary, summarize_annotation
 from rollbook.analysis.scan.trend import follow_flag
-from rollbook.api.annotating import Target, annotating, tally_text
+from rollbook.api.annotating import RunsToAnnotate, annotating, counts_text
 from rollbook.errors import InputError, refuse_options
 from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode
@@ -19,8 +19,13 @@ from rollbook.reports.annotation_text import annotation_text
 from rollbook.rollout.loading import PolicyLike, load_policy
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.runs.results import RunResult
-from rollbook.scoring.annotators import Annotator, FunctionAnnotator, RegexAnnotator
-from rollbook.scoring.passes import Tally, run_pass
+from rollbook.scoring.annotators import (
+    Annotator,
+    Counts,
+    FunctionAnnotator,
+    RegexAnnotator,
+    annotate_episodes,
+)
 from rollbook.settings import StrPath
 from rollbook.store.annotations import add_annotations, read_annotations
 from rollbook.store.reader import read_ids
@@ -33,15 +38,15 @@ _FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 class AnnotateResult(Result):
     """What a pass did, and what the annotation now says."""
 
-    tally: Tally
+    counts: Counts
     summary: AnnotationSummary
 
     def as_dict(self) -> dict[str, Any]:
-        return self.summary.as_dict() | asdict(self.tally)
+        return self.summary.as_dict() | asdict(self.counts)
 
     def __repr__(self) -> str:
         missing = self.summary.missing_count
-        heading = f"Annotation {one_line(self.summary.name)}: {tally_text(self.tally)}."
+        heading = f"Annotation {one_line(self.summary.name)}: {counts_text(self.counts)}."
         heading += f" It is missing, and in no rate, for {missing:,}." if missing else ""
         return f"{heading}\n\n{annotation_text(self.summary)}"
 
@@ -87,18 +92,18 @@ def annotate(
     with annotating(runs, home, mlflow) as target:
         target.check_name(name)
         if episode is not None:
-            tally = _mark(target, name, episode, value, note)
+            counts = _add_persons_mark(target, name, episode, value, note)
         else:
             ids = list(target.sample(limit))
             options = of_judge | {"workers": workers}
             with closing(_annotator(regex, function, judge, question, options)) as annotator:
                 if limit is not None:
                     target.check_scorer(name, set(ids), annotator.scorer)
-                tally = run_pass(target.store, target.selection, ids, name, annotator)
+                counts = annotate_episodes(target.store, target.selection, ids, name, annotator)
         every = read_annotations(target.store, target.selection, name)
         follow = partial(follow_flag, target.store, target.runs[0])
         summary = summarize_annotation(name, every, target.frames(), follow)
-    return AnnotateResult(tally=tally, summary=summary)
+    return AnnotateResult(counts=counts, summary=summary)
 
 
 def _annotator(
@@ -120,7 +125,9 @@ def _annotator(
         raise InputError(str(error).replace("--policy", "--judge")) from None
 
 
-def _mark(target: Target, name: str, episode_id: int, given: Any, note: str | None) -> Tally:
+def _add_persons_mark(
+    target: RunsToAnnotate, name: str, episode_id: int, given: Any, note: str | None
+) -> Counts:
     if given is None:
         raise InputError("--episode needs --value: true, false, a number or text")
     if not read_ids(target.store, Selection(target.selection.run_ids, [episode_id])):
@@ -133,7 +140,7 @@ def _mark(target: Target, name: str, episode_id: int, given: Any, note: str | No
     result = {"text" if isinstance(value, str) else "value": value}
     mark = Annotation(name=name, source="person", explanation=note, **result)  # type: ignore[arg-type]
     add_annotations(target.store, [(episode_id, mark)])
-    return Tally(new_count=1)
+    return Counts(new_count=1)
 
 
 def _read_value(text: str) -> bool | float | str:

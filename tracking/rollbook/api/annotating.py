@@ -18,7 +18,7 @@ from rollbook.records.episode import MAX_INTEGER
 from rollbook.records.frame import Frame
 from rollbook.records.run import Run
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
-from rollbook.scoring.passes import Tally
+from rollbook.scoring.annotators import Counts
 from rollbook.settings import StrPath
 from rollbook.store.annotations import read_annotations
 from rollbook.store.database import Store
@@ -33,7 +33,7 @@ log = logging.getLogger("rollbook")
 
 
 @dataclass(frozen=True)
-class Target:
+class RunsToAnnotate:
     store: Store
     runs: list[Run]
     """Each parent is followed by its checkpoints."""
@@ -83,7 +83,7 @@ class Target:
 @contextmanager
 def annotating(
     runs: Sequence[str | RunResult], home: StrPath | None, mlflow: bool
-) -> Iterator[Target]:
+) -> Iterator[RunsToAnnotate]:
     """Afterwards the runs that are in MLflow are brought up to date there."""
     if not runs:
         raise InputError("name at least one run")
@@ -95,7 +95,7 @@ def annotating(
         log.warning("%s", warning)
     with Store(place, write=True) as store:
         store.used_run_ids.update(members)
-        yield Target(store, list(members.values()))
+        yield RunsToAnnotate(store, list(members.values()))
         store.check_runs()
         published = [r for r in members.values() if r.mlflow_run_id and r.status != "running"]
         if mlflow and published:
@@ -106,7 +106,7 @@ def annotating(
                     sync_or_warn(store, run, None, publisher)
 
 
-def tally_text(tally: Tally) -> str:
-    earlier = f"; {tally.earlier_count:,} had it already" if tally.earlier_count else ""
-    failed = f"; {tally.failed_count:,} failed" if tally.failed_count else ""
-    return f"{plural(tally.new_count, 'episode')} scored{earlier}{failed}"
+def counts_text(counts: Counts) -> str:
+    earlier = f"; {counts.earlier_count:,} had it already" if counts.earlier_count else ""
+    failed = f"; {counts.failed_count:,} failed" if counts.failed_count else ""
+    return f"{plural(counts.new_count, 'episode')} scored{earlier}{failed}"

@@ -1,19 +1,27 @@
-"""What gives an episode an annotation: a pattern, a user's function or a reward function."""
+"""Annotators, which give an episode an annotation, and the loop that runs one over episodes."""
 
 import hashlib
 import inspect
 import math
 import re
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from typing import Any, ClassVar, NamedTuple
 
+from tqdm import tqdm
+
 from rollbook.errors import InputError, RollbookError
-from rollbook.records.annotation import Source
+from rollbook.records.annotation import FAILED, Annotation, Source
 from rollbook.records.episode import Episode
 from rollbook.records.values import plain
+from rollbook.redaction import redact
 from rollbook.rollout.concurrency import (
     NeedsMainThread,
+    Workers,
     call_without_alarms,
     is_async,
     main_thread_caller,
@@ -21,15 +29,18 @@ from rollbook.rollout.concurrency import (
 )
 from rollbook.rollout.fingerprint import code_hash, fingerprint
 from rollbook.rollout.user_code import (
+    describe_failure,
     load_callable,
     normalize_reference,
     qualified_name,
     source_hash,
 )
+from rollbook.store.annotations import Annotated, add_annotations, read_annotations
 from rollbook.store.database import Store
 from rollbook.store.encoding import unescape
 from rollbook.store.episodes import load_episodes
 from rollbook.store.own_text import SEPARATOR, OwnText, read_own_texts
+from rollbook.store.selection import Selection
 
 _EXCERPT = 200
 WAITING_WORKERS = 16
@@ -37,45 +48,48 @@ WAITING_WORKERS = 16
 
 Group = Sequence[tuple[int, Any]]
 """Episodes, as the annotator reads them, each after its id."""
+_STORE_EVERY_S = 0.5
+_FAILURES_IN_A_ROW = 20
+"""After this many failures, a costly annotator is assumed to be down."""
 
 
-class Mark(NamedTuple):
+class Answer(NamedTuple):
     result: bool | float | str | None
     explanation: str | None = None
 
 
 class Annotator:
-    """A subclass gives `mark`, or else `mark_groups`."""
+    """A subclass gives `answer`, or else `answer_groups`."""
 
     source: ClassVar[Source]
     scorer: str
     """Stored with each annotation. A pass skips the episodes that have one from the same scorer."""
     workers: int = 1
     is_costly: ClassVar[bool] = False
-    """Then each annotation is stored before its worker goes on."""
+    """If so, each annotation is stored before its worker goes on, and so is paid for once."""
 
     def read(self, store: Store, ids: Sequence[int]) -> Iterator[tuple[int, Any]]:
-        """Each id with what `mark` is given: the episode, unless a part of it will do."""
+        """Each id with what `answer` is given: the episode, unless a part of it will do."""
         return load_episodes(store, ids)
 
-    def mark(self, episode_id: int, episode: Any, /) -> Mark:
-        """An `InputError` stops the pass. Any other exception costs only this episode's mark."""
+    def answer(self, episode_id: int, episode: Any, /) -> Answer:
+        """An `InputError` stops the pass. Any other exception costs only this episode's answer."""
         raise NotImplementedError
 
     def worker_count(self) -> int:
-        """How many episodes to mark at once, which may change during a pass."""
+        """How many episodes to annotate at once, which may change during a pass."""
         return self.workers
 
     def groups(self, ids: Sequence[int]) -> Sequence[Sequence[int]]:
-        """The sets of episodes that must be marked together, to mark these."""
+        """The sets of episodes that must be scored together, to annotate these."""
         return [[one] for one in ids]
 
     def batch_size(self) -> int:
-        """How many groups `mark_groups` should get at once."""
+        """How many groups `answer_groups` should get at once."""
         return 1
 
-    def mark_groups(self, groups: Sequence[Group]) -> Sequence[Mark | Exception]:
-        return [self.mark(*one) for group in groups for one in group]
+    def answer_groups(self, groups: Sequence[Group]) -> Sequence[Answer | Exception]:
+        return [self.answer(*one) for group in groups for one in group]
 
     def close(self) -> None:
         """Cancel any call in progress, and release resources."""
@@ -98,12 +112,12 @@ class RegexAnnotator(Annotator):
     def read(self, store: Store, ids: Sequence[int]) -> Iterator[tuple[int, OwnText | None]]:
         return zip(ids, read_own_texts(store, ids, with_examples=False), strict=True)
 
-    def mark(self, episode_id: int, output: OwnText | None) -> Mark:
+    def answer(self, episode_id: int, output: OwnText | None) -> Answer:
         if output is None:
-            return Mark(None, "The episode has no text by the model.")
+            return Answer(None, "The episode has no text by the model.")
         texts = map(unescape, output.text.split(SEPARATOR))
         match = next(filter(None, map(self._pattern.search, texts)), None)
-        return Mark(bool(match), match[0][:_EXCERPT] if match else None)
+        return Answer(bool(match), match[0][:_EXCERPT] if match else None)
 
 
 class FunctionAnnotator(Annotator):
@@ -124,7 +138,7 @@ class FunctionAnnotator(Annotator):
         self.scorer = scorer_name(name, self._function)
         self.workers = workers or (WAITING_WORKERS if is_async(self._function) else 1)
 
-    def mark(self, episode_id: int, episode: Episode) -> Mark:
+    def answer(self, episode_id: int, episode: Episode) -> Answer:
         call = partial(self._function, episode)
         try:
             result = call_without_alarms(call)
@@ -135,12 +149,134 @@ class FunctionAnnotator(Annotator):
         result = plain(resolve(result))
         if not isinstance(result, str | int | float | None):
             raise RollbookError(f"it returned {result!r:.60}: return a flag, a number or text")
-        return Mark(None if isinstance(result, float) and not math.isfinite(result) else result)
+        return Answer(None if isinstance(result, float) and not math.isfinite(result) else result)
 
 
 def scorer_name(name: str | None, function: Callable[..., Any]) -> str:
-    """It changes with the function, its helpers and their constants, so no old result is reused."""
+    """The function's name, with a hash of its code, its helpers and their constants."""
     code = code_hash(function, with_constants=True)
     # Rollbook's own rewards change with an upgrade.
     code = code or f"{source_hash(function)} {fingerprint(function)}"
     return f"{name or qualified_name(function)} {hashlib.sha256(code.encode()).hexdigest()[:16]}"
+
+
+@dataclass
+class Counts:
+    new_count: int = 0
+    earlier_count: int = 0
+    """Episodes that the same scorer had already annotated."""
+    failed_count: int = 0
+    first_failure: str | None = None
+
+
+def annotate_episodes(
+    store: Store, selection: Selection, ids: Sequence[int], name: str, annotator: Annotator
+) -> Counts:
+    """Annotate those of the selection's `ids` that this scorer has not."""
+    earlier = read_annotations(store, selection, name)
+    todo = [one for one in ids if not _is_done(earlier.get(one, ()), annotator)]
+    todo.sort(key=lambda one: one in earlier)  # or those that always fail could stop every pass
+    work = _Job(store, todo, name, annotator)
+    work.counts.earlier_count = len(ids) - len(todo)
+    work.run()
+    return work.counts
+
+
+def _is_done(earlier: Sequence[Annotation], annotator: Annotator) -> bool:
+    newest = next((one for one in reversed(earlier) if one.source != "person"), None)
+    is_same = newest and (newest.source, newest.scorer) == (annotator.source, annotator.scorer)
+    return bool(newest and is_same and not newest.has_failed)
+
+
+class _Job:
+    def __init__(self, store: Store, ids: Sequence[int], name: str, annotator: Annotator) -> None:
+        self._store, self._name, self._annotator = store, name, annotator
+        self._ids, self._wanted = ids, set(ids)
+        self._bar = tqdm(total=len(ids), unit="episode", disable=None, leave=False)
+        self._lock, self._storing = threading.Lock(), threading.Lock()
+        self._pending: list[Annotated] = []
+        self._stored_at = time.monotonic()
+        self._failures_in_a_row = 0
+        self._is_stopped = False
+        self.counts = Counts()
+
+    def run(self) -> None:
+        annotator, batches = self._annotator, self._batches()
+        try:
+            if annotator.workers > 1 or annotator.is_costly:
+                workers = Workers(batches, annotator.worker_count)
+                workers.run(partial(self._work, workers.take))
+            else:  # only on the main thread does Ctrl-C end a regex search, or an alarm ring
+                self._work(partial(next, batches, None))
+        finally:
+            with self._lock:
+                self._is_stopped = True
+            with self._bar:
+                self._store_pending()
+
+    def _batches(self) -> Iterator[list[Group]]:
+        groups = self._annotator.groups(self._ids)
+        episodes = self._annotator.read(self._store, list(chain.from_iterable(groups)))
+        read = (list(islice(episodes, len(group))) for group in groups)
+        while batch := list[Group](islice(read, self._annotator.batch_size())):
+            yield batch
+
+    def _work(self, take: Callable[[], list[Group] | None]) -> None:
+        while batch := take():
+            ids = [episode_id for group in batch for episode_id, _ in group]
+            for episode_id, answer in zip(ids, self._answers(batch), strict=True):
+                if isinstance(answer, Exception):
+                    answer = Answer(None, FAILED + redact(describe_failure(answer)))
+                if episode_id in self._wanted:
+                    self._keep(episode_id, answer)
+            if self._annotator.is_costly or time.monotonic() - self._stored_at > _STORE_EVERY_S:
+                self._store_pending()
+
+    def _answers(self, batch: list[Group]) -> Sequence[Answer | Exception]:
+        try:
+            return self._annotator.answer_groups(batch)
+        except InputError:
+            raise
+        except (Exception, SystemExit) as error:
+            if len(batch) > 1:  # so that only the group at fault fails
+                return [answer for group in batch for answer in self._answers([group])]
+            return [RollbookError(describe_failure(error))] * len(batch[0])
+
+    def _keep(self, episode_id: int, answer: Answer) -> None:
+        annotator, counts, result = self._annotator, self.counts, answer.result
+        annotation = Annotation(
+            name=self._name,
+            source=annotator.source,
+            value=None if isinstance(result, str) else result,
+            text=result if isinstance(result, str) else None,
+            explanation=answer.explanation,
+            scorer=annotator.scorer,
+        )
+        with self._lock:
+            if self._is_stopped:
+                return
+            self._pending.append((episode_id, annotation))
+            self._bar.update()
+            if not annotation.has_failed:
+                counts.new_count, self._failures_in_a_row = counts.new_count + 1, 0
+                return
+            reason = f"episode {episode_id}: {str(answer.explanation).removeprefix(FAILED)}"
+            counts.failed_count, counts.first_failure = (
+                counts.failed_count + 1,
+                counts.first_failure or reason,
+            )
+            self._failures_in_a_row += 1
+            if annotator.is_costly and self._failures_in_a_row >= _FAILURES_IN_A_ROW:
+                raise RollbookError(
+                    f"the {annotator.source} failed {_FAILURES_IN_A_ROW} times in a row ({reason})."
+                    " The annotations so far are kept: run the command again to go on"
+                )
+
+    def _store_pending(self) -> None:
+        """Store every pending annotation, including other workers', in one transaction."""
+        with self._storing:
+            with self._lock:
+                pending, self._pending = self._pending, []
+            if pending:
+                add_annotations(self._store, pending)
+            self._stored_at = time.monotonic()

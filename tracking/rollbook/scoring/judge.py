@@ -11,7 +11,7 @@ from rollbook.redaction import hide, redact
 from rollbook.reports.timeline import timeline
 from rollbook.rollout.policies.base import Policy, PolicyError, Request
 from rollbook.rollout.policies.openai_http import is_undercounted
-from rollbook.scoring.annotators import Annotator, Mark
+from rollbook.scoring.annotators import Annotator, Answer
 
 _LONG, _SHORTEST_PART, _OVERLAP = 60_000, 1_000, 300
 """In characters. Any failure on more than `_LONG` may be one of length, however it is worded."""
@@ -47,16 +47,16 @@ class Judge(Annotator):
         method = _hash(_INSTRUCTIONS + _IN_PARTS + (policy.fingerprint() or ""))
         self.scorer = f"{redact(policy.name)} {method}: {self._question}"
 
-    def mark(self, episode_id: int, episode: Episode) -> Mark:
+    def answer(self, episode_id: int, episode: Episode) -> Answer:
         """The judge reads the whole transcript: at once if it can, and otherwise part by part,
         with its last explanation as notes on what came before."""
         if not (transcript := conversation_text(episode)):
-            return Mark(None, "The episode has no transcript.")
-        start, size, mark, first_yes = 0, len(transcript), Mark(None), None
+            return Answer(None, "The episode has no transcript.")
+        start, size, answer, first_yes = 0, len(transcript), Answer(None), None
         while start < len(transcript):
             part = transcript[max(start - _OVERLAP, 0) : start + size]
             try:
-                mark = self._ask(episode_id, part, mark.explanation, size < len(transcript))
+                answer = self._ask(episode_id, part, answer.explanation, size < len(transcript))
             except InputError:
                 raise
             except Exception as error:
@@ -67,15 +67,15 @@ class Judge(Annotator):
                 else:
                     raise
                 continue
-            if mark.result is None:
-                return mark
-            first_yes = first_yes or (part if mark.result else None)
+            if answer.result is None:
+                return answer
+            first_yes = first_yes or (part if answer.result else None)
             start += size
-        if first_yes and not mark.result:  # the notes may have lost the evidence on their way
-            return self._ask(episode_id, first_yes, mark.explanation, True)
-        return mark
+        if first_yes and not answer.result:  # the notes may have lost the evidence on their way
+            return self._ask(episode_id, first_yes, answer.explanation, True)
+        return answer
 
-    def _ask(self, episode_id: int, text: str, notes: str | None, is_part: bool) -> Mark:
+    def _ask(self, episode_id: int, text: str, notes: str | None, is_part: bool) -> Answer:
         # Notes quote the transcript, and so are data too.
         shown = f"[your notes on other parts]\n{notes}\n\n[this part]\n{text}" if notes else text
         tag = f"transcript-{_hash(shown)}"  # a text cannot hold its own hash, and close the tag
@@ -92,7 +92,7 @@ class Judge(Annotator):
         said = strip_reasoning(opening + reply.completion).strip()
         verdict = read_verdict(said, text)
         unreadable = "" if verdict is not None else "The judge gave no clear ANSWER line: "
-        return Mark(verdict, unreadable + hide(said, self._policy.secrets))
+        return Answer(verdict, unreadable + hide(said, self._policy.secrets))
 
     def worker_count(self) -> int:
         return self._policy.limit.value if self._policy.limit else self.workers
