@@ -141,11 +141,11 @@ def test_a_leak_is_found_by_prompt_and_held_out_rows_are_not_written(store):
 
 
 def test_a_trainers_own_evaluation_can_leak_but_a_shared_prompt_is_no_leak():
-    rollouts = [*tries("a", "1", "p"), *tries("b", "1", "p", split="eval")]
+    rollouts = [*tries("row-a", "1", "p"), *tries("b", "1", "p", split="eval")]
     for n in range(8):
         rollouts += tries(n, "1", "Describe the image.", split="eval" if n % 2 else "train")
     record(rollouts, kind="train")
-    assert labels("run", only="leaked").keys() == {"a", "b"}
+    assert labels("run", only="leaked").keys() == {"row-a", "b"}
 
 
 def echo(prompt):
