@@ -22,7 +22,7 @@ ReadReplies = Callable[[Sequence[int]], Mapping[int, str]]
 """Gives the last reply of each of these episodes."""
 
 FEWEST_AGREEING = 3
-_LATEST_SAMPLES, _MANY_TASKS, _ANSWER_SHOWN = 16, 4, 200
+_LATEST_SAMPLES, _MANY_TASKS, _ANSWER_SHOWN, _TASKS_AT_ONCE = 16, 4, 200, 50
 _REST = r"[ *]*+((?:(?!\\boxed|\. )[^\n])*+)"
 # Each choice begins with a fixed character, which makes the search several times as fast.
 _MARKED = re.compile(
@@ -113,10 +113,12 @@ def _suspects(
     is_cut_off = frame.length_cutoffs > 0
     is_agent = bool(np.any(frame.tool_calls > 0) or np.any(frame.step_count > 1))
     rejected, accepted = [], Counter[str]()
-    for code, own in enumerate(members):
-        if len(latest := own[~np.isnan(frame.success[own])][-_LATEST_SAMPLES:]) < FEWEST_AGREEING:
-            continue
-        replies = read_replies(frame.ids[latest].tolist())
+    samples = [own[~np.isnan(frame.success[own])][-_LATEST_SAMPLES:] for own in members]
+    enough = [(code, own) for code, own in enumerate(samples) if len(own) >= FEWEST_AGREEING]
+    for number, (code, latest) in enumerate(enough):
+        if number % _TASKS_AT_ONCE == 0:
+            batch = np.concatenate([own for _, own in enough[number : number + _TASKS_AT_ONCE]])
+            replies = read_replies(frame.ids[batch].tolist())
         answers = [
             final_answer(
                 replies.get(frame.ids[at], ""), is_cut_off=is_cut_off[at], is_agent=is_agent
