@@ -54,6 +54,20 @@ def solving(count, tasks=range(40), **fields):
     return [{"task": n, "total_reward": n < count, "success": n < count} | fields for n in tasks]
 
 
+def test_a_lucky_best_checkpoint_is_not_called_better(store):
+    training = add_training(store)
+    for step, count in enumerate((10, 11, 17, 12, 9)):
+        add_checkpoint(store, training, step, solving(count))
+    named, picked = (rollbook.compare("grpo@0", name) for name in ("grpo@2", "grpo@best"))
+    [named], [picked] = named.candidates, picked.candidates
+    assert (named.deciding.verdict, named.deciding.p_adjusted) == (
+        "better",
+        pytest.approx(2 / 2**7),
+    )
+    assert picked.deciding.verdict == "not_distinguishable"
+    assert picked.deciding.p_adjusted == pytest.approx(5 * 2 / 2**7)
+
+
 def test_every_command_takes_the_best_checkpoint(store, call):
     training = add_training(store)
     runs = [add_checkpoint(store, training, s, solving(n)) for s, n in enumerate((4, 30, 29, 10))]

@@ -6,7 +6,7 @@ from rollbook.errors import InputError
 from rollbook.records.tags import RunFilter
 from rollbook.results.comparison import compare_recipes, compare_runs
 from rollbook.runs.reporting import Comparison as Comparison
-from rollbook.runs.results import RunResult, expand_best, locate_runs, resolve_runs
+from rollbook.runs.results import RunResult, expand_best, locate_runs, means_best, resolve_runs
 from rollbook.settings import StrPath
 from rollbook.store.database import Store
 from rollbook.store.recipes import Evaluations, find_evaluations, only_one
@@ -55,7 +55,10 @@ def compare(
                 warnings.append(
                     "--across-runs uses every run of a label, and --env those on one dataset."
                 )
-            result = compare_runs(store, runs, metric, lower_is_better, by, shown)
+            best = [
+                run for name, run in zip(references, runs, strict=True) if means_best(store, name)
+            ]
+            result = compare_runs(store, runs, metric, lower_is_better, by, shown, best)
     return Comparison(**vars(result.with_warnings(warnings)), home=place)
 
 

@@ -1,7 +1,7 @@
 """Comparing stored runs with a baseline."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -155,10 +155,18 @@ def compare_runs(
     lower_is_better: bool = False,
     by: str | None = None,
     tasks_shown: int | None = TASKS_SHOWN,
+    best: Collection[Run] = (),
 ) -> ComparisonResult:
-    """Compare the first run with the others, or a single run's first checkpoint with its rest."""
+    """Compare the first run with the others, or a single run's first checkpoint with its rest.
+
+    `best` are those that were picked as the best checkpoint of their parent.
+    """
     first, *others = with_failed_annotations(store, name_arms(_choose_runs(store, named)), metric)
     arms = [first, *(match_stored_tasks(store, first, arm) for arm in others)]
+    for index, arm in enumerate(arms):
+        if arm.run in best:
+            parent = runs.find_run(store, str(arm.run.parent_run_id))
+            arms[index] = replace(arm, chosen_from=len(runs.list_checkpoints(store, parent)))
     return _compare(store, arms, choose_measures(arms, metric, lower_is_better), by, tasks_shown)
 
 

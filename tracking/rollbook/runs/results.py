@@ -52,7 +52,7 @@ def named_run(store: Store, reference: str) -> Run:
 
 
 def _resolve(store: Store, reference: str) -> tuple[Run, list[str]]:
-    if not _means_best(store, reference):
+    if not means_best(store, reference):
         return resolve_run(store, reference)
     named, warnings = resolve_run(store, reference.removesuffix(BEST))
     parent, _ = resolve_run(store, named.parent_run_id or named.run_id)
@@ -66,7 +66,7 @@ def _resolve(store: Store, reference: str) -> tuple[Run, list[str]]:
 
 def expand_best(store: Store, reference: str) -> list[str]:
     """Where a label means all its runs, `LABEL@best` is the best checkpoint of each."""
-    if not _means_best(store, reference):
+    if not means_best(store, reference):
         return [reference]
     name = reference.removesuffix(BEST)
     parents = [run for run in list_runs(store) if run.label == name and not run.parent_run_id]
@@ -77,7 +77,7 @@ def expand_best(store: Store, reference: str) -> list[str]:
     return [best.name if parent.kind == CHECKPOINTS else best.run_id for parent, best in found]
 
 
-def _means_best(store: Store, reference: str) -> bool:
+def means_best(store: Store, reference: str) -> bool:
     """A run that was given such a label keeps it."""
     return reference.endswith(BEST) and all(run.label != reference for run in list_runs(store))
 

@@ -71,6 +71,8 @@ class Arm:
     match: PromptMatch = PromptMatch()  # noqa: RUF009 (it is immutable)
     members: tuple["Arm", ...] = ()
     """The runs of a recipe, whose episodes `frame` has one run after another."""
+    chosen_from: int = 1
+    """How many checkpoints it was picked from as the best, on these same tasks."""
 
     @staticmethod
     def of_recipe(name: str, members: Sequence["Arm"]) -> "Arm":

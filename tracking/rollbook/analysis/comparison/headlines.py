@@ -195,7 +195,7 @@ def _metric_notes(result: MetricComparison) -> Iterator[str]:
     if result.verdict == "not_distinguishable" and result.p_value < ALPHA:
         yield (
             f"The difference in {result.metric} is significant only before correcting for several "
-            "candidates. Holm's adjustment decides the verdict."
+            "candidates or checkpoints. Holm's adjustment decides the verdict."
         )
     if result.interval is None:
         same = (
@@ -216,7 +216,11 @@ def _why_no_difference(baseline: ComparedRun, candidate: Candidate) -> str:
     empty = [run.name for run, mean in means if mean is None]
     if result.tasks or not empty:
         return "the values are too large to compute with"
-    return "neither has a value" if len(empty) == 2 else f"{empty[0]} has no value"
+    return (
+        "neither has a value, so give another --metric"
+        if len(empty) == 2
+        else f"{empty[0]} has no value"
+    )
 
 
 def decimal_places(result: MetricComparison) -> int:

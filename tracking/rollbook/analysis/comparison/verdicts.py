@@ -54,7 +54,8 @@ class MetricComparison:
     high: float | None
     p_value: float | None
     p_adjusted: float | None
-    """By Holm's method, over the candidates. Without unscored episodes, it decides."""
+    """By Holm's method, over the candidates and the checkpoints that a best one was picked from.
+    Without unscored episodes, it decides."""
     tasks: int
     """How many tasks have a value in both runs."""
     unpaired_tasks: int
@@ -157,7 +158,10 @@ def compare_filled(
         TestResult("none") if needs_pairs and not pairing.tasks else pairing.test(measure.is_flag)
         for pairing in pairings
     ]
-    adjusted = holm([each.p_value for each in found])
+    # The best of several checkpoints had that many chances to look different (Bonferroni).
+    chances = [baseline.chosen_from * arm.chosen_from for baseline, arm in pairs]
+    tested = zip(found, chances, strict=True)
+    adjusted = holm([one.p_value and min(1.0, one.p_value * count) for one, count in tested])
     alpha = ALPHA / max(1, sum(p_value is not None for p_value in adjusted))
     results = []
     for pair, pairing, deciding, p_value in zip(pairs, pairings, found, adjusted, strict=True):
