@@ -35,7 +35,9 @@ _MAX_CELL = 200
 _PLAIN_FILE = "traces/episodes.jsonl"
 _PATTERNS = ("traces/episode*.json*", EPISODE_TABLE, PART_LIST)
 # The window of 64 MB holds an image or a prompt until the next episode that repeats it.
+# Level 1 takes a third of the default's time, for a few percent more bytes.
 _COMPRESSION: dict[int, int] = {
+    zstd.CompressionParameter.compression_level: 1,
     zstd.CompressionParameter.enable_long_distance_matching: 1,
     zstd.CompressionParameter.window_log: 26,
     zstd.CompressionParameter.checksum_flag: 1,
