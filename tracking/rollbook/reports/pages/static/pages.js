@@ -149,8 +149,8 @@ function sortBy(heading, order) {
 // A saved file keeps each page that was opened as it is, and so its folds, order and filter too.
 const saved = { pages: new Map(all("[data-address]").map((page) => [page.dataset.address, page])) };
 function openSaved() {
-  const wanted = location.hash.slice(1);
-  const address = saved.pages.has(wanted) ? wanted : [...saved.pages.keys()][0];
+  const wanted = history.state?.address ?? location.hash.slice(1);
+  const address = (saved.address = saved.pages.has(wanted) ? wanted : [...saved.pages.keys()][0]);
   const [old, source] = [main(), saved.pages.get(address)];
   old.height = scrollY;
   const page = (source.page ??= source.content?.querySelector("main") || old);
@@ -165,10 +165,20 @@ function openSaved() {
   scrollTo(0, page.height || 0);
 }
 
+function goToSaved(hash) {
+  try {
+    history.pushState({ address: hash.slice(1) }, "", hash);
+  } catch {
+    history.pushState({ address: hash.slice(1) }, ""); // MLflow's frame cannot change its address
+  }
+  openSaved();
+}
+
 function moveInSavedList(step) {
-  if (!(step && saved.list)) return saved.list ? (location.hash = saved.list) : history.back();
+  if (!(step && saved.list)) return saved.list ? goToSaved(`#${saved.list}`) : history.back();
   const links = all("tr:not([hidden]) a.episode", saved.pages.get(saved.list).page).map((a) => a.getAttribute("href"));
-  location.hash = links[links.indexOf(location.hash) + step] || location.hash;
+  const next = links[links.indexOf(`#${saved.address}`) + step];
+  if (next) goToSaved(next);
 }
 
 on("click", async (event) => {
@@ -182,7 +192,7 @@ on("click", async (event) => {
     showTurn(address.slice(1));
   } else if (link && (isSaved || link !== direct)) {
     event.preventDefault(); // inside MLflow's frame a plain link would leave the page
-    if (address) isSaved ? (location.hash = address) : location.assign(address);
+    if (address) isSaved ? goToSaved(address) : location.assign(address);
   }
   const button = event.target.closest("button");
   const { post: target, copy, jump: kind, move, sort } = button?.dataset ?? {};
@@ -235,7 +245,7 @@ on("keydown", (event) => {
 if (isSaved) {
   history.scrollRestoration = "manual";
   [...saved.pages.values()][0].page = main();
-  addEventListener("hashchange", openSaved);
+  addEventListener("popstate", openSaved);
   openSaved();
 } else {
   // After Back, a form says what the page shows, unless a query was typed and never run.
