@@ -301,6 +301,7 @@ def test_exact_reads_answers_as_datasets_write_them(row, right, wrong):
         (r"2 \times 10^{-20}", [r"\boxed{2e-20}"], [r"\boxed{2 \times 10^{-19}}", r"\boxed{0}"]),
         ("$2e - 1$", [r"\boxed{2e-1}"], [r"\boxed{0.2}"]),
         ("15 (t-shirts)", [r"\boxed{15}"], [r"\boxed{16}"]),
+        (r"Yes, since $v \cdot w=0", [r"\boxed{Yes, since v \cdot w=0}"], [r"\boxed{No}"]),
         ("no solution", [r"\boxed{\text{no solution}}"], [r"\boxed{0}"]),
         ({"target": ["1/2"]}, [r"\boxed{0.5}"], [r"\boxed{2}"]),
     ],

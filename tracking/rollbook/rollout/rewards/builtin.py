@@ -45,7 +45,9 @@ def math(given: RewardInput) -> float | None:
     from math_verify import parse
 
     reply, answers = strip_reasoning(given.completion).strip(), accepted_answers(given)
-    if any(reply == str(one).strip() for one in answers):  # a bare letter or word is not parsed
+    # The same text needs no parsing, which fails on a bare letter and on some matrices.
+    final = _last_boxed(reply) if reply.count("\\boxed") == 1 else reply
+    if _normalized(final or reply) in {_normalized(str(one)) for one in answers}:
         return 1.0
     expected = [found for one in answers for text in _as_latex(one) if (found := parse(text))]
     if not expected:
@@ -148,6 +150,10 @@ def _spellings(answer: Any) -> set[str]:
     return spellings
 
 
+def _normalized(latex: str) -> str:
+    return " ".join(latex.replace("$", "").split())
+
+
 def _last_boxed(text: str) -> str | None:
     _, found, rest = text.rpartition("\\boxed{")
     depth = 1
@@ -185,7 +191,7 @@ def _is_equal(expected: list[Any], found: list[Any]) -> bool:
 
     if not verify(expected, found):
         return False
-    with suppress(TypeError, ValueError, OverflowError):
-        right, given = float(expected[0]), float(found[0])
-        return not 0 < abs(right) < _SMALL or abs(given / right - 1) < _RELATIVE_TOLERANCE
+    with suppress(TypeError, ValueError, OverflowError, RecursionError):  # it is no real number
+        if 0 < abs(right := float(expected[0])) < _SMALL:
+            return abs(float(found[0]) / right - 1) < _RELATIVE_TOLERANCE
     return True
