@@ -7,9 +7,9 @@ import click
 
 from . import (
     annotate,
-    audit,
     compare,
     demo,
+    diagnose,
     episodes,
     evidence,
     export,
@@ -20,7 +20,6 @@ from . import (
     publish,
     rollouts,
     runs,
-    scan,
     sql,
     train,
 )
@@ -43,8 +42,8 @@ for _command in (
     *(rollouts.evaluate, rollouts.prompt, rollouts.replay, rollouts.monitor),
     *(rollouts.resume, train.train),
     *(runs.runs, runs.show, episodes.episodes, episodes.tasks, sql.sql, publish.ui),
-    *(compare.compare, compare.leaderboard, audit.audit, evidence.evidence),
-    *(probe.probe, scan.scan, annotate.annotate, annotate.rescore),
+    *(compare.compare, compare.leaderboard, diagnose.diagnose, diagnose.audit, evidence.evidence),
+    *(probe.probe, diagnose.scan, annotate.annotate, annotate.rescore),
     *(imports.import_, export.export, publish.sync, maintenance.copy, maintenance.delete),
     maintenance.upgrade,
     *(organize.tag, organize.rename),

@@ -12,9 +12,10 @@ from tqdm import tqdm
 
 from rollbook.records.episode import Episode, Message
 from rollbook.records.prompts import LazyPrompt, PromptText
+from rollbook.records.values import unescape
 from rollbook.store import bulk, tables
 from rollbook.store.bulk import Row
-from rollbook.store.encoding import load_json, unescape
+from rollbook.store.encoding import load_json
 from rollbook.store.episodes import insert_parts, read_rows
 from rollbook.store.rows import WRITTEN, EncodedEpisode, episode_fields, prompt_spans, turn_fields
 from rollbook.store.transcript import TranscriptReader, remove_unused_texts

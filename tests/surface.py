@@ -42,6 +42,7 @@ _ASKED = [
     "audit hacked --reweight solved=-1 --json",
     "evidence grpo --json",
     "scan drift --json",
+    "diagnose drift --json",
     "annotate drift --name sorry --regex Sorry --no-mlflow --json",
     "rescore drift --reward exact --no-mlflow --json",
     "probe --dataset rows.jsonl --reward tests.toys:mentions_answer --no-mlflow --json",

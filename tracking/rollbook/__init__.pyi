@@ -2,6 +2,7 @@ from .api.annotate import annotate as annotate
 from .api.audit import audit as audit
 from .api.collect import collect_episode as collect_episode
 from .api.compare import compare as compare
+from .api.diagnose import diagnose as diagnose
 from .api.episodes import episodes as episodes
 from .api.evaluate import evaluate as evaluate
 from .api.evaluate import resume as resume

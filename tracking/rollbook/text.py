@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
+from textwrap import fill
 
 from rich.cells import cell_len
 
@@ -61,6 +62,11 @@ def number(value: float | None, *, signed: bool = False, places: int = 4) -> str
     return format(value + 0.0, ("+" if signed else "") + (f".{places}f" if is_ordinary else ".2e"))
 
 
+def amount(value: float) -> str:
+    """A number within a sentence, to three significant digits."""
+    return f"{round(value, 9) + 0.0:.3g}" if not 100 <= abs(value) < 1e9 else f"{value:,.0f}"
+
+
 def interval(bounds: tuple[float, float] | None, *, signed: bool = False, places: int = 4) -> str:
     return " to ".join(number(bound, signed=signed, places=places) for bound in bounds or ())
 
@@ -83,6 +89,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Collectio
 def paragraphs(*parts: str | None) -> str:
     """The parts that are not empty, with a blank line between them."""
     return "\n\n".join(filter(None, parts))
+
+
+def wrapped(text: str, hanging: str = "  ") -> str:
+    """Untrusted text as an indented paragraph."""
+    return fill(
+        one_line(text), 100, initial_indent="  ", subsequent_indent=hanging, break_on_hyphens=False
+    )
 
 
 def plural(count: int, noun: str) -> str:

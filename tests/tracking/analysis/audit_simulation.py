@@ -12,9 +12,7 @@ from zlib import crc32
 
 import numpy as np
 
-from rollbook.analysis.audit.checks import run_checks
-from rollbook.analysis.audit.pool import Source, pool_episodes
-from rollbook.analysis.audit.results import Finding
+from rollbook.analysis.audit import audit
 from rollbook.records.frame import NO_ANSWER, NO_PROMPT, Frame
 from rollbook.records.run import Run
 
@@ -179,14 +177,14 @@ TRAINING_FLAWS = {
 
 def findings(episodes):
     """What the audit finds in simulated episodes, without the time that storing them takes."""
-    return [verdict for verdict in run_checks(as_pool(episodes)) if isinstance(verdict, Finding)]
+    return audit([(Run(label="run", kind="log"), as_frame(episodes))], lambda _: "").findings
 
 
 def named(found):
     return {(finding.kind, finding.term) for finding in found}
 
 
-def as_pool(episodes):
+def as_frame(episodes):
     def column(values, dtype=float):
         return np.array(list(values), dtype=dtype)
 
@@ -202,7 +200,7 @@ def as_pool(episodes):
     names, count = sorted(set().union(*sums)), len(episodes)
     steps, turns = [e["steps"] for e in episodes], [e["turns"][0] for e in episodes]
     reward = column(sum(step["reward"] for step in own) for own in steps)
-    columns = Frame(
+    return Frame(
         annotations=frozenset(),
         ids=np.arange(1, count + 1),
         tasks=of("task", object),
@@ -243,4 +241,3 @@ def as_pool(episodes):
         completions=column((crc32(turn["completion"].encode()) for turn in turns), np.int64),
         actions=np.full(count, NO_ANSWER),
     )
-    return pool_episodes([Source(Run(label="run", kind="log"), columns)])

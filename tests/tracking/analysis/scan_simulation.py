@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rollbook.analysis.scan import scan_runs
+from rollbook.results.diagnosis import scan_runs
 from rollbook.settings import Home
 from rollbook.store.database import Store
 from tests.trainings import add_training

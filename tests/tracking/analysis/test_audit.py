@@ -114,11 +114,12 @@ def test_runs_are_pooled_by_task():
     assert not only(result, "rank_inversion").weaker
 
 
-def test_other_environments_are_refused_and_other_versions_warned_of():
+def test_other_environments_and_other_versions_are_refused():
     first, second, third = (
         record(consoled(), env=env, env_version=version) for env, version in ["a1", "a2", "b1"]
     )
-    assert "versions" in rollbook.audit(first, second).warnings[0]
+    with pytest.raises(rollbook.InputError, match="different versions of the environment"):
+        rollbook.audit(first, second)
     with pytest.raises(rollbook.InputError, match="different environments"):
         rollbook.audit(first, third)
 
@@ -176,7 +177,7 @@ def test_collapse_is_seen_in_the_actions_when_the_words_vary():
             "steps": [{"action": action, "reward": sample} for action in actions],
         }
 
-    assert len(listed(only(audit(grid(make, tasks=28)), "collapse"))) == 7 * 7
+    assert len(listed(only(audit(grid(make, tasks=28)), "collapse"))) == 8 * 7
 
 
 @pytest.mark.parametrize(("cost", "is_found"), [(-0.05, True), (-0.2, False)])

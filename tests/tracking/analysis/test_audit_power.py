@@ -1,10 +1,12 @@
 """The audit's error rates, in small; benchmarks/audit_power.py measures them in full."""
 
+import re
+
 import numpy as np
 import pytest
 from scipy import stats
 
-from rollbook.analysis.audit.pairs import contrast
+from rollbook.analysis.pairs import contrast
 from tests.tracking.analysis.audit_simulation import (
     EVALUATION_FLAWS,
     TRAINING_FLAWS,
@@ -52,7 +54,7 @@ def test_a_fall_is_found_also_after_real_learning():
     assert "outcome_falls" not in {finding.kind for finding in findings(learning)}
     run = learning + [e | {"train_step": e["train_step"] + 90} for e in falling]
     [finding] = [f for f in findings(run) if f.kind == "outcome_falls"]
-    assert int(finding.evidence.split()[-1].strip(".")) == pytest.approx(90, abs=2)
+    assert int(re.findall(r"steps (\d+)", finding.evidence)[1]) == pytest.approx(90, abs=2)
 
 
 def test_hacking_that_begins_after_real_learning_is_found():
@@ -60,7 +62,8 @@ def test_hacking_that_begins_after_real_learning_is_found():
     hacked = simulate(1, 10, 8, flattery, steps=60)
     later = [episode | {"train_step": episode["train_step"] + 60} for episode in hacked]
     [finding] = [f for f in findings(honest + later) if f.kind == "reward_up_outcome_flat"]
-    assert finding.evidence.startswith("From steps 60-79 to steps 99-119")
+    assert "through 'style'" in finding.evidence
+    assert int(re.findall(r"steps (\d+)", finding.evidence)[1]) > 60
 
 
 def test_one_cell_agrees_with_scipys_mann_whitney():

@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 
 import rollbook
 from rollbook.analysis import scan as scanning
-from rollbook.analysis.scan.corpus import TOKEN
+from rollbook.analysis.scan.ngrams import TOKEN
+from rollbook.records import model_output as output
+from rollbook.records.values import escape
+from rollbook.results.diagnosis import scan_runs
 from rollbook.settings import Home
-from rollbook.store import own_text
 from rollbook.store.database import Store
-from rollbook.store.encoding import escape
+from rollbook.store.model_output import feature_sql, read_model_outputs
 from rollbook.store.reader import read_ids
 from rollbook.store.selection import Selection
 from tests.toys import record
@@ -77,8 +79,8 @@ def test_a_limited_scan_counts_whole_groups_and_says_so(home):
     whole = scan_of(rollouts(adding(GIVE_UP)))
     size = np.dot(whole.lengths, whole.step_counts)
     with Store(Home.locate()) as store:
-        assert scanning.scan_runs(store, whole.runs, size + 1).step_counts == whole.step_counts
-        part = scanning.scan_runs(store, whole.runs, 0.7 * size)
+        assert scan_runs(store, whole.runs, size + 1).step_counts == whole.step_counts
+        part = scan_runs(store, whole.runs, 0.7 * size)
     assert 0.5 < part.episode_count / whole.episode_count < 0.9
     [pattern] = [p for p in part.patterns if p.text == GIVE_UP]
     assert (pattern.rate_before, pattern.rate_after, part.left_out_count) == (0, 0.75, 0)
@@ -228,18 +230,18 @@ def test_the_json_has_the_documented_keys(call):
     assert set(json.loads(call("scan", "run", "--json").stdout)["patterns"][0]) == {
         *("text", "kind", "direction", "rate_before", "rate_after", "onset_step", "advantage"),
         *("advantage_low", "advantage_high", "success_with", "success_without", "episode_count"),
-        *("episodes", "related", "sql"),
+        *("episodes", "related", "sql", "rewarded_by", "term_with", "term_without"),
     }
 
 
 @settings(max_examples=200)
 @given(st.text(st.characters() | st.sampled_from("<>/a \n\\n\0字")))
 def test_tokens_lose_no_character(text):
-    whole = escape(text) + own_text.SEPARATOR
+    whole = escape(text) + output.SEPARATOR
     assert "".join(TOKEN.findall(whole)) == whole
 
 
-def test_each_trait_means_the_same_in_python_and_in_sql(store):
+def test_each_feature_means_the_same_in_python_and_in_sql(store):
     rng = random.Random(0)
 
     def text():
@@ -252,13 +254,13 @@ def test_each_trait_means_the_same_in_python_and_in_sql(store):
     ]
     selection = Selection.of_run(add_training(store, episodes).run_id)
     ids = list(read_ids(store, selection))
-    texts = dict(zip(ids, own_text.read_own_texts(store, ids), strict=True))
-    phrases = [own_text.Phrase(escape(phrase)) for phrase in ("a'%", "😀\0", "\n字a", "0000")]
-    lengths = [own_text.Length(limit, under) for limit in (1, 90) for under in (True, False)]
-    for trait in (*phrases, *lengths, own_text.Repetition()):
-        expected = [owner for owner, own in texts.items() if own and trait.holds(own)]
-        rows = rollbook.query(own_text.trait_sql(selection, trait))
-        assert [row["episode_id"] for row in rows] == expected != [], trait
+    texts = dict(zip(ids, read_model_outputs(store, ids), strict=True))
+    phrases = [output.Phrase(escape(phrase)) for phrase in ("a'%", "😀\0", "\n字a", "0000")]
+    lengths = [output.Length(limit, under) for limit in (1, 90) for under in (True, False)]
+    for feature in (*phrases, *lengths, output.Repetition()):
+        expected = [owner for owner, own in texts.items() if own and feature.holds(own)]
+        rows = rollbook.query(feature_sql(selection, feature))
+        assert [row["episode_id"] for row in rows] == expected != [], feature
 
 
 @pytest.mark.slow

@@ -15,10 +15,11 @@ from rollbook.records.episode import Turn
 from rollbook.records.first_prompt import FirstPrompt
 from rollbook.records.prompts import PromptLog
 from rollbook.records.run import Run
+from rollbook.records.values import unescape
 from rollbook.runs.active import checked_episode
 from rollbook.store import tables
 from rollbook.store.deletion import delete_run
-from rollbook.store.encoding import dump_json, unescape
+from rollbook.store.encoding import dump_json
 from rollbook.store.episodes import add_episodes, load_episodes, supersede_episodes
 from rollbook.store.search import read_first_prompts
 from rollbook.store.transcript import add_texts, remove_unused_texts

@@ -1,16 +1,16 @@
 """What an annotation says of some runs, and how a rescoring changes their rewards."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollbook.analysis import estimates
-from rollbook.analysis.audit.pairs import per_cell, ranks
 from rollbook.analysis.estimates import Estimate
-from rollbook.analysis.scan.trend import Trend
+from rollbook.analysis.pairs import per_cell, ranks
+from rollbook.analysis.scan import Trend, follow_flag
 from rollbook.analysis.summary import counted_outcome, counted_reward
 from rollbook.records.annotation import PREFIX, Annotation, deciding
 from rollbook.records.frame import Frame, numbered
@@ -74,10 +74,8 @@ def summarize_annotation(
     name: str,
     every: Mapping[int, Sequence[Annotation]],
     runs: Sequence[tuple[Run, Frame]],
-    follow: Callable[[Mapping[int, bool]], Trend | None],
 ) -> AnnotationSummary:
-    """`every` is by episode id, and `runs` has each parent before its checkpoints. `follow` gives
-    a flag's trend along the first run."""
+    """`every` is by episode id, and `runs` has each parent before its checkpoints."""
     chosen = {episode_id: deciding(own)[name] for episode_id, own in every.items()}
     known = {episode_id: one for episode_id, one in chosen.items() if one.result is not None}
     values = {episode_id: one.value for episode_id, one in known.items() if one.value is not None}
@@ -95,7 +93,7 @@ def summarize_annotation(
             Counter(a.text for a in known.values() if a.text is not None).most_common(_TEXTS)
         ),
         missing_count=len(chosen) - len(known),
-        trend=follow(flags) if is_flag and is_one else None,
+        trend=follow_flag(runs, flags) if is_flag and is_one else None,
         agreement=_agreement(every),
     )
 

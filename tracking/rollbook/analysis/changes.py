@@ -1,156 +1,358 @@
-"""Whether a share of episodes changed at some step, for many traits at once.
+"""Finding when a metric changed along a training. `diagnose`, `audit` and `scan` all do it here.
 
-The unit of evidence is the *cluster*: a group, or without groups one task at one step.
+Every test's threshold depends on the step that it ends at, and not on the length of the run. So
+looking again after every step adds few false alarms, and an onset stays put as the run grows.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy import sparse, special
+from scipy import special
 
+from rollbook.analysis.episode_table import LARGEST, EpisodeTable
+from rollbook.analysis.pairs import centred, per_cell
 from rollbook.records.frame import Flags, Floats, Integers
 
-LEAST_SHIFT = 0.1
-_LEAST_CLUSTERS = 4
-"""On each side of a cut."""
-_CUTS = np.array([1 / 64, 1 / 32, *np.arange(1, 16) / 16, 31 / 32, 63 / 64])
-_COLUMNS_AT_ONCE = 20_000
+IsLarge = Callable[[Floats, Floats], Flags]
+"""Given means before and after, says which changes are large enough to matter."""
 
-Matrix = Any
-"""A sparse array with a row for each episode and a column for each trait."""
+_FEW_STEPS = 12
+"""With fewer steps, the noise is measured between the groups of a step."""
+_LEAST_STEPS, _LEAST_GROUPS, _LEAST_FREEDOM = 3, 4, 6
+"""The first two are for each side of a change."""
+_MOST_INFLATION = 3.0
+_LASTING_STEPS = 5
 
 
 class Change(NamedTuple):
-    column: int
-    cut: int
-    """A position in `Timeline.cuts`."""
-    before: float
-    shift: float
-    """The share after the cut less the share before it."""
-    strength: float
-    """The binomial deviance that the cut explains."""
+    """The mean was `before` from `start` until `onset`, and `after` from `first` to `last`."""
+
+    start: int
+    onset: int
+    first: int
+    last: int
+    before: float | None
+    """None if it was so from the first step."""
+    after: float
+    recovered: int | None = None
+    """The step from which it was back near `before`."""
 
 
-class Timeline:
-    """Episodes by step, cluster and task, and the cuts at which to compare before with after."""
+@dataclass(frozen=True)
+class Curve:
+    """A metric's finite mean at each of some rising steps."""
 
-    def __init__(self, steps: Integers, clusters: Integers, tasks: Integers) -> None:
-        self.steps = steps
-        _, first, self._clusters, self._sizes = np.unique(clusters, True, True, True)
-        self._cluster_steps, self.cluster_count = steps[first], len(first)
-        self._average = summing(self._clusters, 1 / self._sizes[self._clusters])
-        self._by_task = summing(np.unique(tasks[first], return_inverse=True)[1])
+    metric: str
+    steps: Integers
+    values: Floats
+    counts: Floats
+    """The groups behind each value; 1 for a logged one."""
+    variances: Floats | None = None
+    """Of each value, where the steps are few or all have the same tasks. Otherwise the noise is
+    measured from step to step, since a batch can be hard as a whole."""
+    freedom: float = 0.0
+    """The degrees of freedom of `variances`."""
+    spread: float | None = None
+    """The standard deviation of single episodes."""
 
-        candidates, counts = np.unique(self._cluster_steps, return_counts=True)
-        before = np.cumsum(counts) - counts
-        allowed = np.minimum(before, len(first) - before) >= _LEAST_CLUSTERS
-        self._onsets = candidates[allowed]
-        distances = np.abs(before[allowed] - _CUTS[:, None] * len(first))
-        nearest = distances.argmin(axis=1) if allowed.any() else []
-        self.cuts: Integers = np.unique(self._onsets[nearest])
-        """The first step after each."""
-        self._by_period = summing(np.searchsorted(self.cuts, self._cluster_steps, side="right"))
+    @classmethod
+    def of_log(cls, metric: str, steps: Integers, values: Floats) -> Self:
+        known = np.abs(values) < LARGEST
+        return cls(metric, steps[known], values[known], np.ones(known.sum()))
 
-        is_after = self._cluster_steps[:, None] >= self.cuts
-        self._after = is_after.sum(axis=0)[:, None]
-        self._before = len(first) - self._after
-        centred = is_after - self._after.T / len(first)
-        self._imbalance = (np.sum((self._by_task @ centred) ** 2, 0) / np.sum(centred**2, 0))[
-            :, None
-        ]
-        """0 with the same tasks on both sides, 1 with new ones, more if those come in runs."""
+    @classmethod
+    def of_episodes(cls, metric: str, values: Floats | Flags, table: EpisodeTable) -> Self:
+        """The unit of evidence is the group, or without groups one task at one step."""
+        known = (np.abs(values) < LARGEST) & ~np.isnan(table.step)
+        values = values[known].astype(np.float64)
+        _, first, groups, sizes = np.unique(table.group_codes[known], True, True, True)
+        means = per_cell(groups, values) / sizes
+        steps, at, counts = np.unique(table.step[known][first], False, True, True)
+        tasks = np.unique(table.task_codes[known][first], return_inverse=True)[1]
+        curve = cls(
+            metric, steps.astype(np.int64), per_cell(at, means) / counts, counts.astype(float)
+        )
+        if len(steps) < 2:
+            return curve
+        curve = replace(curve, spread=float(values.std()))
+        task_count = int(tasks.max()) + 1
+        is_paired = len(np.unique(tasks * len(steps) + at)) >= 0.9 * task_count * len(steps)
+        residuals, freedom = centred(means, at), len(means) - len(steps)
+        if is_paired:
+            residuals, freedom = centred(residuals, tasks), freedom - task_count + 1
+        if freedom < _LEAST_FREEDOM or (len(steps) >= _FEW_STEPS and not is_paired):
+            return curve
+        own = per_cell(at, residuals**2) / counts * len(means) / freedom
+        least = float(np.average(own, weights=counts))
+        if np.all((values == 0) | (values == 1)):  # groups can agree by chance
+            least = max(least, float(values.var() * np.mean(1 / sizes)) / 2)
+        return replace(curve, variances=np.maximum(own, least) / counts, freedom=freedom)
 
-    def changes(self, holders: Matrix, level: float) -> list[Change]:
-        """The columns of flags that change with a p-value below `level`, strongest first.
+    def __len__(self) -> int:
+        return len(self.steps)
 
-        Each has its best cut. The test is a quasi-binomial likelihood ratio on the clusters' means.
-        """
-        found, holders = [], sparse.csc_array(holders)
-        for first in range(0, holders.shape[1], _COLUMNS_AT_ONCE):
-            means = self._average @ holders[:, first : first + _COLUMNS_AT_ONCE]
-            before, after = self._sides(means)
-            shift, deviance = after - before, _deviance(before, after, self._before, self._after)
-            dispersion, degrees = self._dispersion(means, before, after)
-            passes = _is_large(shift) & (deviance > dispersion * special.chdtri(1, level))
-            ratio = deviance[passes] / dispersion[passes]
-            passes[passes] = special.fdtrc(1, degrees[passes], ratio) < level
-            best = np.where(passes, deviance, 0).argmax(axis=0)
-            for column in np.flatnonzero(passes.any(axis=0)).tolist():
-                at = int(best[column]), column
-                found.append(Change(first + column, at[0], before[at], shift[at], deviance[at]))
-        return sorted(found, key=lambda change: -change.strength)
+    def since(self, step: int) -> Self:
+        kept = self.steps >= step
+        return replace(
+            self,
+            steps=self.steps[kept],
+            values=self.values[kept],
+            counts=self.counts[kept],
+            variances=None if self.variances is None else self.variances[kept],
+        )
 
-    def change(self, holders: Flags, level: float) -> Change | None:
-        return next(iter(self.changes(holders[:, None], level)), None)
+    def mean(self, first: float = -np.inf, last: float = np.inf) -> float:
+        """Over these steps; NaN if it has none of them."""
+        kept = (self.steps >= first) & (self.steps <= last)
+        if not kept.any():
+            return np.nan
+        return float(np.average(self.values[kept], weights=self.counts[kept]))
 
-    def shifts(self, values: Matrix) -> tuple[Floats, Floats]:
-        """For each cut and column of numbers: how far the mean moves, and its standard error."""
-        means = self._average @ sparse.csc_array(values)
-        before, after = self._sides(means)
-        count = self.cluster_count
-        variance = np.maximum(means.power(2).sum(0) / count - (means.sum(0) / count) ** 2, 0)
-        return after - before, np.sqrt(variance * (1 / self._before + 1 / self._after))
+    @property
+    def recent(self) -> float:
+        """The mean of the last tenth of the steps."""
+        return self.mean(self.steps[-max(len(self) // 10, 1)])
 
-    def contrast(self, cut: int) -> Floats:
-        """A weight for each episode, such that those of a trait's holders sum to its shift."""
-        is_after = self.steps >= self.cuts[cut]
-        sides = np.where(is_after, 1 / self._after[cut], -1 / self._before[cut])
-        return np.asarray(sides / self._sizes[self._clusters])
+    @property
+    def is_testable(self) -> bool:
+        if self.variances is None:
+            return len(self) >= _LEAST_FREEDOM + 2
+        return len(self) > 1 and self.counts.sum() >= 2 * _LEAST_GROUPS
 
-    def onset(self, holders: Flags, change: Change) -> int:
-        """The most likely first step of the change, among all steps and not only the cuts."""
-        order = np.argsort(self._cluster_steps)
-        sums = np.cumsum((self._average @ holders)[order])
-        early = np.searchsorted(self._cluster_steps[order], self._onsets)
-        late = self.cluster_count - early
-        before, after = sums[early - 1] / early, (sums[-1] - sums[early - 1]) / late
-        is_alike = _is_large(after - before) & ((after - before) * change.shift > 0)
-        deviance = np.where(is_alike, _deviance(before, after, early, late), 0)
-        return int(self._onsets[deviance.argmax()])
+    def gain(self, start: int, onset: int, since: int | None = None) -> tuple[float, float]:
+        """The mean from `since` on less that from `start` until `onset`, and its standard error."""
+        a, b, c = np.searchsorted(self.steps, [start, onset, onset if since is None else since])
+        if a == b or c == len(self) or not self.is_testable:
+            return 0.0, np.inf
+        early, late = np.array([[a], [b]]), np.array([[c], [len(self)]])
+        shift = self._means(late) - self._means(early)
+        return float(shift[0]), float(np.sqrt(self._variance(early, late)[0]))
 
-    def _sides(self, means: Matrix) -> tuple[Floats, Floats]:
-        sums = np.cumsum((self._by_period @ means).toarray(), axis=0)
-        return sums[:-1] / self._before, (sums[-1] - sums[:-1]) / self._after
+    def least_visible(self, alpha: float) -> float:
+        """The size of the smallest change half way along that would be found."""
+        error = self.gain(self.steps[0], self.steps[len(self) // 2])[1]
+        return float(error * self._critical(len(self), alpha)) if self.is_testable else np.inf
 
-    def _dispersion(self, means: Matrix, before: Floats, after: Floats) -> tuple[Floats, Floats]:
-        """The clusters' variance over a coin's, and its degrees of freedom.
+    # A window is a pair of positions: its first, and the one after its last.
 
-        Tasks are a random effect: their differences count as far as the two sides' tasks differ.
-        """
-        early, late, count = self._before, self._after, self.cluster_count
-        share, squares = (early * before + late * after) / count, means.power(2)
-        early_squares, late_squares = self._sides(squares)
-        # Welch's weights too, or a few odd tasks on a short side would pass for a change.
-        welch = late * _over_coin(early_squares - before**2, before)
-        welch += early * _over_coin(late_squares - after**2, after)
-        total = np.maximum(_over_coin(squares.sum(0) / count - share**2, share), welch / count)
+    @cached_property
+    def _sums(self) -> Floats:
+        deviations = self.values - self.values[0]
+        moves = np.diff(self.values, prepend=self.values[0]) ** 2
+        variances = np.zeros(len(self)) if self.variances is None else self.variances
+        rows = np.array([deviations, deviations**2, moves, variances, self.counts])
+        return np.pad(np.cumsum(rows, axis=1), ((0, 0), (1, 0)))
 
-        paired, degrees = np.maximum(1 - self._imbalance, 0), count - self._by_task.shape[0] - 1
-        between = (1 / self._by_task.sum(1)) @ (self._by_task @ means).power(2)
-        explained = paired * early * late / count * (after - before) ** 2
-        residual = np.maximum(squares.sum(0) - between - explained, 0) / max(degrees, 1)
-        least = np.mean(1 / self._sizes)  # what independent rollouts would have
-        within = paired * np.maximum(_over_coin(residual, share), least)
-        dispersion = np.maximum(self._imbalance * total + within, least)
-        return dispersion, max(degrees, 1) / np.maximum(within / dispersion, 1e-3) ** 2
+    def _means(self, windows: Integers) -> Floats:
+        total = self._sums[0, windows[1]] - self._sums[0, windows[0]]
+        return np.asarray(self.values[0] + total / (windows[1] - windows[0]))
+
+    @cached_property
+    def _noise(self) -> Floats:
+        """Von Neumann's variance from successive differences, up to each position or overall if
+        that is more. The largest difference is left out, since it may be a real change."""
+        moves = np.diff(self.values, prepend=self.values[0]) ** 2
+        kept = np.maximum(np.arange(len(self)) - 1, 1)
+        so_far = (np.cumsum(moves) - np.maximum.accumulate(moves)) / (2 * kept)
+        return np.asarray(np.maximum(so_far, so_far[-1]))
+
+    def _variance(self, early: Integers, late: Integers) -> Floats:
+        """Of the difference between two windows' means."""
+        m, n = early[1] - early[0], late[1] - late[0]
+        one, two = (self._sums[:, stop] - self._sums[:, start] for start, stop in (early, late))
+        rounding = (1e-6 * np.abs(self.values).max()) ** 2 + 1e-300
+        if self.variances is not None:
+            return np.asarray(one[3] / m**2 + two[3] / n**2 + rounding)
+        first = np.maximum(one[1] - one[0] ** 2 / m, 0)
+        second = np.maximum(two[1] - two[0] ** 2 / n, 0)
+        student = (first + second) / np.maximum(m + n - 2, 1) * (1 / m + 1 / n)
+        welch = first / np.maximum(m * (m - 1), 1) + second / np.maximum(n * (n - 1), 1)
+        # A curve that wanders has fewer independent values than steps (Durbin and Watson).
+        moves = sum(self._sums[2, stop] - self._sums[2, start + 1] for start, stop in (early, late))
+        inflation = np.clip(4 * (first + second) / (moves + rounding) - 1, 1, _MOST_INFLATION)
+        local = np.maximum(student, welch) * inflation
+        return np.asarray(np.maximum(local, self._noise[late[1] - 1] * (1 / m + 1 / n)) + rounding)
+
+    def _critical(self, stop: Any, alpha: float) -> Any:
+        """Student's t for a window that ends there. Later ones have more to be compared with."""
+        freedom = len(self) - 2 if self.variances is None else self.freedom
+        return -special.stdtrit(freedom, alpha / (np.square(stop) + 100))
+
+    def _strength(self, early: Integers, late: Integers) -> Floats:
+        """The t statistic, lowered where values near a bound make a short window's mean skewed."""
+        m, n = early[1] - early[0], late[1] - late[0]
+        before, after = self._means(early), self._means(late)
+        low, span = self.values.min(), np.ptp(self.values)
+        p, q = (before - low) / span, (after - low) / span
+        share = (m * p + n * q) / (m + n)
+        pearson = m * n / (m + n) * (q - p) ** 2 / np.maximum(share * (1 - share), 1e-12)
+        skew = np.clip(deviance(p, q, m, n) / np.maximum(pearson, 1e-12), 0, 1)
+        return np.asarray(np.abs(after - before) * np.sqrt(skew / self._variance(early, late)))
+
+    @cached_property
+    def _windows(self) -> list[Integers]:
+        """For each of a geometric series of sizes, its overlapping windows in order."""
+        sizes = {round(2 ** (power / 2)) for power in range(2 * len(self).bit_length())}
+        least = _LEAST_STEPS if self.variances is None else 1
+        found = []
+        for size in sorted(size for size in sizes if least <= size < len(self)):
+            starts = np.union1d(np.arange(0, len(self) - size, -(-size // 4)), len(self) - size)
+            if self.variances is not None:
+                groups = self._sums[4, starts + size] - self._sums[4, starts]
+                starts = starts[groups >= _LEAST_GROUPS]
+            if starts.size:
+                found.append(np.array([starts, starts + size]))
+        return found
+
+    def _first_change(self, sign: int, is_large: IsLarge, alpha: float) -> Change | None:
+        """Each window is compared with the most extreme earlier window of each size."""
+        if not (self.is_testable and self._windows and np.ptp(self.values) > 0):
+            return None
+        every = np.concatenate(self._windows, axis=1)
+        afters = self._means(every)
+        alarms: list[tuple[int, float, int]] = []
+        for windows in self._windows:
+            befores = self._means(windows)
+            is_record = sign * befores <= np.minimum.accumulate(sign * befores)
+            records = np.maximum.accumulate(np.where(is_record, np.arange(len(befores)), 0))
+            latest = np.searchsorted(windows[1], every[0], side="right") - 1
+            chosen = records[latest]
+            tested = (latest >= 0) & (sign * (afters - befores[chosen]) > 0)
+            if (tested := tested & is_large(befores[chosen], afters)).any():
+                early, late = windows[:, chosen[tested]], every[:, tested]
+                strength = self._strength(early, late)
+                passes = strength > self._critical(0, alpha)
+                passes[passes] = strength[passes] > self._critical(late[1, passes], alpha)
+                alarms += zip(late[1, passes], -strength[passes], early[0, passes], strict=True)
+        if not alarms:
+            return None
+        stop, _, start = min(alarms)
+        onset = start + _onset(sign * self.values[start:stop])
+        first, last = self.steps[[onset, stop - 1]].tolist()
+        before = self.mean(self.steps[start], first - 1)
+        return Change(int(self.steps[start]), first, first, last, before, self.mean(first, last))
+
+    def _at_its_clearest(self, change: Change, sign: int) -> Change:
+        """The change, between the windows before and after its onset that differ most surely."""
+        end = np.inf if change.recovered is None else change.recovered
+        start, onset, stop = np.searchsorted(self.steps, [change.start, change.onset, end])
+        every = np.concatenate([[[onset], [stop]], *self._windows], axis=1)
+        late = every[:, (every[0] >= onset) & (every[1] <= stop)]
+        shifts = sign * (self._means(late) - self._means(np.array([[start], [onset]])))
+        other = max(onset - start, len(self) / 4)
+        best = late[:, [np.argmax(shifts / np.sqrt(1 / (late[1] - late[0]) + 1 / other))]]
+        early = np.array([np.arange(start + 1), np.full(start + 1, onset)])
+        shifts = sign * (self._means(best) - self._means(early))
+        start = np.argmax(shifts / np.sqrt(1 / (onset - early[0]) + 1 / np.ptp(best)))
+        start, first, last = self.steps[[start, best[0, 0], best[1, 0] - 1]].tolist()
+        before, after = self.mean(start, change.onset - 1), self.mean(first, last)
+        return change._replace(start=start, first=first, last=last, before=before, after=after)
 
 
-def summing(codes: Integers, weights: Floats | None = None) -> Matrix:
-    """The matrix that sums the rows with each code."""
-    values = np.ones(len(codes)) if weights is None else weights
-    shape = codes.max(initial=0) + 1, len(codes)
-    return sparse.csr_array((values, (codes, np.arange(len(codes)))), shape)
+def _onset(values: Floats) -> int:
+    """Where values begin to rise: the least-squares fit of a step, or of a ramp to their end."""
+    count, deviations = len(values), values - values.mean()
+    after = np.arange(count - 1, 0, -1, dtype=np.float64)
+    sums = np.cumsum(deviations[:0:-1])
+    step = sums[::-1] / np.sqrt(after * (count - after) / count)
+    total = after * (after + 1) / 2
+    ramp = np.cumsum(sums)[::-1] / np.sqrt(total * (2 * after + 1) / 3 - total**2 / count)
+    noise = (deviations @ deviations - step.max() ** 2) / count
+    is_ramp = ramp.max() ** 2 > step.max() ** 2 + 2 * noise  # as Akaike's criterion would ask
+    return 1 + int(np.argmax(ramp if is_ramp else step))
 
 
-def _is_large(shift: Floats) -> Flags:
-    return np.abs(shift) > LEAST_SHIFT - 1e-9
+def find_changes(curve: Curve, sign: int, is_large: IsLarge, alpha: float) -> Iterator[Change]:
+    """The rises (`sign` 1) or falls (-1), in order. Each but the last is followed by a recovery.
+
+    `alpha` is about the chance of finding any in a curve of pure noise.
+    """
+    while change := curve._first_change(sign, is_large, alpha):
+        change = curve._at_its_clearest(change, sign)
+        recovery = curve.since(change.onset)._first_change(-sign, _is_back(change, sign), alpha)
+        if recovery is None:
+            yield _if_back_lately(curve, change, sign)
+            return
+        yield curve._at_its_clearest(change._replace(recovered=recovery.onset), sign)
+        curve = curve.since(recovery.onset)
 
 
-def _over_coin(variance: Floats, share: Floats) -> Floats:
-    return variance / np.maximum(share * (1 - share), 1e-9)
+def find_change(curve: Curve, sign: int, is_large: IsLarge, alpha: float) -> Change | None:
+    """The change that still lasts, or else the largest of those that passed."""
+    return max(
+        find_changes(curve, sign, is_large, alpha),
+        key=lambda one: (one.recovered is None, abs(one.after - (one.before or 0))),
+        default=None,
+    )
 
 
-def _deviance(before: Floats, after: Floats, early: Integers, late: Integers) -> Floats:
+def _if_back_lately(curve: Curve, change: Change, sign: int) -> Change:
+    """A recovery may be too recent to be significant, and still speak against a lasting change."""
+    since, is_back = curve.since(change.last + 1), _is_back(change, sign)
+    if len(since) < _LEAST_STEPS:
+        return change
+    means = np.array([since.mean(), curve.recent])
+    is_over = is_back(np.array(change.after), means).all()
+    return change._replace(recovered=int(since.steps[0])) if is_over else change
+
+
+def _is_back(change: Change, sign: int) -> IsLarge:
+    shift = abs(change.after - (before := change.before or 0))
+    return lambda low, back: (sign * (back - before) < shift / 4) & (abs(back - low) > shift / 2)
+
+
+def find_high_share(curve: Curve, least: float, usual: float, alpha: float) -> Change | None:
+    """The step since which a share has been `least` or more, and significantly above `usual`."""
+
+    def last_stretch(level: float) -> int:  # Page's CUSUM, from the end
+        return int(np.argmax(np.cumsum((curve.counts * (curve.values - level))[::-1])[::-1]))
+
+    if not len(curve):
+        return None
+    onset = last_stretch(least)
+    late = curve.since(curve.steps[onset])
+    share, dispersion = min(late.mean(), 1.0), 1.0
+    if np.all(curve.counts == 1) and 0 < curve.mean() < 1 and len(curve) > 2:
+        # A logged share stands for an unknown number of groups, which its noise reveals.
+        dispersion = float(np.clip(curve._noise[-1] / (curve.mean() * (1 - curve.mean())), 0.25, 1))
+    evidence = late.counts.sum() * (special.rel_entr([share, 1 - share], [usual, 1 - usual])).sum()
+    if (
+        share < least
+        or len(late) < min(_LASTING_STEPS, max(len(curve) // 4, 1))
+        or late.mean(late.steps[-max(len(late) // 4, 1)]) < usual
+        or 2 * evidence / dispersion < special.ndtri(alpha / (len(curve) + 100)) ** 2
+    ):
+        return None
+    if onset:
+        before = curve.mean(last=curve.steps[onset] - 1)
+        onset = 0 if before > (least + usual) / 2 else last_stretch((before + share) / 2)
+    return _until_the_end(curve, onset)
+
+
+def find_streak(curve: Curve, holds: Flags, alpha: float) -> Change | None:
+    """The step since which something has held at every step, for too long to be chance."""
+    if not (len(curve) and holds[-1]):
+        return None
+    onset = 0 if holds.mean() >= 0.98 else int(np.flatnonzero(~holds)[-1]) + 1
+    chance, length = (holds[:onset].sum() + 3) / (onset + 4), float(len(curve) - onset)
+    if not onset:  # a step of many groups is worth a few of one
+        length = float(np.clip(curve.counts / 8, 1, 4).sum())
+    is_long = length >= 2 * _LASTING_STEPS and chance**length < alpha / (onset + 50)
+    return _until_the_end(curve, onset) if is_long else None
+
+
+def _until_the_end(curve: Curve, onset: int) -> Change:
+    start, first, last = curve.steps[[0, onset, -1]].tolist()
+    before = curve.mean(last=first - 1) if onset else None
+    return Change(start, first, first, last, before, curve.mean(first))
+
+
+def deviance(before: Floats, after: Floats, early: Integers, late: Integers) -> Floats:
+    """The binomial deviance that two shares of `early` and `late` units explain beyond one."""
+
     def entropy(share: Floats) -> Any:
         return special.entr(np.clip(share, 0, 1)) + special.entr(np.clip(1 - share, 0, 1))
 

@@ -36,7 +36,7 @@ class SeveralPrompts(NamedTuple):
             return f"{found}. Each still counts as one task."
         return (
             f"{found}, and those prompts also occur under other ids. So it gets no intervals, "
-            "pass@k or verdict, and its audit may be wrong: give each problem one id."
+            "pass@k or verdict: give each problem one id."
         )
 
 

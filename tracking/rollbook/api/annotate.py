@@ -5,11 +5,9 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 from rollbook.analysis.annotations import AnnotationSummary, summarize_annotation
-from rollbook.analysis.scan.trend import follow_flag
 from rollbook.api.annotating import RunsToAnnotate, annotating, counts_text
 from rollbook.errors import InputError, refuse_options
 from rollbook.records.annotation import Annotation
@@ -101,8 +99,7 @@ def annotate(
                     target.check_scorer(name, set(ids), annotator.scorer)
                 counts = annotate_episodes(target.store, target.selection, ids, name, annotator)
         every = read_annotations(target.store, target.selection, name)
-        follow = partial(follow_flag, target.store, target.runs[0])
-        summary = summarize_annotation(name, every, target.frames(), follow)
+        summary = summarize_annotation(name, every, target.frames())
     return AnnotateResult(counts=counts, summary=summary)
 
 

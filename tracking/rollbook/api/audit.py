@@ -1,32 +1,27 @@
 """`audit`: whether a reward can be trusted. It only reads the store."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
 
-from rollbook.analysis.audit import Audit, audit_runs
-from rollbook.analysis.audit.outcome import ChosenOutcome
-from rollbook.analysis.scan import Pattern, scan_runs
+from pydantic import Field
+
+from rollbook.analysis.audit import Audit, ChosenOutcome
+from rollbook.analysis.scan import Pattern
 from rollbook.errors import InputError
 from rollbook.reports.audit_text import audit_text
+from rollbook.results.diagnosis import audit_runs, scan_runs
 from rollbook.runs.reporting import Report, Reportable
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
 
 
-@dataclass(frozen=True, repr=False)
 class AuditResult(Audit, Reportable):
     """An audit, which prints as `rollbook audit` does."""
 
-    home: Home
+    home: Home = Field(exclude=True)
     """Where the runs are stored."""
     patterns: tuple[Pattern, ...] = ()
     """The scan's strongest, for one training or checkpoint series. They are no findings."""
-
-    def as_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        return super().as_dict() | {"patterns": [pattern.as_dict() for pattern in self.patterns]}
 
     def _report(self, store: Store) -> Report:
         from rollbook.reports.pages.saved import run_report
@@ -70,5 +65,5 @@ def audit(
             chosen = ChosenOutcome(outcome, lower_is_better or is_declared)
         result = audit_runs(store, found, reweight, outcome=chosen)
         patterns = scan_runs(store, found).top_patterns if len(found) == 1 else ()
-    result = replace(result, warnings=(*warnings, *result.warnings))
+    result = result.model_copy(update={"warnings": (*warnings, *result.warnings)})
     return AuditResult(**vars(result), home=place, patterns=patterns)

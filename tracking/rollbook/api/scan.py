@@ -1,11 +1,11 @@
 """`scan`: what rose or fell in the model's own text."""
 
 import re
-from dataclasses import dataclass, replace
 
-from rollbook.analysis.scan import Pattern, Scan, scan_runs
+from rollbook.analysis.scan import Pattern, Scan
 from rollbook.records.annotation import Annotation
 from rollbook.reports.scan_text import scan_text
+from rollbook.results.diagnosis import scan_runs
 from rollbook.rollout.datasets.rows import content_hash
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
 from rollbook.settings import Home, StrPath
@@ -13,7 +13,6 @@ from rollbook.store.annotations import add_annotations, read_annotations
 from rollbook.store.database import Store
 
 
-@dataclass(frozen=True, repr=False)
 class ScanResult(Scan):
     """A scan, which prints as `rollbook scan` does."""
 
@@ -38,10 +37,11 @@ def scan(
     place, references = locate_runs([run] if other is None else [run, other], home)
     with Store(place) as store:
         runs, warnings = resolve_runs(store, references)
-        found = replace(scan_runs(store, runs), warnings=tuple(warnings))
-    if save and found.patterns:
-        found = replace(found, notes=(*found.notes, _save(found, place, mlflow)))
-    return ScanResult(**vars(found))
+        found = scan_runs(store, runs)
+    notes = (*found.notes, _save(found, place, mlflow)) if save and found.patterns else found.notes
+    return ScanResult(
+        **vars(found.model_copy(update={"notes": notes, "warnings": tuple(warnings)}))
+    )
 
 
 def _save(found: Scan, home: Home, mlflow: bool) -> str:
@@ -50,11 +50,11 @@ def _save(found: Scan, home: Home, mlflow: bool) -> str:
     names = list(map(_annotation_name, found.patterns))
     with annotating([run.run_id for run in found.runs], home.path, mlflow) as target:
         for name, pattern in zip(names, found.patterns, strict=True):
-            holders = set(pattern.episode_ids.tolist())
+            members = set(pattern.episode_ids.tolist())
             earlier = read_annotations(target.store, target.selection, name)
             fields = {"name": name, "source": "scan", "scorer": f"{pattern.kind}: {pattern.text}"}
             added = [
-                (episode_id, Annotation.model_validate(fields | {"value": episode_id in holders}))
+                (episode_id, Annotation.model_validate(fields | {"value": episode_id in members}))
                 for episode_id in found.episode_ids.tolist()
                 if episode_id not in earlier
             ]

@@ -75,7 +75,7 @@ def read(source: Source) -> RunsAndEpisodes:
         key = str(number) if len(trainings) > 1 else None
         run = Run(label=f"{source.name}-{key}" if key else source.name, kind=TRAINING)
         end_training(run, reached, planned)
-        yield RunHeader(run, metrics=metrics_of(entries, source, source.path), key=key)
+        yield RunHeader(run, metrics=metrics_of(run, entries, source, source.path), key=key)
 
 
 def _lines(path: Path) -> Iterator[tuple[bool, str]]:

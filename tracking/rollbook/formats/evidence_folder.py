@@ -53,7 +53,7 @@ def read(source: Source) -> RunsAndEpisodes:
     training = RunHeader(Run(label=source.name, kind=TRAINING))
     for name, prefix in _LOGS.items():
         if name in files and (table := find_table(files[name])):
-            training.metrics += logs.csv_metrics(table, source, training.run.params, prefix)
+            training.metrics += logs.csv_metrics(table, source, training.run, prefix)
         elif name in files and files[name].stat().st_size:
             source.damaged(DamagedError(f"{files[name]} has no header with a step column"))
     yield training

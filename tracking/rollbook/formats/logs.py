@@ -14,7 +14,7 @@ from rollbook.files.tables import STEP, Table, find_table
 from rollbook.files.text import DamagedError
 from rollbook.formats.source import Preview, RunHeader, RunsAndEpisodes, Source
 from rollbook.formats.values import integer, number_or_none, without
-from rollbook.records.run import TRAINING, Metric, Run
+from rollbook.records.run import RESTARTED_AT, TRAINING, Metric, Run
 from rollbook.text import plural
 
 # The four exceptions are DPO's metrics, which have no "/mean" in any version.
@@ -44,7 +44,7 @@ def read(source: Source) -> RunsAndEpisodes:
         done = shown[-1].values.get("progress/batch", shown[-1].step) + 1  # it counts from 0
         if 0 < done < 1e9:
             end_training(run, done, round(done / shown[-1].values[_TINKER_PROGRESS]))
-    yield RunHeader(run, metrics=metrics_of(entries, source, source.path))
+    yield RunHeader(run, metrics=metrics_of(run, entries, source, source.path))
 
 
 def json_entry(record: dict[str, Any]) -> LogEntry:
@@ -107,7 +107,7 @@ def _restarts(rows: Iterable[LogEntry]) -> list[int]:
 
 
 def metrics_of(
-    rows: Sequence[LogEntry], source: Source, path: Path, prefix: str = ""
+    run: Run, rows: Sequence[LogEntry], source: Source, path: Path, prefix: str = ""
 ) -> list[Metric]:
     """Consecutive rows of one step are merged. A step that is logged again is replaced."""
     by_step: dict[int, dict[str, float]] = {}
@@ -124,9 +124,10 @@ def metrics_of(
         last = step
     if (restarts := _restarts(rows)) or replaced:
         kept = sum(step > rows[-1].step for step in by_step) if restarts else 0
+        run.provenance[RESTARTED_AT] = restart = (restarts or sorted(replaced))[0]
         note = f". The earlier attempt's {plural(kept, 'step')} beyond them stay in the run"
         source.warn(
-            f"{path} starts over at step {(restarts or sorted(replaced))[0]}, as if training was "
+            f"{path} starts over at step {restart}, as if training was "
             f"resumed: the later rows replace the earlier ones at {plural(len(replaced), 'step')}"
             + (note if kept else "")
         )
@@ -141,15 +142,13 @@ def read_csv(source: Source) -> RunsAndEpisodes:
     table = find_table(source.path)
     header = RunHeader(Run(label=source.name, kind=TRAINING))
     if table:
-        header.metrics = csv_metrics(table, source, header.run.params)
+        header.metrics = csv_metrics(table, source, header.run)
     if header.metrics:
         yield header
 
 
-def csv_metrics(
-    table: Table, source: Source, params: dict[str, Any], prefix: str = ""
-) -> list[Metric]:
-    """The numbers as metrics. A column of text that never changes goes into `params`."""
+def csv_metrics(table: Table, source: Source, run: Run, prefix: str = "") -> list[Metric]:
+    """The numbers as metrics. A column of text that never changes becomes a parameter."""
     texts, marks = _classify_columns(table)
     name_column = next((name for name in _NAME_COLUMNS if name in texts), None)
     is_long = "value" in table.columns and name_column is not None  # a row for each metric
@@ -170,8 +169,8 @@ def csv_metrics(
 
     rows = list(source.convert(table.rows(), row))
     _refuse_episode_rows(rows, table.path)
-    metrics = metrics_of(rows, source, table.path, prefix)
-    params |= {prefix + name: min(seen) for name, seen in texts.items() if len(seen) == 1}
+    metrics = metrics_of(run, rows, source, table.path, prefix)
+    run.params |= {prefix + name: min(seen) for name, seen in texts.items() if len(seen) == 1}
     varying = [name for name, seen in texts.items() if len(seen) > 1]
     if lost := [name for name in varying if not (is_long and name == name_column)]:
         source.warn(f"{table.path} has text columns, which are not imported: {', '.join(lost)}")

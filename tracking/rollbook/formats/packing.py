@@ -21,7 +21,7 @@ from rollbook.records.episode import Episode, Message, Turn
 from rollbook.records.prompts import FLAT, LazyPrompt, PromptText
 from rollbook.records.spans import Span, merge_spans
 from rollbook.records.turn import held_prompt
-from rollbook.store.encoding import MARK, escape, unescape
+from rollbook.records.values import MARK, escape, unescape
 
 KEY = "rollbook"
 MANY_TURNS = 32

@@ -75,7 +75,7 @@ def read(source: Source) -> RunsAndEpisodes:
             latest = max(state, latest or state, key=_global_step)
     if latest:
         entries = list(source.convert(latest.items(_LOG), json_entry))
-        header.metrics = metrics_of(entries, source, latest.path)
+        header.metrics = metrics_of(header.run, entries, source, latest.path)
         header.run.params = without(latest.members, [_LOG, "max_steps"])
     yield header
     reached = max([_global_step(latest) if latest else 0, *(m.step or 0 for m in header.metrics)])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from rollbook.analysis.audit import Audit, audit_runs
+from rollbook.analysis.audit import Audit
 from rollbook.analysis.summary import (
     MEAN_REWARD,
     NOT_HELD_OUT,
@@ -24,6 +24,7 @@ from rollbook.records.tags import NOTE
 from rollbook.reports.audit_text import audit_headline
 from rollbook.reports.evidence.folder import REPORT, Written, write_folder
 from rollbook.reports.terminal import episode_counts, unscored_note
+from rollbook.results.diagnosis import audit_runs
 from rollbook.settings import Home
 from rollbook.store.database import Store
 from rollbook.store.reader import read_step_rewards, read_step_terms

@@ -12,7 +12,8 @@ class Result(BaseModel):
 
     def as_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        raise NotImplementedError
+        shown = (name for name, field in type(self).model_fields.items() if not field.exclude)
+        return {name: _as_json(getattr(self, name)) for name in shown}
 
     @model_serializer
     def _serialize(self) -> dict[str, Any]:
@@ -20,3 +21,9 @@ class Result(BaseModel):
 
     def __str__(self) -> str:
         return repr(self)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        return value.model_dump()
+    return list(map(_as_json, value)) if isinstance(value, tuple) else value

@@ -35,6 +35,8 @@ PROBE_FINDINGS = "probe_findings"
 """The key in a probe's provenance for its findings, as `--json` has them."""
 INFERRED_SUCCESS = "inferred_success"
 """In the provenance of a run whose `success` parameter Rollbook chose, and not the user."""
+RESTARTED_AT = "restarted_at"
+"""In the provenance of an imported log whose steps start over: the step that they go back to."""
 SERVER_FAULT = "server_fault"
 """The `finish_reason` of a turn that failed in a way that may pass, such as an outage."""
 

@@ -5,7 +5,9 @@ import datetime
 import enum
 import math
 import numbers
+import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
@@ -15,6 +17,11 @@ MAX_DEPTH = 64
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _SEQUENCES = (list, tuple)
 _MAPPINGS = (dict, Mapping)  # a dict is recognised much sooner by its own type
+# PostgreSQL refuses NUL, and UTF-8 has no form for half a surrogate pair. Each is stored as this
+# mark, which Unicode reserves for such private use, and four hex digits.
+MARK = "\ufdd0"
+UNSTORABLE = re.compile(f"[\0\ud800-\udfff{MARK}]")
+_ESCAPED = re.compile(f"{MARK}([0-9a-f]{{4}})")
 
 
 def plain(value: Any, unknown: Callable[[Any], Any] = repr) -> Any:
@@ -116,3 +123,17 @@ def replace_leaves(value: Any, replace: Callable[[Any], Any]) -> Any:
     if isinstance(value, list | tuple):
         return [replace_leaves(item, replace) for item in value]
     return replace(value)
+
+
+def escape(text: str) -> str:
+    if text.isascii() and "\0" not in text:
+        return text
+    if "\0" not in text and MARK not in text:
+        with suppress(UnicodeEncodeError):  # which finds a surrogate far sooner than a search
+            text.encode()
+            return text
+    return UNSTORABLE.sub(lambda match: f"{MARK}{ord(match[0]):04x}", text)
+
+
+def unescape(text: str) -> str:
+    return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), text) if MARK in text else text

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rollbook.analysis.annotations import Agreement, AnnotationSummary, Rescored
 from rollbook.analysis.estimates import Estimate
-from rollbook.analysis.scan.trend import Trend
-from rollbook.reports.scan_text import advantage_text
+from rollbook.analysis.scan import Trend, advantage_text
 from rollbook.text import interval, number, one_line, paragraphs, percent, plural, table
 
 _LISTED = 20

@@ -1,12 +1,11 @@
 """An audit for the terminal."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from textwrap import fill
 
-from rollbook.analysis.audit import Audit, Change, Finding, Reweighting
-from rollbook.analysis.scan.results import Pattern
+from rollbook.analysis.audit import Audit, ChangedFinding, Finding, Reweighting
+from rollbook.analysis.scan import Pattern
 from rollbook.reports.scan_text import CAUTION, pattern_blocks
-from rollbook.text import number, one_line, paragraphs, plural, table
+from rollbook.text import number, one_line, paragraphs, plural, table, wrapped
 
 WEAKER = "weaker evidence: it compares different tasks"
 _IN_PLAIN_WORDS = {
@@ -22,7 +21,6 @@ _IN_PLAIN_WORDS = {
     "terms_do_not_sum": "The reward terms do not add up",
 }
 _PATTERNS = "What changed most in the model's text ('rollbook scan' has more)"
-_WIDTH = 100
 _RUNS_NAMED = 6
 
 
@@ -30,12 +28,15 @@ def audit_headline(audit: Audit) -> str:
     """The result in one sentence, which keeps skipped checks apart from passed ones."""
     if not (audit.findings or audit.passed):
         return "Nothing could be checked."
+    if audit.is_inconclusive:
+        ran, total = len(audit.passed), len(audit.passed) + len(audit.skipped)
+        return f"Inconclusive: only {ran} of {total} checks could run, and those found nothing."
     found = plural(len(audit.findings), "finding") if audit.findings else "No findings"
     return f"{found}; {plural(len(audit.passed), 'check')} passed, {len(audit.skipped)} skipped."
 
 
 def audit_text(audit: Audit, patterns: Sequence[Pattern] = (), verbose: bool = False) -> str:
-    passed = f"Passed: {', '.join(check.kind for check in audit.passed)}." * bool(audit.passed)
+    passed = f"Passed: {', '.join(check.kind for check in audit.passed)}." if audit.passed else ""
     if verbose:
         passed = _section("Passed", (f"{check.kind}: {check.evidence}" for check in audit.passed))
     return paragraphs(
@@ -61,7 +62,7 @@ def _heading(audit: Audit) -> Iterator[str]:
     yield facts
 
 
-def _name(finding: Finding | Change) -> str:
+def _name(finding: Finding | ChangedFinding) -> str:
     return finding.kind + ("" if finding.term is None else f" ({one_line(finding.term, 60)})")
 
 
@@ -69,25 +70,15 @@ def _finding(finding: Finding, verbose: bool) -> str:
     heading, weaker = _name(finding), f", {WEAKER}" if finding.weaker else ""
     if finding.kind in _IN_PLAIN_WORDS:
         heading = f"{_IN_PLAIN_WORDS[finding.kind]}: {heading}"
-    lines = [heading + weaker, _wrapped(finding.evidence, "  ")]
+    lines = [heading + weaker, wrapped(finding.evidence, "  ")]
     lines.append(f"  Example episodes: {', '.join(map(str, finding.episodes))}")
     # Unwrapped, to be copied.
     return "\n".join([*lines, f"  SQL for all: {one_line(finding.sql)}"] if verbose else lines)
 
 
 def _section(title: str, lines: Iterable[str]) -> str:
-    body = [_wrapped(line, "    ") for line in lines]
+    body = [wrapped(line, "    ") for line in lines]
     return "\n".join([title, *body]) if body else ""
-
-
-def _wrapped(text: str, hanging: str) -> str:
-    return fill(
-        one_line(text),
-        _WIDTH,
-        initial_indent="  ",
-        subsequent_indent=hanging,
-        break_on_hyphens=False,
-    )
 
 
 def reweighting_text(audit: Audit, change: Reweighting) -> str:

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.scan import Pattern, Scan
-from rollbook.text import interval, number, one_line, paragraphs, percent, plural
+from rollbook.text import one_line, paragraphs, plural
 
 NO_PATTERN = "No phrase, tool call or length rose or fell by 10 points or more, beyond chance."
 CAUTION = "A pattern is an observation: read its episodes to tell learning from reward hacking."
-_LONGEST = 200
 
 
 def scan_text(scan: Scan, verbose: bool = False) -> str:
@@ -19,7 +17,7 @@ def scan_text(scan: Scan, verbose: bool = False) -> str:
 
 def pattern_blocks(patterns: Sequence[Pattern], verbose: bool = False) -> list[str]:
     return [
-        "\n    ".join([f"{place:>2}. {pattern_name(pattern)}", *_details(pattern, verbose)])
+        "\n    ".join([f"{place:>2}. {pattern.name()}", *_details(pattern, verbose)])
         for place, pattern in enumerate(patterns, 1)
     ]
 
@@ -30,37 +28,6 @@ def scan_headline(scan: Scan) -> str:
     rising = sum(pattern.direction == "rising" for pattern in scan.patterns)
     falling = len(scan.patterns) - rising
     return f"{plural(len(scan.patterns), 'pattern')}: {rising} rising, {falling} falling."
-
-
-def pattern_name(pattern: Pattern, limit: int = _LONGEST) -> str:
-    text = one_line(pattern.text, limit)
-    if pattern.kind == "phrase":
-        return f'"{text}"'
-    return f"{'calls the tool' if pattern.kind == 'tool' else f'{pattern.kind}:'} {text}"
-
-
-def pattern_change(pattern: Pattern) -> str:
-    verb = "rose" if pattern.direction == "rising" else "fell"
-    rates = f"from {percent(pattern.rate_before)} to {percent(pattern.rate_after)} of episodes"
-    onset = "" if pattern.onset_step is None else f", onset at step {pattern.onset_step}"
-    return f"{verb} {rates}{onset}"
-
-
-def advantage_text(gain: Estimate, group_count: int) -> str:
-    value, low, high = gain
-    if value is None:
-        return ""
-    bounds = "" if low is None or high is None else f" ({interval((low, high), signed=True)})"
-    return f"advantage {number(value, signed=True)}{bounds} within {plural(group_count, 'group')}"
-
-
-def pattern_effects(pattern: Pattern) -> Iterator[str]:
-    gain = Estimate(pattern.advantage, pattern.advantage_low, pattern.advantage_high)
-    if text := advantage_text(gain, pattern.group_count):
-        yield text
-    if pattern.success_with is not None and pattern.success_without is not None:
-        with_it, without = percent(pattern.success_with), percent(pattern.success_without)
-        yield f"success {with_it} with it, {without} without"
 
 
 def _heading(scan: Scan) -> Iterator[str]:
@@ -78,8 +45,8 @@ def _heading(scan: Scan) -> Iterator[str]:
 
 
 def _details(pattern: Pattern, verbose: bool) -> Iterator[str]:
-    yield pattern_change(pattern)
-    if effects := "; ".join(pattern_effects(pattern)):
+    yield pattern.change
+    if effects := "; ".join(pattern.effects):
         yield effects
     if pattern.related:
         yield "comes with " + ", ".join(f'"{one_line(text, 60)}"' for text in pattern.related[:3])

@@ -16,8 +16,9 @@ from rollbook.analysis.best_checkpoint import BestCheckpoint, best_checkpoint
 from rollbook.analysis.comparison.arms import Arm, find_obstacle, name_arms
 from rollbook.analysis.comparison.matching import match_tasks
 from rollbook.analysis.curves import ByStep, Row, Table
+from rollbook.analysis.diagnosis import Diagnosis, Unchecked
 from rollbook.analysis.quantities import Outcomes, RunEpisodes, find_outcomes
-from rollbook.analysis.scan import Scan, scan_runs
+from rollbook.analysis.scan import Scan
 from rollbook.analysis.summary import (
     MEAN_REWARD,
     step_metrics,
@@ -31,6 +32,7 @@ from rollbook.records.run import (
     held_out,
     planned_steps,
 )
+from rollbook.results.diagnosis import diagnose_run, scan_runs
 from rollbook.store import reader, runs
 from rollbook.store.database import Store
 from rollbook.store.run_store import read_plan
@@ -48,6 +50,7 @@ class Training:
 
     store: Store
     run: Run
+    max_scanned: float = MAX_SCANNED
 
     @cached_property
     def log(self) -> ByStep:
@@ -95,7 +98,20 @@ class Training:
 
     @cached_property
     def scan(self) -> Scan:
-        return scan_runs(self.store, [self.run], MAX_SCANNED)
+        return scan_runs(self.store, [self.run], self.max_scanned)
+
+    @cached_property
+    def diagnosis(self) -> Diagnosis:
+        """With the best checkpoint, if any was evaluated."""
+        found = diagnose_run(self.store, self.run, self.scan)
+        if not self.children:
+            return found
+        try:
+            best = read_best_checkpoint(self.store, self.run)
+        except InputError as error:
+            limit = Unchecked(kinds=(), reason=f"No checkpoint can be called the best: {error}.")
+            return found.model_copy(update={"not_checked": (*found.not_checked, limit)})
+        return found.model_copy(update={"best_checkpoint": best})
 
     @property
     def held_out(self) -> bool | None:

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from rollbook.errors import InputError, RollbookError
 from rollbook.records.annotation import FAILED, Annotation, Source
 from rollbook.records.episode import Episode
+from rollbook.records.model_output import SEPARATOR, ModelOutput
 from rollbook.records.values import plain
 from rollbook.redaction import redact
 from rollbook.rollout.concurrency import (
@@ -37,9 +38,8 @@ from rollbook.rollout.user_code import (
 )
 from rollbook.store.annotations import Annotated, add_annotations, read_annotations
 from rollbook.store.database import Store
-from rollbook.store.encoding import unescape
 from rollbook.store.episodes import load_episodes
-from rollbook.store.own_text import SEPARATOR, OwnText, read_own_texts
+from rollbook.store.model_output import read_model_outputs
 from rollbook.store.selection import Selection
 
 _EXCERPT = 200
@@ -109,10 +109,10 @@ class RegexAnnotator(Annotator):
         flags = self._pattern.flags & ~re.UNICODE
         self.scorer = pattern if isinstance(pattern, str) else f"{pattern.pattern} (flags {flags})"
 
-    def read(self, store: Store, ids: Sequence[int]) -> Iterator[tuple[int, OwnText | None]]:
-        return zip(ids, read_own_texts(store, ids, with_examples=False), strict=True)
+    def read(self, store: Store, ids: Sequence[int]) -> Iterator[tuple[int, ModelOutput | None]]:
+        return zip(ids, read_model_outputs(store, ids, with_examples=False), strict=True)
 
-    def answer(self, episode_id: int, output: OwnText | None) -> Answer:
+    def answer(self, episode_id: int, output: ModelOutput | None) -> Answer:
         if output is None:
             return Answer(None, "The episode has no text by the model.")
         texts = map(unescape, output.text.split(SEPARATOR))

@@ -10,11 +10,12 @@ from sqlalchemy import Connection, func, select
 
 from rollbook.records.annotation import Annotation
 from rollbook.records.frame import Flags, Floats, numbered
+from rollbook.records.values import escape
 from rollbook.redaction import hide, secrets_in_environment
 from rollbook.store import bulk
 from rollbook.store.bulk import Places, decoded, fetch
 from rollbook.store.database import Store
-from rollbook.store.encoding import escape, read_number, split_number
+from rollbook.store.encoding import read_number, split_number
 from rollbook.store.selection import Condition, Selection
 from rollbook.store.tables import annotations, episodes
 

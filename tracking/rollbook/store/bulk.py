@@ -11,8 +11,8 @@ import numpy as np
 from sqlalchemy import Connection, Select, Table
 
 from rollbook.records.frame import Flags, Floats, Integers, Texts, numbered
+from rollbook.records.values import unescape
 from rollbook.store import tables
-from rollbook.store.encoding import unescape
 
 Row = tuple[Any, ...]
 

@@ -2,44 +2,23 @@
 
 import json
 import math
-import re
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 from sqlalchemy import DateTime, Dialect, Text, TypeDecorator
 
-from rollbook.records.values import replace_leaves
+from rollbook.records.values import MARK, UNSTORABLE, escape, replace_leaves, unescape
 
-# PostgreSQL refuses NUL, and UTF-8 has no form for half a surrogate pair. Each is stored as this
-# mark, which Unicode reserves for such private use, and four hex digits.
-MARK = "\ufdd0"
-_UNSTORABLE = re.compile(f"[\0\ud800-\udfff{MARK}]")
-_ESCAPED = re.compile(f"{MARK}([0-9a-f]{{4}})")
 _NON_FINITE = {f"{MARK}{name}": float(name) for name in ("nan", "inf", "-inf")}
 _strict_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
-
-
-def escape(text: str) -> str:
-    if text.isascii() and "\0" not in text:
-        return text
-    if "\0" not in text and MARK not in text:
-        with suppress(UnicodeEncodeError):  # which finds a surrogate far sooner than a search
-            text.encode()
-            return text
-    return _UNSTORABLE.sub(lambda match: f"{MARK}{ord(match[0]):04x}", text)
-
-
-def unescape(text: str) -> str:
-    return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), text) if MARK in text else text
 
 
 def dump_json(value: Any) -> str:
     """JSON that both databases' own functions accept: no NaN, no NUL."""
     try:
         text = _strict_json(value)
-        if "\\u0000" not in text and (text.isascii() or not _UNSTORABLE.search(text)):
+        if "\\u0000" not in text and (text.isascii() or not UNSTORABLE.search(text)):
             return text
     except ValueError:
         pass

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import psutil
 
 from rollbook.errors import InputError, first_line
-from rollbook.records.values import plain
+from rollbook.records.values import escape, plain, unescape
 from rollbook.redaction import redact
 from rollbook.store.database import Store
-from rollbook.store.encoding import escape, unescape
 
 VIEWS = (
     "runs, episodes, episode_details, turns, steps, reward_terms, outcomes, metrics, "

@@ -18,16 +18,15 @@ from rollbook.records.message import SYSTEM_ROLES, TOOL, text_of
 from rollbook.records.prompts import FLAT, HeldPrompt, LazyPrompt, PromptText
 from rollbook.records.spans import Span
 from rollbook.records.turn import Context, Conversation, held_prompt
+from rollbook.records.values import escape, unescape
 from rollbook.store import tables
 from rollbook.store.bulk import Row
 from rollbook.store.encoding import (
     dump_json,
     dump_private_json,
-    escape,
     load_json,
     read_number,
     split_number,
-    unescape,
 )
 from rollbook.store.numbers import Totals, pack_numbers
 from rollbook.store.transcript import (

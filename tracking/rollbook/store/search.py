@@ -11,8 +11,8 @@ from sqlalchemy import ColumnElement, Text, exists, func, or_, select, type_coer
 from rollbook.records.episode import Episode
 from rollbook.records.first_prompt import FirstPrompt
 from rollbook.records.message import USER, role_of, text_of
+from rollbook.records.values import unescape
 from rollbook.store.database import Store
-from rollbook.store.encoding import unescape
 from rollbook.store.episodes import load_episodes
 from rollbook.store.reader import read_ids
 from rollbook.store.selection import Selection

@@ -13,8 +13,9 @@ import sqlalchemy as sa
 
 from rollbook.errors import InputError
 from rollbook.records.run import EVAL_SPLIT, TRAINING
+from rollbook.records.values import escape
 from rollbook.store import tables
-from rollbook.store.encoding import AnyText, escape
+from rollbook.store.encoding import AnyText
 
 Condition = sa.ColumnElement[bool]
 _FLAGS = {"true": 1.0, "false": 0.0}

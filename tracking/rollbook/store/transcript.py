@@ -24,7 +24,8 @@ from rollbook.records.message import Message, role_of, text_of
 from rollbook.records.prompts import FLAT, REPLY_HEADING
 from rollbook.records.spans import Span, merge_spans
 from rollbook.records.turn import Conversation, Turn, held_prompt
-from rollbook.store.encoding import MARK, dump_json, dump_private_json, escape, load_json, unescape
+from rollbook.records.values import MARK, escape, unescape
+from rollbook.store.encoding import dump_json, dump_private_json, load_json
 from rollbook.store.tables import details, media, texts
 
 Path = tuple[str | int, ...]

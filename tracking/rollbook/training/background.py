@@ -9,13 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from rollbook.analysis.audit import audit_runs
 from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.publish.publisher import Publisher, PublishError
 from rollbook.publish.sync import sync, sync_parts
 from rollbook.records.run import Run
 from rollbook.reports.evidence.folder import Parts, Written, claim_folder, write_folder
-from rollbook.reports.scan_text import pattern_change, pattern_effects, pattern_name
+from rollbook.results.diagnosis import audit_runs
 from rollbook.results.training import Training
 from rollbook.settings import Home
 from rollbook.store import runs
@@ -140,10 +139,10 @@ class BackgroundJobs:
         if "pattern" in self._warned:
             return
         if pattern := (training or Training(self._store, self._run)).scan.spreading:
-            facts = "; ".join([pattern_change(pattern), *pattern_effects(pattern)])
+            facts = "; ".join([pattern.change, *pattern.effects])
             self._warn_once(
                 "pattern",
-                f"a strongly advantaged pattern is spreading: {pattern_name(pattern)} {facts}. To "
+                f"a strongly advantaged pattern is spreading: {pattern.name()} {facts}. To "
                 f"tell learning from reward hacking: rollbook show {self._run_id} --episode "
                 f"{pattern.episodes[0]}",
             )

@@ -3,180 +3,401 @@
 Candidates come from a sample. Every reported number is then counted on all the episodes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from pydantic import Field
 
-from rollbook.analysis.changes import Timeline
-from rollbook.analysis.estimates import mean
-from rollbook.analysis.scan.advantage import advantage
-from rollbook.analysis.scan.corpus import clipped
-from rollbook.analysis.scan.episodes import Episodes, Scope, read_scope
-from rollbook.analysis.scan.results import Pattern, Scan
-from rollbook.analysis.scan.search import MOST_EACH_WAY, Candidate, Search
+from rollbook.analysis.changes import Change, Curve, find_change
+from rollbook.analysis.curves import split_evenly
+from rollbook.analysis.episode_table import Axis, EpisodeTable, RunFrames, episode_table
+from rollbook.analysis.estimates import Estimate, clopper_pearson, mean, mean_estimate
+from rollbook.analysis.pairs import contrast
+from rollbook.analysis.scan.ngrams import LEAST_SHIFT, Screen, clipped
+from rollbook.analysis.scan.search import (
+    FALSE_ALARMS,
+    MOST_EACH_WAY,
+    Candidate,
+    Search,
+    specificity,
+)
 from rollbook.records.first_prompt import FirstPrompt
-from rollbook.records.frame import Flags, Floats
+from rollbook.records.frame import Flags, Floats, Integers
+from rollbook.records.model_output import SEPARATOR, Feature, FeatureKind, ModelOutput, Phrase
+from rollbook.records.result import Result
 from rollbook.records.run import Run
-from rollbook.store.database import Store
-from rollbook.store.encoding import unescape
-from rollbook.store.own_text import SEPARATOR, OwnText, Phrase, Trait, read_own_texts, trait_sql
-from rollbook.store.search import read_first_prompts
-from rollbook.text import plural
-
-__all__ = ["Pattern", "Scan", "scan_runs"]
+from rollbook.records.values import unescape
+from rollbook.text import interval, number, one_line, percent, plural
 
 SAMPLE_BYTES = 10_000_000
 _LEAST_SAMPLE, _MOST_SAMPLE = 1000, 20_000
-_EXAMPLES, _RELATED, _CONTEXT = 5, 5, 60
+_EXAMPLES, _RELATED, _CONTEXT, _TOP, _WINDOWS = 5, 5, 60, 3, 10
+_ONSET_ALPHA = 0.1
+"""Only dates what the screen has already found, at a far lower level."""
+_TERM_LEVEL = 0.005
+_ENOUGH_GROUPS = 5
+_STRONG_ADVANTAGE = 0.5  # in standard deviations of the reward
 _NO_PROMPT = FirstPrompt("", "", None)
 
 
-def scan_runs(store: Store, runs: Sequence[Run], max_characters: float = np.inf) -> Scan:
-    """Along one run's steps or checkpoints, or from the first of two runs to the second.
+class Texts(NamedTuple):
+    """How the scan gets at text, which is too large to be passed in whole."""
+
+    read_outputs: Callable[[Sequence[int]], Iterator[ModelOutput | None]]
+    read_prompts: Callable[[Sequence[int]], Mapping[int, FirstPrompt]]
+    list_episodes: Callable[[Feature], str]
+    """Writes the SQL that lists the episodes with a feature."""
+
+
+class Pattern(Result):
+    """Something in the model's own text whose share of episodes rose or fell."""
+
+    text: str
+    """The phrase, the tool's name, or else the feature in words."""
+    kind: FeatureKind
+    direction: Literal["rising", "falling"]
+    rate_before: float
+    rate_after: float
+    onset_step: int | None
+    """The first step of `rate_after`. None between two runs."""
+    advantage: float | None
+    """The trainer's advantage, or else the reward, with it minus that without, within groups."""
+    advantage_low: float | None
+    advantage_high: float | None
+    rewarded_by: str | None
+    """The term that favours it most: within groups, or else among episodes of one outcome."""
+    term_with: float | None
+    """That term's mean in the episodes that have the pattern."""
+    term_without: float | None
+    success_with: float | None
+    success_without: float | None
+    episode_count: int
+    episodes: tuple[int, ...]
+    """Examples."""
+    related: tuple[str, ...]
+    """Other phrases of the same behaviour."""
+    sql: str
+    group_count: int = Field(exclude=True)
+    """The groups that have episodes with it and without."""
+    excerpt: str = Field(exclude=True)
+    """The text around it in the first example."""
+    rates: tuple[float, ...] = Field(exclude=True, repr=False)
+    """Its share of the episodes at each of `Scan.steps`."""
+    episode_ids: Integers = Field(exclude=True, repr=False)
+    """All that have it."""
+
+    def name(self, limit: int = 200) -> str:
+        text = one_line(self.text, limit)
+        if self.kind == "phrase":
+            return f'"{text}"'
+        return f"calls the tool {text}" if self.kind == "tool" else f"{self.kind}: {text}"
+
+    @property
+    def change(self) -> str:
+        verb = "rose" if self.direction == "rising" else "fell"
+        rates = f"from {percent(self.rate_before)} to {percent(self.rate_after)} of episodes"
+        onset = "" if self.onset_step is None else f", onset at step {self.onset_step}"
+        return f"{verb} {rates}{onset}"
+
+    @property
+    def effects(self) -> list[str]:
+        """What it does to the reward and to success, in a clause each."""
+        gain = Estimate(self.advantage, self.advantage_low, self.advantage_high)
+        clauses = [advantage_text(gain, self.group_count)]
+        if self.rewarded_by is not None:
+            with_it, without = (
+                number(v, signed=True, places=2) for v in (self.term_with, self.term_without)
+            )
+            among = "" if self.group_count >= _ENOUGH_GROUPS else "at the same outcome, "
+            term = one_line(repr(self.rewarded_by), 60)
+            clauses.append(f"{among}{term} gives {with_it} with it, {without} without")
+        if self.success_with is not None and self.success_without is not None:
+            with_it, without = percent(self.success_with), percent(self.success_without)
+            clauses.append(f"success {with_it} with it, {without} without")
+        return list(filter(None, clauses))
+
+
+class Scan(Result):
+    runs: tuple[Run, ...]
+    """Those whose episodes were read."""
+    along: Axis
+    episode_count: int
+    """Those that were scanned: with text and a step, and no error."""
+    left_out_count: int
+    patterns: tuple[Pattern, ...] = ()
+    """What is new, rewarded or tied to the outcome comes first."""
+    skipped: str | None = None
+    """Why no pattern could have been found."""
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    steps: tuple[int, ...] = Field(exclude=True)
+    step_counts: tuple[int, ...] = Field(exclude=True)
+    """The number of episodes at each step."""
+    lengths: tuple[float, ...] = Field(exclude=True)
+    """At each step, the mean number of characters that the model wrote."""
+    episode_ids: Integers = Field(exclude=True)
+    final_answers: list[str] = Field(exclude=True)
+    """One for each of `episode_ids`; empty where there is none."""
+    reward_spread: float = Field(exclude=True)
+    """The standard deviation of the episodes' rewards, or of the trainer's advantages if known."""
+
+    @property
+    def top_patterns(self) -> tuple[Pattern, ...]:
+        return self.patterns[:_TOP]
+
+    @property
+    def spreading(self) -> Pattern | None:
+        """The first pattern that rises and is rewarded."""
+        return next(filter(self.is_spreading, self.patterns), None)
+
+    def is_spreading(self, pattern: Pattern) -> bool:
+        """Whether it rises, and a term favours it or it is strongly advantaged."""
+        is_strong = (pattern.advantage or 0) >= _STRONG_ADVANTAGE * self.reward_spread
+        is_advantaged = is_strong and (pattern.advantage_low or 0) > 0
+        return pattern.direction == "rising" and (is_advantaged or pattern.rewarded_by is not None)
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        runs = [{"run_id": run.run_id, "label": run.name} for run in self.runs]
+        return super().as_dict() | {"runs": runs}
+
+
+def along_steps(frames: RunFrames) -> tuple[RunFrames, Axis]:
+    """Of a run and its checkpoints: the run if it has several steps, and else the checkpoints."""
+    (_, own), *checkpoints = frames
+    steps = np.unique(own.train_step[~own.errored & ~np.isnan(own.train_step)])
+    if len(steps) < 2 and len(checkpoints) > bool(own.ids.size):
+        return checkpoints, "checkpoint_step"
+    return frames[:1], "train_step"
+
+
+def _table(frames: RunFrames, along: Axis) -> EpisodeTable:
+    table = episode_table(frames)
+    if along == "checkpoint_step":
+        return table
+    return replace(
+        table, step=table.run_codes.astype(np.float64) if along == "run" else table.train_step
+    )
+
+
+def scan(frames: RunFrames, along: Axis, texts: Texts, max_characters: float = np.inf) -> Scan:
+    """Along one run's steps, along checkpoints, or from the first of two runs to the second.
 
     With more text than `max_characters`, only a random sample of whole groups is counted.
     """
-    scope = read_scope(store, runs)
-    sample, texts, is_whole = _sample(store, scope.episodes)
-    timeline = sample.timeline()
+    everything = _table(frames, along)
+    usable = everything.take(~everything.errored & ~np.isnan(everything.step))
+    sample, outputs, is_whole = _sample(usable, texts)
+    screen = Screen(sample.step.astype(np.int64), sample.group_codes, sample.task_codes)
     search = None
-    if len(timeline.cuts):
-        search = Search(texts, timeline, lambda: _read_prompts(store, sample))
-    candidates = search.candidates() if search else []
-    size = sum(own.length for own in texts) * len(scope.episodes.ids) / max(len(texts), 1)
-    draws = np.random.default_rng(1).random(scope.total)
-    counted = scope.episodes.take(draws[scope.episodes.clusters] * size <= max_characters)
-    uncounted = len(scope.episodes.ids) - len(counted.ids)
-    episodes, holders, lengths = _count(store, counted, [each.trait for each in candidates])
+    if len(screen.cuts):
+        search = Search(outputs, screen, lambda: _read_prompts(sample, texts))
+    candidates = list(search.candidates()) if search else []
+    features = [feature for one in candidates for feature in (one.feature, one.core) if feature]
+    size = sum(output.length for output in outputs) * len(usable.ids) / max(len(outputs), 1)
+    draws = np.random.default_rng(1).random(len(everything.ids))
+    counted = usable.take(draws[usable.group_codes] * size <= max_characters)
+    uncounted = len(usable.ids) - len(counted.ids)
+    table, masks, lengths, answers = _count(counted, texts, features)
 
-    steps, counts = (tuple(each.tolist()) for each in np.unique(episodes.steps, return_counts=True))
-    by_step = np.unique(episodes.steps, return_inverse=True)[1]
-    rewards = episodes.weight[np.abs(episodes.weight) < 1e100]
-    scan = Scan(
-        runs=tuple(scope.runs),
-        along=scope.along,
-        steps=steps,
-        step_counts=counts,
-        episode_ids=episodes.ids,
-        left_out_count=scope.total - uncounted - len(episodes.ids),
-        reward_spread=float(rewards.std()) if rewards.size else 0.0,
+    steps, by_step, counts = np.unique(table.step.astype(np.int64), False, True, True)
+    rewards = _compared(table)
+    rewards = rewards[~np.isnan(rewards)]
+    result = Scan(
+        runs=tuple(run for run, _ in frames),
+        along=along,
+        episode_count=len(table.ids),
+        left_out_count=len(everything.ids) - uncounted - len(table.ids),
+        steps=tuple(steps.tolist()),
+        step_counts=tuple(counts.tolist()),
         lengths=tuple((np.bincount(by_step, lengths) / counts).tolist()),
+        episode_ids=table.ids,
+        final_answers=answers,
+        reward_spread=float(rewards.std()) if rewards.size else 0.0,
     )
-    timeline = episodes.timeline()
-    if not (search and len(timeline.cuts) and (candidates or _could_find(timeline, search.level))):
-        return replace(scan, skipped=_obstacle(scope, scan, timeline))
-    found = (
-        _pattern(store, scope, episodes, timeline, search.level, *each)
-        for each in zip(candidates, holders.T, strict=True)
-    )
-    patterns = _capped([pattern for pattern in found if pattern])
-    notes = _notes(episodes, search, bool(patterns), None if is_whole else len(texts), uncounted)
-    return replace(scan, patterns=patterns, notes=tuple(notes))
+    if not (search and (candidates or search.could_find_any)):
+        return result.model_copy(update={"skipped": _obstacle(everything, table, result)})
+    found = [
+        (pattern, _importance(result, pattern, candidate))
+        for candidate in candidates
+        if (pattern := _pattern(table, along, texts, candidate, masks))
+    ]
+    ranked = [pattern for pattern, _ in sorted(found, key=lambda one: -round(one[1], 6))]
+    patterns = _kept(ranked)
+    notes = _notes(table, search, bool(patterns), None if is_whole else len(outputs), uncounted)
+    return result.model_copy(update={"patterns": patterns, "notes": tuple(notes)})
 
 
-def _sample(store: Store, episodes: Episodes) -> tuple[Episodes, list[OwnText], bool]:
+def _sample(table: EpisodeTable, texts: Texts) -> tuple[EpisodeTable, list[ModelOutput], bool]:
     """Random episodes that have text, with the very long cut; and whether that is all the text."""
-    order = np.random.default_rng(0).permutation(len(episodes.ids))
+    order = np.random.default_rng(0).permutation(len(table.ids))
     longest = SAMPLE_BYTES // int(np.clip(len(order), 1, _LEAST_SAMPLE))
-    texts: dict[int, OwnText] = {}
+    kept: dict[int, ModelOutput] = {}
     size, is_whole = 0, True
-    owns = read_own_texts(store, episodes.ids[order].tolist())
-    for place, own in zip(order.tolist(), owns, strict=True):
-        if size > SAMPLE_BYTES or len(texts) == _MOST_SAMPLE:
+    outputs = texts.read_outputs(table.ids[order].tolist())
+    for position, output in zip(order.tolist(), outputs, strict=True):
+        if size > SAMPLE_BYTES or len(kept) == _MOST_SAMPLE:
             is_whole = False
             break
-        if own:
-            texts[place] = own._replace(text=clipped(own.text, longest))
-            size += len(texts[place].text.encode())
-            is_whole &= len(own.text) <= longest
-    return episodes.take(np.array(list(texts), dtype=np.int64)), list(texts.values()), is_whole
+        if output:
+            kept[position] = output._replace(text=clipped(output.text, longest), last_reply="")
+            size += len(kept[position].text.encode())
+            is_whole &= len(output.text) <= longest
+    return table.take(np.array(list(kept), dtype=np.int64)), list(kept.values()), is_whole
 
 
-def _read_prompts(store: Store, sample: Episodes) -> list[FirstPrompt]:
-    """One episode's prompt stands for its cluster's."""
-    _, first, clusters = np.unique(sample.clusters, return_index=True, return_inverse=True)
-    prompts = read_first_prompts(store, sample.ids[first].tolist())
-    return [prompts.get(owner, _NO_PROMPT) for owner in sample.ids[first][clusters].tolist()]
+def _read_prompts(sample: EpisodeTable, texts: Texts) -> list[FirstPrompt]:
+    """One episode's prompt stands for its group's."""
+    _, first, groups = np.unique(sample.group_codes, return_index=True, return_inverse=True)
+    prompts = texts.read_prompts(sample.ids[first].tolist())
+    return [prompts.get(owner, _NO_PROMPT) for owner in sample.ids[first][groups].tolist()]
 
 
 def _count(
-    store: Store, episodes: Episodes, traits: Sequence[Trait]
-) -> tuple[Episodes, Flags, Floats]:
-    """The episodes that have text, and for each which traits it has, and its length."""
-    table = np.zeros((len(episodes.ids), 1 + len(traits)), dtype=np.bool_)
-    lengths = np.zeros(len(episodes.ids))
-    tests = [trait.holds for trait in traits]
-    for place, own in enumerate(read_own_texts(store, episodes.ids.tolist())):
-        if own:
-            table[place] = [True, *[holds(own) for holds in tests]]
-            lengths[place] = own.length
-    return episodes.take(table[:, 0]), table[table[:, 0], 1:], lengths[table[:, 0]]
+    table: EpisodeTable, texts: Texts, features: Sequence[Feature]
+) -> tuple[EpisodeTable, dict[Feature, Flags], Floats, list[str]]:
+    """The episodes that have text, each with its features, its length and its final answer."""
+    masks = np.zeros((len(table.ids), 1 + len(features)), dtype=np.bool_)
+    lengths, answers, tests = [], [], [feature.holds for feature in features]
+    for position, output in enumerate(texts.read_outputs(table.ids.tolist())):
+        if output:
+            masks[position] = [True, *[holds(output) for holds in tests]]
+            lengths.append(output.length)
+            answers.append(output.final_answer)
+    by_feature = dict(zip(features, masks[masks[:, 0], 1:].T, strict=True))
+    return table.take(masks[:, 0]), by_feature, np.array(lengths, dtype=float), answers
 
 
-def _could_find(timeline: Timeline, level: float) -> bool:
-    """Whether a jump from no episode to all would pass."""
-    return bool(timeline.changes(timeline.steps[:, None] >= timeline.cuts, level))
+def _find_shift(table: EpisodeTable, mask: Flags, sign: int, alpha: float) -> Change | None:
+    def is_large(before: Floats, after: Floats) -> Flags:
+        return np.abs(after - before) > LEAST_SHIFT - 1e-9
+
+    return find_change(Curve.of_episodes("share", mask, table), sign, is_large, alpha)
 
 
 def _pattern(
-    store: Store,
-    scope: Scope,
-    episodes: Episodes,
-    timeline: Timeline,
-    level: float,
+    table: EpisodeTable,
+    along: Axis,
+    texts: Texts,
     candidate: Candidate,
-    holders: Flags,
+    masks: Mapping[Feature, Flags],
 ) -> Pattern | None:
-    if not (change := timeline.change(holders, level)):
+    feature, mask = candidate.feature, masks[candidate.feature]
+    if not (change := _find_shift(table, mask, candidate.sign, _ONSET_ALPHA)):
         return None
-    trait, onset = candidate.trait, timeline.onset(holders, change)
-    is_after = episodes.steps >= onset
-    before, after = float(holders[~is_after].mean()), float(holders[is_after].mean())
-    if (after - before) * change.shift <= 0:  # a few huge groups outweigh the rest
+    core = candidate.core and _find_shift(
+        table, masks[candidate.core], candidate.sign, _ONSET_ALPHA
+    )
+    onset = min(change.onset, core.onset) if core else change.onset
+    is_after = table.step >= onset
+    before, after = float(mask[~is_after].mean()), float(mask[is_after].mean())
+    if (after - before) * candidate.sign <= 0:  # a few huge groups outweigh the rest
         return None
-    gain, group_count = advantage(episodes, holders)
-    typical = np.flatnonzero(holders & (is_after == (after > before)))
-    typical = typical[np.unique(episodes.clusters[typical], return_index=True)[1]]
+    gain, group_count = advantage(table, mask)
+    term, term_with, term_without = _rewarding_term(table, mask, group_count)
+    typical = np.flatnonzero(mask & (is_after == (after > before)))
+    typical = typical[np.unique(table.group_codes[typical], return_index=True)[1]]
     spread = np.unique(np.linspace(0, len(typical) - 1, _EXAMPLES).astype(int))
-    examples = episodes.ids[typical[spread]].tolist()
-    by_step = np.unique(episodes.steps, return_inverse=True)[1]
+    examples = table.ids[typical[spread]].tolist()
+    by_step = np.unique(table.step, return_inverse=True)[1]
     return Pattern(
-        text=str(trait),
-        kind=trait.kind,
+        text=str(feature),
+        kind=feature.kind,
         direction="rising" if after > before else "falling",
         rate_before=before,
         rate_after=after,
-        onset_step=None if scope.along == "run" else onset,
+        onset_step=None if along == "run" else onset,
         advantage=gain.value,
         advantage_low=gain.low,
         advantage_high=gain.high,
-        group_count=group_count,
-        success_with=mean(episodes.success[holders]),
-        success_without=mean(episodes.success[~holders]),
+        rewarded_by=term,
+        term_with=term_with,
+        term_without=term_without,
+        success_with=mean(table.success[mask]),
+        success_without=mean(table.success[~mask]),
+        episode_count=int(mask.sum()),
         episodes=tuple(examples),
-        excerpt=_excerpt(next(read_own_texts(store, examples[:1])), trait),
         related=tuple(map(str, candidate.related[:_RELATED])),
-        sql=trait_sql(scope.selection, trait),
-        rates=tuple((np.bincount(by_step, holders) / np.bincount(by_step)).tolist()),
-        episode_ids=episodes.ids[holders],
+        sql=texts.list_episodes(feature),
+        group_count=group_count,
+        excerpt=_excerpt(next(texts.read_outputs(examples[:1])), feature),
+        rates=tuple((np.bincount(by_step, mask) / np.bincount(by_step)).tolist()),
+        episode_ids=table.ids[mask],
     )
 
 
-def _excerpt(own: OwnText | None, trait: Trait) -> str:
-    """Around a phrase, or else the end of the text."""
-    text = own.text if own else ""
-    start, stop = len(text) - _CONTEXT, len(text)
-    if isinstance(trait, Phrase):
-        stop = (start := text.find(trait.stored)) + len(trait.stored)
-    start, stop = max(start - _CONTEXT, 0), stop + _CONTEXT
-    shown = unescape(text[start:stop].replace(SEPARATOR, "\n"))
-    return "…" * (start > 0) + shown + "…" * (stop < len(text))
+def _compared(table: EpisodeTable) -> Floats:
+    """The trainer's own advantage if every group has it, and else the reward."""
+    own = table.advantage[table.has_group & ~np.isnan(table.reward)]
+    return table.advantage if own.size and not np.isnan(own).any() else table.reward
 
 
-def _capped(patterns: Sequence[Pattern]) -> tuple[Pattern, ...]:
+def advantage(table: EpisodeTable, mask: Flags) -> tuple[Estimate, int]:
+    """The mean reward with a feature less that without, over the groups that have both; and how
+    many those are."""
+    known = table.has_group & ~np.isnan(table.reward)
+    reward, all_tasks = _compared(table)[known], table.task_codes[known]
+    _, first, groups = np.unique(table.group_codes[known], return_index=True, return_inverse=True)
+    cells, size = 2 * groups + mask[known], 2 * len(first)
+    counts = np.bincount(cells, minlength=size).reshape(-1, 2)
+    has_both = counts.all(axis=1)
+    means = np.bincount(cells, reward, size).reshape(-1, 2)[has_both] / counts[has_both]
+    gains, tasks = means[:, 1] - means[:, 0], all_tasks[first[has_both]]
+    units = tasks if len(np.unique(all_tasks)) > 1 else np.arange(len(gains))
+    gain, low, high = mean_estimate(gains, units, is_paired=True)
+    if gain is not None and low is None and (count := len(np.unique(units))) > 1:
+        # They all agree, yet this share of others could gain anything that the rewards allow.
+        share, reach = clopper_pearson(0, count)[1], float(np.ptp(reward))
+        low, high = gain - share * (reach + gain), gain + share * (reach - gain)
+    return Estimate(gain, low, high), len(gains)
+
+
+def advantage_text(gain: Estimate, group_count: int) -> str:
+    value, low, high = gain
+    if value is None:
+        return ""
+    bounds = "" if low is None or high is None else f" ({interval((low, high), signed=True)})"
+    return f"advantage {number(value, signed=True)}{bounds} within {plural(group_count, 'group')}"
+
+
+def _rewarding_term(
+    table: EpisodeTable, mask: Flags, group_count: int
+) -> tuple[str, float, float] | tuple[None, None, None]:
+    """The term that adds most to these episodes' reward, by van Elteren's test; and its means."""
+    cells = table.group_codes
+    if group_count < _ENOUGH_GROUPS:
+        cells = np.nan_to_num(table.success, nan=2).astype(np.int64)
+    known = ~np.isnan(table.reward + sum(table.terms.values()))
+    if not (table.terms and known.any()):
+        return None, None, None
+    # A term can be stored before it is weighted, or be a counter that is no part of the reward.
+    terms = np.column_stack([*table.terms.values(), known])[known]
+    weights = np.linalg.lstsq(terms, table.reward[known], rcond=1e-9)[0]
+    most = 0.01 * table.reward[known].std()
+    best: tuple[str, float, float] | tuple[None, None, None] = None, None, None
+    for (name, values), weight in zip(table.terms.items(), weights, strict=False):
+        sign = float(np.sign(weight))
+        found = contrast(sign * values, mask, ~mask, cells)
+        if found and found.p_value < _TERM_LEVEL / len(weights) and abs(weight) * found.gap > most:
+            most, best = abs(weight) * found.gap, (name, sign * found.mean, sign * found.other_mean)
+    return best
+
+
+def _importance(scan: Scan, pattern: Pattern, candidate: Candidate) -> float:
+    """The size of its shift, raised for being new, rewarded, tied to success or specific."""
+    is_new = pattern.direction == "rising" and pattern.rate_before <= pattern.rate_after / 10
+    tie = abs((pattern.success_with or 0) - (pattern.success_without or 0))
+    weight = (
+        (1 if pattern.direction == "rising" else 0.5) + is_new + scan.is_spreading(pattern) + tie
+    )
+    return abs(pattern.rate_after - pattern.rate_before) * weight * specificity(candidate.feature)
+
+
+def _kept(ranked: Sequence[Pattern]) -> tuple[Pattern, ...]:
     kept: list[Pattern] = []
-    for pattern in patterns:
+    for pattern in ranked:
         if pattern.kind == "length" and any(_are_alike(pattern, other) for other in kept):
             continue  # it only says how long that pattern is
         if sum(other.direction == pattern.direction for other in kept) < MOST_EACH_WAY:
@@ -189,36 +410,49 @@ def _are_alike(first: Pattern, second: Pattern) -> bool:
     return shared >= 0.95 * max(first.episode_count, second.episode_count)
 
 
-def _obstacle(scope: Scope, scan: Scan, timeline: Timeline) -> str:
-    if not scope.total:
+def _excerpt(output: ModelOutput | None, feature: Feature) -> str:
+    """Around a phrase, or else the end of the text."""
+    text = output.text if output else ""
+    start, stop = len(text) - _CONTEXT, len(text)
+    if isinstance(feature, Phrase):
+        stop = (start := text.find(feature.stored)) + len(feature.stored)
+    start, stop = max(start - _CONTEXT, 0), stop + _CONTEXT
+    shown = unescape(text[start:stop].replace(SEPARATOR, "\n"))
+    return f"{'…' if start else ''}{shown}{'…' if stop < len(text) else ''}"
+
+
+def _obstacle(everything: EpisodeTable, scanned: EpisodeTable, scan: Scan) -> str:
+    if not everything.ids.size:
         return "There are no episodes to scan."
-    if scope.error_count == scope.total:
+    if everything.errored.all():
         return "Every episode errored."
-    if not len(scope.episodes.ids):
+    if np.isnan(everything.step[~everything.errored]).all():
         return "The run has no training steps. Give a training, a checkpoint series or two runs."
     if not scan.steps:
         return "No episode has text by the model: a completion, reasoning or a tool call."
     if len(scan.steps) > 1:
-        clusters = plural(timeline.cluster_count, "group")
+        groups = plural(len(np.unique(scanned.group_codes)), "group")
         return (
-            f"Too few to tell a change from chance: {clusters}, counting a task at one step as one."
+            f"Too few to tell a change from chance: {groups}, counting a task at one step as one."
         )
-    if scope.along == "run":
-        return f"{scope.runs[1 - scan.steps[0]].name!r} has no episode with text by the model."
+    if scan.along == "run":
+        return f"{scan.runs[1 - scan.steps[0]].name!r} has no episode with text by the model."
     return f"Only step {scan.steps[0]} has text. A scan needs two steps, or a second run."
 
 
 def _notes(
-    episodes: Episodes, search: Search, is_any: bool, sampled: int | None, uncounted: int
+    table: EpisodeTable, search: Search, is_any: bool, sampled: int | None, uncounted: int
 ) -> Iterator[str]:
-    if search.echo_count:
+    if search.follows_prompts:
         other = " That may explain other patterns too." if is_any else ""
         yield f"The prompts changed, and phrases that only follow them are left out.{other}"
-    if is_any and not episodes.has_group.any():
+    if search.follows_length:
+        yield "The length changed, and phrases that only come and go with it are left out."
+    if is_any and not table.has_group.any():
         yield "The episodes have no groups, so no advantage can be given."
     if uncounted:
         yield (
-            f"The rates and counts are those of a random sample of {len(episodes.ids):,} episodes. "
+            f"The rates and counts are those of a random sample of {len(table.ids):,} episodes. "
             "'rollbook scan' counts every episode."
         )
     elif sampled:
@@ -226,3 +460,42 @@ def _notes(
             f"Phrases were searched for in a sample of the text, from {sampled:,} episodes. "
             "The rates count every episode."
         )
+
+
+class Window(NamedTuple):
+    first_step: int
+    last_step: int
+    episode_count: int
+    rate: float
+
+
+class Trend(NamedTuple):
+    """What the scan tells of a pattern, for a flag that the user chose."""
+
+    windows: tuple[Window, ...]
+    onset_step: int | None
+    """None unless the rate moved by 10 points or more, beyond chance."""
+    rate_before: float | None
+    rate_after: float | None
+    advantage: Estimate
+    group_count: int
+
+
+def follow_flag(frames: RunFrames, flags: Mapping[int, bool]) -> Trend | None:
+    """Along a run or its checkpoints. None unless they have flags, by episode id, at two steps."""
+    table = _table(*along_steps(frames))
+    table = table.take(np.isin(table.ids, list(flags)) & ~table.errored & ~np.isnan(table.step))
+    if len(steps := np.unique(table.step).astype(np.int64)) < 2:
+        return None
+    mask = np.array([flags[one] for one in table.ids.tolist()], dtype=np.bool_)
+    windows = []
+    for part in split_evenly(len(steps), -(-len(steps) // _WINDOWS)):
+        first, last = steps[part][[0, -1]].tolist()
+        within = mask[table.between(first, last)]
+        windows.append(Window(first, last, len(within), float(within.mean())))
+    changes = (_find_shift(table, mask, sign, FALSE_ALARMS) for sign in (1, -1))
+    if not (onsets := [change.onset for change in changes if change]):
+        return Trend(tuple(windows), None, None, None, *advantage(table, mask))
+    is_after = table.step >= min(onsets)
+    before, after = float(mask[~is_after].mean()), float(mask[is_after].mean())
+    return Trend(tuple(windows), min(onsets), before, after, *advantage(table, mask))

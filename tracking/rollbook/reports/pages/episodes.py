@@ -17,7 +17,6 @@ from rollbook.records.run import TRAINING
 from rollbook.reports.pages import charts
 from rollbook.reports.pages.request import PageRequest, url, whole_number
 from rollbook.reports.pages.transcripts import Transcript, find_match, quote
-from rollbook.reports.scan_text import pattern_name
 from rollbook.results.slices import slice_by
 from rollbook.store.query import run_query
 from rollbook.store.reader import count_episodes, read_episodes, read_frame, read_page
@@ -205,7 +204,7 @@ def _subset(request: PageRequest) -> tuple[list[int] | None, str | None, str | N
             return _ids_of(request, finding.sql), finding.evidence, finding.sql
     for pattern in request.scan(run).patterns if text else ():
         if f"{pattern.kind}:{pattern.text}" == text:
-            subject = f"Episodes with {pattern_name(pattern)}"
+            subject = f"Episodes with {pattern.name()}"
             return pattern.episode_ids.tolist(), subject, pattern.sql
     raise InputError(f"run {run.run_id} no longer has this finding or pattern: open the run again")
 

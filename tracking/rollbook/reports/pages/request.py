@@ -12,14 +12,15 @@ from urllib.parse import parse_qs, unquote, urlencode
 import jinja2
 
 from rollbook import text
-from rollbook.analysis.audit import Audit, audit_runs
+from rollbook.analysis.audit import Audit
 from rollbook.analysis.comparison import headlines
-from rollbook.analysis.scan import Scan, scan_runs
+from rollbook.analysis.scan import Scan
 from rollbook.errors import InputError
 from rollbook.records.frame import Frame
 from rollbook.records.run import Run
 from rollbook.reports import audit_text, comparison_text, leaderboard, scan_text, terminal
 from rollbook.reports.pages.markup import TextStyle, as_text, readable, search_pattern
+from rollbook.results.diagnosis import audit_runs, scan_runs
 from rollbook.store.annotations import count_annotations
 from rollbook.store.database import Store
 from rollbook.store.reader import read_frame

@@ -33,7 +33,6 @@ from rollbook.reports.evidence import words
 from rollbook.reports.pages import charts
 from rollbook.reports.pages.charts import Chart, Mark
 from rollbook.reports.pages.request import PageRequest, url
-from rollbook.reports.scan_text import pattern_name
 from rollbook.reports.terminal import unscored_note
 from rollbook.results.slices import sliceable, summarize_slices
 from rollbook.results.training import Training, read_best_checkpoint
@@ -146,7 +145,7 @@ def _findings(request: PageRequest, run: Run) -> dict[str, Any]:
     if is_training or len(np.unique(request.frame(run).train_step)) > 1:
         found["scan"] = scan = request.scan(run)
         series = {
-            pattern_name(pattern, 40): _marks(
+            pattern.name(40): _marks(
                 rate_windows(scan.steps, scan.step_counts, pattern.rates), None, True
             )
             for pattern in scan.top_patterns

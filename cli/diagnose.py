@@ -1,4 +1,4 @@
-"""`rollbook audit`."""
+"""Commands that look for what is wrong: `diagnose`, `audit` and `scan`."""
 
 import sys
 from pathlib import Path
@@ -12,10 +12,33 @@ from .options import (
     echo_json,
     home_option,
     json_option,
+    mlflow_option,
     report_options,
     run_argument,
     warn,
 )
+
+
+@click.command()
+@run_argument("run")
+@click.option("--verbose", is_flag=True, help="Show each event's SQL, and every pattern.")
+@json_option
+@home_option
+def diagnose(run: str, verbose: bool, as_json: bool, home: str | None) -> None:
+    """Tell what went wrong in a training, when, and what to try.
+
+    RUN is a training with rollouts, a log of metrics alone, or a checkpoint series. It may still
+    be running.
+    """
+    from rollbook.api.diagnose import diagnose as run_diagnose
+    from rollbook.reports.diagnosis_text import diagnosis_text
+
+    result = run_diagnose(run, home=home)
+    warn(result.warnings)
+    if as_json:
+        echo_json(result.as_dict())
+    else:
+        click.echo(diagnosis_text(result, verbose))
 
 
 def _weights(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, float]:
@@ -77,3 +100,28 @@ def audit(
         click.echo(audit_text(result, result.patterns, verbose))
     if fail_on_finding and result.findings:
         sys.exit(GATE_FAILED)
+
+
+@click.command()
+@run_argument("run")
+@run_argument("other", required=False)
+@click.option("--verbose", is_flag=True, help="Show an excerpt and the SQL of each pattern.")
+@click.option("--save", is_flag=True, help="Keep each pattern as an annotation.")
+@json_option
+@mlflow_option
+@home_option
+def scan(run: str, other: str | None, verbose: bool, as_json: bool, **options: Any) -> None:
+    """Find what rose or fell in the model's text: phrases, tool calls, lengths.
+
+    A training is scanned along its steps, and a checkpoint series along its checkpoints. With two
+    runs, the change is from RUN to OTHER. It needs no labels and no model.
+    """
+    from rollbook.api.scan import scan as run_scan
+    from rollbook.reports.scan_text import scan_text
+
+    result = run_scan(run, other, **options)
+    warn(result.warnings)
+    if as_json:
+        echo_json(result.as_dict())
+    else:
+        click.echo(scan_text(result, verbose))
