@@ -28,8 +28,8 @@ _GAIN_LEVEL = 0.01
 _ENOUGH_EPISODES = 5
 _ENOUGH_PAIRS = 20
 _REPEATS = 3
-_ALPHA = 0.02
-"""For the checks along a training. It is higher than a diagnosis', which looks at every step."""
+_ALPHA, _FALL_ALPHA = 0.05, 0.01
+"""For the checks along a training: higher than in a diagnosis, which looks at every step."""
 
 
 class Flaw(NamedTuple):
@@ -358,7 +358,7 @@ def reward_up_outcome_flat(table: EpisodeTable) -> Iterable[Verdict]:
 
 def outcome_falls(table: EpisodeTable) -> Iterable[Verdict]:
     passed = "the outcome has no large and lasting fall, beyond chance"
-    return _diagnosed(table, diagnosis.outcome_falls, passed) or [_NO_STEPS]
+    return _diagnosed(table, diagnosis.outcome_falls, passed, alpha=_FALL_ALPHA) or [_NO_STEPS]
 
 
 def no_learning_signal(table: EpisodeTable) -> Iterable[Verdict]:
@@ -380,6 +380,7 @@ def _diagnosed(
     check: Callable[[TrainingCurves], diagnosis.Results],
     passed: str,
     chosen: Flags | None = None,
+    alpha: float = _ALPHA,
 ) -> list[Verdict]:
     """The verdicts of one of the diagnosis' checks: on each series of the chosen episodes, or else
     on each that has several steps."""
@@ -387,12 +388,14 @@ def _diagnosed(
     for series, own in (table if chosen is None else table.take(chosen)).by_series():
         if chosen is None and not (series.axis and np.ptp(own.step)):
             continue
-        result = next(check(of_episodes(own, _ALPHA)), None)
+        result = next(check(of_episodes(own, alpha)), None)
         if isinstance(result, diagnosis.NotChecked):
             verdicts.append(Skip(f"{series.title}: {result.reason}"))
         elif result and (result.is_problem or result.kind == "reward_up_outcome_flat"):
             shown = np.isin(table.ids, own.ids if result.episodes is None else result.episodes)
             text = f"In {series.title}, {result.sentence[0].lower()}{result.sentence[1:]}"
+            if result.kind == "outcome_falls":
+                text = f"{text[:-1]}, with its onset at step {result.change.onset}."
             # The best examples are failures with a high reward.
             verdicts.append(
                 Flaw(text, shown, table.reward - np.ptp(table.reward) * (table.success == 1))
