@@ -18,7 +18,7 @@ from rollbook.errors import InputError, RollbookError
 from rollbook.records.annotation import FAILED, Annotation, Source
 from rollbook.records.episode import Episode
 from rollbook.records.model_output import SEPARATOR, ModelOutput
-from rollbook.records.values import plain
+from rollbook.records.values import plain, unescape
 from rollbook.redaction import redact
 from rollbook.rollout.concurrency import (
     NeedsMainThread,
