@@ -34,8 +34,8 @@ def tell_story(home: str | None) -> Iterator[tuple[str, str]]:
     with rollbook.start_run(_LABEL, env="sums", policy="scripted", **quiet) as run:
         for episode in _scripted_rollouts():
             run.log_episode(episode)
-    heading = f"A scripted policy drifts, as a trained one might.  rollbook scan {_LABEL}"
-    yield heading, repr(rollbook.scan(run.run_id, home=home))
+    heading = f"A scripted policy drifts, as a trained one might.  rollbook diagnose {_LABEL}"
+    yield heading, repr(rollbook.diagnose(run.run_id, home=home))
 
     probed = rollbook.probe(dataset=_SUMS, reward=only_answer, label="fixed", **quiet)
     yield "The fix accepts one number only.  rollbook probe", repr(probed)

@@ -126,14 +126,15 @@ def echo_episodes(result: "RunResult", limit: int) -> None:
 
 def _show_training(result: "RunResult", progress: "Progress", checkpoints: str) -> None:
     from rollbook.analysis.summary import NOT_HELD_OUT
+    from rollbook.api.diagnose import overview
     from rollbook.reports.terminal import episodes_table, training_text
     from rollbook.runs.results import latest_rollouts
 
-    click.echo(training_text(result.run, progress, result.summary))
+    click.echo(training_text(result.run, progress, result.summary, overview(result)))
     if checkpoints:
         click.echo(f"\n{NOT_HELD_OUT if progress.held_out is False else 'Held-out checkpoints:'}")
         click.echo(checkpoints)
     if latest := latest_rollouts(result, _ROLLOUTS_LISTED):
         click.echo(f"\nThe latest rollouts:\n{episodes_table(latest)}")
         click.echo(f"\nTo read one: rollbook show {result.run_id} --episode ID", nl=False)
-    click.echo(f"\nFor its curves and verdict: rollbook evidence {result.run_id}")
+    click.echo(f"\nFor its charts and verdict: rollbook evidence {result.run_id}")

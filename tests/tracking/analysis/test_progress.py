@@ -85,7 +85,7 @@ def test_the_commands_say_where_a_training_stands(held_out):
     line = f"step 3 of 200; latest reward 3.0000 (at step 2); 2 checkpoints, {tasks}\n"
     assert line in command("runs").stdout
     shown = command("show", "grpo").stdout
-    assert line in shown
+    assert f"step 3 of 200; 2 checkpoints, {tasks}\n" in shown
     assert "3 episodes of 3 tasks" in shown
     assert "the trainer's own evaluation: 1 rollout" in shown
     assert "t100" not in shown

@@ -3,7 +3,8 @@
 import math
 
 from rollbook.analysis.diagnosis import Diagnosis
-from rollbook.reports.diagnosis_text import diagnosis_text
+from rollbook.reports.diagnosis_text import diagnosis_text, overview_text
+from rollbook.results.diagnosis import diagnose_run
 from rollbook.results.training import Training
 from rollbook.runs.results import RunResult, locate_runs, resolve_runs
 from rollbook.settings import StrPath
@@ -28,3 +29,9 @@ def diagnose(run: str | RunResult, *, home: StrPath | None = None) -> DiagnosisR
         [found], warnings = resolve_runs(store, references)
         result = Training(store, found, max_scanned=math.inf).diagnosis
     return DiagnosisResult(**vars(result.model_copy(update={"warnings": tuple(warnings)})))
+
+
+def overview(training: RunResult) -> str:
+    """Its curves and problems, for `show`. No text is read, so that it is quick."""
+    with Store(training.home) as store:
+        return overview_text(diagnose_run(store, training.run, None))

@@ -79,7 +79,7 @@ def _sparkline(curve: SmoothCurve) -> str:
 
 def _event(event: Event, verbose: bool) -> str:
     lines = [f"Step {event.onset_step:,}: {event.kind} ({event.severity})", wrapped(event.sentence)]
-    if event.severity == "problem" or verbose:
+    if event.severity == "problem" or event.kind == "rewarded_pattern" or verbose:
         lines.append(wrapped(f"Try: {event.advice}"))
     if event.episodes:
         examples = ", ".join(map(str, event.episodes))

@@ -86,10 +86,10 @@ def progress_text(progress: Progress) -> str:
     return "; ".join(parts)
 
 
-def training_text(run: Run, progress: Progress, summary: Summary) -> str:
-    parts = [f"{run_heading(run)}\nProgress: {progress_text(progress)}"]
-    if progress.rollouts:
-        parts.append(f"Over the whole training: {summary_text(run, summary)}")
+def training_text(run: Run, progress: Progress, summary: Summary, overview: str) -> str:
+    """It gives neither one step's reward, which is noisy, nor a mean over different policies."""
+    heading = f"{run_heading(run)}\nProgress: {progress_text(progress._replace(reward=None))}"
+    parts = [f"{heading}\n{episode_counts(summary)}" if progress.rollouts else heading, overview]
     if count := progress.eval_rollouts:
         parts.append(
             f"The metrics exclude the trainer's own evaluation: {plural(count, 'rollout')}."

@@ -26,7 +26,7 @@ from rollbook.text import plural
 KINDS: tuple[Kind, ...] = get_args(Kind)
 ALPHA = 0.005
 """For each test. Together they must leave a healthy training alone 95% of the time."""
-_EXAMPLES, _POINTS, _MOST_RESTARTS = 5, 24, 3
+_EXAMPLES, _POINTS, _MOST_RESTARTS, _MOST_OF_A_KIND = 5, 24, 3, 8
 
 _ADVICE: dict[Kind, str] = {
     "outcome_falls": "Go back to a checkpoint before the onset, and fix what began with it. If "
@@ -159,13 +159,7 @@ def diagnose(
     for one in results:
         if isinstance(one, NotChecked):
             reasons[one.reason] += one.kinds
-    shown = [*training.outcomes[:1], *training.curves.values()]
-    shown[1:1] = [replace(one, metric=f"held-out {one.metric}") for one, _ in training.held_out[:1]]
-    shown = [
-        one
-        for one in shown
-        if one and one.metric not in (names.LOSS, names.LEARNING_RATE, "reward_std")
-    ]
+    shown = _main_curves(training)
     return Diagnosis(
         run_id=run.run_id,
         label=run.name,
@@ -289,6 +283,20 @@ def _event(
         sql=found.sql or (list_episodes(ids) if ids.size else None),
         episode_ids=ids,
     )
+
+
+def _main_curves(training: TrainingCurves) -> list[Curve]:
+    own = (names.REWARD, names.LENGTH, names.TRUNCATION, names.NO_SIGNAL, names.ENTROPY, names.KL)
+    found = [
+        *training.outcomes,
+        *(replace(one, metric=f"held-out {one.metric}") for one, _ in training.held_out[:1]),
+        *(training.curves.get(name) for name in (*own, names.GRAD_NORM)),
+        *list(training.terms.values())[: _MOST_OF_A_KIND if len(training.terms) > 1 else 0],
+    ]
+    if (table := training.episodes) is not None:
+        outcomes = list(table.outcomes.items())[-_MOST_OF_A_KIND:]  # annotations come last
+        found += [Curve.of_episodes(name, values, table) for name, values in outcomes]
+    return list({one.metric: one for one in found if one and one.metric != "reward_std"}.values())
 
 
 def _smooth(curve: Curve) -> SmoothCurve:

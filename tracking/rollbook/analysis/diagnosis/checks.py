@@ -115,7 +115,7 @@ def _unavailable(curve: Curve | None, what: str, *kinds: Kind) -> NotChecked:
 
 
 def shown(metric: str, value: float) -> str:
-    return percent(value) if metric in _SHARES else amount(value)
+    return percent(value) if metric.removeprefix("held-out ") in _SHARES else amount(value)
 
 
 def _steps(first: int, last: int) -> str:
