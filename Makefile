@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-DEV := --editable ".[dev,fusion,math,openenv,postgres,ray,train]"
+DEV := --editable ".[dev,fusion,math,mcp,openenv,postgres,ray,train]"
 IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 PYTEST := $(BIN)/pytest $(IN_PARALLEL)
 

@@ -41,7 +41,7 @@ def main(home: str | None) -> None:
 for _command in (
     *(rollouts.evaluate, rollouts.prompt, rollouts.replay, rollouts.monitor),
     *(rollouts.resume, train.train),
-    *(runs.runs, runs.show, episodes.episodes, episodes.tasks, sql.sql, publish.ui),
+    *(runs.runs, runs.show, episodes.episodes, episodes.tasks, sql.sql, publish.ui, publish.mcp),
     *(compare.compare, compare.leaderboard, diagnose.diagnose, diagnose.audit, evidence.evidence),
     *(probe.probe, diagnose.scan, annotate.annotate, annotate.rescore),
     *(imports.import_, export.export, publish.sync, maintenance.copy, maintenance.delete),

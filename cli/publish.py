@@ -43,3 +43,19 @@ def ui(port: int | None, home: str | None) -> None:
 
     tell("Starting; Ctrl-C stops it.")
     serve_ui(Home.locate(home), port, announce)
+
+
+@click.command()
+@home_option
+def mcp(home: str | None) -> None:
+    """Offer read-only tools to a coding agent, over MCP on stdin and stdout.
+
+    The tools are runs, schema, sql, transcript, compare, diagnose and tasks.
+    """
+    from rollbook.errors import require_extra
+    from rollbook.settings import Home
+
+    require_extra("mcp", "mcp", "'rollbook mcp'")
+    from .mcp import serve
+
+    serve(Home.locate(home))

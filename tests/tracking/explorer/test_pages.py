@@ -343,6 +343,11 @@ def test_a_trainings_points_patterns_and_groups(page):
         assert text.startswith(f"step {mark + 1}, 24 episodes")
         assert listed_ids(page) == ids_where(f"train_step = {mark + 1}", "drift")
         page.go_back()
+    [event, *_] = rollbook.diagnose("drift").problems
+    expect(page.locator(".event", has_text=event.kind).first).to_contain_text(event.sentence)
+    assert click_mark(page, "reward", 0) == f"step {event.onset_step}: {event.kind}"
+    expect(page.locator("#total")).to_have_text(f"{event.episode_count:,} episodes")
+    page.go_back()
     follow(page, page.locator(".pattern").first)
     total = len(rollbook.scan("drift").patterns[0].episode_ids)
     expect(page.locator("#total")).to_have_text(f"{total} episodes")

@@ -157,8 +157,9 @@ def curve(
     if is_log:
         drawing.chart.range = height(low), height(high)
         drawing.chart.value_formatter = lambda power: f"{10**power:.2g}"
-    for event in events:
-        top = event.x, height(high)
+    for index, event in enumerate(events):
+        earlier = sum(other.x == event.x for other in events[:index])
+        top = event.x, height(high) - 0.08 * earlier * (height(high) - height(low))
         drawing.line([(event.x, height(low)), top], RED, "stroke-dasharray: 3")
         drawing.dots([(top, event.name, event.link)], RED, 3.5)
     legend = list(zip(series, cycle(_COLOURS), strict=False))

@@ -190,7 +190,7 @@ def _subset(request: PageRequest) -> tuple[list[int] | None, str | None, str | N
     if ids := request.all("id"):
         return [whole_number("id", one) for one in ids], None, None
     kind, text, by = request.get("finding"), request.get("pattern"), request.get("by")
-    if not (kind or text or by):
+    if not (kind or text or by or request.get("event")):
         return None, None, None
     if not request.runs:
         raise InputError("a finding, a pattern or a slice needs its run")
@@ -199,6 +199,9 @@ def _subset(request: PageRequest) -> tuple[list[int] | None, str | None, str | N
         value, frame = request.query.get("value", [None])[0], request.frame(run)
         members = slice_by(request.store, [run.run_id], [frame], by).members.get(value)
         return frame.ids[members[0]].tolist() if members else [], f"{by}: {slice_name(value)}", None
+    for event in request.diagnosis(run).events if request.get("event") else ():
+        if (event.kind, event.metric) == (request.get("event"), request.get("of")):
+            return event.episode_ids.tolist(), event.sentence, event.sql
     for finding in request.audit(run).findings if kind else ():
         if (finding.kind, finding.term) == (kind, request.get("of")):
             return _ids_of(request, finding.sql), finding.evidence, finding.sql

@@ -14,13 +14,21 @@ import jinja2
 from rollbook import text
 from rollbook.analysis.audit import Audit
 from rollbook.analysis.comparison import headlines
+from rollbook.analysis.diagnosis import Diagnosis
 from rollbook.analysis.scan import Scan
 from rollbook.errors import InputError
 from rollbook.records.frame import Frame
 from rollbook.records.run import Run
-from rollbook.reports import audit_text, comparison_text, leaderboard, scan_text, terminal
+from rollbook.reports import (
+    audit_text,
+    comparison_text,
+    diagnosis_text,
+    leaderboard,
+    scan_text,
+    terminal,
+)
 from rollbook.reports.pages.markup import TextStyle, as_text, readable, search_pattern
-from rollbook.results.diagnosis import audit_runs, scan_runs
+from rollbook.results.diagnosis import audit_runs, diagnose_run, scan_runs
 from rollbook.store.annotations import count_annotations
 from rollbook.store.database import Store
 from rollbook.store.reader import read_frame
@@ -156,6 +164,11 @@ class PageRequest:
     def scan(self, run: Run) -> Scan:
         return self.remember("scan", [run], lambda: scan_runs(self.store, [run]))
 
+    def diagnosis(self, run: Run) -> Diagnosis:
+        return self.remember(
+            "diagnosis", [run], lambda: diagnose_run(self.store, run, self.scan(run))
+        )
+
     def render(self, template: str, *, is_live: bool = False, **values: Any) -> str:
         """A live page is drawn again whenever the store changes."""
         state = self.state if is_live and not self.site.is_saved else None
@@ -205,7 +218,15 @@ def _templates() -> jinja2.Environment:
         "with_field_names": with_field_names,
     }
     # The pages say the same as the terminal.
-    words = (audit_text, comparison_text, headlines, leaderboard, scan_text, terminal)
+    words = (
+        audit_text,
+        comparison_text,
+        diagnosis_text,
+        headlines,
+        leaderboard,
+        scan_text,
+        terminal,
+    )
     templates.globals |= {module.__name__.rpartition(".")[2]: module for module in words}
     templates.globals |= {"url": url, "plural": text.plural}
     return templates

@@ -15,6 +15,7 @@ from rollbook.analysis.chart_data import (
     reward_bins,
     rollout_windows,
 )
+from rollbook.analysis.diagnosis import Event
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.summary import (
     NOT_HELD_OUT,
@@ -36,7 +37,7 @@ from rollbook.reports.pages.request import PageRequest, url
 from rollbook.reports.terminal import unscored_note
 from rollbook.results.slices import sliceable, summarize_slices
 from rollbook.results.training import Training, read_best_checkpoint
-from rollbook.store.runs import find_run, read_metrics
+from rollbook.store.runs import find_run, read_metrics, with_checkpoints
 from rollbook.text import number, plural
 
 Link = Callable[..., str]
@@ -59,9 +60,9 @@ def run_page(request: PageRequest) -> str:
     if is_asked or request.is_remembered("findings", run):
         findings = request.remember("findings", [run], lambda: _findings(request, run))
     metrics = request.get("metrics")
-    curves, undrawn = request.remember(
-        "curves", [run], lambda: _curves(request, run, metrics), metrics
-    )
+    events = findings["events"] if findings else []
+    draw = partial(_curves, request, run, metrics, events)
+    curves, undrawn = request.remember("curves", [run], draw, metrics, bool(events))
     return request.render(
         "run.html",
         is_live=run.status == "running" or run.kind in (TRAINING, CHECKPOINTS),
@@ -138,7 +139,9 @@ def _episodes_link(run: Run) -> Link:
 
 def _findings(request: PageRequest, run: Run) -> dict[str, Any]:
     """Only values, since other requests use them after this one's store is closed."""
-    found: dict[str, Any] = {"audit": None, "scan": None, "training": None}
+    found: dict[str, Any] = dict.fromkeys(["audit", "scan", "diagnosis", "training"]) | {
+        "events": []
+    }
     is_training = run.kind in (TRAINING, CHECKPOINTS)
     if is_training or len(request.frame(run).ids):
         found["audit"] = request.audit(run)
@@ -151,6 +154,12 @@ def _findings(request: PageRequest, run: Run) -> dict[str, Any]:
             for pattern in scan.top_patterns
         }
         found["pattern_chart"] = charts.curve("Share of episodes", series, is_rate=True)
+    if found["scan"] or run.kind == "log":
+        found["diagnosis"] = diagnosis = request.diagnosis(run)
+        runs = [one.run_id for one in with_checkpoints(request.store, run)]
+        for event in diagnosis.events:
+            link = url("/episodes", run=runs, event=event.kind, of=event.metric)
+            found["events"].append((event, link if event.episode_count else None))
     if is_training:
         found["training"] = _training(
             request.site.given.get("training") or Training(request.store, run)
@@ -203,27 +212,41 @@ def _metric_links(frame: Frame, link: Link) -> Iterator[tuple[str, str]]:
 
 
 def _curves(
-    request: PageRequest, run: Run, wanted: str | None
+    request: PageRequest, run: Run, wanted: str | None, events: Sequence[tuple[Event, str | None]]
 ) -> tuple[list[Chart | None], list[str]]:
     """The rollouts' curves and the trainer's, and the names of logged metrics that are not drawn.
 
-    `wanted` is one more metric to draw, or `all`.
+    `wanted` is one more metric to draw, or `all`. An event is marked on its own metric's curve,
+    and a problem on the reward's too.
     """
     frame, link = request.frame(run), _episodes_link(run)
+
+    def draw(title: str, name: str, marks: list[Mark], is_rate: bool = False) -> Chart | None:
+        marked = [
+            Mark(f"step {event.onset_step}: {event.kind}", Estimate(None), own, event.onset_step)
+            for event, own in events
+            if name in (event.metric, TERM_PREFIX + event.metric, f"{event.metric} written")
+            or (name == metric_names.REWARD and event.severity == "problem")
+        ]
+        return charts.curve(title, {name: marks}, is_rate=is_rate, events=marked)
+
     measured = rollout_windows(frame)
     drawn = [
-        charts.curve(name, {name: _marks(windows, link, True)}, is_rate=is_rate)
+        draw(name, name, _marks(windows, link, True), is_rate)
         for name, (windows, is_rate) in measured.items()
     ]
     logged = logged_windows(read_metrics(request.store, run.run_id))
-    standard = [name for name in metric_names.TRAINER_NAMES if name in logged]
-    # A training's own metrics by step repeat what its rollouts' curves show.
-    first = standard if measured else list(dict.fromkeys([*standard, *logged]))[:_LOGGED_AT_FIRST]
-    chosen = [name for name in logged if name not in first and wanted in ("all", name)]
-    for name in (*first, *chosen):
+    notable = [*metric_names.TRAINER_NAMES, *(event.metric for event, _ in events)]
+    first = [name for name in dict.fromkeys(notable) if name in logged]
+    if not measured:  # otherwise most of the rest repeat what the rollouts' curves show
+        first += [name for name in logged if name not in first][
+            : max(_LOGGED_AT_FIRST - len(first), 0)
+        ]
+    first += [name for name in logged if name not in first and wanted in ("all", name)]
+    for name in first:
         marks = _marks(logged[name], link if len(frame.ids) else None, False)
-        drawn.append(charts.curve(f"logged: {name}" if measured else name, {name: marks}))
-    return drawn, [name for name in logged if name not in first and name not in chosen]
+        drawn.append(draw(f"logged: {name}" if measured else name, name, marks))
+    return drawn, [name for name in logged if name not in first]
 
 
 def _marks(windows: Sequence[Window], link: Link | None, of_episodes: bool) -> list[Mark]:
