@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from html import unescape
 from typing import Any
 from xml.etree.ElementTree import Element
@@ -206,6 +207,7 @@ def _colour(code: str, language: str) -> str:
     return Markup().join(span.format(k, text) if k in tuple("kscm") else text for k, text in kinds)
 
 
+@lru_cache(maxsize=4096)
 def _formula(latex: str, display: str) -> Markup | None:
     """MathML, or None if that would lose or change any of the formula's signs."""
     if _MISREAD.search(_COMMAND.sub(r"\\", _WORDS_IN_FORMULA.sub(r"\\", latex))):
