@@ -58,7 +58,7 @@ def first_steps(page: Page) -> None:
         for label in ("before", "after"):
             page.get_by_label(f"Compare {label}").check()
         page.get_by_role("button", name="Compare the ticked").click()
-        page.locator("table.tasks a").first.click()
+        page.locator("a[data-pair]").first.click()
         page.wait_for_url("**/compare/task*")
         save(page, "transcripts.png", 430)
 

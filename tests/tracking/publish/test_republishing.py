@@ -145,8 +145,8 @@ def test_sync_tries_again_for_each_file_that_failed(call, monkeypatch):
             for name, file in wanted.items()
         ]
 
+    from rollbook.reports import reward_by_step as figure
     from rollbook.reports.evidence import pictures
-    from rollbook.reports.figures import reward_by_step as figure
     from rollbook.reports.pages import saved as page
 
     def failing_for(name, real, label_of):

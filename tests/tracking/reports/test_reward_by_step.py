@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollbook.reports.figures.reward_by_step import reward_by_step
+from rollbook.reports.reward_by_step import reward_by_step
 
 GAIN, LOSS = (0, 114, 178), (213, 94, 0)
 SUMS, STEPS = st.floats(-1e290, 1e290), st.integers(0, 40)

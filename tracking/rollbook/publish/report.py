@@ -100,7 +100,7 @@ def write_figure(store: Store, run: Run, summary: Summary, folder: Path) -> bool
     try:
         rewards, terms = read_step_rewards(store, run.run_id), read_step_terms(store, run.run_id)
         if rewards or terms:
-            from rollbook.reports.figures.reward_by_step import reward_by_step
+            from rollbook.reports.reward_by_step import reward_by_step
 
             summed = summary.count("episode_count") - summary.count("error_episode_count")
             reward_by_step(run.name, summed, rewards, terms).save(folder / FIGURE)

@@ -12,9 +12,16 @@ from rollbook.analysis.before_after import BeforeAfter
 from rollbook.analysis.curves import Table
 from rollbook.analysis.estimates import Estimate, bin_edges
 from rollbook.reports.evidence import words
+from rollbook.reports.evidence.figures import (
+    Curve,
+    Line,
+    Panel,
+    Point,
+    before_after_sheet,
+    curve_sheet,
+    distribution_sheet,
+)
 from rollbook.reports.evidence.metrics import end_rows
-from rollbook.reports.figures import before_after
-from rollbook.reports.figures.by_step import Curve, Panel, Point, curve_sheet
 from rollbook.results.training import Training
 from rollbook.text import plural
 
@@ -71,9 +78,7 @@ def before_after_summary(training: Training) -> Figure | None:
     first, last = end_rows(training, ends)
     table = Table(training.evaluations.columns, [first, last])
     lines = [
-        before_after.Line(
-            words.title(name), table.columns[name], first.get(name), last.get(name), change
-        )
+        Line(words.title(name), table.columns[name], first.get(name), last.get(name), change)
         for name in words.shown_metrics(table)[:_MOST_METRICS]
         if (change := ends.changes.get(name))
     ]
@@ -81,12 +86,12 @@ def before_after_summary(training: Training) -> Figure | None:
         return None
     if lines[0].kind == "reward":
         before, after = map(Estimate, ends.medians)
-        lines.insert(1, before_after.Line("median reward", "reward", before, after, None))
+        lines.insert(1, Line("median reward", "reward", before, after, None))
     subject = f"before and after, on {words.which_tasks(training)}"
     tasks = ends.candidate.deciding.tasks
     pairing = f"paired on {plural(tasks, 'task')}" if tasks else "unpaired: no task is in common"
     heading = training.run.label, subject, f"Bars: {_INTERVALS}. Changes are {pairing}."
-    return before_after.summary(heading, _end_names(ends), lines)
+    return before_after_sheet(heading, _end_names(ends), lines)
 
 
 def reward_distribution(training: Training) -> Figure | None:
@@ -97,7 +102,7 @@ def reward_distribution(training: Training) -> Figure | None:
         return None
     subject = f"episode rewards on {words.which_tasks(training)}"
     heading = training.run.label, subject, "Solid line: the mean. Dashed line: the median."
-    return before_after.distributions(heading, _end_names(ends), rewards, edges)
+    return distribution_sheet(heading, _end_names(ends), rewards, edges)
 
 
 def _end_names(ends: BeforeAfter) -> list[str]:

@@ -6,6 +6,7 @@ import html
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from importlib import resources
 from typing import Any
 
@@ -76,7 +77,7 @@ class _File:
             request = self.request(address)
             with suppress(InputError):  # as for a negative step: the link is then left out
                 chosen = episodes.listing(request, whole=True)
-                lists[address] = request, chosen, read_ids(self.store, chosen.selection)
+                lists[address] = request, chosen, self._ids(request, chosen.selection)
         held = set(sample or ())
         for *_, ids in lists.values() if sample is not None else ():
             if ids and held.isdisjoint(ids):
@@ -84,6 +85,16 @@ class _File:
         for address, (request, chosen, ids) in lists.items():
             self.add_list(address, request, chosen, sorted(held.intersection(ids)), len(ids))
         self.add_transcripts(sorted(held))
+
+    def _ids(self, request: PageRequest, selection: Selection) -> Sequence[int]:
+        """A curve's points come from the frame, since each query would read the whole run."""
+        steps, runs = selection.train_steps, request.runs
+        if steps and selection == replace(Selection.for_metrics(runs[0].run_id), train_steps=steps):
+            frame = request.frame(runs[0])
+            return list(
+                frame.ids[(frame.train_step >= steps[0]) & (frame.train_step <= steps[1])].tolist()
+            )
+        return read_ids(self.store, selection)
 
     def add_list(
         self,
@@ -93,9 +104,13 @@ class _File:
         ids: list[int],
         total: int,
     ) -> None:
-        sql = chosen.sql if len(chosen.sql) <= _LONGEST_SQL else None
+        sql = chosen.sql
         self.pages[address] = request.render(
-            "saved_list.html", chosen=chosen, members=ids, total=total, sql=sql
+            "saved_list.html",
+            chosen=chosen,
+            members=ids,
+            total=total,
+            sql=sql if len(sql) <= _LONGEST_SQL else None,
         )
 
     def add_transcripts(self, ids: Sequence[int], **search: Any) -> None:

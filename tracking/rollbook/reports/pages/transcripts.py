@@ -115,7 +115,7 @@ def quote(request: PageRequest, episodes: Mapping[int, Episode]) -> dict[int, Qu
     shared = _shared_start(list(set(of_tasks.values())))
     quotes = {}
     for at, episode in episodes.items():
-        question = prompts[at].removeprefix(shared)
+        question = prompts[at].removeprefix(shared).rstrip().removesuffix("\nassistant")
         if heading := _QUESTION.search(question):
             question = question[heading.end() :]
         only_model = request.get("in") == "model"

@@ -1,1 +1,0 @@
-"""Matplotlib charts. A mark with a key links to `#key`, its episodes in an HTML report."""
