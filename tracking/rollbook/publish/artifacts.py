@@ -31,7 +31,7 @@ LIVE_PART_BYTES = 10_000_000
 """A running run sends a part when it has this much new text."""
 MAX_TABLE_ROWS = 10_000
 """With more rows, MLflow's artifact browser stalls."""
-_MAX_CELL = 200
+_MAX_CELL = 100
 _PLAIN_FILE = "traces/episodes.jsonl"
 _PATTERNS = ("traces/episode*.json*", EPISODE_TABLE, PART_LIST)
 # The window of 64 MB holds an image or a prompt until the next episode that repeats it.
