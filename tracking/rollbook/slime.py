@@ -43,6 +43,7 @@ __all__ = ["log_evaluation", "log_rollouts"]
 
 _REWARD_PARAMS = ("rm_type", "custom_rm_path", "reward_key")
 _HYPERPARAMETERS = ("advantage_estimator", "lr", "n_samples_per_prompt", "rollout_temperature")
+_EVALUATION_HOOK = f"{__name__}.log_evaluation"
 _ID_KEYS = ("task_id", "instance_id")
 _FINISH_REASONS = {
     "completed": "stop",
@@ -80,7 +81,7 @@ def log_evaluation(
 
 class _Tracker:
     """The training of one process. slime signals neither its start nor its end, so the run starts
-    with the first call and is finished with the last rollout. A later evaluation reopens it."""
+    with the first call and is finished with the last one. An unforeseen evaluation reopens it."""
 
     def __init__(self, args: Any) -> None:
         self.args, self._home, self._rule = args, home_on_ray(), rule_from_environment()
@@ -97,16 +98,20 @@ class _Tracker:
 
     def log_rollouts(self, step: int, samples: Sequence[Any], metrics: dict[str, Any]) -> None:
         training, self._last_step = self._open(step - 1), step
-        with self._faults.catching(ROLLOUTS):
-            key = self._setting("reward_key")
-            rewards = [_reward(sample, key) for sample in samples]
+        episodes = []
+        with self._faults.catching(ROLLOUTS):  # now, since the trainer goes on to edit its samples
+            rewards = [_reward(sample, self._setting("reward_key")) for sample in samples]
             episodes = self._episodes(samples, rewards, step=step)
-            training.add_rollouts(step, episodes)
             self._check_tasks(episodes)
-            metrics |= _standard_metrics(episodes)
-        with self._faults.catching(METRICS):
-            training.add_metrics(step, metrics)
-        self._finish_if_last(step)
+
+        def store() -> None:
+            training.add_rollouts(step, episodes)
+            with self._faults.catching(METRICS):
+                training.add_metrics(step, metrics | _standard_metrics(episodes))
+
+        training.in_background(store)
+        if not self._evaluation_follows(step):
+            self._finish_if_last(step)
 
     def log_evaluation(
         self, rollout_id: int, data: Mapping[str, Mapping[str, Any]], metrics: Mapping[str, Any]
@@ -114,6 +119,7 @@ class _Tracker:
         step = rollout_id if self._is_baseline(rollout_id) else rollout_id + 1
         reached = step if self._last_step is None else self._last_step
         training, self._has_evaluated = self._open(reached), True
+        training.wait()
         with self._faults.catching(EVALUATIONS):
             episodes, means = [], {}
             for name, found in data.items():
@@ -123,11 +129,18 @@ class _Tracker:
             training.add_metrics(step, {**metrics, **means})
             if episodes:
                 training.log_checkpoint(step, self._weights(step), number_samples(episodes))
-        self._finish_if_last(reached)
+        self._finish_if_last(step if self._evaluation_follows(reached) else reached)
 
     def _setting(self, name: str) -> Any:
         """None for an argument that this trainer or version does not have."""
         return getattr(self.args, name, None)
+
+    def _evaluation_follows(self, step: int) -> bool:
+        """Whether `log_evaluation` will be called after the last step."""
+        interval = self._setting("eval_interval")
+        is_hooked = self._setting("custom_eval_rollout_log_function_path") == _EVALUATION_HOOK
+        ends_epoch = self._setting("num_rollout") is None
+        return bool(is_hooked and interval and (ends_epoch or step % interval == 0))
 
     def _is_baseline(self, rollout_id: int) -> bool:
         """The evaluation before a rollout has the same id as the one after its update."""

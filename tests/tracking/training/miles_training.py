@@ -89,7 +89,7 @@ def run_trainings(sample_class, log_rollouts, log_evaluation):
             data[name] = {"rewards": [each.reward for each in samples], "samples": samples}
         return data
 
-    args = arguments("plain")
+    args = arguments("plain", eval_interval=1)
     log_evaluation(0, args, evaluation(0), None)
     for rollout_id in range(3):
         log_rollouts(rollout_id, args, batch(rollout_id), {"rollout/dropped": 2}, 1.5)
@@ -111,6 +111,8 @@ def run_trainings(sample_class, log_rollouts, log_evaluation):
     args = arguments("epochs", num_rollout=None, num_epoch=2, reward_key="score")
     for rollout_id in range(2):
         Manager().generate(rollout_id, args)
+    unforeseen = {"easy": evaluation(1)["easy"]}
+    log_evaluation(1, arguments("epochs", num_rollout=None, reward_key=None), unforeseen, None)
 
     shared = {"group_index": 0, "metadata": {"instance_id": "repo-7"}}
     samples = [

@@ -88,6 +88,7 @@ def test_a_training_in_epochs_ends_and_a_reward_may_be_a_dictionary(training):
         (0.5, {"acc": True}, True),
         (-0.5, {"acc": False}, False),
     ]
+    assert [run.checkpoint_step for run, _ in list_checkpoints(result)] == [2]
 
 
 def test_an_agents_samples(training):

@@ -10,6 +10,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import pairwise
 from numbers import Real
@@ -86,6 +87,8 @@ class AdaptedTraining(ActiveTraining):
         takes the settings of `run`. `rule` sets each episode's success from its stored values."""
         self._faults, self._rule, self._first_step = faults, rule, first_step
         self._has_rollouts = self._has_matched_rule = False
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="rollbook-store")
+        self._storing: Future[None] | None = None
         if earlier:
             run = earlier.model_copy(update={"params": run.params})
         if rule:
@@ -93,6 +96,24 @@ class AdaptedTraining(ActiveTraining):
         super().__init__(
             run, home, first_step if earlier else None, evidence_dir, mlflow, inference
         )
+
+    def in_background(self, store: Callable[[], None]) -> None:
+        """Store rollouts in a thread while the trainer computes their update, one batch at a time.
+
+        An adapter calls `wait` before the trainer saves, so that no checkpoint lacks its rollouts.
+        """
+
+        def store_safely() -> None:
+            with self._faults.catching(ROLLOUTS):
+                store()
+
+        self.wait()
+        self._storing = self._thread.submit(store_safely)
+
+    def wait(self) -> None:
+        storing, self._storing = self._storing, None
+        if storing:
+            storing.result()
 
     def add_rollouts(self, step: int, episodes: list[Episode], split: str = TRAIN_SPLIT) -> None:
         """As `log_rollouts`, for episodes that have just been validated."""
@@ -129,6 +150,12 @@ class AdaptedTraining(ActiveTraining):
         traceback: TracebackType | None,
     ) -> None:
         reasons = self._faults.reasons
+        try:
+            self.wait()
+        except StoreError as fault:
+            reasons[ROLLOUTS] = _describe(fault)
+            log.warning("the last rollouts are not recorded (%s)", reasons[ROLLOUTS])
+        self._thread.shutdown()
         has_trained = ROLLOUTS in reasons or self._logged_step > self._first_step
         if has_trained and not self._has_rollouts:
             reason = reasons.get(ROLLOUTS, "the trainer passed none to Rollbook")

@@ -170,6 +170,8 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
             self._evaluate(state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._training:
+            self._training.wait()
         self._log_async_rollouts()
         # Before the trainer saves, so that a checkpoint never lacks its evaluation. The last is
         # here too, since load_best_model_at_end changes the weights before on_train_end.
@@ -183,6 +185,7 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if self._training:
+            self._training.wait()
             with self._faults.catching(METRICS):
                 self._training.add_metrics(state.global_step, logs)
 
@@ -305,7 +308,7 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
             episode.group = f"{split}-{step}-{self._groups[split, step]}"
             if is_none_zero and episode.total_reward is None:
                 episode.total_reward = 0.0
-        training.add_rollouts(step, episodes, split)
+        training.in_background(functools.partial(training.add_rollouts, step, episodes, split))
 
     def _evaluate(self, step: int) -> None:
         held_out, faults = self._held_out, self._faults

@@ -9,7 +9,6 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -98,14 +97,14 @@ class Tracker(ABC):
             for dataset in (trainer.train_dataset, trainer.val_dataset)
         ]
         self._validated: list[Rollout] = []
-        self._writing: Future[None] | None = None
 
     @contextmanager
     def following(self) -> Iterator[None]:
         """Record the training while `fit` runs in the block."""
-        with ExitStack() as self._session, ThreadPoolExecutor(1) as self._writer:
+        with ExitStack() as self._session:
             try:
                 self._observe(self._trainer, "_validate", self._on_validated, EVALUATIONS)
+                self._observe(self._trainer, "_update_actor", self._on_updated, ROLLOUTS)
                 self._attach()
             except AttributeError as error:
                 raise InputError(
@@ -113,16 +112,15 @@ class Tracker(ABC):
                     "trainer.logger, and run 'rollbook import --watch' on its dumps"
                 ) from None
             yield
-            self._wait()
             if self._training:
                 with self._faults.catching(EVALUATIONS):
                     self._training.forget_deleted_weights()
 
     def log(self, data: Mapping[str, Any], step: int) -> None:
         """Called by verl's `Tracking` at the end of each step."""
-        self._wait()
-        with self._faults.catching(METRICS):
-            if self._training:
+        if self._training:
+            self._training.wait()
+            with self._faults.catching(METRICS):
                 self._training.add_metrics(step, data)
 
     @abstractmethod
@@ -170,29 +168,25 @@ class Tracker(ABC):
         return run
 
     def _store_rollouts(self, rollouts: list[Rollout]) -> None:
-        """Decoding takes seconds, so a thread does it while the driver waits for the update."""
-        step = self._trainer.global_steps
+        step, training = self._trainer.global_steps, self._training
+        assert training
 
-        def store() -> None:
-            with self._faults.catching(ROLLOUTS):
-                assert self._training
-                episodes = self._episodes(rollouts, self._id_columns[0])
-                for episode, rollout in zip(episodes, rollouts, strict=True):
-                    episode.group = f"train-{step}-{rollout.uid}"
-                episodes.sort(key=lambda episode: str(episode.group))  # verl sorts them by length
-                self._training.add_rollouts(step, number_samples(episodes))
+        def decode_and_store() -> None:
+            episodes = self._episodes(rollouts, self._id_columns[0])
+            for episode, rollout in zip(episodes, rollouts, strict=True):
+                episode.group = f"train-{step}-{rollout.uid}"
+            episodes.sort(key=lambda episode: str(episode.group))  # verl sorts them by length
+            training.add_rollouts(step, number_samples(episodes))
 
-        self._wait()
-        self._writing = self._writer.submit(store)
+        training.in_background(decode_and_store)
 
-    def _wait(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+    def _on_updated(self, *_: Any, **__: Any) -> None:
+        if self._training:
+            self._training.wait()
 
     def _on_validated(self, *_: Any, **__: Any) -> None:
-        self._wait()
         assert self._training
+        self._training.wait()
         rollouts, self._validated = self._validated, []
         config, step = self._config, self._trainer.global_steps
         weights = Path(config.trainer.default_local_dir, f"global_step_{step}", "actor")
