@@ -30,6 +30,9 @@ _COMMAND = ("-P", "-c", f"from {__name__} import _serve; _serve()")
 _GRACE_S = 10
 """How long a child that handles SIGTERM may outlive its parent."""
 
+outliving_parent = threading.Lock()
+"""A child holds it during work that must be finished even if its parent ends meanwhile."""
+
 _Kind = Literal["log", "started", "returned", "raised", "exited"]
 """What a child reports. The parent adds `exited` when the connection ends."""
 
@@ -222,7 +225,8 @@ class _Parent(logging.Handler):
         with suppress(EOFError, OSError):
             while True:
                 self.requests.put(self._connection.recv())
-        os.killpg(0, signal.SIGTERM)
+        with outliving_parent:
+            os.killpg(0, signal.SIGTERM)
         self.requests.put(None)
         time.sleep(_GRACE_S)
         os.killpg(0, signal.SIGKILL)

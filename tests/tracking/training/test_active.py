@@ -1,11 +1,19 @@
 """The layer beneath the TRL integration, as another trainer would use it."""
 
+import os
 import random
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import pytest
 
 import rollbook
 from rollbook.api.runs import list_checkpoints, show_run
+from rollbook.api.sync import sync
 from tests.toys import Counter, add_one
 
 
@@ -92,3 +100,38 @@ def test_a_prompt_under_another_id_is_a_leak(prompts, fields, is_held_out, home)
         training.log_rollouts(1, episodes("train", "ab"))
         training.log_checkpoint(1, "one", episodes("test", prompts))
     assert show_run("own@1").run.params["held_out"] is is_held_out
+
+
+LARGE_TRAINING = """
+import psutil, rollbook
+with rollbook.start_training("large", evidence_dir="evidence") as training:
+    rollouts = [
+        {"task": n, "total_reward": n % 2, "turns": [{"prompt": "Go", "completion": "word " * 999}]}
+        for n in range(1100)
+    ]
+    training.log_rollouts(1, rollouts)
+    training.log_metrics(1, {"loss": 1})
+print(*(child.pid for child in psutil.Process().children()))
+"""
+
+
+@pytest.mark.slow
+def test_a_large_trainings_report_is_finished_after_its_process_has_ended():
+    # MLflow's process starts slowly, so that the end takes longer than the trainer waits.
+    Path("slow").mkdir()
+    Path("slow/sitecustomize.py").write_text(
+        "import sys, time\nif 'publish' in ' '.join(sys.orig_argv[-1:]): time.sleep(4)"
+    )
+    command = [sys.executable, "-c", LARGE_TRAINING]
+    variables = os.environ | {"PYTHONPATH": str(Path("slow").resolve())}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
+    assert "a background process is finishing its report" in done.stderr
+    assert show_run("large").run.status == "finished"
+    watcher, deadline = psutil.Process(int(done.stdout)), time.monotonic() + 240
+    with suppress(psutil.NoSuchProcess):
+        while watcher.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+    assert Path("evidence/report.html").is_file()
+    assert show_run("large").run.mlflow_run_id
+    assert sync()[0] == []

@@ -80,21 +80,26 @@ class BackgroundJobs:
         job.due_at, job.is_warm = ended + max(pause, _MIN_PAUSE_S), True
         return True
 
-    def finish(self) -> None:
+    def finish(self, *, publish_first: bool) -> None:
+        """`publish_first` sends the final status and the last episodes before the slow report."""
         try:
             runs.find_run(self._store, self._run_id)
         except InputError:  # it failed before its first rollout, and was discarded
             if self._publisher:
                 self._attempt(partial(self._publisher.delete, self._run_id), self._mlflow.failure)
             return
+        if publish_first:
+            self._attempt(self._tables.do, self._tables.failure)
+            self._publish_at_end(Written(sorted(filter(Path.is_file, self._files)), {}, {}))
         training = Training(self._store, self._run)  # scanned once, for the warning and the report
         self._attempt(self._audit.do, self._audit.failure)
         self._attempt(lambda: self._warn_of_pattern(training), self._scan.failure)
         self._attempt(lambda: self._write("all", training), self._tables.failure)
+        self._publish_at_end(self._final_evidence)
+
+    def _publish_at_end(self, evidence: Written | None) -> None:
         if self._publisher and time.monotonic() - self._mlflow_failed_at >= _RETRY_AFTER_S:
-            self._attempt(
-                lambda: self._publish(self._run, self._final_evidence), self._mlflow.failure
-            )
+            self._attempt(lambda: self._publish(self._run, evidence), self._mlflow.failure)
 
     def __enter__(self) -> Self:
         return self
