@@ -20,16 +20,16 @@ from rollbook.settings import Home
 from rollbook.training.settings import TrainingTasks, TrainSettings
 
 
-def timed(owner, name, spent):
+def timed(owner, name, spent, clock=time.perf_counter):
     """Add the seconds spent in a method to `spent`."""
     method = getattr(owner, name)
 
     def wrapper(*arguments, **options):
-        began = time.perf_counter()
+        began = clock()
         try:
             return method(*arguments, **options)
         finally:
-            spent[name] = spent.get(name, 0.0) + time.perf_counter() - began
+            spent[name] = spent.get(name, 0.0) + clock() - began
 
     setattr(owner, name, wrapper)
 
