@@ -22,6 +22,7 @@ from rollbook.records.run import TRAINING, Run, new_run
 from rollbook.rollout.datasets.dataset import row_task
 from rollbook.runs.success import SuccessInference
 from rollbook.settings import Home
+from rollbook.training.active import pausing_gc
 from rollbook.training.adapter import (
     EVALUATIONS,
     METRICS,
@@ -99,7 +100,8 @@ class _Tracker:
     def log_rollouts(self, step: int, samples: Sequence[Any], metrics: dict[str, Any]) -> None:
         training, self._last_step = self._open(step - 1), step
         episodes = []
-        with self._faults.catching(ROLLOUTS):  # now, since the trainer goes on to edit its samples
+        # Not in the background, since the trainer goes on to edit its samples.
+        with self._faults.catching(ROLLOUTS), pausing_gc():
             rewards = [_reward(sample, self._setting("reward_key")) for sample in samples]
             episodes = self._episodes(samples, rewards, step=step)
             self._check_tasks(episodes)
@@ -257,11 +259,12 @@ class _Tracker:
 
     def _conversation(self, sample: Any) -> dict[str, Any]:
         start = max(len(sample.tokens) - sample.response_length, 0)
+        mask = sample.loss_mask if sample.tokens and 0 in (sample.loss_mask or ()) else None
         response = Response(
             prompt=without_media(sample.prompt),
             prompt_length=start,
-            tokens=sample.tokens[start:] if sample.tokens else range(sample.response_length),
-            mask=sample.loss_mask if sample.tokens else None,
+            tokens=sample.tokens[start:] if mask else range(sample.response_length),
+            mask=mask,
             finish_reason=_FINISH_REASONS.get(sample.status.value),
         )
         if response.is_one_turn:

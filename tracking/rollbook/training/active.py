@@ -1,9 +1,10 @@
 """Tracking a training, whatever trainer runs it."""
 
+import gc
 import logging
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -77,6 +78,19 @@ def start_training(
     return ActiveTraining(run, location, resume_step, evidence_dir, mlflow)
 
 
+@contextmanager
+def pausing_gc() -> Iterator[None]:
+    """A large batch's objects would trigger a full garbage collection, which takes half a second
+    in a process that has loaded PyTorch."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class ActiveTraining(OpenRun):
     """A training that takes metrics, rollouts and evaluations until it is finished.
 
@@ -120,7 +134,9 @@ class ActiveTraining(OpenRun):
             raise InputError(f"split is {split!r}: give {TRAIN_SPLIT!r} or {EVAL_SPLIT!r}")
         if isinstance(rollouts, Mapping | Episode):
             raise InputError("rollouts is one episode: give a list of them")
-        return self._add(checked_step(step), list(map(checked_episode, rollouts)), split)
+        step, given = checked_step(step), list(rollouts)
+        with pausing_gc():
+            return self._add(step, list(map(checked_episode, given)), split)
 
     def _add(self, step: int, episodes: list[Episode], split: str) -> list[int]:
         self._check_open()
@@ -199,6 +215,7 @@ class ActiveTraining(OpenRun):
             return replace(result, run=runs.find_run(store, self.run_id))
 
     def _before_finishing(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._watcher.start_countdown()
         writer = self._writer
         if kind is None:
             check_held_out(writer.store, writer.run)

@@ -344,7 +344,7 @@ class Response(NamedTuple):
 
     def model_spans(self) -> list[slice]:
         """The model speaks first, so leading zeros are its own tokens, left out of the loss."""
-        spans = list(generated_spans(self.mask)) if self.mask and 0 in self.mask else []
+        spans = list(generated_spans(self.mask)) if self.mask else []
         if not spans:
             return [slice(0, len(self.tokens))]
         return [slice(0, spans[0].stop), *spans[1:]]

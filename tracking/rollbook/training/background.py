@@ -21,8 +21,7 @@ from rollbook.store import runs
 from rollbook.store.database import Store
 from rollbook.store.training import list_evaluations
 
-# After a job, wait this many times as long as it took, so that its share of the CPU stays small
-# however long the training grows.
+# Each job pauses between passes, so that it uses at most 5% of a core.
 _PAUSE_FACTOR = 20
 _MIN_PAUSE_S = 1.0
 # At the end, do not make the trainer wait for an MLflow that failed this recently.

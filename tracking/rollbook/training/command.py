@@ -32,7 +32,7 @@ def train(
     """
     for module in ("torch", "trl"):
         require_extra(module, "train", "rollbook train")
-    place = Home.locate(home)
+    location = Home.locate(home)
     given = {name: value for name in TASK_OPTIONS if is_given(value := options.pop(name, None))}
     if resume is None:
         if options.get("env") is None and "dataset" not in given:
@@ -41,11 +41,11 @@ def train(
             raise InputError("give either --env or --dataset")
         settings = TrainSettings.check(**options)
         new_run(settings.label, TRAINING)
-        folder = _new_folder(output_dir, place)
+        folder = _new_folder(output_dir, location)
     elif any(value not in (None, {}) for value in options.values()) or output_dir:
         raise InputError("--resume uses the training's stored options: leave the others out")
     else:
-        settings, folder = _stored(resume, place)
+        settings, folder = _stored(resume, location)
         given = _with_saved(given, settings.task_options)
     tasks = TrainingTasks.load(settings, **given)
     settings = settings.model_copy(update={"task_options": tasks.env.saved})
@@ -59,10 +59,10 @@ def train(
     require_recent_versions("rollbook train")
     from rollbook.training.trl.job import GrpoJob
 
-    job = GrpoJob(settings, tasks, folder, place, mlflow)
+    job = GrpoJob(settings, tasks, folder, location, mlflow)
     with writing_to(folder, "--output-dir"):
-        if folder.resolve().is_relative_to(place.path):
-            place.create()
+        if folder.resolve().is_relative_to(location.path):
+            location.create()
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _SETTINGS_FILE).write_text(settings.model_dump_json(indent=2))
     return show_run(job.run(is_resumed=resume is not None), home)

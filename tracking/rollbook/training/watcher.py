@@ -36,6 +36,11 @@ log = logging.getLogger("rollbook")
 class Watcher:
     def __init__(self, home: Home, run_id: str, folder: Path, mlflow: bool) -> None:
         self._process = Subprocess(f"{__name__}:_Updater", home, run_id, folder, mlflow)
+        self._deadline = 0.0
+
+    def start_countdown(self) -> None:
+        """Call it as the training ends, so that summarising the run counts towards its wait."""
+        self._deadline = time.monotonic() + _LONGEST_WAIT_S
 
     def nudge(self) -> None:
         """Signal that the store has new data."""
@@ -48,7 +53,7 @@ class Watcher:
         is_done = True
         try:
             if kind is not KeyboardInterrupt:
-                is_done = self._process.call("finish")
+                is_done = self._process.call("finish", self._deadline - time.monotonic())
         except Exception as error:
             log.warning(
                 "the evidence folder and MLflow may be out of date (%s). The run is stored: "
@@ -78,10 +83,10 @@ class _Updater:
     def nudge(self) -> None:
         self._has_changed.set()
 
-    def finish(self) -> bool:
+    def finish(self, timeout: float) -> bool:
         """Return whether all is done. The report of a large training reads all its text, so the
         trainer does not wait for that: this process goes on alone, and then ends itself."""
-        deadline = time.monotonic() + _LONGEST_WAIT_S
+        deadline = time.monotonic() + timeout
         self._is_large = _is_large(self._home, self._run_id)
         self._is_finishing.set()
         self._has_changed.set()

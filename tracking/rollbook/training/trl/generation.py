@@ -24,7 +24,7 @@ _tokenizer_lock = threading.Lock()
 
 
 @dataclass
-class Conversation:
+class TokenSequence:
     """An episode as one sequence of tokens."""
 
     tokens: list[int] = field(default_factory=list)
@@ -47,12 +47,12 @@ class Conversation:
 
 def generate_episodes(
     envs: IsolatedEnvs, specs: Sequence[EpisodeSpec], chat: Chat, model: Any, config: Any
-) -> list[tuple[Episode, Conversation]]:
+) -> list[tuple[Episode, TokenSequence]]:
     """Each episode runs the ordinary loop in its own thread. The model runs in the caller's, on
     all rows in order, so that a seed reproduces the batch. `config` is a generation config."""
     sampler = TurnSampler(model, config, chat.end_tokens)
     max_context = (context_window(model) or math.inf) - config.max_new_tokens
-    rows = [_Row(chat, max_context) for _ in specs]
+    rows = [_QueuedPolicy(chat, max_context) for _ in specs]
     with ThreadPoolExecutor(len(rows), thread_name_prefix="rollbook-episode") as pool:
         try:
             episodes = pool.map(lambda row, spec: row.run(envs, spec), rows, specs)
@@ -66,12 +66,12 @@ def generate_episodes(
     return [(episode, row.conversation) for episode, row in zip(episodes, rows, strict=True)]
 
 
-class _Row(Policy):
+class _QueuedPolicy(Policy):
     """The policy of one episode: it queues each context, and waits for the batch's next turn.
     A None in either queue means that nothing more will come."""
 
     def __init__(self, chat: Chat, max_context: float) -> None:
-        self.conversation = Conversation()
+        self.conversation = TokenSequence()
         self.contexts: queue.SimpleQueue[list[int] | None] = queue.SimpleQueue()
         self.completions: queue.SimpleQueue[list[int] | None] = queue.SimpleQueue()
         self._chat, self._max_context = chat, max_context

@@ -19,7 +19,7 @@ from rollbook.rollout.policies.base import Policy, Reply, Request
 from rollbook.rollout.policies.hf_model import Chat
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.rollout.workers import IsolatedEnvs
-from rollbook.training.trl.generation import Conversation, generate_episodes
+from rollbook.training.trl.generation import TokenSequence, generate_episodes
 from rollbook.training.trl.internals import (
     calling_trainer,
     eos_token_ids,
@@ -186,7 +186,7 @@ def _replies(completions: Sequence[list[Message]], batch: dict[str, Any]) -> lis
     return replies
 
 
-def _split(conversation: Conversation, filler: int) -> tuple[list[int], list[int], list[int]]:
+def _split(conversation: TokenSequence, filler: int) -> tuple[list[int], list[int], list[int]]:
     """The first prompt, the remaining tokens, and their loss mask."""
     if not conversation.tokens:  # it failed before its first turn, and TRL takes no empty row
         return [filler], [filler], [0]

@@ -20,6 +20,7 @@ from rollbook.records.values import plain
 from rollbook.rollout.settings import format_seeds
 from rollbook.runs.success import SuccessInference
 from rollbook.settings import Home, StrPath
+from rollbook.training.active import pausing_gc
 from rollbook.training.adapter import (
     EVALUATIONS,
     METRICS,
@@ -244,12 +245,13 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
                 self._training.add_rollouts(step, episodes)
 
     def _on_scored_batch(self, read_batch: Callable[[], internals.ScoredBatch]) -> None:
+        what = ROLLOUTS if self._evaluated is None else EVALUATIONS
         own: list[Episode | None] = [None]  # every process must take part in the gathering
-        with self._faults.catching(ROLLOUTS if self._evaluated is None else EVALUATIONS):
+        with self._faults.catching(what), pausing_gc():
             own = [*self._convert(read_batch())]
         episodes = gather_object(own)
         if any(each is None for each in episodes):  # the rest would be put in the wrong groups
-            with self._faults.catching(ROLLOUTS if self._evaluated is None else EVALUATIONS):
+            with self._faults.catching(what):
                 raise RollbookError("another process could not convert its share")
         elif self._evaluated is not None:
             self._evaluated += episodes

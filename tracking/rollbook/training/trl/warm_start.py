@@ -15,14 +15,14 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from rollbook.records.episode import Episode
 from rollbook.rollout.policies.hf_model import Chat
 from rollbook.training.adapter import generated_spans
-from rollbook.training.trl.generation import Conversation
+from rollbook.training.trl.generation import TokenSequence
 
 _IGNORED = -100
 _RATE, _SCRATCH_RATE = 2e-5, 3e-3
 _EPISODES_PER_STEP = 2
-# A new model learns far sooner from short excerpts that each end in an answer, and longer ones then
-# teach it to ignore the rest. Each pair is a share of the steps, and the excerpt lengths used until
-# then. None is a whole episode.
+# An untrained model learns much faster from short excerpts that end in an answer. Longer ones then
+# teach it to ignore irrelevant context. Each pair is a fraction of the training, and the excerpt
+# lengths that are used up to that point. None stands for a whole episode.
 _CURRICULUM = ((0.4, (64,)), (0.7, (64, 128, 256)), (0.9, (256, None)), (1.0, (None,)))
 _TOKENS_PER_STEP = 1024
 _MIN_CONTEXT_TOKENS = 24
@@ -67,27 +67,27 @@ def sft_trainer(
     return SFTTrainer(model, args, draw_batch, steps, processing_class=chat.tokenizer)
 
 
-def _tokenize(episode: Episode, chat: Chat) -> Conversation:
-    conversation = Conversation()
+def _tokenize(episode: Episode, chat: Chat) -> TokenSequence:
+    conversation = TokenSequence()
     for turn in episode.turns:
         context = conversation.context(chat, turn.messages)
         conversation.add_turn(context, chat.encode_answer(turn.completion or ""))
     return conversation
 
 
-def _labels(example: Conversation) -> list[int]:
+def _labels(example: TokenSequence) -> list[int]:
     pairs = zip(example.tokens, example.mask, strict=True)
     return [token if is_trained else _IGNORED for token, is_trained in pairs]
 
 
-def _excerpt_sampler(examples: Sequence[Conversation]) -> Callable[[int], list[Conversation]]:
-    """Rare answers, such as those that copy a number, are the hard ones, and are drawn more."""
+def _excerpt_sampler(examples: Sequence[TokenSequence]) -> Callable[[int], list[TokenSequence]]:
+    """A function that draws a batch of excerpts. It favours rare answers, which are harder."""
     answers = [(whole, span) for whole in examples for span in generated_spans(whole.mask)]
     texts = [tuple(whole.tokens[span]) for whole, span in answers]
     counts = Counter(texts)
     weights = list(accumulate(counts[text] ** -0.5 for text in texts))
 
-    def draw(length: int) -> list[Conversation]:
+    def draw(length: int) -> list[TokenSequence]:
         batch = []
         for whole, span in random.choices(
             answers, cum_weights=weights, k=_TOKENS_PER_STEP // length
@@ -95,7 +95,7 @@ def _excerpt_sampler(examples: Sequence[Conversation]) -> Callable[[int], list[C
             start = max(0, min(span.stop - length, span.start - _MIN_CONTEXT_TOKENS))
             lead = min(start, _MIN_CONTEXT_TOKENS)  # an answer there would lack its question
             mask = [0] * lead + whole.mask[start + lead : span.stop]
-            batch.append(Conversation(whole.tokens[start : span.stop], mask))
+            batch.append(TokenSequence(whole.tokens[start : span.stop], mask))
         return batch
 
     return draw
