@@ -10,10 +10,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+from mlflow import MlflowClient
 
 import rollbook
 from rollbook.api.runs import list_checkpoints, show_run
 from rollbook.api.sync import sync
+from rollbook.publish.local import database_uri
 from tests.toys import Counter, add_one
 
 
@@ -133,5 +135,9 @@ def test_a_large_trainings_report_is_finished_after_its_process_has_ended():
             assert time.monotonic() < deadline
             time.sleep(0.2)
     assert Path("evidence/report.html").is_file()
-    assert show_run("large").run.mlflow_run_id
+    client = MlflowClient(database_uri(Path(".rollbook").resolve()))
+    published = client.get_run(show_run("large").run.mlflow_run_id)
+    files = {file.path for file in client.list_artifacts(published.info.run_id, "evidence")}
+    assert (published.info.status, "evidence/report.html" in files) == ("FINISHED", True)
+    assert len(client.get_metric_history(published.info.run_id, "loss")) == 1
     assert sync()[0] == []

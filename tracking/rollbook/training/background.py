@@ -13,7 +13,7 @@ from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.publish.publisher import Publisher, PublishError
 from rollbook.publish.sync import sync, sync_parts
 from rollbook.records.run import Run
-from rollbook.reports.evidence.folder import Parts, Written, claim_folder, write_folder
+from rollbook.reports.evidence.folder import REPORT, Parts, Written, claim_folder, write_folder
 from rollbook.results.diagnosis import audit_runs
 from rollbook.results.training import Training
 from rollbook.settings import Home
@@ -89,7 +89,9 @@ class BackgroundJobs:
             return
         if publish_first:
             self._attempt(self._tables.do, self._tables.failure)
-            self._publish_at_end(Written(sorted(filter(Path.is_file, self._files)), {}, {}))
+            # With a file missing, the run is not marked as up to date, so `sync` would complete it.
+            files = sorted(filter(Path.is_file, self._files))
+            self._publish_at_end(Written(files, {}, {REPORT: "it is still being written"}))
         training = Training(self._store, self._run)  # scanned once, for the warning and the report
         self._attempt(self._audit.do, self._audit.failure)
         self._attempt(lambda: self._warn_of_pattern(training), self._scan.failure)
