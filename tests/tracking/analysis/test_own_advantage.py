@@ -3,12 +3,12 @@
 import re
 
 import pytest
-from rollbook.explorer.visit import url
 from starlette.testclient import TestClient
 
 import rollbook
 from rollbook.explorer.app import create_app
 from rollbook.records.episode import Episode
+from rollbook.reports.pages.request import url
 from rollbook.settings import Home
 from rollbook.store.database import Store
 from tests.trainings import add_training
@@ -52,4 +52,4 @@ def test_the_trainers_advantage_comes_before_the_rewards(has_advantages, gain, s
     page = client.get(url("/group", run=run.run_id, group="g15-0")).text
     cells = re.findall(r'class="advantage">(?:<[^>]+>)?([^<]+)<', page)
     assert {float(cell.replace("−", "-")) for cell in cells} == shown
-    assert ("that the trainer computed" in page) == has_advantages
+    assert "The advantage is the trainer's own, or else" in page
