@@ -44,6 +44,7 @@ def save(page: Page, name: str, height: int) -> None:
 def training(page: Page) -> None:
     shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
     subprocess.run([sys.executable, "scripted_training.py"], check=True)
+    Path("weights/30/model").mkdir(parents=True)  # or the page would say that they are gone
     with running_ui(".rollbook") as link:
         page.goto(urljoin(link, "/rollbook/"))
         page.get_by_role("link", name="grpo", exact=True).click()

@@ -60,7 +60,7 @@ def rollout_windows(frame: Frame) -> dict[str, tuple[list[Window], bool]]:
     return {
         name: (
             [Window(a, b, len(at), estimate(values[at], tasks[at])) for a, b, at in windows],
-            is_binary(values),
+            is_binary(values) and name != "reward" and not name.startswith(TERM_PREFIX),
         )
         for name, values in series.items()
         if not np.isnan(values).all()

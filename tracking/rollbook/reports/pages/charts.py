@@ -136,7 +136,10 @@ def curve(
     if not (marks := [mark for own in series.values() for mark in own]):
         return None
     values = sorted(mark.estimate.value or 0 for mark in marks)
-    low, high = (0.0, 1.0) if is_rate else _padded(values, 1 / 6)
+    # The axis holds the intervals, unless one is so wide that it would flatten the curve.
+    floor, ceiling = _padded(values, 1)
+    ends = [min(max(end, floor), ceiling) for m in marks for end in m.estimate if end is not None]
+    low, high = (0.0, 1.0) if is_rate else _padded(ends, 0.03)
     # Otherwise one spike of a KL or a gradient would flatten all the rest.
     is_log = not is_rate and values[0] > 0 and values[-1] > _WIDE_RANGE * values[len(values) // 2]
     if is_log:
