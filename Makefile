@@ -21,11 +21,11 @@ test: .venv/.dev .venv/trl-0.24.0/.installed .venv/verl/.installed .venv/miles/.
 	$(PYTEST)
 
 # The quick tests on the lowest versions of the core dependencies. Those that import an extra's
-# packages are left out, since the extras need newer versions of their own accord.
+# packages are left out, since the extras may need newer versions.
 test-lowest: .venv/lowest/.installed
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/lowest/bin/python -m pytest -p xdist $(IN_PARALLEL) \
 		-m "not slow" -k "not hugging_face" -W ignore --ignore tests/tracking/training \
-		--ignore-glob "*/test_hf*" --ignore-glob "*/test_openenv*"
+		--ignore tests/fusion_lab --ignore-glob "*/test_hf*" --ignore-glob "*/test_openenv*"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
