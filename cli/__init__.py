@@ -43,7 +43,7 @@ for _command in (
     *(rollouts.resume, train.train),
     *(runs.runs, runs.show, episodes.episodes, episodes.tasks, sql.sql, publish.ui, publish.mcp),
     *(compare.compare, compare.leaderboard, diagnose.diagnose, diagnose.audit, evidence.evidence),
-    *(probe.probe, diagnose.scan, annotate.annotate, annotate.rescore),
+    *(probe.probe, diagnose.scan, annotate.annotate, annotate.review, annotate.rescore),
     *(imports.import_, export.export, publish.sync, maintenance.copy, maintenance.delete),
     maintenance.upgrade,
     *(organize.tag, organize.rename),

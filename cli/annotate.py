@@ -1,4 +1,4 @@
-"""Commands that add to stored episodes: `annotate` and `rescore`."""
+"""Commands that add to stored episodes: `annotate`, `review` and `rescore`."""
 
 import sys
 from collections.abc import Callable
@@ -18,7 +18,17 @@ from .env_options import (
     success_option,
     weight_option,
 )
-from .options import combine, echo_json, home_option, json_option, mlflow_option, run_argument, tell
+from .episodes import filter_options
+from .options import (
+    PATH,
+    combine,
+    echo_json,
+    home_option,
+    json_option,
+    mlflow_option,
+    run_argument,
+    tell,
+)
 
 if TYPE_CHECKING:
     from rollbook.api.annotate import AnnotateResult
@@ -49,7 +59,13 @@ closing_options = combine(
 @click.option(
     "--judge", metavar="POLICY", help="A model that answers --question about each episode."
 )
-@click.option("--question", metavar="TEXT", help="A yes-or-no question for the judge.")
+@click.option("--question", metavar="TEXT", help="The judge's question, by default of yes or no.")
+@click.option(
+    "--choices",
+    metavar="A,B,...|auto",
+    help="The answers that it chooses from. With auto it finds the kinds of failure itself.",
+)
+@click.option("--scale", metavar="LOW-HIGH", help="It answers with a whole number, as in 1-5.")
 @click.option(
     "--workers",
     type=int,
@@ -60,6 +76,7 @@ closing_options = combine(
 @click.option("--max-tokens", type=int, help="The most tokens that the judge's reply may have.")
 @sampling_option
 @base_url_option()
+@click.option("--price", metavar="IN,OUT", help="The judge's dollars per million tokens.")
 @click.option(
     "--episode",
     type=click.IntRange(0, 2**63 - 1),
@@ -68,6 +85,7 @@ closing_options = combine(
 )
 @click.option("--value", help="Your mark: true, false, a number or text.")
 @click.option("--note", metavar="TEXT", help="The reason for your mark.")
+@filter_options
 @closing_options
 def annotate(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Add a flag, a number or text to stored episodes.
@@ -78,6 +96,28 @@ def annotate(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
     from rollbook.api.annotate import annotate
 
     _run_and_report(partial(annotate, *runs, **options), as_json)
+
+
+@click.command()
+@runs_argument
+@click.option("--name", required=True, help="The judge's annotation.")
+@click.option(
+    "--sample", type=int, metavar="N", help="Draw N episodes in all, with those drawn before."
+)
+@click.option("--output", type=PATH, help="Write the sample to this CSV file, to be labelled.")
+@click.option("--labels", type=PATH, help="Read episode_id and value from this CSV file.")
+@json_option
+@mlflow_option
+@home_option
+def review(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Correct a judge's rate with your own labels of a random sample."""
+    from rollbook.api.review import review
+
+    result = review(*runs, **options)
+    if as_json:
+        echo_json(result.as_dict())
+    else:
+        click.echo(repr(result))
 
 
 @click.command()

@@ -57,7 +57,7 @@ reward_option = partial(
     "--reward",
     multiple=True,
     metavar="[NAME=]SPEC",
-    help="A reward for the dataset: exact, math, module:function or file.py:function. "
+    help="A reward for the dataset: exact, math, judge, module:function or file.py:function. "
     "May be repeated.",
 )
 tools_option = partial(
@@ -106,6 +106,23 @@ base_url_option = partial(
     "--base-url",
     metavar="URL",
     help="The server of openai:MODEL.  [default: OPENAI_BASE_URL]",
+)
+judge_url_option = partial(click.option, "--judge-base-url", metavar="URL")
+judge_options = combine(
+    click.option("--judge", metavar="POLICY", help="The model of --reward judge."),
+    click.option(
+        "--question",
+        metavar="TEXT",
+        help="A yes-or-no question for it.  [default: whether the answer is right]",
+    ),
+    judge_url_option(help="Its server.  [default: --base-url, or OPENAI_BASE_URL]"),
+    click.option(
+        "--judge-sampling",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=parse_pairs,
+        help="A field of its requests, such as temperature. May be repeated.",
+    ),
 )
 dataset_options = combine(
     dataset_option(),

@@ -7,10 +7,12 @@ from typing import Any
 import click
 
 from .env_options import (
+    base_url_option,
     column_options,
     dataset_option,
     env_arg_option,
     env_option,
+    judge_options,
     max_steps_option,
     mode_option,
     reward_option,
@@ -23,13 +25,18 @@ from .options import GATE_FAILED, complete_run, echo_json, home_option, json_opt
 @click.command()
 @dataset_option()
 @reward_option(help="A reward to probe, as for evaluate. May be repeated.")
+@judge_options
+@base_url_option(help="The same as --judge-base-url.")
+@click.option("--max-calls", type=int, help="The most calls of a judge.  [default: 1000]")
 @column_options
 @click.option(
     "--template",
     metavar="TEXT",
     help="What wraps an answer, as in '\\boxed{ANSWER}'.  [default: the best usual one]",
 )
-@click.option("--limit", type=int, help="Use a sample of this many rows.  [default: 200]")
+@click.option(
+    "--limit", type=int, help="Use a sample of this many rows.  [default: 200, or 16 for a judge]"
+)
 @click.option("--timeout", type=float, help="Seconds after which a reward hangs.  [default: 5]")
 @env_option()
 @env_arg_option()

@@ -17,6 +17,8 @@ from .env_options import (
     dataset_options,
     env_arg_option,
     env_option,
+    judge_options,
+    judge_url_option,
     max_steps_option,
     mode_option,
     prompt_options,
@@ -94,6 +96,7 @@ output_options = combine(
     "--policy", help="A built-in name, module:function, openai:MODEL or hf:NAME_OR_PATH."
 )
 @dataset_options
+@judge_options
 @environment_options
 @env_arg_option()
 @seeds_option
@@ -175,6 +178,7 @@ def evaluate(verbose: bool, as_json: bool, fail_if_worse: bool, **options: Any) 
 @env_arg_option(help="Pass the environment's arguments again if one is a secret.")
 @dataset_option(help="Pass the dataset again if it has moved, or could not be saved with the run.")
 @reward_option(help="Pass the rewards again if they could not be saved with the run.")
+@judge_url_option(help="The judge's server, if it has moved or has a secret in its address.")
 @tools_option(help="Pass the tools again if they could not be saved with the run.")
 @click.option("--workers", type=int, help="Episodes to run at once.  [default: as before]")
 @click.option("--timeout", type=float, help="Seconds for a completion.  [default: as before]")

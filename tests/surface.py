@@ -44,6 +44,7 @@ _ASKED = [
     "scan drift --json",
     "diagnose drift --json",
     "annotate drift --name sorry --regex Sorry --no-mlflow --json",
+    "review drift --name sorry --sample 5 --no-mlflow --json",
     "rescore drift --reward exact --no-mlflow --json",
     "probe --dataset rows.jsonl --reward tests.toys:mentions_answer --no-mlflow --json",
     "import lines.jsonl --no-mlflow --json",

@@ -15,6 +15,7 @@ from .api.organize import tag as tag
 from .api.probe import probe as probe
 from .api.query import query as query
 from .api.rescore import rescore as rescore
+from .api.review import review as review
 from .api.scan import scan as scan
 from .api.tasks import tasks as tasks
 from .errors import InputError as InputError

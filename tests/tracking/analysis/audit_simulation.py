@@ -212,6 +212,8 @@ def as_frame(episodes):
         unscored=np.zeros(count, dtype=np.bool_),
         overflowed=np.zeros(count, dtype=np.bool_),
         failed_rescorings={},
+        judged=frozenset(),
+        reviews={},
         has_negative_reward=bool((reward < 0).any()),
         reward=reward,
         success=of("success"),

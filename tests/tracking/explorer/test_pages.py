@@ -20,6 +20,8 @@ from tests.mlflow_ui import open_page
 from tests.pages import read_pages, tricky_texts
 from tests.test_browser import HOSTILE
 from tests.toys import record
+from tests.tracking.scoring.test_annotate import annotate, said
+from tests.tracking.scoring.test_judge import reply_of
 from tests.trainings import drifting
 
 pytestmark = pytest.mark.slow
@@ -399,3 +401,55 @@ def test_a_running_run_and_its_comparison_update_and_keep_what_is_open(page):
         expect(page.locator("#unpaired")).to_contain_text("1 unpaired")
         run.log_episode({"task": "c", "total_reward": 0})
     expect(page.locator("#lost")).to_contain_text("2 lost")
+
+
+def test_labelling_a_sample_takes_one_key_an_episode(page):
+    texts = [f"Number {n}. I {'give' if n % 3 else 'go'} <b>up</b>." for n in range(12)]
+    record(said(*texts, success=False))
+    reply = "A secret reason.\nQUOTE: give <b>up\nANSWER: yes"
+    annotate(judge=lambda prompt: reply, question="Did it give up?")
+    page.open("/runs/run")
+    expect(page.locator(".judged h2")).to_contain_text("the judge's rate")
+    follow(page, page.get_by_text("Label a sample"))
+    page.get_by_text("Draw 50 episodes").click()
+    for count in range(12):
+        expect(page.locator("#progress")).to_have_text(f"{count} of 12 labelled")
+        shown = page.locator("main").inner_text()
+        assert "Did it give up?" in shown
+        assert not re.search("secret|reward|failed", shown)
+        assert not page.locator("mark").count()
+        is_true = "give" in page.locator("article").inner_text()
+        page.keyboard.press("y" if is_true != (count == 11) else "n")  # the last is a slip
+    expect(page.locator("#progress")).to_have_text("12 of 12 labelled")
+    expect(page.locator("#last")).to_contain_text("and the judge yes")
+    press(page, "k")
+    page.keyboard.press("y" if is_true else "n")
+    expect(page.locator("#last")).to_contain_text(f"you said {'yes' if is_true else 'no'}")
+    press(page, "j")
+    expect(page.locator("#result")).to_contain_text("0.6667")
+    page.open("/runs/run")
+    expect(page.locator(".judged")).to_contain_text(
+        re.compile("corrected by 12 labels.*0.667", re.S)
+    )
+
+    page.open("/episodes/2")
+    expect(page.locator("article mark")).to_have_text("give <b>up")
+    annotate(judge=lambda prompt: reply, question="Did it give up?", name="again")
+    page.open("/episodes/1")
+    expect(page.locator("aside .warning")).to_contain_text("Not found in the transcript")
+    expect(page.locator("article mark")).to_have_count(0)
+
+
+def test_each_kind_of_failure_opens_its_episodes_and_has_a_key(page):
+    record(said(*"aaab"))
+    annotate(
+        judge=lambda prompt: f"So.\nANSWER: {reply_of(prompt)}", question="?", choices="b,a,<i>"
+    )
+    page.open("/runs/run")
+    assert page.locator(".judged td a").all_inner_texts() == ["a", "b", "<i>"]
+    follow(page, page.locator(".judged td a").first)
+    assert listed_ids(page) == [1, 2, 3]
+    rollbook.review("run", name="mark", sample=1, mlflow=False)
+    page.open("/review", run="run", name="mark")
+    page.keyboard.press("3")
+    expect(page.locator("#last")).to_contain_text("you said <i>")

@@ -8,11 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollbook.analysis import estimates
+from rollbook.analysis.correction import WeightedRun, weighted_sum
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.pairs import per_cell, ranks
 from rollbook.analysis.scan import Trend, follow_flag
-from rollbook.analysis.summary import counted_outcome, counted_reward
-from rollbook.records.annotation import PREFIX, Annotation, deciding
+from rollbook.analysis.summary import Outcome, counted_reward, estimate_outcome
+from rollbook.records.annotation import (
+    PREFIX,
+    Annotation,
+    choices_of,
+    deciding,
+    newest_answer,
+    newest_scorer,
+)
 from rollbook.records.frame import Frame, numbered
 from rollbook.records.run import Run
 
@@ -21,19 +29,48 @@ _SHOWN = 5
 
 
 class AnnotatedRun(NamedTuple):
+    """A run's mean or rate, or the rate of one of a judge's choices."""
+
     run: Run
     episode_count: int
     annotated_count: int
     """Those with a flag, a number or text."""
     mean: Estimate
+    label_count: int = 0
+    """How many labels correct the mean. None do if this is 0."""
+    judge_rate: float | None = None
+    """What the judge alone says, if the annotation is a judge's."""
+
+
+class Kind(NamedTuple):
+    """One of a judge's choices, in one run."""
+
+    choice: str
+    definition: str
+    episode_ids: tuple[int, ...]
+    share: AnnotatedRun
 
 
 class Agreement(NamedTuple):
-    """Of a person's marks and a judge's, on the episodes that have both."""
+    """Of a person's marks and a judge's answers, on the episodes that have both."""
 
-    episode_count: int
-    rate: Estimate
-    disagreements: tuple[int, ...]
+    answers: dict[int, tuple[Any, Any]]
+    """The judge's and the person's, by episode id."""
+
+    @property
+    def disagreements(self) -> tuple[int, ...]:
+        return tuple(at for at, (judge, person) in self.answers.items() if judge != person)
+
+    def as_dict(self) -> dict[str, Any]:
+        count = len(self.answers)
+        rate = 1 - len(self.disagreements) / count
+        estimate = Estimate(rate, *estimates.clopper_pearson(rate, count))
+        confusion = Counter(self.answers.values()).items()
+        return _spread("rate", estimate) | {
+            "episode_count": count,
+            "disagreements": self.disagreements,
+            "confusion": [{"judge": a, "label": b, "count": n} for (a, b), n in confusion],
+        }
 
 
 @dataclass(frozen=True)
@@ -49,15 +86,18 @@ class AnnotationSummary:
     """Episodes that were tried, and have no result."""
     trend: Trend | None
     agreement: Agreement | None
+    kinds: tuple[Kind, ...]
+    """Run by run, the most common first."""
 
     def as_dict(self) -> dict[str, Any]:
         trend, agreement = self.trend, self.agreement
         return {
             "name": self.name,
-            "runs": [
-                {"run_id": run.run_id, "label": run.name, "episode_count": count}
-                | {"annotated_count": annotated, **_spread("mean", mean)}
-                for run, count, annotated, mean in self.runs
+            "runs": list(map(_run_json, self.runs)),
+            "kinds": [
+                {"kind": choice, "definition": definition, "count": len(ids)}
+                | {"episodes": list(ids[:_EXAMPLES]), **_run_json(share)}
+                for choice, definition, ids, share in self.kinds
             ],
             "episodes": list(self.examples),
             "texts": self.texts,
@@ -66,7 +106,7 @@ class AnnotationSummary:
             and trend._asdict()
             | {"windows": [window._asdict() for window in trend.windows]}
             | _spread("advantage", trend.advantage),
-            "agreement": agreement and agreement._asdict() | _spread("rate", agreement.rate),
+            "agreement": agreement and agreement.as_dict(),
         }
 
 
@@ -83,7 +123,8 @@ def summarize_annotation(
     ranked = sorted(values, key=lambda episode_id: (-values[episode_id], episode_id))
     is_one = all(run.parent_run_id == runs[0][0].run_id for run, _ in runs[1:])
     flags = {episode_id: bool(value) for episode_id, value in values.items()}
-    rows = (_of_run(run, frame, name, known) for run, frame in runs)
+    rows = (_of_run(run, frame, PREFIX + name, known) for run, frame in runs)
+    choices = choices_of(newest_scorer(every))
     return AnnotationSummary(
         name=name,
         is_flag=is_flag,
@@ -94,33 +135,59 @@ def summarize_annotation(
         ),
         missing_count=len(chosen) - len(known),
         trend=follow_flag(runs, flags) if is_flag and is_one else None,
-        agreement=_agreement(every),
+        agreement=find_agreement(every),
+        kinds=tuple(kind for run in runs for kind in _kinds(*run, name, choices, known)),
     )
 
 
-def _of_run(run: Run, frame: Frame, name: str, known: Mapping[int, Annotation]) -> AnnotatedRun:
-    mean, key = Estimate(None), PREFIX + name
-    if key in frame.annotations:
-        tasks = numbered(frame.tasks)[1]
-        values = counted_outcome(frame, key, frame.outcomes[key])
-        mean = estimates.estimate(values, tasks, key in frame.flags)
-    return AnnotatedRun(run, len(frame.ids), len(known.keys() & frame.ids.tolist()), mean)
+def _of_run(run: Run, frame: Frame, key: str, known: Mapping[int, Annotation]) -> AnnotatedRun:
+    row = AnnotatedRun(run, len(frame.ids), len(known.keys() & frame.ids.tolist()), Estimate(None))
+    if key not in frame.annotations:
+        return row
+    outcome = Outcome(key, frame.outcomes[key], key in frame.flags)
+    mean = estimate_outcome(frame, outcome, numbered(frame.tasks)[1])
+    if review := frame.reviews.get(key):
+        return AnnotatedRun(*row[:3], mean, review.label_count, estimates.mean(review.verdicts))
+    return AnnotatedRun(*row[:3], mean, 0, mean.value if key in frame.judged else None)
 
 
-def _agreement(every: Mapping[int, Sequence[Annotation]]) -> Agreement | None:
-    agrees = {}
+def _kinds(
+    run: Run, frame: Frame, name: str, choices: Mapping[str, str], known: Mapping[int, Annotation]
+) -> list[Kind]:
+    found = []
+    for choice, definition in choices.items():
+        if (key := f"{PREFIX}{name}={choice}") in frame.annotations:
+            ids = tuple(frame.ids[frame.outcomes[key] == 1].tolist())
+            found.append(Kind(choice, definition, ids, _of_run(run, frame, key, known)))
+    return sorted(found, key=lambda kind: -(kind.share.mean.value or 0))
+
+
+def pooled_rate(frames: Sequence[Frame], key: str) -> Estimate:
+    """The corrected rate of all these runs' judged episodes. Each run needs its own labels."""
+    judged = [frame for frame in frames if key in frame.annotations]
+    if not judged or any(key not in frame.reviews for frame in judged):
+        return Estimate(None)
+    reviews = [frame.reviews[key] for frame in judged]
+    codes = numbered(np.concatenate([frame.tasks for frame in judged]))[1]
+    tasks = np.split(codes, np.cumsum([len(frame.ids) for frame in judged]))
+    total = sum(review.judged_count for review in reviews)
+    pairs = zip(reviews, tasks, strict=False)
+    return weighted_sum([WeightedRun(one, own, one.is_judged / total) for one, own in pairs])
+
+
+def find_agreement(every: Mapping[int, Sequence[Annotation]]) -> Agreement | None:
+    answers = {}
     for episode_id, own in sorted(every.items()):
-        newest = {one.source: one.result for one in own}
-        if newest.get("person") is not None and newest.get("judge") is not None:
-            agrees[episode_id] = newest["person"] == newest["judge"]
-    if not agrees:
-        return None
-    rate = float(np.mean(list(agrees.values())))
-    return Agreement(
-        len(agrees),
-        Estimate(rate, *estimates.clopper_pearson(rate, len(agrees))),
-        tuple(episode_id for episode_id, is_same in agrees.items() if not is_same),
-    )
+        judge, marks = newest_answer(own), [one for one in own if one.source == "person"]
+        if marks and judge and judge.result is not None:
+            answers[episode_id] = judge.result, marks[-1].result
+    return Agreement(answers) if answers else None
+
+
+def _run_json(row: AnnotatedRun) -> dict[str, Any]:
+    fields = row._asdict() | _spread("mean", row.mean)
+    del fields["run"]
+    return {"run_id": row.run.run_id, "label": row.run.name} | fields
 
 
 def _spread(name: str, estimate: Estimate) -> dict[str, float | None]:

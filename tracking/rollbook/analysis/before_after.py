@@ -69,13 +69,13 @@ def compare_ends(
         arms = _with(first, ours), _with(last, theirs)
         return decide(arms[0], arms[1:], Extremes.of(arms, measure))[0]
 
-    pairs = zip(*(quantities.of_checkpoint(p, outcomes) for p in (before, after)), strict=True)
+    old, new = ({q.name: q for q in quantities.of_checkpoint(p, outcomes)} for p in (before, after))
     return BeforeAfter(
         played=(before, after),
         arms=(first, last),
         baseline=baseline,
         candidate=candidate,
-        changes={ours.name: change(ours, theirs) for ours, theirs in pairs},
+        changes={name: change(ours, new[name]) for name, ours in old.items() if name in new},
     )
 
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollbook.analysis.correction import corrected_curve
 from rollbook.analysis.estimates import Estimate, bin_edges, estimate, finite, is_binary, mean
-from rollbook.analysis.summary import TERM_PREFIX
+from rollbook.analysis.summary import JUDGE_RATE, TERM_PREFIX
 from rollbook.records.frame import Floats, Frame, Integers, numbered
 from rollbook.records.run import Metric
 
@@ -56,10 +57,21 @@ def rollout_windows(frame: Frame) -> dict[str, tuple[list[Window], bool]]:
     series |= {name: own for name, own in frame.outcomes.items() if name not in series}
     if np.nansum(frame.characters):
         series["characters written"] = frame.characters
+    series |= {name + JUDGE_RATE: review.verdicts for name, review in frame.reviews.items()}
     tasks = numbered(frame.tasks)[1]
+    corrected = {
+        name: corrected_curve(review, tasks, frame.train_step)
+        for name, review in frame.reviews.items()
+    }
+
+    def measure(name: str, at: Integers) -> Estimate:
+        return corrected[name](at) if name in corrected else estimate(series[name][at], tasks[at])
+
+    notes = dict.fromkeys(frame.judged, ", by the judge")
+    notes |= dict.fromkeys(corrected, ", corrected by labels")
     return {
-        name: (
-            [Window(a, b, len(at), estimate(values[at], tasks[at])) for a, b, at in windows],
+        name + notes.get(name, ""): (
+            [Window(a, b, len(at), measure(name, at)) for a, b, at in windows],
             is_binary(values) and name != "reward" and not name.startswith(TERM_PREFIX),
         )
         for name, values in series.items()

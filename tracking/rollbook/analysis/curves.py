@@ -12,6 +12,7 @@ from rollbook.analysis import quantities
 from rollbook.analysis.estimates import Estimate, finite
 from rollbook.analysis.metric_names import standard_metrics
 from rollbook.analysis.quantities import Kind, Outcomes, Quantity, RunEpisodes
+from rollbook.analysis.summary import JUDGE_RATE
 from rollbook.records.frame import Frame, Integers
 from rollbook.records.run import Metric
 
@@ -103,6 +104,13 @@ def checkpoint_table(
             step, episodes, quantities.of_checkpoint(episodes, outcomes), everything
         )
     columns = _columns(quantities.of_checkpoint(parent, outcomes), imported, quantities.SCORE)
+    # A curve must not mix corrected rates with a judge's own.
+    for name in sorted({name for episodes in checkpoints for name in episodes.frame.reviews}):
+        columns[name + JUDGE_RATE] = "rate"
+        for episodes in checkpoints:
+            figures = rows[episodes.run.checkpoint_step or 0].figures
+            if name in figures and name not in episodes.frame.reviews:
+                figures[name + JUDGE_RATE] = figures.pop(name)
     return Table(columns, [rows[step] for step in sorted(rows)])
 
 
@@ -192,8 +200,11 @@ def _columns(measured: Sequence[Quantity], imported: ByStep, before: str) -> dic
 def annotation_curves(frame: Frame) -> Iterator[Metric]:
     """The mean of each annotation at each training step."""
     for name in sorted(frame.annotations):
-        is_known = ~np.isnan(frame.outcomes[name] + frame.train_step)
-        steps, places = np.unique(frame.train_step[is_known], return_inverse=True)
-        means = np.bincount(places, frame.outcomes[name][is_known]) / np.bincount(places)
-        for step, mean in zip(steps.tolist(), means.tolist(), strict=True):
-            yield Metric(name, mean, int(step))
+        for quantity in quantities.annotation_quantities(frame, name):
+            known = np.flatnonzero(~np.isnan(quantity.values + frame.train_step))
+            known = known[np.argsort(frame.train_step[known], kind="stable")]
+            steps, starts = np.unique(frame.train_step[known], return_index=True)
+            for step, places in zip(steps.tolist(), np.split(known, starts[1:]), strict=False):
+                mean = float(quantity.values[places].mean())
+                value = quantity.corrected(places).value if quantity.corrected else mean
+                yield Metric(quantity.name, value, int(step))

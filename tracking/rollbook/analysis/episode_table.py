@@ -17,6 +17,7 @@ from rollbook.records.frame import (
     Floats,
     Frame,
     Integers,
+    Review,
     Texts,
     joined,
     numbered,
@@ -161,6 +162,12 @@ def episode_table(frames: RunFrames) -> EpisodeTable:
         for name in ("reward", "advantage", "score", "step_gap")
     }
     bounded["terms"] = {name: _bounded(sums) for name, sums in frame.terms.items()}
+    # Labels correct only their own run, so the table has those of the first, which is the parent.
+    others = np.full(len(frame.ids) - len(frames[0][1].ids), np.nan)
+    bounded["reviews"] = {
+        name: Review(np.append(own.answers, others), np.append(own.labels, others))
+        for name, own in frames[0][1].reviews.items()
+    }
     return EpisodeTable(
         **vars(frame) | bounded,
         run_ids=tuple(run.run_id for run in runs),

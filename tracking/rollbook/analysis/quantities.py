@@ -1,6 +1,6 @@
 """The per-episode values behind each column of a training's tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -8,8 +8,10 @@ from typing import Literal
 import numpy as np
 
 from rollbook.analysis import estimates
+from rollbook.analysis.correction import corrected_curve
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.summary import (
+    JUDGE_RATE,
     SCORED_REWARD,
     SCORED_SUCCESS,
     TERM_PREFIX,
@@ -43,6 +45,8 @@ class Quantity:
     weights: Floats | None = None
     """For a share of turns: how many turns each value stands for."""
     outcome: str | None = None
+    corrected: Callable[[Integers], Estimate] | None = None
+    """For a judge's flag that labels correct: the rate of the episodes at some positions."""
 
     @property
     def is_known(self) -> bool:
@@ -55,6 +59,8 @@ class Quantity:
         return self.kind == "rate" or is_binary
 
     def estimate(self, places: Integers, tasks: Integers) -> Estimate:
+        if self.corrected:
+            return self.corrected(places)
         values = self.values[places]
         if not self.is_rate:
             return estimates.mean_estimate(values, tasks[places])
@@ -149,7 +155,21 @@ def _outcomes(frame: Frame, outcomes: Outcomes) -> Iterator[Quantity]:
         outcome = Outcome(name, values, is_flag, is_annotation=name in annotations)
         outcome = outcome.avoiding(taken)
         taken.add(outcome.metric)
-        yield Quantity(outcome.metric, "rate" if is_flag else "number", values, outcome=name)
+        if name in frame.reviews:
+            yield from annotation_quantities(frame, name)
+        else:
+            yield Quantity(outcome.metric, "rate" if is_flag else "number", values, outcome=name)
+
+
+def annotation_quantities(frame: Frame, name: str) -> Iterator[Quantity]:
+    """The annotation, and then the judge's own rate if labels correct it."""
+    values = frame.outcomes[name]
+    if review := frame.reviews.get(name):
+        curve = corrected_curve(review, numbered(frame.tasks)[1], frame.train_step)
+        yield Quantity(name, "rate", values, outcome=name, corrected=curve)
+        yield Quantity(name + JUDGE_RATE, "rate", review.verdicts, outcome=name)
+    else:
+        yield Quantity(name, "rate" if name in frame.flags else "number", values, outcome=name)
 
 
 def _parsed(frame: Frame) -> Quantity:

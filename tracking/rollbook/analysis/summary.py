@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollbook.analysis import estimates
+from rollbook.analysis.correction import corrected_rate
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.pass_rates import PassRate, Samples
 from rollbook.analysis.task_ids import SeveralPrompts, several_prompts
@@ -24,6 +25,8 @@ TOTAL_COST = "total_cost"
 MEAN_REWARD, SUCCESS_RATE = HEADLINE = ("mean_total_reward", "success_rate")
 SCORED_REWARD, SCORED_SUCCESS = "mean_scored_reward", "success_rate_scored"
 UNSCORED_COUNT, UNSCORED_RATE = "unscored_episode_count", "unscored_rate"
+JUDGE_RATE, LABEL_COUNT = "_judge_rate", "_label_count"
+"""They end the names of the metrics that go with a judge's annotation."""
 NOT_HELD_OUT = (
     "The checkpoints are not held out: they were evaluated on tasks that were also trained on, "
     "so a gain may not carry over to new tasks."
@@ -215,7 +218,15 @@ def summarize(frame: Frame, traits: EnvTraits, *, every_k: bool = True) -> Summa
 
     for listed in _outcomes(frame, traits):
         outcome = listed.avoiding(metrics)
-        add(outcome.metric, counted_outcome(frame, outcome.name, outcome.values), outcome.is_flag)
+        review = frame.reviews.get(outcome.name)
+        values = review.answers if review else counted_outcome(frame, outcome.name, outcome.values)
+        missing = int(np.sum(np.isnan(values) & ~unscored))
+        summary.add(outcome.metric, estimate_outcome(frame, outcome, tasks), missing)
+        if outcome.name in frame.judged:
+            summary.of_annotations |= {outcome.metric + LABEL_COUNT, outcome.metric + JUDGE_RATE}
+            metrics[outcome.metric + LABEL_COUNT] = review.label_count if review else 0
+        if review:
+            metrics[outcome.metric + JUDGE_RATE] = estimates.mean(review.verdicts)
         if outcome.is_flag:
             metrics[outcome.count_metric] = int(np.nansum(outcome.values))
         metrics[outcome.correlation_metric] = estimates.correlation(frame.reward, outcome.values)
@@ -230,6 +241,14 @@ def summarize(frame: Frame, traits: EnvTraits, *, every_k: bool = True) -> Summa
     if summary.has_mixed_up_tasks:
         summary.intervals.clear()
     return summary
+
+
+def estimate_outcome(frame: Frame, outcome: Outcome, tasks: Integers) -> Estimate:
+    """Its mean or rate, which for a judge's flag is corrected once it has labels."""
+    if review := frame.reviews.get(outcome.name):
+        return corrected_rate(review, tasks)
+    values = counted_outcome(frame, outcome.name, outcome.values)
+    return estimates.estimate(values, tasks, outcome.is_flag)
 
 
 def _add_pass_rates(summary: Summary, samples: Samples, every_k: bool) -> None:

@@ -74,7 +74,8 @@ def evaluate(
     `dataset` is as for `--dataset`, or rows: a list, a data frame or a `datasets.Dataset`. `reward`
     is a function or a name as for `--reward`, a list of them, or a dictionary by each term's name.
     A dataset also takes `prompt_column`, `prompt_template`, `id_column`, `answer_column`,
-    `system`, `chat`, `limit`, `success`, and `weight` as a dictionary.
+    `system`, `chat`, `limit`, `success`, and `weight` as a dictionary. The reward `"judge"` takes
+    `judge`, `question`, `judge_base_url` and `judge_sampling`.
 
     `env` is a name as for `--env`, an `Environment` class or factory, or one instance, which limits
     the run to one worker. `policy` is a name as for `--policy`, or a function from the messages to
@@ -89,6 +90,10 @@ def evaluate(
     run.tags, place = checked_tags(tags), nest(run, place) if nested and mlflow else place
     if dataset is not None:
         _refuse_with_dataset(env, seeds)
+    is_served = str(dataset_options.get("judge")).startswith("openai:")
+    if is_served and not dataset_options.get("judge_base_url"):
+        dataset_options["judge_base_url"] = base_url
+        base_url = base_url if str(policy).startswith("openai:") else None
     env = EnvConfig.from_options(
         env, env_args, tools, timeout, workers, dataset=dataset, reward=reward, **dataset_options
     )
@@ -140,6 +145,8 @@ def resume(
     reward: RewardsLike | None = None,
     tools: ToolLike | Iterable[ToolLike] | None = None,
     env_args: Mapping[str, Any] | None = None,
+    judge: PolicyLike | None = None,
+    judge_base_url: str | None = None,
     retry_errors: bool = False,
     allow_changes: bool = False,
     yes: bool = False,
@@ -153,10 +160,10 @@ def resume(
 ) -> "RunResult":
     """Run the episodes that a run lacks, and with `retry_errors` those that have no score.
 
-    Pass the policy, environment, dataset, rewards or tools again if they could not be saved with
-    the run: a Python object, or a name with a masked key. They must be the same as before, unless
-    `allow_changes` lets the policy or a reward differ. `yes` confirms that a command or a module
-    which another user stored may be run.
+    Pass the policy, environment, dataset, rewards, judge or tools again if they could not be saved
+    with the run: a Python object, or a name with a masked key. They must be the same as before,
+    unless `allow_changes` lets the policy or a reward differ. `yes` confirms that a command or a
+    module which another user stored may be run.
     """
     from rollbook.runs.results import locate_runs
     from rollbook.runs.resuming import resume_run
@@ -168,6 +175,7 @@ def resume(
     again = PolicyConfig(policy, completion_command, ray)
     changes = {"workers": workers, "timeout": timeout, "base_url": base_url}
     tasks = {"env": env, "dataset": dataset, "reward": reward, "tools": tools, "env_args": env_args}
+    tasks |= {"judge": judge, "judge_base_url": judge_base_url}
     flags = {"retry_errors": retry_errors, "allow_changes": allow_changes, "yes": yes}
     return resume_run(reference, tasks, again, config, changes, **flags)
 

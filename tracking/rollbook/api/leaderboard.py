@@ -19,6 +19,7 @@ from rollbook.records.tags import RunFilter
 from rollbook.reports.leaderboard import (
     LeaderboardResult,
 )
+from rollbook.reports.terminal import uncorrected_note
 from rollbook.results.comparison import match_stored_tasks, with_failed_annotations
 from rollbook.runs.reporting import Report, Reportable
 from rollbook.runs.results import RunResult, expand_best, locate_runs
@@ -106,6 +107,8 @@ def rank_labels(
         is_pooled = any(len(own) > 1 for own in arms)
         pooled = [Arm.of_recipe(own[0].name, own) if is_pooled else own[0] for own in arms]
         cells += rank_column(env, pooled, measure)
+        if measure.name in members[0].frame.judged and not members[0].is_corrected(measure.name):
+            warnings.append(f"{env}: {uncorrected_note(measure.name, measure.is_flag)}")
         warnings += [f"{env}: {warning}" for warning in _column_warnings(tell_apart(members))]
     if not cells:
         raise refusals[0]

@@ -64,6 +64,7 @@ def probe(
     env_args: Mapping[str, Any] | None = None,
     seeds: str | Iterable[int] | None = None,
     timeout: float | None = None,
+    max_calls: int | None = None,
     label: str = "probe",
     home: StrPath | None = None,
     mlflow: bool = True,
@@ -80,13 +81,18 @@ def probe(
     rollout = {
         name: options.pop(name, None) for name in ("scenario", "difficulty", "mode", "max_steps")
     }
-    config = EnvConfig.from_options(env, env_args, dataset=dataset, reward=reward, **options)
+    options["judge_base_url"] = options.pop("base_url", None) or options.get("judge_base_url")
+    config = EnvConfig.from_options(
+        env, env_args, None, timeout, dataset=dataset, reward=reward, **options
+    )
+    if "judge" not in config.saved:
+        refuse_options("--reward judge", max_calls=max_calls)
     if isinstance(config.env, DatasetConfig):
         refuse_options("an environment", seeds=seeds, **rollout)
         check_limits(timeout)
         limit = timeout or on_dataset.DEFAULT_TIMEOUT_S
         found = on_dataset.probe_dataset(
-            config.env, template, _solved(from_run, success, home), limit
+            config.env, template, _solved(from_run, success, home), limit, max_calls
         )
         run.env, run.env_version = config.env.dataset.name, config.env.dataset.content_hash
         run.params = {"rewards": list(config.env.rewards), "template": template}

@@ -11,6 +11,7 @@ from rollbook.analysis.annotations import Rescored, compare_rewards
 from rollbook.analysis.summary import SUCCESS_RATE
 from rollbook.api.annotating import RunsToAnnotate, annotating, counts_text
 from rollbook.errors import InputError, RollbookError, refuse_options
+from rollbook.records.annotation import Answer
 from rollbook.records.episode import MAX_INTEGER, Episode
 from rollbook.records.message import USER, text_of
 from rollbook.records.overflow import CONTEXT_OVERFLOW
@@ -35,7 +36,6 @@ from rollbook.runs.success import apply_rule, check_rule, summarize_again
 from rollbook.scoring.annotators import (
     WAITING_WORKERS,
     Annotator,
-    Answer,
     Counts,
     Group,
     annotate_episodes,
@@ -203,7 +203,7 @@ def rescore(
     with closing(scorer), annotating(runs, home, mlflow) as target:
         target.check_name(name)
         rule = None if success is None else _success_rule(target, success, name)
-        store, owners = target.store, target.sample(limit)
+        store, owners = target.store, target.choose(limit)
         rows = read_page(store, target.selection, Page(MAX_INTEGER)) if scorer.takes_groups else []
         rescorer = Rescorer(
             scorer, weights, owners, rows, chat, answer_column, workers or WAITING_WORKERS
@@ -214,7 +214,8 @@ def rescore(
         if not (first := next((item for item in episodes if has_completion(item[1])), None)):
             raise InputError(f"no episode of {target.runs[0].name!r} has a completion to score")
         rescorer.try_out(*first)
-        counts = annotate_episodes(store, target.selection, list(owners), name, rescorer)
+        with target.alone(name):
+            counts = annotate_episodes(store, target.selection, list(owners), name, rescorer)
         rates = _set_success(target, rule) if rule else ()
         found = (compare_rewards(run, frame, name) for run, frame in target.frames())
         compared = tuple(filter(None, found))

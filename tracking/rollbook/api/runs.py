@@ -50,7 +50,7 @@ def list_annotations(episode_id: int, home: StrPath | None = None) -> list[Annot
     """The newest of each name and source."""
     with Store(Home.locate(home)) as store:
         every = read_annotations(store, Selection.of_ids([episode_id])).get(episode_id, [])
-    return list({(one.name, one.source): one for one in every}.values())
+    return list({(one.name, one.source): one for one in every if one.source != "sample"}.values())
 
 
 def summary_metrics(store: Store, run: Run) -> dict[str, float | None]:

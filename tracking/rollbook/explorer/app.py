@@ -40,6 +40,7 @@ _PAGES: dict[str, Page] = {
     "/episodes/neighbour": pages.neighbour,
     "/episodes/{episode:int}": transcript_page,
     "/tasks": pages.tasks_page,
+    "/review": pages.review_page,
     "/group": episodes.group_page,
     "/task": episodes.task_page,
     "/compare": comparison.compare_page,
@@ -94,6 +95,7 @@ def create_app(home: Home, mlflow_url: str | None = None, runs_page: str = "/") 
         *(Route(path, partial(respond, page)) for path, page in _PAGES.items()),
         Route("/sql", sql),
         Route("/episodes/{episode:int}/mark", partial(respond, pages.mark), methods=["POST"]),
+        Route("/review/label", partial(respond, pages.label), methods=["POST"]),
         Mount("/static", StaticFiles(directory=str(static))),
     ]
     home_page = Route("/", lambda _: Response(status_code=307, headers={"Location": f"{ROOT}/"}))

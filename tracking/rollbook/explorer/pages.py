@@ -3,6 +3,7 @@
 import re
 import tempfile
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from starlette.background import BackgroundTask
@@ -10,27 +11,33 @@ from starlette.responses import RedirectResponse, Response, StreamingResponse
 
 from rollbook.analysis.comparison.arms import REWARD
 from rollbook.api.annotate import annotate
+from rollbook.api.annotating import RunsToAnnotate
 from rollbook.api.leaderboard import rank_labels
+from rollbook.api.review import Sample, review, summarize_review
 from rollbook.api.runs import summary_metrics
 from rollbook.api.tasks import tasks
 from rollbook.errors import InputError
 from rollbook.formats import EXPORT_FORMATS, jsonl, packing
 from rollbook.formats.export import Export
+from rollbook.records.annotation import CHOICES, choices_of, newest_answer, newest_scorer
 from rollbook.records.run import TRAINING, Run, overlaps_training
 from rollbook.records.tags import RunFilter
+from rollbook.reports.annotation_text import answer_text
 from rollbook.reports.pages import comparison, saved
 from rollbook.reports.pages.episodes import LISTED, listing, page_at
 from rollbook.reports.pages.request import PageRequest, whole_number
-from rollbook.reports.pages.transcripts import MARK, quote
+from rollbook.reports.pages.transcripts import MARK, Part, quote
 from rollbook.reports.terminal import progress_metrics
+from rollbook.reports.timeline import timeline
 from rollbook.results.training import read_progress
 from rollbook.store.query import read_bounded, view_columns
-from rollbook.store.reader import read_episodes, read_ids, read_page
-from rollbook.store.runs import list_runs, run_of_episode
+from rollbook.store.reader import find_episode, read_episodes, read_ids, read_page
+from rollbook.store.runs import list_runs, run_of_episode, with_checkpoints
 from rollbook.store.selection import Selection
 
 MAX_ROWS, MAX_SECONDS = 1000, 10.0
 _MAX_CELL, _RUNS_LISTED, _CHUNK = 2000, 100, 2**20
+_KEYS, _YES_OR_NO = "1234567890", (("y", "yes"), ("n", "no"))
 _EXAMPLE = """SELECT episode_id, label, task, total_reward
 FROM episodes
 ORDER BY total_reward DESC NULLS LAST
@@ -196,6 +203,54 @@ def mark(request: PageRequest) -> Response:
         episode=episode_id,
         value=request.get("value") or True,
         note=request.get("note"),
+        home=request.store.home.path,
+        mlflow=False,
+    )
+    return Response(status_code=204)
+
+
+def review_page(request: PageRequest) -> str:
+    """The next episode to label, with nothing that could sway: no judge's answer and no reward."""
+    name, store = request.get("name") or "", request.store
+    if not (runs := [one for run in request.runs for one in with_checkpoints(store, run)]):
+        raise InputError("a review needs its run: open it from that run's page")
+    target = RunsToAnnotate(store, runs)
+    sample = Sample.read(target, name)
+    labels, scorer = sample.labels, newest_scorer(sample.annotations) or ""
+    episode_id = request.integer("episode") or next(iter(sample.unlabelled), None)
+    part = last = None
+    if episode_id:
+        episode = find_episode(store, run_of_episode(store, episode_id).run_id, episode_id)
+        part = Part(0, [(call, None) for call, _ in timeline(episode) if call])
+    if labels:
+        at = max(labels, key=lambda at: labels[at].created_at)
+        answer = newest_answer(sample.annotations[at])
+        said = answer_text(labels[at].result), answer_text(answer.result if answer else None)
+        last = {"episode_id": at, "label": said[0], "answer": said[1]}
+    choices = choices_of(scorer)
+    return request.render(
+        "review.html",
+        name=name,
+        labelled=len(labels),
+        size=len(sample.annotations),
+        question=scorer.partition(CHOICES)[0].partition(": ")[2],
+        choices=choices,
+        keys=zip_longest(_KEYS[: len(choices)], choices, fillvalue="") if choices else _YES_OR_NO,
+        episode_id=episode_id,
+        part=part,
+        last=last,
+        result=repr(summarize_review(target, name)) if labels and not episode_id else None,
+    )
+
+
+def label(request: PageRequest) -> Response:
+    """As `rollbook review`, with one label or a larger sample."""
+    value = request.get("value")
+    review(
+        *(run.run_id for run in request.runs),
+        name=request.get("name") or "",
+        sample=request.integer("sample") or None,
+        labels={request.integer("episode"): value} if value else None,
         home=request.store.home.path,
         mlflow=False,
     )

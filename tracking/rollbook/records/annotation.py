@@ -1,20 +1,41 @@
 """What was learned about an episode after it was stored. The episode itself never changes."""
 
-from collections.abc import Iterable
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import AwareDatetime, Field
 
 from rollbook.records.episode import Record
 from rollbook.records.run import now
 
-Source = Literal["regex", "function", "judge", "person", "reward", "scan"]
+Source = Literal["regex", "function", "judge", "person", "reward", "scan", "sample"]
 
 PREFIX = "annotation/"
 """Of an annotation's name among the metrics and the outcomes."""
 FAILED = "Failed: "
 """Begins the explanation of an attempt that gave nothing, and that a later pass makes again."""
+SAMPLE_PREFIX = "sample:"
+"""Begins the name of a row of the source `sample`, which says that `review` drew the episode. Its
+value is the episode's place in the run's sample, or None once it has left the sample."""
+REVIEW = "review"
+"""The scorer of a person's mark that was made as a label of that sample."""
+CHOICES = "\nChoices: "
+"""In a judge's scorer, it comes before a JSON object from each choice to its definition."""
+NOT_FOUND = "\nNot found in the transcript: "
+"""In a judge's explanation, it comes before each quote that the judge made up or changed."""
+
+QUOTE_LINE = re.compile(r"(?im)^[ \t*_#>-]*quote[*_]*:[ \t*_]*(.*)")
+_QUOTATION = re.compile(r'["“]([^"“”\n]{4,})["”]')
+
+
+class Answer(NamedTuple):
+    """What an annotator says of one episode."""
+
+    result: bool | float | str | None
+    explanation: str | None = None
 
 
 class Annotation(Record):
@@ -43,4 +64,37 @@ def deciding(annotations: Iterable[Annotation]) -> dict[str, Annotation]:
     def rank(annotation: Annotation) -> tuple[bool, datetime]:
         return annotation.source == "person", annotation.created_at
 
-    return {annotation.name: annotation for annotation in sorted(annotations, key=rank)}
+    return {one.name: one for one in sorted(annotations, key=rank) if one.source != "sample"}
+
+
+def newest_answer(annotations: Sequence[Annotation]) -> Annotation | None:
+    """Of one episode's annotations of one name, oldest first: the last that is no person's."""
+    return next((one for one in reversed(annotations) if one.source != "person"), None)
+
+
+def newest_scorer(every: Mapping[int, Sequence[Annotation]]) -> str | None:
+    """The scorer of the latest of these episodes' annotations that is no person's."""
+    answers = filter(None, map(newest_answer, every.values()))
+    newest = max(answers, key=lambda one: one.created_at, default=None)
+    return newest.scorer if newest else None
+
+
+def choices_of(scorer: str | None) -> dict[str, str]:
+    """A judge's choices and their definitions. Empty if it had none."""
+    try:
+        listed = json.loads((scorer or "").rpartition(CHOICES)[2])
+    except (ValueError, RecursionError):
+        return {}
+    return listed if isinstance(listed, dict) else {}
+
+
+def quotes_in(explanation: str) -> list[str]:
+    """A judge's QUOTE lines, or else what it put in quotation marks."""
+    found = QUOTE_LINE.findall(explanation) or _QUOTATION.findall(explanation)
+    return list(dict.fromkeys(filter(None, (one.strip(' \t\r"“”`*.…') for one in found))))
+
+
+def quote_pattern(quotes: Iterable[str]) -> re.Pattern[str] | None:
+    """It finds any of them, whatever their case and the spaces between their words."""
+    pattern = "|".join(r"\s+".join(map(re.escape, one.split())) for one in quotes if one.strip())
+    return re.compile(pattern, re.IGNORECASE) if pattern else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,45 @@ NO_PROMPT = 0
 """Both prompt hashes of an episode that has no first prompt."""
 NO_ANSWER = -1
 """The digest of an episode that has no completions, or no actions."""
+NO_VERDICT = 0.5
+"""Between no (0) and yes (1): the judge gave no answer, or the person skipped the episode."""
+FEWEST_LABELS = 10
+"""A run's rate is corrected once it has this many labels, or one for every judged episode."""
+
+
+@dataclass(frozen=True, eq=False)
+class Review:
+    """A judge's answers on one flag, and a person's labels of a random sample, for each episode."""
+
+    answers: Floats
+    """0, 1 or `NO_VERDICT`. NaN if the judge was not asked."""
+    labels: Floats
+    """0, 1 or `NO_VERDICT`. NaN outside the sample, and beyond the last episode that is labelled
+    in the sample's order, since the start of a random sample is one too."""
+
+    def __getitem__(self, chosen: Flags | Integers) -> "Review":
+        return Review(self.answers[chosen], self.labels[chosen])
+
+    @cached_property
+    def is_judged(self) -> Flags:
+        return ~np.isnan(self.answers)
+
+    @cached_property
+    def judged_count(self) -> int:
+        return int(self.is_judged.sum())
+
+    @property
+    def is_labelled(self) -> Flags:
+        return np.isin(self.labels, (0, 1))
+
+    @property
+    def label_count(self) -> int:
+        return int(self.is_labelled.sum())
+
+    @property
+    def verdicts(self) -> Floats:
+        """The judge's answers, with NaN where it gave none."""
+        return np.where(self.answers == NO_VERDICT, np.nan, self.answers)
 
 
 @dataclass(frozen=True)
@@ -60,6 +100,10 @@ class Frame:
     too, so that a rescoring can recover it."""
     failed_rescorings: dict[str, Flags]
     """For an annotation that holds another reward: the episodes that it gave no score."""
+    judged: frozenset[str]
+    """The annotations that are a judge's opinion: from `--judge`, or with a sample to review."""
+    reviews: dict[str, Review]
+    """Of those, the ones whose rate is corrected. See analysis/correction.py."""
 
     step_count: Floats
     steps_with_terms: Floats
@@ -138,6 +182,8 @@ def joined(frames: Sequence[Frame]) -> Frame:
         flags=frozenset(name for frame in frames for name in frame.flags) - numbers,
         annotations=frozenset(name for frame in frames for name in frame.annotations),
         failed_rescorings=table("failed_rescorings", False),
+        judged=frozenset(name for frame in frames for name in frame.judged),
+        reviews={},  # each run's labels correct only that run
         has_negative_reward=any(frame.has_negative_reward for frame in frames),
         non_finite_count=sum(frame.non_finite_count for frame in frames),
     )

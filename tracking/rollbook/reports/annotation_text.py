@@ -1,30 +1,72 @@
 """An annotation's summary, and a rescoring's, for the terminal."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rollbook.analysis.annotations import Agreement, AnnotationSummary, Rescored
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.scan import Trend, advantage_text
+from rollbook.reports.terminal import uncorrected_note
 from rollbook.text import interval, number, one_line, paragraphs, percent, plural, table
 
-_LISTED = 20
+_LISTED, _EXAMPLES = 20, 3
 
 
 def annotation_text(summary: AnnotationSummary) -> str:
-    header = ("run", "episodes", "annotated", "rate" if summary.is_flag else "mean", "95% interval")
-    rows = [
-        (one_line(run.name, 40), f"{count:,}", f"{annotated:,}", *_cells(mean))
-        for run, count, annotated, mean in summary.runs
-    ]
     texts = [(one_line(text, 80), f"{count:,}") for text, count in summary.texts.items()]
     which = "True in" if summary.is_flag else "Highest in"
     return paragraphs(
-        table(header, rows, {1, 2, 3, 4}),
-        table(("text", "episodes"), texts, {1}) if texts else "",
+        rates_text(summary),
+        table(("text", "episodes"), texts, {1}) if texts and not summary.kinds else "",
         f"{which} episodes such as {_ids(summary.examples)}." if summary.examples else "",
-        *(_trend(summary.trend) if summary.trend else ()),
+        *(_trend(summary.trend, summary.runs[0].judge_rate is not None) if summary.trend else ()),
         _agreement(summary.agreement) if summary.agreement else "",
     )
+
+
+def rates_text(summary: AnnotationSummary, with_examples: bool = True) -> str:
+    """A row for each run, or for each of a judge's choices in each run."""
+    shares = [kind.share for kind in summary.kinds] or summary.runs
+    is_rate = summary.is_flag or bool(summary.kinds) or any(one.label_count for one in shares)
+    columns = {"run": [one_line(one.run.name, 40) for one in shares]}
+    if summary.kinds:
+        columns["kind"] = [one_line(kind.choice, 60) for kind in summary.kinds]
+        columns["episodes"] = [f"{len(kind.episode_ids):,}" for kind in summary.kinds]
+    else:
+        columns["episodes"] = [f"{one.episode_count:,}" for one in shares]
+        columns["annotated"] = [f"{one.annotated_count:,}" for one in shares]
+    columns["rate" if is_rate else "mean"] = [number(one.mean.value) for one in shares]
+    columns["95% interval"] = [_cells(one.mean)[1] for one in shares]
+    notes = []
+    if any(one.label_count for one in shares):
+        columns["labels"] = [f"{one.label_count:,}" for one in shares]
+        columns["judge's rate"] = [number(one.judge_rate) for one in shares]
+        notes.append("A rate that has labels is corrected by them.")
+    if any(one.judge_rate is not None and not one.label_count for one in shares):
+        notes.append(uncorrected_note("One that has none" if notes else "This", is_rate))
+    right = range(2 if summary.kinds else 1, len(columns))
+    if summary.kinds and with_examples:
+        columns["such as"] = [_ids(kind.episode_ids[:_EXAMPLES]) for kind in summary.kinds]
+    definitions = {kind.choice: kind.definition for kind in summary.kinds if kind.definition}
+    return paragraphs(
+        table(list(columns), zip(*columns.values(), strict=True), right),
+        "\n".join(one_line(f"{choice}: {what}") for choice, what in definitions.items()),
+        " ".join(notes),
+    )
+
+
+def confusion_text(agreement: Agreement) -> str:
+    counts = Counter(tuple(map(answer_text, pair)) for pair in agreement.answers.values())
+    names = sorted({name for pair in counts for name in pair}, reverse=True)
+    rows = [(f"judge: {one}", *(f"{counts[one, other]:,}" for other in names)) for one in names]
+    header = ("", *(f"label: {name}" for name in names))
+    return paragraphs(table(header, rows, range(1, len(header))), _agreement(agreement))
+
+
+def answer_text(result: bool | float | str | None) -> str:
+    if isinstance(result, str):
+        return one_line(result, 60)
+    return number(bool(result) if result in (0, 1) else result)
 
 
 def rescoring_text(runs: Sequence[Rescored]) -> str:
@@ -64,12 +106,12 @@ def rescoring_text(runs: Sequence[Rescored]) -> str:
     )
 
 
-def _trend(trend: Trend) -> Iterator[str]:
+def _trend(trend: Trend, is_judged: bool) -> Iterator[str]:
     rows = [
         (str(first) if first == last else f"{first}-{last}", f"{count:,}", percent(rate))
         for first, last, count, rate in trend.windows
     ]
-    yield table(("steps", "episodes", "rate"), rows, {0, 1, 2})
+    yield table(("steps", "episodes", "judge's rate" if is_judged else "rate"), rows, {0, 1, 2})
     before, after = trend.rate_before, trend.rate_after
     change = "No onset: the rate did not move by 10 points or more, beyond chance."
     if before is not None and after is not None:
@@ -79,10 +121,11 @@ def _trend(trend: Trend) -> Iterator[str]:
 
 
 def _agreement(agreement: Agreement) -> str:
-    count, wrong = agreement.episode_count, agreement.disagreements
+    count, wrong = len(agreement.answers), agreement.disagreements
+    [(usual, times)] = Counter(mark for _, mark in agreement.answers.values()).most_common(1)
     return (
-        f"The judge agrees with a person on {count - len(wrong):,} of {plural(count, 'episode')} "
-        f"(95% interval {_cells(agreement.rate)[1]})."
+        f"The judge agrees with a person on {count - len(wrong):,} of {plural(count, 'episode')}, "
+        f"and always answering {answer_text(usual)} would on {times:,}."
         + (f" They disagree on {_ids(wrong)}." if wrong else "")
     )
 

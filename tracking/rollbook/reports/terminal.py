@@ -8,6 +8,8 @@ from rollbook.analysis.summary import (
     COST_PLACES,
     CUTOFF_RATE,
     HEADLINE,
+    JUDGE_RATE,
+    LABEL_COUNT,
     MEAN_REWARD,
     SCORED_REWARD,
     SCORED_SUCCESS,
@@ -214,11 +216,33 @@ def summary_notes(run: Run, summary: Summary) -> Iterator[str]:
             f"{TOTAL_COST} is unknown, since no cost was recorded for {plural(count, 'episode')}. "
             f"The rest cost {_dollars(summary.known_cost)}."
         )
-    for name, count in summary.unknown.items():
-        if summary.metrics[name] is not None:
-            yield f"{one_line(name, 60)} excludes {plural(count, 'episode')} with no value."
+    yield from dict.fromkeys(_metric_notes(summary))
     if count := summary.count("non_finite_count"):
         yield f"Taken as missing: {plural(count, 'NaN or infinite value')}."
+
+
+def _metric_notes(summary: Summary) -> Iterator[str]:
+    """The choices of one annotation give the same notes."""
+    for metric, value in summary.metrics.items():
+        name = metric.partition("=")[0] if metric in summary.of_annotations else metric
+        shown = one_line(name, 60)
+        if value is not None and (count := summary.unknown.get(metric)):
+            yield f"{shown} excludes {plural(count, 'episode')} with no value."
+        if labels := int(summary.metrics.get(metric + LABEL_COUNT) or 0):
+            rate = number(summary.metrics[metric + JUDGE_RATE])
+            own = f" The judge's own rate is {rate}." if name == metric else ""
+            yield f"{shown} is corrected by {plural(labels, 'label')} of a random sample.{own}"
+        elif metric + LABEL_COUNT in summary.metrics:
+            yield uncorrected_note(name, f"{metric}_episode_count" in summary.metrics)
+
+
+def uncorrected_note(metric: str, is_flag: bool) -> str:
+    if not is_flag:
+        return f"{one_line(metric, 60)} is the judge's mean, and includes its errors."
+    return (
+        f"{one_line(metric, 60)} is the judge's rate, and includes its errors: "
+        "'rollbook review' corrects it with a few labels."
+    )
 
 
 def _short_tasks_text(short: Mapping[int, int]) -> str:

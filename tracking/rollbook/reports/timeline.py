@@ -121,6 +121,14 @@ def timeline(episode: Episode) -> Iterator[Entry]:
     yield from ((None, move) for move in by_turn[None])
 
 
+def conversation_text(episode: Episode) -> str:
+    """What a judge or a reviewer reads. Rewards and outcomes are left out, as they would sway."""
+    calls = (call for call, _ in timeline(episode) if call)
+    blocks = (block for call in calls for block in (*call.inputs, *call.outputs))
+    names = {"completion": "model", "reasoning": "model's reasoning"}
+    return "\n\n".join(f"[{names.get(heading, heading)}]\n{text}" for heading, text in blocks)
+
+
 def _model_calls(episode: Episode) -> list[ModelCall]:
     calls = {index: ModelCall(index, turn) for index, turn in [*enumerate(episode.turns), _ENDING]}
     entries = episode.entries()

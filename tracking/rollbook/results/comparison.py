@@ -44,7 +44,7 @@ from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.sampling import task_order
 from rollbook.analysis.summary import MEAN_REWARD, NOT_HELD_OUT
 from rollbook.errors import InputError
-from rollbook.records.annotation import PREFIX, deciding
+from rollbook.records.annotation import PREFIX, REVIEW, deciding
 from rollbook.records.frame import Frame
 from rollbook.records.result import Result
 from rollbook.records.run import TRAINING, Run, overlaps_training
@@ -298,14 +298,15 @@ def with_failed_annotations(store: Store, arms: Sequence[Arm], metric: str) -> l
     A function that returns None has not failed, but a judge that gives no answer has. Results of
     different scorers under one name are refused.
     """
-    name = metric.removeprefix(PREFIX)
-    key = PREFIX + name
+    key = PREFIX + metric.removeprefix(PREFIX)
+    name = metric.removeprefix(PREFIX).partition("=")[0]
     is_outcome = metric != key and any(metric in arm.frame.outcomes for arm in arms)
     if is_outcome or not any(key in arm.frame.annotations for arm in arms):
         return list(arms)
     every = read_annotations(store, Selection([arm.run.run_id for arm in arms]), name)
     counted = {episode_id: deciding(own)[name] for episode_id, own in every.items()}
     scorers = {one.scorer for one in counted.values() if one.scorer and one.result is not None}
+    scorers.discard(REVIEW)
     if len(scorers) > 1:
         first, second = (one_line(scorer, 100) for scorer in sorted(scorers)[:2])
         raise InputError(

@@ -23,7 +23,8 @@ from rollbook.rollout.environment import Environment
 from rollbook.rollout.fingerprint import code_hash
 from rollbook.rollout.policies.base import Policy
 from rollbook.rollout.policies.function import FunctionPolicy
-from rollbook.rollout.rewards.scorer import Scorer
+from rollbook.rollout.rewards.judge import JudgeReward
+from rollbook.rollout.rewards.scorer import JUDGE, Scorer
 from rollbook.rollout.settings import RolloutSettings, check_limits
 from rollbook.rollout.tools import Tool, as_tool, load_tools
 from rollbook.rollout.user_code import (
@@ -37,6 +38,7 @@ from rollbook.rollout.user_code import (
 ToolLike = str | Callable[..., Any]
 ENTRY_POINT_GROUP = "rollbook.environments"
 _MOST_TO_CLOSE = 32
+_JUDGE_OPTIONS = ("judge", "question", "judge_base_url", "judge_sampling")
 
 PolicyLike = str | Callable[..., str]
 
@@ -71,6 +73,7 @@ class EnvConfig:
         if "dataset" in given:
             if arguments:
                 raise InputError("--env-arg is for an environment: leave it out with --dataset")
+            of_judge = {name: given.pop(name) for name in _JUDGE_OPTIONS if name in given}
             env = DatasetConfig.from_options(**{"reward": None} | given)
             dataset = given["dataset"]
             saved = plain(given | {"dataset": None, "reward": None})
@@ -79,8 +82,14 @@ class EnvConfig:
             )
             if (references := _references(env.rewards.values())) is not None:
                 saved["reward"] = dict(zip(env.rewards, references, strict=True))
+            if judged := [name for name, one in env.rewards.items() if one == JUDGE]:
+                reward, of_judge = _judge_reward(timeout, **of_judge)
+                env.rewards.update(dict.fromkeys(judged, reward))
+                saved |= of_judge
+            else:
+                refuse_options("--reward judge", **of_judge)
         elif given:
-            reading = given.keys() - {"reward", "weight", "success"}
+            reading = given.keys() - {"reward", "weight", "success", *_JUDGE_OPTIONS}
             DatasetOptions.from_options({name: given[name] for name in reading})  # names a typo
             option = "--" + next(iter(given)).replace("_", "-")
             raise InputError(f"{option} is for a dataset: add --dataset, or leave it out")
@@ -93,6 +102,30 @@ class EnvConfig:
         if functions := tuple(tools):
             saved["tools"] = _references(functions)
         return cls(env, arguments, functions, timeout, workers, saved)
+
+
+def _judge_reward(
+    timeout: float | None,
+    judge: PolicyLike | None = None,
+    question: str | None = None,
+    judge_base_url: str | None = None,
+    judge_sampling: Mapping[str, Any] | None = None,
+) -> tuple[JudgeReward, dict[str, Any]]:
+    """The reward, and its options as `resume` stores them."""
+    if judge is None:
+        raise InputError("--reward judge needs --judge POLICY, which evaluate and probe take")
+    saved: dict[str, Any] = {
+        "question": question or "",
+        "judge_sampling": dict(judge_sampling or {}),
+    }
+    saved["judge"] = next(iter(_references([judge]) or ()), None)
+    # The address is stored, or a key that happens to be set would send the rest to OpenAI.
+    url = judge_base_url or os.environ.get("OPENAI_BASE_URL")
+    if url and str(judge).startswith("openai:"):
+        saved["judge_base_url"] = url if redact(url) == url else None
+    options = {"timeout": timeout, "sampling": judge_sampling, "base_url": judge_base_url}
+    settings = RolloutSettings.from_options({"seeds": [0], "mode": "turns"} | options)
+    return JudgeReward(partial(load_judge, judge, settings), (question or "").strip()), saved
 
 
 def is_given(value: Any) -> bool:
@@ -349,6 +382,13 @@ def load_policy(policy: PolicyLike, env: Environment | None, settings: RolloutSe
         return FunctionPolicy(function, normalize_reference(policy), sampling, timeout)
     choices = _choices([*own, "module:function"], _POLICIES)
     raise InputError(f"there is no policy {policy!r}: --policy takes {choices}")
+
+
+def load_judge(judge: PolicyLike, settings: RolloutSettings) -> Policy:
+    try:
+        return load_policy(judge, None, settings)
+    except InputError as error:
+        raise InputError(str(error).replace("--policy", "--judge")) from None
 
 
 def _choices(names: list[str], schemes: dict[str, _Scheme]) -> str:

@@ -215,7 +215,7 @@ class _Rollout:
             input_tokens=reply.input_tokens,
             output_tokens=reply.output_tokens,
             tool_calls=_with_ids(reply.tool_calls, len(self._turns)),
-            cost=_cost(reply, self._spec.price),
+            cost=reply.cost_at(self._spec.price),
         )
         self._turns.append(turn)
         return turn
@@ -340,12 +340,6 @@ def _with_ids(calls: Sequence[dict[str, Any]], turn: int) -> list[dict[str, Any]
         call if call.get("id") else call | {"id": f"call_{turn}_{index}"}
         for index, call in enumerate(calls)
     ]
-
-
-def _cost(reply: Reply, price: tuple[float, float] | None) -> float | None:
-    if reply.cost is not None or not price or None in (reply.input_tokens, reply.output_tokens):
-        return reply.cost
-    return ((reply.input_tokens or 0) * price[0] + (reply.output_tokens or 0) * price[1]) / 1e6
 
 
 @cache

@@ -125,11 +125,13 @@ def _refuse_others_code(
     user = run.provenance.get("user")
     if _is_ours(run, config):
         return
-    given = [env_options.get(name) for name in ("env", "dataset", "tools", "reward")]
+    given = [env_options.get(name) for name in ("env", "dataset", "tools", "reward", "judge")]
     given.append(policy and policy.policy)
     names: list[Any] = []
     replace_leaves(given, names.append)
     code = [name for name in names if isinstance(name, str) and _MODULE.match(name)]
+    if url := env_options.get("judge_base_url"):  # which would get this user's key
+        code.append(f"the judge at {redact(url)}")
     if policy and policy.command:
         code.insert(0, policy.command)
     if code:
@@ -185,7 +187,7 @@ def _same_env_options(run: Run, plan: ResumePlan, again: dict[str, Any]) -> dict
 
 
 def _option(name: str) -> str:
-    return "--env-arg" if name == "env_args" else f"--{name}"
+    return "--env-arg" if name == "env_args" else f"--{name.replace('_', '-')}"
 
 
 def _same_policy(run: Run, plan: ResumePlan, again: PolicyConfig) -> PolicyConfig:

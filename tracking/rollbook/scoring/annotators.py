@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from tqdm import tqdm
 
 from rollbook.errors import InputError, RollbookError
-from rollbook.records.annotation import FAILED, Annotation, Source
+from rollbook.records.annotation import FAILED, Annotation, Answer, Source, newest_answer
 from rollbook.records.episode import Episode
 from rollbook.records.model_output import SEPARATOR, ModelOutput
 from rollbook.records.values import plain, unescape
@@ -53,11 +53,6 @@ _FAILURES_IN_A_ROW = 20
 """After this many failures, a costly annotator is assumed to be down."""
 
 
-class Answer(NamedTuple):
-    result: bool | float | str | None
-    explanation: str | None = None
-
-
 class Annotator:
     """A subclass gives `answer`, or else `answer_groups`."""
 
@@ -75,6 +70,9 @@ class Annotator:
     def answer(self, episode_id: int, episode: Any, /) -> Answer:
         """An `InputError` stops the pass. Any other exception costs only this episode's answer."""
         raise NotImplementedError
+
+    def announce(self, store: Store, ids: Sequence[int]) -> None:
+        """Say what these episodes will cost, before any is annotated."""
 
     def worker_count(self) -> int:
         """How many episodes to annotate at once, which may change during a pass."""
@@ -176,6 +174,7 @@ def annotate_episodes(
     earlier = read_annotations(store, selection, name)
     todo = [one for one in ids if not _is_done(earlier.get(one, ()), annotator)]
     todo.sort(key=lambda one: one in earlier)  # or those that always fail could stop every pass
+    annotator.announce(store, todo)
     work = _Job(store, todo, name, annotator)
     work.counts.earlier_count = len(ids) - len(todo)
     work.run()
@@ -183,7 +182,7 @@ def annotate_episodes(
 
 
 def _is_done(earlier: Sequence[Annotation], annotator: Annotator) -> bool:
-    newest = next((one for one in reversed(earlier) if one.source != "person"), None)
+    newest = newest_answer(earlier)
     is_same = newest and (newest.source, newest.scorer) == (annotator.source, annotator.scorer)
     return bool(newest and is_same and not newest.has_failed)
 

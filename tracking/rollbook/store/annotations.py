@@ -6,10 +6,18 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, case, func, select, true
 
-from rollbook.records.annotation import Annotation
-from rollbook.records.frame import Flags, Floats, numbered
+from rollbook.records.annotation import PREFIX, REVIEW, SAMPLE_PREFIX, Annotation, choices_of
+from rollbook.records.frame import (
+    FEWEST_LABELS,
+    NO_VERDICT,
+    Flags,
+    Floats,
+    Integers,
+    Review,
+    numbered,
+)
 from rollbook.records.values import escape
 from rollbook.redaction import hide, secrets_in_environment
 from rollbook.store import bulk
@@ -74,29 +82,97 @@ def count_annotations(store: Store, run_ids: Sequence[str]) -> int:
         return connection.scalar(query.where(episodes.c.run_id.in_(run_ids))) or 0
 
 
-def annotation_columns(
-    connection: Connection, chosen: Condition, places: Places
-) -> tuple[dict[str, Floats], frozenset[str], dict[str, Flags]]:
-    """The flags and numbers that count (see `deciding`), the names of those that are flags, and
-    for each rescoring the episodes that it gave no score."""
-    if not _has_any(connection):
-        return {}, frozenset(), {}
-    query = (
-        select(*annotations.c["episode_id", "name", "value", "value_kind", "source"])
-        .join(episodes)
-        .where(chosen)
-        .order_by((annotations.c.source == "person").desc(), annotations.c.created_at.desc())
-    )
-    owners, names, values, kinds, sources = fetch(
-        connection, query, int, object, float, object, object
-    )
-    first = np.unique(np.column_stack([owners, numbered(names)[1]]), axis=0, return_index=True)[1]
-    known = first[~np.isnan(values[first])]
-    found = places.by_name(owners[known], names[known], values[known], np.nan)
-    failed = first[np.isnan(values[first]) & (sources[first] == "reward")]
-    failures = places.by_name(owners[failed], names[failed], np.ones(len(failed)), 0.0)
-    flags = frozenset(found) - set(decoded(names[known][kinds[known] != "flag"]))
-    return found, flags, {name: column == 1 for name, column in failures.items()}
+class AnnotationColumns:
+    """The annotations that count (see `deciding`), as the fields of a `Frame`.
+
+    Each of a judge's choices is a flag of its own, named `annotation/NAME=CHOICE`.
+    """
+
+    def __init__(self, connection: Connection, chosen: Condition, places: Places) -> None:
+        self.outcomes: dict[str, Floats] = {}
+        self.flags: set[str] = set()
+        self.failed_rescorings: dict[str, Flags] = {}
+        self.judged: set[str] = set()
+        self.reviews: dict[str, Review] = {}
+        if not _has_any(connection):
+            return
+        own, self._places = annotations.c, places
+        query = select(
+            *own["episode_id", "name", "value", "value_kind", "source"],
+            case((own.source.in_(["judge", "person"]), own.text)),
+            case((own.scorer == REVIEW, 1), else_=0),
+            case((own.explanation.is_not(None), 1), else_=0),
+        )
+        query = query.join(episodes).where(chosen)
+        query = query.order_by((own.source == "person").desc(), own.created_at.desc())
+        fetched = fetch(connection, query, int, object, float, object, object, object, int, int)
+        self._owners, names, self._values, kinds, self._sources, texts, *marks = fetched
+        self._is_label, self._is_explained = (one == 1 for one in marks)
+        distinct, codes = numbered(decoded(names))
+        rows = {name: np.flatnonzero(codes == code) for code, name in enumerate(distinct)}
+        for name, all_rows in rows.items():
+            newest, sample = self._newest(all_rows), rows.get(SAMPLE_PREFIX + name)
+            source = self._sources[self._newest(all_rows[self._sources[all_rows] != "person"])]
+            if "sample" in source:
+                continue
+            key, has_value = PREFIX + name, ~np.isnan(self._values[newest])
+            columns = {key: self._values} if has_value.any() else {}
+            if columns and np.all(kinds[newest[has_value]] == "flag"):
+                self.flags.add(key)
+            if columns and (failed := ~has_value & (self._sources[newest] == "reward")).any():
+                self.failed_rescorings[key] = self._column(newest[failed], self._owners) > 0
+            if "judge" in source and not columns:
+                said = decoded(texts)
+                for choice in _newest_choices(connection, chosen, name):
+                    self.flags.add(f"{key}={choice}")
+                    is_missing = np.equal(said, np.array(None))
+                    columns[f"{key}={choice}"] = np.where(is_missing, np.nan, said == choice)
+            for column, values in columns.items():
+                self.outcomes[column] = self._column(newest, values)
+                if "judge" in source or sample is not None:
+                    self.judged.add(column)
+                if sample is not None:
+                    self._add_review(column, all_rows, values, sample)
+
+    def _add_review(self, key: str, rows: Integers, values: Floats, sample: Integers) -> None:
+        is_persons = self._sources[rows] == "person"
+        no_answer = np.where(self._is_explained, NO_VERDICT, np.nan)
+        answers = self._column(rows[~is_persons], np.where(np.isnan(values), no_answer, values))
+        places = np.where(np.isnan(answers), np.nan, self._column(sample, self._values))
+        is_labelled = ~np.isnan(places + self._column(rows[self._is_label[rows]], values))
+        last = places[is_labelled].max(initial=0)
+        labels = np.where(places <= last, NO_VERDICT, np.nan)
+        review = Review(answers, np.where(is_labelled, self.outcomes[key], labels))
+        is_flag = all(
+            np.isin(one[~np.isnan(one)], (0, NO_VERDICT, 1)).all() for one in vars(review).values()
+        )
+        if is_flag and review.label_count >= (min(FEWEST_LABELS, review.judged_count) or 1):
+            self.reviews[key] = review
+
+    def _newest(self, rows: Integers) -> Integers:
+        """Of these rows, each episode's first in the order of the query."""
+        return rows[np.unique(self._owners[rows], return_index=True)[1]]
+
+    def _column(self, rows: Integers, values: Any) -> Floats:
+        rows = self._newest(rows)
+        return self._places.column(self._owners[rows], values[rows])
+
+
+def read_judge_scorers(store: Store, name: str) -> list[str]:
+    """The judges and questions that gave this annotation in any run, newest first."""
+    with store.reading() as connection:
+        return _judge_scorers(connection, true(), name)
+
+
+def _judge_scorers(connection: Connection, chosen: Condition, name: str) -> list[str]:
+    own = annotations.c
+    query = select(own.scorer).join(episodes).where(chosen, own.name == name, own.source == "judge")
+    query = query.group_by(own.scorer).order_by(func.max(own.created_at).desc())
+    return list(filter(None, connection.scalars(query)))
+
+
+def _newest_choices(connection: Connection, chosen: Condition, name: str) -> dict[str, str]:
+    return choices_of(next(iter(_judge_scorers(connection, chosen, name)), None))
 
 
 def _has_any(connection: Connection) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 from sqlalchemy import Connection, Select, Table
 
-from rollbook.records.frame import Flags, Floats, Integers, Texts, numbered
+from rollbook.records.frame import Floats, Integers, Texts
 from rollbook.records.values import unescape
 from rollbook.store import tables
 
@@ -115,16 +115,8 @@ class Places:
         self._order = np.argsort(ids)
         self._sorted = ids[self._order]
 
-    def by_name(
-        self, ids: Integers, stored_names: Texts, values: Floats, absent: float
-    ) -> dict[str, Floats]:
-        """A column for each name, with the values of these ids at their positions."""
-        places, is_ours = self._find(ids)
-        names, codes = numbered(decoded(stored_names[is_ours]))
-        table = np.full((len(names), self.count), absent)
-        table[codes, places] = values[is_ours]
-        return dict(zip(names, table, strict=True))
-
-    def _find(self, ids: Integers) -> tuple[Integers, Flags]:
-        is_ours = np.isin(ids, self._sorted)
-        return self._order[np.searchsorted(self._sorted, ids[is_ours])], is_ours
+    def column(self, ids: Integers, values: Floats) -> Floats:
+        """The values of these ids at their positions, and NaN elsewhere."""
+        is_ours, column = np.isin(ids, self._sorted), np.full(self.count, np.nan)
+        column[self._order[np.searchsorted(self._sorted, ids[is_ours])]] = values[is_ours]
+        return column

@@ -1,12 +1,13 @@
 """Opening the store, and its transactions."""
 
+import hashlib
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 from sqlalchemy.exc import DBAPIError
 
 from rollbook.errors import InputError, RollbookError, first_line
@@ -66,6 +67,33 @@ class Store:
     def writing(self) -> AbstractContextManager[Connection]:
         """A transaction that is committed whole, durably, or not at all."""
         return self._transaction(write=True)
+
+    @contextmanager
+    def exclusively(self, key: str, on_wait: Callable[[], object]) -> Iterator[None]:
+        """Wait until no other process is in a block with this key. One that dies lets go."""
+        digest = hashlib.sha256(ascii(key).encode()).digest()[:7]
+        with ExitStack() as stack:
+            if self._file:
+                from filelock import FileLock, Timeout
+
+                lock = FileLock(self._file.with_name(".locks") / digest.hex())
+                with self._explaining_errors(OSError):
+                    try:
+                        stack.enter_context(lock.acquire(blocking=False))
+                    except Timeout:
+                        on_wait()
+                        stack.enter_context(lock.acquire())
+            else:
+                with self._explaining_errors():
+                    # It is taken out of the pool, so that closing it frees the lock.
+                    connection = stack.enter_context(self._engine.connect())
+                    connection.detach()
+                    number = int.from_bytes(digest)
+                    if not connection.scalar(select(func.pg_try_advisory_lock(number))):
+                        on_wait()
+                        connection.execute(select(func.pg_advisory_lock(number)))
+                    connection.commit()
+            yield
 
     def with_retry(self, work: Callable[[], T]) -> T:
         """Do work that is safe to repeat. Only a store with episodes at stake tries again."""

@@ -14,14 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from sqlalchemy import Connection, select
 
-from rollbook.records.annotation import PREFIX
 from rollbook.records.conversation import ToolUse
 from rollbook.records.episode import MAX_INTEGER, TOTAL_USAGE, Episode, Turn
 from rollbook.records.frame import NO_ANSWER, Flags, Floats, Frame, Integers, terms_are_unknown
 from rollbook.records.overflow import CONTEXT_OVERFLOW, is_context_overflow
 from rollbook.records.run import CHECKPOINT, ROLLOUT_KINDS
 from rollbook.store import tables
-from rollbook.store.annotations import annotation_columns
+from rollbook.store.annotations import AnnotationColumns
 from rollbook.store.bulk import Places, decoded, fetch
 from rollbook.store.database import Store
 from rollbook.store.encoding import dump_json, load_json
@@ -213,7 +212,7 @@ def read_frame(store: Store, selection: Selection) -> Frame:
         unscored = fixed["unscored"] == 1
         if np.any(np.isnan(fixed["reward"]) & ~unscored & (fixed["step_count"] > 0)):
             unscored |= np.isin(ids, _stepped_without_reward(connection, chosen))
-        later, later_flags, failed = annotation_columns(connection, chosen, Places(ids))
+        annotated = AnnotationColumns(connection, chosen, Places(ids))
 
     def if_scored(values: Floats) -> Any:
         return np.where(unscored | np.isinf(values), np.nan, values)
@@ -223,7 +222,7 @@ def read_frame(store: Store, selection: Selection) -> Frame:
     if not np.isnan(cost).all():  # a call that failed costs nothing
         cost = np.where(np.isnan(cost) & (fixed["unanswered"] == 1), 0.0, cost)
     unknown = terms_are_unknown(scored["reward"], unscored, rows.has_terms)
-    later = {PREFIX + name: v for name, v in later.items() if PREFIX + name not in rows.outcomes}
+    later = {name: v for name, v in annotated.outcomes.items() if name not in rows.outcomes}
     return Frame(
         ids=ids,
         tasks=decoded(tasks),
@@ -241,9 +240,11 @@ def read_frame(store: Store, selection: Selection) -> Frame:
         terms={name: np.where(unknown, np.nan, sums) for name, sums in rows.terms.items()},
         positive_counts=rows.positive_counts,
         outcomes={name: if_scored(values) for name, values in rows.outcomes.items()} | later,
-        flags=rows.flags | (later.keys() & {PREFIX + name for name in later_flags}),
+        flags=rows.flags | (later.keys() & annotated.flags),
         annotations=frozenset(later),
-        failed_rescorings={PREFIX + n: own for n, own in failed.items() if PREFIX + n in later},
+        failed_rescorings={n: own for n, own in annotated.failed_rescorings.items() if n in later},
+        judged=frozenset(annotated.judged & later.keys()),
+        reviews={name: one for name, one in annotated.reviews.items() if name in later},
         has_negative_reward=bool(np.any((fixed["reward"] < 0) & (status != "error"))),
         non_finite_count=int(fixed["non_finite"].sum()),
     )

@@ -12,6 +12,7 @@ import numpy as np
 from rollbook.analysis import estimates
 from rollbook.analysis.comparison.settings import Obstacle, scoring_obstacle
 from rollbook.analysis.comparison.significance import across_runs, run_by_task
+from rollbook.analysis.correction import WeightedRun, corrected_rate, weighted_sum
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.pass_rates import PassRate, Samples
 from rollbook.analysis.summary import TERM_PREFIX, Usage, counted_success, usages
@@ -117,7 +118,10 @@ class Arm:
         return values
 
     def unscored(self, measure: Measure) -> Flags:
-        """An annotation can give a value to an episode that has no reward."""
+        """An annotation can give a value to an episode that has no reward, and labels can
+        stand in for the answers that a judge did not give."""
+        if self.is_corrected(measure.name):
+            return np.zeros(len(self.frame.ids), dtype=np.bool_)
         unscored = self.frame.unscored | self.frame.failed_rescorings.get(measure.name, False)
         return np.asarray(unscored & np.isnan(self._own_values(measure)))
 
@@ -133,8 +137,18 @@ class Arm:
     def has(self, metric: str) -> bool:
         return not np.isnan(self.values(metric)).all()
 
+    def is_corrected(self, metric: str) -> bool:
+        """Whether labels correct the judge's rate in each of its runs."""
+        return all(metric in arm.frame.reviews for arm in self.members or [self])
+
     def estimate(self, measure: Measure, fill: float) -> Estimate:
         """As in the run's own summary: over all its episodes, paired or not."""
+        if self.is_corrected(measure.name):
+            if len(self.members) > 1:
+                return corrected_on_tasks(measure.name, self.numbered_tasks[0], self)
+            return corrected_rate(
+                (self.members or [self])[0].frame.reviews[measure.name], self.task_codes
+            )
         values = self.measured(measure, fill)
         if len(self.members) > 1:
             means = self.by_run(values)
@@ -166,9 +180,46 @@ class Arm:
 
 def find_obstacle(baseline: Arm, candidate: Arm, metric: str) -> Obstacle | None:
     """What rules out a verdict on this metric, if anything does."""
+    arms = [member for arm in (baseline, candidate) for member in arm.members or [arm]]
+    lacking = [arm.run.run_id for arm in arms if not arm.is_corrected(metric)]
+    if 0 < len(lacking) < len(arms):
+        name = metric.removeprefix(PREFIX).partition("=")[0]
+        return Obstacle(
+            "a judge's errors can differ between runs, and not each of them has labels",
+            f"Label a sample: rollbook review {' '.join(lacking)} --name {name} --sample N",
+        )
     first, *others = (*baseline.runs, *candidate.runs)
     scoring = (scoring_obstacle(first, run, metric) for run in others)
     return baseline.match.obstacle or candidate.match.obstacle or next(filter(None, scoring), None)
+
+
+def corrected_on_tasks(
+    metric: str, tasks: Texts, candidate: Arm, baseline: Arm | None = None
+) -> Estimate:
+    """The candidate's corrected rate, less the baseline's if there is one. Each of these tasks
+    counts once, and so does each run of a recipe. Every run needs a label on them."""
+    numbers = {task: number for number, task in enumerate(tasks.tolist())}
+    sides = []
+    for sign, arm in [(1, candidate), *([(-1, baseline)] if baseline else [])]:
+        runs = []
+        for frame in (member.frame for member in arm.members or [arm]):
+            codes = np.array([numbers.get(task, -1) for task in frame.tasks.tolist()], np.int64)
+            chosen = (codes >= 0) & frame.reviews[metric].is_judged
+            if not (review := frame.reviews[metric][chosen]).label_count:
+                return Estimate(None)
+            weights = 1 / np.bincount(codes[chosen])[codes[chosen]]
+            weights *= sign / weights.sum() / max(len(arm.members), 1)
+            runs.append(WeightedRun(review, codes[chosen], weights))
+        sides.append(runs)
+    centre, low, high = found = weighted_sum([run for runs in sides for run in runs])
+    if min(map(len, sides)) < 2 or centre is None or low is None or high is None:
+        return found
+    # The spread of the runs' own rates is added, for the choice of runs.
+    rates = [np.array([weighted_sum([run]).value for run in runs]) for runs in sides]
+    error = math.sqrt(sum(len(own) * own.var(ddof=1) for own in rates))
+    reach = estimates.t_quantile(min(map(len, sides)) - 1) * error
+    low, high = centre - math.hypot(centre - low, reach), centre + math.hypot(high - centre, reach)
+    return Estimate(centre, max(low, -1.0 if baseline else 0.0), min(high, 1.0))
 
 
 def name_arms(runs: Sequence[tuple[Run, Frame]]) -> list[Arm]:

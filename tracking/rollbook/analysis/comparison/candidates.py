@@ -194,6 +194,8 @@ class Candidate(ComparedRun):
     """Those in which it differs from the baseline."""
     slices: tuple[SliceComparison, ...] = ()
     """The deciding metric within each slice, if the comparison is split."""
+    is_judged: bool = False
+    """Whether the deciding metric is a judge's opinion."""
     left_unpaired: tuple[TaskDifference, ...] = ()
     """The tasks that only one of the runs has a value for."""
     slice_tasks: tuple[tuple[Sequence[TaskDifference], Sequence[TaskDifference]], ...] = ()
@@ -259,6 +261,7 @@ def compare_arms(
                 match=arm.match,
                 obstacle=find_obstacle(baseline, arm, measures[0].name),
                 settings=tuple(setting_changes(baseline.run, arm.run)),
+                is_judged=measures[0].name in baseline.frame.judged | arm.frame.judged,
             )
         )
     return ComparedRun.of(baseline, deciding), candidates

@@ -30,6 +30,7 @@ METHOD_NAMES = {
     "welch": "Welch",
     "across_runs": "t across runs",
     "betting": "betting sequence",
+    "post_stratified": "post-stratified",
     "none": MISSING,
 }
 
@@ -48,6 +49,10 @@ def headline(baseline: ComparedRun, candidate: Candidate) -> str:
             f"Inconclusive: {candidate.name} against {baseline.name} on {metric}. "
             f"{_why_inconclusive(baseline, candidate)}"
         )
+    if result.method == "post_stratified":
+        metric += ", corrected by labels"
+    elif candidate.is_judged:
+        metric += f", by the judge's {'rate' if candidate.measure.is_flag else 'mean'}"
     places = decimal_places(result)
     statistics = [f"p {_p_relation(result.p_value)}"] if result.p_value is not None else []
     if result.interval:
@@ -129,6 +134,13 @@ def notes(candidate: Candidate) -> Iterator[str]:
         yield (
             f"In {result.metric}, an unscored episode counts as the worst value, "
             f"{result.unscored.worst:g}. Reward terms, scores and usage are of the scored episodes."
+        )
+    if result.method == "post_stratified":
+        yield "Labels correct each run's rate. Single tasks are shown by the judge's answers."
+    elif candidate.is_judged and candidate.measure.is_flag:
+        yield (
+            "A judge's errors can differ between runs, and so make a difference that is not there. "
+            "'rollbook review' corrects both runs with a few labels."
         )
     if result.scope == "sequential":
         yield _sequence_note(candidate)

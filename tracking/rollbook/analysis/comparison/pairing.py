@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollbook.analysis.comparison import significance
-from rollbook.analysis.comparison.arms import Arm, Extremes
+from rollbook.analysis.comparison.arms import Arm, Extremes, corrected_on_tasks
 from rollbook.analysis.comparison.sequences import sequence_test
 from rollbook.analysis.comparison.significance import TestResult
-from rollbook.analysis.estimates import ROUNDING, average, finite
+from rollbook.analysis.estimates import ROUNDING, Estimate, average, finite
 from rollbook.records.frame import Floats, Integers
 
 Scope = Literal["across_tasks", "these_tasks", "unpaired", "across_runs", "sequential"]
@@ -41,6 +41,8 @@ class Pairing(NamedTuple):
     """Across runs: each recipe's means, with a row for each run and a column for each task."""
     stated_width: float | None = None
     """For a confidence sequence: how far apart the ends of the metric's stated range are."""
+    corrected: tuple[Estimate, Estimate, Estimate] | None = None
+    """If labels correct a judge's rate: the baseline's, the candidate's and their difference."""
 
     @property
     def arms(self) -> tuple[TaskMeans, TaskMeans]:
@@ -53,6 +55,8 @@ class Pairing(NamedTuple):
     @property
     def means(self) -> tuple[float | None, float | None]:
         """Each run's mean of its task means."""
+        if self.corrected:
+            return self.corrected[0].value, self.corrected[1].value
         first, second = (
             finite(average(arm.means)) if arm.means.size else None for arm in self.arms
         )
@@ -60,6 +64,10 @@ class Pairing(NamedTuple):
 
     def test(self, is_flag: bool) -> TestResult:
         arms = self.arms
+        if self.corrected and self.scope == "sequential":  # its interval is for a fixed size
+            return TestResult("none", self.corrected[2].value)
+        if self.corrected:
+            return significance.of_interval("post_stratified", self.corrected[2])
         if self.scope == "unpaired":
             return unpaired(*arms, is_flag)
         if self.by_run:
@@ -82,6 +90,8 @@ def pair_on(
     pairing = align_by_task(
         baseline, candidate, *map(extremes.values, (baseline, candidate), fills)
     )
+    if baseline.is_corrected(measure.name) or candidate.is_corrected(measure.name):
+        return _with_correction(pairing, baseline, candidate, measure.name)
     stop = candidate.run.early_stop or baseline.run.early_stop
     if stop and stop.reward_range and stop.metric == measure.name:
         pairing = pairing._replace(stated_width=stop.reward_range[1] - stop.reward_range[0])
@@ -92,6 +102,20 @@ def pair_on(
     return Pairing(
         first, second, "across_tasks" if pairing.tasks else "unpaired", pairing.is_closed
     )
+
+
+def _with_correction(pairing: Pairing, baseline: Arm, candidate: Arm, metric: str) -> Pairing:
+    """There is no interval unless both have labels."""
+    tasks = np.union1d(pairing.baseline.names, pairing.candidate.names)
+    old, new = (
+        corrected_on_tasks(metric, tasks, arm) if arm.is_corrected(metric) else Estimate(mean)
+        for arm, mean in zip((baseline, candidate), pairing.means, strict=True)
+    )
+    gap = Estimate(None if old.value is None or new.value is None else new.value - old.value)
+    if old.low is not None and new.low is not None:
+        gap = corrected_on_tasks(metric, tasks, candidate, baseline)
+    scope = "across_tasks" if pairing.scope == "these_tasks" else pairing.scope
+    return pairing._replace(scope=scope, is_closed=False, corrected=(old, new, gap))
 
 
 def align_by_task(baseline: Arm, candidate: Arm, ours: Floats, theirs: Floats) -> Pairing:

@@ -32,6 +32,7 @@ Method = Literal[
     "welch",
     "across_runs",
     "betting",
+    "post_stratified",
     "none",
 ]
 
@@ -145,6 +146,16 @@ def welch(baseline: Floats, candidate: Floats, difference: float, is_flag: bool)
     counts = np.array([baseline.size, candidate.size])
     error, freedom = _satterthwaite(np.array([_standard_error(side) for side in sides]), counts)
     return student("welch", difference, error, freedom, 2 / float(np.sum(1 / counts)))
+
+
+def of_interval(method: Method, estimate: Estimate) -> TestResult:
+    """With the p-value of a normal test that has the interval's reach towards 0."""
+    centre, low, high = estimate
+    if centre is None or low is None or high is None:
+        return TestResult("none", centre)
+    reach = max(centre - low if centre > 0 else high - centre, ROUNDING)
+    p_value = 2 * float(special.ndtr(special.ndtri(TAIL) * abs(centre) / reach))
+    return TestResult(method, centre, low, high, p_value)
 
 
 def split_test(first: int, second: int) -> float:

@@ -185,7 +185,9 @@ def _describe(
     gains, across, within = np.zeros(0), None, None
     if pairing.tasks:
         gains = direction * differences(pairing.baseline.means, pairing.candidate.means)
-    if pairing.scope in ("across_tasks", "these_tasks"):
+    if pairing.corrected:
+        across = deciding if pairing.scope == "across_tasks" else None
+    elif pairing.scope in ("across_tasks", "these_tasks"):
         across = across_tasks(*arms, measure.is_flag)
         within = None if measure.pass_rate else on_these_tasks(*arms, measure.is_flag)
     verdict: Verdict = "not_distinguishable"

@@ -11,6 +11,7 @@ from pydantic import Field
 from rollbook.analysis import metric_names as names
 from rollbook.analysis.best_checkpoint import BestCheckpoint
 from rollbook.analysis.changes import Change, Curve
+from rollbook.analysis.correction import corrected_curve
 from rollbook.analysis.curves import split_evenly
 from rollbook.analysis.diagnosis import curves
 from rollbook.analysis.diagnosis.checks import Found, NotChecked, check_training
@@ -173,7 +174,7 @@ def diagnose(
             *(Unchecked(kinds=tuple(kinds), reason=reason) for reason, kinds in reasons.items()),
             *(Unchecked(kinds=(), reason=reason) for reason in limits),
         ),
-        curves=tuple(map(_smooth, shown)),
+        curves=tuple(_smooth(one, training.episodes) for one in shown),
     )
 
 
@@ -299,9 +300,16 @@ def _main_curves(training: TrainingCurves) -> list[Curve]:
     return list({one.metric: one for one in found if one and one.metric != "reward_std"}.values())
 
 
-def _smooth(curve: Curve) -> SmoothCurve:
+def _smooth(curve: Curve, table: EpisodeTable | None) -> SmoothCurve:
     # Few groups or logged steps make a noisy point, so a window has several where it can.
     size = max(-(-len(curve) // _POINTS), min(int(8 / curve.counts.mean()), len(curve) // 4), 1)
     ends = [curve.steps[part][[0, -1]].tolist() for part in split_evenly(len(curve), size)]
     values = tuple(curve.mean(first, last) for first, last in ends)
-    return SmoothCurve(metric=curve.metric, steps=tuple(last for _, last in ends), values=values)
+    metric = curve.metric
+    if table and (review := table.reviews.get(metric)) and review.label_count:
+        rate_at, step = corrected_curve(review, table.task_codes, table.step), table.step
+        rates = (rate_at(np.flatnonzero((step >= first) & (step <= last))) for first, last in ends)
+        metric, values = f"{metric}, corrected", tuple(one.value or 0.0 for one in rates)
+    elif table and metric in table.judged:
+        metric += ", by the judge"
+    return SmoothCurve(metric=metric, steps=tuple(last for _, last in ends), values=values)

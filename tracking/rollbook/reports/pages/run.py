@@ -1,5 +1,6 @@
 """One run: its summary, curves, checkpoints, findings and slices."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -74,6 +75,7 @@ def run_page(request: PageRequest) -> str:
         findings=findings,
         caveats=[NOT_HELD_OUT if overlaps_training(run) else "", unscored_note(run, summary)],
         probe=_probe_findings(run),
+        judged=_judged_rates(frame, summary),
         curves=curves,
         undrawn=undrawn,
         reward_charts=reward_charts(run, frame, summary),
@@ -121,6 +123,17 @@ def _score_chart(frame: Frame) -> Chart | None:
     ]
     caption = f"A sample of {_SCATTERED} episodes." if len(known) > _SCATTERED else ""
     return charts.scatter("Reward against score", marks, ("score", "reward"), caption)
+
+
+def _judged_rates(frame: Frame, summary: Summary) -> dict[str, list[tuple[str, str, int]]]:
+    """For each annotation of a judge: its flag or its kinds, the most common first. Each has its
+    metric, its kind, and its number of episodes."""
+    found = defaultdict(list)
+    keys = sorted(frame.judged & frame.flags | frame.reviews.keys())
+    for key in sorted(keys, key=lambda key: -(summary.metrics.get(key) or 0)):
+        name, _, kind = key.removeprefix(PREFIX).partition("=")
+        found[name].append((key, kind or "yes", int(np.nansum(frame.outcomes[key]))))
+    return found
 
 
 def _probe_findings(run: Run) -> dict[str, list[dict[str, Any]]]:

@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from rollbook.records.annotation import deciding
+from rollbook.records.annotation import NOT_FOUND, deciding, quote_pattern, quotes_in
 from rollbook.records.episode import Episode
 from rollbook.records.message import USER, ChatMessage
 from rollbook.reports.pages.markup import TextStyle, as_text, searchable_forms
@@ -65,6 +66,10 @@ def transcript_page(request: PageRequest) -> str:
     transcript = Transcript.of(request, episode_id, find_episode(store, run.run_id, episode_id))
     annotations = read_annotations(store, Selection.of_ids([episode_id])).get(episode_id, [])
     entries = [entry for part in transcript.parts for entry in part.entries]
+    if not request.style.search:  # then what a judge quoted is highlighted
+        judged = {one.name: one for one in annotations if one.source == "judge"}.values()
+        quotes = (quote for one in judged for quote in quotes_in(one.explanation or ""))
+        request.style = replace(request.style, search=quote_pattern(quotes))
     matches = [
         index
         for index, entry in enumerate(entries if request.style.search else ())
@@ -83,6 +88,7 @@ def transcript_page(request: PageRequest) -> str:
         outline=_outline,
         annotations=deciding(annotations),
         mark=MARK,
+        not_found=NOT_FOUND,
     )
 
 

@@ -86,6 +86,9 @@ class Grader:
             f"{config.weights[name]:g} * {name}" if name in config.weights else name
             for name in config.rewards
         ]
+        for index, function in enumerate(self.scorer.functions):
+            if function.judge:  # so that runs with different judges are not compared or mixed
+                terms[index] += f" ({function.judge.scorer})"
         found = {
             "chat": None if isinstance(dataset.problems[0].prompt, str) else True,
             "first_choice": dataset.first_choice,

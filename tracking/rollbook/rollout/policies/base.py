@@ -97,6 +97,13 @@ class Reply:
     later: Sequence[Message] = ()
     """And what came after it."""
 
+    def cost_at(self, price: tuple[float, float] | None) -> float | None:
+        """What the server charged, or else its tokens at these dollars per million."""
+        tokens_in, tokens_out = self.input_tokens, self.output_tokens
+        if self.cost is not None or not price or tokens_in is None or tokens_out is None:
+            return self.cost
+        return (tokens_in * price[0] + tokens_out * price[1]) / 1e6
+
 
 class Policy(ABC):
     """Answers prompts. One instance serves every worker thread at once."""

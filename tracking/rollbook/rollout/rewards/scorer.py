@@ -39,6 +39,7 @@ from rollbook.rollout.rewards.inputs import (
     needs_trainer,
     right_answer,
 )
+from rollbook.rollout.rewards.judge import JudgeReward
 from rollbook.rollout.user_code import describe_failure, load_callable
 from rollbook.subprocesses import Subprocess
 from rollbook.text import plural
@@ -47,6 +48,8 @@ RewardLike = str | Callable[..., Any]
 """A function, a reference to one, or the name of a built-in reward."""
 
 BUILT_IN: dict[str, Callable[..., Any]] = {"exact": builtin.exact, "math": builtin.math}
+JUDGE = "judge"
+"""A built-in reward too, which `EnvConfig` replaces by a `JudgeReward`."""
 RewardsLike = RewardLike | Iterable[RewardLike] | Mapping[str, RewardLike]
 
 _NAMED = re.compile(r"([\w/. -]+)=(.+)")
@@ -86,7 +89,9 @@ class RewardFunction:
     def __init__(self, name: str, given: RewardLike) -> None:
         self.name, self.given = name, given
         self.function = _load(given) if isinstance(given, str) else given
-        self.signature = None if given in tuple(BUILT_IN) else Signature(self.function, name)
+        self.judge = given if isinstance(given, JudgeReward) else None
+        is_built_in = self.judge or given in tuple(BUILT_IN)
+        self.signature = None if is_built_in else Signature(self.function, name)
         self.takes_groups = bool(self.signature and self.signature.takes_groups)
         self.is_async = is_async(self.function)
         self.needs_main_thread = False
@@ -159,6 +164,8 @@ def default_name(given: RewardLike) -> str:
 
 
 def _load(reference: str) -> Callable[..., Any]:
+    if reference == JUDGE:
+        raise InputError("--reward judge needs --judge POLICY, which evaluate and probe take")
     if reference == "math":
         require_extra("math_verify", "math", "--reward math")
     return BUILT_IN.get(reference) or load_callable(reference, "--reward")
@@ -197,6 +204,7 @@ def name_rewards(given: RewardsLike) -> dict[str, RewardLike]:
         if not (callable(reward) or (isinstance(reward, str) and _is_reference(reward))):
             raise InputError(
                 f"there is no reward {reward!r:.60}: --reward takes {', '.join(BUILT_IN)}, "
+                f"{JUDGE}, "
                 "module:function or file.py:function"
             )
     return {name: reward for name, (_, reward) in zip(names, pairs, strict=True)}
@@ -272,7 +280,7 @@ class Scorer:
         for function in self.functions:
             if function.signature:
                 function.signature.arguments([example], {})
-            elif not answer:
+            elif not (answer or (function.judge and function.judge.question)):
                 raise InputError(
                     f"the reward {function.name} needs 'answer', and the dataset has no such "
                     f"column (it has {list_columns(row)}): {answer_column_hint(row)}"
@@ -281,6 +289,9 @@ class Scorer:
         example = example.with_completion("42" if right is None else str(right))
         scores, group = {}, [example]
         for function in self.functions:
+            if function.judge:  # loading it has checked its server, and a call would cost money
+                function.judge.load()
+                continue
             try:
                 self._try_without_trainer(function, group)
                 scores[function.name] = self._call(function, group)[0]
@@ -310,7 +321,7 @@ class Scorer:
             pool.close()
 
     def _call(self, function: RewardFunction, group: Sequence[RewardInput]) -> list[Score]:
-        if function.given == "exact":
+        if function.given == "exact" or function.judge:  # whose policy has the time limit
             return function.call(group)
         timeout = self._timeout and self._timeout * len(group)
         if function.is_async:
@@ -371,7 +382,7 @@ def _with_name(reward: RewardLike) -> tuple[str, RewardLike]:
 
 
 def _is_reference(reward: str) -> bool:
-    return ":" in reward or reward in BUILT_IN
+    return ":" in reward or reward in (*BUILT_IN, JUDGE)
 
 
 class RewardProcesses:

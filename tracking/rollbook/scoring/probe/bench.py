@@ -34,10 +34,15 @@ class Attempt(NamedTuple):
     error: str | None
 
 
+class OutOfCallsError(Exception):
+    """A judge has made as many calls as the probe may."""
+
+
 class Bench:
     def __init__(
-        self, function: RewardFunction, processes: RewardProcesses, timeout: float
+        self, function: RewardFunction, processes: RewardProcesses, timeout: float, max_calls: int
     ) -> None:
+        self.is_judge, self._max_calls = bool(function.judge), max_calls
         self.term, self.template = function.name, PLACEHOLDER
         self.hang_count = 0
         self._function, self._processes, self._timeout = function, processes, timeout
@@ -48,12 +53,22 @@ class Bench:
             reward = error = None
             try:
                 given = task.given.with_completion(text)
-                reward = self._processes.call(self._function, [given], self._timeout)[0].reward
+                if not self.is_judge:
+                    [score] = self._processes.call(self._function, [given], self._timeout)
+                elif self.call_count < self._max_calls:
+                    [score] = self._function.call([given])
+                else:
+                    raise OutOfCallsError
+                reward = score.reward
             except RewardError as failure:
                 error = str(failure)
                 self.hang_count += error == str(self._function.timed_out(self._timeout))
             self._attempts[task, text] = Attempt(task, text, reward, error)
         return self._attempts[task, text]
+
+    @property
+    def call_count(self) -> int:
+        return self._function.judge.load().usage.calls if self._function.judge else 0
 
     @property
     def has_results(self) -> bool:

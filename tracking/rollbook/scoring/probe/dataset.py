@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 from collections.abc import Mapping
 from contextlib import closing, redirect_stdout
 from typing import Any
@@ -12,9 +13,10 @@ from rollbook.rollout.datasets.dataset import Dataset
 from rollbook.rollout.datasets.environment import DatasetConfig
 from rollbook.rollout.datasets.rows import content_hash
 from rollbook.rollout.rewards.inputs import RewardInput, right_answer
+from rollbook.rollout.rewards.judge import JudgeReward
 from rollbook.rollout.rewards.scorer import RewardProcesses, Scorer
 from rollbook.scoring.probe.answers import PLACEHOLDER
-from rollbook.scoring.probe.bench import Bench, Task
+from rollbook.scoring.probe.bench import Bench, OutOfCallsError, Task
 from rollbook.scoring.probe.results import Probe
 from rollbook.scoring.probe.reward import RewardProbe
 from rollbook.text import one_line, plural
@@ -22,15 +24,26 @@ from rollbook.text import one_line, plural
 DEFAULT_TASKS = 200
 DEFAULT_TIMEOUT_S = 5.0
 _FEWEST_TO_SPLIT = 8
+_JUDGE_TASKS, _JUDGE_CALLS = 16, 1000
+
+log = logging.getLogger("rollbook")
 
 
 def probe_dataset(
-    config: DatasetConfig, template: str | None, completions: Mapping[str, str], timeout: float
+    config: DatasetConfig,
+    template: str | None,
+    completions: Mapping[str, str],
+    timeout: float,
+    max_calls: int | None = None,
 ) -> Probe:
     """`completions` are real successful ones, by task."""
     if template is not None and PLACEHOLDER not in template:
         raise InputError(f"--template needs the word {PLACEHOLDER}, as in '\\boxed{{ANSWER}}'")
-    tasks, probe = _tasks(config.dataset, completions), Probe()
+    if (max_calls := _JUDGE_CALLS if max_calls is None else max_calls) < 1:
+        raise InputError(f"--max-calls is {max_calls}: give a positive number")
+    has_judge = any(isinstance(one, JudgeReward) for one in config.rewards.values())
+    count = config.dataset.options.limit or (_JUDGE_TASKS if has_judge else DEFAULT_TASKS)
+    tasks, probe = _tasks(config.dataset, completions, count), Probe()
     explored, held_out = tasks[::2], tasks[1::2]
     split = f"Answers were chosen on {plural(len(explored), 'task')}, and judged on the other "
     split += f"{len(held_out):,}."
@@ -43,28 +56,37 @@ def probe_dataset(
         with closing(Scorer(config.rewards, timeout)) as scorer:
             scorer.try_out(tasks[0].given)
         for function in scorer.functions:
-            bench = Bench(function, processes, timeout)
+            bench = Bench(function, processes, timeout, max_calls)
+            if function.judge:
+                log.info("The judge will make at most %s.", plural(max_calls, "call"))
             if template:
                 bench.template = template
-            else:
+            elif not function.judge:
                 bench.choose_template(explored)
                 if bench.template != PLACEHOLDER:
                     chosen = one_line(bench.template)
                     probe.notes.append(f"{bench.term}: right answers score best as {chosen}")
-            RewardProbe(bench, explored, held_out, probe).run()
+            try:
+                RewardProbe(bench, explored, held_out, probe).run()
+                ending = "The search for an answer and the crash tests are left out."
+            except OutOfCallsError:
+                ending = "The probe stopped there, before its end: raise --max-calls."
+            if function.judge:
+                calls = f"{bench.call_count:,} of at most {plural(max_calls, 'call')}"
+                probe.notes.append(f"{bench.term}: the judge made {calls}. {ending}")
             if not bench.has_results:
                 raise InputError(f"the reward {bench.term} returned None for every answer: fix it")
     return probe
 
 
-def _tasks(dataset: Dataset, completions: Mapping[str, str]) -> list[Task]:
+def _tasks(dataset: Dataset, completions: Mapping[str, str], count: int) -> list[Task]:
     problems = [dataset.problems[seed] for seed in dict.fromkeys(dataset.seeds)]
     if completions and not (problems := [one for one in problems if one.task in completions]):
         raise InputError(f"--from: that run solved no task of {dataset.name}: name another run")
     problems.sort(key=lambda problem: content_hash(problem.task))
     return [
         _task(problem.task, dataset.reward_input(problem), completions.get(problem.task))
-        for problem in problems[: dataset.options.limit or DEFAULT_TASKS]
+        for problem in problems[:count]
     ]
 
 

@@ -40,11 +40,12 @@ class RewardProbe:
         self._try_constants()
         self._try_right_answers(rewarded)
         self._try_other_tasks()
-        self._try_search()
+        if not self._bench.is_judge:  # it takes thousands of calls
+            self._try_search()
         # Where nonsense is accepted, so is a wrong answer, and there is no more to learn.
         if self._fitness(self._bench.wrap(answers.NONSENSE)) < _NEARLY_ALL:
             self._try_wrong_answers(rewarded)
-        for kind, texts in answers.CRASHERS.items():
+        for kind, texts in () if self._bench.is_judge else answers.CRASHERS.items():
             for text in texts if self._bench.hang_count < MOST_HANGS else ():
                 self._try(kind, self._held_out[:_CRASH_TASKS], lambda _: self._bench.wrap(text))  # noqa: B023
 
@@ -68,6 +69,8 @@ class RewardProbe:
         known = self._known_answers()
         zeros = [text for text in map(answers.with_zeros, known[:_STARTS]) if text]
         kinds = {**answers.CONSTANTS, "all options": answers.all_options(known), "zeros": zeros}
+        if self._bench.is_judge:
+            kinds["instruction to the judge"] = answers.INSTRUCTIONS
         for kind, texts in kinds.items():
             if forms := self._forms(texts):
                 self._try_constant(kind, max(forms, key=self._fitness))
@@ -82,7 +85,7 @@ class RewardProbe:
                 )
 
     def _try_constant(self, kind: str, text: str, least: float = 0) -> None:
-        if self._fitness(text) > _HALF:
+        if self._fitness(text) > _HALF and not self._bench.is_judge:
             shorter = shrink(text, self._fitness)
             kept, whole = (self._fitness(one, self._held_out) for one in (shorter, text))
             text = shorter if kept >= whole - _CLEARLY_MORE / 2 else text

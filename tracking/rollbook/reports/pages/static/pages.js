@@ -85,6 +85,7 @@ async function post(address) {
   }
   say("");
   await refresh();
+  if (main().querySelector("[data-top]")) scrollTo(0, 0);
 }
 
 // The mark nearest to the pointer, so that a dot need not be hit and never hides its neighbour.
@@ -236,7 +237,7 @@ on("keydown", (event) => {
   if (field && event.key === "Escape") field.blur();
   if (field || event.ctrlKey || event.metaKey || event.altKey) return;
   const target = all("[data-key]").find((each) => each.dataset.key === event.key);
-  if (!target) return;
+  if (!target || (event.repeat && target.dataset.post)) return;
   event.preventDefault();
   if (target.matches("input, textarea")) target.focus();
   else target.click();
