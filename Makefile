@@ -34,7 +34,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports --no-logo
 
 # For some rows only, or a quick trial: make bench BENCH="write help --scale 0.1"
-bench: .venv/.demo .venv/inspect/.installed .venv/released/.installed
+bench: .venv/.dev .venv/inspect/.installed .venv/trackio/.installed
 	$(BIN)/python -m benchmarks.speed $(BENCH)
 
 $(BIN)/pip:
@@ -92,16 +92,10 @@ TRAINER_miles := miles-rl==0.0.2
 	$(SHARE_PACKAGES)
 	touch $@
 
-# The reference of the speed table, kept apart so that neither's packages change the other's.
-.venv/inspect/.installed: | $(BIN)/pip
+# The peers of the speed table, kept apart so that their packages do not change ours.
+PEER_inspect := inspect-ai==0.3.299 openai
+PEER_trackio := trackio==0.47.1
+.venv/inspect/.installed .venv/trackio/.installed: .venv/%/.installed: | $(BIN)/pip
 	$(BIN)/python -m venv $(@D)
-	$(@D)/bin/pip install --quiet inspect-ai==0.3.298 openai
-	touch $@
-
-# The first release, which the speed table compares with, on the same dependencies.
-.venv/released/.installed: | $(BIN)/pip
-	$(BIN)/python -m venv --without-pip $(@D)
-	git archive --prefix=source/ 68ea3eb | tar -xC $(@D)
-	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-deps $(@D)/source
-	$(SHARE_PACKAGES)
+	$(@D)/bin/pip install --quiet $(PEER_$*)
 	touch $@

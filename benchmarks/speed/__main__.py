@@ -11,10 +11,23 @@ from pathlib import Path
 from benchmarks.common import hardware, neutral_environment
 from benchmarks.speed.table import HEADING
 
-ROWS = (
-    *("evaluate", "log", "write", "questions", "reasoning", "release", "growth", "size", "long"),
-    *("server", "scan", "help", "stellarator"),
-)
+ROWS = [
+    "evaluate",
+    "server",
+    "log",
+    "rollouts",
+    "imports",
+    "write",
+    "questions",
+    "reasoning",
+    "growth",
+    "many_runs",
+    "size",
+    "long",
+    "scan",
+    "help",
+    "stellarator",
+]
 
 
 def main() -> None:

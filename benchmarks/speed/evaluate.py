@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.common import ROLLBOOK
 from benchmarks.speed import furnace
 from benchmarks.speed.cost import Cost, median, of_command
-from benchmarks.speed.table import Line, Target, require, scaled
+from benchmarks.speed.table import Line, require, scaled
 
 INSPECT_PYTHON = Path(sys.prefix, "inspect", "bin", "python")
 ROUNDS = 3
@@ -24,19 +24,16 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
     reference = _inspect(folder, count)
     completed, reward = json.loads(reference.output)
 
-    for way, options, times in (("`--no-mlflow`", ["--no-mlflow"], 40), ("published", [], 12)):
-        ours = median(_rollbook(folder, count, f"{times}-{n}", *options) for n in range(ROUNDS))
+    for way, options in (("`--no-mlflow`", ["--no-mlflow"]), ("published", [])):
+        homes = [f"home-{len(options)}-{number}" for number in range(ROUNDS)]
+        ours = median(_rollbook(folder, count, home, *options) for home in homes)
         run = json.loads(ours.output)
         require(run["summary"]["episode_count"] == completed == count, "episodes are missing")
         require(math.isclose(run["summary"]["mean_total_reward"], reward), "the rewards differ")
         require(bool(options or run["mlflow_run_id"]), "the run was not published")
-        work = f"{count:,} episodes of 6 turns, {way}"
-        less_cpu, less_memory = Target(1 / times), Target(1) if options else None
-        beside = "Inspect AI"
-        yield Line(f"{work}: CPU", ours.cpu_seconds, beside, reference.cpu_seconds, "s", less_cpu)
-        yield Line(
-            f"{work}: memory", ours.megabytes, beside, reference.megabytes, "MB", less_memory
-        )
+        work, beside = f"{count:,} episodes of 6 turns, {way}", "Inspect AI"
+        yield Line(f"{work}: CPU", ours.cpu_seconds, beside, reference.cpu_seconds, "s")
+        yield Line(f"{work}: memory", ours.megabytes, beside, reference.megabytes, "MB")
 
 
 def _inspect(folder: Path, count: int) -> Cost:

@@ -1,5 +1,6 @@
 """Each command that handles a run's episodes, beside itself on a run a tenth of the size."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,8 +8,11 @@ import rollbook
 from benchmarks.common import ROLLBOOK
 from benchmarks.speed import furnace, stores
 from benchmarks.speed.cost import Cost, of_command
-from benchmarks.speed.table import Line, Target, require, scaled
+from benchmarks.speed.table import Line, require, scaled
 from rollbook.settings import Home
+from tests.postgres import running_postgres
+from tests.programs import postgres_folder
+from tests.tracking.formats import harness_files
 
 _SCORED = "--no-mlflow", "--name"
 QUESTIONS = {
@@ -19,6 +23,7 @@ QUESTIONS = {
     "`compare --output`": ("compare", "first", "second", "--output", "comparison.html"),
     "`leaderboard`": ("leaderboard",),
     "`audit`": ("audit", "second"),
+    "`tasks`": ("tasks", "first", "second"),
     "`scan`": ("scan", "first", "second"),
     "`annotate`": ("annotate", "first", "second", "--regex", r"try 1\d\d", *_SCORED, "low"),
     "`show --by`": ("show", "second", "--by", "low"),
@@ -35,15 +40,16 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
     for name, ours in _costs(folder, sources, few * 10):
         work, beside = f"{name} at {few * 10:,} episodes", f"itself at {few:,}"
         tenth = small[name]
-        yield Line(f"{work}: time", ours.seconds, beside, tenth.seconds, "s", Target(10))
-        yield Line(f"{work}: memory", ours.megabytes, beside, tenth.megabytes, "MB", Target(10))
+        yield Line(f"{work}: time", ours.seconds, beside, tenth.seconds, "s")
+        yield Line(f"{work}: memory", ours.megabytes, beside, tenth.megabytes, "MB")
 
 
 def _costs(folder: Path, sources: list[Home], count: int) -> Iterator[tuple[str, Cost]]:
     home = Home(folder / f"home-{count}")
 
-    def command(*arguments: object, place: str = home.path.name) -> Cost:
-        return of_command([ROLLBOOK, *arguments, "--home", place], folder)
+    def command(*arguments: object, place: str = home.path.name, url: str = "") -> Cost:
+        program = ["env", f"ROLLBOOK_DATABASE_URL={url}", ROLLBOOK] if url else [ROLLBOOK]
+        return of_command([*program, *arguments, "--home", place], folder)
 
     def evaluate(policy: str, seeds: int, *options: object, **place: str) -> Cost:
         players = "--env", furnace.ENV, "--policy", f"{furnace.__name__}:{policy}"
@@ -67,8 +73,12 @@ def _costs(folder: Path, sources: list[Home], count: int) -> Iterator[tuple[str,
 
     stores.fill(home, stores.new_run(home, "second"), count, sources[1])
     stores.finish(home)
-    for name, arguments in QUESTIONS.items():
-        yield name, command(*arguments)
+    with running_postgres(postgres_folder()) as server:
+        url = server.new_database()
+        yield "`copy`", command("copy", url=url)
+        for name, arguments in QUESTIONS.items():
+            yield name, command(*arguments)
+            yield f"{name} on PostgreSQL", command(*arguments, place=f"team-{count}", url=url)
 
     file, imported = home.path / "whole.jsonl", folder / f"imported-{count}"
     yield "`export`", command("export", "second", "--output", file)
@@ -79,3 +89,35 @@ def _costs(folder: Path, sources: list[Home], count: int) -> Iterator[tuple[str,
     yield "`delete`", command("delete", "first", "--yes", "--no-mlflow")
     yield "`sync`", command("sync")
     require(cell("SELECT mlflow_run_id FROM runs") is not None, "the run was not published")
+
+    trained = f"trained-{count}"
+    command("import", _verl_dumps(folder / f"verl-{count}", count), "--no-mlflow", place=trained)
+    yield "`diagnose`", command("diagnose", "latest", place=trained)
+    evidence = "evidence", "latest", "--output-dir", f"evidence-{count}"
+    yield "`evidence`", command(*evidence, place=trained)
+
+    # These two take longer for each task, and get one for every 25 episodes.
+    tasks = count // 25 + 4
+    job = _harbor_job(folder / f"job-{count}", tasks)
+    watched = command("import", job, "--watch", "--no-mlflow", place=f"watched-{count}")
+    yield "`import --watch`", watched
+    rows = folder / f"rows-{count}.jsonl"
+    sums = ({"prompt": f"Add 7 to {n}.", "answer": str(n + 7)} for n in range(tasks))
+    rows.write_text("".join(json.dumps(row) + "\n" for row in sums))
+    probed = "--dataset", rows, "--reward", "exact", "--limit", count, "--no-mlflow"
+    yield "`probe`", command("probe", *probed, place=f"probed-{count}")
+
+
+def _verl_dumps(folder: Path, count: int) -> Path:
+    """Steps of 25 groups of four."""
+    for step in range(1, count // 100 + 3):
+        prompts = range(25 * step, 25 * (step + 1))
+        harness_files.verl_step(step, folder, wins=1 + step % 3, prompts=prompts)
+    return folder
+
+
+def _harbor_job(folder: Path, trials: int) -> Path:
+    for number in range(trials):
+        harness_files.harbor_trial(f"task-{number}__0", number % 2, job=folder)
+    harness_files.harbor_job(trials=trials, job=folder)
+    return folder

@@ -14,7 +14,7 @@ def main(path: str, url: str, in_flight: int) -> None:
     task = Task(json_dataset(path, FieldSpec(input="prompt", target="answer")), scorer=match())
     model = get_model("openai-api/loopback/mock", base_url=url, api_key="none")
     limits = {"max_connections": in_flight} if in_flight else {}
-    [log] = eval(task, model=model, display="none", **limits)
+    [log] = eval(task, model=model, display="none", log_realtime=False, **limits)
     print(log.results.completed_samples)
 
 

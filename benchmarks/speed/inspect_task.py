@@ -45,7 +45,7 @@ def play():
 
 
 @scorer(metrics={"*": [mean(), stderr()]})
-def paid():
+def rewards():
     async def score(state, target):
         reward = sum(sum(step["terms"].values()) for step in state.metadata["steps"])
         achieved = {name: float(state.metadata[name]) for name in ("success", "score")}
@@ -57,7 +57,8 @@ def paid():
 def main(count: int) -> None:
     samples = [Sample(Furnace(seed).report, metadata={"seed": seed}) for seed in range(count)]
     model = get_model("mockllm/model", custom_outputs=instant)
-    [log] = eval(Task(samples, solver=play(), scorer=paid()), model=model, display="none")
+    task = Task(samples, solver=play(), scorer=rewards())
+    [log] = eval(task, model=model, display="none", log_realtime=False)
     reward = next(score for score in log.results.scores if score.name == "reward")
     print(json.dumps([log.results.completed_samples, reward.metrics["mean"].value]))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import rollbook
 from benchmarks.speed import furnace
 from benchmarks.speed.cost import of_call, of_command
-from benchmarks.speed.table import Line, Target, require, scaled
+from benchmarks.speed.table import Line, require, scaled
 from rollbook.publish.local import mlflow_environment
 
 _DISTINCT = 1000
@@ -34,5 +34,4 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
         f"MLflow tracing of {sample}",
         seconds / sample * 1000,
         "ms",
-        Target(1 / 100),
     )

@@ -9,9 +9,8 @@ import rollbook
 from benchmarks.common import ROLLBOOK
 from benchmarks.speed import dialogue, stores
 from benchmarks.speed.cost import Cost, median, of_call, of_command
-from benchmarks.speed.table import Line, Target, require, scaled
+from benchmarks.speed.table import Line, require, scaled
 
-_LIMIT_MB = 300
 _FORMS: dict[str, Callable[[int], dict[str, Any]]] = {
     "`messages`": dialogue.as_messages,
     "turns": dialogue.as_turns,
@@ -31,7 +30,7 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
         require(not list(home.glob("*-wal")), "some bytes are still in the log")
         size = (home / "rollbook.db").stat().st_size - empty
         work = f"stored for {many:,} turns, {form}"
-        return Line(work, size / 1e6, "their text", text / 1e6, "MB", Target(1.5))
+        return Line(work, size / 1e6, "their text", text / 1e6, "MB")
 
     def command(home: str, *arguments: object) -> Cost:
         return of_command([ROLLBOOK, *arguments, "--home", home], folder)
@@ -43,16 +42,17 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
             *("--seeds", f"0-{episodes - 1}", "--max-steps", turns, "--no-mlflow"),
         )
 
-    evaluate("short", 6)
+    brief = evaluate("short", 6)
     for work, cost in (
         (f"one episode of {many:,} turns", evaluate("long", many)),
         (f"120 episodes of {few:,} turns", evaluate("many", few, 120)),
     ):
-        work = f"`evaluate` of {work}: memory"
-        yield Line(work, cost.megabytes, "a fixed limit", _LIMIT_MB, "MB", Target(1))
+        yield Line(
+            f"`evaluate` of {work}: memory", cost.megabytes, "one of 6", brief.megabytes, "MB"
+        )
     long, short = (command(home, "show", "latest").megabytes for home in ("long", "short"))
     work = f"`show` of one episode of {many:,} turns: memory"
-    yield Line(work, long, "itself at 6", short, "MB", Target(1.1))
+    yield Line(work, long, "itself at 6", short, "MB")
     yield stored("from `evaluate`", folder / "long")
 
     for index, (form, make) in enumerate(_FORMS.items()):
@@ -60,7 +60,7 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
         ours = median(_log(make(many), home) for home in homes[:5]).cpu_seconds * 1000
         tenth = median(_log(make(few), home) for home in homes[5:]).cpu_seconds * 1000
         work = f"`log_episode` of {many:,} turns, as {form}: CPU"
-        yield Line(work, ours, f"itself at {few:,}", tenth, "ms", Target(15))
+        yield Line(work, ours, f"itself at {few:,}", tenth, "ms")
         yield stored(f"logged as {form}", homes[0])
 
 

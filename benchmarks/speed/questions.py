@@ -9,7 +9,7 @@ from pathlib import Path
 import rollbook
 from benchmarks.speed import explorer, stores
 from benchmarks.speed.cost import median, of_call
-from benchmarks.speed.table import Line, Target, require, scaled
+from benchmarks.speed.table import Line, require, scaled
 from rollbook.api.runs import show_run
 from rollbook.settings import Home
 
@@ -71,7 +71,6 @@ def _explorer_lines(home: Home, run_ids: list[str], count: int) -> Iterator[Line
             ours = explorer.percentile_95(partial(get, path) for path, _ in visits)
             bare = explorer.percentile_95(partial(stores.bare, home, sql) for _, sql in visits)
             work = f"the explorer among {count:,} episodes, {page}: 95th percentile"
-            yield Line(work, ours, "a fixed limit", 200, "ms", Target(1))
             yield Line(work, ours, "the bare query", bare, "ms")
 
 
@@ -84,7 +83,7 @@ def _lines(work: str, ask: Callable[[], object], home: Home, runs: list[str]) ->
     )
     rounds = [[of_call(side) for side in sides] for _ in range(ROUNDS)]
     ours, same, narrow = (median(costs).seconds for costs in zip(*rounds, strict=True))
-    yield Line(work, ours, "one aggregate by task of the same rows", same, "s", Target(1))
+    yield Line(work, ours, "one aggregate by task of the same rows", same, "s")
     yield Line(work, ours, "the same, of the episodes' own rows only", narrow, "s")
 
 

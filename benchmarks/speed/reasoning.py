@@ -13,7 +13,7 @@ import rollbook
 from benchmarks.common import ROLLBOOK
 from benchmarks.speed import explorer, stores
 from benchmarks.speed.cost import of_call, of_command
-from benchmarks.speed.table import Line, Target, require, scaled
+from benchmarks.speed.table import Line, require, scaled
 from rollbook.settings import Home
 from tests.tracking.analysis.scan_simulation import words
 
@@ -26,16 +26,16 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
     home = _trained(folder / "home", count)
     for file in (plain, packed := folder / "rollouts.jsonl.zst"):
         with xopen(file, "w", threads=0) as lines:
-            lines.writelines(json.dumps(one) + "\n" for step in _steps(count) for one in step)
+            lines.writelines(json.dumps(one) + "\n" for step in steps(count) for one in step)
     work = f"{count:,} reasoning rollouts"
     stored = _megabytes(home.path, "rollbook.db*")
     lines_size = plain.stat().st_size / 1e6
-    yield Line(f"{work}: the store", stored, "their JSON Lines", lines_size, "MB", Target(0.8))
+    yield Line(f"{work}: the store", stored, "their JSON Lines", lines_size, "MB")
 
     of_command([ROLLBOOK, "sync", "--home", "home"], folder)
     [traces] = home.path.rglob("traces/episodes-00000.jsonl.zst")
     ours, theirs = _megabytes(traces.parent.parent, "*"), packed.stat().st_size / 1e6
-    yield Line(f"{work}: compressed artifacts", ours, "Zstandard", theirs, "MB", Target(1.3))
+    yield Line(f"{work}: compressed artifacts", ours, "Zstandard", theirs, "MB")
 
     home = _trained(folder / "large", count * 5)
     query = f"SELECT episode_id FROM turns WHERE instr(completion, '{PHRASE}') LIMIT 50"
@@ -43,18 +43,17 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
         first = of_call(partial(get, f"episodes?text={PHRASE.replace(' ', '+')}")).seconds
     bare = of_call(lambda: require(bool(stores.bare(home, query)), "the phrase is missing"))
     work = f"the explorer's first matches in {count * 5:,} reasoning rollouts"
-    yield Line(work, first, "a fixed limit", 1, "s", Target(1))
     yield Line(work, first, "the bare query, for 50", bare.seconds, "s")
 
 
 def _trained(path: Path, count: int) -> Home:
     with rollbook.start_training("reasoning", home=path, mlflow=False) as training:
-        for step, rollouts in enumerate(_steps(count), 1):
+        for step, rollouts in enumerate(steps(count), 1):
             training.log_rollouts(step, rollouts)
     return Home(path)
 
 
-def _steps(count: int) -> Iterator[list[dict[str, Any]]]:
+def steps(count: int) -> Iterator[list[dict[str, Any]]]:
     """One rollout in a thousand has the phrase."""
     rng = np.random.default_rng(0)
     system = {"role": "system", "content": " ".join(words(rng, PROMPT))[:PROMPT]}

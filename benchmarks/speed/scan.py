@@ -10,7 +10,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 import rollbook
 from benchmarks.common import ROLLBOOK
 from benchmarks.speed.cost import of_call, of_command
-from benchmarks.speed.table import Line, Target, require, scaled
+from benchmarks.speed.table import Line, require, scaled
 from tests.tracking.analysis.scan_simulation import words
 
 STEPS, GROUP, CHARACTERS = 100, 4, 2000
@@ -31,7 +31,8 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
             turn = {"prompt": f"Task {group}", "completion": " ".join(text)[:CHARACTERS]}
             place = {"task": group, "group": group, "train_step": step}
             run.log_episode(place | {"total_reward": rng.random(), "turns": [turn]})
-            sample += [turn["completion"]] * (number % 10 == 0)
+            if number % 10 == 0:
+                sample.append(turn["completion"])
 
     ours = of_command([ROLLBOOK, "scan", "trained", "--json", "--home", "home"], folder)
     theirs = of_call(lambda: CountVectorizer(ngram_range=(1, 3)).fit_transform(sample))
@@ -39,5 +40,6 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
     require(count < 2000 or found == {*PLANTED, *DROPPED}, "the scan missed a phrase")
     work = f"`scan` of {count:,} completions of 2 kB"
     beside = f"`CountVectorizer`, 1- to 3-grams of {len(sample):,}"
-    yield Line(work, ours.seconds, beside, theirs.seconds, "s", Target(2))
-    yield Line(work, ours.megabytes, "1 GB", 1000, "MB", Target(1))
+    yield Line(work, ours.seconds, beside, theirs.seconds, "s")
+    diagnosed = of_command([ROLLBOOK, "diagnose", "trained", "--home", "home"], folder)
+    yield Line("`diagnose` of the same", diagnosed.seconds, "`scan`", ours.seconds, "s")

@@ -21,7 +21,7 @@ from aiohttp import web
 from benchmarks.common import ROLLBOOK, ROOT
 from benchmarks.speed.cost import Cost, of_command
 from benchmarks.speed.evaluate import INSPECT_PYTHON
-from benchmarks.speed.table import Line, Target, require, scaled
+from benchmarks.speed.table import Line, require, scaled
 
 IN_FLIGHT, MOST_IN_FLIGHT = 1024, 4096
 PROMPT_BYTES, REPLY_BYTES = 5_000, 12_000
@@ -33,21 +33,22 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
     many, few = scaled(30 * IN_FLIGHT, scale), scaled(4 * IN_FLIGHT, scale)
     with _serving() as url:
         bare = many / _bare(folder, url, many).seconds
-        ours = many / _rollbook(folder, url, many, "--workers", IN_FLIGHT).seconds
+        usual = _rollbook(folder, url, many, "--workers", IN_FLIGHT)
+        ours = many / usual.seconds
         work = f"{many:,} requests, {IN_FLIGHT:,} in flight"
-        yield Line(work, ours, "bare aiohttp", bare, "a second", Target(0.8, is_least=True))
+        yield Line(work, ours, "bare aiohttp", bare, "a second")
         inspect = few / _inspect(folder, url, few, IN_FLIGHT).seconds
         yield Line(work, ours, f"Inspect AI, on {few:,}", inspect, "a second")
 
         inspect = few / _inspect(folder, url, few, 0).seconds
         ours = few / _rollbook(folder, url, few).seconds
         work = f"{few:,} requests, default settings"
-        yield Line(work, ours, "Inspect AI", inspect, "a second", Target(2, is_least=True))
+        yield Line(work, ours, "Inspect AI", inspect, "a second")
 
         count = scaled(4 * MOST_IN_FLIGHT, scale)
         memory = _rollbook(folder, url, count, "--workers", MOST_IN_FLIGHT).megabytes
         work = f"{count:,} requests, {MOST_IN_FLIGHT:,} in flight: memory"
-        yield Line(work, memory, "a fixed limit", 1000, "MB", Target(1))
+        yield Line(work, memory, f"itself with {IN_FLIGHT:,} in flight", usual.megabytes, "MB")
 
 
 @contextmanager

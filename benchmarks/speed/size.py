@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.common import ROLLBOOK
 from benchmarks.speed import stores
 from benchmarks.speed.cost import of_command
-from benchmarks.speed.table import Line, Target, require, scaled
+from benchmarks.speed.table import Line, require, scaled
 
 
 def measure(folder: Path, scale: float) -> Iterator[Line]:
@@ -17,4 +17,4 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
     lines = of_command([ROLLBOOK, "export", "played", "--home", home.path], folder).output
     exported = len(lines.encode())
     work = "stored for an episode of 6 turns"
-    yield Line(work, stored / count, "`rollbook export`", exported / count, "bytes", Target(1 / 2))
+    yield Line(work, stored / count, "`rollbook export`", exported / count, "bytes")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.speed.table import Line, Target, require
+from benchmarks.speed.table import Line, require
 from benchmarks.stellarator_speed import one_round
 
 
@@ -12,5 +12,4 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
     require(all(found == traces[0] for found in traces), "the cache changed a result")
     (baseline, reference), *cases = times.items()
     for case, seconds in cases:
-        target = Target(1 / 3 if case.startswith("empty") else 1 / 12)
-        yield Line(f"three stellarator seeds: {case}", seconds, baseline, reference, "s", target)
+        yield Line(f"three stellarator seeds: {case}", seconds, baseline, reference, "s")

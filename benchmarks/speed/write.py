@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.speed import furnace
 from benchmarks.speed.cost import Cost, median, of_call
 from benchmarks.speed.stores import new_run
-from benchmarks.speed.table import Line, Target, require, scaled
+from benchmarks.speed.table import Line, require, scaled
 from rollbook.records.episode import Episode
 from rollbook.settings import Home
 from rollbook.store.database import Store
@@ -26,7 +26,7 @@ def measure(folder: Path, scale: float) -> Iterator[Line]:
         rounds = [_both(folder / f"{size}-{turn}", batches) for turn in range(ROUNDS)]
         ours, bare = (median(costs) for costs in zip(*rounds, strict=True))
         work, beside = f"writing {len(episodes):,} episodes, {size} a commit", "bare `sqlite3`"
-        yield Line(f"{work}: time", ours.seconds, beside, bare.seconds, "s", Target(3))
+        yield Line(f"{work}: time", ours.seconds, beside, bare.seconds, "s")
         yield Line(f"{work}: CPU", ours.cpu_seconds, beside, bare.cpu_seconds, "s")
 
 
