@@ -5,24 +5,7 @@ Commands import their function when they run, so that `--help` stays quick.
 
 import click
 
-from . import (
-    annotate,
-    compare,
-    demo,
-    diagnose,
-    episodes,
-    evidence,
-    export,
-    imports,
-    maintenance,
-    organize,
-    probe,
-    publish,
-    rollouts,
-    runs,
-    sql,
-    train,
-)
+from . import annotate, compare, demo, diagnose, files, maintenance, rollouts, runs, train
 from .group import RollbookGroup
 from .options import home_option
 
@@ -38,15 +21,31 @@ def main(home: str | None) -> None:
     """
 
 
-for _command in (
-    *(rollouts.evaluate, rollouts.prompt, rollouts.replay, rollouts.monitor),
-    *(rollouts.resume, train.train),
-    *(runs.runs, runs.show, episodes.episodes, episodes.tasks, sql.sql, publish.ui, publish.mcp),
-    *(compare.compare, compare.leaderboard, diagnose.diagnose, diagnose.audit, evidence.evidence),
-    *(probe.probe, diagnose.scan, annotate.annotate, annotate.review, annotate.rescore),
-    *(imports.import_, export.export, publish.sync, maintenance.copy, maintenance.delete),
+main.add_section("Run a model", rollouts.evaluate, train.train, rollouts.resume, demo.demo)
+main.add_section("Read runs", runs.runs, runs.show, runs.episodes, runs.tasks, runs.sql, runs.ui)
+main.add_section("Compare models", compare.compare, compare.leaderboard)
+main.add_section(
+    "Check a training or a reward",
+    diagnose.diagnose,
+    diagnose.probe,
+    diagnose.audit,
+    diagnose.scan,
+)
+main.add_section("Score stored episodes", annotate.annotate, annotate.review, annotate.rescore)
+main.add_section(
+    "Exchange data",
+    files.import_,
+    files.export,
+    train.evidence,
+    maintenance.sync,
+    runs.mcp,
+)
+main.add_section("Try an environment", rollouts.prompt, rollouts.replay, rollouts.monitor)
+main.add_section(
+    "Maintain the store",
+    maintenance.tag,
+    maintenance.rename,
+    maintenance.delete,
+    maintenance.copy,
     maintenance.upgrade,
-    *(organize.tag, organize.rename),
-    demo.demo,
-):
-    main.add_command(_command)
+)

@@ -10,24 +10,23 @@ import click
 
 from rollbook.text import one_line, plural
 
-from .env_options import (
-    answer_options,
-    base_url_option,
-    reward_option,
-    sampling_option,
-    success_option,
-    weight_option,
-)
-from .episodes import filter_options
 from .options import (
     PATH,
-    combine,
-    echo_json,
+    SectionedCommand,
+    answer_options,
+    base_url_option,
+    echo_result,
+    filter_options,
     home_option,
     json_option,
     mlflow_option,
+    reward_option,
     run_argument,
+    sampling_option,
+    section,
+    success_option,
     tell,
+    weight_option,
 )
 
 if TYPE_CHECKING:
@@ -35,15 +34,10 @@ if TYPE_CHECKING:
     from rollbook.api.rescore import RescoreResult
 
 runs_argument = run_argument("runs", nargs=-1, required=True, metavar="RUN...")
-closing_options = combine(
-    click.option("--limit", type=int, help="Score a sample of this many episodes."),
-    json_option,
-    mlflow_option,
-    home_option,
-)
+limit_option = click.option("--limit", type=int, help="Score a sample of this many episodes.")
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @runs_argument
 @click.option("--name", required=True, help="The annotation's name.")
 @click.option(
@@ -57,6 +51,13 @@ closing_options = combine(
     help="A function from an episode to a flag, number or text.",
 )
 @click.option(
+    "--workers",
+    type=int,
+    help="Calls at once.  [default: as a judge's server allows, 8 for another judge, "
+    "16 for an async function, or else 1]",
+)
+@section("A model as judge")
+@click.option(
     "--judge", metavar="POLICY", help="A model that answers --question about each episode."
 )
 @click.option("--question", metavar="TEXT", help="The judge's question, by default of yes or no.")
@@ -66,17 +67,12 @@ closing_options = combine(
     help="The answers that it chooses from. With auto it finds the kinds of failure itself.",
 )
 @click.option("--scale", metavar="LOW-HIGH", help="It answers with a whole number, as in 1-5.")
-@click.option(
-    "--workers",
-    type=int,
-    help="Calls at once.  [default: as a judge's server allows, 8 for another judge, "
-    "16 for an async function, or else 1]",
-)
-@click.option("--timeout", type=float, help="Seconds allowed for a call of the judge.")
+@base_url_option()
 @click.option("--max-tokens", type=int, help="The most tokens that the judge's reply may have.")
 @sampling_option
-@base_url_option()
+@click.option("--timeout", type=float, help="Seconds allowed for a call of the judge.")
 @click.option("--price", metavar="IN,OUT", help="The judge's dollars per million tokens.")
+@section("Your own mark")
 @click.option(
     "--episode",
     type=click.IntRange(0, 2**63 - 1),
@@ -86,7 +82,11 @@ closing_options = combine(
 @click.option("--value", help="Your mark: true, false, a number or text.")
 @click.option("--note", metavar="TEXT", help="The reason for your mark.")
 @filter_options
-@closing_options
+@limit_option
+@section("Output")
+@json_option
+@mlflow_option
+@home_option
 def annotate(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Add a flag, a number or text to stored episodes.
 
@@ -110,14 +110,11 @@ def annotate(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @mlflow_option
 @home_option
 def review(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Correct a judge's rate with your own labels of a random sample."""
+    """Correct a judge's rate with your labels of a random sample."""
     from rollbook.api.review import review
 
     result = review(*runs, **options)
-    if as_json:
-        echo_json(result.as_dict())
-    else:
-        click.echo(repr(result))
+    echo_result(result, as_json)
 
 
 @click.command()
@@ -132,9 +129,12 @@ def review(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @answer_options
 @click.option("--timeout", type=float, help="Seconds allowed for each call of a reward.")
 @click.option("--workers", type=int, help="Calls of a reward at once.  [default: 16]")
-@closing_options
+@limit_option
+@json_option
+@mlflow_option
+@home_option
 def rescore(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Score stored episodes with another reward, or say what success is, with no new rollout."""
+    """Score stored episodes with another reward or success rule."""
     from rollbook.api.rescore import rescore
 
     _run_and_report(partial(rescore, *runs, **options), as_json)
@@ -143,10 +143,7 @@ def rescore(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
 def _run_and_report(run: Callable[[], "AnnotateResult | RescoreResult"], as_json: bool) -> None:
     with redirect_stdout(sys.stderr):  # a user's own code may print
         result = run()
-    if as_json:
-        echo_json(result.as_dict())
-    else:
-        click.echo(repr(result))
+    echo_result(result, as_json)
     if count := result.counts.failed_count:
         first = one_line(str(result.counts.first_failure), 300)
         tell(f"Error: {plural(count, 'episode')} could not be scored. The first is {first}")

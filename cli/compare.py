@@ -11,14 +11,16 @@ from rollbook.text import one_line
 from .options import (
     GATE_FAILED,
     PATH,
+    SectionedCommand,
     by_option,
     combine,
     deliver_report,
-    echo_json,
+    echo_result,
     home_option,
     json_option,
     report_options,
     run_argument,
+    section,
     tag_option,
     tell,
     warn,
@@ -59,13 +61,15 @@ gate_option = click.option(
 )
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @run_argument("baseline")
 @run_argument("candidates", nargs=-1, metavar="[CANDIDATE]...")
+@section("The verdict")
 @metric_options
 @gate_option
 @by_option
 @recipe_options
+@section("Output")
 @click.option("--all-tasks", is_flag=True, help="List every task that got better or worse.")
 @report_options
 @json_option
@@ -88,10 +92,7 @@ def compare(
 
     result = compare(baseline, *candidates, **options)
     deliver_report(result, output, publish)
-    if as_json:
-        echo_json(result.as_dict())
-    else:
-        click.echo(result.text)
+    echo_result(result, as_json, result.text)
     warn_and_gate(result, fail_if_worse)
 
 

@@ -1,6 +1,7 @@
-"""Commands that look for what is wrong: `diagnose`, `audit` and `scan`."""
+"""Commands that look for what is wrong: `diagnose`, `audit`, `scan` and `probe`."""
 
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,27 @@ import click
 
 from .options import (
     GATE_FAILED,
+    SectionedCommand,
+    base_url_option,
+    column_options,
+    complete_run,
+    dataset_option,
     deliver_report,
-    echo_json,
+    echo_result,
+    env_arg_option,
+    env_option,
     home_option,
     json_option,
+    judge_options,
+    max_steps_option,
     mlflow_option,
+    mode_option,
     report_options,
+    reward_option,
     run_argument,
+    section,
+    success_option,
+    task_options,
     warn,
 )
 
@@ -35,10 +50,7 @@ def diagnose(run: str, verbose: bool, as_json: bool, home: str | None) -> None:
 
     result = run_diagnose(run, home=home)
     warn(result.warnings)
-    if as_json:
-        echo_json(result.as_dict())
-    else:
-        click.echo(diagnosis_text(result, verbose))
+    echo_result(result, as_json, diagnosis_text(result, verbose))
 
 
 def _weights(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, float]:
@@ -94,10 +106,7 @@ def audit(
     result = run_audit(*runs, **options)
     warn(result.warnings)
     deliver_report(result, output, publish)
-    if as_json:
-        echo_json(result.as_dict())
-    else:
-        click.echo(audit_text(result, result.patterns, verbose))
+    echo_result(result, as_json, audit_text(result, result.patterns, verbose))
     if fail_on_finding and result.findings:
         sys.exit(GATE_FAILED)
 
@@ -111,7 +120,7 @@ def audit(
 @mlflow_option
 @home_option
 def scan(run: str, other: str | None, verbose: bool, as_json: bool, **options: Any) -> None:
-    """Find what rose or fell in the model's text: phrases, tool calls, lengths.
+    """Find the phrases, tool calls and lengths that rose or fell.
 
     A training is scanned along its steps, and a checkpoint series along its checkpoints. With two
     runs, the change is from RUN to OTHER. It needs no labels and no model.
@@ -121,7 +130,57 @@ def scan(run: str, other: str | None, verbose: bool, as_json: bool, **options: A
 
     result = run_scan(run, other, **options)
     warn(result.warnings)
-    if as_json:
-        echo_json(result.as_dict())
-    else:
-        click.echo(scan_text(result, verbose))
+    echo_result(result, as_json, scan_text(result, verbose))
+
+
+@click.command(cls=SectionedCommand)
+@section("A dataset and its reward")
+@dataset_option()
+@reward_option(help="A reward to probe, as for evaluate. May be repeated.")
+@click.option(
+    "--limit", type=int, help="Use a sample of this many rows.  [default: 200, or 16 for a judge]"
+)
+@click.option(
+    "--template",
+    metavar="TEXT",
+    help="What wraps an answer, as in '\\boxed{ANSWER}'.  [default: the best usual one]",
+)
+@click.option("--timeout", type=float, help="Seconds after which a reward hangs.  [default: 5]")
+@column_options
+@judge_options
+@base_url_option(help="The same as --judge-base-url.")
+@click.option("--max-calls", type=int, help="The most calls of a judge.  [default: 1000]")
+@section("An environment, in place of a dataset")
+@env_option()
+@env_arg_option()
+@task_options
+@click.option("--seeds", help="The environment's seeds.  [default: 0-19]")
+@mode_option
+@max_steps_option
+@section("Right answers from a run")
+@click.option(
+    "--from",
+    "from_run",
+    metavar="RUN",
+    shell_complete=complete_run,
+    help="Take this run's successful completions as the right answers, or its episodes as the "
+    "honest ones.",
+)
+@success_option(help="Which episodes of --from are successes: 'NAME>=X'.  [default: its own]")
+@section("Output")
+@click.option("--label", default="probe", show_default=True, help="The name of the attempts' run.")
+@click.option(
+    "--fail-on-finding", is_flag=True, help="Exit with code 3 if there is an exploit or a crash."
+)
+@json_option
+@mlflow_option
+@home_option
+def probe(fail_on_finding: bool, as_json: bool, **options: Any) -> None:
+    """Look for a reward's exploits before training, with no model."""
+    from rollbook.api.probe import probe
+
+    with redirect_stdout(sys.stderr):  # a user's own code may print
+        result = probe(**options)
+    echo_result(result, as_json)
+    if fail_on_finding and (result.exploits or result.crashes):
+        sys.exit(GATE_FAILED)

@@ -1,4 +1,4 @@
-"""How every command ends: one line on stderr and an exit code, never a traceback for bad input."""
+"""How every command runs and ends: one line on stderr and an exit code, never a traceback."""
 
 import atexit
 import gc
@@ -8,8 +8,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, NoReturn
 
 import click
@@ -17,17 +17,30 @@ import click
 from rollbook.errors import RollbookError
 from rollbook.text import one_line
 
-from .stdout import checked_stdout
-
 INTERRUPTED = 130
 
 
 class RollbookGroup(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._sections: dict[str, Sequence[click.Command]] = {}
+
+    def add_section(self, title: str, *commands: click.Command) -> None:
+        """Add commands, which the help lists under this title."""
+        self._sections[title] = commands
+        for command in commands:
+            self.add_command(command)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for title, commands in self._sections.items():
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(f"{one.name:{width}}", one.get_short_help_str(200)) for one in commands]
+                )
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
-        with _short_errors(), checked_stdout():
+        with _short_errors(), _checked_stdout():
             return super().main(*args, **kwargs)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -113,3 +126,44 @@ def _fail(message: str, code: int) -> NoReturn:
 def _tell(message: str) -> None:
     with suppress(OSError):  # a log file on a full disk is no reason to stop a run
         click.echo(one_line(message), err=True)
+
+
+class _Stdout(io.FileIO):
+    has_failed = False
+
+    def write(self, data: Any, /) -> int:
+        if self.has_failed:  # or each later flush of the buffer would raise it again
+            return len(data)
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.has_failed = True
+            if isinstance(error, BrokenPipeError):  # the reader has exited, as `head` does
+                raise SystemExit(1) from error
+            raise RollbookError(
+                f"cannot write to stdout ({error.strerror}), so the output is incomplete: "
+                "redirect it elsewhere"
+            ) from error
+
+
+@contextmanager
+def _checked_stdout() -> Iterator[None]:
+    """Within this block, a failed write to the process's stdout is a `RollbookError`."""
+    original = sys.__stdout__
+    if sys.stdout is not original:  # the caller captures it
+        yield
+        return
+    if original is None:  # closed, as by `>&-`. Writes to a read-only file fail in the same way
+        stream = io.TextIOWrapper(io.BufferedWriter(_Stdout(os.open(os.devnull, os.O_RDONLY), "w")))
+    else:
+        stream = io.TextIOWrapper(
+            io.BufferedWriter(_Stdout(original.fileno(), "w", closefd=False)),
+            original.encoding,
+            "backslashreplace" if original.errors == "strict" else original.errors,
+            line_buffering=True,
+        )
+    with redirect_stdout(stream):
+        try:
+            yield
+        finally:
+            stream.flush()

@@ -1,11 +1,22 @@
-"""Commands that maintain the store: deleting a run, upgrading, and moving to PostgreSQL."""
+"""Commands that keep the store in order, and MLflow up to date."""
 
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import echo_json, home_option, json_option, run_argument, tell, warn
+from rollbook.text import one_line
+
+from .options import (
+    echo_json,
+    home_option,
+    json_option,
+    mlflow_option,
+    parse_tags,
+    run_argument,
+    tell,
+    warn,
+)
 
 if TYPE_CHECKING:
     from rollbook.api.delete import Deletion
@@ -19,11 +30,39 @@ _LEFT = {
 
 @click.command()
 @run_argument("run")
+@click.argument("tags", nargs=-1, metavar="[KEY=VALUE]...", callback=parse_tags)
+@click.option("--note", metavar="TEXT", help="A note on the run. An empty one removes it.")
+@click.option("--remove", multiple=True, metavar="KEY", help="Remove this tag. May be repeated.")
+@mlflow_option
+@home_option
+def tag(**options: Any) -> None:
+    """Tag a run and its checkpoints, or write a note on it."""
+    from rollbook.api.organize import tag
+    from rollbook.reports.terminal import run_heading
+
+    click.echo(run_heading(tag(**options)))
+
+
+@click.command()
+@run_argument("run")
+@click.argument("label")
+@mlflow_option
+@home_option
+def rename(**options: Any) -> None:
+    """Give a run and its checkpoints another label."""
+    from rollbook.api.organize import rename
+
+    run = rename(**options)
+    click.echo(f"Run {run.run_id} is now {one_line(run.label)}.")
+
+
+@click.command()
+@run_argument("run")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @click.option("--no-mlflow", is_flag=True, help="Leave the run in MLflow, as when that is down.")
 @home_option
 def delete(run: str, yes: bool, no_mlflow: bool, home: str | None) -> None:
-    """Delete a run and its checkpoints, from the store and from MLflow.
+    """Delete a run and its checkpoints, here and in MLflow.
 
     It says what goes, and asks first. This cannot be undone: 'rollbook export' makes a copy.
     """
@@ -90,12 +129,30 @@ def copy(as_json: bool, home: str | None) -> None:
 @click.command()
 @home_option
 def upgrade(home: str | None) -> None:
-    """Bring a store of an older Rollbook up to date, after a backup.
+    """Bring the store of an older Rollbook up to date.
 
-    Only PostgreSQL needs this. A SQLite store is upgraded when it is first opened.
+    Only PostgreSQL needs this, after a backup. A SQLite store is upgraded when it is first opened.
     """
     from rollbook.settings import Home
     from rollbook.store.database import Store
 
     with Store(Home.locate(home), write=True, create=False) as store:
         click.echo(f"The store at {store.location} is up to date.")
+
+
+@click.command()
+@json_option
+@home_option
+def sync(as_json: bool, home: str | None) -> None:
+    """Publish the runs that MLflow lacks."""
+    from rollbook.api.sync import sync
+    from rollbook.text import plural
+
+    published, unchanged = sync(home)
+    if as_json:
+        groups = {"published": published, "unchanged": unchanged}
+        echo_json({name: [run.run_id for run in group] for name, group in groups.items()})
+    else:
+        click.echo(
+            f"Published {plural(len(published), 'run')}; {len(unchanged)} already up to date."
+        )

@@ -11,34 +11,34 @@ import click
 from click.core import ParameterSource
 
 from .compare import gate_option, warn_and_gate
-from .env_options import (
+from .options import (
+    PATH,
+    SectionedCommand,
     base_url_option,
+    combine,
+    complete_run,
     dataset_option,
     dataset_options,
+    echo_json,
     env_arg_option,
     env_option,
+    home_option,
+    json_option,
     judge_options,
     judge_url_option,
     max_steps_option,
+    mlflow_option,
     mode_option,
     prompt_options,
     reward_option,
-    sampling_option,
-    single_option,
-    task_options,
-    tools_option,
-)
-from .options import (
-    PATH,
-    combine,
-    complete_run,
-    echo_json,
-    home_option,
-    json_option,
-    mlflow_option,
     run_argument,
+    sampling_option,
+    section,
+    single_option,
     tag_option,
+    task_options,
     tell,
+    tools_option,
 )
 from .runs import EPISODES_LISTED, echo_episodes
 
@@ -76,6 +76,7 @@ printing_options = combine(
     home_option,
 )
 output_options = combine(
+    section("Output"),
     click.option(
         "--output-dir",
         type=PATH,
@@ -86,59 +87,66 @@ output_options = combine(
 )
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
+@section("The model")
+@single_option(
+    "--policy", help="A built-in name, module:function, openai:MODEL or hf:NAME_OR_PATH."
+)
 @single_option(
     "--completion-command",
     metavar="COMMAND",
     help="A shell command that reads the prompt on stdin and prints the completion.",
 )
-@single_option(
-    "--policy", help="A built-in name, module:function, openai:MODEL or hf:NAME_OR_PATH."
+@base_url_option()
+@click.option("--temperature", type=float, help="Sampling temperature; 0 is greedy.")
+@click.option("--top-p", type=float, help="Probability mass for nucleus sampling.")
+@click.option("--max-tokens", type=int, help="The most tokens that one completion may have.")
+@sampling_option
+@click.option(
+    "--price",
+    metavar="IN,OUT",
+    help="Dollars per million input and output tokens, for a server that reports no cost.",
 )
 @dataset_options
 @judge_options
+@section("An environment, in place of a dataset")
 @environment_options
 @env_arg_option()
 @seeds_option
+@mode_option
+@max_steps_option
+@section("Episodes")
 @click.option(
     "--samples", type=int, default=1, show_default=True, help="Episodes for each row or seed."
 )
 @tools_option()
-@mode_option
-@max_steps_option
 @click.option(
     "--max-turns",
     type=int,
     help="Cut an episode off after this many model calls.  [default: 50 in a row that call tools]",
 )
-@workers_option
 @click.option(
     "--timeout",
     type=float,
     help="Seconds allowed for a completion, retries included, and for each reward and tool call.  "
     "[default: 600 for a command or a server, otherwise no limit]",
 )
-@click.option("--temperature", type=float, help="Sampling temperature; 0 is greedy.")
-@click.option("--top-p", type=float, help="Probability mass for nucleus sampling.")
-@click.option("--max-tokens", type=int, help="The most tokens that one completion may have.")
-@sampling_option
-@base_url_option()
-@click.option(
-    "--price",
-    metavar="IN,OUT",
-    help="Dollars per million input and output tokens, for a server that reports no cost.",
-)
+@workers_option
+@ray_option
+@section("Naming the run")
 @click.option("--label", default="model", show_default=True, help="The run's name.")
 @click.option("--checkpoint-step", type=int, help="The training step of the model under test.")
 @tag_option()
+@section("Comparing with another run")
 @click.option(
     "--against",
     metavar="RUN",
     shell_complete=complete_run,
     help="Compare with this run afterwards. Its seeds are the default.",
 )
-@click.option("--stop-early", is_flag=True, help="Stop as soon as that verdict is known.")
 @click.option("--metric", metavar="NAME", help="The metric that decides.  [default: total_reward]")
+@gate_option
+@click.option("--stop-early", is_flag=True, help="Stop as soon as that verdict is known.")
 @click.option(
     "--margin", type=float, help="Also stop once the difference is known to be smaller than this."
 )
@@ -147,11 +155,9 @@ output_options = combine(
     metavar="LOW,HIGH",
     help="The least and the most that the metric can be. --stop-early needs it, except for flags.",
 )
-@gate_option
-@ray_option
 @output_options
 def evaluate(verbose: bool, as_json: bool, fail_if_worse: bool, **options: Any) -> None:
-    """Evaluate a model on a dataset or an environment, and record the run."""
+    """Evaluate a model on a dataset or an environment."""
     from rollbook.api.evaluate import evaluate
 
     if fail_if_worse and options["against"] is None:
@@ -161,29 +167,31 @@ def evaluate(verbose: bool, as_json: bool, fail_if_worse: bool, **options: Any) 
     _run_and_report(partial(evaluate, **options), verbose, as_json, fail_if_worse)
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @run_argument("run")
 @click.option(
     "--retry-errors", is_flag=True, help="Also rerun the episodes that errored or got no score."
 )
+@click.option("--allow-changes", is_flag=True, help="Go on though the model or a reward differs.")
+@click.option("--yes", "-y", is_flag=True, help="Run what another user stored without asking.")
+@click.option("--workers", type=int, help="Episodes to run at once.  [default: as before]")
+@click.option("--timeout", type=float, help="Seconds for a completion.  [default: as before]")
+@ray_option
+@section("What the run could not store")
+@single_option("--policy", help="Pass the policy again if it could not be saved with the run.")
 @click.option(
     "--completion-command",
     metavar="COMMAND",
     help="Pass the command again if a secret in it was masked.",
 )
-@click.option("--allow-changes", is_flag=True, help="Go on though the model or a reward differs.")
-@click.option("--yes", "-y", is_flag=True, help="Run what another user stored without asking.")
-@single_option("--policy", help="Pass the policy again if it could not be saved with the run.")
+@base_url_option(help="The server of openai:MODEL.  [default: as before, or OPENAI_BASE_URL]")
 @click.option("--env", help="Pass the environment again if it could not be saved with the run.")
 @env_arg_option(help="Pass the environment's arguments again if one is a secret.")
 @dataset_option(help="Pass the dataset again if it has moved, or could not be saved with the run.")
 @reward_option(help="Pass the rewards again if they could not be saved with the run.")
 @judge_url_option(help="The judge's server, if it has moved or has a secret in its address.")
 @tools_option(help="Pass the tools again if they could not be saved with the run.")
-@click.option("--workers", type=int, help="Episodes to run at once.  [default: as before]")
-@click.option("--timeout", type=float, help="Seconds for a completion.  [default: as before]")
-@base_url_option(help="The server of openai:MODEL.  [default: as before, or OPENAI_BASE_URL]")
-@ray_option
+@section("Output")
 @click.option("--output-dir", type=PATH, help="Where the JSON file goes.  [default: as before]")
 @printing_options
 def resume(verbose: bool, as_json: bool, **options: Any) -> None:
@@ -235,8 +243,9 @@ def prompt(output_file: Path | None, dataset: str | None, seed: int, **options: 
     click.echo(output_file or text)
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @plan_options
+@section("The environment")
 @seed_option
 @environment_options
 @output_options
@@ -247,8 +256,9 @@ def replay(seed: int, verbose: bool, as_json: bool, **options: Any) -> None:
     _run_and_report(partial(replay_plan, "replay", seeds=seed, **options), verbose, as_json)
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @plan_options
+@section("The environment")
 @seeds_option
 @environment_options
 @workers_option

@@ -1,13 +1,29 @@
-"""Commands that list the runs, and show one."""
+"""Commands that read runs and episodes, in the terminal, the browser or a coding agent."""
 
+import sys
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from .env_options import parse_pairs
-from .options import by_option, echo_json, home_option, json_option, run_argument, tag_option, tell
+from .options import (
+    PATH,
+    SectionedCommand,
+    by_option,
+    echo_json,
+    filter_options,
+    home_option,
+    json_option,
+    output_option,
+    parse_pairs,
+    run_argument,
+    section,
+    tag_option,
+    tell,
+)
 
 if TYPE_CHECKING:
     from rollbook.records.run import Run
@@ -15,6 +31,9 @@ if TYPE_CHECKING:
     from rollbook.runs.results import RunResult
 
 EPISODES_LISTED, _ROLLOUTS_LISTED = 20, 8
+_LISTED = 50
+_FORMATS = ("table", "csv", "json", "parquet")
+_MAX_QUERY = 16 * 2**20
 
 
 def runs_json(
@@ -138,3 +157,136 @@ def _show_training(result: "RunResult", progress: "Progress", checkpoints: str) 
         click.echo(f"\nThe latest rollouts:\n{episodes_table(latest)}")
         click.echo(f"\nTo read one: rollbook show {result.run_id} --episode ID", nl=False)
     click.echo(f"\nFor its charts and verdict: rollbook evidence {result.run_id}")
+
+
+@click.command(cls=SectionedCommand)
+@run_argument("runs", nargs=-1, required=True, metavar="RUN...")
+@filter_options
+@section("Output")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 10**9),
+    help=f"List only this many.  [default: {_LISTED}, or all with --json]",
+)
+@json_option
+@home_option
+def episodes(runs: tuple[str, ...], limit: int | None, as_json: bool, **options: Any) -> None:
+    """List the episodes that meet every condition."""
+    from rollbook.api.episodes import episodes
+
+    found = episodes(*runs, limit=limit or (None if as_json else _LISTED), **options)
+    if as_json:
+        echo_json([row._asdict() for row in found.rows])
+        return
+    click.echo(found.table() + (" --limit lists more." if len(found) < found.total else ""))
+    if found:
+        first = found.rows[0]
+        click.echo(f"To read one: rollbook show {first.run_id} --episode {first.episode_id}")
+
+
+@click.command()
+@run_argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.option("--only", multiple=True, metavar="STATUS", help="Only these tasks. May be repeated.")
+@click.option("--without", multiple=True, metavar="STATUS", help="Not these. May be repeated.")
+@click.option("--dataset", help="The dataset that the tasks came from.")
+@click.option("--output", type=PATH, help="Write the chosen tasks' rows of --dataset to this file.")
+@click.option("--prompt-column", metavar="NAME", help="The dataset's column of prompts.")
+@click.option("--id-column", metavar="NAME", help="The dataset's column of task ids.")
+@json_option
+@home_option
+def tasks(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Show each task's pass rate, and choose tasks to train on.
+
+    STATUS is always, mixed, never or unscored; over a training or two runs also learned or
+    forgotten; or one of two marks. A task is suspect if its samples agree on an answer that the
+    reward rejects, and leaked if it is both trained on and held out.
+    """
+    from rollbook.api.tasks import tasks
+
+    found = tasks(*runs, **options)
+    if as_json:
+        echo_json(found.model_dump())
+    else:
+        click.echo(found.text(_LISTED))
+
+
+@click.command()
+@click.argument("query")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(_FORMATS),
+    help="Output format.  [default: from the extension of --output, or table]",
+)
+@output_option
+@json_option
+@home_option
+def sql(query: str, form: str | None, output: Path | None, as_json: bool, home: str | None) -> None:
+    """Run one SELECT over the views.
+
+    The views are runs, episodes, episode_details, episode_stats, turns, messages, tool_calls,
+    steps, reward_terms, outcomes, annotations, run_tags and metrics. No query can change the
+    store. If QUERY is -, it is read from stdin.
+    """
+    from rollbook.api.query import open_query
+    from rollbook.files.query_output import write_rows
+    from rollbook.files.text import replacing
+
+    extension = output.suffix[1:].lower() if output else ""
+    form = "json" if as_json else form or (extension if extension in _FORMATS else "table")
+    if form == "parquet" and not output:
+        raise click.UsageError("--format parquet needs --output FILE.")
+    destination = replacing(output, "--output") if output else nullcontext(sys.stdout.buffer)
+    with open_query(_read_stdin() if query == "-" else query, home) as answer, destination as file:
+        write_rows(*answer, form, file)
+
+
+def _read_stdin() -> str:
+    from rollbook.files.text import decode
+
+    data = sys.stdin.buffer.read(_MAX_QUERY + 1) if sys.stdin else b""
+    if len(data) > _MAX_QUERY:
+        raise click.UsageError(f"The query on stdin is over the limit of {_MAX_QUERY >> 20} MB.")
+    try:
+        return decode(data)
+    except UnicodeError:
+        raise click.UsageError("The query on stdin is not valid text: save it as UTF-8.") from None
+
+
+@click.command()
+@click.option(
+    "--port", type=click.IntRange(0, 65535), help="On 127.0.0.1.  [default: 5000, or a free one]"
+)
+@home_option
+def ui(port: int | None, home: str | None) -> None:
+    """Serve MLflow and the explorer, and print their links.
+
+    If MLFLOW_TRACKING_URI names a server, only the explorer is served here.
+    """
+    from rollbook.explorer.server import serve_ui
+    from rollbook.settings import Home
+
+    def announce(mlflow: str, explorer: str) -> None:
+        if mlflow:
+            click.echo(mlflow)
+        tell(f"The episodes are at {explorer}")
+
+    tell("Starting; Ctrl-C stops it.")
+    serve_ui(Home.locate(home), port, announce)
+
+
+@click.command()
+@home_option
+def mcp(home: str | None) -> None:
+    """Offer read-only tools to a coding agent, over MCP.
+
+    It speaks on stdin and stdout. The tools are runs, schema, sql, transcript, compare, diagnose
+    and tasks.
+    """
+    from rollbook.errors import require_extra
+    from rollbook.settings import Home
+
+    require_extra("mcp", "mcp", "'rollbook mcp'")
+    from .mcp import serve
+
+    serve(Home.locate(home))

@@ -1,4 +1,4 @@
-"""`rollbook import`."""
+"""Commands that move episodes in and out: `import` and `export`."""
 
 import sys
 from pathlib import Path
@@ -6,28 +6,40 @@ from typing import Any
 
 import click
 
-from rollbook.formats import FORMATS
+from rollbook.formats import EXPORT_FORMATS, FORMATS
 
 from .options import (
     PATH,
+    SectionedCommand,
     echo_json,
+    filter_options,
     home_option,
     json_option,
     mlflow_option,
+    output_option,
     parse_tags,
+    run_argument,
+    section,
     tag_option,
     tell,
 )
 
-_HELP = """Import runs from files and folders.
+_IMPORT_HELP = """Import runs from files and folders.
 
 The format is detected from the content. Importing a file again adds nothing.
 
 \b
 """ + "\n".join(f"{form.name:<11}{form.description}" for form in FORMATS if form.read)
+_EXPORT_HELP = """Export the episodes of a run and of its checkpoints.
+
+To import them again later, use jsonl, or chat if the episodes are long conversations.
+For training data, use chat with a filter such as --succeeded or --best-of, or use pairs.
+
+\b
+""" + "\n".join(f"{name:<11}{form.description}" for name, form in EXPORT_FORMATS.items())
 
 
-@click.command("import", help=_HELP)
+@click.command("import", help=_IMPORT_HELP)
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
 @click.option("--label", help="Label for the runs.  [default: the file's own label or name]")
 @click.option("--env", metavar="NAME", help="The environment, for files that do not name theirs.")
@@ -63,3 +75,32 @@ def import_(paths: tuple[Path, ...], as_json: bool, **options: Any) -> None:
         tell(one_line(f"Error: {failure}"))
     if result.failures:
         sys.exit(ImportFailedError.exit_code)
+
+
+@click.command(help=_EXPORT_HELP, cls=SectionedCommand)
+@run_argument("run")
+@filter_options
+@click.option("--best-of", is_flag=True, help="Only each task's best episode.")
+@section("Output")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(list(EXPORT_FORMATS)),
+    help="The file format.  [default: the extension of --output, or jsonl]",
+)
+@output_option
+@home_option
+def export(run: str, form: str | None, output: Path | None, **options: Any) -> None:
+    from rollbook.api.export import export_run
+    from rollbook.text import one_line, plural
+
+    if form == "parquet" and not output:
+        raise click.UsageError("--format parquet needs --output FILE.")
+    done = export_run(run, output or sys.stdout.buffer, format=form, **options)
+    if output:
+        named, *checkpoints = done.runs
+        others = f" and its {plural(len(checkpoints), 'checkpoint')}" if checkpoints else ""
+        episodes = plural(done.episode_count, "episode")
+        if done.format == "pairs":
+            episodes = plural(done.episode_count // 2, "pair")
+        tell(one_line(f"Wrote {episodes} of {named.name}{others} to {output}, as {done.format}."))
