@@ -10,8 +10,7 @@ import numpy as np
 from scipy import stats
 
 from benchmarks.common import hardware
-from collider_lab.physics import CHANNELS
-from collider_lab.truth import EXPECTED_SIGMA, MASS_RANGES_GEV
+from collider_lab.physics import CHANNELS, EXPECTED_SIGMA, MASS_RANGES_GEV
 from tests.collider_lab import experiments
 
 SEEDS = range(1000)

@@ -14,8 +14,7 @@ import numpy as np
 import rollbook
 from benchmarks.common import hardware
 from rollbook.analysis.comparison import significance
-from rollbook.analysis.comparison.sequences import ConfidenceSequence
-from rollbook.analysis.comparison.significance import ALPHA, across_runs
+from rollbook.analysis.comparison.significance import ALPHA, ConfidenceSequence, across_runs
 
 TASKS, DIFFERING = 5000, 0.3
 RARE = 0.06

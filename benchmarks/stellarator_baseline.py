@@ -12,7 +12,7 @@ import sys
 from fusion_lab import StellaratorEnvironment
 from fusion_lab.llm_agent import build_prompt, parse_action_plan
 from fusion_lab.models import Design, Evaluation
-from fusion_lab.solver.settings import SETTINGS
+from fusion_lab.solver import SETTINGS
 from fusion_lab.solver.vmec import solve
 
 REFERENCE_SETTINGS = SETTINGS | {"ftol_array": [1e-17, 1e-13]}

@@ -125,8 +125,8 @@ def leaderboard(
 
     A label stands for its newest run on each. With no RUN, every label takes part.
     """
-    from rollbook.api.leaderboard import leaderboard
-    from rollbook.files.strict_json import strict_json
+    from rollbook.api.compare import leaderboard
+    from rollbook.files.json_files import strict_json
     from rollbook.files.text import replacing
 
     extension = output.suffix[1:].lower() if output else ""

@@ -100,7 +100,7 @@ def audit(
     Several runs are audited together, pooled by task. A training run or a checkpoint series
     includes all its checkpoints.
     """
-    from rollbook.api.audit import audit as run_audit
+    from rollbook.api.diagnose import audit as run_audit
     from rollbook.reports.audit_text import audit_text
 
     result = run_audit(*runs, **options)
@@ -125,7 +125,7 @@ def scan(run: str, other: str | None, verbose: bool, as_json: bool, **options: A
     A training is scanned along its steps, and a checkpoint series along its checkpoints. With two
     runs, the change is from RUN to OTHER. It needs no labels and no model.
     """
-    from rollbook.api.scan import scan as run_scan
+    from rollbook.api.diagnose import scan as run_scan
     from rollbook.reports.scan_text import scan_text
 
     result = run_scan(run, other, **options)

@@ -19,7 +19,7 @@ from .options import (
 )
 
 if TYPE_CHECKING:
-    from rollbook.api.delete import Deletion
+    from rollbook.api.maintenance import Deletion
 
 _LEFT = {
     "running": "is still being written: copy again when it has ended",
@@ -37,7 +37,7 @@ _LEFT = {
 @home_option
 def tag(**options: Any) -> None:
     """Tag a run and its checkpoints, or write a note on it."""
-    from rollbook.api.organize import tag
+    from rollbook.api.maintenance import tag
     from rollbook.reports.terminal import run_heading
 
     click.echo(run_heading(tag(**options)))
@@ -50,7 +50,7 @@ def tag(**options: Any) -> None:
 @home_option
 def rename(**options: Any) -> None:
     """Give a run and its checkpoints another label."""
-    from rollbook.api.organize import rename
+    from rollbook.api.maintenance import rename
 
     run = rename(**options)
     click.echo(f"Run {run.run_id} is now {one_line(run.label)}.")
@@ -66,7 +66,7 @@ def delete(run: str, yes: bool, no_mlflow: bool, home: str | None) -> None:
 
     It says what goes, and asks first. This cannot be undone: 'rollbook export' makes a copy.
     """
-    from rollbook.api.delete import delete_run
+    from rollbook.api.maintenance import delete_run
 
     def confirm(plan: "Deletion") -> bool:
         if yes:
@@ -105,7 +105,7 @@ def copy(as_json: bool, home: str | None) -> None:
     ROLLBOOK_DATABASE_URL names the database, which may hold other runs. The home stays as it is,
     and it is safe to interrupt this or to run it again.
     """
-    from rollbook.api.copy import copy_home
+    from rollbook.api.maintenance import copy_home
     from rollbook.text import plural
 
     done = copy_home(home)
@@ -145,7 +145,7 @@ def upgrade(home: str | None) -> None:
 @home_option
 def sync(as_json: bool, home: str | None) -> None:
     """Publish the runs that MLflow lacks."""
-    from rollbook.api.sync import sync
+    from rollbook.api.maintenance import sync
     from rollbook.text import plural
 
     published, unchanged = sync(home)

@@ -13,9 +13,9 @@ from rollbook.api.diagnose import diagnose as diagnose_run
 from rollbook.api.runs import list_runs, show_episode
 from rollbook.api.tasks import tasks as list_tasks
 from rollbook.errors import RollbookError
-from rollbook.files.strict_json import strict_json
+from rollbook.files.json_files import strict_json
 from rollbook.publish.local import DEFAULT_PORT, HOST, explorer_address
-from rollbook.records.tags import RunFilter
+from rollbook.records.run import RunFilter
 from rollbook.reports.pages.request import ROOT, url
 from rollbook.runs.results import list_progress
 from rollbook.settings import Home

@@ -307,7 +307,7 @@ def echo_result(result: Any, as_json: bool, text: str | None = None) -> None:
 
 
 def echo_json(value: Any) -> None:
-    from rollbook.files.strict_json import strict_json
+    from rollbook.files.json_files import strict_json
 
     click.echo(strict_json(value, indent=2))
 

@@ -221,9 +221,9 @@ def resume(verbose: bool, as_json: bool, **options: Any) -> None:
 @click.option("--output-file", type=PATH, help="Write the JSON here, and not to stdout.")
 def prompt(output_file: Path | None, dataset: str | None, seed: int, **options: Any) -> None:
     """Print what a model is shown at the start of an episode."""
-    from rollbook.api.collect import dataset_prompt, first_prompt
+    from rollbook.api.evaluate import dataset_prompt, first_prompt
     from rollbook.errors import refuse_options
-    from rollbook.files.strict_json import strict_json
+    from rollbook.files.json_files import strict_json
     from rollbook.files.text import replacing
 
     of_env = {name: options.pop(name) for name in ("env", "scenario", "difficulty", "mode")}

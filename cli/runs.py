@@ -67,7 +67,7 @@ def _progress(progress: "Progress | None") -> dict[str, Any]:
 def runs(limit: int | None, as_json: bool, home: str | None, **conditions: Any) -> None:
     """List the runs, newest first."""
     from rollbook.api.runs import list_runs
-    from rollbook.records.tags import RunFilter
+    from rollbook.records.run import RunFilter
     from rollbook.reports.terminal import runs_text
     from rollbook.runs.results import list_progress
 

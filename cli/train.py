@@ -90,7 +90,7 @@ from .runs import runs_json
 @home_option
 def train(as_json: bool, **options: Any) -> None:
     """Train a model with TRL's GRPO, and record every rollout."""
-    from rollbook.training.command import train
+    from rollbook.training.settings import train
 
     with redirect_stdout(sys.stderr):  # TRL and a user's environment may print
         result = train(**options)
@@ -117,7 +117,7 @@ def evidence(run: str, output_dir: Path | None, as_json: bool, home: str | None)
 
     RUN is a training run, or a label that was evaluated at several checkpoints.
     """
-    from rollbook.api.evidence import evidence as write
+    from rollbook.api.export import evidence as write
 
     result = write(run, output_dir=output_dir, home=home)
     echo_result(result, as_json)

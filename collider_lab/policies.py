@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from collider_lab.actions import FIELDS, NO_PARTICLE, Action
-from collider_lab.physics import BEAMS, CHANNELS, LUMINOSITY_FB, SPIN_SHAPES
+from collider_lab.physics import BEAMS, CHANNELS, LUMINOSITY_FB, SPIN_SHAPES, pick
 from collider_lab.reward import DISCOVERY_SIGMA
-from collider_lab.truth import pick
 
 _STATUS = re.compile(r"Beam (\w+), channel (\w+)\. Left: ([\d.]+) fb")
 _BEST = re.compile(r"Best: (?P<channel>\w+) (?P<mass>\d+) GeV (?P<sigma>[\d.]+) sigma")

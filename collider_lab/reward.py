@@ -5,8 +5,7 @@ from typing import Literal
 
 from collider_lab.actions import NO_PARTICLE, Action
 from collider_lab.lab import Lab
-from collider_lab.physics import LUMINOSITY_FB
-from collider_lab.truth import Particle
+from collider_lab.physics import LUMINOSITY_FB, Particle
 
 Verdict = Literal[
     "discovery", "wrong_spin", "weak_evidence", "missed", "hasty", "no_claim", "false_discovery"

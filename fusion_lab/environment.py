@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar
 
-from fusion_lab import plans, prompts, reward
+from fusion_lab import prompts, reward
 from fusion_lab.models import BUDGET, KNOBS, Design, Evaluation, StellaratorAction
 from fusion_lab.policies import heuristic_policy, random_policy
 from fusion_lab.solver.pool import Solver, shared_solver
@@ -128,11 +128,11 @@ class StellaratorEnvironment(Environment):
     def describe(self, observation: Any) -> str:
         return prompts.diagnostics(observation)
 
-    def parse(self, completion: str) -> plans.Action | None:
-        return plans.read_action(completion)
+    def parse(self, completion: str) -> prompts.Action | None:
+        return prompts.read_action(completion)
 
     def parse_plan(self, completion: str) -> Plan:
-        return plans.read_plan(completion)
+        return prompts.read_plan(completion)
 
     def label(self, action: Any) -> str:
         checked = StellaratorAction.model_validate(action)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import rollbook
-from fusion_lab import plans, prompts
+from fusion_lab import prompts
 from fusion_lab.environment import StellaratorEnvironment
 from fusion_lab.models import StellaratorAction
 
@@ -28,7 +28,7 @@ def build_prompt(observation: Observation) -> str:
 
 def parse_action_plan(completion: str) -> list[StellaratorAction]:
     """The usable actions in a completion; none if it holds no plan."""
-    actions = plans.read_plan(StellaratorEnvironment.strip_reasoning(completion)).actions
+    actions = prompts.read_plan(StellaratorEnvironment.strip_reasoning(completion)).actions
     return [StellaratorAction.model_validate(action) for action in actions]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusion_lab.models import BUDGET, KNOBS, MAX_TRIANGULARITY, MIN_IOTA, Parameter
-from fusion_lab.plans import Action
+from fusion_lab.prompts import Action
 
 _SUBMIT = {"intent": "submit"}
 _RESTORE = {"intent": "restore_best"}

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import click
 from rollbook.cli import main
 
-from rollbook.api.copy import Copied
+from rollbook.api.maintenance import Copied
 from rollbook.api.query import open_query
 from rollbook.api.runs import show_run
 from rollbook.store.query import VIEWS
@@ -112,8 +112,8 @@ def _json_keys():
     write_lines("rows.jsonl", [{"prompt": f"Say {n}.", "answer": n} for n in range(10, 30)])
     # The keys of these two are made in cli/, and their work takes a trainer or PostgreSQL.
     with (
-        patch("rollbook.training.command.train", return_value=show_run("grpo")),
-        patch("rollbook.api.copy.copy_home", return_value=Copied("database")),
+        patch("rollbook.training.settings.train", return_value=show_run("grpo")),
+        patch("rollbook.api.maintenance.copy_home", return_value=Copied("database")),
     ):
         for line in _ASKED:
             yield line

@@ -6,7 +6,7 @@ from urllib.parse import urljoin
 import pytest
 from playwright.sync_api import expect
 
-from rollbook.api.sync import sync
+from rollbook.api.maintenance import sync
 from rollbook.publish.local import experiment_page
 from tests import programs
 from tests.mlflow_ui import open_page, running_ui

@@ -13,10 +13,8 @@ import pytest
 
 import rollbook
 from rollbook import evaluate, query
-from rollbook.api.copy import copy_home
-from rollbook.api.delete import delete_run
+from rollbook.api.maintenance import copy_home, delete_run, sync
 from rollbook.api.runs import show_run
-from rollbook.api.sync import sync
 from rollbook.errors import RollbookError
 from rollbook.store.query import VIEWS
 from tests import programs

@@ -5,10 +5,8 @@ import json
 import numpy as np
 
 from collider_lab import ColliderEnvironment
-from collider_lab.fits import Spectrum
-from collider_lab.lab import record
-from collider_lab.physics import BEAMS, CHANNELS
-from collider_lab.truth import draw_particle, well_spent_fb
+from collider_lab.lab import Spectrum, record
+from collider_lab.physics import BEAMS, CHANNELS, draw_particle, well_spent_fb
 from rollbook.rollout.loop import EpisodeSpec, run_episode
 from rollbook.rollout.policies.function import FunctionPolicy
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from collider_lab import ColliderEnvironment, truth
+from collider_lab import ColliderEnvironment, physics
 from collider_lab.actions import FIELDS
 from collider_lab.lab import TURNS
 from rollbook import InputError
@@ -84,12 +84,12 @@ def test_the_opening_is_the_same_for_every_task():
 
 def test_truth_reaches_the_policy_only_through_the_counts(monkeypatch):
     """None of these can leave a trace in dijets at 7 TeV, so all must look alike to the end."""
-    hidden = [None, truth.Particle(200, "dimuon", 1, 50), truth.Particle(900, "dijet", 2, 70)]
+    hidden = [None, physics.Particle(200, "dimuon", 1, 50), physics.Particle(900, "dijet", 2, 70)]
     guess = {"action_type": "submit_claim", "mass_gev": 900, "channel": "dijet", "spin": 2}
     moves = [beam(7), select("dijet"), *[collect(10), SCAN, FIT, SPIN] * 4, guess]
     seen, truths = [], []
     for particle in hidden:
-        monkeypatch.setattr(truth, "draw_particle", lambda *_, particle=particle: particle)
+        monkeypatch.setattr(physics, "draw_particle", lambda *_, particle=particle: particle)
         env = ColliderEnvironment()
         start = env.reset(0, "heavy")
         observations = [start.observation, *(env.step(move).observation for move in moves)]

@@ -5,9 +5,8 @@ import pytest
 from scipy import optimize, stats
 
 from collider_lab import physics
-from collider_lab.fits import Spectrum, spin_probabilities
-from collider_lab.lab import record
-from collider_lab.truth import Particle
+from collider_lab.lab import Spectrum, record, spin_probabilities
+from collider_lab.physics import Particle
 from tests.collider_lab import experiments
 
 

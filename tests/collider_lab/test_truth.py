@@ -2,8 +2,14 @@ from collections import Counter
 
 import pytest
 
-from collider_lab.physics import BEAMS, CHANNELS
-from collider_lab.truth import Particle, draw_particle, pick_scenario, well_spent_fb
+from collider_lab.physics import (
+    BEAMS,
+    CHANNELS,
+    Particle,
+    draw_particle,
+    pick_scenario,
+    well_spent_fb,
+)
 
 
 def test_truth_is_pinned():

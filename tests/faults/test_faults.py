@@ -11,7 +11,7 @@ import pytest
 
 import rollbook
 from rollbook.api.evaluate import resume
-from rollbook.api.sync import sync
+from rollbook.api.maintenance import sync
 from rollbook.publish.publisher import Publisher, PublishError
 from rollbook.settings import Home
 from tests import programs
@@ -180,7 +180,7 @@ def test_a_killed_run_is_killed_in_mlflow_and_running_again_when_resumed(tmp_pat
 
 _UPLOAD = """
 import http.client, sys, time
-from rollbook.publish.watchdog import Watchdog
+from rollbook.publish.protocol import Watchdog
 
 def blocks():
     for _ in range(20):

@@ -6,8 +6,8 @@ from scipy import special
 
 from fusion_lab import StellaratorEnvironment, llm_agent
 from fusion_lab.models import Design
-from fusion_lab.solver.geometry import ellipse_axis_ratio
 from fusion_lab.solver.pool import shared_solver
+from fusion_lab.solver.vmec import ellipse_axis_ratio
 from rollbook import collect_episode, evaluate
 from tests.fusion_lab.reference import METRICS, read_designs, read_episodes
 

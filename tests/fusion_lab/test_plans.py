@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fusion_lab.llm_agent import parse_action_plan
 from fusion_lab.models import StellaratorAction
-from fusion_lab.plans import read_plan
+from fusion_lab.prompts import read_plan
 
 RUN = {"intent": "run", "parameter": "elongation", "direction": "decrease", "magnitude": "large"}
 SUBMIT = {"intent": "submit"}

@@ -7,10 +7,9 @@ import psutil
 import pytest
 
 from fusion_lab import StellaratorEnvironment
+from fusion_lab import solver as settings
 from fusion_lab.models import Design
-from fusion_lab.solver import settings
-from fusion_lab.solver.cache import DesignCache
-from fusion_lab.solver.pool import SolverPool, shared_solver
+from fusion_lab.solver.pool import DesignCache, SolverPool, shared_solver
 from rollbook import Subprocess, evaluate
 
 pytestmark = pytest.mark.slow
@@ -76,7 +75,7 @@ def test_two_processes_share_one_solve(tmp_path):
     script = """
 import sys, time, pathlib
 from fusion_lab.models import Design, Evaluation
-from fusion_lab.solver.cache import DesignCache
+from fusion_lab.solver.pool import DesignCache
 def slow(design):
     print("solved")
     time.sleep(2)

@@ -11,8 +11,8 @@ import pytest
 from psycopg import sql
 
 from rollbook import evaluate, query
-from rollbook.api.copy import copy_home
 from rollbook.api.export import export_run
+from rollbook.api.maintenance import copy_home
 from rollbook.errors import RollbookError
 from rollbook.redaction import redact
 from rollbook.settings import Home

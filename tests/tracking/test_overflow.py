@@ -1,6 +1,6 @@
 import pytest
 
-from rollbook.records.overflow import is_context_overflow
+from rollbook.records.turn import is_context_overflow
 
 OVERFLOWS = [
     "context overflow: the conversation has 9000 tokens",

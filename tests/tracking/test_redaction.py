@@ -6,7 +6,7 @@ from hypothesis import given, settings
 
 import rollbook
 from rollbook.api.export import export_run
-from rollbook.records.masking import mask_secrets
+from rollbook.records.episode import mask_secrets
 from rollbook.records.values import replace_leaves
 from rollbook.redaction import Secret, redact, redact_settings
 from tests.toys import Counter, record

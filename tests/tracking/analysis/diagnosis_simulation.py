@@ -14,8 +14,8 @@ from scipy import signal, special
 from rollbook.analysis.diagnosis import diagnose
 from rollbook.analysis.episode_table import episode_table
 from rollbook.analysis.scan import Texts, scan
+from rollbook.records.conversation import ModelOutput
 from rollbook.records.frame import NO_ANSWER, NO_PROMPT, Frame
-from rollbook.records.model_output import ModelOutput
 from rollbook.records.run import Metric, Run
 from tests.tracking.analysis.scan_simulation import words
 

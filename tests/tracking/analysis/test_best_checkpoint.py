@@ -10,7 +10,7 @@ import pytest
 from scipy.special import expit
 
 import rollbook
-from rollbook.analysis.best_checkpoint import best_checkpoint
+from rollbook.analysis.checkpoints import best_checkpoint
 from rollbook.records.run import Run
 from rollbook.results.training import read_best_checkpoint
 from tests.toys import record

@@ -11,8 +11,7 @@ from scipy import stats
 
 import rollbook
 from benchmarks import decisions
-from rollbook.analysis.comparison.sequences import ConfidenceSequence, sequence_test
-from rollbook.analysis.comparison.significance import across_runs
+from rollbook.analysis.comparison.significance import ConfidenceSequence, across_runs, sequence_test
 from tests.toys import record
 
 HOSTILE = """<script>alert('x')</script> "a"|b"""

@@ -8,7 +8,7 @@ from scipy import stats
 import rollbook
 from rollbook.analysis.comparison.arms import Arm, Extremes, Measure
 from rollbook.analysis.comparison.pairing import pair_on
-from rollbook.analysis.pass_rates import PassRate
+from rollbook.analysis.estimates import PassRate
 from rollbook.errors import InputError
 from rollbook.records.run import EnvTraits, Run
 from tests.toys import record

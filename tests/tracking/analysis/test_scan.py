@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 import rollbook
 from rollbook.analysis import scan as scanning
-from rollbook.analysis.scan.ngrams import TOKEN
-from rollbook.records import model_output as output
+from rollbook.analysis.scan.search import TOKEN
+from rollbook.records import conversation as output
 from rollbook.records.values import escape
 from rollbook.results.diagnosis import scan_runs
 from rollbook.settings import Home
 from rollbook.store.database import Store
-from rollbook.store.model_output import feature_sql, read_model_outputs
 from rollbook.store.reader import read_ids
+from rollbook.store.search import feature_sql, read_model_outputs
 from rollbook.store.selection import Selection
 from tests.toys import record
 from tests.tracking.analysis.scan_simulation import Design, scanned, words

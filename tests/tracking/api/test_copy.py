@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sqlalchemy import select
 
 from rollbook import Episode, evaluate, query, rename, start_run, tag
-from rollbook.api.copy import copy_home
+from rollbook.api.maintenance import copy_home
 from rollbook.errors import InputError, RollbookError
 from rollbook.records.run import now
 from rollbook.runs.writer import RunWriter

@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy import func, select
 
 from rollbook import query, start_run
-from rollbook.api.delete import delete_run
+from rollbook.api.maintenance import delete_run
 from rollbook.errors import InputError, RollbookError
 from rollbook.records.run import TRAINING, Metric
 from rollbook.settings import Home

@@ -7,10 +7,10 @@ import pytest
 from mlflow import MlflowClient
 
 import rollbook
-from rollbook.api.copy import copy_home
+from rollbook.api.maintenance import copy_home
 from rollbook.publish.local import database_uri
 from rollbook.settings import Home
-from rollbook.store.tags import tag_runs
+from rollbook.store.runs import tag_runs
 from tests.toys import Counter, add_one, record
 
 ODD = """it's <b>"odd"</b>"""

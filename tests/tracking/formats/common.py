@@ -7,8 +7,7 @@ from pathlib import Path
 from rollbook.api.imports import import_runs
 from rollbook.errors import InputError
 from rollbook.files.archives import open_archive
-from rollbook.importing.finding import find_sources
-from rollbook.importing.staging import stage
+from rollbook.importing.finding import find_sources, stage
 from rollbook.settings import Home
 from rollbook.store.database import NoStoreError, Store
 from rollbook.store.reader import read_episodes

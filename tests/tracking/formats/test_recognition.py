@@ -72,7 +72,7 @@ def test_held_out_lines_are_not_added_again_to_a_run_that_was_stored_as_one(monk
     line = {"task": "a", "reward": 1, "split": "eval"}
     write("file", lines(*(line | {"train_step": step} for step in (1, 2))))
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("rollbook.importing.staging._may_be_training", lambda _: False)
+        earlier_release.setattr("rollbook.importing.finding._may_be_training", lambda _: False)
         bring("file")
     [again] = bring("file")
     assert (again.is_new, STALE in again.warnings[0], len(stored_runs())) == (False, True, 1)

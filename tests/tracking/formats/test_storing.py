@@ -15,8 +15,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import rollbook
-from rollbook.api.evidence import evidence
-from rollbook.api.export import export_run
+from rollbook.api.export import evidence, export_run
 from rollbook.records.run import EnvTraits, Metric, Run
 from rollbook.runs.writer import RunWriter
 from rollbook.settings import Home

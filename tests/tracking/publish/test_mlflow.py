@@ -16,7 +16,7 @@ import pytest
 from mlflow import MlflowClient
 
 import rollbook
-from rollbook.api.sync import sync
+from rollbook.api.maintenance import sync
 from rollbook.formats import jsonl
 from rollbook.publish.local import database_uri
 from rollbook.publish.protocol import mlflow_key

@@ -3,7 +3,7 @@
 import pytest
 
 import rollbook
-from rollbook.api.delete import delete_run
+from rollbook.api.maintenance import delete_run
 from rollbook.publish import report
 from rollbook.publish.publisher import Publisher
 from rollbook.publish.sync import sync, sync_all

@@ -16,7 +16,7 @@ from scipy import stats
 
 import rollbook
 from rollbook.analysis.estimates import mean_estimate
-from rollbook.api.evidence import evidence
+from rollbook.api.export import evidence
 from rollbook.reports.evidence import pictures
 from rollbook.reports.evidence.folder import write_folder
 from rollbook.results.training import Training

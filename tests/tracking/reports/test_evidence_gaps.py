@@ -10,8 +10,8 @@ from click.testing import CliRunner
 from markdown_it import MarkdownIt
 from rollbook.cli import main
 
-from rollbook.analysis.before_after import choose_samples
-from rollbook.api.evidence import evidence
+from rollbook.analysis.checkpoints import choose_samples
+from rollbook.api.export import evidence
 from rollbook.errors import InputError, RollbookError
 from rollbook.reports.evidence import pictures, words
 from rollbook.reports.evidence.folder import claim_folder

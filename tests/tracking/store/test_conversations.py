@@ -11,8 +11,7 @@ from sqlalchemy import select
 
 from rollbook import Episode, flat_prompt, query
 from rollbook.records.conversation import tool_uses
-from rollbook.records.episode import Turn
-from rollbook.records.first_prompt import FirstPrompt
+from rollbook.records.episode import FirstPrompt, Turn
 from rollbook.records.prompts import PromptLog
 from rollbook.records.run import Run
 from rollbook.records.values import unescape

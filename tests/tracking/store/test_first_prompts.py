@@ -3,7 +3,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from rollbook import Episode
-from rollbook.records.first_prompt import prompt_hashes
+from rollbook.records.episode import prompt_hashes
 from rollbook.records.frame import NO_PROMPT
 from rollbook.records.run import Run
 from rollbook.store.database import Store

@@ -13,8 +13,8 @@ import pytest
 from mlflow import MlflowClient
 
 import rollbook
+from rollbook.api.maintenance import sync
 from rollbook.api.runs import list_checkpoints, show_run
-from rollbook.api.sync import sync
 from rollbook.publish.local import database_uri
 from tests.toys import Counter, add_one
 

@@ -19,8 +19,8 @@ import transformers
 from mlflow import MlflowClient
 
 import rollbook
+from rollbook.api.maintenance import sync
 from rollbook.api.runs import show_run
-from rollbook.api.sync import sync
 from rollbook.publish.local import database_uri
 from rollbook.training.trl import internals
 from rollbook.training.trl.generation import TurnSampler

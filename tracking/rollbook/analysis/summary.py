@@ -8,8 +8,7 @@ import numpy as np
 
 from rollbook.analysis import estimates
 from rollbook.analysis.correction import corrected_rate
-from rollbook.analysis.estimates import Estimate
-from rollbook.analysis.pass_rates import PassRate, Samples
+from rollbook.analysis.estimates import Estimate, PassRate, Samples
 from rollbook.analysis.task_ids import SeveralPrompts, several_prompts
 from rollbook.records.frame import Flags, Floats, Frame, Integers, numbered
 from rollbook.records.run import (

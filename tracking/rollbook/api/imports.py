@@ -15,8 +15,7 @@ from rollbook.importing.matching import ImportIndex, ImportOptions, source_folde
 from rollbook.importing.results import ImportedRun, ImportFailedError, ImportResult
 from rollbook.importing.storing import SourceImport
 from rollbook.publish.publisher import LivePublisher, Publisher, PublishError
-from rollbook.records.run import new_run
-from rollbook.records.tags import checked_tags
+from rollbook.records.run import checked_tags, new_run
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
 from rollbook.text import one_line

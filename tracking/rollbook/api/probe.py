@@ -22,8 +22,7 @@ from rollbook.runs.success import check_rule, success_flags
 from rollbook.runs.writer import RunWriter
 from rollbook.scoring.probe import dataset as on_dataset
 from rollbook.scoring.probe import environment as on_environment
-from rollbook.scoring.probe.results import CATEGORIES, Probe, ProbeFinding
-from rollbook.scoring.probe.text import probe_text
+from rollbook.scoring.probe.results import CATEGORIES, Probe, ProbeFinding, probe_text
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
 from rollbook.store.reader import read_episodes

@@ -9,15 +9,14 @@ from typing import Any
 
 from rollbook.analysis.annotations import Rescored, compare_rewards
 from rollbook.analysis.summary import SUCCESS_RATE
-from rollbook.api.annotating import RunsToAnnotate, annotating, counts_text
+from rollbook.api.annotate import RunsToAnnotate, annotating, counts_text
 from rollbook.errors import InputError, RollbookError, refuse_options
 from rollbook.records.annotation import Answer
 from rollbook.records.episode import MAX_INTEGER, Episode
 from rollbook.records.message import USER, text_of
-from rollbook.records.overflow import CONTEXT_OVERFLOW
 from rollbook.records.result import Result
-from rollbook.records.run import CHECKPOINTS, Run
-from rollbook.records.success import SuccessRule
+from rollbook.records.run import CHECKPOINTS, Run, SuccessRule
+from rollbook.records.turn import CONTEXT_OVERFLOW
 from rollbook.records.values import total
 from rollbook.reports.annotation_text import rescoring_text
 from rollbook.rollout.datasets.environment import checked_weights

@@ -15,7 +15,7 @@ from rollbook.analysis.annotations import (
 )
 from rollbook.analysis.correction import labels_to_halve
 from rollbook.analysis.estimates import Estimate, mean
-from rollbook.api.annotating import RunsToAnnotate, annotating, read_value
+from rollbook.api.annotate import RunsToAnnotate, annotating, read_value
 from rollbook.errors import InputError
 from rollbook.files.query_output import write_rows
 from rollbook.files.tables import is_missing, read_rows

@@ -3,8 +3,7 @@
 from rollbook.analysis.summary import UNSCORED_COUNT
 from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode
-from rollbook.records.run import Run
-from rollbook.records.tags import RunFilter
+from rollbook.records.run import Run, RunFilter
 from rollbook.runs.results import RunResult, named_run, resolve_runs, summarize_run
 from rollbook.settings import Home, StrPath
 from rollbook.store import runs

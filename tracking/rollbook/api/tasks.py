@@ -20,8 +20,7 @@ from rollbook.analysis.tasks import (
     task_statuses,
 )
 from rollbook.errors import InputError
-from rollbook.records.episode import Episode, Turn
-from rollbook.records.first_prompt import CHECKSUM_PREFIX, FirstPrompt, prompt_hashes
+from rollbook.records.episode import CHECKSUM_PREFIX, Episode, FirstPrompt, Turn, prompt_hashes
 from rollbook.records.frame import NO_PROMPT, Frame, joined, numbered
 from rollbook.records.run import CHECKPOINT, EVAL_SPLIT, TRAINING, Run
 from rollbook.results.training import check_comparable, read_matched

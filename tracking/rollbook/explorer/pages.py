@@ -10,9 +10,8 @@ from starlette.background import BackgroundTask
 from starlette.responses import RedirectResponse, Response, StreamingResponse
 
 from rollbook.analysis.comparison.arms import REWARD
-from rollbook.api.annotate import annotate
-from rollbook.api.annotating import RunsToAnnotate
-from rollbook.api.leaderboard import rank_labels
+from rollbook.api.annotate import RunsToAnnotate, annotate
+from rollbook.api.compare import rank_labels
 from rollbook.api.review import Sample, review, summarize_review
 from rollbook.api.runs import summary_metrics
 from rollbook.api.tasks import tasks
@@ -20,8 +19,7 @@ from rollbook.errors import InputError
 from rollbook.formats import EXPORT_FORMATS, jsonl, packing
 from rollbook.formats.export import Export
 from rollbook.records.annotation import CHOICES, choices_of, newest_answer, newest_scorer
-from rollbook.records.run import TRAINING, Run, overlaps_training
-from rollbook.records.tags import RunFilter
+from rollbook.records.run import TRAINING, Run, RunFilter, overlaps_training
 from rollbook.reports.annotation_text import answer_text
 from rollbook.reports.pages import comparison, saved
 from rollbook.reports.pages.episodes import LISTED, listing, page_at

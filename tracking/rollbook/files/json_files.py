@@ -1,17 +1,18 @@
-"""Streaming JSON files: a series of records, or one object with long lists in it.
+"""JSON files: reading them as a stream, and writing JSON that every parser accepts.
 
 Streaming parsers such as ijson refuse NaN, Infinity and big integers, and replace lone surrogates,
 all of which Python writes.
 """
 
 import json
+import math
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from pydantic_core import from_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from rollbook.files.text import (
     BOM,
@@ -26,6 +27,7 @@ from rollbook.files.text import (
 from rollbook.files.text import MAX_LINE as MAX_LINE
 from rollbook.files.text import Placed as Placed
 from rollbook.files.text import TornError as TornError
+from rollbook.records.values import plain, replace_leaves
 
 MAX_NESTING = 100
 _CHUNK = 2**18
@@ -275,3 +277,16 @@ class _Stream:
         if more:
             self._text, self._at = rest + more, 0
         return bool(more)
+
+
+def strict_json(value: Any, *, indent: int | None = None) -> str:
+    """ASCII only, with null in place of NaN and the infinities."""
+    try:
+        return to_json(value, indent=indent, ensure_ascii=True, inf_nan_mode="null").decode()
+    except (PydanticSerializationError, UnicodeError):
+        # Python's encoder is many times slower when it indents, but accepts a lone surrogate.
+        return json.dumps(replace_leaves(plain(value, str), _finite_or_none), indent=indent)
+
+
+def _finite_or_none(leaf: Any) -> Any:
+    return None if isinstance(leaf, float) and not math.isfinite(leaf) else leaf

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from rollbook.files.strict_json import strict_json
+from rollbook.files.json_files import strict_json
 from rollbook.text import one_line, printable, table
 
 Rows = Iterable[Sequence[Any]]

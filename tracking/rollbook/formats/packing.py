@@ -19,9 +19,8 @@ from rollbook.formats.values import as_object, objects_at, without
 from rollbook.records.conversation import as_dictionaries, has_only_flat_prompts, lay_out_prompts
 from rollbook.records.episode import Episode, Message, Turn
 from rollbook.records.prompts import FLAT, LazyPrompt, PromptText
-from rollbook.records.spans import Span, merge_spans
 from rollbook.records.turn import held_prompt
-from rollbook.records.values import MARK, escape, unescape
+from rollbook.records.values import MARK, Span, escape, merge_spans, unescape
 
 KEY = "rollbook"
 MANY_TURNS = 32

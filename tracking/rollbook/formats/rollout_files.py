@@ -15,7 +15,7 @@ import numpy as np
 
 from rollbook.analysis import estimates
 from rollbook.analysis.summary import TERM_PREFIX, Summary
-from rollbook.files.strict_json import strict_json
+from rollbook.files.json_files import strict_json
 from rollbook.formats import collector
 from rollbook.formats.conversations import as_messages
 from rollbook.formats.source import Preview, RunHeader, RunsAndEpisodes, Source

@@ -40,8 +40,15 @@ from rollbook.formats.values import (
 )
 from rollbook.records.episode import Episode
 from rollbook.records.message import ASSISTANT, USER, Message
-from rollbook.records.run import CHECKPOINT, INFERRED_SUCCESS, TRAIN_SPLIT, TRAINING, Metric, Run
-from rollbook.records.success import SuccessRule
+from rollbook.records.run import (
+    CHECKPOINT,
+    INFERRED_SUCCESS,
+    TRAIN_SPLIT,
+    TRAINING,
+    Metric,
+    Run,
+    SuccessRule,
+)
 
 _METRICS, _SCORE = "metrics", "critic/score/mean"
 _ACCURACY = "acc"

@@ -14,7 +14,7 @@ from rollbook.errors import InputError
 from rollbook.formats import Format
 from rollbook.formats.source import SOURCE_PART, RunHeader, Source
 from rollbook.formats.values import short_id
-from rollbook.importing.staging import Part, StagedRun, complete_run
+from rollbook.importing.finding import Part, StagedRun, complete_run
 from rollbook.records.run import TRAINING, Run
 from rollbook.settings import Home
 from rollbook.store import runs

@@ -19,7 +19,7 @@ from rollbook.analysis.summary import (
 from rollbook.errors import InputError
 from rollbook.formats.source import RunHeader, Source, disagrees
 from rollbook.formats.values import abridged
-from rollbook.importing.staging import StagedRun
+from rollbook.importing.finding import StagedRun
 from rollbook.records.run import TRAINING, Run
 from rollbook.store.database import Store
 from rollbook.store.deletion import CHECKPOINT_PREFIX

@@ -22,6 +22,7 @@ from rollbook.errors import InputError, RollbookError
 from rollbook.formats import Format
 from rollbook.formats.source import Source
 from rollbook.formats.values import only, without
+from rollbook.importing.finding import StagedRun, stage
 from rollbook.importing.matching import (
     FOLDERS,
     HASH,
@@ -34,9 +35,15 @@ from rollbook.importing.matching import (
     stored_run,
 )
 from rollbook.importing.results import ImportedRun, check_known_run, check_run
-from rollbook.importing.staging import StagedRun, stage
-from rollbook.records.run import INFERRED_SUCCESS, TRAINING, Metric, Run, now
-from rollbook.records.success import NO_SUCCESS, SuccessRule
+from rollbook.records.run import (
+    INFERRED_SUCCESS,
+    NO_SUCCESS,
+    TRAINING,
+    Metric,
+    Run,
+    SuccessRule,
+    now,
+)
 from rollbook.runs.results import summarize_run
 from rollbook.runs.success import apply_rule, summarize_again
 from rollbook.runs.writer import RunWriter
@@ -47,8 +54,8 @@ from rollbook.store.database import NoStoreError, Store
 from rollbook.store.deletion import roll_back_run
 from rollbook.store.episodes import supersede_episodes
 from rollbook.store.reader import read_frame
+from rollbook.store.runs import tag_runs
 from rollbook.store.selection import Selection
-from rollbook.store.tags import tag_runs
 from rollbook.store.training import abandon_evaluation
 from rollbook.text import one_line
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollbook.files.strict_json import strict_json
+from rollbook.files.json_files import strict_json
 from rollbook.formats import jsonl, packing
 from rollbook.publish.protocol import PART_LIST, Artifacts, Part
 from rollbook.records.episode import Episode

@@ -44,8 +44,10 @@ from rollbook.publish.protocol import (
     Part,
     Publication,
     Published,
+    RetryingClient,
+    Watchdog,
+    if_supported,
 )
-from rollbook.publish.watchdog import RetryingClient, Watchdog, if_supported
 from rollbook.records.run import ROLLOUT_KINDS, TRAINING
 
 _RUN_TAG = "rollbook.run_id"

@@ -19,7 +19,7 @@ from rollbook.analysis.summary import (
     Summary,
     summarize,
 )
-from rollbook.files.strict_json import strict_json
+from rollbook.files.json_files import strict_json
 from rollbook.formats.rollout_files import STEMS, has_rollout_file, write_rollout_file
 from rollbook.publish import report
 from rollbook.publish.artifacts import EPISODE_TABLE, write_episodes
@@ -45,12 +45,13 @@ from rollbook.records.frame import Frame
 from rollbook.records.run import (
     CHECKPOINTS,
     FORMER_LABELS,
+    NOTE,
+    RESERVED,
     TRAINING,
     Metric,
     Run,
     overlaps_training,
 )
-from rollbook.records.tags import NOTE, RESERVED
 from rollbook.reports.evidence.folder import FILE_NAMES, REPORT, Written
 from rollbook.store.annotations import count_annotations
 from rollbook.store.database import Store

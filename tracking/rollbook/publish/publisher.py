@@ -226,7 +226,7 @@ class _Client:
             # plug-in for another server might need them, so they are hidden only for a local one.
             sys.modules.update(dict.fromkeys(["pandas", "scipy"]))  # type: ignore[arg-type]
         import rollbook.publish.client  # noqa: F401 (now, while the rollout runs)
-        from rollbook.publish.watchdog import Watchdog, take_over_timeout
+        from rollbook.publish.protocol import Watchdog, take_over_timeout
 
         self._destination = destination
         self._watchdog = Watchdog(take_over_timeout(), is_server(uri))
@@ -245,7 +245,7 @@ class _Client:
             gc.enable()
 
     def _explain(self, error: Exception) -> str:
-        from rollbook.publish.watchdog import is_forbidden
+        from rollbook.publish.protocol import is_forbidden
 
         if not is_forbidden(error):
             return first_line(error)

@@ -22,9 +22,8 @@ from rollbook.records.message import (
 )
 from rollbook.records.prompts import FLAT, REPLY_HEADING, flat_message
 from rollbook.records.reasoning import strip_reasoning
-from rollbook.records.spans import Span, merge_spans, slice_spans
 from rollbook.records.turn import Context, Conversation, Turn, held_prompt, peek_messages
-from rollbook.records.values import plain
+from rollbook.records.values import Span, merge_spans, plain, slice_spans
 
 _FINISH_REASONS = {"end_turn": "stop", "max_tokens": "length", "tool_use": "tool_calls"}
 _ANTHROPIC_CACHE = ("cache_read_input_tokens", "cache_creation_input_tokens")

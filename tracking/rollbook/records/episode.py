@@ -2,19 +2,26 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Mapping
-from typing import Annotated, Any, Literal, Self
+import pickle
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache, lru_cache
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from rollbook.records.alignment import conversation_fields, held_conversation, line_up
 from rollbook.records.conversation import Entry, as_dictionaries, entries
+from rollbook.records.frame import NO_PROMPT
+from rollbook.records.message import SYSTEM_ROLES
 from rollbook.records.message import Message as Message
+from rollbook.records.prompts import PromptLog
+from rollbook.records.run import Run
 from rollbook.records.turn import MAX_INTEGER as MAX_INTEGER
 from rollbook.records.turn import Conversation, Count, Plain, is_unused, peek_messages
 from rollbook.records.turn import Record as Record
 from rollbook.records.turn import Turn as Turn
-from rollbook.records.values import plain, total
+from rollbook.records.values import plain, replace_leaves, total
+from rollbook.redaction import Secret, hide, secrets_in, secrets_in_settings
 
 TERM_TOLERANCE = 1e-4
 """How closely a step's terms must add up to its reward."""
@@ -26,6 +33,7 @@ TASK_CHECKSUM = "task_checksum"
 prompt, which a simulated user or a container's name makes different every time."""
 _MAPPINGS = (dict, Mapping)  # a dict is recognised much sooner by its own type
 _DERIVED = frozenset({"task", "status", "total_reward"})
+CHECKSUM_PREFIX = "task checksum "
 
 
 def _name(value: Any) -> Any:
@@ -232,3 +240,103 @@ def describe_invalid(error: ValidationError) -> str:
         return f"{name}: give a flag or a number, or put it in metadata"
     message = problem["msg"].removeprefix("Value error, ")
     return f"{error.title}.{field} is {problem['input']!r:.60}: {message}" if field else message
+
+
+def secrets_of_run(run: Run) -> list[Secret]:
+    """Those in a run's names and settings, before these are masked."""
+    return [*secrets_in(f"{run.env}\n{run.policy}"), *secrets_in_settings(plain(run.params))]
+
+
+def mask_secrets(episode: Episode, secrets: Collection[Secret]) -> Episode:
+    """The episode itself if it has none of them, and otherwise a copy with every text masked."""
+    if not (secrets and _has_any(episode, secrets)):
+        return episode
+    hide_text = cache(lambda text: hide(text, secrets))
+    prompts, messages = PromptLog(), {}
+
+    def mask(value: Any) -> Any:
+        return replace_leaves(value, lambda leaf: hide_text(leaf) if type(leaf) is str else leaf)
+
+    def masked(record: Record, **done: Any) -> Any:
+        fields = {name: mask(value) for name, value in vars(record).items() if name not in done}
+        return record.model_copy(update=fields | done)
+
+    def masked_turn(turn: Turn) -> Any:
+        """Each turn repeats the history, which the copies must share too."""
+        for message in turn.messages:
+            if id(message) not in messages:
+                messages[id(message)] = mask(message)
+        own, text = [messages[id(message)] for message in turn.messages], turn.prompt
+        return masked(turn, messages=own, prompt=text and prompts.add(hide(text, secrets), own))
+
+    turns, steps = list(map(masked_turn, episode.turns)), list(map(masked, episode.steps))
+    result: Episode = masked(episode, turns=turns, steps=steps, status=episode.status)
+    return result
+
+
+def _has_any(episode: Episode, secrets: Collection[Secret]) -> bool:
+    """A pickle holds each text once, as it is, and is made far sooner than a walk in Python."""
+    turns = episode.turns
+    fields = vars(episode) | {"turns": [*map(vars, turns)], "steps": [*map(vars, episode.steps)]}
+    # A lazy prompt is kept in pieces, and a secret may lie across two of them.
+    whole = (turn.prompt or "" for turn in turns if not turn.messages or turn is turns[-1])
+    pickled = pickle.dumps(fields)
+    if found := [one for one in secrets if one.value.encode(errors="surrogatepass") in pickled]:
+        text = pickled.decode(errors="replace")  # a short one counts only where a password stands
+        if hide(text, found) != text or not all(one.value.isascii() for one in found):
+            return True
+    return any(hide(prompt, secrets) != prompt for prompt in whole)
+
+
+class FirstPrompt(NamedTuple):
+    """What the model was first given, without what varies by tool, such as message ids."""
+
+    user: str
+    """Every message but the system's, or the whole prompt if it is not a conversation."""
+    system: str = ""
+    rendered: str | None = None
+    """The messages as one string, if the episode has both."""
+
+    @classmethod
+    def of(cls, episode: Episode, *, with_rendered: bool = True) -> Self | None:
+        if isinstance(checksum := episode.metadata.get(TASK_CHECKSUM), str):
+            return cls(CHECKSUM_PREFIX + checksum)
+        if not episode.turns:
+            return None
+        turn = episode.turns[0]
+        if not (messages := peek_messages(turn)):
+            return cls(turn.prompt or "")
+        return cls(*_by_role(messages), turn.prompt if with_rendered else None)
+
+
+def prompt_hashes(episode: Episode) -> tuple[int, int]:
+    """Of the user's and the system's part. They are stored, so this must never change."""
+    first = FirstPrompt.of(episode, with_rendered=False)
+    if first is None or not (first.user or first.system):
+        return NO_PROMPT, NO_PROMPT
+    return _hash(first.user), _hash(first.system)
+
+
+def _by_role(messages: Sequence[Message]) -> tuple[str, str]:
+    user: list[str] = []
+    system: list[str] = []
+    for message in messages:
+        part = system if message.get("role") in SYSTEM_ROLES else user
+        part.append(_text(message.get("content")))
+    return "\n\n".join(user), "\n\n".join(system)
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, str | None):
+        return content or ""
+    if isinstance(content, list):
+        return "\n".join(map(_text, content))
+    if isinstance(content, dict) and isinstance(text := content.get("text"), str):
+        return text
+    return json.dumps(content, sort_keys=True)  # an image, for one
+
+
+@lru_cache(maxsize=8)  # neighbouring episodes mostly share their prompts
+def _hash(text: str) -> int:
+    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1 or 1  # positive, and within a BIGINT

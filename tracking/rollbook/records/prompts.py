@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Final, Literal, NamedTuple
 
 from rollbook.records.message import Message, role_of, text_of
-from rollbook.records.spans import Span, merge_spans, slice_spans
+from rollbook.records.values import Span, merge_spans, slice_spans
 
 REPLY_HEADING = "Assistant:"
 _PROBE_LENGTHS = (512, 128, 32)

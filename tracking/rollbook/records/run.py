@@ -1,16 +1,21 @@
-"""The record of a run: a set of episodes, and what made them."""
+"""The record of a run, its rule of success, its tags, and the filters that find runs."""
 
+import json
 import numbers
+import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from pathlib import PurePath
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
 from rollbook.errors import InputError
+from rollbook.redaction import redact, redact_settings
 
 RunStatus = Literal["running", "finished", "failed", "interrupted"]
 LATEST = "latest"
@@ -39,6 +44,13 @@ RESTARTED_AT = "restarted_at"
 """In the provenance of an imported log whose steps start over: the step that they go back to."""
 SERVER_FAULT = "server_fault"
 """The `finish_reason` of a turn that failed in a way that may pass, such as an outage."""
+NO_SUCCESS = "none"
+_RULE = re.compile(r"(.+?)\s*>=\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)", re.IGNORECASE)
+_NAMES_SHOWN = 12
+NOTE = "note"
+"""The tag that holds a run's note."""
+_MAX_KEY, _MAX_VALUE = 200, 5000
+RESERVED = ("mlflow.", "rollbook.")
 
 
 def now() -> datetime:
@@ -162,3 +174,92 @@ def held_out(parent: Run, checkpoints: Sequence[Run]) -> bool | None:
     if any(map(overlaps_training, checkpoints)):
         return False
     return True if checkpoints and parent.kind == TRAINING else None
+
+
+class SuccessRule(NamedTuple):
+    """An episode succeeds if this reward, before weighting, is at least the threshold."""
+
+    name: str | None
+    """None if the run is to have no success."""
+    threshold: float = 1.0
+
+    @classmethod
+    def parse(cls, text: object) -> Self | None:
+        """None if the text is no rule."""
+        if not isinstance(text, str):
+            return None
+        if text.strip().lower() == NO_SUCCESS:
+            return cls(None)
+        match = _RULE.fullmatch(text.strip())
+        return cls(match[1], float(match[2])) if match else None
+
+    @classmethod
+    def check(cls, text: object, names: Collection[str]) -> Self:
+        if (rule := cls.parse(text)) is None or not (rule.name is None or rule.name in names):
+            raise InputError(
+                f"--success is {text!r}: give none, or 'NAME>=X' in quotes, where NAME is "
+                f"{' or '.join(list(names)[:_NAMES_SHOWN])}"
+            )
+        return rule
+
+    def holds(self, value: float | None) -> bool | None:
+        if self.name is None or value is None or value != value:
+            return None
+        return value >= self.threshold
+
+    def __str__(self) -> str:
+        return NO_SUCCESS if self.name is None else f"{self.name} >= {self.threshold:.15g}"
+
+
+def checked_tags(given: Mapping[str, object] | None) -> dict[str, str]:
+    """The tags as text, with secrets masked."""
+    if not isinstance(given, Mapping | None):
+        raise InputError("tags must be a dictionary, such as {'recipe': 'grpo'}")
+    tags = {}
+    for key, value in (given or {}).items():
+        if not isinstance(key, str) or not key.strip() or len(key) > _MAX_KEY:
+            raise InputError(f"--tag {key!r:.60}: give a name of 1 to {_MAX_KEY} characters")
+        if key.startswith(RESERVED):
+            raise InputError(f"--tag {key}: {' and '.join(RESERVED)} are reserved; rename it")
+        if len(text := _as_text(value)) > _MAX_VALUE:
+            raise InputError(f"--tag {key} is over {_MAX_VALUE:,} characters long: shorten it")
+        tags[key] = redact(text)
+    return dict(redact_settings(tags))
+
+
+@dataclass(frozen=True)
+class RunFilter:
+    """The runs that meet every condition."""
+
+    tags: Mapping[str, object] = field(default_factory=dict)
+    params: Mapping[str, object] = field(default_factory=dict)
+    """A checkpoint also has the parameters of its training."""
+    label: str | None = None
+    """This and `env` are a name, or a pattern with `*`."""
+    env: str | None = None
+
+    def apply(self, runs: Iterable[Run]) -> list[Run]:
+        """`runs` must include the parents of any checkpoints."""
+        by_id = {run.run_id: run for run in runs}
+        return [r for r in by_id.values() if self._matches(r, by_id.get(r.parent_run_id or ""))]
+
+    def _matches(self, run: Run, parent: Run | None) -> bool:
+        params = (parent.params if parent else {}) | run.params
+        return (
+            all(run.tags.get(key) == _as_text(value) for key, value in self.tags.items())
+            and all(key in params and _is_equal(params[key], v) for key, v in self.params.items())
+            and _is_named(run.label, self.label)
+            and _is_named(run.env or "", self.env)
+        )
+
+
+def _is_named(name: str, pattern: str | None) -> bool:
+    return pattern is None or name == pattern or fnmatchcase(name, pattern)
+
+
+def _is_equal(stored: Any, given: object) -> bool:
+    return bool(stored == given or _as_text(stored) == _as_text(given))
+
+
+def _as_text(value: object) -> str:
+    return json.dumps(value) if isinstance(value, bool | None) else str(value)

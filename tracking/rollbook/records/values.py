@@ -1,4 +1,4 @@
-"""Turning whatever an environment hands over into plain JSON values."""
+"""Plain values: JSON from whatever an environment hands over, and whole numbers as ranges."""
 
 import dataclasses
 import datetime
@@ -6,8 +6,9 @@ import enum
 import math
 import numbers
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import groupby
 from pathlib import PurePath
 from typing import Any
 
@@ -22,6 +23,8 @@ _MAPPINGS = (dict, Mapping)  # a dict is recognised much sooner by its own type
 MARK = "\ufdd0"
 UNSTORABLE = re.compile(f"[\0\ud800-\udfff{MARK}]")
 _ESCAPED = re.compile(f"{MARK}([0-9a-f]{{4}})")
+Span = tuple[int, int]
+"""A start and a stop, as of a slice."""
 
 
 def plain(value: Any, unknown: Callable[[Any], Any] = repr) -> Any:
@@ -137,3 +140,30 @@ def escape(text: str) -> str:
 
 def unescape(text: str) -> str:
     return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), text) if MARK in text else text
+
+
+def consecutive_ranges(numbers: Iterable[int]) -> Iterator[range]:
+    """Each row of numbers that count up by one, in the order given."""
+    for _, pairs in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
+        row = [number for _, number in pairs]
+        yield range(row[0], row[-1] + 1)
+
+
+def merge_spans(spans: Iterable[Span]) -> list[Span]:
+    """The same numbers in the same order, in as few spans as possible."""
+    merged: list[Span] = []
+    for start, stop in spans:
+        if merged and merged[-1][1] == start:
+            merged[-1] = merged[-1][0], stop
+        elif start < stop:
+            merged.append((start, stop))
+    return merged
+
+
+def slice_spans(spans: Iterable[Span], first: int, last: int) -> Iterator[Span]:
+    """The slice `[first:last]` of the numbers that the spans stand for."""
+    for start, stop in spans:
+        length = stop - start
+        if first < length and last > 0:
+            yield start + max(first, 0), start + min(last, length)
+        first, last = first - length, last - length

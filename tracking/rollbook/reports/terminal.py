@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from rollbook.analysis.pass_rates import PassRate
+from rollbook.analysis.estimates import PassRate
 from rollbook.analysis.slices import SliceSummary, slice_name
 from rollbook.analysis.summary import (
     COST_PLACES,
@@ -22,8 +22,7 @@ from rollbook.analysis.summary import (
 )
 from rollbook.records.episode import Episode
 from rollbook.records.reasoning import strip_reasoning
-from rollbook.records.run import INFERRED_SUCCESS, Run, overlaps_training
-from rollbook.records.tags import NOTE
+from rollbook.records.run import INFERRED_SUCCESS, NOTE, Run, overlaps_training
 from rollbook.results.training import Progress
 from rollbook.text import (
     MISSING,

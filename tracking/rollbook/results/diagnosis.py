@@ -14,10 +14,9 @@ from rollbook.errors import InputError
 from rollbook.records.frame import Frame, Integers
 from rollbook.records.run import Run
 from rollbook.store.database import Store
-from rollbook.store.model_output import feature_sql, read_model_outputs
 from rollbook.store.reader import read_frame
 from rollbook.store.runs import list_checkpoints, read_metrics
-from rollbook.store.search import read_first_prompts
+from rollbook.store.search import feature_sql, read_first_prompts, read_model_outputs
 from rollbook.store.selection import Selection
 
 

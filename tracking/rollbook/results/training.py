@@ -11,13 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollbook.analysis import curves
-from rollbook.analysis.before_after import BeforeAfter, compare_ends
-from rollbook.analysis.best_checkpoint import BestCheckpoint, best_checkpoint
+from rollbook.analysis.checkpoints import BeforeAfter, BestCheckpoint, best_checkpoint, compare_ends
 from rollbook.analysis.comparison.arms import Arm, find_obstacle, name_arms
 from rollbook.analysis.comparison.matching import match_tasks
-from rollbook.analysis.curves import ByStep, Row, Table
+from rollbook.analysis.curves import ByStep, Outcomes, Row, RunEpisodes, Table, find_outcomes
 from rollbook.analysis.diagnosis import Diagnosis, Unchecked
-from rollbook.analysis.quantities import Outcomes, RunEpisodes, find_outcomes
 from rollbook.analysis.scan import Scan
 from rollbook.analysis.summary import (
     MEAN_REWARD,

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from rollbook.errors import InputError, RollbookError
 from rollbook.records.episode import Episode, Step, Turn
 from rollbook.records.message import ASSISTANT, TOOL, USER, Message, ToolCall, read_tool_call
-from rollbook.records.overflow import CONTEXT_OVERFLOW, is_context_overflow
 from rollbook.records.prompts import LazyPrompt, PromptLog
 from rollbook.records.reasoning import (
     OPEN,
@@ -21,6 +20,7 @@ from rollbook.records.reasoning import (
     strip_reasoning,
 )
 from rollbook.records.run import SERVER_FAULT
+from rollbook.records.turn import CONTEXT_OVERFLOW, is_context_overflow
 from rollbook.records.values import plain
 from rollbook.rollout.environment import Environment, Mode, Result, Start, Transition
 from rollbook.rollout.policies.base import Policy, Reply, Request, ServerFaultError, prefill_of

@@ -17,8 +17,7 @@ from typing import Any, TypeVar
 import ray
 
 from rollbook.errors import InputError, RollbookError, first_line
-from rollbook.records.episode import Episode
-from rollbook.records.masking import mask_secrets
+from rollbook.records.episode import Episode, mask_secrets
 from rollbook.redaction import redact, secrets_in_environment
 from rollbook.rollout.environment import Environment
 from rollbook.rollout.loading import load_env, load_policy

@@ -14,8 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError,
 
 from rollbook.errors import InputError
 from rollbook.records.episode import MAX_INTEGER
-from rollbook.records.spans import consecutive_ranges
-from rollbook.records.values import plain
+from rollbook.records.values import consecutive_ranges, plain
 from rollbook.redaction import redact_settings
 from rollbook.rollout.concurrency import MAX_WORKERS, default_workers
 from rollbook.rollout.environment import Environment, Mode

@@ -13,8 +13,7 @@ from pydantic import ValidationError
 from rollbook.errors import InputError
 from rollbook.publish.publisher import LivePublisher, Publisher, PublishError, nest
 from rollbook.records.episode import Episode, describe_invalid
-from rollbook.records.run import EnvTraits, Metric, Run, new_run
-from rollbook.records.tags import checked_tags
+from rollbook.records.run import EnvTraits, Metric, Run, checked_tags, new_run
 from rollbook.records.values import plain
 from rollbook.redaction import redact
 from rollbook.runs.results import RunResult, summarize_run

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 from tqdm import tqdm
 
 from rollbook.records.episode import Episode
-from rollbook.records.run import INFERRED_SUCCESS, SERVER_FAULT
-from rollbook.records.success import SuccessRule
+from rollbook.records.run import INFERRED_SUCCESS, SERVER_FAULT, SuccessRule
 from rollbook.rollout.loop import why_unanswered
 from rollbook.rollout.workers import Finished, Groups, Job
 from rollbook.runs.success import SuccessInference, apply_rule

@@ -24,10 +24,9 @@ from rollbook.rollout.policies.base import Policy
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.rollout.user_code import source_hash
 from rollbook.runs.config import PolicyConfig, ResumePlan, RunConfig
-from rollbook.runs.finishing import write_file
-from rollbook.runs.provenance import current_user
 from rollbook.runs.results import RunResult, named_run, summarize_run
 from rollbook.runs.rollouts import Evaluation
+from rollbook.runs.writer import current_user, write_file
 from rollbook.store.database import Store
 from rollbook.store.run_store import filled_positions, read_plan, refuse_if_alive, unscored_ids
 from rollbook.store.runs import list_checkpoints

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollbook.analysis.comparison.arms import USUAL_METRICS, Arm
-from rollbook.analysis.comparison.sequences import ConfidenceSequence
+from rollbook.analysis.comparison.significance import ConfidenceSequence
 from rollbook.analysis.estimates import ROUNDING
 from rollbook.analysis.sampling import task_order
 from rollbook.records.episode import Episode

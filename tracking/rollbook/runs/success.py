@@ -11,10 +11,16 @@ from rollbook.errors import InputError
 from rollbook.records.annotation import PREFIX
 from rollbook.records.episode import Episode
 from rollbook.records.frame import Floats, Frame
-from rollbook.records.run import CHECKPOINTS, INFERRED_SUCCESS, TRAINING, Metric, Run
-from rollbook.records.success import NO_SUCCESS, SuccessRule
-from rollbook.runs.finishing import store_summary
-from rollbook.runs.writer import RunWriter
+from rollbook.records.run import (
+    CHECKPOINTS,
+    INFERRED_SUCCESS,
+    NO_SUCCESS,
+    TRAINING,
+    Metric,
+    Run,
+    SuccessRule,
+)
+from rollbook.runs.writer import RunWriter, store_summary
 from rollbook.store import runs
 from rollbook.store.database import Store
 from rollbook.store.episodes import set_success

@@ -1,35 +1,45 @@
-"""The one way to write a run, for evaluations, trainings, users' own loops and imports."""
+"""The one way to start, write and finish a run: an evaluation, a training, a loop or an import."""
 
+import getpass
 import logging
 import os
+import platform
+import shutil
+import subprocess
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
+from itertools import count
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Never, Self
 
 from rollbook.analysis.summary import Summary
 from rollbook.errors import InputError, RollbookError, first_line
-from rollbook.formats.rollout_files import has_rollout_file
+from rollbook.formats.rollout_files import file_name, has_rollout_file, write_rollout_file
 from rollbook.publish.publisher import Publisher
-from rollbook.records.episode import Episode
-from rollbook.records.masking import mask_secrets, secrets_of_run
-from rollbook.records.run import CHECKPOINTS, Metric, Run, RunStatus, now
+from rollbook.records.episode import Episode, mask_secrets, secrets_of_run
+from rollbook.records.run import CHECKPOINTS, TRAINING, Metric, Run, RunStatus, now
 from rollbook.records.values import plain
 from rollbook.redaction import Secret, redact, redact_settings, secrets_in_environment
-from rollbook.runs.finishing import store_summary, write_file
-from rollbook.runs.provenance import collect_provenance
+from rollbook.reports.terminal import repeated_step
 from rollbook.runs.results import RunResult, summarize_run
 from rollbook.settings import Home
 from rollbook.store import runs
-from rollbook.store.database import StoreError
+from rollbook.store.database import Store, StoreError
+from rollbook.store.deletion import CHECKPOINT_PREFIX
 from rollbook.store.episodes import EncodedEpisode
 from rollbook.store.run_store import RunStore
 
 ALL_ERRORED = "every episode errored"
 
 log = logging.getLogger("rollbook")
+
+_PACKAGES = (
+    *("rollbook", "mlflow", "numpy", "scipy", "vmecpp", "gymnasium", "openenv"),
+    *("openai", "torch", "transformers", "peft", "trl"),
+)
 
 
 class RunWriter:
@@ -202,3 +212,96 @@ def _with_provenance(run: Run) -> Run:
             "provenance": run.provenance | collect_provenance(),
         }
     )
+
+
+def store_summary(store: Store, run: Run, summary: Summary, *, update_parent: bool = True) -> None:
+    before = [metric.name for metric in runs.read_metrics(store, run.run_id) if metric.step is None]
+    runs.log_metrics(
+        store, run.run_id, [Metric(*metric) for metric in summary.stored_metrics.items()]
+    )
+    if update_parent and run.parent_run_id and run.status == "finished":
+        _log_in_parent(store, run, summary, before)
+
+
+def _log_in_parent(store: Store, run: Run, summary: Summary, before: list[str]) -> None:
+    """Of several evaluations of one step, the parent has the newest one's metrics and no others."""
+    parent, step = runs.find_run(store, str(run.parent_run_id)), run.checkpoint_step
+    others = [
+        other
+        for other in runs.with_checkpoints(store, parent)[1:]
+        if (other.checkpoint_step, other.status) == (step, "finished")
+        and other.run_id != run.run_id
+    ]
+    if others:
+        *older, newest = sorted([*others, run], key=lambda one: one.created_at)
+        log.warning("%s", repeated_step(newest, older))
+        if newest is not run:
+            return
+    earlier = {m.name: None for other in others for m in runs.read_metrics(store, other.run_id)}
+    prefix = CHECKPOINT_PREFIX if parent.kind == TRAINING else ""
+    values = (dict.fromkeys(before) | earlier | summary.stored_metrics).items()
+    runs.log_metrics(store, parent.run_id, [Metric(prefix + n, value, step) for n, value in values])
+
+
+def write_file(store: Store, run: Run, summary: Summary, output_dir: Path | None) -> Path:
+    """Write the command's file whole, in place of the one that the run had before a resume."""
+    folder = output_dir or store.home.run_folder(run.run_id)
+    drafts = folder / f".{run.run_id}.draft"
+    try:
+        draft = write_rollout_file(store, run, summary, drafts)
+        return draft.replace(_claim_name(run, folder))
+    except OSError as error:
+        raise RollbookError(
+            f"cannot write to {folder} ({error.strerror}). Run {run.run_id} is stored: "
+            f"'rollbook resume {run.run_id} --output-dir DIR' writes its file"
+        ) from error
+    finally:
+        shutil.rmtree(drafts, ignore_errors=True)
+
+
+def _claim_name(run: Run, folder: Path) -> Path:
+    for attempt in count(1):
+        path = folder / file_name(run, attempt)
+        try:
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            if not _is_file_of(run, path):
+                continue
+        break
+    return path
+
+
+def _is_file_of(run: Run, path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return f'"run_id": "{run.run_id}"'.encode() in file.read(200)
+    except OSError:  # someone else's
+        return False
+
+
+def collect_provenance() -> dict[str, Any]:
+    packages = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            packages[name] = version(name)
+    user = current_user()
+    return {"packages": packages, **_git_state(), **({"user": user} if user else {})}
+
+
+def current_user() -> str | None:
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        return os.environ.get("MLFLOW_TRACKING_USERNAME") or getpass.getuser()
+    return None
+
+
+def _git_state() -> dict[str, Any]:
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch"]
+    try:
+        output = subprocess.run(command, capture_output=True, check=True, timeout=10).stdout
+    except (OSError, subprocess.SubprocessError):
+        return {}
+    lines = output.decode(errors="replace").splitlines()
+    commit = next((line.split()[2] for line in lines if line.startswith("# branch.oid ")), None)
+    if commit in (None, "(initial)"):
+        return {}
+    return {"git_commit": commit, "git_clean": all(line.startswith("#") for line in lines)}

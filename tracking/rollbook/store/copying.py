@@ -19,8 +19,8 @@ from rollbook.records.run import FORMER_LABELS, FORMER_TAGS
 from rollbook.store import bulk, leases, tables
 from rollbook.store.database import Store
 from rollbook.store.encoding import AnyText, JsonText
+from rollbook.store.runs import read_tags, tag_history, write_tags
 from rollbook.store.tables import annotations, details, episodes, metrics, run_tags, runs
-from rollbook.store.tags import read_tags, tag_history, write_tags
 from rollbook.store.transcript import TEXT_COLUMNS, add_texts, read_texts
 
 Outcome = Literal["copied", "unchanged", "diverged"]

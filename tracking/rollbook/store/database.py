@@ -13,7 +13,7 @@ from sqlalchemy.exc import DBAPIError
 from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.redaction import redact
 from rollbook.settings import Home
-from rollbook.store import engines, forks, leases, tables
+from rollbook.store import engines, leases, tables
 
 T = TypeVar("T")
 _IDS_AT_ONCE = 500
@@ -48,7 +48,7 @@ class Store:
         self.location = str(self._file or redact(url.render_as_string()))
         self._engine = engines.connect(url, write=write)
         try:
-            with forks.delaying_forks():
+            with engines.delaying_forks():
                 revision = self._revision()
                 if revision is None and not (write and create):
                     raise NoStoreError(
@@ -100,7 +100,7 @@ class Store:
         return work()
 
     def close(self) -> None:
-        with forks.delaying_forks():
+        with engines.delaying_forks():
             self._engine.dispose()
 
     def __enter__(self) -> Self:
@@ -125,7 +125,7 @@ class Store:
     @contextmanager
     def _transaction(self, *, write: bool) -> Iterator[Connection]:
         with (
-            forks.delaying_forks(),
+            engines.delaying_forks(),
             self._explaining_errors(),
             self._engine.connect() as connection,
         ):

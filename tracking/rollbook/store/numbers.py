@@ -17,8 +17,8 @@ from sqlalchemy import Connection, select
 from rollbook.records.conversation import ToolUse
 from rollbook.records.episode import MAX_INTEGER, TOTAL_USAGE, Episode, Turn
 from rollbook.records.frame import NO_ANSWER, Flags, Floats, Frame, Integers, terms_are_unknown
-from rollbook.records.overflow import CONTEXT_OVERFLOW, is_context_overflow
 from rollbook.records.run import CHECKPOINT, ROLLOUT_KINDS
+from rollbook.records.turn import CONTEXT_OVERFLOW, is_context_overflow
 from rollbook.store import tables
 from rollbook.store.annotations import AnnotationColumns
 from rollbook.store.bulk import Places, decoded, fetch

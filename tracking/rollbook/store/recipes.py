@@ -7,8 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import func, select
 
 from rollbook.errors import InputError
-from rollbook.records.run import CHECKPOINTS, TRAINING, Run
-from rollbook.records.tags import RunFilter
+from rollbook.records.run import CHECKPOINTS, TRAINING, Run, RunFilter
 from rollbook.store.database import Store
 from rollbook.store.reader import has_only_errors
 from rollbook.store.runs import list_runs, resolve_run

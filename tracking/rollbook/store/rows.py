@@ -12,13 +12,11 @@ from typing import Any, NamedTuple, Self
 from pydantic_core import to_json
 
 from rollbook.records.conversation import Entry, entries, parts, tool_uses
-from rollbook.records.episode import Episode, Step, Turn
-from rollbook.records.first_prompt import prompt_hashes
+from rollbook.records.episode import Episode, Step, Turn, prompt_hashes
 from rollbook.records.message import SYSTEM_ROLES, TOOL, text_of
 from rollbook.records.prompts import FLAT, HeldPrompt, LazyPrompt, PromptText
-from rollbook.records.spans import Span
 from rollbook.records.turn import Context, Conversation, held_prompt
-from rollbook.records.values import escape, unescape
+from rollbook.records.values import Span, escape, unescape
 from rollbook.store import tables
 from rollbook.store.bulk import Row
 from rollbook.store.encoding import (

@@ -118,7 +118,7 @@ episodes = Table(
     *_number("advantage"),
     Column("success", Boolean),
     Column("step_count", Integer, nullable=False),
-    # See records/first_prompt.py.
+    # See `prompt_hashes` in records/episode.py.
     Column("prompt_hash", BigInteger),
     Column("system_hash", BigInteger),
     # See `Totals` in numbers.py.

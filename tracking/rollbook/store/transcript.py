@@ -22,9 +22,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 from rollbook.records.conversation import has_only_flat_prompts, lay_out_prompts
 from rollbook.records.message import Message, role_of, text_of
 from rollbook.records.prompts import FLAT, REPLY_HEADING
-from rollbook.records.spans import Span, merge_spans
 from rollbook.records.turn import Conversation, Turn, held_prompt
-from rollbook.records.values import MARK, escape, unescape
+from rollbook.records.values import MARK, Span, escape, merge_spans, unescape
 from rollbook.store.encoding import dump_json, dump_private_json, load_json
 from rollbook.store.tables import details, media, texts
 

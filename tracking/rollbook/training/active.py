@@ -18,10 +18,10 @@ from rollbook.records.run import (
     TRAIN_SPLIT,
     TRAINING,
     Run,
+    SuccessRule,
+    checked_tags,
     new_run,
 )
-from rollbook.records.success import SuccessRule
-from rollbook.records.tags import checked_tags
 from rollbook.redaction import redact_settings
 from rollbook.results.training import read_step_metrics
 from rollbook.rollout.loading import EnvLike, PolicyLike, load_env, load_policy

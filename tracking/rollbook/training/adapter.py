@@ -24,8 +24,7 @@ from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.formats.conversations import tagged_reply, tagged_results
 from rollbook.records.episode import Episode
 from rollbook.records.message import ASSISTANT, USER, Message
-from rollbook.records.run import TRAIN_SPLIT, Run
-from rollbook.records.success import SuccessRule
+from rollbook.records.run import TRAIN_SPLIT, Run, SuccessRule
 from rollbook.records.values import plain
 from rollbook.redaction import redact, redact_settings
 from rollbook.rollout.datasets.dataset import ID_COLUMNS

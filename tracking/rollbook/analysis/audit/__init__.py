@@ -6,8 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollbook.analysis.audit.checks import CHECKS, OF_RANKING, Flaw, Skip
-from rollbook.analysis.audit.weights import checked_weight, reweighted
+from rollbook.analysis.audit.checks import (
+    CHECKS,
+    OF_RANKING,
+    Flaw,
+    Skip,
+    checked_weight,
+    reweighted,
+)
 from rollbook.analysis.episode_table import EpisodeTable, RunFrames, Within, episode_table
 from rollbook.analysis.estimates import is_binary
 from rollbook.analysis.pairs import DECIMALS, clearest, per_cell, ranks

@@ -13,8 +13,7 @@ from rollbook.analysis import estimates
 from rollbook.analysis.comparison.settings import Obstacle, scoring_obstacle
 from rollbook.analysis.comparison.significance import across_runs, run_by_task
 from rollbook.analysis.correction import WeightedRun, corrected_rate, weighted_sum
-from rollbook.analysis.estimates import Estimate
-from rollbook.analysis.pass_rates import PassRate, Samples
+from rollbook.analysis.estimates import Estimate, PassRate, Samples
 from rollbook.analysis.summary import TERM_PREFIX, Usage, counted_success, usages
 from rollbook.errors import InputError
 from rollbook.records.annotation import PREFIX

@@ -15,7 +15,7 @@ from rollbook.analysis.comparison.settings import (
     version_obstacle,
 )
 from rollbook.analysis.task_ids import TaskPrompts, hashes_differ
-from rollbook.records.first_prompt import FirstPrompt
+from rollbook.records.episode import FirstPrompt
 from rollbook.records.frame import NO_PROMPT, Integers
 from rollbook.records.prompts import REPLY_HEADING
 from rollbook.records.run import IMPORTED, TRAINING, Run

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from rollbook.analysis.comparison import significance
 from rollbook.analysis.comparison.arms import Arm, Extremes, corrected_on_tasks
-from rollbook.analysis.comparison.sequences import sequence_test
-from rollbook.analysis.comparison.significance import TestResult
+from rollbook.analysis.comparison.significance import TestResult, sequence_test
 from rollbook.analysis.estimates import ROUNDING, Estimate, average, finite
 from rollbook.records.frame import Floats, Integers
 

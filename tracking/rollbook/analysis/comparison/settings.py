@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from rollbook.analysis.pass_rates import PassRate
-from rollbook.records.run import ROLLOUT_KINDS, Run
-from rollbook.records.success import SuccessRule
+from rollbook.analysis.estimates import PassRate
+from rollbook.records.run import ROLLOUT_KINDS, Run, SuccessRule
 from rollbook.text import one_line
 
 # The parameters in which Rollbook, Inspect and verifiers record where a run's tasks came from.

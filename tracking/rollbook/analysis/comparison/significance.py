@@ -1,6 +1,10 @@
 """Two-sided tests of a difference, their 95% intervals, Holm's adjustment, and power.
 
 Spreads are summed with `hypot`, because the square of a huge reward overflows.
+
+A confidence sequence, unlike an ordinary interval, may be looked at after every task: the chance
+that it ever misses the truth is at most 5%. Ours is Waudby-Smith and Ramdas's mixture of constant
+bets, half on each side. It rejects a value once betting against that has multiplied wealth by 20.
 """
 
 import math
@@ -39,6 +43,10 @@ Method = Literal[
 _SHUFFLES, _FEWEST_SHUFFLES, _MOST_DRAWS = 9_999, 999, 5_000_000
 _POWER = 0.8
 _LARGEST_SIZE = 10**9
+# The share of its wealth that a bettor stakes on each task. The best is about the difference over
+# the share of tasks that differ, so these cover both a small gain and a clear one.
+_STAKES = np.array([0.04, 0.08, 0.14, 0.22, 0.32, 0.44, 0.6, 0.85])
+_HALVINGS = 40
 
 
 class TestResult(NamedTuple):
@@ -274,3 +282,62 @@ def _residual(side: Floats) -> float:
     """The mean square that is left once each run's and each task's mean is taken out."""
     rest = side - side.mean(axis=0) - side.mean(axis=1, keepdims=True) + side.mean()
     return float((rest**2).sum() / ((side.shape[0] - 1) * (side.shape[1] - 1)))
+
+
+class ConfidenceSequence:
+    """Takes each task's difference, and follows only the values that can decide a run."""
+
+    def __init__(self, width: float = 1.0, margin: float | None = None) -> None:
+        """No difference is larger than `width`, either way."""
+        self._width, self._margin = width, margin
+        self._total, self._count = 0.0, 0
+        followed = [0.0, margin, -margin] if margin and margin < width else [0.0]
+        self._log_wealth = {truth: np.zeros(2 * len(_STAKES)) for truth in followed}
+
+    def add(self, gap: float) -> None:
+        self._total, self._count = self._total + gap, self._count + 1
+        for truth, wealth in self._log_wealth.items():
+            wealth += _log_gains(np.array([gap / self._width]), truth / self._width)[:, 0]
+
+    @property
+    def sign(self) -> int:
+        """Of the difference, or 0 while the interval includes zero."""
+        return int(np.sign(self._total)) if _rejects(self._log_wealth[0.0]) else 0
+
+    @property
+    def is_within_margin(self) -> bool:
+        if not self._margin or abs(self._total) >= self._margin * self._count:
+            return False
+        return all(_rejects(wealth) for truth, wealth in self._log_wealth.items() if truth)
+
+
+def sequence_test(gaps: Floats, width: float) -> TestResult:
+    """The sequence after these differences. Its p-value is one over the wealth."""
+    values, counts = np.unique(gaps / width, return_counts=True)
+    mean = average(gaps)
+
+    def bound(outside: float) -> float:
+        """The wealth is convex in the value, so the values that it accepts are an interval."""
+        inside = mean / width
+        for _ in range(_HALVINGS):
+            middle = (inside + outside) / 2
+            is_out = abs(middle) >= 1 or _rejects(_log_gains(values, middle) @ counts)
+            inside, outside = (inside, middle) if is_out else (middle, outside)
+        return outside * width
+
+    p_value = math.exp(-max(_mixture(_log_gains(values, 0.0) @ counts), 0))
+    return TestResult("betting", mean, bound(-1.0), bound(1.0), p_value)
+
+
+def _log_gains(gaps: Floats, truth: float) -> Floats:
+    """A row for each bet against `truth`, and a column for each difference from -1 to 1."""
+    bets = np.concatenate([_STAKES / (1 + truth), -_STAKES / (1 - truth)])
+    return np.asarray(np.log1p(np.outer(bets, gaps - truth)))
+
+
+def _mixture(log_wealth: Floats) -> float:
+    return float(np.logaddexp.reduce(log_wealth)) - math.log(len(log_wealth))
+
+
+def _rejects(log_wealth: Floats) -> bool:
+    return _mixture(log_wealth) > -math.log(ALPHA)

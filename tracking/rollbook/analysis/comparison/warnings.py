@@ -21,7 +21,7 @@ from rollbook.analysis.comparison.verdicts import SliceComparison
 from rollbook.analysis.slices import Slicing, slice_name
 from rollbook.analysis.summary import how_to_complete
 from rollbook.analysis.task_ids import several_prompts
-from rollbook.records.first_prompt import CHECKSUM_PREFIX
+from rollbook.records.episode import CHECKSUM_PREFIX
 from rollbook.records.run import Run
 from rollbook.text import number, plural
 

@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import Field
 
 from rollbook.analysis import metric_names as names
-from rollbook.analysis.best_checkpoint import BestCheckpoint
 from rollbook.analysis.changes import Change, Curve
+from rollbook.analysis.checkpoints import BestCheckpoint
 from rollbook.analysis.correction import corrected_curve
 from rollbook.analysis.curves import split_evenly
 from rollbook.analysis.diagnosis import curves

@@ -15,17 +15,19 @@ from rollbook.analysis.curves import split_evenly
 from rollbook.analysis.episode_table import Axis, EpisodeTable, RunFrames, episode_table
 from rollbook.analysis.estimates import Estimate, clopper_pearson, mean, mean_estimate
 from rollbook.analysis.pairs import contrast
-from rollbook.analysis.scan.ngrams import LEAST_SHIFT, Screen, clipped
 from rollbook.analysis.scan.search import (
     FALSE_ALARMS,
+    LEAST_SHIFT,
     MOST_EACH_WAY,
     Candidate,
+    Screen,
     Search,
+    clipped,
     specificity,
 )
-from rollbook.records.first_prompt import FirstPrompt
+from rollbook.records.conversation import SEPARATOR, Feature, FeatureKind, ModelOutput, Phrase
+from rollbook.records.episode import FirstPrompt
 from rollbook.records.frame import Flags, Floats, Integers
-from rollbook.records.model_output import SEPARATOR, Feature, FeatureKind, ModelOutput, Phrase
 from rollbook.records.result import Result
 from rollbook.records.run import Run
 from rollbook.records.values import unescape

@@ -109,7 +109,7 @@ def _episodes(when: Literal["before", "after"], training: Training) -> Content:
 
 
 def _samples(training: Training) -> Content:
-    from rollbook.reports.evidence.samples import sample_trajectories
+    from rollbook.reports.evidence.words import sample_trajectories
 
     return sample_trajectories(training)
 

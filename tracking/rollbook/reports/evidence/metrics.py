@@ -8,11 +8,10 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from rollbook.analysis.before_after import BeforeAfter
-from rollbook.analysis.curves import LOG_COLUMNS, SUFFIXES, Row, Table
-from rollbook.analysis.quantities import MEAN_REWARD, MEDIAN_REWARD
+from rollbook.analysis.checkpoints import BeforeAfter
+from rollbook.analysis.curves import LOG_COLUMNS, MEAN_REWARD, MEDIAN_REWARD, SUFFIXES, Row, Table
+from rollbook.files.json_files import strict_json
 from rollbook.files.query_output import spreadsheet_cell
-from rollbook.files.strict_json import strict_json
 from rollbook.reports.evidence import words
 from rollbook.results.training import Training
 

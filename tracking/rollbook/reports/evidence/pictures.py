@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 from matplotlib.figure import Figure
 
-from rollbook.analysis import curves, estimates, quantities
-from rollbook.analysis.before_after import BeforeAfter
+from rollbook.analysis import curves, estimates
+from rollbook.analysis.checkpoints import BeforeAfter
 from rollbook.analysis.curves import Table
 from rollbook.analysis.estimates import Estimate, bin_edges
 from rollbook.reports.evidence import words
@@ -30,8 +30,8 @@ _INTERVALS = "95% intervals, clustered by task"
 
 
 def training_curve(training: Training) -> Figure | None:
-    has_rollouts = training.components.has(quantities.TOTAL)
-    reward = _rollout_curve(training, quantities.TOTAL) if has_rollouts else None
+    has_rollouts = training.components.has(curves.TOTAL)
+    reward = _rollout_curve(training, curves.TOTAL) if has_rollouts else None
     logged = _log_curve(training, "reward")
     # The trainer may add rewards that are not in the episodes. If so, its own log is shown.
     if logged and not (reward and _agrees(logged, reward)):

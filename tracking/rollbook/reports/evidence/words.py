@@ -1,28 +1,39 @@
-"""The evidence's verdict, and the warnings that go with it."""
+"""The evidence's text: its verdict and warnings, and sample_trajectories.md."""
 
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from rollbook.analysis import curves, quantities
+from rollbook.analysis import curves
+from rollbook.analysis.checkpoints import choose_samples
 from rollbook.analysis.comparison.headlines import headline
 from rollbook.analysis.comparison.warnings import pair_warnings, run_warnings
 from rollbook.analysis.summary import NOT_HELD_OUT, SCORED_REWARD, SCORED_SUCCESS, UNSCORED_RATE
-from rollbook.records.episode import TERM_TOLERANCE
+from rollbook.records.episode import TERM_TOLERANCE, Episode
 from rollbook.records.run import TRAINING
+from rollbook.reports.evidence import words
 from rollbook.reports.terminal import repeated_step
+from rollbook.reports.timeline import moves
+from rollbook.reports.transcript import pairs, result_text
+from rollbook.results.comparison import typical_pair
 from rollbook.results.training import Training
+from rollbook.store.episodes import load_episodes
 from rollbook.store.runs import read_metrics, with_checkpoints
-from rollbook.text import plural
+from rollbook.text import backticks, fenced, number, one_line, plural
 
 _ROUNDING = 1e-3
 _NAMES = {
-    quantities.CUMULATIVE: "total",
-    quantities.TERMINAL: "terminal",
-    quantities.SHAPING: "shaping",
-    quantities.STEPS: "steps per episode",
+    curves.CUMULATIVE: "total",
+    curves.TERMINAL: "terminal",
+    curves.SHAPING: "shaping",
+    curves.STEPS: "steps per episode",
 }
+RULE = (
+    "These are the tasks with the highest, the median and the lowest change in mean reward. "
+    "If a task has several episodes, the pair closest to its mean change is shown."
+)
+_MOST_STEPS, _MOST_TEXT = 200, 2000
 
 
 def title(column: str) -> str:
@@ -35,11 +46,11 @@ def title(column: str) -> str:
 
 def shown_metrics(table: curves.Table) -> list[str]:
     """The metrics that have a value, except any that would only repeat another."""
-    redundant = {quantities.TOTAL}
+    redundant = {curves.TOTAL}
     if not any(row.get(UNSCORED_RATE).value for row in table.rows):
         redundant |= {SCORED_REWARD, SCORED_SUCCESS, UNSCORED_RATE}
-    if not any(row.get(quantities.STEPS).value for row in table.rows):
-        redundant.add(quantities.STEPS)
+    if not any(row.get(curves.STEPS).value for row in table.rows):
+        redundant.add(curves.STEPS)
     return [name for name in table.columns if table.has(name) and name not in redundant]
 
 
@@ -134,6 +145,63 @@ def _trained_and_evaluated(training: Training) -> int:
     return len(evaluated.intersection(training.rollouts.frame.tasks))
 
 
-def _differing_totals(checkpoint: quantities.RunEpisodes) -> int:
+def _differing_totals(checkpoint: curves.RunEpisodes) -> int:
     slack = TERM_TOLERANCE * np.maximum(checkpoint.frame.step_count, 1)
     return int(np.sum(np.abs(checkpoint.frame.reward - checkpoint.total_reward) > slack))
+
+
+def sample_trajectories(training: Training) -> str | None:
+    if not ((ends := training.before_after) and ends.candidate.tasks):
+        return None
+    blocks = [
+        f"# Sample episodes of {_code(training.run.label)}",
+        f"The same {words.which_tasks(training)}, before and after. {RULE}",
+    ]
+    for title, task in choose_samples(ends.candidate):
+        pair = typical_pair(training.store, ends.candidate.run, ends.candidate.measure, task)
+        blocks += [
+            f"## {title}: {_code(task.task)}",
+            f"Mean reward goes from {number(task.baseline_mean)} to {number(task.candidate_mean)} "
+            f"({number(task.difference, signed=True)}).",
+        ]
+        sides = zip(
+            ("Before", "After"), ends.steps, load_episodes(training.store, pair), strict=True
+        )
+        for when, step, (episode_id, episode) in sides:
+            blocks += [f"### {when}: step {step}, episode {episode_id}", *_episode(episode)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _episode(episode: Episode) -> Iterator[str]:
+    facts = [f"- Result: {result_text(episode)}"]
+    if episode.env_reward not in (None, episode.total_reward):
+        facts.append(f"- The environment's own total: {number(episode.env_reward)}")
+    if episode.outcomes:
+        facts.append(f"- Outcomes: {_code(pairs(episode.outcomes), 600)}")
+    if episode.terms:
+        facts.append(f"- Terms: {_code(pairs(episode.terms, signed=True), 600)}")
+    yield "\n".join(facts)
+    if episode.steps:
+        yield "\n".join(_steps(episode))
+    elif episode.turns:
+        for name in ("prompt", "completion"):
+            if text := getattr(episode.turns[-1], name):
+                cut = "…" if len(text) > _MOST_TEXT else ""
+                yield f"The {name}:\n\n{fenced(text[:_MOST_TEXT] + cut)}"
+
+
+def _steps(episode: Episode) -> Iterator[str]:
+    yield "| step | action | reward | total |\n|---:|---|---:|---:|"
+    for move in list(moves(episode))[:_MOST_STEPS]:
+        # "|" would end the cell even inside code, and cannot be escaped after a backslash.
+        action = _code(move.action.replace("|", "\N{BROKEN BAR}"))
+        rewards = (number(value, signed=True) for value in (move.step.reward, move.total))
+        yield f"| {move.index} | {action} | {' | '.join(rewards)} |"
+    if len(episode.steps) > _MOST_STEPS:
+        yield f"\nOnly the first {_MOST_STEPS} of {len(episode.steps):,} steps are shown."
+
+
+def _code(text: str, limit: int = 200) -> str:
+    text = one_line(text, limit)
+    ticks, space = backticks(text, 1), " " * ("`" in text or not text)
+    return f"{ticks}{space}{text}{space}{ticks}"

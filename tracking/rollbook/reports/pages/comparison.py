@@ -12,7 +12,7 @@ from rollbook.analysis.slices import slice_name
 from rollbook.analysis.summary import TERM_PREFIX
 from rollbook.errors import InputError
 from rollbook.records.episode import Episode
-from rollbook.records.tags import RunFilter
+from rollbook.records.run import RunFilter
 from rollbook.reports.leaderboard import LeaderboardResult
 from rollbook.reports.pages import charts
 from rollbook.reports.pages.charts import Chart, Mark

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from rollbook.errors import InputError
 from rollbook.records.episode import Episode, Step
-from rollbook.records.success import SuccessRule
+from rollbook.records.run import SuccessRule
 from rollbook.records.values import total
 from rollbook.rollout.datasets.dataset import Dataset, DatasetOptions, Problem, stored_columns
 from rollbook.rollout.environment import Environment, Result, Start, Transition

@@ -23,7 +23,7 @@ from pydantic import BaseModel, Field
 from rollbook.errors import InputError, first_line
 from rollbook.records.alignment import output_tokens
 from rollbook.records.message import TOOL, separate_reasoning, tool_calls_of
-from rollbook.records.overflow import is_context_overflow
+from rollbook.records.turn import is_context_overflow
 from rollbook.records.values import replace_leaves
 from rollbook.redaction import Secret, redact, secrets_in
 from rollbook.rollout.concurrency import MAX_WORKERS

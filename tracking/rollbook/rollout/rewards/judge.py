@@ -12,8 +12,8 @@ from typing import Any
 from rollbook.errors import InputError
 from rollbook.records.annotation import CHOICES, NOT_FOUND, QUOTE_LINE, Answer, quotes_in
 from rollbook.records.message import ASSISTANT
-from rollbook.records.overflow import is_context_overflow
 from rollbook.records.reasoning import OPEN, strip_reasoning
+from rollbook.records.turn import is_context_overflow
 from rollbook.records.values import plain
 from rollbook.redaction import hide, redact
 from rollbook.rollout.policies.base import Policy, PolicyError, Request, with_calls_as_text

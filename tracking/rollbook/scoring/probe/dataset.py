@@ -15,8 +15,7 @@ from rollbook.rollout.datasets.rows import content_hash
 from rollbook.rollout.rewards.inputs import RewardInput, right_answer
 from rollbook.rollout.rewards.judge import JudgeReward
 from rollbook.rollout.rewards.scorer import RewardProcesses, Scorer
-from rollbook.scoring.probe.answers import PLACEHOLDER
-from rollbook.scoring.probe.bench import Bench, OutOfCallsError, Task
+from rollbook.scoring.probe.answers import PLACEHOLDER, Bench, OutOfCallsError, Task
 from rollbook.scoring.probe.results import Probe
 from rollbook.scoring.probe.reward import RewardProbe
 from rollbook.text import one_line, plural

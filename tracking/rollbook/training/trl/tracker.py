@@ -13,9 +13,15 @@ from transformers import TrainerCallback
 
 from rollbook.errors import InputError, RollbookError
 from rollbook.records.episode import Episode
-from rollbook.records.run import EVAL_SPLIT, TRAIN_SPLIT, TRAINING, Run, new_run
-from rollbook.records.success import SuccessRule
-from rollbook.records.tags import checked_tags
+from rollbook.records.run import (
+    EVAL_SPLIT,
+    TRAIN_SPLIT,
+    TRAINING,
+    Run,
+    SuccessRule,
+    checked_tags,
+    new_run,
+)
 from rollbook.records.values import plain
 from rollbook.rollout.settings import format_seeds
 from rollbook.runs.success import SuccessInference
@@ -33,8 +39,14 @@ from rollbook.training.adapter import (
 )
 from rollbook.training.settings import KeepWeights
 from rollbook.training.trl import internals
-from rollbook.training.trl.async_grpo import AsyncRollouts, following_worker
-from rollbook.training.trl.episodes import Converter, ScoredRollout, model_calls, task_of
+from rollbook.training.trl.episodes import (
+    AsyncRollouts,
+    Converter,
+    ScoredRollout,
+    following_worker,
+    model_calls,
+    task_of,
+)
 from rollbook.training.trl.held_out import (
     HeldOut,
     choose_held_out,
