@@ -134,6 +134,15 @@ def test_a_span_outside_the_messages_is_refused(spans):
         read_lines(line)
 
 
+@pytest.mark.parametrize("field", ["label", "kind"])
+def test_a_field_that_the_run_lacks_is_named(field):
+    run = {"run_id": "71dfa48082db", "label": "sft", "kind": "evaluate"}
+    del run[field]
+    header = {"format": jsonl.CHAT_VERSION, "run": run, "metrics": []}
+    with pytest.raises(InputError, match=rf"line 1 is not valid \(Run lacks the field '{field}'\)"):
+        read_lines({"run": header} | pack(Episode(task="t", messages=CHAT)))
+
+
 def test_a_fine_tuning_file_has_turns_and_calls_but_no_rewards():
     other = [ASKED | {"content": "And Bern?"}, CALLING]
     examples = ({"messages": said, "tools": [{"name": "weather"}]} for said in (CHAT, CHAT, other))

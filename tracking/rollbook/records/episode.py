@@ -235,6 +235,8 @@ def describe_invalid(error: ValidationError) -> str:
     if problem["type"] == "extra_forbidden":
         cure = _MISPLACED.get(field, "check the spelling, or put it in metadata")
         return f"{error.title} has no field '{field}': {cure}"
+    if problem["type"] == "missing":
+        return f"{error.title} lacks the field '{field}'"
     if problem["loc"][:1] == ("outcomes",) and len(problem["loc"]) > 1:
         name = f"the outcome {problem['loc'][1]!r} is {problem['input']!r:.60}"
         return f"{name}: give a flag or a number, or put it in metadata"
