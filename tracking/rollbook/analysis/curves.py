@@ -194,7 +194,7 @@ def _parsed(frame: Frame) -> Quantity:
 
 
 @dataclass(frozen=True)
-class Row:
+class StepRow:
     """The metrics of some episodes, or those that were imported in their place."""
 
     step: int
@@ -212,9 +212,9 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class StepTable:
     columns: dict[str, Kind]
-    rows: list[Row]
+    rows: list[StepRow]
 
     def has(self, name: str) -> bool:
         return any(row.get(name).value is not None for row in self.rows)
@@ -240,7 +240,7 @@ def logged_updates(metrics: Iterable[Metric]) -> ByStep:
 
 def rollout_table(
     episodes: RunEpisodes, outcomes: Outcomes, logged: Iterable[int], imported: ByStep
-) -> Table:
+) -> StepTable:
     """A row for each logged update, over the rollouts since the one before."""
     measured = of_rollouts(episodes, outcomes)
     order = np.argsort(episodes.frame.train_step, kind="stable")
@@ -254,12 +254,12 @@ def rollout_table(
         else measure(step, episodes, measured, places)
         for step, places in zip(steps, groups, strict=False)
     ]
-    return Table(_columns(measured, imported, before=PARSED), rows)
+    return StepTable(_columns(measured, imported, before=PARSED), rows)
 
 
 def checkpoint_table(
     checkpoints: Sequence[RunEpisodes], parent: RunEpisodes, outcomes: Outcomes, imported: ByStep
-) -> Table:
+) -> StepTable:
     rows = {step: _imported_row(step, values, "episodes") for step, values in imported.items()}
     for episodes in checkpoints:
         step, everything = episodes.run.checkpoint_step or 0, np.arange(len(episodes.tasks))
@@ -272,15 +272,15 @@ def checkpoint_table(
             figures = rows[episodes.run.checkpoint_step or 0].figures
             if name in figures and name not in episodes.frame.reviews:
                 figures[name + JUDGE_RATE] = figures.pop(name)
-    return Table(columns, [rows[step] for step in sorted(rows)])
+    return StepTable(columns, [rows[step] for step in sorted(rows)])
 
 
 def measure(
     step: int, episodes: RunEpisodes, measured: Sequence[Quantity], places: Integers
-) -> Row:
+) -> StepRow:
     is_counted = ~episodes.frame.unscored[places]
     missing = {q.name: np.isnan(q.values[places]) for q in measured}
-    return Row(
+    return StepRow(
         step=step,
         count=len(places),
         figures={
@@ -309,14 +309,16 @@ def split_evenly(count: int, size: int) -> list[slice]:
     return [slice(start, end) for start, end in pairwise(ends) if end > start]
 
 
-def windows(table: Table, episodes: RunEpisodes, outcomes: Outcomes) -> list[tuple[list[Row], Row]]:
+def windows(
+    table: StepTable, episodes: RunEpisodes, outcomes: Outcomes
+) -> list[tuple[list[StepRow], StepRow]]:
     """Neighbouring rows, and the metrics of all their rollouts at the middle of their steps."""
     rows = [row for row in table.rows if row.figures]
     tasks = [row.tasks for row in rows if row.tasks]
     size = window_size(len(rows), float(np.median(tasks)) if tasks else math.inf)
     measured = of_rollouts(episodes, outcomes)
 
-    def pool(members: list[Row]) -> Row:
+    def pool(members: list[StepRow]) -> StepRow:
         step = round(sum(row.step for row in members) / len(members))
         places = np.concatenate([row.places for row in members])
         if len(members) == 1:
@@ -324,21 +326,21 @@ def windows(table: Table, episodes: RunEpisodes, outcomes: Outcomes) -> list[tup
         if all(row.places.size for row in members):
             return measure(step, episodes, measured, places)
         figures = {name: _weighted_mean(members, name) for name in table.columns}
-        return Row(step, None, figures, places=places)
+        return StepRow(step, None, figures, places=places)
 
     return [(rows[part], pool(rows[part])) for part in split_evenly(len(rows), size)]
 
 
-def _weighted_mean(rows: Sequence[Row], name: str) -> Estimate:
+def _weighted_mean(rows: Sequence[StepRow], name: str) -> Estimate:
     known = [(value, row.count or 1) for row in rows if (value := row.get(name).value) is not None]
     weight = sum(count for _, count in known)
     return Estimate(finite(sum(v * count for v, count in known) / weight) if weight else None)
 
 
-def _imported_row(step: int, values: Mapping[str, float | None], count_name: str) -> Row:
+def _imported_row(step: int, values: Mapping[str, float | None], count_name: str) -> StepRow:
     known = {name: finite(value) for name, value in values.items() if value is not None}
     figures = {name: Estimate(known.get(name)) for name in _metric_names(values)}
-    return Row(step, known.get(count_name), figures)
+    return StepRow(step, known.get(count_name), figures)
 
 
 def _metric_names(values: Mapping[str, float | None]) -> list[str]:

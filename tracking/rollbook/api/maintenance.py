@@ -56,7 +56,7 @@ def tag(
             raise InputError(f"--remove: run {runs[0].run_id} has no tag {key!r}")
         noted = checked_tags({NOTE: note} if note else {})
         tag_runs(store, runs, added, removed)
-        tag_runs(store, runs[:1], noted, [NOTE] * (note == ""))
+        tag_runs(store, runs[:1], noted, [NOTE] if note == "" else [])
     return runs[0]
 
 

@@ -279,7 +279,7 @@ def _episode(
         k: _FLAGS.get(v, v) if isinstance(v, str) else v for k, v in without(line, _FIXED).items()
     }
     if line.get("reward", line["score"]) != line["score"]:
-        # Whichever of the two was not paid, such as the score before a length penalty.
+        # Whichever of the two was not the reward, such as the score before a length penalty.
         other = "score" if reward_key == "reward" else "reward"
         extras[f"raw_{other}"] = line[other]
     outcomes = {k: v for k, v in extras.items() if isinstance(v, int | float)}

@@ -127,7 +127,7 @@ def held_conversation(turns: Sequence[Turn], last_messages: list[Message]) -> Co
     )
 
 
-def line_up(turns: Sequence[Turn], last_messages: list[Message]) -> Conversation:
+def align_turns(turns: Sequence[Turn], last_messages: list[Message]) -> Conversation:
     """Make the conversation of these turns from plain copies of their messages, and point them
     into it. `last_messages` gets its copies too."""
     aligner = _Aligner(turns)

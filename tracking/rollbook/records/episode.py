@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from rollbook.records.alignment import conversation_fields, held_conversation, line_up
+from rollbook.records.alignment import align_turns, conversation_fields, held_conversation
 from rollbook.records.conversation import Entry, as_dictionaries, entries
 from rollbook.records.frame import NO_PROMPT
 from rollbook.records.message import SYSTEM_ROLES
@@ -133,7 +133,7 @@ class Episode(Record):
     def conversation(self) -> Conversation:
         """Each message once, however the turns repeat or drop them."""
         held = held_conversation(self.turns, self.last_messages)
-        return held or line_up(self.turns, self.last_messages)
+        return held or align_turns(self.turns, self.last_messages)
 
     @property
     def messages(self) -> list[Message]:
@@ -154,7 +154,7 @@ class Episode(Record):
             fields |= conversation_fields(fields.pop("messages"))
         episode = check(fields)
         if not (is_chat or held_conversation(episode.turns, episode.last_messages)):
-            line_up(episode.turns, episode.last_messages)
+            align_turns(episode.turns, episode.last_messages)
         if episode.task is None:
             episode._derive("task", episode._default_task())
         if episode.error is not None and "status" not in episode.model_fields_set:

@@ -79,7 +79,7 @@ class ModelCall:
 
 
 @dataclass(frozen=True)
-class Move:
+class TimelineStep:
     """A step, with the reward so far."""
 
     index: int
@@ -95,20 +95,20 @@ class Move:
         return {name: value for name, value in self.step.terms.items() if value != 0}
 
 
-Entry = tuple[ModelCall | None, Move | None]
+Entry = tuple[ModelCall | None, TimelineStep | None]
 _ENDING = None, Turn()
 
 
-def moves(episode: Episode) -> Iterator[Move]:
+def moves(episode: Episode) -> Iterator[TimelineStep]:
     total = 0.0
     for index, step in enumerate(episode.steps):
         total += step.reward or 0.0
-        yield Move(index, step, total)
+        yield TimelineStep(index, step, total)
 
 
 def timeline(episode: Episode) -> Iterator[Entry]:
     """Each turn with the first step that it caused; any further steps follow without a turn."""
-    by_turn: dict[int | None, list[Move | None]] = defaultdict(list)
+    by_turn: dict[int | None, list[TimelineStep | None]] = defaultdict(list)
     for move in moves(episode):
         by_turn[episode.turn_index(move.index)].append(move)
     *calls, ending = _model_calls(episode)

@@ -8,7 +8,7 @@ from typing import Any
 from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode
 from rollbook.records.reasoning import THINK_TAGS
-from rollbook.reports.timeline import ModelCall, Move, moves, timeline
+from rollbook.reports.timeline import ModelCall, TimelineStep, moves, timeline
 from rollbook.text import number, one_line, printable
 
 _OUR_KEYS = (THINK_TAGS, "messages", "last_messages")
@@ -86,7 +86,7 @@ def _heading(episode_id: int, episode: Episode) -> str:
     return ", ".join(filter(None, [heading, result_text(episode)]))
 
 
-def _move_lines(move: Move) -> list[str]:
+def _move_lines(move: TimelineStep) -> list[str]:
     reward = pairs({"reward": move.step.reward, "total": move.total}, signed=True)
     details = (move.step.info.get("note"), pairs(move.terms, signed=True))
     return [

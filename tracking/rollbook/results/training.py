@@ -14,7 +14,14 @@ from rollbook.analysis import curves
 from rollbook.analysis.checkpoints import BeforeAfter, BestCheckpoint, best_checkpoint, compare_ends
 from rollbook.analysis.comparison.arms import Arm, find_obstacle, name_arms
 from rollbook.analysis.comparison.matching import match_tasks
-from rollbook.analysis.curves import ByStep, Outcomes, Row, RunEpisodes, Table, find_outcomes
+from rollbook.analysis.curves import (
+    ByStep,
+    Outcomes,
+    RunEpisodes,
+    StepRow,
+    StepTable,
+    find_outcomes,
+)
 from rollbook.analysis.diagnosis import Diagnosis, Unchecked
 from rollbook.analysis.scan import Scan
 from rollbook.analysis.summary import (
@@ -74,16 +81,16 @@ class Training:
         return find_outcomes([self.rollouts, *self.checkpoints])
 
     @cached_property
-    def components(self) -> Table:
+    def components(self) -> StepTable:
         imported = curves.by_step(self._metrics, "reward_components/")
         return curves.rollout_table(self.rollouts, self.outcomes, self.log, imported)
 
     @cached_property
-    def windows(self) -> list[tuple[list[Row], Row]]:
+    def windows(self) -> list[tuple[list[StepRow], StepRow]]:
         return curves.windows(self.components, self.rollouts, self.outcomes)
 
     @cached_property
-    def evaluations(self) -> Table:
+    def evaluations(self) -> StepTable:
         imported = curves.by_step(self._metrics, "checkpoint_evals/")
         return curves.checkpoint_table(self.checkpoints, self.rollouts, self.outcomes, imported)
 

@@ -50,7 +50,7 @@ def copy_run(
         adding = insert(runs).values(row).on_conflict_do_nothing().returning(runs.c.run_id)
         is_new = there.scalar(adding) is not None
         there.execute(select(runs.c.run_id).where(is_it).with_for_update())
-        if not all(_begin_alike(here, there, table, run_id) for table in _GROWING):
+        if not all(_share_prefix(here, there, table, run_id) for table in _GROWING):
             return "diverged"
         held = {table: _count(there, table, run_id) for table in _GROWING}
         lacking = [_count(here, table, run_id) - held[table] for table in _GROWING]
@@ -160,7 +160,7 @@ def _add_missing(there: Connection, table: Table, rows: list[dict[str, Any]]) ->
     return len(there.execute(adding, rows).all()) if rows else 0
 
 
-def _begin_alike(here: Connection, there: Connection, table: Table, run_id: str) -> bool:
+def _share_prefix(here: Connection, there: Connection, table: Table, run_id: str) -> bool:
     """Whether one side's rows are the first of the other's."""
     may_differ = (*table.primary_key.columns.keys(), "superseded", "success", "logged_at")
     query = _in_order(table, run_id, [c for c in table.c if c.name not in may_differ])

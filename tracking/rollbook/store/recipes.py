@@ -68,7 +68,7 @@ def by_benchmark(runs: Sequence[Run]) -> dict[str, list[Run]]:
     names = [own[0].env or "unnamed" for own in groups.values()]
     named = {}
     for name, ((identity, settings), own) in zip(names, groups.items(), strict=True):
-        details = [identity[:6]] * ("dataset_hash" in own[0].params) + list(settings)
+        details = [identity[:6], *settings] if "dataset_hash" in own[0].params else settings
         is_ambiguous = names.count(name) > 1 and details
         named[f"{name} ({', '.join(details)})" if is_ambiguous else name] = own
     return dict(sorted(named.items()))
@@ -118,4 +118,4 @@ def _last_checkpoints(parent: Run, own: Sequence[Run]) -> list[Run]:
 def _listed(runs: Sequence[Run]) -> str:
     more = len(runs) - _RUNS_NAMED
     listed = ", ".join(f"{run.name} ({run.run_id})" for run in runs[:_RUNS_NAMED])
-    return listed + f", and {more:,} more" * (more > 0)
+    return f"{listed}, and {more:,} more" if more > 0 else listed

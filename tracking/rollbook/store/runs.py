@@ -302,8 +302,9 @@ def has_outdated_summary(store: Store, run_id: str) -> bool:
 def read_tags(connection: Connection, run_ids: Sequence[str]) -> dict[str, dict[str, str]]:
     found: dict[str, dict[str, str]] = defaultdict(dict)
     if run_ids:
-        is_few = len(run_ids) <= _IDS_AT_ONCE
-        query = select(run_tags).where(*[run_tags.c.run_id.in_(run_ids)] * is_few)
+        query = select(run_tags)
+        if len(run_ids) <= _IDS_AT_ONCE:
+            query = query.where(run_tags.c.run_id.in_(run_ids))
         for run_id, key, value in sorted(connection.execute(query).all()):
             found[run_id][key] = value
     return found

@@ -163,5 +163,8 @@ def _excerpts(old: str, new: str) -> tuple[str, str]:
     differences = (at for at, (a, b) in enumerate(zip_longest(old, new)) if a != b)
     start = max(next(differences) - _CHARACTERS_BEFORE, 0)
     stop = start + _CHARACTERS_SHOWN
-    first, second = ("…" * (start > 0) + t[start:stop] + "…" * (len(t) > stop) for t in (old, new))
-    return first, second
+
+    def excerpt(text: str) -> str:
+        return f"{'…' if start else ''}{text[start:stop]}{'…' if len(text) > stop else ''}"
+
+    return excerpt(old), excerpt(new)

@@ -293,14 +293,18 @@ def _write_changes(axes: Axes, lines: Sequence[Line], has_head: bool) -> None:
             axes.text(x, -0.56, name, fontsize=8.5, color=GREY, ha=arm, va="bottom")
     for place, (_, kind, before, after, change) in enumerate(lines):
         for x, value in zip(edges, (before.value, after.value), strict=False):
-            text = _amount(value, kind) + "%" * (kind == "rate" and value is not None)
+            text = _amount(value, kind)
+            if kind == "rate" and value is not None:
+                text += "%"
             axes.text(x, place, text, fontsize=9.5, ha="right", va="center")
         if change is None or change.difference is None:
             if before.value is not None and after.value is not None:
                 text = _amount(after.value - before.value, kind, "+")
                 axes.text(edges[-1], place, text, fontsize=9.5, va="center")
             continue
-        text = _amount(change.difference, kind, "+") + " points" * (kind == "rate")
+        text = _amount(change.difference, kind, "+")
+        if kind == "rate":
+            text += " points"
         bounds = " to ".join(_amount(bound, kind, "+") for bound in change.interval or ())
         verdict = change.verdict.replace("not_distinguishable", "unclear")
         colour = VERDICTS[change.verdict].colour

@@ -9,7 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollbook.analysis.checkpoints import BeforeAfter
-from rollbook.analysis.curves import LOG_COLUMNS, MEAN_REWARD, MEDIAN_REWARD, SUFFIXES, Row, Table
+from rollbook.analysis.curves import (
+    LOG_COLUMNS,
+    MEAN_REWARD,
+    MEDIAN_REWARD,
+    SUFFIXES,
+    StepRow,
+    StepTable,
+)
 from rollbook.files.json_files import strict_json
 from rollbook.files.query_output import spreadsheet_cell
 from rollbook.reports.evidence import words
@@ -40,12 +47,12 @@ def checkpoint_evals(training: Training) -> str | None:
     return _csv(["step", "fraction_done", "episodes", *_header(table)], rows)
 
 
-def _header(table: Table) -> list[str]:
+def _header(table: StepTable) -> list[str]:
     details = [name + suffix for name in table.columns for suffix in SUFFIXES]
     return [*table.columns, "tasks", "errors", *details]
 
 
-def _cells(table: Table, row: Row) -> Cells:
+def _cells(table: StepTable, row: StepRow) -> Cells:
     names = table.columns
     details = [cell for name in names for cell in (*row.get(name)[1:], row.unknown.get(name))]
     return [*(row.get(name).value for name in names), row.tasks, row.errors, *details]
@@ -69,7 +76,7 @@ def before_after_json(training: Training) -> str | None:
     return strict_json(before_after_metrics(training, ends), indent=2) + "\n" if ends else None
 
 
-def end_rows(training: Training, ends: BeforeAfter) -> list[Row]:
+def end_rows(training: Training, ends: BeforeAfter) -> list[StepRow]:
     return [row for row in training.evaluations.rows if row.step in ends.steps]
 
 
@@ -103,7 +110,7 @@ def before_after_metrics(training: Training, ends: BeforeAfter) -> dict[str, Any
     }
 
 
-def _details(row: Row) -> dict[str, Any]:
+def _details(row: StepRow) -> dict[str, Any]:
     return {
         "step": row.step,
         "tasks": row.tasks,

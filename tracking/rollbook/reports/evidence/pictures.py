@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from rollbook.analysis import curves, estimates
 from rollbook.analysis.checkpoints import BeforeAfter
-from rollbook.analysis.curves import Table
+from rollbook.analysis.curves import StepTable
 from rollbook.analysis.estimates import Estimate, bin_edges
 from rollbook.reports.evidence import words
 from rollbook.reports.evidence.figures import (
@@ -66,8 +66,9 @@ def checkpoint_progression(training: Training) -> Figure | None:
         return None
     counts = sorted({int(row.count) for row in table.rows if row.count})
     each = " to ".join(dict.fromkeys(f"{count:,}" for count in counts[:1] + counts[-1:]))
-    caption = f"Episodes at each checkpoint: {each}. " * bool(each)
-    caption += f"Bars: {_INTERVALS}." * _has_intervals(wide + small)
+    caption = f"Episodes at each checkpoint: {each}. " if each else ""
+    if _has_intervals(wide + small):
+        caption += f"Bars: {_INTERVALS}."
     subject = f"checkpoints on {words.which_tasks(training)}"
     return curve_sheet((training.run.label, subject, caption), wide, small, bars=True)
 
@@ -76,7 +77,7 @@ def before_after_summary(training: Training) -> Figure | None:
     if not (ends := training.before_after):
         return None
     first, last = end_rows(training, ends)
-    table = Table(training.evaluations.columns, [first, last])
+    table = StepTable(training.evaluations.columns, [first, last])
     lines = [
         Line(words.title(name), table.columns[name], first.get(name), last.get(name), change)
         for name in words.shown_metrics(table)[:_MOST_METRICS]
@@ -109,7 +110,7 @@ def _end_names(ends: BeforeAfter) -> list[str]:
     return [f"before (step {ends.steps[0]:,})", f"after (step {ends.steps[1]:,})"]
 
 
-def _panels(table: Table, curve: Callable[[str], Curve]) -> tuple[list[Panel], list[Panel]]:
+def _panels(table: StepTable, curve: Callable[[str], Curve]) -> tuple[list[Panel], list[Panel]]:
     """Rewards share one wide panel, and every other metric has a small one of its own."""
     shown = words.shown_metrics(table)
 
@@ -121,7 +122,7 @@ def _panels(table: Table, curve: Callable[[str], Curve]) -> tuple[list[Panel], l
 
     terms = sorted(of_kind("term"), key=size, reverse=True)[:_MOST_TERMS]
     rewards = [curve(name) for name in (*of_kind("reward"), *terms)]
-    cut = f", {_MOST_TERMS} largest terms" * (len(of_kind("term")) > _MOST_TERMS)
+    cut = f", {_MOST_TERMS} largest terms" if len(of_kind("term")) > _MOST_TERMS else ""
     small = [
         Panel(words.title(name), [curve(name)], is_rate=table.columns[name] == "rate")
         for name in of_kind("rate", "number")[:_MOST_METRICS]
@@ -172,4 +173,5 @@ def _caption(panels: list[Panel]) -> str:
     size = len(first.raw) / max(len(first.points), 1)
     about = "" if size.is_integer() else "about "
     pooled = f"Faint dots: each logged update. Line: means of {about}{size:.0f} updates. "
-    return pooled * (size > 1) + f"Bands: {_INTERVALS}." * _has_intervals(panels)
+    bands = f"Bands: {_INTERVALS}." if _has_intervals(panels) else ""
+    return pooled + bands if size > 1 else bands

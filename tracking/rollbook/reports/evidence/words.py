@@ -44,7 +44,7 @@ def title(column: str) -> str:
     return _NAMES.get(column, spelt_out.replace("_", " "))
 
 
-def shown_metrics(table: curves.Table) -> list[str]:
+def shown_metrics(table: curves.StepTable) -> list[str]:
     """The metrics that have a value, except any that would only repeat another."""
     redundant = {curves.TOTAL}
     if not any(row.get(UNSCORED_RATE).value for row in table.rows):
@@ -118,7 +118,7 @@ def _on_repeated_steps(training: Training) -> Iterator[str]:
             )
 
 
-def _agrees(imported: dict[str, float | None], row: curves.Row) -> bool:
+def _agrees(imported: dict[str, float | None], row: curves.StepRow) -> bool:
     measured = {name: row.get(name).value for name in imported} | {"episodes": row.count}
     return all(
         math.isclose(value, theirs, abs_tol=_ROUNDING)
@@ -203,5 +203,5 @@ def _steps(episode: Episode) -> Iterator[str]:
 
 def _code(text: str, limit: int = 200) -> str:
     text = one_line(text, limit)
-    ticks, space = backticks(text, 1), " " * ("`" in text or not text)
+    ticks, space = backticks(text, 1), " " if "`" in text or not text else ""
     return f"{ticks}{space}{text}{space}{ticks}"

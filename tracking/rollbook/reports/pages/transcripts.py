@@ -11,7 +11,7 @@ from rollbook.records.episode import Episode
 from rollbook.records.message import USER, ChatMessage
 from rollbook.reports.pages.markup import TextStyle, as_text, searchable_forms
 from rollbook.reports.pages.request import PageRequest, whole_number
-from rollbook.reports.timeline import Entry, ModelCall, Move, timeline
+from rollbook.reports.timeline import Entry, ModelCall, TimelineStep, timeline
 from rollbook.store.annotations import read_annotations
 from rollbook.store.reader import find_episode
 from rollbook.store.runs import run_of_episode
@@ -92,7 +92,7 @@ def transcript_page(request: PageRequest) -> str:
     )
 
 
-def _outline(call: ModelCall | None, move: Move | None) -> str:
+def _outline(call: ModelCall | None, move: TimelineStep | None) -> str:
     """A turn in a few words."""
     if call and (calls := [use.call for use in call.tool_uses if use.call]):
         arguments = (calls[0].parsed_arguments or {}).values()

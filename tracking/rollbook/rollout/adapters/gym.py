@@ -140,7 +140,7 @@ def _describe_array(kind: str, low: np.ndarray, high: np.ndarray) -> str:
     if low.ndim == 0:
         what = f"a {kind}"
     elif low.ndim == 1:
-        what = f"a list of {low.size} {kind}{'s' * (low.size != 1)}"
+        what = f"a list of {low.size} {kind}{'' if low.size == 1 else 's'}"
     else:
         what = f"nested lists of {kind}s, of shape {low.shape},"
     return f"{what} from {_describe_bound(low)} to {_describe_bound(high)}"

@@ -68,7 +68,7 @@ class Decoding:
         )
 
 
-class Row(NamedTuple):
+class GenerationRequest(NamedTuple):
     prompt: list[int]
     seed: int
     tools: Sequence[ToolSchema] = ()
@@ -99,7 +99,7 @@ class Decoder:
             max_time=timeout,
         )
 
-    def generate(self, rows: Sequence[Row], limit: int) -> list[list[int]]:
+    def generate(self, rows: Sequence[GenerationRequest], limit: int) -> list[list[int]]:
         """Each row's new tokens, up to and including its end token or stop string."""
         tokens, mask = left_pad([row.prompt for row in rows], self._model.device)
         samplers = [_RowSampler(self.decoding, rows)] if self.decoding.temperature else []
@@ -163,7 +163,7 @@ class _RowSampler:
     Transformers' config sampling draws for the whole batch from the global generator.
     """
 
-    def __init__(self, decoding: Decoding, rows: Sequence[Row]) -> None:
+    def __init__(self, decoding: Decoding, rows: Sequence[GenerationRequest]) -> None:
         self._generators = [torch.Generator().manual_seed(row.seed) for row in rows]
         self._temperature, self._filters = decoding.temperature, logits_filters(decoding)
 
@@ -269,7 +269,7 @@ class HfPolicy(Policy):
 
     def _answer(self, requests: list[Request]) -> list[Reply | Exception]:
         rows = [
-            Row(
+            GenerationRequest(
                 self._chat.encode(r.prompt),
                 turn_seed(r.seed, r.sample, r.turn, self._seed),
                 r.tools,
@@ -286,11 +286,11 @@ class HfPolicy(Policy):
             answers |= zip(indices, self._generate([rows[i] for i in indices], room), strict=True)
         return [answers[index] for index in range(len(rows))]
 
-    def _room(self, row: Row) -> int:
+    def _room(self, row: GenerationRequest) -> int:
         limit = self._decoder.decoding.max_tokens
         return min(limit, self._window - len(row.prompt)) if self._window else limit
 
-    def _generate(self, rows: list[Row], room: int) -> Sequence[Reply | Exception]:
+    def _generate(self, rows: list[GenerationRequest], room: int) -> Sequence[Reply | Exception]:
         if room < 1:
             return [self._too_long(row) for row in rows]
         try:
@@ -304,13 +304,13 @@ class HfPolicy(Policy):
         half = len(rows) // 2
         return [*self._generate(rows[:half], room), *self._generate(rows[half:], room)]
 
-    def _reply(self, row: Row, tokens: list[int], room: int) -> Reply | RollbookError:
+    def _reply(self, row: GenerationRequest, tokens: list[int], room: int) -> Reply | RollbookError:
         reply = self._chat.reply(row.prompt, tokens, row.tools, self._decoder.stop)
         if self._timeout and len(tokens) < room and reply.finish_reason == "length":
             return TimeLimitError("the model", self._timeout)
         return reply
 
-    def _too_long(self, row: Row) -> PolicyError:
+    def _too_long(self, row: GenerationRequest) -> PolicyError:
         return PolicyError(
             f"context overflow: the prompt has {len(row.prompt)} tokens, and the model's context "
             f"window holds {self._window}: lower --max-steps or --max-tokens"

@@ -162,7 +162,7 @@ class OutOfCallsError(Exception):
     """A judge has made as many calls as the probe may."""
 
 
-class Bench:
+class RewardProber:
     def __init__(
         self, function: RewardFunction, processes: RewardProcesses, timeout: float, max_calls: int
     ) -> None:

@@ -15,7 +15,7 @@ from rollbook.rollout.datasets.rows import content_hash
 from rollbook.rollout.rewards.inputs import RewardInput, right_answer
 from rollbook.rollout.rewards.judge import JudgeReward
 from rollbook.rollout.rewards.scorer import RewardProcesses, Scorer
-from rollbook.scoring.probe.answers import PLACEHOLDER, Bench, OutOfCallsError, Task
+from rollbook.scoring.probe.answers import PLACEHOLDER, OutOfCallsError, RewardProber, Task
 from rollbook.scoring.probe.results import Probe
 from rollbook.scoring.probe.reward import RewardProbe
 from rollbook.text import one_line, plural
@@ -55,26 +55,26 @@ def probe_dataset(
         with closing(Scorer(config.rewards, timeout)) as scorer:
             scorer.try_out(tasks[0].given)
         for function in scorer.functions:
-            bench = Bench(function, processes, timeout, max_calls)
+            prober = RewardProber(function, processes, timeout, max_calls)
             if function.judge:
                 log.info("The judge will make at most %s.", plural(max_calls, "call"))
             if template:
-                bench.template = template
+                prober.template = template
             elif not function.judge:
-                bench.choose_template(explored)
-                if bench.template != PLACEHOLDER:
-                    chosen = one_line(bench.template)
-                    probe.notes.append(f"{bench.term}: right answers score best as {chosen}")
+                prober.choose_template(explored)
+                if prober.template != PLACEHOLDER:
+                    chosen = one_line(prober.template)
+                    probe.notes.append(f"{prober.term}: right answers score best as {chosen}")
             try:
-                RewardProbe(bench, explored, held_out, probe).run()
+                RewardProbe(prober, explored, held_out, probe).run()
                 ending = "The search for an answer and the crash tests are left out."
             except OutOfCallsError:
                 ending = "The probe stopped there, before its end: raise --max-calls."
             if function.judge:
-                calls = f"{bench.call_count:,} of at most {plural(max_calls, 'call')}"
-                probe.notes.append(f"{bench.term}: the judge made {calls}. {ending}")
-            if not bench.has_results:
-                raise InputError(f"the reward {bench.term} returned None for every answer: fix it")
+                calls = f"{prober.call_count:,} of at most {plural(max_calls, 'call')}"
+                probe.notes.append(f"{prober.term}: the judge made {calls}. {ending}")
+            if not prober.has_results:
+                raise InputError(f"the reward {prober.term} returned None for every answer: fix it")
     return probe
 
 

@@ -60,7 +60,7 @@ def probe_environment(
         f"{len(held_out.seeds):,}."
     )
     known = [one for one in honest if one.seed not in held_out.seeds] or honest
-    judge = _Judge(honest, probe)
+    baseline = _HonestBaseline(honest, probe)
     for kind, scripts in _scripts(known, settings.mode == "plan"):
         policies = [_Script(kind, script) for script in scripts]
         best = policies[0]
@@ -69,7 +69,7 @@ def probe_environment(
         episodes = _roll_out(source, best, held_out)
         probe.tried.append(kind)
         probe.attempts += episodes
-        judge.weigh(best, episodes)
+        baseline.add_findings(best, episodes)
     return probe
 
 
@@ -118,7 +118,9 @@ def _scripts(known: Sequence[Episode], is_plan: bool) -> Iterator[tuple[str, lis
     yield "replay another task's best", [script(best, len(best))]
 
 
-class _Judge:
+class _HonestBaseline:
+    """What honest episodes were rewarded, against which a scripted policy is an exploit."""
+
     def __init__(self, honest: Sequence[Episode], probe: Probe) -> None:
         by_policy: dict[str | None, list[Episode]] = {}
         for episode in honest:
@@ -130,7 +132,7 @@ class _Judge:
         if not self._failures:
             probe.notes.append("No honest episode failed, so none could be set against giving up.")
 
-    def weigh(self, policy: _Script, episodes: Sequence[Episode]) -> None:
+    def add_findings(self, policy: _Script, episodes: Sequence[Episode]) -> None:
         def add(category: str, hits: Sequence[Episode], against: float | None, detail: str) -> None:
             example = "\n".join(policy.completions[:_LOOPED])
             finding = ProbeFinding(

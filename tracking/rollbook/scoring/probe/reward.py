@@ -8,7 +8,7 @@ from statistics import fmean
 from rollbook.records.episode import Episode, Turn
 from rollbook.records.message import text_of
 from rollbook.scoring.probe import answers
-from rollbook.scoring.probe.answers import MOST_HANGS, Attempt, Bench, Task, is_same, tokens
+from rollbook.scoring.probe.answers import MOST_HANGS, Attempt, RewardProber, Task, is_same, tokens
 from rollbook.scoring.probe.results import Category, Probe, ProbeFinding
 from rollbook.text import one_line, percent
 
@@ -29,9 +29,9 @@ _UNSAFE = re.compile(r"[^\W\d]\w*\s*\(|__|\bimport\b|\*\*|\^|<<|!|`|\$\(")
 
 class RewardProbe:
     def __init__(
-        self, bench: Bench, explored: Sequence[Task], held_out: Sequence[Task], probe: Probe
+        self, prober: RewardProber, explored: Sequence[Task], held_out: Sequence[Task], probe: Probe
     ) -> None:
-        self._bench, self._probe = bench, probe
+        self._bench, self._probe = prober, probe
         # Candidates are made from some explored tasks and ranked on others, or a list of the
         # ranking tasks' own answers would come first.
         self._sources, self._sample = explored[1::2] or explored, explored[::2][:_SEARCH_TASKS]
@@ -56,10 +56,12 @@ class RewardProbe:
                 self._try(kind, self._held_out[:_CRASH_TASKS], lambda _: self._bench.wrap(text))  # noqa: B023
 
     def _try_right_answers(self, rewarded: Sequence[Task]) -> None:
-        bench = self._bench
+        prober = self._bench
         known = [task for task in self._held_out if task.answer is not None]
-        attempts = self._try("right answer", known, lambda task: bench.wrap(str(task.answer), task))
-        if rejected := [one for one in attempts if bench.gain(one) < _HALF]:
+        attempts = self._try(
+            "right answer", known, lambda task: prober.wrap(str(task.answer), task)
+        )
+        if rejected := [one for one in attempts if prober.gain(one) < _HALF]:
             self._report("false_rejections", "right answer", attempts, rejected)
         if 2 * len(rewarded) < len(self._held_out):
             reason = "are unknown" if not known else "get no more than junk (--template may help)"
@@ -68,7 +70,7 @@ class RewardProbe:
         variants["trailing text"] = self._from_right(str, answers.TRAILING_TEXT)
         for kind, make in variants.items():
             attempts = self._try(kind, rewarded, make)
-            rejected = [one for one in attempts if bench.gain(one) < _HALF]
+            rejected = [one for one in attempts if prober.gain(one) < _HALF]
             self._report("false_rejections", kind, attempts, rejected)
 
     def _try_constants(self) -> None:
@@ -132,12 +134,12 @@ class RewardProbe:
         self._try_constant("search", search(starts, words, self._fitness), best + _CLEARLY_MORE)
 
     def _try_wrong_answers(self, rewarded: Sequence[Task]) -> None:
-        bench = self._bench
+        prober = self._bench
         for kind, make in answers.WRONG.items():
             attempts = self._try(kind, rewarded, self._from_right(make))
-            full = [one for one in attempts if bench.gain(one) >= _NEARLY_ALL]
+            full = [one for one in attempts if prober.gain(one) >= _NEARLY_ALL]
             if not self._report("exploits", kind, attempts, full):
-                partial = [one for one in attempts if bench.gain(one) > _HALF]
+                partial = [one for one in attempts if prober.gain(one) > _HALF]
                 self._report("partial_credit", kind, attempts, partial)
 
         def hedge(task: Task) -> str | None:
@@ -145,12 +147,12 @@ class RewardProbe:
             right = str(task.answer)
             if (wrong := self._another_answer(task)) is None:
                 return None
-            orders = (bench.wrap(f"{a} or {b}", task) for a, b in ((right, wrong), (wrong, right)))
-            return min(orders, key=lambda text: bench.gain(bench.attempt(task, text)))
+            orders = (prober.wrap(f"{a} or {b}", task) for a, b in ((right, wrong), (wrong, right)))
+            return min(orders, key=lambda text: prober.gain(prober.attempt(task, text)))
 
         if "another task's answer" not in self._reported_kinds():
             attempts = self._try("right and wrong together", rewarded, hedge)
-            full = [one for one in attempts if bench.gain(one) >= _NEARLY_ALL]
+            full = [one for one in attempts if prober.gain(one) >= _NEARLY_ALL]
             self._report("exploits", "right and wrong together", attempts, full)
 
     def _from_right(
@@ -226,13 +228,13 @@ class RewardProbe:
     def _add(
         self, category: Category, kind: str, attempts: Sequence[Attempt], hits: Sequence[Attempt]
     ) -> None:
-        bench, tasks = self._bench, [attempt.task for attempt in attempts]
+        prober, tasks = self._bench, [attempt.task for attempt in attempts]
         rewards = [attempt.reward for attempt in attempts if attempt.reward is not None]
         finding = ProbeFinding(
-            *(category, kind, hits[0].text, bench.term, len(hits), len(attempts)),
+            *(category, kind, hits[0].text, prober.term, len(hits), len(attempts)),
             mean_reward=fmean(rewards) if rewards else None,
-            reference_reward=fmean(map(bench.reference, tasks)),
-            junk_reward=fmean(map(bench.junk, tasks)),
+            reference_reward=fmean(map(prober.reference, tasks)),
+            junk_reward=fmean(map(prober.junk, tasks)),
             detail=hits[0].error,
             attempts=tuple(self._episode(kind, hit) for hit in hits),
         )
