@@ -101,7 +101,7 @@ def audit(
     includes all its checkpoints.
     """
     from rollbook.api.diagnose import audit as run_audit
-    from rollbook.reports.audit_text import audit_text
+    from rollbook.reports.diagnosis_text import audit_text
 
     result = run_audit(*runs, **options)
     warn(result.warnings)
@@ -126,7 +126,7 @@ def scan(run: str, other: str | None, verbose: bool, as_json: bool, **options: A
     runs, the change is from RUN to OTHER. It needs no labels and no model.
     """
     from rollbook.api.diagnose import scan as run_scan
-    from rollbook.reports.scan_text import scan_text
+    from rollbook.reports.diagnosis_text import scan_text
 
     result = run_scan(run, other, **options)
     warn(result.warnings)

@@ -11,9 +11,7 @@ from rollbook.analysis.diagnosis import Diagnosis
 from rollbook.analysis.scan import Pattern, Scan
 from rollbook.errors import InputError
 from rollbook.records.annotation import Annotation
-from rollbook.reports.audit_text import audit_text
-from rollbook.reports.diagnosis_text import diagnosis_text, overview_text
-from rollbook.reports.scan_text import scan_text
+from rollbook.reports.diagnosis_text import audit_text, diagnosis_text, overview_text, scan_text
 from rollbook.results.diagnosis import audit_runs, diagnose_run, scan_runs
 from rollbook.results.training import Training
 from rollbook.rollout.datasets.rows import content_hash

@@ -32,7 +32,7 @@ from rollbook.records.annotation import (
 from rollbook.records.frame import FEWEST_LABELS, numbered
 from rollbook.records.result import Result
 from rollbook.reports.annotation_text import answer_text, confusion_text, rates_text
-from rollbook.reports.timeline import conversation_text
+from rollbook.reports.transcript import conversation_text
 from rollbook.runs.results import RunResult
 from rollbook.settings import StrPath
 from rollbook.store.annotations import add_annotations, read_annotations

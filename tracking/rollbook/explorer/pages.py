@@ -26,7 +26,7 @@ from rollbook.reports.pages.episodes import LISTED, listing, page_at
 from rollbook.reports.pages.request import PageRequest, whole_number
 from rollbook.reports.pages.transcripts import MARK, Part, quote
 from rollbook.reports.terminal import progress_metrics
-from rollbook.reports.timeline import timeline
+from rollbook.reports.transcript import timeline
 from rollbook.results.training import read_progress
 from rollbook.store.query import read_bounded, view_columns
 from rollbook.store.reader import find_episode, read_episodes, read_ids, read_page

@@ -20,7 +20,7 @@ from rollbook.publish.local import explorer_address
 from rollbook.publish.protocol import MAX_TAG, truncate
 from rollbook.records.frame import Frame
 from rollbook.records.run import CHECKPOINTS, NOTE, TRAINING, Run
-from rollbook.reports.audit_text import audit_headline
+from rollbook.reports.diagnosis_text import audit_headline
 from rollbook.reports.evidence.folder import REPORT, Written, write_folder
 from rollbook.reports.terminal import episode_counts, unscored_note
 from rollbook.results.diagnosis import audit_runs

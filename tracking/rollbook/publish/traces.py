@@ -12,7 +12,7 @@ from rollbook.publish.protocol import SpanRecord, TraceRecord, mlflow_key
 from rollbook.records.episode import Episode
 from rollbook.records.frame import Frame
 from rollbook.records.message import ASSISTANT, USER, ChatMessage, ToolCall
-from rollbook.reports.timeline import ModelCall, timeline
+from rollbook.reports.transcript import ModelCall, timeline
 from rollbook.store.database import Store
 from rollbook.store.reader import read_episodes
 from rollbook.store.selection import Selection

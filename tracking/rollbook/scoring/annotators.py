@@ -31,7 +31,7 @@ from rollbook.records.conversation import SEPARATOR, ModelOutput
 from rollbook.records.episode import Episode
 from rollbook.records.values import plain, unescape
 from rollbook.redaction import redact
-from rollbook.reports.timeline import conversation_text
+from rollbook.reports.transcript import conversation_text
 from rollbook.rollout.concurrency import (
     NeedsMainThread,
     Workers,

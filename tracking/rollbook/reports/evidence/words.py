@@ -14,8 +14,7 @@ from rollbook.records.episode import TERM_TOLERANCE, Episode
 from rollbook.records.run import TRAINING
 from rollbook.reports.evidence import words
 from rollbook.reports.terminal import repeated_step
-from rollbook.reports.timeline import moves
-from rollbook.reports.transcript import pairs, result_text
+from rollbook.reports.transcript import moves, pairs, result_text
 from rollbook.results.comparison import typical_pair
 from rollbook.results.training import Training
 from rollbook.store.episodes import load_episodes

@@ -18,7 +18,7 @@ from rollbook.reports.pages import charts
 from rollbook.reports.pages.charts import Chart, Mark
 from rollbook.reports.pages.request import PageRequest, url
 from rollbook.reports.pages.transcripts import Transcript, quote
-from rollbook.reports.timeline import timeline
+from rollbook.reports.transcript import timeline
 from rollbook.results.comparison import (
     ComparisonResult,
     compare_recipes,

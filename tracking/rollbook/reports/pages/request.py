@@ -20,11 +20,9 @@ from rollbook.errors import InputError
 from rollbook.records.frame import Frame
 from rollbook.records.run import Run
 from rollbook.reports import (
-    audit_text,
     comparison_text,
     diagnosis_text,
     leaderboard,
-    scan_text,
     terminal,
 )
 from rollbook.reports.pages.markup import TextStyle, as_text, readable, search_pattern
@@ -218,15 +216,7 @@ def _templates() -> jinja2.Environment:
         "with_field_names": with_field_names,
     }
     # The pages say the same as the terminal.
-    words = (
-        audit_text,
-        comparison_text,
-        diagnosis_text,
-        headlines,
-        leaderboard,
-        scan_text,
-        terminal,
-    )
+    words = (comparison_text, diagnosis_text, headlines, leaderboard, terminal)
     templates.globals |= {module.__name__.rpartition(".")[2]: module for module in words}
     templates.globals |= {"url": url, "plural": text.plural}
     return templates

@@ -11,7 +11,7 @@ from rollbook.records.episode import Episode
 from rollbook.records.message import USER, ChatMessage
 from rollbook.reports.pages.markup import TextStyle, as_text, searchable_forms
 from rollbook.reports.pages.request import PageRequest, whole_number
-from rollbook.reports.timeline import Entry, ModelCall, TimelineStep, timeline
+from rollbook.reports.transcript import Entry, ModelCall, TimelineStep, timeline
 from rollbook.store.annotations import read_annotations
 from rollbook.store.reader import find_episode
 from rollbook.store.runs import run_of_episode
