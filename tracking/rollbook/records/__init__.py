@@ -1,1 +1,1 @@
-"""The records that everything else passes around: episodes and runs."""
+"""The records that everything else passes around: episodes, runs, annotations and frames."""

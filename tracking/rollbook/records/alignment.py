@@ -71,7 +71,7 @@ def reply_fields(reply: Message) -> dict[str, Any]:
     reason = reply.get("finish_reason") or reply.get("stop_reason")
     input_tokens = usage.get("prompt_tokens")
     if input_tokens is None and isinstance(input_tokens := usage.get("input_tokens"), int):
-        cached = (usage.get(key) for key in _ANTHROPIC_CACHE)  # which it counts apart
+        cached = (usage.get(key) for key in _ANTHROPIC_CACHE)  # Anthropic counts these separately
         input_tokens += sum(count for count in cached if isinstance(count, int))
     return {
         "completion": written_text(reply),
@@ -85,7 +85,7 @@ def reply_fields(reply: Message) -> dict[str, Any]:
 
 
 def output_tokens(usage: dict[str, Any]) -> Any:
-    """xAI and Gemini bill reasoning as output, but count it only in the total."""
+    """The output tokens, with reasoning tokens, which xAI and Gemini count only in the total."""
     match usage:
         case {"prompt_tokens": int(read), "completion_tokens": int(own), "total_tokens": int(both)}:
             return max(own, both - read)
@@ -93,7 +93,7 @@ def output_tokens(usage: dict[str, Any]) -> Any:
 
 
 def unwrapped(item: Any) -> tuple[Any, dict[str, Any]]:
-    """A message, and what the client's response or choice around it says of the call."""
+    """Unwrap a client's response or choice into its message, and the usage and finish reason."""
     if type(item) is dict and "role" in item:
         return plain(item), {}
     item = plain(item.model_dump(exclude_unset=True) if isinstance(item, BaseModel) else item)
@@ -128,8 +128,8 @@ def held_conversation(turns: Sequence[Turn], last_messages: list[Message]) -> Co
 
 
 def align_turns(turns: Sequence[Turn], last_messages: list[Message]) -> Conversation:
-    """Make the conversation of these turns from plain copies of their messages, and point them
-    into it. `last_messages` gets its copies too."""
+    """Build the conversation from copies of the turns' messages, and point the turns into it. The
+    items of `last_messages` are replaced by their copies."""
     aligner = _Aligner(turns)
     for index in range(len(turns)):
         aligner.add_turn(index)
@@ -145,7 +145,8 @@ def align_turns(turns: Sequence[Turn], last_messages: list[Message]) -> Conversa
 
 
 def _join_across_gaps(conversation: Conversation) -> None:
-    """Replies that no message repeats would cut each context into as many spans as it has turns."""
+    """Join context spans that only placeholders (None) separate. Otherwise each reply that no
+    message repeats would add a span to every later context."""
     before = list(accumulate([one is not None for one in conversation.messages], initial=0))
     for index, context in enumerate(conversation.contexts):
         joined = context[:1]
@@ -161,12 +162,13 @@ class _Aligner:
         self.conversation = Conversation()
         self._turns, self._messages = turns, self.conversation.messages
         self._asked = 0
-        """The last turn that had messages. The next four are about it."""
+        """The last turn that had messages. `_given`, `_previous`, `_spans` and `_flat` describe
+        it."""
         self._given: list[Any] = []
         self._previous: list[Message] = []
         self._spans: list[Span] = []
         self._flat = "", 0
-        """The flat form of its first messages, and their number."""
+        """The flat text of that turn's first messages, and how many messages it covers."""
         self._copies: dict[int, tuple[Any, Message]] = {}
         self._unrepeated: dict[str, list[int]] = {}
         """By their text, the positions of the replies that no message has repeated so far."""
@@ -220,8 +222,8 @@ class _Aligner:
         self._asked, self._given, self._previous = index, given, messages
 
     def _match(self, messages: list[Message]) -> tuple[list[Span], list[Message]]:
-        """For a history that slid, shrank or was edited: the positions of its first messages, and
-        the rest, which are new. The last is always new."""
+        """Match a history that was truncated or edited against the previous turn's. Returns the
+        spans of the messages already known, and the new messages, which follow them."""
         previous = self._previous
         reply = self._position_of_reply(messages)
         old = len(messages) - 1 if reply is None else reply
@@ -240,7 +242,7 @@ class _Aligner:
         return spans + repeated, messages[old + len(repeated) :]
 
     def _position_of_reply(self, messages: list[Message]) -> int | None:
-        """Of the last assistant message, if it is the reply of the turn before."""
+        """The position of the last assistant message, if it repeats the previous turn's reply."""
         before, previous = self._turns[self._asked], self._previous
         places = (at for at in reversed(range(len(messages))) if role_of(messages[at]) == ASSISTANT)
         if (place := next(places, None)) is None:
@@ -256,7 +258,8 @@ class _Aligner:
         return place if is_reply else None
 
     def _add_reply(self, message: Message) -> Span:
-        """The message repeats the reply of the last turn that had messages."""
+        """Record this message as the reply of the last turn that had messages, and return its
+        span."""
         conversation, asked = self.conversation, self._asked
         end = conversation.ends[asked]
         if conversation.has_reply[asked] and self._messages[end - 1] is None:
@@ -268,7 +271,8 @@ class _Aligner:
         return len(self._messages) - 1, len(self._messages)
 
     def _add(self, message: Message) -> int:
-        """A reply may first be repeated much later, as when two agents take turns."""
+        """Add a message and return its position. One that repeats an earlier reply takes that
+        reply's position, even many turns later, as when two agents alternate."""
         if role_of(message) == ASSISTANT and (replies := self._replies_with(message)):
             self._messages[position := replies.pop()] = message
             return position

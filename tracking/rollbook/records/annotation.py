@@ -14,14 +14,14 @@ from rollbook.records.run import now
 Source = Literal["regex", "function", "judge", "person", "reward", "scan", "sample"]
 
 PREFIX = "annotation/"
-"""Of an annotation's name among the metrics and the outcomes."""
+"""The prefix of an annotation's name among the metrics and the outcomes."""
 FAILED = "Failed: "
-"""Begins the explanation of an attempt that gave nothing, and that a later pass makes again."""
+"""The prefix of the explanation of a failed attempt, which a later pass retries."""
 SAMPLE_PREFIX = "sample:"
-"""Begins the name of a row of the source `sample`, which says that `review` drew the episode. Its
-value is the episode's place in the run's sample, or None once it has left the sample."""
+"""The prefix of the name of an annotation that records that `review` sampled the episode. Its value
+is the episode's position in the run's sample, or None once it has left the sample."""
 REVIEW = "review"
-"""The scorer of a person's mark that was made as a label of that sample."""
+"""The scorer of a person's label for an episode of the review sample."""
 CHOICES = "\nChoices: "
 """In a judge's scorer, it comes before a JSON object from each choice to its definition."""
 NOT_FOUND = "\nNot found in the transcript: "
@@ -59,7 +59,7 @@ class Annotation(Record):
 
 
 def deciding(annotations: Iterable[Annotation]) -> dict[str, Annotation]:
-    """For each name, the one that counts: a person's newest, or else the newest."""
+    """The annotation that counts for each name: a person's newest, or else the newest."""
 
     def rank(annotation: Annotation) -> tuple[bool, datetime]:
         return annotation.source == "person", annotation.created_at
@@ -68,12 +68,12 @@ def deciding(annotations: Iterable[Annotation]) -> dict[str, Annotation]:
 
 
 def newest_answer(annotations: Sequence[Annotation]) -> Annotation | None:
-    """Of one episode's annotations of one name, oldest first: the last that is no person's."""
+    """The last annotation that a person did not make. They must be of one name, oldest first."""
     return next((one for one in reversed(annotations) if one.source != "person"), None)
 
 
 def newest_scorer(every: Mapping[int, Sequence[Annotation]]) -> str | None:
-    """The scorer of the latest of these episodes' annotations that is no person's."""
+    """The scorer of the newest of these annotations that a person did not make."""
     answers = filter(None, map(newest_answer, every.values()))
     newest = max(answers, key=lambda one: one.created_at, default=None)
     return newest.scorer if newest else None
@@ -95,6 +95,6 @@ def quotes_in(explanation: str) -> list[str]:
 
 
 def quote_pattern(quotes: Iterable[str]) -> re.Pattern[str] | None:
-    """It finds any of them, whatever their case and the spaces between their words."""
+    """A pattern that matches any of the quotes, ignoring case and the amount of whitespace."""
     pattern = "|".join(r"\s+".join(map(re.escape, one.split())) for one in quotes if one.strip())
     return re.compile(pattern, re.IGNORECASE) if pattern else None

@@ -25,7 +25,7 @@ from rollbook.records.turn import Conversation, Turn, held_prompt, peek_messages
 from rollbook.records.values import unescape
 
 SEPARATOR = "\0"
-"""No stored text has it."""
+"""It separates the parts of a `ModelOutput`. Stored text never contains it."""
 FeatureKind = Literal["phrase", "tool", "length", "repetition"]
 
 _ANSWER_MARKS = ("<answer>", "\\boxed{", "####", "answer:")
@@ -35,7 +35,7 @@ _WORD = re.compile(r"\w")
 
 
 class Entry(NamedTuple):
-    """A message in its place."""
+    """A message, with the turn that it belongs to."""
 
     turn: int | None
     """The turn that wrote it, or else was first given it. None after the last reply."""
@@ -53,8 +53,8 @@ class ToolUse(NamedTuple):
 
 
 def parts(conversation: Conversation) -> Iterator[tuple[int | None, range, int | None]]:
-    """Each turn's number, the positions of its new messages, and that of its reply. The messages
-    after the last turn come last, with None for a number."""
+    """For each turn: its index, the positions of its new messages, and the position of its reply. A
+    last item, whose index is None, has the messages after the last turn."""
     start = 0
     for index, end in enumerate(conversation.ends):
         reply = end - 1 if conversation.has_reply[index] else None
@@ -64,7 +64,8 @@ def parts(conversation: Conversation) -> Iterator[tuple[int | None, range, int |
 
 
 def entries(conversation: Conversation, turns: Sequence[Turn]) -> list[Entry]:
-    """A turn that has only a prompt gives what that adds to the one before, as the user's."""
+    """The conversation as typed messages. For a turn that has a prompt but no messages, the text
+    that it adds to the previous prompt becomes a user message."""
     messages, found = conversation.messages, []
     for index, new, reply in parts(conversation):
         for position in new:
@@ -95,7 +96,7 @@ def has_only_flat_prompts(turns: Sequence[Turn]) -> bool:
 
 
 def lay_out_prompts(turns: Sequence[Turn], encode: Callable[[str], str]) -> PromptLayout:
-    """The prompts of turns of which some have one, with the text that they share held once."""
+    """Lay out the turns' prompts so that shared text is held once. Some turn must have a prompt."""
     held = [held_prompt(turn) for turn in turns]
     lazy = [prompt if isinstance(prompt, LazyPrompt) else None for prompt in held]
     sources = {
@@ -122,7 +123,7 @@ def tool_uses(entries: Iterable[Entry]) -> list[ToolUse]:
     are answered in their order.
     """
     uses: list[ToolUse] = []
-    # By id, and under None all of them. The next to be answered is the last of its list.
+    # The unanswered calls by id, and all of them under None. The last in a list is answered next.
     waiting: dict[str | None, list[int]] = defaultdict(list)
     without_id: list[int] = []
     for turn, message, _ in entries:
@@ -158,7 +159,7 @@ def _reply(turn: Turn, repeated: Message | None) -> ChatMessage:
 
 
 def _adds_nothing(message: Message, turn: Turn) -> bool:
-    """As most messages that repeat a reply do, which then need not be read."""
+    """Whether the message merely repeats the turn's reply, so that it need not be parsed."""
     keys = ("role", "content", "tool_calls") if turn.tool_calls else ("role", "content")
     return tuple(message) == keys and (message["content"] or "") == turn.completion
 
@@ -183,7 +184,7 @@ class ModelOutput(NamedTuple):
     text: str
     """An episode's completions, reasoning and tool arguments, with `SEPARATOR` between them."""
     length: int
-    """Without the separators."""
+    """The length of `text` without the separators."""
     tools: Sequence[str] = ()
     """The names of the tools that it called."""
     last_reply: str = ""
@@ -241,7 +242,7 @@ class Length:
 
 @dataclass(frozen=True)
 class Repetition:
-    """A reply that loops: the stretch at its end, or three quarters in, recurs throughout."""
+    """A reply that loops: the substring at its end, or three quarters in, occurs repeatedly."""
 
     kind: ClassVar[FeatureKind] = "repetition"
     SIZE, TIMES, QUARTERS = 30, 4, (3, 4)

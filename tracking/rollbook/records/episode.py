@@ -1,4 +1,7 @@
-"""The one record of an episode. Its fields are also the keys of our JSON Lines format."""
+"""The `Episode` record, the masking of its secrets, and the hashes of its first prompt.
+
+The record's fields are also the keys of our JSON Lines format.
+"""
 
 import hashlib
 import json
@@ -31,7 +34,7 @@ file states them. Each counts in place of the sum over the turns."""
 TASK_CHECKSUM = "task_checksum"
 """A key of the metadata: text that identifies the task's content. It stands in for the first
 prompt, which a simulated user or a container's name makes different every time."""
-_MAPPINGS = (dict, Mapping)  # a dict is recognised much sooner by its own type
+_MAPPINGS = (dict, Mapping)  # isinstance is much faster for dict than for Mapping
 _DERIVED = frozenset({"task", "status", "total_reward"})
 CHECKSUM_PREFIX = "task checksum "
 
@@ -141,7 +144,7 @@ class Episode(Record):
         return [one for one in as_dictionaries(self.conversation, self.turns) if one is not None]
 
     def entries(self) -> list[Entry]:
-        """The same in one shape, whichever API's it was given in, and each with its turn."""
+        """The conversation as typed messages with their turns, whichever API's shape it was in."""
         return entries(self.conversation, self.turns)
 
     @model_validator(mode="wrap")
@@ -178,8 +181,8 @@ class Episode(Record):
         return fields
 
     def mark_derived(self) -> Self:
-        """For an episode that was read back, where nothing says which fields were given: those
-        that equal what would be derived follow a later edit."""
+        """Mark the fields that equal their derived value as not given, so that they follow a later
+        edit. An episode that was read back does not record which fields were given."""
         if self.status == ("ok" if self.error is None else "error"):
             self.model_fields_set.discard("status")
         if self.total_reward == self._default_total():
@@ -245,7 +248,7 @@ def describe_invalid(error: ValidationError) -> str:
 
 
 def secrets_of_run(run: Run) -> list[Secret]:
-    """Those in a run's names and settings, before these are masked."""
+    """The secrets in a run's names and settings. Call it before those are masked."""
     return [*secrets_in(f"{run.env}\n{run.policy}"), *secrets_in_settings(plain(run.params))]
 
 
@@ -264,7 +267,7 @@ def mask_secrets(episode: Episode, secrets: Collection[Secret]) -> Episode:
         return record.model_copy(update=fields | done)
 
     def masked_turn(turn: Turn) -> Any:
-        """Each turn repeats the history, which the copies must share too."""
+        """Mask a turn. Messages that the turns share are masked once, and stay shared."""
         for message in turn.messages:
             if id(message) not in messages:
                 messages[id(message)] = mask(message)
@@ -277,14 +280,15 @@ def mask_secrets(episode: Episode, secrets: Collection[Secret]) -> Episode:
 
 
 def _has_any(episode: Episode, secrets: Collection[Secret]) -> bool:
-    """A pickle holds each text once, as it is, and is made far sooner than a walk in Python."""
+    """Whether the episode contains a secret. Searching its pickle is much faster than a walk."""
     turns = episode.turns
     fields = vars(episode) | {"turns": [*map(vars, turns)], "steps": [*map(vars, episode.steps)]}
     # A lazy prompt is kept in pieces, and a secret may lie across two of them.
     whole = (turn.prompt or "" for turn in turns if not turn.messages or turn is turns[-1])
     pickled = pickle.dumps(fields)
     if found := [one for one in secrets if one.value.encode(errors="surrogatepass") in pickled]:
-        text = pickled.decode(errors="replace")  # a short one counts only where a password stands
+        # a short secret counts only in a password's position
+        text = pickled.decode(errors="replace")
         if hide(text, found) != text or not all(one.value.isascii() for one in found):
             return True
     return any(hide(prompt, secrets) != prompt for prompt in whole)
@@ -312,7 +316,8 @@ class FirstPrompt(NamedTuple):
 
 
 def prompt_hashes(episode: Episode) -> tuple[int, int]:
-    """Of the user's and the system's part. They are stored, so this must never change."""
+    """The hashes of the first prompt's user and system parts. They are stored, so the way they are
+    computed must never change."""
     first = FirstPrompt.of(episode, with_rendered=False)
     if first is None or not (first.user or first.system):
         return NO_PROMPT, NO_PROMPT
@@ -335,7 +340,7 @@ def _text(content: Any) -> str:
         return "\n".join(map(_text, content))
     if isinstance(content, dict) and isinstance(text := content.get("text"), str):
         return text
-    return json.dumps(content, sort_keys=True)  # an image, for one
+    return json.dumps(content, sort_keys=True)  # such as an image
 
 
 @lru_cache(maxsize=8)  # neighbouring episodes mostly share their prompts

@@ -30,8 +30,8 @@ class Review:
     answers: Floats
     """0, 1 or `NO_VERDICT`. NaN if the judge was not asked."""
     labels: Floats
-    """0, 1 or `NO_VERDICT`. NaN outside the sample, and beyond the last episode that is labelled
-    in the sample's order, since the start of a random sample is one too."""
+    """0, 1 or `NO_VERDICT`. NaN outside the sample, and after the last labelled episode in the
+    sample's order, since a prefix of a random sample is also a random sample."""
 
     def __getitem__(self, chosen: Flags | Integers) -> "Review":
         return Review(self.answers[chosen], self.labels[chosen])
@@ -60,7 +60,7 @@ class Review:
 
 @dataclass(frozen=True)
 class Frame:
-    """One entry for each episode.
+    """The numbers of some episodes, as columns with one entry for each episode.
 
     A number is missing (NaN) if it is unknown, not finite, or belongs to an unscored episode.
     """
@@ -72,12 +72,13 @@ class Frame:
     group: Texts
     split: Texts
     prompt_hashes: Integers
-    """Of the first prompt without its system message, or `NO_PROMPT`."""
+    """The hash of the first prompt without its system message, or `NO_PROMPT`."""
     system_hashes: Integers
 
     status: Texts
     unscored: Flags
-    """It errored, or was graded and got no finite reward. One that was never graded is not."""
+    """Whether the episode errored, or was graded and got no finite reward. An episode that was
+    never graded does not count as unscored."""
     overflowed: Flags
     """Its conversation outgrew the model's context window."""
 
@@ -85,7 +86,7 @@ class Frame:
     env_reward: Floats
     terminal_reward: Floats
     advantage: Floats
-    """The trainer's own."""
+    """The advantage that the trainer reported."""
     success: Floats
     score: Floats
     terms: dict[str, Floats]
@@ -103,7 +104,7 @@ class Frame:
     judged: frozenset[str]
     """The annotations that are a judge's opinion: from `--judge`, or with a sample to review."""
     reviews: dict[str, Review]
-    """Of those, the ones whose rate is corrected. See analysis/correction.py."""
+    """The labels of those judged annotations whose rate is corrected (analysis/correction.py)."""
 
     step_count: Floats
     steps_with_terms: Floats
@@ -112,7 +113,7 @@ class Frame:
     step_gap: Floats
     """The largest gap between a step's reward and its terms, over the steps where all are known."""
     judged_turns: Floats
-    """Turns that are known to have parsed or not."""
+    """The number of turns whose `parsed_ok` is known."""
     parsed_turns: Floats
     input_tokens: Floats
     output_tokens: Floats
@@ -121,17 +122,17 @@ class Frame:
     tool_calls: Floats
     tool_errors: Floats
     finish_reasons: Floats
-    """Turns that say why they ended."""
+    """The number of turns that have a finish reason."""
     length_cutoffs: Floats
     characters: Floats
-    """In the model's completions, reasoning and tool arguments."""
+    """The number of characters in the model's completions, reasoning and tool arguments."""
     completions: Integers
     """A digest of the model's completions and tool calls, or `NO_ANSWER`."""
     actions: Integers
     """A digest of its actions, or `NO_ANSWER`."""
 
     has_negative_reward: bool
-    """Of the whole run, also after `take`."""
+    """Whether any reward of the whole run is negative. `take` does not change it."""
     non_finite_count: int
     """How many rewards, scores, outcomes and terms were NaN or infinite."""
 
@@ -149,7 +150,7 @@ class Frame:
         return replace(self, **taken)
 
     def term(self, name: str) -> Floats:
-        """As in `terms`, but also for a term that only other runs have."""
+        """A term's column, as in `terms`, even if only other runs have that term."""
         if name in self.terms:
             return self.terms[name]
         has_terms = np.any([~np.isnan(sums) for sums in self.terms.values()], axis=0)
@@ -157,12 +158,12 @@ class Frame:
 
 
 def terms_are_unknown(reward: Floats, unscored: Flags, has_terms: Flags) -> Flags:
-    """A reward that came with no terms at all says nothing about any of them."""
+    """Which episodes' terms are unknown: the unscored, and those with a reward but no terms."""
     return np.asarray(unscored | (np.logical_not(has_terms) & (reward != 0)))
 
 
 def joined(frames: Sequence[Frame]) -> Frame:
-    """Several runs' episodes, one run after another."""
+    """Concatenate the frames of several runs."""
 
     def table(field: str, absent: Any) -> dict[str, Any]:
         tables = [(getattr(frame, field), len(frame.ids)) for frame in frames]

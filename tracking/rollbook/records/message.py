@@ -43,12 +43,13 @@ class ToolCall(NamedTuple):
 
     @property
     def parsed_arguments(self) -> dict[str, Any] | None:
-        """None unless they are a JSON object. Empty text means no arguments."""
+        """The arguments as a dictionary, or None if they are not a JSON object. Empty text gives
+        {}."""
         arguments = _parsed(self.arguments or {})
         return arguments if isinstance(arguments, dict) else None
 
     def as_dict(self) -> dict[str, Any]:
-        """In OpenAI's shape."""
+        """The call in OpenAI's shape."""
         function = {"name": self.name, "arguments": self.arguments_text}
         return {"id": self.id, "type": "function", "function": function}
 
@@ -76,7 +77,8 @@ class ChatMessage(NamedTuple):
 
 
 def normalize(message: Message) -> list[ChatMessage]:
-    """One message, or several: Anthropic puts tools' results inside the user's message."""
+    """Convert a message to typed ones. There can be several, since Anthropic puts tool results
+    inside the user's message."""
     role, content = role_of(message), message.get("content")
     if role == ASSISTANT:
         text, reasoning = split_reasoning(written_text(message))
@@ -171,7 +173,7 @@ def _part_text(part: Any) -> str:
 
 
 def _images(content: Any) -> tuple[str, ...]:
-    """From the parts of OpenAI, Anthropic and Inspect."""
+    """The data URLs of the images embedded in content parts of OpenAI, Anthropic or Inspect."""
     found = []
     for part in content if type(content) is list else ():
         if "image" in _type(part):

@@ -53,7 +53,7 @@ class PromptText:
 
 
 class LazyPrompt:
-    """Spans of a text, and then an ending of its own. `str` gives the prompt."""
+    """A prompt held as spans of a shared text, followed by its own ending. `str` assembles it."""
 
     __slots__ = ("ending", "source", "spans")
 
@@ -111,7 +111,7 @@ def _repeats(previous: str, prompt: str) -> Iterator[Span]:
 
 
 def _common_length(piece: str, text: str, start: int) -> int:
-    """How much of the piece the text has at `start`. Bisection leaves the comparing to C."""
+    """The length of the common prefix of `piece` and `text[start:]`. Bisection keeps it fast."""
     low, high = 0, len(piece) + 1
     while high - low > 1:
         middle = (low + high) // 2
@@ -130,7 +130,8 @@ class PromptLayout(NamedTuple):
     def of(
         cls, prompts: Sequence[LazyPrompt | None], encode: Callable[[str], str]
     ) -> "PromptLayout":
-        """From prompts with one source. The text is encoded, and has only what some prompt has."""
+        """Lay out prompts that share one source. The text is encoded, and unused parts are
+        dropped."""
         given = [prompt for prompt in prompts if prompt is not None]
         pieces = [given[-1].source.read()]
         length = len(pieces[0])

@@ -9,7 +9,7 @@ THINK_TAGS = "think_tags"
 Turns with the usual tags are not listed."""
 USUAL_TAGS = (f"{OPEN}\n", f"\n{CLOSE}\n\n")
 
-# As Qwen and DeepSeek, gpt-oss and Gemma mark it. Mistral's marks count only as a pair, since
+# The reasoning tags of Qwen, DeepSeek, gpt-oss and Gemma. Mistral's count only as a pair, since
 # prompts for agents ask for a `[THINK]` that is never closed.
 _OPENING = r"<think>|<\|channel\|>\s*analysis\s*<\|message\|>|<\|channel>thought"
 _CLOSING = (
@@ -76,7 +76,8 @@ def split_reasoning(completion: str) -> tuple[str, str | None]:
 
 
 def _find_tags(completion: str) -> list[re.Match[str]]:
-    """A JSON string has no line break, so a tag on a line without quotes is in none."""
+    """Find the reasoning tags outside JSON strings. Such a string has no line break, so the slower
+    pattern is needed only if a tag's line has a quotation mark."""
     tags: list[re.Match[str]] = []
     end = 0
     if "<|channel" in completion or "[/THINK]" in completion:
@@ -96,7 +97,7 @@ def strip_reasoning(completion: str) -> str:
 
 
 def is_unclosed_mistral(completion: str) -> bool:
-    """Whether a reply that was cut off is all reasoning, by Mistral's mark."""
+    """Whether a completion starts with Mistral's `[THINK]` and never closes it."""
     return completion.lstrip().startswith(_MISTRAL_OPEN) and "[/THINK]" not in completion
 
 

@@ -33,7 +33,7 @@ TRAINING = "train"
 ROLLOUT_KINDS = ("evaluate", "replay", "monitor")
 """The kinds of run that roll out a list of seeds, and so can be resumed."""
 TRAIN_SPLIT, EVAL_SPLIT = "train", "eval"
-"""A training's rollouts: those that it learnt from, and those of the trainer's own evaluation."""
+"""A training's splits: the rollouts it learnt from, and those of the trainer's own evaluation."""
 STOPPED_EARLY, FORMER_LABELS, FORMER_TAGS = "stopped_early", "former_labels", "former_tags"
 """Keys of a run's provenance."""
 PROBE_FINDINGS = "probe_findings"
@@ -43,7 +43,7 @@ INFERRED_SUCCESS = "inferred_success"
 RESTARTED_AT = "restarted_at"
 """In the provenance of an imported log whose steps start over: the step that they go back to."""
 SERVER_FAULT = "server_fault"
-"""The `finish_reason` of a turn that failed in a way that may pass, such as an outage."""
+"""The `finish_reason` of a turn that failed in a way that may be temporary, such as an outage."""
 NO_SUCCESS = "none"
 _RULE = re.compile(r"(.+?)\s*>=\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)", re.IGNORECASE)
 _NAMES_SHOWN = 12
@@ -77,11 +77,11 @@ class EarlyStop(BaseModel):
     is_decided: bool
     """False if the baseline's tasks ran out first."""
     tasks: int
-    """How many were drawn up to the decision. Others were already being run, and are stored too."""
+    """The number of tasks drawn before the decision. Those already running then are stored too."""
     baseline_tasks: int
     last_task: str
     reward_range: tuple[float, float] | None = None
-    """What the user stated of a metric that is no flag."""
+    """The range that the user stated for a metric that is not binary."""
 
 
 class Run(BaseModel):
@@ -136,7 +136,7 @@ class Run(BaseModel):
 
 
 def new_run(label: str, kind: str, checkpoint_step: int | None = None) -> Run:
-    """A run under the name that a user gave it, if a command line could find it by that."""
+    """Make a run, refusing a label or a step that could not name it on a command line."""
     if not isinstance(label, str) or not label.strip() or label == LATEST:
         raise InputError(f"a run cannot be called {label!r}: choose another --label")
     step = checkpoint_step
@@ -159,7 +159,7 @@ class Metric(NamedTuple):
 
 
 def planned_steps(run: Run) -> int | None:
-    """None also for the -1 that Transformers gives when it counts in epochs."""
+    """A training's `max_steps`, or None if it is unknown, as with the -1 of Transformers."""
     steps = run.params.get("max_steps")
     is_known = run.kind == TRAINING and isinstance(steps, int | float) and 1 <= steps < 10**18
     return int(steps) if is_known and steps else None
@@ -235,7 +235,7 @@ class RunFilter:
     params: Mapping[str, object] = field(default_factory=dict)
     """A checkpoint also has the parameters of its training."""
     label: str | None = None
-    """This and `env` are a name, or a pattern with `*`."""
+    """`label` and `env` are each a name, or a pattern with `*`."""
     env: str | None = None
 
     def apply(self, runs: Iterable[Run]) -> list[Run]:

@@ -1,4 +1,4 @@
-"""One call of the model, and the conversation that it points into."""
+"""`Turn`, the conversation that it points into, and the detection of context overflows."""
 
 import re
 from collections.abc import Callable, Generator
@@ -27,7 +27,7 @@ CONTEXT_OVERFLOW = "context_overflow"
 
 _MESSAGES = (
     r"context[ _-]?overflow",  # our own policies
-    r"the prompt has \d+ tokens, and the model's context window",  # and what they once stored
+    r"the prompt has \d+ tokens, and the model's context window",  # older stored errors
     # Error codes and exception names: OpenAI, Anthropic, LiteLLM and llama.cpp.
     r"context[ _]?(length|window|size)[ _]?(has been )?exceeded",
     r"exceed_context_size",
@@ -50,7 +50,7 @@ _OVERFLOW = re.compile("|".join(_MESSAGES).replace("'", r"\\?'"), re.IGNORECASE)
 
 
 def is_unused(value: Any) -> bool:
-    """Some fields are written only by the episodes that use them."""
+    """Whether an optional field is empty, and so is left out when the record is serialised."""
     return value is None or value == []
 
 
@@ -60,7 +60,7 @@ class Record(BaseModel):
 
     @classmethod
     def restore(cls, fields: dict[str, Any]) -> Self:
-        """A record from all its fields, in their order, which are known to be valid.
+        """Build a record without validation, from all of its fields in their declared order.
 
         It takes a fraction of the time of `model_construct`.
         """
@@ -88,9 +88,9 @@ class Conversation:
     """Exactly as they were given. None stands for text that only its turn holds: a reply that no
     message repeats, or a prompt that came without messages."""
     contexts: list[list[Span]] = field(default_factory=list)
-    """For each turn, the positions of the messages that it was given. A None may lie between."""
+    """For each turn, the spans of the messages that it was given. A span may include a None."""
     ends: list[int] = field(default_factory=list)
-    """For each turn, where its part ends. What follows the last is no turn's."""
+    """For each turn, the position where its part ends. Later messages belong to no turn."""
     has_reply: list[bool] = field(default_factory=list)
     """For each turn, whether its part ends with a reply."""
     last: list[Span] = field(default_factory=list)
@@ -113,7 +113,8 @@ class Context:
         self._listed: list[Message] | None = None
 
     def peek(self) -> list[Message]:
-        """The messages, in a list that is not kept. Every turn's would grow with the square."""
+        """The messages, without caching the list: a list for every turn would take quadratic
+        memory."""
         return self._select() if self._listed is None else self._listed
 
     def listed(self) -> list[Message]:
@@ -140,7 +141,7 @@ class Turn(Record):
     messages: list[Any] = Field(default_factory=list)
     """The conversation that the model was given, each message with `role` and `content`."""
     prompt: str | None = None
-    """The same as one string: by the model's chat template where we know it."""
+    """The messages as one string, rendered by the model's chat template if that is known."""
     completion: str | None = None
     """What the model answered; missing if the call failed."""
     reasoning: str | None = None
@@ -178,7 +179,7 @@ class Turn(Record):
         return self.prompt
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SHAPES_CONVERSATION:  # so that the episode lines its turns up again
+        if name in _SHAPES_CONVERSATION:  # so that the episode aligns its turns again
             self.__dict__["messages"] = self.messages
         super().__setattr__(name, value)
 
@@ -228,7 +229,7 @@ class _Derived:
         self._name, self._compute = name, compute
 
     def __get__(self, turn: Turn | None, _: type) -> Any:
-        if turn is None:  # as for any field, or a subclass would take this for a default
+        if turn is None:  # otherwise a subclass would take this for the field's default
             raise AttributeError(self._name)
         return self._compute(turn)
 

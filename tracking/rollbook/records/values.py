@@ -1,4 +1,4 @@
-"""Plain values: JSON from whatever an environment hands over, and whole numbers as ranges."""
+"""Plain values: conversion to JSON's types, escaping of text for storage, sums and spans."""
 
 import dataclasses
 import datetime
@@ -17,7 +17,7 @@ from pydantic import BaseModel
 MAX_DEPTH = 64
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _SEQUENCES = (list, tuple)
-_MAPPINGS = (dict, Mapping)  # a dict is recognised much sooner by its own type
+_MAPPINGS = (dict, Mapping)  # isinstance is much faster for dict than for Mapping
 # PostgreSQL refuses NUL, and UTF-8 has no form for half a surrogate pair. Each is stored as this
 # mark, which Unicode reserves for such private use, and four hex digits.
 MARK = "\ufdd0"
@@ -42,7 +42,7 @@ def plain(value: Any, unknown: Callable[[Any], Any] = repr) -> Any:
 
 
 def _copy(value: Any, depth: int) -> Any:
-    """Raises `TypeError` unless the value is plain already, as most are."""
+    """Copy a value that is already plain, as most are. Raises `TypeError` for any other."""
     if type(value) is dict and depth <= MAX_DEPTH:
         copied = value.copy()
         for key, item in value.items():
@@ -79,7 +79,7 @@ def _convert(value: Any, unknown: Callable[[Any], Any], parents: tuple[int, ...]
 
 
 def _free_name(key: Any, *taken: Mapping[Any, Any]) -> str:
-    """The keys 1 and "1" must stay two keys."""
+    """A key as a string, with underscores added on a clash, so that 1 and "1" stay two keys."""
     name = str(plain(key))
     while name != key and any(name in names for names in taken):
         name += "_"
@@ -132,7 +132,7 @@ def escape(text: str) -> str:
     if text.isascii() and "\0" not in text:
         return text
     if "\0" not in text and MARK not in text:
-        with suppress(UnicodeEncodeError):  # which finds a surrogate far sooner than a search
+        with suppress(UnicodeEncodeError):  # encoding finds a surrogate faster than a search
             text.encode()
             return text
     return UNSTORABLE.sub(lambda match: f"{MARK}{ord(match[0]):04x}", text)
@@ -143,7 +143,7 @@ def unescape(text: str) -> str:
 
 
 def consecutive_ranges(numbers: Iterable[int]) -> Iterator[range]:
-    """Each row of numbers that count up by one, in the order given."""
+    """Split the numbers, in the order given, into ranges of consecutive ones."""
     for _, pairs in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
         row = [number for _, number in pairs]
         yield range(row[0], row[-1] + 1)
