@@ -62,7 +62,7 @@ def has_lines(path: Path) -> bool:
 
 
 def _parse_lines(path: Path, file: IO[str]) -> Iterator[Placed]:
-    incomplete: tuple[str, str] | None = None  # torn if it is the last line, or else damaged
+    incomplete: tuple[str, str] | None = None  # torn if it is the last line, otherwise damaged
     for number, line in enumerate(read_lines(path, file, MAX_LINE), start=1):
         if not (text := line.strip()):
             continue
@@ -84,7 +84,7 @@ def _parse_lines(path: Path, file: IO[str]) -> Iterator[Placed]:
 
 def _parse_line(text: str) -> Any:
     try:
-        value = from_json(text)  # twice as fast as `json`, which reads or explains the rest
+        value = from_json(text)  # twice as fast as `json`, which is the fallback
         _check_nesting(value, text.count("{") + text.count("["))
     except (ValueError, TypeError, RecursionError):
         value, end = parse(text)
@@ -280,7 +280,7 @@ class _Stream:
 
 
 def strict_json(value: Any, *, indent: int | None = None) -> str:
-    """ASCII only, with null in place of NaN and the infinities."""
+    """Encode a value as ASCII-only JSON, with null in place of NaN and the infinities."""
     try:
         return to_json(value, indent=indent, ensure_ascii=True, inf_nan_mode="null").decode()
     except (PydanticSerializationError, UnicodeError):

@@ -44,7 +44,7 @@ def read_rows(path: Path) -> Iterator[Placed]:
 
 
 def copy_rows(path: Path, positions: Sequence[int], output: IO[bytes]) -> None:
-    """With the file's own types and metadata."""
+    """Write the rows at these positions as Parquet, keeping the file's types and metadata."""
     import pyarrow.parquet as pq
 
     with _opened(path) as file:

@@ -23,7 +23,7 @@ def write_rows(columns: Sequence[str], rows: Rows, form: str, output: IO[bytes])
 
 
 def write_typed_parquet(columns: Mapping[str, type], rows: Rows, output: IO[bytes]) -> None:
-    """With each column's type known, the rows can be written as they come."""
+    """Write Parquet in one pass, which is possible because the columns' types are given."""
     import pyarrow
 
     kinds = {int: pyarrow.int64(), float: pyarrow.float64(), str: pyarrow.string()}
@@ -79,7 +79,7 @@ def _write_table(columns: Sequence[str], rows: Rows, output: IO[bytes]) -> None:
     text = aligned(columns, first)
     output.write(text.encode())
     for group in groups:
-        rule = text.split("\n", 2)[1]  # as the header, it keeps the widths so far
+        rule = text.split("\n", 2)[1]  # as the next header, it keeps the widths so far
         text = aligned(rule.split("  "), group)
         output.write(text.split("\n", 2)[2].encode())
 
@@ -131,7 +131,7 @@ class _ColumnType:
     def widen(self, values: Sequence[Any]) -> None:
         import pyarrow
 
-        if self.type == pyarrow.string():  # which can hold anything
+        if self.type == pyarrow.string():  # text can hold any value
             return
         self._fits_a_float &= all(abs(value) <= 2**53 for value in values if type(value) is int)
         try:

@@ -1,4 +1,4 @@
-"""CSV files as spreadsheets and people save them. Every cell is read as text.
+"""Reading CSV files as spreadsheets and people save them, and parsing the numbers in their cells.
 
 In a number, a comma or a point may be a decimal mark or a thousands separator.
 """
@@ -123,7 +123,8 @@ def read_rows(path: Path, expected: Collection[str] = ()) -> Iterator[Placed]:
 
 
 def find_table(path: Path) -> Table | None:
-    """The log under the first line that has a step column and another, with normalised names."""
+    """Find a training log's header: the first line with a step column and at least one other. The
+    column names are normalised."""
     for table in _possible_headers(path):
         names = _log_names(table.columns)
         if STEP in names and sum(map(bool, names)) > 1:
@@ -193,7 +194,7 @@ def decimal_marks(cells: Iterable[str]) -> set[str]:
 
 
 def read_numeral(cell: str, marks: set[str], column: str) -> float:
-    """`marks` are the file's `decimal_marks`, which decide what 1,234 means."""
+    """Parse a number. `marks` are the file's `decimal_marks`, which decide what 1,234 means."""
     text = _normalise(cell)
     if text in _FLAGS or _NOT_FINITE.fullmatch(text):
         return _FLAGS[text] if text in _FLAGS else float(text)

@@ -21,9 +21,9 @@ from rollbook.errors import InputError, first_line, writing_to
 BOM = "\ufeff"
 COMPRESSION_SUFFIXES = (".gz", ".xz", ".zst", ".bz2")
 MAX_RECORD = 64 * 2**20
-"""Characters in one record: a table's row, an archive's entry, or indented JSON."""
+"""The most characters in one record: a table's row, an archive's entry, or indented JSON."""
 MAX_LINE = max(MAX_RECORD, psutil.virtual_memory().total // 8)
-"""Characters in one line of JSON Lines. Importing one takes several times its size in memory."""
+"""The most characters in one line of JSON Lines. Importing takes several times that in memory."""
 MAX_RATIO, RATIO_APPLIES_FROM = 500, 128 * 2**20
 """A file may not decompress to over this many times its size and also over this many bytes."""
 UNDECODED = "has bytes that are not in the encoding of the rest of the file"
@@ -203,7 +203,7 @@ def read_lines(path: Path, file: IO[str], limit: int) -> Iterator[str]:
             return
         if len(line) > limit:
             raise too_large(f"{path}, line {number}", limit)
-        yield line.lstrip(BOM)  # concatenated files have one at each start
+        yield line.lstrip(BOM)  # in concatenated files, any line may start with a BOM
 
 
 def read_text(path: Path, option: str) -> str:
@@ -219,7 +219,7 @@ def read_text(path: Path, option: str) -> str:
 
 @contextmanager
 def replacing(path: Path, option: str) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete."""
+    """Open a temporary file that atomically replaces `path` when the block ends."""
     with writing_to(path, option):
         if path.exists() and not path.is_file():  # such as /dev/stdout, which cannot be replaced
             with path.open("wb") as file:
