@@ -1,4 +1,4 @@
-"""Annotations into the store and out of it. They are only ever added."""
+"""Writing and reading annotations, which are append-only."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -57,7 +57,8 @@ def add_annotations(store: Store, added: Sequence[Annotated]) -> None:
 def read_annotations(
     store: Store, selection: Selection, name: str | None = None
 ) -> dict[int, list[Annotation]]:
-    """By episode id, oldest first, with those that newer ones have replaced."""
+    """The annotations by episode id, oldest first, including those that newer ones have
+    replaced."""
     names = list(Annotation.model_fields)
     query = select(*annotations.c["episode_id", "value_kind", *names])
     query = query.join(episodes).where(selection.condition())
@@ -150,7 +151,7 @@ class AnnotationColumns:
             self.reviews[key] = review
 
     def _newest(self, rows: Integers) -> Integers:
-        """Of these rows, each episode's first in the order of the query."""
+        """Keep the row that counts for each episode, which is its first in the query's order."""
         return rows[np.unique(self._owners[rows], return_index=True)[1]]
 
     def _column(self, rows: Integers, values: Any) -> Floats:
@@ -176,5 +177,5 @@ def _newest_choices(connection: Connection, chosen: Condition, name: str) -> dic
 
 
 def _has_any(connection: Connection) -> bool:
-    """Most stores have none, and then a run's episodes need not be gone through."""
+    """Whether the store has any annotation. Most have none, which saves a scan of the episodes."""
     return bool(connection.scalar(select(select(annotations.c.episode_id).exists())))

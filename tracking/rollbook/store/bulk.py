@@ -1,4 +1,4 @@
-"""Many rows to and from the driver at once: as tuples that are encoded already, or as arrays."""
+"""Bulk reads and writes that bypass SQLAlchemy's types, as encoded tuples or NumPy arrays."""
 
 import sqlite3
 from collections import defaultdict
@@ -26,14 +26,15 @@ def new_episode_ids(connection: Connection, count: int) -> list[int]:
             "FROM generate_series(1, %s)"
         )
         return sorted(connection.exec_driver_sql(query, (count,)).scalars())
-    # A writer holds the whole database, and inserting a higher id moves the sequence on.
+    # A SQLite writer locks the whole database, and inserting a higher id advances the sequence.
     query = f"SELECT seq FROM sqlite_sequence WHERE name = '{table}'"
     [last] = _sqlite(connection).execute(query).fetchone() or [0]
     return list(range(last + 1, last + 1 + count))
 
 
 def insert(connection: Connection, table: Table, columns: tuple[str, ...], rows: list[Row]) -> None:
-    """Columns that are null in every row are left out: a null is the slowest value to bind."""
+    """Insert rows. Columns that are null in every row are left out, since nulls are slow to
+    bind."""
     if not rows:
         return
     values = list(zip(*rows, strict=True))
@@ -74,7 +75,7 @@ def _for_each(connection: Connection, statement: str, rows: list[Row]) -> None:
 
 
 def _sqlite(connection: Connection) -> sqlite3.Connection:
-    """For a single episode, SQLAlchemy's work on a statement would be more than SQLite's."""
+    """The raw connection. For one episode, SQLAlchemy's overhead would exceed SQLite's own work."""
     return cast(sqlite3.Connection, connection.connection.dbapi_connection)
 
 
@@ -93,7 +94,8 @@ def _quoted(columns: Sequence[str]) -> str:
 
 
 def fetch(connection: Connection, query: Select[*tuple[Any, ...]], *kinds: type) -> list[Any]:
-    """An array of each kind: `int`, `float` (NaN for null), or `object` for text as stored."""
+    """Run a query and return an array for each column. `kinds` are their types: `int`, `float` (NaN
+    for null), or `object` for text as it is stored."""
     layout = np.dtype([("", kind) for kind in kinds])
     with connection.execute(query) as result:
         rows = np.fromiter(cast(Iterable[Any], result.cursor), layout)
@@ -108,7 +110,7 @@ def decoded(stored: Texts) -> Texts:
 
 
 class Places:
-    """The position of each of some episodes in their columns."""
+    """Maps episode ids to their positions in a frame's columns."""
 
     def __init__(self, ids: Integers) -> None:
         self.count = len(ids)

@@ -39,13 +39,13 @@ log = logging.getLogger("rollbook")
 def copy_run(
     source: Store, target: Store, run_id: str, advance: Callable[[int], object]
 ) -> Outcome:
-    """Give the target what it lacks of a run. `advance` hears of each batch of episodes."""
+    """Copy what the target lacks of a run. `advance` is called with the size of each batch."""
     with source.reading() as here, target.writing() as there:
         is_it = runs.c.run_id == run_id
         found = here.execute(select(runs).where(is_it)).mappings().first()
         if found is None:
             raise RollbookError(f"run {run_id} was deleted during the copy: copy again")
-        # The target's MLflow is another, or `sync` finds the run there by its tag.
+        # The MLflow id is left out: the target has another MLflow, or `sync` finds the run by tag.
         row = {name: value for name, value in found.items() if name != "mlflow_run_id"}
         adding = insert(runs).values(row).on_conflict_do_nothing().returning(runs.c.run_id)
         is_new = there.scalar(adding) is not None
@@ -82,7 +82,7 @@ def copy_run(
 def _add_episodes(
     here: Connection, there: Connection, run_id: str, held: int, advance: Callable[[int], object]
 ) -> None:
-    """Under new ids, since the target may have given ours to others."""
+    """Copy the episodes after the first `held`, under new ids, since ours may be taken there."""
     next_id = func.nextval(func.pg_get_serial_sequence(episodes.name, "episode_id"))
     rest = _in_order(episodes, run_id, episodes.primary_key).offset(held)
     for ids in here.scalars(rest).partitions(_AT_ONCE):
@@ -105,8 +105,8 @@ def _add_episodes(
 def _reorganize(
     here: Connection, there: Connection, row: dict[str, Any], has_grown: bool = False
 ) -> bool:
-    """Give the target our later label and tags, and say whether there were any. If the run
-    `has_grown`, it gets the rest of the row too."""
+    """Copy the label and tags that are newer in the source, and return whether any were. If the run
+    `has_grown`, the rest of its row is copied too."""
     run_id, ours = row["run_id"], row["provenance"]
     is_it = runs.c.run_id == run_id
     label, theirs = there.execute(select(runs.c.label, runs.c.provenance).where(is_it)).one()
@@ -161,7 +161,7 @@ def _add_missing(there: Connection, table: Table, rows: list[dict[str, Any]]) ->
 
 
 def _share_prefix(here: Connection, there: Connection, table: Table, run_id: str) -> bool:
-    """Whether one side's rows are the first of the other's."""
+    """Whether one store's rows of the run are a prefix of the other's."""
     may_differ = (*table.primary_key.columns.keys(), "superseded", "success", "logged_at")
     query = _in_order(table, run_id, [c for c in table.c if c.name not in may_differ])
     with here.execute(query) as ours, there.execute(query) as theirs:
@@ -180,7 +180,8 @@ def _supersede_alike(here: Connection, there: Connection, table: Table, run_id: 
 
 
 def _copy_success(here: Connection, there: Connection, run_id: str) -> None:
-    """`rescore --success` changes the flags, and makes the run grow by its new summary."""
+    """Copy the success flags that `rescore --success` changed. It also stores a new summary, so the
+    run counts as grown."""
     query = _in_order(episodes, run_id, episodes.c["episode_id", "success"])
     with here.execute(query) as ours, there.execute(query) as theirs:
         pairs = zip(ours, theirs, strict=False)
@@ -212,7 +213,7 @@ def _in_order(table: Table, run_id: str, columns: Iterable[Column[Any]]) -> Sele
 
 
 def _as_stored(column: Column[Any]) -> Any:
-    """Text is escaped alike in both databases, and need not be decoded on its way."""
+    """Select text without decoding it, since both databases escape it in the same way."""
     return type_coerce(column, Text) if isinstance(column.type, AnyText | JsonText) else column
 
 

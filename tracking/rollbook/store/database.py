@@ -28,7 +28,7 @@ class StoreError(RollbookError):
 
 
 class StoreUnavailableError(StoreError):
-    """The database failed in a way that may pass, such as a restart or a full disk."""
+    """The database failed in a way that may be temporary, such as a restart or a full disk."""
 
 
 class RunDeletedError(RollbookError):
@@ -39,7 +39,7 @@ class Store:
     """An open episode store. Opening to read changes nothing, except that it upgrades SQLite."""
 
     def __init__(self, home: Home, *, write: bool = False, create: bool = True) -> None:
-        """Without `create`, a writer too refuses a home that has no store."""
+        """With `create=False`, a missing store is an error even when opening to write."""
         self.home, self._is_reader = home, not write
         self.used_run_ids: set[str] = set()
         """A deleted run reads as an empty one, so these are checked when the `with` block ends."""
@@ -61,7 +61,7 @@ class Store:
             raise
 
     def reading(self) -> AbstractContextManager[Connection]:
-        """A transaction that sees one moment, and cannot write."""
+        """A read-only transaction on one consistent snapshot."""
         return self._transaction(write=False)
 
     def writing(self) -> AbstractContextManager[Connection]:
@@ -70,7 +70,7 @@ class Store:
 
     @contextmanager
     def exclusively(self, key: str, on_wait: Callable[[], object]) -> Iterator[None]:
-        """Wait until no other process is in a block with this key. One that dies lets go."""
+        """Hold a lock on this key across processes. It is released if its holder dies."""
         digest = hashlib.sha256(ascii(key).encode()).digest()[:7]
         with ExitStack() as stack:
             if self._file:
@@ -96,7 +96,7 @@ class Store:
             yield
 
     def with_retry(self, work: Callable[[], T]) -> T:
-        """Do work that is safe to repeat. Only a store with episodes at stake tries again."""
+        """Call `work`, which must be safe to repeat. Only `RunStore` overrides this to retry."""
         return work()
 
     def close(self) -> None:
@@ -195,7 +195,7 @@ class Store:
         from rollbook.store.machine import is_on_network
 
         is_shared = is_on_network(file)
-        # The log's file is there whenever a database that uses one is open, as this now is.
+        # The -wal file exists whenever a database in WAL mode is open, as this one now is.
         has_unsafe_log = is_shared and Path(f"{file}-wal").exists()
         if revision == tables.REVISION and not has_unsafe_log:
             return
@@ -206,7 +206,8 @@ class Store:
         # SQLite's own lock would not do: an upgrade can outlast its time-out, and two processes
         # that switch the journal at once fail at once.
         with self._explaining_errors(OSError), FileLock(f"{file}.lock"):
-            # A store that does without the log goes on so: the file server sees a local disk.
+            # Never switch an existing store back to WAL: to the file server, a shared disk looks
+            # local.
             if is_shared or revision is None:
                 engines.set_journal(file, write_ahead=not is_shared)
             self._upgrade()

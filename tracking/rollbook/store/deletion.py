@@ -14,15 +14,15 @@ from rollbook.store.tables import episodes, metrics, runs
 from rollbook.store.transcript import remove_unused_texts
 
 CHECKPOINT_PREFIX = "checkpoint/"
-"""Of a checkpoint's metrics in its training, which has the same names for its own rollouts."""
+"""The prefix of a checkpoint's metrics in its training run, whose own have the same names."""
 _AT_ONCE = 5000
-# SQLite has no queue of writers: one that waits looks again every tenth of a second.
+# SQLite does not queue writers: a waiting one polls every 0.1 s, so we pause for longer.
 _PAUSE_S = 0.11
 
 
 def delete_run(store: Store, run_id: str) -> None:
-    """Remove a run with its checkpoints, all their episodes and metrics, and what its parent has
-    from it. A checkpoint series goes with its last checkpoint."""
+    """Delete a run with its checkpoints, their episodes and metrics, and the metrics that it gave
+    its parent. A checkpoint series is deleted with its last checkpoint."""
     store.used_run_ids.clear()
     with store.writing() as connection:
         _remove(connection, _lock_with_checkpoints(connection, run_id))
@@ -42,7 +42,7 @@ def roll_back_run(store: Store, run_id: str) -> None:
 
 
 def delete_confirmed(store: Store, run_id: str, confirmed: Collection[str]) -> None:
-    """`delete_run`, unless that takes a run that is being written or was not confirmed."""
+    """Like `delete_run`, but refuse if it would delete a run that is live or not in `confirmed`."""
     with store.writing() as connection:
         deleted = _lock_with_checkpoints(connection, run_id)
         for run in deleted:
@@ -73,7 +73,7 @@ def superseded_points(store: Store, run_id: str) -> list[tuple[str, int]]:
 
 
 def _lock_with_checkpoints(connection: Connection, run_id: str) -> list[Run]:
-    """The run's checkpoints and then the run, which nobody can now resume or add to."""
+    """Lock the run and its checkpoints against writers, and return them with the run last."""
     lock_out_others(connection)
     own, children = [
         connection.execute(select(runs).where(column == run_id).with_for_update()).mappings().all()
@@ -97,7 +97,8 @@ def _remove(connection: Connection, deleted: list[Run]) -> None:
 
 
 def _withdraw_from_parent(connection: Connection, run: Run) -> None:
-    """Take a checkpoint's metrics from its parent. Another evaluation of that step moves up."""
+    """Withdraw a checkpoint's metrics from its parent. If that step has another finished
+    evaluation, the newest one's metrics replace them."""
     parent, step = run.parent_run_id, run.checkpoint_step
     kind = connection.scalar(select(runs.c.kind).where(runs.c.run_id == parent))
     same_step = (runs.c.parent_run_id == parent, runs.c.checkpoint_step == step)

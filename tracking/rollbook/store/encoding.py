@@ -26,10 +26,10 @@ def dump_json(value: Any) -> str:
 
 
 def dump_private_json(value: Any) -> str:
-    """For a column that only `load_json` reads, so that it may have NaN. It is quicker to make."""
+    """Faster JSON that may contain NaN, for a column that only `load_json` reads."""
     try:
         text = to_json(value).decode()
-    except PydanticSerializationError:  # as for half a surrogate pair
+    except PydanticSerializationError:  # for example, a lone surrogate
         return dump_json(value)
     return text if text.isascii() or not (MARK in text or "\ufffd" in text) else dump_json(value)
 
@@ -93,7 +93,7 @@ class JsonText(TypeDecorator[Any]):
 
 
 class UtcTime(TypeDecorator[datetime]):
-    """SQLite forgets the zone, so only UTC goes in."""
+    """A time that is stored in UTC, since SQLite drops the time zone."""
 
     impl = DateTime(timezone=True)
     cache_ok = True

@@ -23,7 +23,7 @@ from rollbook.settings import Home
 
 _BUSY_TIMEOUT_S = 60
 _ADVISORY_LOCK = int.from_bytes(b"rollbook")
-# A server that vanishes without a word is otherwise waited for, for hours.
+# Without these limits, a connection to a server that has vanished would hang for hours.
 _TIME_LIMITS = {
     "connect_timeout": 10,
     "keepalives_idle": 20,
@@ -55,7 +55,7 @@ def store_url(home: Home) -> URL:
     except (ArgumentError, ValueError):
         raise InputError(f"ROLLBOOK_DATABASE_URL is not a URL: {_URL_FIX}") from None
     if url.get_backend_name() in ("postgres", "postgresql"):
-        # The rest of the password would be looked up as a host.
+        # With an unescaped @, the rest of the password would be looked up as a host.
         if "@" in f"{url.host}{url.database}":
             raise InputError("ROLLBOOK_DATABASE_URL has a second @: in a password, write it as %40")
         require_extra("psycopg", "postgres", "a PostgreSQL store")
@@ -96,7 +96,7 @@ def set_journal(path: Path, *, write_ahead: bool) -> None:
 
 
 def back_up_sqlite(path: Path, backup: Path) -> None:
-    """Copy all that is committed, the log's part too. The copy is whole or not there."""
+    """Back up the database atomically, including what is committed to its write-ahead log."""
     draft = backup.with_name(f"{backup.name}.draft")
     draft.unlink(missing_ok=True)
     try:
@@ -125,7 +125,7 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def lock_out_others(connection: Connection) -> None:
-    """Make a write transaction that looks before it writes run alone, as all do in SQLite."""
+    """Serialise this transaction with the others that call this. SQLite does so for all writers."""
     if connection.dialect.name == "postgresql":
         connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})")
 
@@ -184,7 +184,7 @@ def _begin_sqlite(connection: Connection) -> None:
 
 def _begin_postgresql(connection: Connection) -> None:
     if _is_write(connection):
-        # Or a machine that loses power in mid-write would hold its locks for hours.
+        # Otherwise a client that loses power during a write would hold its locks for hours.
         connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '60s'")
     else:
         # One snapshot for all the queries of a read, as in SQLite.
@@ -216,7 +216,8 @@ def delaying_forks() -> Iterator[None]:
 
 
 def refuse_if_inherited(path: Path) -> None:
-    """A connection that the user's own code left open across a fork is as dangerous as ours."""
+    """Refuse a database whose connection was inherited across a fork, as from the user's own
+    code."""
     for descriptor, file in _inherited_files.copy().items():
         if not os.path.samestat(file, path.stat()):
             continue

@@ -1,4 +1,4 @@
-"""Whole episodes into the store and out of it. `add_episodes` is the one way in."""
+"""Writing and reading whole episodes. Every new episode goes through `add_episodes`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -27,10 +27,10 @@ def of_run(run_id: str) -> ColumnElement[bool]:
 def add_episodes(
     store: Store, run_id: str, episodes: Sequence[tuple[int | None, Episode | EncodedEpisode]]
 ) -> list[int]:
-    """Store episodes, each after its position in the run's plan, and return their ids."""
+    """Store (position in the run's plan, episode) pairs, and return the episodes' ids."""
     if not episodes:
         return []
-    # Before the transaction, so that other writers wait only for the database's own work.
+    # Encode before the transaction, so that other writers wait only for the database's own work.
     encoded = [EncodedEpisode.of(one) if isinstance(one, Episode) else one for _, one in episodes]
     with store.writing() as connection:
         ids = bulk.new_episode_ids(connection, len(episodes))
@@ -47,7 +47,7 @@ def add_episodes(
 def insert_parts(
     connection: Connection, ids: Sequence[int], encoded: Sequence[EncodedEpisode]
 ) -> None:
-    """Write all that these episodes have beside their rows in `tables.episodes`."""
+    """Insert the episodes' rows of every table except `tables.episodes`."""
     add_texts(connection, {key: text for one in encoded for key, text in one.shared_texts.items()})
     for number, (table, columns) in enumerate(WRITTEN.items()):
         if table is not tables.episodes:
@@ -60,7 +60,7 @@ def insert_parts(
 
 
 def supersede_episodes(store: Store, episode_ids: Sequence[int]) -> None:
-    """Keep these episodes, but out of the views and of every metric."""
+    """Exclude these episodes from the views and the metrics, without deleting them."""
     chosen = Selection.of_ids(episode_ids).condition()
     with store.writing() as connection:
         connection.execute(update(tables.episodes).where(chosen).values(superseded=True))
@@ -91,7 +91,7 @@ def read_rows(
 def set_success(
     store: Store, run: Run, flags: Mapping[int, bool | None], keep_as: str | None
 ) -> None:
-    """Give episodes other success flags, and their run its parameters and provenance.
+    """Replace episodes' success flags, and store the run's parameters and provenance.
 
     With `keep_as`, the flags that they had become annotations of that name.
     """

@@ -57,8 +57,8 @@ def read_leases(connection: Connection, *conditions: ColumnElement[bool]) -> lis
 
 
 def dead_tokens(connection: Connection) -> set[str]:
-    """The leases of running runs whose process has gone. It may have finished the run just now,
-    so only a later transaction can tell from these which runs were abandoned."""
+    """The tokens of running runs' leases whose process has gone. The process may have just finished
+    its run, so only a later transaction can tell which runs were abandoned."""
     of_running = leases.c.run_id.in_(select(runs.c.run_id).where(runs.c.status == "running"))
     return {lease.token for lease in read_leases(connection, of_running) if not lease.is_alive()}
 
@@ -83,12 +83,13 @@ _RENEW = update(leases).where(leases.c.token == bindparam("ours")).values(renewe
 
 
 def renew(connection: Connection, token: str, **changes: str) -> bool:
-    """Say whether the lease is still ours. If so, nobody can take it until the transaction ends."""
+    """Renew the lease, and return whether it is still ours. If so, it is locked until the
+    commit."""
     return connection.execute(_RENEW, {"ours": token, **changes}).rowcount > 0
 
 
 def last_receipt(connection: Connection, token: str) -> str | None:
-    """Waits for a commit that is still under way."""
+    """The receipt of the last write under this lease. It waits for a commit that is in progress."""
     query = select(leases.c.receipt).where(leases.c.token == token).with_for_update()
     receipt: str | None = connection.scalar(query)
     return receipt
@@ -99,7 +100,8 @@ def release(connection: Connection, token: str) -> None:
 
 
 def register_dead_leases(engine: Engine, dead: set[str]) -> None:
-    """SQL cannot look a process up, so this engine's reads are told which ones are dead."""
+    """Tell the `runs` view of this engine which leases are dead, since SQL cannot check a
+    process."""
     tokens = ",".join(token for token in dead if token.isalnum())
 
     @event.listens_for(engine, "begin")

@@ -11,7 +11,7 @@ from rollbook.errors import InputError
 
 # Start times are counted in hundredths of a second, and pass through rounding.
 _SAME_START_S = 0.005
-# Every machine sees the same file locks on these, but not the write-ahead log's shared memory.
+# On these file systems, machines share file locks but not the write-ahead log's shared memory.
 _WITH_SHARED_LOCKS = {
     *("nfs", "nfs4", "cifs", "smb3", "smbfs", "lustre", "gpfs", "ceph", "wekafs", "panfs"),
     *("9p", "virtiofs", "fuse.ceph-fuse", "fuse.glusterfs", "fuse.juicefs"),
@@ -26,7 +26,7 @@ _LOCAL_LOCK_OPTIONS = {
 
 
 def this_machine() -> str:
-    """The same text wherever process ids mean the same: a container or a reboot changes it."""
+    """An identifier of this process id namespace. It differs in a container and after a reboot."""
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}"
@@ -34,7 +34,7 @@ def this_machine() -> str:
 
 
 def start_time(pid: int) -> float:
-    """Seconds since boot, which setting the clock does not change."""
+    """When a process started, in seconds since boot, which setting the clock does not change."""
     while True:
         boot, created = psutil.boot_time(), psutil.Process(pid).create_time()
         if boot == psutil.boot_time():
@@ -42,7 +42,7 @@ def start_time(pid: int) -> float:
 
 
 def is_running(pid: int, started: float) -> bool | None:
-    """Whether that very process lives, and not a later one with its id. None if it is hidden."""
+    """Whether the process is alive, and its id not reused. None if we may not inspect it."""
     try:
         is_same = abs(start_time(pid) - started) < _SAME_START_S
         return is_same and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
@@ -57,7 +57,7 @@ def is_running(pid: int, started: float) -> bool | None:
 
 
 def is_on_network(path: Path) -> bool:
-    """Whether other machines may open this file too. Where they cannot share locks, refuse."""
+    """Whether the path is on a network file system. One without shared locks is refused."""
     above = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
     if not above:
         return False

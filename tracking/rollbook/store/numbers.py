@@ -49,7 +49,7 @@ _FIXED = len(_INTEGERS) + len(_FLOATS)
 _STATUSES = ("ok", "truncated", "error")
 _STATED = {"input_tokens": (int,), "output_tokens": (int,), "cost": (int, float)}
 _LARGEST = 1e290
-"""A sum with a larger part is unknown, since sums of those overflow."""
+"""A sum that has a term above this is treated as unknown, since such sums overflow."""
 
 
 class Totals(NamedTuple):
@@ -60,13 +60,13 @@ class Totals(NamedTuple):
     tool_error_count: int | None = None
     """None unless some result says whether it is an error."""
     input_tokens: int | None = None
-    """None unless every answered turn has its count. So too the next two."""
+    """This, `output_tokens` and `cost` are None if an answered turn lacks its value."""
     output_tokens: int | None = None
     cost: float | None = None
     finish_reason_count: int | None = None
-    """The turns that say why they ended."""
+    """The number of turns that have a finish reason."""
     length_cutoff_count: int | None = None
-    """Those of them that ended at the token limit."""
+    """The number of turns that ended at the token limit."""
 
     @classmethod
     def of(cls, episode: Episode, uses: Sequence[ToolUse]) -> "Totals":
@@ -92,14 +92,15 @@ class Totals(NamedTuple):
 
 
 def _sum(turns: Sequence[Turn], values: Sequence[Any]) -> Any:
-    """A call that failed adds nothing. An answer with no value makes the sum unknown."""
+    """Sum a value over the turns. A failed call adds nothing, but a reply without one gives
+    None."""
     if values.count(None) == len(values):
         return None
     for turn, value in zip(turns, values, strict=True):
         if value is None and (turn.completion is not None or turn.tool_calls):
             return None
     total = sum(value for value in values if value is not None)
-    return total if abs(total) <= MAX_INTEGER else None  # which NaN is not
+    return total if abs(total) <= MAX_INTEGER else None  # NaN also gives None
 
 
 def pack_numbers(
@@ -109,7 +110,8 @@ def pack_numbers(
     calls: Sequence[str],
     actions: Sequence[str | None],
 ) -> tuple[str, bytes]:
-    """The names and the values. `calls` has the name and the arguments of each tool call."""
+    """Pack an episode's numbers, and return the JSON of their names and the bytes of their values.
+    `calls` alternates the name and the arguments of each tool call."""
     turns, reward, is_error = episode.turns, episode.total_reward, episode.status == "error"
     terms = _TermSums(episode)
     values = [reward, episode.score, *(() if is_error else episode.outcomes.values())]
@@ -277,7 +279,8 @@ class _Rows:
     def _table(
         self, layouts: list[list[str]], starts: Integers, absent: float
     ) -> dict[str, Floats]:
-        """A column for each name, from rows that have the names of their layout at `starts`."""
+        """Unpack a column for each name. A row's values begin at `starts`, in its layout's
+        order."""
         names = sorted({name for own in layouts for name in own})
         numbers = {name: number for number, name in enumerate(names)}
         widest = max(map(len, layouts), default=0)
@@ -293,7 +296,7 @@ class _Rows:
 
 
 def _stepped_without_reward(connection: Connection, chosen: Condition) -> list[int]:
-    """Where Rollbook itself stepped an environment, no reward means that it gave None."""
+    """The ids of the episodes that Rollbook stepped itself and whose environment gave no reward."""
     episodes, runs = tables.episodes, tables.runs
     rolled_out = select(runs.c.run_id).where(runs.c.kind.in_([*ROLLOUT_KINDS, CHECKPOINT]))
     query = select(episodes.c.episode_id).where(chosen, episodes.c.run_id.in_(rolled_out))

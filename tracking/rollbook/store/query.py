@@ -126,7 +126,7 @@ def run_query(
 
 
 def _numbered(sql: str, params: Parameters | None, sign: str) -> tuple[str, list[Any]]:
-    """`?` and `:name` as numbered placeholders, which both databases have."""
+    """Rewrite `?` and `:name` as numbered placeholders, which both databases support."""
     values: list[Any] = []
     if params is None:
         return sql, values
@@ -141,7 +141,8 @@ def _numbered(sql: str, params: Parameters | None, sign: str) -> tuple[str, list
             raise InputError(f"the query's {match[0]} has no value: add one to params")
         value = plain(given[key])
         values.append(escape(value) if isinstance(value, str) else value)
-        values[-1] = int(value) if isinstance(value, bool) else values[-1]  # as in the views
+        # the views' flags are 0 or 1
+        values[-1] = int(value) if isinstance(value, bool) else values[-1]
         return f"{sign}{len(values)}"
 
     statement = _PLACEHOLDER.sub(number, sql)
@@ -154,7 +155,7 @@ def _numbered(sql: str, params: Parameters | None, sign: str) -> tuple[str, list
 def _sqlite_cursor(
     driver: sqlite3.Connection, deadline: float, is_bounded: bool
 ) -> Iterator[sqlite3.Cursor]:
-    # SQLite's own heap limit would also hold for MLflow's database, in the same process.
+    # Watch the process's memory, since SQLite's heap limit would also apply to MLflow's database.
     process = psutil.Process()
     most = process.memory_info().rss + _BOUNDED_GROWTH
 
@@ -163,7 +164,7 @@ def _sqlite_cursor(
 
     # A read-only connection alone would still let ATTACH and VACUUM INTO write other files.
     driver.set_authorizer(_only_reading)
-    # This returns to Python, so that Ctrl-C is heard too.
+    # The handler returns control to Python, so Ctrl-C works too.
     driver.set_progress_handler(must_stop, 1000 if is_bounded else 100_000)
     limits = _BOUNDED_LIMITS if is_bounded else {}
     former = {kind: driver.setlimit(kind, limit) for kind, limit in limits.items()}
@@ -178,7 +179,7 @@ def _sqlite_cursor(
 
 
 def _with_short_texts(sql: str, columns: Sequence[Any], longest: int) -> str:
-    """PostgreSQL then cuts whatever is of no fixed size, before it sends it."""
+    """Wrap a query so that PostgreSQL truncates variable-length values before it sends them."""
     names = [f"c{index}" for index in range(len(columns))]
     values = [
         name
@@ -194,7 +195,8 @@ def _only_reading(action: int, subject: str | None, *_: str | None) -> int:
     is_allowed = (
         action in _SQLITE_READS
         or (action == sqlite3.SQLITE_PRAGMA and subject in _SQLITE_DESCRIBING_PRAGMAS)
-        # SQLite asks this when it first sets up json_each and its kin; no statement may do it.
+        # SQLite asks for this when it first sets up a function like json_each. No statement may do
+        # it.
         or (action == sqlite3.SQLITE_UPDATE and subject == "sqlite_master")
     )
     return sqlite3.SQLITE_OK if is_allowed else sqlite3.SQLITE_DENY
@@ -223,7 +225,7 @@ def _portable(value: Any) -> Any:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """A join repeats names, and a JSON object would keep only the last of each."""
+    """Make column names unique, since a JSON object would keep only the last of each."""
     distinct: list[str] = []
     for name in names:
         candidate, count = name, 1

@@ -1,4 +1,4 @@
-"""The one way to read a selection of episodes: as a count, ids, a page, records or a frame."""
+"""Reading selected episodes: as a count, ids, a page, records, a frame, sums or slice values."""
 
 import json
 from array import array
@@ -32,7 +32,7 @@ def count_episodes(store: Store, selection: Selection) -> int:
 
 
 def read_ids(store: Store, selection: Selection) -> Sequence[int]:
-    """Run by run, in the order of each run's plan."""
+    """The episodes' ids, run by run, in the order of each run's plan."""
     query = _select(selection, episodes.c.episode_id).order_by(episodes.c.run_id, *PLAN_ORDER)
     store.used_run_ids.update(selection.run_ids or ())
     with store.reading() as connection:
@@ -96,7 +96,7 @@ def read_term_names(store: Store, selection: Selection) -> list[str]:
 
 
 def read_outcome_names(store: Store, selection: Selection) -> list[str]:
-    """In the order in which the episodes give them, including those that never have a value."""
+    """The outcomes' names in the episodes' own order, including those that never have a value."""
     query = _select(selection, outcomes.c.name).join(outcomes).group_by(outcomes.c.name)
     return _values(store, query.order_by(func.max(outcomes.c.position), outcomes.c.name))
 
@@ -143,7 +143,7 @@ def _values(store: Store, query: Select[Any]) -> list[Any]:
 def read_slice_values(
     store: Store, selection: Selection, names: Collection[str] | None = None
 ) -> dict[str, Values]:
-    """These columns, or all. One within another is named as in `extra_info.topic`."""
+    """The values of these columns, or of all. A nested one has a name like `extra_info.topic`."""
     found: dict[str, Values] = defaultdict(dict)
 
     def keep(episode_id: int, name: str, value: Any, depth: int = 1) -> None:
@@ -168,7 +168,7 @@ def read_slice_values(
 
 
 def slice_text(value: str | float) -> str:
-    """So that 3 and 3.0 are one slice."""
+    """A value as a slice's name, such that 3 and 3.0 are the same slice."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return value if isinstance(value, str) else json.dumps(value)

@@ -1,4 +1,4 @@
-"""All the evaluations that a label stands for: a recipe's seeds, or a model's benchmarks."""
+"""Finding the evaluations that share a label: repeats with other seeds, or other benchmarks."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Evaluations(NamedTuple):
 
 
 def find_evaluations(store: Store, references: Sequence[str], wanted: RunFilter) -> Evaluations:
-    """The finished evaluations of these RUNs, or with none of all runs, that the filter lets pass.
+    """The finished evaluations that these references name (or all of them) and the filter matches.
 
     A label means all its runs, and a training or a checkpoint series its last checkpoint.
     """
@@ -75,9 +75,9 @@ def by_benchmark(runs: Sequence[Run]) -> dict[str, list[Run]]:
 
 
 def full_runs(store: Store, runs: Sequence[Run], *, across_runs: bool) -> list[Run]:
-    """Those of one label's runs, in their order, that have the most tasks. A smoke test is left
-    out. So is a rerun in which most episodes errored, unless it is one of a recipe's seeds, whose
-    mean would gain by that."""
+    """Keep those of a label's runs that have the most tasks, which drops smoke tests. A run in
+    which most episodes errored is dropped too, except with `across_runs`, where that would inflate
+    the mean."""
     if len(runs) < 2:
         return list(runs)
     errors = func.count().filter(episodes.c.status == "error")
@@ -108,7 +108,8 @@ def _named(store: Store, everything: Sequence[Run], reference: str) -> list[Run]
 
 
 def _last_checkpoints(parent: Run, own: Sequence[Run]) -> list[Run]:
-    """A series has one for each seed of a recipe. A training's are repeats of the same weights."""
+    """The finished evaluations of the last step. A series has one for each seed. A training's all
+    evaluate the same weights, so only the first is kept."""
     done = [run for run in own if run.status == "finished" and run.checkpoint_step is not None]
     last = max((run.checkpoint_step or 0 for run in done), default=None)
     found = [run for run in done if run.checkpoint_step == last]

@@ -1,7 +1,7 @@
-"""An episode as the rows of its tables, and back.
+"""Converting an episode to the rows of its tables, and back.
 
-Rows are tuples that go to the driver as they are: dictionaries and SQLAlchemy's column types
-would cost several times as much as the database does.
+Rows are tuples that go to the driver as they are: dictionaries and SQLAlchemy's column types would
+cost several times as much as the database does.
 """
 
 from collections import defaultdict
@@ -76,20 +76,20 @@ WRITTEN = READ | {
     ),
     tables.numbers: ("names", "packed"),
 }
-"""With those that follow from the episode, and that the views and the frame read."""
+"""The columns that are written: those of `READ`, and derived ones for the views and the frame."""
 
 _NO_PLACE: tuple[int | None, int | None] = (None, None)
 _IN_REPLY = "reply"
-"""In place of a turn's tool calls, if its reply's message has exactly those."""
+"""Stored in place of a turn's tool calls if its reply's message has exactly the same ones."""
 
 
 class EncodedEpisode(NamedTuple):
     """An episode that is ready to be stored. It pickles many times faster than the record."""
 
     rows: Sequence[Sequence[Row]]
-    """For each table of `WRITTEN` in turn."""
+    """The rows for each table of `WRITTEN`, in its order."""
     shared_texts: dict[str, str]
-    """By hash."""
+    """The texts that episodes share, by their hash."""
 
     @classmethod
     def of(cls, episode: Episode) -> Self:
@@ -179,7 +179,7 @@ def _pack_messages(conversation: Conversation, transcript: TranscriptWriter) -> 
         turn = -1 if index is None else index
         for position in new if reply is None else range(new.start, reply + 1):
             message = messages[position]
-            # A reply is first in the next turn's prompt.
+            # A reply first appears in the next turn's prompt.
             at = turn + (position == reply)
             packed.append(None if message is None else transcript.pack_message(message, at))
     return dump_private_json(packed)
@@ -228,12 +228,13 @@ def _turn_rows(
 
 
 def _are_identical(calls: list[Any], others: Any) -> bool:
-    """Equality would take 1 for true, and ignore the order of keys."""
+    """Compare strictly, since `==` would equate 1 with True and ignore the order of keys."""
     return calls == others and (all(map(is_, calls, others)) or repr(calls) == repr(others))
 
 
 def _prompt_columns(spans: list[Span] | None) -> tuple[Any, ...]:
-    """A prompt is the transcript's first characters, any places in the middle, and one more."""
+    """A prompt's spans as columns: the length of its prefix of the transcript, the middle spans as
+    JSON, and the start and length of the last span."""
     if spans is None:
         return None, None, None, None
     prefix = spans[0][1] if spans and spans[0][0] == 0 else 0
@@ -323,7 +324,7 @@ def _episode_row(episode: Episode) -> Row:
 
 
 def from_rows(rows: Sequence[Sequence[Row]], shared_texts: Mapping[str, str]) -> Episode:
-    """From an episode's rows of each table of `READ`."""
+    """Rebuild an episode from its rows of each table of `READ`."""
     [details], turn_rows = rows[1:3]
     transcript = TranscriptReader(details, shared_texts)
     conversation = Conversation(list(map(transcript.message, load_json(details[3]))))
@@ -373,7 +374,7 @@ def episode_fields(
 def _turn(
     row: Row, conversation: Conversation, transcript: TranscriptReader, prompts: PromptText
 ) -> Turn:
-    """Also adds the turn to the conversation."""
+    """Rebuild a turn from its row, and add it to the conversation."""
     packed_calls, (context, end, has_reply, is_flat) = row[9], load_json(row[10])
     conversation.contexts.append(context)
     conversation.ends.append(end)

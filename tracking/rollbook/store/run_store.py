@@ -1,4 +1,4 @@
-"""The store of the one process that writes a run: its lease, and retries that never write twice."""
+"""`RunStore`, which holds a run's lease and retries its writes, and the queries for resuming."""
 
 import logging
 import secrets
@@ -55,10 +55,11 @@ class RunStore(Store):
         return run
 
     def reopen(self, run: Run) -> Run:
-        """Take over a stored run, unless its process lives. Its summary no longer holds."""
+        """Take over a stored run, unless its writer is alive, and supersede its summary."""
         runs, metrics = tables.runs, tables.metrics
         with self.writing() as connection:
-            # First, so that of two who try at once, one waits here and then sees the other.
+            # Update first: of two processes that try at once, one waits here and then sees the
+            # other.
             reopening = update(runs).where(runs.c.run_id == run.run_id).values(_RUNNING)
             if not connection.execute(reopening).rowcount:
                 raise InputError(f"there is no run {run.run_id} any more: it was deleted")
@@ -81,7 +82,8 @@ class RunStore(Store):
         return self.with_retry(add)
 
     def stop_taking_episodes(self) -> None:
-        """Refuse other threads and forked children from here on, so that a summary is complete."""
+        """Refuse further episodes, also from threads and forked children, so the summary is
+        complete."""
         closing = update(tables.runs).where(tables.runs.c.run_id == self._run_id)
         with self.writing() as connection:
             self._takes_episodes = False
@@ -128,7 +130,8 @@ class RunStore(Store):
                     yield connection
                     is_sent = self._run_id is not None
             except StoreUnavailableError:
-                # A commit can arrive and its answer be lost. Trying again would then double it.
+                # The commit may have succeeded although its reply was lost. A retry would then
+                # write twice.
                 if not (is_sent and self.with_retry(self._last_receipt) == receipt):
                     raise
             if self._run_id:
@@ -167,7 +170,7 @@ class RunStore(Store):
                     continue
                 with super().writing() as connection:
                     if leases.renew(connection, self._token):
-                        # 'sync' on another machine may have taken a pause for a crash.
+                        # 'sync' on another machine may have mistaken a pause for a crash.
                         given_up = (runs.c.run_id == self._run_id, runs.c.status == "interrupted")
                         connection.execute(update(runs).where(*given_up).values(_RUNNING))
 
@@ -199,7 +202,7 @@ class _ForkedRunStore(RunStore):
                 yield connection
                 is_sent = True
         except StoreUnavailableError as error:
-            if is_sent:  # the lease has room for one receipt, the parent's, so we cannot ask
+            if is_sent:  # only the parent's writes have a receipt to check
                 raise StoreError(f"{error}. The last write may or may not be stored") from error
             raise
 
@@ -214,7 +217,7 @@ def refuse_if_alive(connection: Connection, run: Run) -> None:
 
 
 def read_plan(store: Store, run_id: str) -> dict[str, Any] | None:
-    """None for a run that was logged or imported. Empty for one from before plans were kept."""
+    """The plan for resuming. It is None for a logged or imported run, and empty for an old run."""
     query = select(plans.c.plan).where(plans.c.run_id == run_id)
     with store.reading() as connection:
         plan: dict[str, Any] | None = connection.scalar(query)
@@ -222,7 +225,7 @@ def read_plan(store: Store, run_id: str) -> dict[str, Any] | None:
 
 
 def filled_positions(store: Store, run_id: str, size: int) -> bytearray:
-    """A 1 for each place in the plan that has its episode."""
+    """For each position in the plan, 1 if its episode is stored and otherwise 0."""
     query = select(episodes.c.position).where(of_run(run_id), episodes.c.position < size)
     filled = bytearray(size)
     with store.reading() as connection:

@@ -34,8 +34,8 @@ _IDS_AT_ONCE = 500
 
 
 def insert_run(connection: Connection, run: Run) -> Run:
-    """Store a new run. A checkpoint joins its label's series unless it has a parent, whose tags
-    it gets."""
+    """Store a new run. A checkpoint without a parent joins its label's series. A run inherits its
+    parent's tags, except for the note."""
     if run.checkpoint_step is not None and run.parent_run_id is None:
         run = run.model_copy(update={"parent_run_id": _checkpoint_series(connection, run)})
     if run.parent_run_id:
@@ -74,7 +74,7 @@ def with_checkpoints(store: Store, run: Run) -> list[Run]:
 
 
 def with_series(store: Store, runs: Sequence[Run]) -> list[str]:
-    """A checkpoint series stands for its checkpoints, and a training for its own rollouts."""
+    """The ids of these runs and their checkpoints, except for the checkpoints of a training."""
     series = [run for run in runs if run.kind != TRAINING]
     checkpoints = [checkpoint for run in series for checkpoint in list_checkpoints(store, run)]
     return [run.run_id for run in (*runs, *checkpoints)]
@@ -87,7 +87,7 @@ def update_run(store: Store, run: Run, **changes: object) -> Run:
 
 
 def discard_if_empty(store: Store, run: Run) -> bool:
-    """Remove a run that never got an episode, a metric or a child, and say whether it was one."""
+    """Delete the run if it has no episode, metric or child, and return whether it was deleted."""
     has_children = exists().where(runs.alias().c.parent_run_id == run.run_id)
     has_records = [exists().where(table.c.run_id == run.run_id) for table in (episodes, metrics)]
     is_empty = ~or_(has_children, *has_records)
@@ -105,7 +105,7 @@ def discard_if_empty(store: Store, run: Run) -> bool:
 def list_runs(
     store: Store, *conditions: ColumnElement[bool], limit: int | None = None
 ) -> list[Run]:
-    """Newest first. A run whose process has died is interrupted, whatever its row says."""
+    """The matching runs, newest first. One whose process has died is returned as interrupted."""
     query = select(runs).where(*conditions).order_by(runs.c.created_at.desc()).limit(limit)
     with store.reading() as connection:
         found = read_runs(connection, query)
@@ -226,7 +226,7 @@ def run_of_episode(store: Store, episode_id: int) -> Run:
 
 
 def count_records(store: Store, run_id: str) -> int:
-    """All the episodes and metrics that a run has ever been given."""
+    """The number of a run's episodes and metrics, including superseded ones."""
     queries = (
         select(func.count()).where(table.c.run_id == run_id) for table in (episodes, metrics)
     )
@@ -343,8 +343,8 @@ def tag_runs(
 def tag_history(
     provenance: Mapping[str, Any], tags: Mapping[str, str], key: str
 ) -> list[str | None]:
-    """A hash of each value that the tag has had, and None for each removal. By this `copy` tells
-    which of two stores has the later value. A removed text is not kept."""
+    """A hash of each value that the tag has had, and None for each removal. `copy` uses this to
+    tell which of two stores has the later value. Former values themselves are not kept."""
     former = provenance.get(FORMER_TAGS, {}).get(key, [])
     if key in tags:
         return [*former, hashlib.sha256(ascii(tags[key]).encode()).hexdigest()[:8]]
@@ -360,7 +360,7 @@ def rename_runs(store: Store, renamed: Sequence[Run], label: str) -> None:
 
 
 def _lock(connection: Connection, run_id: str) -> tuple[str, dict[str, Any]]:
-    """The run's label and provenance. Others who tag or rename it wait for this transaction."""
+    """Lock the run's row for this transaction, and return its label and provenance."""
     query = select(runs.c.label, runs.c.provenance).where(runs.c.run_id == run_id)
     if not (row := connection.execute(query.with_for_update(key_share=True)).first()):
         raise RunDeletedError(f"there is no run {run_id} any more: it was deleted")

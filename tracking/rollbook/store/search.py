@@ -1,4 +1,5 @@
-"""Searching and reading episodes' text without building their records."""
+"""Searching episodes' text, and reading parts of it: prompts, last replies and the model's
+output."""
 
 import re
 import threading
@@ -46,14 +47,15 @@ _COLUMNS = (
 class TextSearch:
     """Searches a few episodes at a time, so that a page can show the first matches early.
 
-    `is_match` decides. The database only passes over the episodes that lack a word of `text`.
+    The database filters out episodes that lack a long word of `text`, and `is_match` decides.
     """
 
     def __init__(
         self, store: Store, selection: Selection, text: str, is_match: Callable[[Episode], object]
     ) -> None:
         self._ids, self._is_match = sorted(read_ids(store, selection)), is_match
-        # Stored JSON may spell any other character as an escape.
+        # Only letters and digits are searched for, since stored JSON may escape any other
+        # character.
         words = re.findall("[A-Za-z0-9]+", _ESCAPE.sub(" ", text))
         self._words = sorted(words, key=len)[-_WORDS:]
         self._lock = threading.Lock()
@@ -105,7 +107,7 @@ def _has_word(ids: Sequence[int], word: str, is_sqlite: bool) -> Iterator[Column
 
 
 def read_first_prompts(store: Store, ids: Sequence[int]) -> dict[int, FirstPrompt]:
-    """By episode id, for those that have a turn or a checksum."""
+    """The first prompts by episode id, for the episodes that have a turn or a task checksum."""
     prompts = ((at, FirstPrompt.of(episode)) for at, episode in load_episodes(store, ids))
     return {at: prompt for at, prompt in prompts if prompt}
 
@@ -142,9 +144,10 @@ def read_last_replies(store: Store, ids: Sequence[int]) -> dict[int, str]:
 def read_model_outputs(
     store: Store, ids: Sequence[int], *, with_examples: bool = True
 ) -> Iterator[ModelOutput | None]:
-    """One for each id, a few in memory at a time. None where the model's text was not stored.
+    """The model's output for each id, read in batches, or None where no text was stored.
 
-    The views cannot tell the calls of a prompt's examples from the model's, so a feature has both.
+    Tool calls in a prompt's examples are included by default, since the views cannot tell them from
+    the model's own, and a feature must count as its SQL does.
     """
     for first in range(0, len(ids), _READ_AT_ONCE):
         chunk = ids[first : first + _READ_AT_ONCE]

@@ -20,7 +20,7 @@ from rollbook.store.encoding import AnyText
 Condition = sa.ColumnElement[bool]
 _FLAGS = {"true": 1.0, "false": 0.0}
 _LARGEST_INTEGER = 2**63 - 1
-# Not the turns' prompts, which repeat the whole conversation.
+# The turns' prompts are not searched, since they repeat the whole conversation.
 _SEARCHED = (
     *(("turns", "completion"), ("turns", "reasoning")),
     *(("messages", "content"), ("tool_calls", "arguments")),
@@ -71,7 +71,7 @@ class Selection:
     run_ids: Sequence[str] | None = None
     episode_ids: Sequence[int] | None = None
     train_steps: tuple[int, int] | None = None
-    """The first and the last."""
+    """The first and the last training step, inclusive."""
     without_trainer_eval: bool = False
     """Leave out the rollouts of a trainer's own evaluation, which it does not learn from."""
     tasks: Sequence[str] | None = None
@@ -91,7 +91,8 @@ class Selection:
     """The total reward is at least the first, and below the second."""
     max_reward: float | None = None
     annotation: tuple[str, float | str] | None = None
-    """Its name, and the value that counts: a person's newest, or else the newest."""
+    """An annotation's name, and the value that it must have: a person's newest, or else the
+    newest."""
 
     @classmethod
     def of_run(cls, run_id: str) -> Self:
@@ -121,7 +122,7 @@ class Selection:
         query = query.where(*self._conditions("episodes"))
         if page:
             key = columns[page.order].desc() if page.descending else columns[page.order]
-            # An id is never null, and without this clause its index gives the order.
+            # An id is never null, and leaving out NULLS LAST lets its index give the order.
             query = query.order_by(key if page.order == "episode_id" else key.nulls_last())
             query = query.limit(_integer(page.limit)).offset(_integer(page.offset))
         return query.order_by(columns["episode_id"])
@@ -131,7 +132,7 @@ class Selection:
         return sa.and_(~tables.episodes.c.superseded, *self._conditions(tables.episodes.name))
 
     def _conditions(self, source: str) -> Iterator[Condition]:
-        """Written once for the view and the table, which have the same names for these columns."""
+        """The conditions on `source`, the view or the table, which name these columns alike."""
         episode_id = sa.literal_column(f"{source}.episode_id", sa.BigInteger)
 
         def has_row(view: str, *conditions: Condition) -> Condition:
@@ -171,7 +172,8 @@ class Selection:
         if self.annotation:
             yield _has_annotation(episode_id, *self.annotation)
         if self.contains:
-            # LIKE would ignore case on SQLite only, and the two have no other search in common.
+            # LIKE would ignore case on SQLite only, and the databases share no other substring
+            # search.
             wanted = sa.literal(self.contains, _Text)
             yield sa.or_(
                 *(
@@ -191,7 +193,8 @@ def _has_annotation(episode_id: sa.ColumnElement[int], name: str, value: float |
 
     own, other = annotations("own"), annotations("other")
     has_value = (own.c.text if isinstance(value, str) else own.c.value) == value
-    if (flag := {"yes": 1, "no": 0}.get(str(value).lower())) is not None:  # as a flag is shown
+    # flags are shown as yes or no
+    if (flag := {"yes": 1, "no": 0}.get(str(value).lower())) is not None:
         has_value |= own.c.value == flag
     is_overruled = sa.exists().where(
         other.c.episode_id == own.c.episode_id,
@@ -211,7 +214,7 @@ def quoted(text: str) -> str:
     stored = escape(text)
     if stored.isprintable():
         return "'" + stored.replace("'", "''") + "'"
-    # A control character must not reach a terminal, and JSON's are the only escapes in common.
+    # Control characters must not reach a terminal, and both databases know only JSON's escapes.
     return f"(json({quoted(json.dumps([stored]))}) ->> 0)"
 
 
@@ -227,13 +230,13 @@ def _text(name: str) -> sa.ColumnClause[str]:
 
 
 def _integer(value: int | list[int]) -> sa.BindParameter[Any]:
-    """Written into the statement, since the databases limit the number and size of parameters."""
+    """An integer literal, since the databases limit the number and size of bound parameters."""
     is_list = isinstance(value, list)
     return sa.bindparam(None, value, sa.BigInteger, expanding=is_list, literal_execute=True)
 
 
 def named_value(given: str | None) -> tuple[str, float | str] | None:
-    """`NAME=VALUE`, in which a flag is 1 or 0. `NAME` alone means that it is true."""
+    """Parse `NAME=VALUE`, in which a flag becomes 1 or 0. `NAME` alone means that it is true."""
     if not given:
         return None
     name, has_value, value = given.partition("=")
