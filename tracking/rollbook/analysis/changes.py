@@ -230,7 +230,9 @@ class Curve:
         if not alarms:
             return None
         stop, _, start = min(alarms)
-        onset = start + _onset(sign * self.values[start:stop])
+        # Only the first alarm and a little more date the change, so later steps cannot move it.
+        span = self.values[start : stop + (stop - start) // 4]
+        onset = start + _onset(sign * span, stop - start - 1)
         first, last = self.steps[[onset, stop - 1]].tolist()
         before = self.mean(self.steps[start], first - 1)
         return Change(int(self.steps[start]), first, first, last, before, self.mean(first, last))
@@ -242,8 +244,10 @@ class Curve:
         every = np.concatenate([[[onset], [stop]], *self._windows], axis=1)
         late = every[:, (every[0] >= onset) & (every[1] <= stop)]
         shifts = sign * (self._means(late) - self._means(np.array([[start], [onset]])))
-        other = max(onset - start, len(self) / 4)
+        other = max(onset - start, len(self) / 4) / 2
         best = late[:, [np.argmax(shifts / np.sqrt(1 / (late[1] - late[0]) + 1 / other))]]
+        if self.variances is None:
+            start = min(start, max(onset - _LEAST_STEPS, 0))
         early = np.array([np.arange(start + 1), np.full(start + 1, onset)])
         shifts = sign * (self._means(best) - self._means(early))
         start = np.argmax(shifts / np.sqrt(1 / (onset - early[0]) + 1 / np.ptp(best)))
@@ -252,17 +256,22 @@ class Curve:
         return change._replace(start=start, first=first, last=last, before=before, after=after)
 
 
-def _onset(values: Floats) -> int:
-    """Where values begin to rise: the least-squares fit of a step, or of a ramp to their end."""
+def _onset(values: Floats, latest: int) -> int:
+    """Where values begin to rise, by position `latest`: the least-squares fit of a ramp between
+    two levels, of any width."""
     count, deviations = len(values), values - values.mean()
-    after = np.arange(count - 1, 0, -1, dtype=np.float64)
-    sums = np.cumsum(deviations[:0:-1])
-    step = sums[::-1] / np.sqrt(after * (count - after) / count)
-    total = after * (after + 1) / 2
-    ramp = np.cumsum(sums)[::-1] / np.sqrt(total * (2 * after + 1) / 3 - total**2 / count)
-    noise = (deviations @ deviations - step.max() ** 2) / count
-    is_ramp = ramp.max() ** 2 > step.max() ** 2 + 2 * noise  # as Akaike's criterion would ask
-    return 1 + int(np.argmax(ramp if is_ramp else step))
+    after = np.arange(count - latest, count)  # how many values an onset leaves after it
+    hinges = np.pad(np.cumsum(np.cumsum(deviations[::-1])), (1, 0))
+    widths = np.unique(np.round(1.5 ** np.arange(2 * count.bit_length()))).astype(int)[:, None]
+    level, rising = np.maximum(after - widths, 0), np.minimum(after, widths)
+    total = level + rising * (rising + 1) / (2 * widths)
+    squares = level + rising * (rising + 1) * (2 * rising + 1) / (6 * widths**2)
+    fits = (hinges[after] - hinges[level]) / widths / np.sqrt(squares - total**2 / count)
+    noise = (deviations @ deviations - fits[0].max() ** 2) / count
+    # A ramp has one more parameter than a step, and pays for it as Akaike's criterion asks.
+    is_ramp = fits.max() ** 2 > fits[0].max() ** 2 + 2 * noise
+    onset = int(count - after[np.argmax(fits.max(axis=0) if is_ramp else fits[0])])
+    return onset + int(np.argmax(values[onset : latest + 1] > values[:onset].mean()))
 
 
 def find_changes(curve: Curve, sign: int, is_large: IsLarge, alpha: float) -> Iterator[Change]:

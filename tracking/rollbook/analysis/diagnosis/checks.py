@@ -6,7 +6,7 @@ import re
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -58,7 +58,7 @@ _SHARES = (SUCCESS, names.TRUNCATION, names.NO_SIGNAL, "reward_std")
 _FEWEST_GROUPS, _FEWEST_TASKS, _MANY_TASKS = 8, 3, 10
 _LONGEST_LABEL = 20
 """A longer answer is no label or number, which many tasks could share."""
-_PATIENCE = 30
+_PATIENCE = 20
 """Training steps. A format is often learned first, and the outcome soon follows."""
 _SPIKE, _SPIKE_HISTORY = 10, 40
 _UNPUBLISHED_MISMATCH = 0.1
@@ -202,6 +202,34 @@ def _reward_falls(training: TrainingCurves, changed: Sequence[Found | NotChecked
         yield _unavailable(curve, "reward", "reward_falls")
 
 
+class _Gain(NamedTuple):
+    """How much a curve has risen since just before a change, as a share of its scale."""
+
+    size: float
+    error: float
+    scale: float
+
+    @classmethod
+    def of(cls, curve: Curve, change: Change, since: int | None = None) -> Self:
+        size, error = curve.gain(_just_before(curve, change), change.onset, since)
+        scale = min(best_possible(curve), 2 * np.abs(curve.values).max()) or 1
+        return cls(size / scale, error / scale, scale)
+
+    @property
+    def is_seen(self) -> bool:
+        return self.size > max(2.5 * self.error, 0.05)
+
+    @property
+    def is_ruled_out(self) -> bool:
+        return self.size + self.error < 0.125
+
+
+def _just_before(curve: Curve, change: Change) -> int:
+    """The first step of the later half of the steps before a change, or of ten if that is more."""
+    earlier = curve.steps[curve.steps < change.onset]
+    return int(earlier[-max(len(earlier) // 2, 10) :][0]) if earlier.size else change.onset
+
+
 def reward_up_outcome_flat(training: TrainingCurves) -> Results:
     """It looks for a rise in the part of the reward that the outcome does not explain."""
     kind: Kind = "reward_up_outcome_flat"
@@ -219,33 +247,29 @@ def reward_up_outcome_flat(training: TrainingCurves) -> Results:
         return
     least = max(abs(reward.mean()), weight, float(np.ptp(reward.values))) / 10
     # Reward hacking often begins after real learning, whose gains would hide it.
-    for start in dict.fromkeys(rest.steps[[0, len(rest) // 2, 3 * len(rest) // 4]].tolist()):
-        late = rest.since(start)
+    for since in dict.fromkeys(rest.steps[[0, len(rest) // 2, 3 * len(rest) // 4]].tolist()):
+        late = rest.since(since)
         change = find_change(late, 1, lambda before, after: after - before >= least, training.alpha)
         if not change or change.recovered is not None:
             continue
         after = late.since(change.onset).steps
         first, last = after[[len(after) // 2, -1]].tolist()
-        gains = [
-            curve.gain(change.start, change.onset, since)
-            for curve in training.outcomes
-            for since in (change.onset, first)
-        ]
-        rise = rest.gain(change.start, change.onset, first)[0]
-        most = min(gain + 1.645 * error for gain, error in gains[:2])
-        before, now = reward.mean(change.start, change.onset - 1), reward.mean(first)
-        is_flat = all(gain <= 2 * error for gain, error in gains) and weight * most < rise
-        if not (is_flat and now - before > rise / 4):
+        start = _just_before(rest, change)
+        gains = [_Gain.of(curve, change, first) for curve in training.outcomes]
+        rise, top = rest.gain(start, change.onset, first)[0], best_possible(outcome)
+        before, now = reward.mean(start, change.onset - 1), reward.mean(first)
+        # An outcome that is merely too noisy to show its rise is not flat.
+        explained = weight * gains[0].scale * (gains[0].size + 1.645 * gains[0].error)
+        if any(gain.is_seen for gain in gains) or rise <= explained or now - before <= rise / 4:
             continue
-        change = change._replace(first=first, last=last, before=before, after=now)
-        then = outcome.mean(change.start, change.onset - 1)
+        change = Change(start, change.onset, first, last, before, now)
+        then = outcome.mean(start, change.onset - 1)
         sentence = (
             f"{_moved('Mean reward', reward, change)[:-1]}{_through(training, change)}, while "
             f"{one_line(outcome.metric, 60)} goes from {shown(outcome.metric, then)} to "
             f"{shown(outcome.metric, outcome.mean(first))}."
         )
-        top = best_possible(outcome)
-        is_sure = most < 0.1 * top and then < 0.85 * top and last - change.onset >= _PATIENCE
+        is_sure = gains[0].is_ruled_out and then < 0.85 * top and last - change.onset >= _PATIENCE
         table, ids = training.episodes, None
         if table is not None and (values := training.values_of(outcome)) is not None:
             is_high = table.reward > before
@@ -418,10 +442,12 @@ def _ratio_change(
         logs = replace(logs, variances=curve.variances / scale**2)
     first = np.median(logs.values[:5]) if sign > 0 else -np.inf
 
-    def is_large(before: Floats, after: Floats) -> Flags:
-        return np.asarray(sign * (after - np.maximum(before, first)) >= np.log(ratio))
+    def is_large(least: float) -> IsLarge:
+        return lambda before, after: sign * (after - np.maximum(before, first)) >= np.log(least)
 
-    if not (change := find_change(logs, sign, is_large, alpha)):
+    # The larger change comes first, so that an early drift does not lend it its onset.
+    changes = (find_change(logs, sign, is_large(least), alpha) for least in (1.5 * ratio, ratio))
+    if not (change := next(filter(None, changes), None)):
         return None
     before = curve.mean(change.start, change.onset - 1)
     after = curve.mean(change.first, change.last)
@@ -439,12 +465,8 @@ def _is_in_vain(training: TrainingCurves, change: Change, excess: float) -> bool
     """
     if excess < 1 or training.is_solved or not (curve := training.progress):
         return False
-    earlier = curve.steps[curve.steps < change.onset]
-    if not earlier.size:
-        return False
-    gain, error = curve.gain(earlier[-max(len(earlier) // 3, min(len(earlier), 10))], change.onset)
-    is_ruled_out = gain + 1.645 * error < 0.1 * best_possible(curve)
-    return gain <= 2.5 * error < np.inf and (is_ruled_out or excess >= 2)
+    gain = _Gain.of(curve, change)
+    return gain.error < np.inf and not gain.is_seen and (gain.is_ruled_out or excess >= 2)
 
 
 def _comes_with(harm: Sequence[Found], change: Change, *kinds: Kind) -> bool:
@@ -488,7 +510,7 @@ def _entropy(training: TrainingCurves, harm: Sequence[Found]) -> Results:
         change, factor = found
         kind: Kind = "entropy_explosion" if sign > 0 else "entropy_collapse"
         is_problem = _comes_with(harm, change, "no_learning_signal")
-        is_problem |= _is_in_vain(training, change, factor / (3 if sign > 0 else 6))
+        is_problem |= _is_in_vain(training, change, factor / (2.5 if sign > 0 else 6))
         sentence = _moved("Entropy", curve, change)
         yield Found(kind, is_problem and change.recovered is None, curve.metric, change, sentence)
 
