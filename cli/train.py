@@ -62,6 +62,13 @@ from .runs import runs_json
 @click.option("--warm-start", metavar="POLICY", help="First run SFT on this policy's episodes.")
 @click.option("--warm-start-steps", type=int, help="SFT steps.  [default: 2400]")
 @click.option(
+    "--stop-on",
+    metavar="KIND",
+    multiple=True,
+    callback=lambda _, __, kinds: list(kinds) or None,
+    help="Save and stop at a problem of this kind, such as non_finite. May be repeated.",
+)
+@click.option(
     "--resume",
     metavar="RUN",
     shell_complete=complete_run,

@@ -18,6 +18,10 @@ class InputError(RollbookError, ValueError):
     exit_code = 2
 
 
+class TrainingStopped(RollbookError):  # noqa: N818
+    """A problem of a kind in `stop_on` was found, and the training went on regardless."""
+
+
 def require_extra(module: str, extra: str, purpose: str) -> None:
     """Say what to install if `module` is missing, without importing it."""
     if find_spec(module) is None:

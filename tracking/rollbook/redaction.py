@@ -25,6 +25,7 @@ _KEY_NAME = re.compile(r"(?:key|token)$", re.IGNORECASE)
 _WORD = r"(?!\w*(?i:secret|passw))(?:[A-Z]?[a-z]{1,14}|[A-Z]{1,14})"
 # A column's name, a special token or punctuation.
 _SETTING_VALUE = re.compile(rf"{_WORD}\d?(?:[_. ](?:{_WORD}\d?|\d))*:?|<\S+>|\[\w+\]|[\W_]*")
+WEBHOOK_VARIABLE = "ROLLBOOK_WEBHOOK_URL"
 _URL_VARIABLES = ("ROLLBOOK_DATABASE_URL", "MLFLOW_TRACKING_URI")
 _IN_QUERY = re.compile(r"password=([^&]+)", re.IGNORECASE)
 # Up to the last @, as people do not always escape what they should.
@@ -69,6 +70,10 @@ def secrets_in_environment() -> tuple[Secret, ...]:
 def _secrets_in_variables(variables: tuple[tuple[str, str], ...]) -> tuple[Secret, ...]:
     urls = [value for name, value in variables if name in _URL_VARIABLES]
     in_urls = [form for url in urls for found in _passwords(url) for form in _spellings(found)]
+    webhook = dict(variables).get(WEBHOOK_VARIABLE, "").strip()
+    # Whoever knows a webhook's address can post to it, and a log may have only its path.
+    path = webhook.partition("://")[2].partition("/")[2]
+    in_urls += [part for part in (webhook, path) if len(part) >= 2 * _MIN_SECRET_LENGTH]
     named = secrets_in_settings(dict(variables))
     return tuple({*named, *map(Secret, in_urls), *secrets_in(" ".join(urls))})
 

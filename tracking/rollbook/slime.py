@@ -17,6 +17,7 @@ from statistics import fmean
 from typing import Any
 
 from rollbook.analysis.metric_names import LENGTH, REWARD, TRUNCATION
+from rollbook.errors import TrainingStopped
 from rollbook.records.episode import Episode
 from rollbook.records.run import TRAINING, Run, new_run
 from rollbook.rollout.datasets.dataset import row_task
@@ -99,6 +100,8 @@ class _Tracker:
 
     def log_rollouts(self, step: int, samples: Sequence[Any], metrics: dict[str, Any]) -> None:
         training, self._last_step = self._open(step - 1), step
+        training.wait()
+        stops = training.should_stop
         episodes = []
         # Not in the background, since the trainer goes on to edit its samples.
         with self._faults.catching(ROLLOUTS), pausing_gc():
@@ -112,6 +115,10 @@ class _Tracker:
                 training.add_metrics(step, metrics | _standard_metrics(episodes))
 
         training.in_background(store)
+        if stops:  # a hook can neither save a checkpoint nor end the loop
+            self._training = None
+            training.finish()
+            raise TrainingStopped(f"ROLLBOOK_STOP_ON has stopped run {training.run_id}")
         if not self._evaluation_follows(step):
             self._finish_if_last(step)
 

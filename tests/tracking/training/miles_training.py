@@ -9,12 +9,15 @@ import logging
 import os
 import sys
 from argparse import Namespace
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from unittest.mock import MagicMock, patch
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
+
+from rollbook.errors import TrainingStopped
 
 CALL = '<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>'
 RESULT = "\nuser\n<tool_response>\n7\n</tool_response>\nassistant\n"
@@ -96,6 +99,11 @@ def run_trainings(sample_class, log_rollouts, log_evaluation):
         if rollout_id != 1:
             Path(args.save, f"iter_{rollout_id:07d}").mkdir(parents=True)
         log_evaluation(rollout_id, args, evaluation(rollout_id + 1), None)
+
+    args = arguments("stopped", num_rollout=40)
+    with patch.dict(os.environ, ROLLBOOK_STOP_ON="no_learning_signal"), suppress(TrainingStopped):
+        for rollout_id in range(40):
+            log_rollouts(rollout_id, args, batch(rollout_id, lambda _: 0.0), None, 1.0)
 
     # MLflow and the evidence take seconds for each training, and one has shown that they work.
     patch("rollbook.training.active.Watcher").start()

@@ -115,3 +115,10 @@ def test_a_resumed_training_is_one_run(training):
     run = training("resumed").run
     assert (run.status, run.provenance["replayed_steps"]) == ("finished", [[3, 3]])
     assert by_step("COUNT(*)") == dict.fromkeys(range(1, 5), 6)
+
+
+def test_a_stop_ends_the_job_with_every_sample_stored(training):
+    run, counts = training("stopped").run, by_step("COUNT(*)")
+    assert (run.status, run.provenance["stopped_on"][:18]) == ("finished", "no_learning_signal")
+    assert len(counts) < 20
+    assert set(counts.values()) == {6}

@@ -188,3 +188,10 @@ def test_what_cannot_be_recorded_is_refused_before_training(training):
     assert "set ROLLBOOK_HOME" in training("failing-home")["error"]
     assert training("failing-home")["trained"] == []
     assert "follows only the fit of" in training("failing-loop")["error"]
+
+
+def test_a_stop_makes_the_next_step_the_last_and_saves_it(training, trainings):
+    steps, run = len(training("stopped")["trained"]), show_run("echo").run
+    assert 3 <= steps <= 8
+    assert (run.status, run.provenance["stopped_on"][:10]) == ("finished", "non_finite")
+    assert (trainings[0] / "checkpoints" / "stopped" / f"global_step_{steps}" / "actor").is_dir()

@@ -148,7 +148,7 @@ class Actor:
 
     def __init__(self):
         self._dispatch_info, self.trained = {"actor": [0]}, []
-        self.kept = []
+        self.kept, self.loss = [], 0.25
 
     def compute_log_prob(self, batch):
         data = batch if isinstance(batch, TensorDict) else self.read(batch, ["input_ids"])
@@ -167,7 +167,7 @@ class Actor:
             is_padding = [tag.get("is_padding") for tag in batch.tags]
         rows = zip(data["advantages"].unbind(), is_padding, strict=True)
         self.trained.append([values[0].item() for values, padding in rows if not padding])
-        metrics = {"mfu": [0.0], "pg_loss": [0.25], "grad_norm": [2.0]}
+        metrics = {"mfu": [0.0], "pg_loss": [self.loss], "grad_norm": [2.0]}
         return tensordict_utils.get_tensordict({}, {"metrics": metrics})
 
     def save_checkpoint(self, path, remote_path, step, max_ckpt_to_keep):
@@ -310,12 +310,22 @@ def crashing(fit):
     return fit_until_step_3
 
 
+def diverging(config, actor):
+    actor.loss = float("nan")
+    fit_v1(config, actor)
+
+
 def main():
     queue = start_transfer_queue()  # noqa: F841 (it stops when it is collected)
     result = {"version": verl.__version__, "loaded_at_import": LOADED_AT_IMPORT}
     result["untracked"] = train("untracked", fit_v1, "trainer.logger=[file]")
     result["loaded_untracked"] = sorted(name for name in sys.modules if name.startswith("rollbook"))
     result["v1"] = train("v1", fit_v1, "trainer.max_actor_ckpt_to_keep=1")
+    with patch.dict(os.environ, ROLLBOOK_STOP_ON="non_finite"):
+        longer = ["trainer.total_training_steps=40", "trainer.total_epochs=40"]
+        result["stopped"] = train(
+            "stopped", diverging, *longer, "trainer.save_freq=-1", "trainer.test_freq=-1"
+        )
 
     # MLflow and the evidence take seconds for each training, and one has shown that they work.
     patch("rollbook.training.active.Watcher").start()

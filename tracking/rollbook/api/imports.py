@@ -1,7 +1,7 @@
 """Importing other tools' files, and Rollbook's own exports."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,15 +9,18 @@ from time import monotonic, sleep
 
 from tqdm import tqdm
 
-from rollbook.errors import InputError
+from rollbook.errors import InputError, first_line
 from rollbook.importing.finding import find_sources
 from rollbook.importing.matching import ImportIndex, ImportOptions, source_folders
 from rollbook.importing.results import ImportedRun, ImportFailedError, ImportResult
 from rollbook.importing.storing import SourceImport
 from rollbook.publish.publisher import LivePublisher, Publisher, PublishError
-from rollbook.records.run import checked_tags, new_run
+from rollbook.records.run import TRAINING, checked_tags, new_run
+from rollbook.results.training import Training
+from rollbook.runs.alerts import Alerts, check_webhook
 from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
+from rollbook.store.runs import find_run
 from rollbook.text import one_line
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 30.0
@@ -108,14 +111,38 @@ class _WatchedJob:
         return bool(progress.has_ended) and self.seen.items() <= self.taken.items()
 
 
+class _WatchedTrainings:
+    """Diagnoses the trainings among the watched runs, and tells of each problem once."""
+
+    def __init__(self, home: Home) -> None:
+        self._home, self._due_at = home, 0.0
+        self._alerts: dict[str, Alerts] = {}
+
+    def check_if_due(self, run_ids: Iterable[str]) -> None:
+        if (began := monotonic()) >= self._due_at:
+            self.check(run_ids)
+            self._due_at = monotonic() + _PAUSE_FACTOR * (monotonic() - began)
+
+    def check(self, run_ids: Iterable[str]) -> None:
+        for run_id in run_ids:
+            try:
+                with Store(self._home) as store:
+                    if (run := find_run(store, run_id)).kind == TRAINING:
+                        alerts = self._alerts.setdefault(run_id, Alerts(self._home, run_id))
+                        alerts.check(Training(store, run), with_text=True)
+            except Exception as error:  # the import matters more
+                log.warning("run %s could not be diagnosed (%s)", run_id, first_line(error))
+
+
 def _watch(paths: Sequence[Path], options: ImportOptions, mlflow: bool) -> ImportResult:
     """Poll the folders until their jobs end, or until Ctrl-C."""
     for path in paths:
         if path.is_file() and path.name[0].isdigit():
             raise InputError(f"--watch follows folders: give {path.parent}")
+    check_webhook()
     log.info("Watching %s. Ctrl-C stops.", ", ".join(map(str, paths)))
     jobs: list[_WatchedJob] = []
-    index = ImportIndex(options.home)
+    index, alerts = ImportIndex(options.home), _WatchedTrainings(options.home)
 
     def current_jobs() -> list[_WatchedJob]:
         # The search's failures are files that are still being written.
@@ -151,9 +178,11 @@ def _watch(paths: Sequence[Path], options: ImportOptions, mlflow: bool) -> Impor
                             job.engine.update()  # for killed trials, and to check the job's mean
                         break
                 live.publish_soon(run_id for job in jobs for run_id in job.engine.writers)
+                alerts.check_if_due(run_id for job in jobs for run_id in job.engine.writers)
                 pause = _PAUSE_FACTOR * (monotonic() - began)
                 sleep(min(max(pause, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S))
         found = [run for job in jobs for run in job.engine.finish()]
+        alerts.check(one.run.run_id for one in found)
         if publisher and found:
             _publish(found, options.home, publisher)
     failures = [] if found else [f"no verl dump or Harbor trial appeared in {paths[0]}"]

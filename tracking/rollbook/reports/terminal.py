@@ -22,7 +22,7 @@ from rollbook.analysis.summary import (
 )
 from rollbook.records.episode import Episode
 from rollbook.records.reasoning import strip_reasoning
-from rollbook.records.run import INFERRED_SUCCESS, NOTE, Run, overlaps_training
+from rollbook.records.run import INFERRED_SUCCESS, NOTE, STOPPED_ON, Run, overlaps_training
 from rollbook.results.training import Progress
 from rollbook.text import (
     MISSING,
@@ -52,6 +52,7 @@ def run_heading(run: Run) -> str:
     version = f", version {run.env_version}" if run.env_version else ""
     source = "Dataset" if "dataset_hash" in run.params else "Environment"
     facts = {source: run.env and run.env + version, "Policy": run.policy, "Error": run.error}
+    facts["Stopped on"] = run.provenance.get(STOPPED_ON)
     facts["Success means"] = success_rule(run)
     facts |= {"Tags": tags_text(run), "Note": run.tags.get(NOTE)}
     if stop := run.early_stop:

@@ -83,11 +83,12 @@ class OpenRun:
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> None:
+    ) -> bool | None:
         self._is_open = False
         # A child that leaves its parent's `with` block, as by `sys.exit`, must not end the run.
         if not self._is_forked_child:
             self._resources.__exit__(kind, error, traceback)
+        return None
 
     @property
     def _is_forked_child(self) -> bool:

@@ -2,19 +2,22 @@
 
 import gc
 import logging
+import math
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import TracebackType
 from typing import Any
 
-from rollbook.errors import InputError
+from rollbook.errors import InputError, TrainingStopped
 from rollbook.records.episode import Episode
 from rollbook.records.run import (
     CHECKPOINT,
     EVAL_SPLIT,
     INFERRED_SUCCESS,
+    STOPPED_ON,
     TRAIN_SPLIT,
     TRAINING,
     Run,
@@ -27,6 +30,7 @@ from rollbook.results.training import read_step_metrics
 from rollbook.rollout.loading import EnvLike, PolicyLike, load_env, load_policy
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.runs.active import OpenRun, checked_episode, checked_step, described
+from rollbook.runs.alerts import Alert, Alerts
 from rollbook.runs.held_out import check_held_out
 from rollbook.runs.results import RunResult
 from rollbook.runs.rollouts import record_rollouts
@@ -37,7 +41,7 @@ from rollbook.store import runs
 from rollbook.store.database import Store
 from rollbook.store.training import abandon_after
 from rollbook.text import one_line
-from rollbook.training.watcher import Watcher
+from rollbook.training.watcher import AlertRules, Watcher
 
 Rollouts = Iterable[Episode | Mapping[str, Any]]
 _WALL_TIME = "wall_time_s"
@@ -57,15 +61,19 @@ def start_training(
     tags: Mapping[str, object] | None = None,
     resume_step: int | None = None,
     evidence_dir: StrPath | None = None,
+    on_alert: Callable[[Alert], object] | None = None,
+    stop_on: Collection[str] | None = None,
     home: StrPath | None = None,
     mlflow: bool = True,
 ) -> "ActiveTraining":
     """Start a training run. Use it in a `with` block, or call its `finish`.
 
     With `resume_step`, the training that `label` names resumes from its checkpoint of that step.
-    `evidence_dir` is kept current; by default it is in the home. The rest is as for `start_run`.
+    `evidence_dir` is kept current; by default it is in the home. `on_alert` is called with each
+    problem that `diagnose` finds meanwhile, and one of a kind in `stop_on` sets `should_stop`.
+    The rest is as for `start_run`.
     """
-    location = Home.locate(home)
+    location, rules = Home.locate(home), AlertRules.check(on_alert, stop_on)
     if resume_step is None:
         names = {"env": env, "env_version": env_version, "policy": policy}
         run = described(new_run(label, TRAINING), params, lower_is_better, **names)
@@ -75,7 +83,7 @@ def start_training(
             run = runs.find_run(store, label)
         if run.kind != TRAINING:
             raise InputError(f"{label!r} is not a training: leave out resume_step, or name one")
-    return ActiveTraining(run, location, resume_step, evidence_dir, mlflow)
+    return ActiveTraining(run, location, resume_step, evidence_dir, mlflow, rules)
 
 
 @contextmanager
@@ -104,25 +112,47 @@ class ActiveTraining(OpenRun):
         resume_step: int | None,
         evidence_dir: StrPath | None,
         mlflow: bool,
+        rules: AlertRules,
         success: SuccessInference | None = None,
     ) -> None:
-        self._success = success
+        self._success, self._can_stop = success, bool(rules.stop_on)
         self._home, self._began = home, time.monotonic()
         self._logged_step = 0 if resume_step is None else checked_step(resume_step)
         self._has_errors = False
+        self._last_step, self._stopped_at = self._logged_step, math.inf
         self._final_rule: SuccessRule | None = None
         self._unsummarized: set[int] = set()
         folder = Path(evidence_dir or home.run_folder(run.run_id) / "evidence").resolve()
         self.evidence_dir = folder
         with ExitStack() as stack:
             # Entered first, so that it exits last and publishes the run with its final status.
-            self._watcher = stack.enter_context(Watcher(home, run.run_id, folder, mlflow))
+            self._watcher = stack.enter_context(Watcher(home, run.run_id, folder, mlflow, rules))
             writer = stack.enter_context(RunWriter(run, home, reopen=resume_step is not None))
             if resume_step is not None:
                 self._resume_at(writer, resume_step, run.params)
             stack.push(self._before_finishing)
             super().__init__(writer, stack.pop_all())
         self._watcher.nudge()
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether a problem of a kind in `stop_on` was found. Save a checkpoint, and end the loop.
+
+        If a later step is logged all the same, that call raises, which ends the `with` block.
+        """
+        if self._is_open and not self._is_forked_child:
+            self._watcher.take_alerts(self._last_step)
+            alert = self._watcher.stopping_alert
+            if self._can_stop and alert and self._stopped_at == math.inf:
+                self._stopped_at, writer = self._last_step, self._writer
+                log.warning("stopping run %s, since stop_on has %s", self.run_id, alert.kind)
+                provenance = writer.run.provenance | {STOPPED_ON: repr(alert)}
+                writer.run = runs.update_run(writer.store, writer.run, provenance=provenance)
+        return self._stopped_at < math.inf
+
+    def log_metrics(self, step: int, metrics: Mapping[str, float | None]) -> None:
+        super().log_metrics(step, metrics)
+        self._stop_if_overdue(step)
 
     def log_rollouts(self, step: int, rollouts: Rollouts, *, split: str = TRAIN_SPLIT) -> list[int]:
         """Store the episodes that update `step` learns from, and return their `episode_id`s.
@@ -136,7 +166,13 @@ class ActiveTraining(OpenRun):
             raise InputError("rollouts is one episode: give a list of them")
         step, given = checked_step(step), list(rollouts)
         with pausing_gc():
-            return self._add(step, list(map(checked_episode, given)), split)
+            ids = self._add(step, list(map(checked_episode, given)), split)
+        self._stop_if_overdue(step)
+        return ids
+
+    def _stop_if_overdue(self, step: int) -> None:
+        if self.should_stop and step > self._stopped_at:
+            raise TrainingStopped(f"run {self.run_id} is stopped: {self._watcher.stopping_alert!r}")
 
     def _add(self, step: int, episodes: list[Episode], split: str) -> list[int]:
         self._check_open()
@@ -147,6 +183,7 @@ class ActiveTraining(OpenRun):
                 log.warning("a rollout of step %d errored, and later ones may: %s", step, reason)
         if split == TRAIN_SPLIT and episodes:
             self._unsummarized.add(step)
+            self._last_step = max(self._last_step, step)
         ids = self._store(self._writer, episodes)
         self._watcher.nudge()
         return ids
@@ -162,6 +199,7 @@ class ActiveTraining(OpenRun):
         if not any(name.startswith("eval_") for name in values):
             values = self._own_metrics(step) | dict(values)
         super()._log_metrics(step, values)
+        self._last_step = max(self._last_step, step)
         self._watcher.nudge()
 
     def evaluate_checkpoint(
@@ -214,6 +252,17 @@ class ActiveTraining(OpenRun):
         with Store(self._home) as store:  # the watcher has given it an MLflow id
             return replace(result, run=runs.find_run(store, self.run_id))
 
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        if isinstance(error, TrainingStopped) and self._stopped_at < math.inf:
+            super().__exit__(None, None, None)
+            return True
+        return bool(super().__exit__(kind, error, traceback))
+
     def _before_finishing(self, kind: type[BaseException] | None, *_: object) -> None:
         self._watcher.start_countdown()
         writer = self._writer
@@ -249,6 +298,10 @@ class ActiveTraining(OpenRun):
             replayed = [*run.provenance.get("replayed_steps", []), [step + 1, reached]]
             provenance = run.provenance | {"replayed_steps": replayed}
             run = runs.update_run(writer.store, run, provenance=provenance)
+        if STOPPED_ON in run.provenance:
+            kept = {key: value for key, value in run.provenance.items() if key != STOPPED_ON}
+            run = runs.update_run(writer.store, run, provenance=kept)
+        Alerts(self._home, run.run_id).forget_after(step)
         writer.run = run
         stored = runs.read_metrics(writer.store, run.run_id)
         self._began -= max((m.value or 0 for m in stored if m.name == _WALL_TIME), default=0)

@@ -16,7 +16,7 @@ from itertools import pairwise
 from numbers import Real
 from pathlib import Path
 from types import TracebackType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rollbook.analysis.metric_names import standard_metrics
 from rollbook.analysis.summary import MEAN_REWARD
@@ -36,6 +36,7 @@ from rollbook.store import runs
 from rollbook.store.database import Store, StoreError
 from rollbook.store.training import list_evaluations, list_trainings
 from rollbook.training.active import ActiveTraining
+from rollbook.training.watcher import AlertRules
 
 SCORE = "score"
 """The name of the term that holds a reward which comes as one number."""
@@ -81,6 +82,7 @@ class AdaptedTraining(ActiveTraining):
         rule: SuccessRule | None = None,
         evidence_dir: StrPath | None = None,
         mlflow: bool = True,
+        rules: AlertRules | None = None,
     ) -> None:
         """The trainer has made `first_step` updates so far. `earlier` is the run to resume, which
         takes the settings of `run`. `rule` sets each episode's success from its stored values."""
@@ -92,9 +94,11 @@ class AdaptedTraining(ActiveTraining):
             run = earlier.model_copy(update={"params": run.params})
         if rule:
             run.params["success"] = str(rule)
-        super().__init__(
-            run, home, first_step if earlier else None, evidence_dir, mlflow, inference
-        )
+        resume_step, rules = first_step if earlier else None, rules or AlertRules.check()
+        super().__init__(run, home, resume_step, evidence_dir, mlflow, rules, inference)
+
+    def _stop_if_overdue(self, step: int) -> None:
+        """An adapter asks `should_stop` itself, where its trainer can stop."""
 
     def in_background(self, store: Callable[[], None]) -> None:
         """Store rollouts in a thread while the trainer computes their update, one batch at a time.
@@ -147,7 +151,7 @@ class AdaptedTraining(ActiveTraining):
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> None:
+    ) -> Literal[False]:
         reasons = self._faults.reasons
         try:
             self.wait()
@@ -163,9 +167,10 @@ class AdaptedTraining(ActiveTraining):
             super().__exit__(kind, error, traceback)
         except Exception as fault:  # the caller may not have saved its model yet
             log.warning("run %s could not be finished (%s)", self.run_id, _describe(fault))
-            return
+            return False
         if kind is None:
             print(self._closing_line(), file=sys.stderr)
+        return False
 
     def _closing_line(self) -> str:
         if failure := self._writer.failure:

@@ -1,4 +1,4 @@
-"""Background work during a training: its evidence files, its audit, its scan and its MLflow run."""
+"""Background work during a training: its alerts, evidence files, audit and MLflow run."""
 
 import logging
 import time
@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+from rollbook.analysis.diagnosis import KINDS
 from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.publish.publisher import Publisher, PublishError
 from rollbook.publish.sync import sync, sync_parts
@@ -16,6 +17,7 @@ from rollbook.records.run import Run
 from rollbook.reports.evidence.folder import REPORT, Parts, Written, claim_folder, write_folder
 from rollbook.results.diagnosis import audit_runs
 from rollbook.results.training import Training
+from rollbook.runs.alerts import Alerts
 from rollbook.settings import Home
 from rollbook.store import runs
 from rollbook.store.database import Store
@@ -42,7 +44,8 @@ class _Job:
 
 
 class BackgroundJobs:
-    def __init__(self, home: Home, run_id: str, folder: Path, mlflow: bool) -> None:
+    def __init__(self, home: Home, run_id: str, folder: Path, mlflow: bool, alerts: Alerts) -> None:
+        self._alerts = alerts
         self._store, self._run_id, self._folder = Store(home, write=True), run_id, folder
         self._publisher = Publisher(home) if mlflow else None
         self._files: set[Path] = set()
@@ -52,11 +55,12 @@ class BackgroundJobs:
         unwritten = "the evidence is incomplete ({}): 'rollbook evidence' writes it again"
         self._tables = _Job(lambda: self._write("tables"), unwritten)
         self._audit = _Job(self._warn_of_findings, "the reward could not be audited ({})")
-        self._scan = _Job(self._warn_of_pattern, "the rollouts could not be scanned ({})")
+        self._scan = _Job(self._diagnose_text, "the rollouts could not be scanned ({})")
         unpublished = "{}. Training continues: 'rollbook sync' publishes it later"
         self._mlflow = _Job(self._publish_progress, unpublished)
         curves = _Job(lambda: self._write("curves"), unwritten)
-        self._jobs = [self._tables, curves, self._audit, self._scan]
+        self._diagnosis = _Job(self._diagnose_curves, "the training could not be diagnosed ({})")
+        self._jobs = [self._diagnosis, self._tables, curves, self._audit, self._scan]
         if mlflow:
             self._jobs += [self._mlflow, _Job(self._publish_parts, unpublished)]
 
@@ -88,13 +92,14 @@ class BackgroundJobs:
                 self._attempt(partial(self._publisher.delete, self._run_id), self._mlflow.failure)
             return
         if publish_first:
+            self._attempt(self._diagnosis.do, self._diagnosis.failure)
             self._attempt(self._tables.do, self._tables.failure)
             # With a file missing, the run is not marked as up to date, so `sync` would complete it.
             files = sorted(filter(Path.is_file, self._files))
             self._publish_at_end(Written(files, {}, {REPORT: "it is still being written"}))
         training = Training(self._store, self._run)  # scanned once, for the warning and the report
         self._attempt(self._audit.do, self._audit.failure)
-        self._attempt(lambda: self._warn_of_pattern(training), self._scan.failure)
+        self._attempt(lambda: self._diagnose_text(training), self._scan.failure)
         self._attempt(lambda: self._write("all", training), self._tables.failure)
         self._publish_at_end(self._final_evidence)
 
@@ -138,19 +143,23 @@ class BackgroundJobs:
 
     def _warn_of_findings(self) -> None:
         for finding in audit_runs(self._store, [self._run]).findings:
-            warning = f"the audit finds {finding.kind}: {finding.evidence}"
-            self._warn_once((finding.kind, finding.term), warning)
+            if finding.kind not in (*KINDS, "collapse"):  # the diagnosis is surer of those
+                warning = f"the audit finds {finding.kind}: {finding.evidence}"
+                self._warn_once((finding.kind, finding.term), warning)
 
-    def _warn_of_pattern(self, training: Training | None = None) -> None:
-        if "pattern" in self._warned:
-            return
-        if pattern := (training or Training(self._store, self._run)).scan.spreading:
+    def _diagnose_curves(self) -> None:
+        self._alerts.check(Training(self._store, self._run), with_text=False)
+
+    def _diagnose_text(self, training: Training | None = None) -> None:
+        training = training or Training(self._store, self._run)
+        self._alerts.check(training, with_text=True)
+        is_told = any(alert.kind == "rewarded_pattern" for alert in self._alerts.so_far())
+        if not is_told and (pattern := training.scan.spreading):
             facts = "; ".join([pattern.change, *pattern.effects])
             self._warn_once(
                 "pattern",
-                f"a strongly advantaged pattern is spreading: {pattern.name()} {facts}. To "
-                f"tell learning from reward hacking: rollbook show {self._run_id} --episode "
-                f"{pattern.episodes[0]}",
+                f"a rewarded pattern is spreading: {pattern.name()} {facts}. To tell learning from "
+                f"reward hacking: rollbook show {self._run_id} --episode {pattern.episodes[0]}",
             )
 
     def _publish_progress(self) -> None:

@@ -22,6 +22,7 @@ from rollbook.rollout.environment import Mode
 from rollbook.rollout.loading import EnvConfig, is_given
 from rollbook.rollout.settings import Options, parse_seeds
 from rollbook.settings import Home, StrPath
+from rollbook.training.watcher import AlertRules
 
 KeepWeights = Literal["best", "all", "none"]
 """Which evaluated weights stay on disk. `best` keeps the last ones too."""
@@ -60,12 +61,14 @@ class TrainSettings(Options):
     eval_every: int | None = Field(default=None, ge=1)
     eval_samples: int = Field(default=1, ge=1)
     keep_weights: KeepWeights = "best"
+    stop_on: list[str] = Field(default_factory=list)
     warm_start: str | None = None
     warm_start_steps: int = Field(default=2400, ge=1)
 
     @classmethod
     def check(cls, **options: Any) -> Self:
         settings = cls.from_options(options | {"tags": checked_tags(options.get("tags"))})
+        AlertRules.check(stop_on=settings.stop_on or None)
         if settings.model == SCRATCH and not settings.warm_start:
             raise InputError("--model scratch is untrained: give --warm-start POLICY to imitate")
         return settings

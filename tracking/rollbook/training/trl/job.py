@@ -92,6 +92,7 @@ class GrpoJob:
             eval_every=settings.eval_every,
             eval_samples=settings.eval_samples,
             keep_weights=settings.keep_weights,
+            stop_on=settings.stop_on or None,
             params=settings.model_dump(include={"model", "warm_start"})
             | ({"warm_start_steps": settings.warm_start_steps} if settings.warm_start else {}),
             home=self._home.path,

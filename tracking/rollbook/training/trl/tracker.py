@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, get_args
@@ -24,6 +24,7 @@ from rollbook.records.run import (
 )
 from rollbook.records.values import plain
 from rollbook.rollout.settings import format_seeds
+from rollbook.runs.alerts import Alert
 from rollbook.runs.success import SuccessInference
 from rollbook.settings import Home, StrPath
 from rollbook.training.active import pausing_gc
@@ -56,6 +57,7 @@ from rollbook.training.trl.held_out import (
     save_weights,
 )
 from rollbook.training.trl.inputs import find_environment
+from rollbook.training.watcher import AlertRules
 
 _WEIGHTS = "evaluated weights"
 _STATE_KEY = "rollbook"
@@ -79,6 +81,8 @@ def track(
     eval_samples: int = 1,
     keep_weights: KeepWeights = "best",
     success: str | None = None,
+    on_alert: Callable[[Alert], object] | None = None,
+    stop_on: Collection[str] | None = None,
     params: Mapping[str, Any] | None = None,
     tags: Mapping[str, object] | None = None,
     home: StrPath | None = None,
@@ -91,8 +95,12 @@ def track(
     100 after the training's, and none if `[]`. `keep_weights` says which evaluated weights stay on
     disk: `best` (and the last), `all` or `none`. `env` is a name to store for the dataset.
     `success` is a rule such as `accuracy>=1`, as for `evaluate`.
+
+    `on_alert` is called with each problem that `diagnose` finds meanwhile. At one of a kind in
+    `stop_on`, the trainer saves a checkpoint and `train` returns.
     """
     internals.check_trainer(trainer)
+    rules = AlertRules.check(on_alert, stop_on)
     if any(isinstance(each, GrpoTracker) for each in trainer.callback_handler.callbacks):
         raise InputError("this trainer is tracked already: call track once for each trainer")
     for name, value in (("eval_every", eval_every), ("eval_samples", eval_samples)):
@@ -123,7 +131,7 @@ def track(
     if rule := _checked_rule(trainer, success):
         run.params["success"] = str(rule)
     run.tags = checked_tags(tags)
-    return GrpoTracker(trainer, run, tasks, Home.locate(home), mlflow, rule)
+    return GrpoTracker(trainer, run, tasks, Home.locate(home), mlflow, rule, rules)
 
 
 class GrpoTracker(TrainerCallback):  # type: ignore[misc]
@@ -141,9 +149,10 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
         home: Home,
         mlflow: bool,
         rule: SuccessRule | None,
+        rules: AlertRules,
     ) -> None:
         self._trainer, self._template, self._home, self._mlflow = trainer, template, home, mlflow
-        self._held_out, self._rule = held_out, rule
+        self._held_out, self._rule, self._alert_rules = held_out, rule, rules
         self._training: AdaptedTraining | None = None
         self._async_rollouts: AsyncRollouts | None = None
         self._evaluated: list[Episode] | None = None
@@ -172,6 +181,7 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
                 inference=_success_inference(self._trainer),
                 evidence_dir=Path(args.output_dir, "evidence"),
                 mlflow=self._mlflow,
+                rules=self._alert_rules,
             )
             self._training, self.run_id = self._session.enter_context(training), training.run_id
             if self._async_rollouts:  # however it ends, some groups have not been consumed
@@ -186,6 +196,9 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
         if self._training:
             self._training.wait()
         self._log_async_rollouts()
+        stops = bool(self._training and self._training.should_stop)
+        if self._alert_rules.stop_on and broadcast_object_list([stops])[0]:
+            control.should_training_stop = control.should_save = True
         # Before the trainer saves, so that a checkpoint never lacks its evaluation. The last is
         # here too, since load_best_model_at_end changes the weights before on_train_end.
         every = self._held_out and self._held_out.every

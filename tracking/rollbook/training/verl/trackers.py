@@ -122,6 +122,12 @@ class Tracker(ABC):
             self._training.wait()
             with self._faults.catching(METRICS):
                 self._training.add_metrics(step, data)
+            if self._training.should_stop:
+                # The next step is then the last, at which verl validates, saves and returns.
+                trainer, settings = self._trainer, self._config.trainer
+                trainer.total_training_steps = min(trainer.total_training_steps, step + 1)
+                if settings.save_freq <= 0:
+                    settings.save_freq = step + 1
 
     @abstractmethod
     def _attach(self) -> None:
