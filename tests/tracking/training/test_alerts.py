@@ -11,13 +11,14 @@ from queue import Empty, SimpleQueue
 from urllib.parse import urlsplit
 
 import pytest
+import torch
 
 import rollbook
 from rollbook.api.runs import show_run
 from rollbook.redaction import redact
 from rollbook.runs.webhook import post
 from tests.tracking.formats.harness_files import verl_step
-from tests.tracking.training.trainers import letters, logged, make_trainer, prompts
+from tests.tracking.training.trainers import make_trainer, prompts
 
 SECRET = "/services/T0SECRET/B0SECRET/s3cr3ts3cr3t"
 HOSTILE = "<!channel> & <http://example.com|click>"
@@ -123,17 +124,26 @@ def test_nothing_stops_by_default_and_a_dead_webhook_or_callback_holds_nothing_u
     assert "on_alert failed (no route to /***). Training continues" in caplog.messages
 
 
+def variety(completions, **_):
+    return [len(set(each)) / 7 for each in completions]
+
+
 @pytest.mark.slow
 def test_a_real_training_that_diverges_posts_saves_and_stops(posts):
-    inputs = {"train_dataset": prompts(range(64)), "reward_funcs": [letters]}
-    settings = {"learning_rate": 3.0, "beta": 0.1, "max_grad_norm": 1e9, "max_steps": 300}
-    trainer = make_trainer(inputs, lr_scheduler_type="linear", warmup_steps=100, **settings)
-    alerts, kinds = [], ["kl_spike", "gradient_spike", "non_finite", "entropy_collapse"]
+    def steps_up(step):
+        return 1 if step < 15 else 3000
+
+    inputs = {"train_dataset": prompts(range(64)), "reward_funcs": [variety]}
+    trainer = make_trainer(inputs, learning_rate=1e-3, beta=0.1, max_steps=300)
+    trainer.create_optimizer()
+    trainer.create_scheduler = lambda *_, **__: setattr(
+        trainer, "lr_scheduler", torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, steps_up)
+    )
+    alerts, kinds = [], ["kl_spike", "reward_falls", "non_finite"]
     rollbook.track(trainer, on_alert=alerts.append, stop_on=kinds, mlflow=False)
     trainer.train()
     last = trainer.state.global_step
-    print(last, alerts, logged(trainer, "kl"))
-    assert last < 100
+    assert 15 < last < 40
     assert Path(f"out/checkpoint-{last}/optimizer.pt").exists()
     stopped = show_run("grpo").run.provenance["stopped_on"]
     assert stopped.split()[0] in kinds

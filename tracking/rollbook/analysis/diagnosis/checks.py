@@ -61,6 +61,7 @@ _LONGEST_LABEL = 20
 _PATIENCE = 20
 """Training steps. A format is often learned first, and the outcome soon follows."""
 _SPIKE, _SPIKE_HISTORY = 10, 40
+_RUNAWAY_KL = 2.0  # in nats a token
 _UNPUBLISHED_MISMATCH = 0.1
 
 
@@ -101,8 +102,8 @@ def check_training(training: TrainingCurves) -> list[Found | NotChecked]:
         *_entropy(training, harm),
         *_dead_terms(training),
         *_no_gradient(training),
-        *_spikes(training, "kl_spike", names.KL, "The KL divergence", harm),
-        *_spikes(training, "gradient_spike", names.GRAD_NORM, "The gradient norm", harm),
+        *_instability(training, "kl_spike", names.KL, "KL divergence", harm),
+        *_instability(training, "gradient_spike", names.GRAD_NORM, "gradient norm", harm),
         *_non_finite(training),
         *_logprob_mismatch(training),
     ]
@@ -561,23 +562,45 @@ def _no_gradient(training: TrainingCurves) -> Results:
         yield _unavailable(known, "gradient norm in its log", "no_gradient")
 
 
-def _spikes(
+def _instability(
     training: TrainingCurves, kind: Kind, metric: str, what: str, harm: Sequence[Found]
 ) -> Results:
-    """A spike is 1 or more, and ten times the upper quartile of the steps just before it."""
+    """Spikes, or else a level that has run away too smoothly to make any."""
     if not (curve := training.testable(metric)):
-        yield _unavailable(training.curves.get(metric), f"{what[4:]} in its log", kind)
+        yield _unavailable(training.curves.get(metric), f"{what} in its log", kind)
         return
+    if metric == names.GRAD_NORM:  # a step whose groups are all tied has none, or next to none
+        kept = curve.values > 1e-3
+        curve = Curve.of_log(metric, curve.steps[kept], curve.values[kept])
+    found = list(_spikes(curve, kind, f"The {what}", harm))
+    if curve.is_testable and not any(one.is_problem for one in found):
+        if metric == names.KL:
+            change = _over_limit(curve, _RUNAWAY_KL, training.alpha)
+        else:
+            change, _ = _ratio_change(curve, 1, _SPIKE, training.alpha) or (None, 0)
+        if change and change.after >= 1 and change.recovered is None:
+            sentence = f"{_since(change)}, the {what} has run away to {amount(change.after)}."
+            found = [Found(kind, not training.is_solved, metric, change, sentence)]
+    yield from found
+
+
+def _over_limit(curve: Curve, limit: float, alpha: float) -> Change | None:
+    """The step since which most values are beyond a limit."""
+    is_over = replace(curve, values=(np.abs(curve.values) > limit).astype(float))
+    if not (change := find_high_share(is_over, 0.7, 0.3, alpha)):
+        return None
+    before = None if change.before is None else curve.mean(last=change.onset - 1)
+    return change._replace(before=before, after=curve.mean(change.onset))
+
+
+def _spikes(curve: Curve, kind: Kind, what: str, harm: Sequence[Found]) -> Iterator[Found]:
+    """A spike is 1 or more, and ten times the upper quartile of the steps just before it."""
     padded = np.concatenate([np.full(_SPIKE_HISTORY, np.nan), curve.values])
     history = sliding_window_view(padded, _SPIKE_HISTORY)[:-1]
     tested = np.flatnonzero((curve.values >= 1) & (np.arange(len(curve)) >= 5))
-    # A step whose groups are all tied has no gradient, and says nothing of the usual size.
-    ordered = np.sort(
-        np.where(history[tested] > 1e-3 * (metric != names.KL), history[tested], np.nan)
-    )
-    counts = np.sum(~np.isnan(ordered), axis=1)
-    usual = ordered[np.arange(len(tested)), 3 * counts // 4]
-    is_spike = (counts >= 5) & (curve.values[tested] >= _SPIKE * usual)
+    quartiles = 3 * np.minimum(tested, _SPIKE_HISTORY) // 4
+    usual = np.sort(history[tested])[np.arange(len(tested)), quartiles]  # NaN sorts last
+    is_spike = curve.values[tested] >= _SPIKE * usual
     if not (spikes := tested[is_spike]).size:
         return
     bursts = spikes[np.diff(spikes, prepend=-9) > 1]
@@ -600,9 +623,8 @@ def _spikes(
         one.kind in ("outcome_falls", "reward_falls") and first <= one.change.onset <= soon
         for one in harm
     )
-    yield Found(
-        kind, bool(repeated.size or lasting.size or precedes_fall), metric, change, sentence
-    )
+    is_problem = bool(repeated.size or lasting.size or precedes_fall)
+    yield Found(kind, is_problem, curve.metric, change, sentence)
 
 
 def _non_finite(training: TrainingCurves) -> Results:
@@ -652,10 +674,7 @@ def _logprob_mismatch(training: TrainingCurves) -> Results:
     if not curve.is_testable:
         yield _unavailable(curve, "finite metric of the sampler's mismatch", "logprob_mismatch")
         return
-    over = replace(curve, values=(np.abs(curve.values) > limit).astype(float))
-    if change := find_high_share(over, 0.7, 0.3, training.alpha):
-        before = None if change.before is None else curve.mean(last=change.onset - 1)
-        change = change._replace(before=before, after=curve.mean(change.onset))
+    if change := _over_limit(curve, limit, training.alpha):
         sentence = (
             f"{_since(change)}, the sampler's token probabilities differ from the trainer's: "
             f"{curve.metric} is {amount(change.after)}, and should be under {amount(limit)}."
