@@ -83,11 +83,11 @@ leases = Table(
     Column("pid", BigInteger, nullable=False),
     Column("process_started", Double, nullable=False),
     Column("renewed_at", UtcTime, nullable=False),
-    # Names the holder's last transaction.
+    # A random id of the holder's last write, which tells whether that commit succeeded.
     Column("receipt", Text),
 )
 
-# What `resume` needs. It is never exported, so no file can bring a command for it to run.
+# What `resume` needs. It is never exported, so an imported file cannot supply a command to run.
 plans = Table(
     "rb_plans", metadata, _run(primary_key=True), Column("plan", JsonText, nullable=False)
 )
@@ -139,7 +139,7 @@ episodes = Table(
         sqlite_where=text("NOT superseded"),
         postgresql_where=text("NOT superseded"),
     ),
-    sqlite_autoincrement=True,  # so that a deleted episode's id never names another
+    sqlite_autoincrement=True,  # a deleted episode's id is never reused
 )
 
 # What episodes share: see transcript.py.
@@ -190,7 +190,7 @@ turns = Table(
     metadata,
     _episode(),
     Column("turn", Integer, primary_key=True),
-    # Its place in the conversation: its messages, its end, whether it has a reply and is flat.
+    # [spans of its messages, end position, has a reply, prompt is flat]: see `Conversation`.
     Column("context", JsonText, nullable=False),
     # A prompt is the transcript's first `prompt_shared` characters, then the spans in
     # `prompt_middle` if there are any, then its own span.
@@ -262,7 +262,7 @@ outcomes = Table(
     sqlite_with_rowid=False,
 )
 
-# Only ever added to. The key names a row in any store, so copies can be merged.
+# Append-only. The key identifies a row in any store, so copies can be merged.
 annotations = Table(
     "rb_annotations",
     metadata,

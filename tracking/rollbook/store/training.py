@@ -1,4 +1,4 @@
-"""What only a training needs of the store."""
+"""Queries for trainings: listing them, abandoning steps after a resume, and held-out checks."""
 
 from collections import defaultdict
 from typing import Any
@@ -14,19 +14,19 @@ from rollbook.store.tables import details, episodes, metrics, runs
 
 
 def list_trainings(store: Store) -> list[Run]:
-    """Newest first."""
+    """The training runs, newest first."""
     return list_runs(store, runs.c.kind == TRAINING)
 
 
 def list_evaluations(store: Store, training: Run) -> list[Run]:
-    """Oldest first, with those that were abandoned."""
+    """A training's evaluations, oldest first, including abandoned ones."""
     return list_runs(store, runs.c.parent_run_id == training.run_id)[::-1]
 
 
 def abandon_after(store: Store, run_id: str, step: int) -> int | None:
-    """Supersede all that a training did after `step`, and return how far it had come beyond it.
+    """Supersede all that a training did after `step`, and return the last such step, if any.
 
-    Its later evaluations stay under it, but as checkpoints no more.
+    Its later evaluations stay under it, but no longer count as checkpoints.
     """
     later = (runs.c.parent_run_id == run_id, runs.c.checkpoint_step > step)
     evaluations = select(runs.c.run_id).where(*later)
@@ -58,7 +58,8 @@ def read_source_parts(store: Store, run_id: str, key: str) -> dict[tuple[str, st
 
 
 def abandon_evaluation(store: Store, run: Run, reason: str) -> None:
-    """It stays under its training, but as a checkpoint no more."""
+    """Supersede an evaluation. It stays under its training, but no longer counts as a
+    checkpoint."""
     ending = {"checkpoint_step": None, "status": "interrupted", "error": reason}
     with store.writing() as connection:
         for table in (episodes, metrics):
@@ -95,7 +96,7 @@ def count_trained_tasks(
 
 def _identifying_prompts(run: Run, condition: ColumnElement[bool]) -> Select[Any]:
     """The first prompts that belong to one task each."""
-    if "dataset_hash" not in run.params:  # an environment's seeds may hide what differs
+    if "dataset_hash" not in run.params:  # different seeds may share a prompt
         condition &= episodes.c.seed.is_(None)
     return (
         select(episodes.c.prompt_hash)

@@ -32,14 +32,14 @@ Place = tuple[int, int]
 """A start and a length, as `substr` takes them."""
 
 LONG = 100
-"""A string within JSON is worth a span from this length."""
+"""A string within JSON is stored as a span if it has at least this many characters."""
 _ARGUMENT_KEYS = ("arguments", "input")
 _OBSERVED = f"{MARK}text"
 """Stands for a span in an observation. No escaped text has it."""
 # How that span becomes JSON. The view `steps` knows these numbers.
 _AS_IT_IS, _IN_QUOTES, _WITHOUT_SPACES = range(3)
 MIN_LENGTH = 512
-"""A shorter text is not worth a row of its own."""
+"""The shortest text that is shared between episodes, in a row of its own."""
 
 TEXT_COLUMNS = ("system_text", "prompt_text")
 
@@ -60,7 +60,8 @@ class TranscriptWriter:
             self._pieces, self.length = [self._start], len(self._start)
 
     def _lay_out_messages(self, conversation: Conversation, turns: Sequence[Turn]) -> None:
-        """As `flat_message` writes them, so that a flat prompt is a few spans."""
+        """Lay out the messages as `flat_message` writes them, so that a flat prompt is a few
+        spans."""
         pieces, offsets, length, places = list[str](), [0], 0, self._places
         for message in conversation.messages:
             if message is not None:
@@ -93,8 +94,8 @@ class TranscriptWriter:
         return "".join(self._pieces)
 
     def place(self, text: str, turn: int = -1, within: str | None = None, floor: int = 0) -> Place:
-        """Where the transcript has a text, from `floor` on. It is added unless it is there, or is
-        part of `within`, which is there, or of what this turn's prompt added."""
+        """The start and length of `text` in the transcript, at or after `floor`. It is appended
+        unless it is already placed, or is found in `within` or in what this turn's prompt added."""
         place = self._places.get(text)
         if place is None or place[0] < floor:
             piece = escape(text)
@@ -109,8 +110,8 @@ class TranscriptWriter:
         return (self._append(text), len(text)) if MARK in text else self.place(text, turn)
 
     def pack_message(self, message: Message, turn: int) -> Sequence[Any]:
-        """What `TranscriptReader.message` reads: the role, or the other fields, and the place of
-        the content; or what `pack` gives."""
+        """Pack a message for `TranscriptReader.message`: as its role (or all its other fields) and
+        the start and length of its content, or else as `pack` does."""
         role, content = message.get("role"), message.get("content")
         if type(content) is str:
             if len(message) == 2 and type(role) is str and next(iter(message)) == "role":
@@ -121,7 +122,8 @@ class TranscriptWriter:
         return self.pack(message, turn, text_of(content))
 
     def pack(self, value: Any, turn: int, within: str | None = None) -> Sequence[Any]:
-        """A value without its long texts, and then where each belongs and where it is."""
+        """Take the long strings out of a value. Returns the rest, and each string's path and
+        place."""
         holes: list[list[Any]] = []
 
         def without_texts(item: Any, path: Path) -> Any:
@@ -145,8 +147,8 @@ class TranscriptWriter:
         return without_texts(value, ()), holes
 
     def observation(self, value: Any, turn: int | None, shown: str | None) -> tuple[Any, ...]:
-        """An observation's JSON, less the part that the turn's prompt or its last message `shown`
-        has; then that part's start, length and form.
+        """An observation's JSON without the part that the turn's prompt or last message (`shown`)
+        already holds, followed by that part's start, length and form.
 
         The part is all of the JSON, or else its longest string.
         """
@@ -185,7 +187,7 @@ class TranscriptWriter:
         prompts = self.prompts
         if self.is_flat or not (0 <= turn < len(prompts) and (spans := prompts[turn])):
             return -1
-        # Only in what the turn's prompt added, or the time would grow with the square.
+        # Search only what the turn's prompt added, since searching all of it would be quadratic.
         before = ((turn and prompts[turn - 1]) or ())[-2:]
         for low, high in spans[-2:]:
             for _, stop in before:
@@ -276,9 +278,9 @@ def text_hash(text: str) -> str:
 
 
 def add_texts(connection: Connection, by_hash: Mapping[str, str]) -> None:
-    """Store those that are new, and keep all from being removed until the transaction ends."""
+    """Store the new shared texts, and lock them all against deletion until the transaction ends."""
     insert = sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert
-    hashes = sorted(by_hash)  # so that two writers do not each wait for the other
+    hashes = sorted(by_hash)  # a fixed order prevents deadlocks between writers
     for first in range(0, len(hashes), _AT_ONCE):
         missing = hashes[first : first + _AT_ONCE]
         while missing := _lock_stored(connection, missing):
@@ -295,7 +297,8 @@ def read_texts(connection: Connection, hashes: Collection[str]) -> dict[str, str
 
 
 def remove_unused_texts(connection: Connection) -> None:
-    """Call it in the transaction that deletes episodes, after that."""
+    """Delete the shared texts that no episode uses. Call it in the transaction that deletes
+    some."""
     unused = [~exists().where(details.c[name] == texts.c.hash) for name in TEXT_COLUMNS]
     unused.append(~exists().where(media.c.hash == texts.c.hash))
     # A writer may have begun to use one. So lock them, and then look again.
@@ -307,7 +310,7 @@ def remove_unused_texts(connection: Connection) -> None:
 
 
 def _lock_stored(connection: Connection, hashes: list[str]) -> list[str]:
-    """Returns the hashes that are not stored."""
+    """Lock the texts that are stored, and return the hashes of those that are not."""
     query = select(texts.c.hash).where(texts.c.hash.in_(hashes))
     stored = set(connection.scalars(query.with_for_update(read=True, key_share=True)))
     return [key for key in hashes if key not in stored]

@@ -26,7 +26,7 @@ log = logging.getLogger("rollbook")
 def upgrade(
     writing: Callable[[], AbstractContextManager[Connection]], file: Path | None, home: Path
 ) -> None:
-    """Waits for any older Rollbook that is still writing a run. `file` is None for PostgreSQL."""
+    """Upgrade the schema, after any live writer has finished. `file` is None for PostgreSQL."""
     announced = None
     while True:
         with writing() as connection:
@@ -68,7 +68,7 @@ class UpgradedCopy:
 
 @cache
 def upgraded_copy(original: Path, modified: float) -> UpgradedCopy:
-    """One for each state of the file, since a process opens its store many times."""
+    """An upgraded copy, cached by modification time, since a process opens its store many times."""
     return UpgradedCopy(original)
 
 
@@ -103,7 +103,7 @@ def _back_up(connection: Connection, file: Path | None, home: Path, revision: st
 
 
 def _dump_postgresql(connection: Connection, output: gzip.GzipFile) -> None:
-    """As a script for psql, which fills an empty store of the same schema."""
+    """Dump the tables as a psql script that fills an empty store of the same schema."""
     stored = MetaData()
     stored.reflect(connection, only=lambda name, _: name in tables.metadata.tables)
     driver: Any = connection.connection.dbapi_connection
