@@ -117,7 +117,8 @@ class ActiveRun(OpenRun):
     def _correct_mlflow(
         self, live: LivePublisher, publisher: Publisher | None, kind: object, *_: object
     ) -> None:
-        """A run that was cut short is not published at its end, and must not stay as running."""
+        """Correct the MLflow run after an interruption, which would otherwise leave it as
+        running."""
         if publisher and live.has_published:
             with suppress(PublishError):
                 if self._writer.is_discarded:

@@ -43,7 +43,8 @@ class Baseline:
         metric: str | None,
         home: Home,
     ) -> Self:
-        """Of a label's runs, the newest on `env` is taken, if it has one."""
+        """Load the baseline. If a label has runs on several environments, take its newest on
+        `env`."""
         with Store(home) as store:
             [reference] = locate_runs([against], None)[1]
             own = [one for one in list_runs(store) if one.label == reference]
@@ -65,7 +66,8 @@ class Baseline:
         return [int(seed) for seed in np.unique(seeds[~np.isnan(seeds)])]
 
     def stopping_rule(self, margin: float | None, reward_range: object) -> StoppingRule:
-        """Without bounds, a rare, large loss that has not come yet could overturn any verdict."""
+        """Check the options of `--stop-early`. A metric that is not binary needs bounds, since a
+        rare, large loss could otherwise overturn any verdict."""
         if margin is not None and not (isinstance(margin, int | float) and 0 < margin < math.inf):
             raise InputError(f"--margin is {margin!r}: give a difference above 0, such as 0.02")
         frame = self.arm.frame
@@ -125,7 +127,7 @@ class Baseline:
 
     def compare(self, result: RunResult, stopping: EarlyStopping | None) -> RunResult:
         run = result.run
-        # Even if it ran to the end: a second, ordinary test would add false alarms.
+        # Use the sequential test even if the run went to its end: a second test adds false alarms.
         if stopping and (record := stopping.record):
             looked = {STOPPED_EARLY: record.model_dump()}
             run = run.model_copy(update={"provenance": run.provenance | looked})

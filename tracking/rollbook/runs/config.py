@@ -32,7 +32,7 @@ class PolicyConfig:
     """Where a resumed run began. Its modules, models and files were named from there."""
 
     def load(self, env: Environment, settings: RolloutSettings, source: EnvSource) -> Policy:
-        """Refuses a policy whose model would not get the whole of a dataset's prompts."""
+        """Load the policy, and refuse it if it cannot take the dataset's images or prefills."""
         policy = self._make(env, settings)
         try:
             if source.dataset and (image := source.dataset.dataset.first_image()):
@@ -89,7 +89,7 @@ class RunConfig:
         folder = Path(output_dir)
         with writing_to(folder, "--output-dir"):
             if folder.resolve().is_relative_to(home.path):
-                home.create()  # or it would be made below, readable by all
+                home.create()  # before mkdir makes it readable by everyone
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
         return cls(home, mlflow, folder)
@@ -103,17 +103,18 @@ class ResumePlan(BaseModel):
     """Whether the environment can be loaded again from the name that the run stores."""
     policy_is_named: bool
     fingerprint: str | None = None
-    """Of the policy."""
+    """The policy's fingerprint."""
     code_hashes: dict[str, str | None] = {}
-    """Of each reward, or of the environment."""
+    """The hash of each reward's code, or of the environment's."""
     env_fingerprint: str | None = None
-    """What an older run has in their place: a hash of each one's own file."""
+    """What older runs store instead of `code_hashes`: a hash of each one's source file."""
     text: str | None = None
     """The completion that `replay` or `monitor` gives on every seed."""
     directory: str | None = None
     output_dir: str | None = None
     env_options: dict[str, Any] = {}
-    """A dataset's options, the tools and the environment's arguments. None must be given again."""
+    """A dataset's options, the tools and the environment's arguments. A value of None could not be
+    stored, and must be given again."""
     row_order: str | None = None
     """A hash of the dataset's rows in order, since the plan's positions are row numbers."""
 

@@ -24,13 +24,14 @@ if TYPE_CHECKING:
     from rollbook.runs.rollouts import Evaluation
 
 FIRST_EPISODES = 20
-"""A run stops if so many at its start all fail, since the rest would fail in the same way."""
+"""A run stops if this many episodes at its start all fail, since the rest would fail too."""
 
 log = logging.getLogger("rollbook")
 
 
 def _overflows_before_any_reply(store: Store, run_id: str) -> list[int]:
-    """Such episodes stop a run. Kept after the cause is fixed, they would count as failures."""
+    """The episodes whose first prompt overflowed the context. They can stop a run, so a resume runs
+    them again: kept after the cause is fixed, they would count as failures."""
     columns = read_frame(store, Selection.of_run(run_id))
     chosen = Selection.of_ids(columns.ids[columns.overflowed & ~columns.errored].tolist())
     return [at for at, episode in read_episodes(store, chosen) if why_unanswered(episode)]
@@ -45,7 +46,7 @@ class Filling:
         """By position: why each of the first episodes failed, or None while it runs."""
         self._has_worked = False
         self._server_faults: dict[int, int] = {}
-        """Episode ids, by position."""
+        """The ids of the episodes that ended in a server fault, by position."""
         self._replaced: dict[int, int] = {}
         """By position: the stored episodes that a new one would supersede."""
         self._groups: Groups | None = None
@@ -58,7 +59,7 @@ class Filling:
             self._evaluation.stopping,
         )
         store, run_id, size = writer.store, writer.run.run_id, settings.episode_count
-        # Read under the lease, so that nobody adds to them afterwards.
+        # Read while holding the lease, so that no other process can add episodes afterwards.
         filled = store.with_retry(lambda: filled_positions(store, run_id, size))
         if any(filled):
             unscored = unscored_ids(store, run_id)
@@ -85,8 +86,10 @@ class Filling:
         self._evaluation.run_jobs(self._until_failure(jobs), self._keep, self._groups)
 
     def _find_groups(self, positions: Iterable[int]) -> Groups | None:
-        """For rewards that take a task's samples together: those at these positions are to run,
-        and the task's stored ones are graded again with them."""
+        """The groups for a reward that scores a task's samples together, or None if there is none.
+
+        A task's stored episodes are graded again, together with the new ones at `positions`.
+        """
         grader, settings = self._evaluation.source.grader, self._evaluation.settings
         has_samples = len(set(settings.seeds)) < settings.episode_count
         if not (grader and grader.scorer.takes_groups and has_samples):

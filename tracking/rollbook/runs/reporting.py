@@ -1,4 +1,4 @@
-"""Results that have an HTML report, which goes to a file or to MLflow."""
+"""The base of results that have an HTML report, and `Comparison`, which `compare` returns."""
 
 import hashlib
 import logging

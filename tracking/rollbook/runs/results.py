@@ -1,4 +1,5 @@
-"""What the functions hand back about a run."""
+"""`RunResult`, which the API returns for a run, and resolving the names that users give for
+runs."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,7 +30,7 @@ log = logging.getLogger("rollbook")
 
 
 def summarize_run(store: Store, run: Run) -> Summary:
-    """Whoever asks for a run's summary is warned if its task ids cannot be trusted."""
+    """Summarise a run, and log a warning if its task ids are mixed up."""
     summary = summarize(read_frame(store, Selection.for_metrics(run.run_id)), run.env_traits)
     if summary.several_prompts and summary.several_prompts.is_mixed_up:
         log.warning("%s: %s", run.name, summary.several_prompts.describe())
@@ -37,14 +38,14 @@ def summarize_run(store: Store, run: Run) -> Summary:
 
 
 def resolve_runs(store: Store, references: Sequence[str]) -> tuple[list[Run], list[str]]:
-    """The runs that RUNs name, and a warning for each that names others too."""
+    """Resolve labels or ids to runs, with a warning for each that is ambiguous."""
     found = [_resolve(store, reference) for reference in references]
     warnings = dict.fromkeys(warning for _, own in found for warning in own)
     return [run for run, _ in found], list(warnings)
 
 
 def named_run(store: Store, reference: str) -> Run:
-    """The run that a RUN names, with any warning logged."""
+    """Resolve one label or id to a run, and log any warning."""
     [run], warnings = resolve_runs(store, [reference])
     for warning in warnings:
         log.warning("%s", warning)
@@ -65,7 +66,7 @@ def _resolve(store: Store, reference: str) -> tuple[Run, list[str]]:
 
 
 def expand_best(store: Store, reference: str) -> list[str]:
-    """Where a label means all its runs, `LABEL@best` is the best checkpoint of each."""
+    """Expand `LABEL@best` to the best checkpoint of each run that has that label."""
     if not means_best(store, reference):
         return [reference]
     name = reference.removesuffix(BEST)
@@ -73,12 +74,12 @@ def expand_best(store: Store, reference: str) -> list[str]:
     found = [
         (one, named_run(store, one.run_id + BEST)) for one in parents or [named_run(store, name)]
     ]
-    # A series has a run of that step for each of a recipe's seeds.
+    # A series has a run at that step for each seed, and the step's name stands for them all.
     return [best.name if parent.kind == CHECKPOINTS else best.run_id for parent, best in found]
 
 
 def means_best(store: Store, reference: str) -> bool:
-    """A run that was given such a label keeps it."""
+    """Whether a reference ends in `@best`, and is not itself the label of a run."""
     return reference.endswith(BEST) and all(run.label != reference for run in list_runs(store))
 
 
@@ -92,7 +93,7 @@ class RunResult:
     file: Path | None = None
     """The command's JSON file."""
     comparison: "Comparison | None" = None
-    """Of an evaluation `against` another run."""
+    """The comparison with the baseline, if the run was evaluated `against` one."""
 
     @property
     def run_id(self) -> str:
@@ -108,7 +109,7 @@ class RunResult:
         return (episode for _, episode in self.numbered_episodes())
 
     def numbered_episodes(self) -> Iterator[tuple[int, Episode]]:
-        """The same, each after its `episode_id`."""
+        """Like `episodes`, but as (`episode_id`, episode) pairs."""
         with Store(self.home) as store:
             for episode_id, episode in read_episodes(store, Selection.of_run(self.run_id)):
                 yield episode_id, episode.mark_derived()
@@ -165,7 +166,8 @@ def latest_rollouts(result: RunResult, count: int) -> list[tuple[int, Episode]]:
 
 
 def locate_runs(given: Sequence[str | RunResult], home: StrPath | None) -> tuple[Home, list[str]]:
-    """The home and the RUNs that a function was given. A result knows its own home."""
+    """The home and the references of runs given as names or results. A result knows its own
+    home."""
     for item in given:
         if not isinstance(item, str | RunResult):
             raise InputError(

@@ -39,7 +39,7 @@ log = logging.getLogger("rollbook")
 
 
 class UnconfirmedError(InputError):
-    """Resuming would run what another user stored."""
+    """Resuming would run code that another user stored."""
 
     def __init__(self, warning: str) -> None:
         super().__init__(f"{warning}. If you trust that, give --yes")
@@ -120,7 +120,8 @@ def _refuse_others_code(
     policy: PolicyConfig | None,
     config: RunConfig,
 ) -> None:
-    """Before anything is imported. A module is code as much as a command is."""
+    """Refuse to run a command or a module that another user stored. Call it before importing
+    any."""
     user = run.provenance.get("user")
     if _is_ours(run, config):
         return
@@ -129,7 +130,7 @@ def _refuse_others_code(
     names: list[Any] = []
     replace_leaves(given, names.append)
     code = [name for name in names if isinstance(name, str) and _MODULE.match(name)]
-    if url := env_options.get("judge_base_url"):  # which would get this user's key
+    if url := env_options.get("judge_base_url"):  # that server would get this user's API key
         code.append(f"the judge at {redact(url)}")
     if policy and policy.command:
         code.insert(0, policy.command)
@@ -153,7 +154,7 @@ def _with_changes(run: Run, differences: list[str], is_allowed: bool) -> Run:
 
 
 def _write_and_publish(store: Store, run: Run, config: RunConfig) -> RunResult:
-    """A complete run may still lack its JSON file, or its MLflow run."""
+    """Write a complete run's JSON file and publish it, since either may still be missing."""
     with Publisher(store.home) if config.mlflow else nullcontext() as publisher:
         summary = summarize_run(store, run)
         file = None
@@ -213,7 +214,7 @@ def _same_server(
     if again or not str(run.policy).startswith("openai:"):
         return again
     stored, server = plan.settings.get("base_url"), str(run.params.get("base_url", ""))
-    # Another user's address would get this user's key.
+    # An address that another user stored would be sent this user's API key.
     if stored and MASK not in stored and (yes or _is_ours(run, config)):
         return str(stored)
     # Otherwise a key that happens to be set would send the rest of the run to OpenAI.
@@ -252,7 +253,7 @@ def _load(
 ) -> Evaluation:
     options = plan.settings | {k: v for k, v in changes.items() if v is not None}
     options["base_url"] = changes["base_url"]
-    if "dataset" in env_options:  # as it was found when the run began
+    if "dataset" in env_options:  # use the prompt column that the run began with
         env_options = {"prompt_column": run.params.get("prompt_column")} | env_options
     limits = {name: options.get(name) for name in ("timeout", "workers")}
     env = EnvConfig.from_options(**env_options, **limits)
@@ -329,7 +330,8 @@ def _policy_changes(run: Run, plan: ResumePlan, policy: Policy) -> Iterator[str]
 
 
 def _has_only_moved(run: Run, plan: ResumePlan, policy: Policy) -> bool:
-    """Another host may serve other weights under the same name, unless both say which they have."""
+    """Whether a new `base_url` serves the same model: both have a fingerprint, or the host is the
+    same. Another host may serve other weights under the same name."""
     if plan.fingerprint and policy.fingerprint():
         return True
     before, now = (urlsplit(str(of["base_url"])).hostname for of in (run.params, policy.params()))
@@ -337,7 +339,7 @@ def _has_only_moved(run: Run, plan: ResumePlan, policy: Policy) -> bool:
 
 
 def _is_same_name(stored: str | None, name: str) -> bool:
-    """A masked key may have been replaced, and a script may now be named as a module."""
+    """Compare names, allowing for a masked key, and for a script now named as a module."""
     pattern = re.escape(str(stored)).replace(re.escape(MASK), r"(?:\*\*\*|[\w.~+/=-]+)")
     pattern = re.sub("^__main__:", r"[\\w.]+:", pattern)
     return name == stored or re.fullmatch(pattern, redact(name)) is not None

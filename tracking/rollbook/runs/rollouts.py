@@ -38,7 +38,7 @@ class Evaluation:
     policy: Policy
     settings: RolloutSettings
     env: EnvLike = ""
-    """As the user gave it. Only Ray and `resume` need this and the next."""
+    """The environment as the user gave it. Only Ray and `resume` need it and `policy_config`."""
     policy_config: PolicyConfig = field(default_factory=PolicyConfig)
     stopping: "EarlyStopping | None" = None
 
@@ -63,7 +63,7 @@ class Evaluation:
     ) -> "RunResult":
         with ExitStack() as stack:
             publisher = stack.enter_context(Publisher(config.home)) if config.mlflow else None
-            # Only now, so that MLflow loads on another core meanwhile.
+            # Import these after starting the publisher, so that MLflow loads in parallel.
             from rollbook.runs.filling import Filling
             from rollbook.runs.held_out import check_evaluated_tasks
             from rollbook.runs.writer import RunWriter
@@ -95,7 +95,7 @@ class Evaluation:
 
     def resume_plan(self, config: RunConfig, text: str | None = None) -> ResumePlan:
         policy, settings = self.policy_config, self.settings
-        # A cluster's number of workers would overload one machine.
+        # Leave out a cluster's number of workers, which would overload a resume on one machine.
         left_out = {"seeds"} if policy.ray is None else {"seeds", "workers"}
         env = self.env if isinstance(self.env, EnvConfig) else EnvConfig(self.env)
         dataset = self.source.dataset
@@ -116,7 +116,8 @@ class Evaluation:
         )
 
     def _marked(self, run: Run) -> Run:
-        """As stopped early, or after a resume no longer so."""
+        """The run with its early stop recorded in the provenance, or removed if it did not stop
+        early."""
         provenance = {key: value for key, value in run.provenance.items() if key != STOPPED_EARLY}
         if self.stopping and not self.stopping.is_complete and (record := self.stopping.record):
             provenance[STOPPED_EARLY] = record.model_dump()
@@ -151,7 +152,8 @@ class Evaluation:
             )
 
     def _with_task(self, episode: Episode) -> Episode:
-        """Of a dataset's episode whose worker died, Ray's driver knows only the row's number."""
+        """Give a dataset's episode its task id. If a Ray worker died, only the row number is
+        known."""
         if self.source.dataset is None or episode.seed is None:
             return episode
         task = self.source.dataset.dataset.problems[episode.seed].task

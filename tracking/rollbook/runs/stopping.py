@@ -24,11 +24,11 @@ class StoppingRule(NamedTuple):
     metric: str
     margin: float | None
     reward_range: tuple[float, float] | None
-    """None for a flag."""
+    """None for a binary metric."""
 
 
 class EarlyStopping:
-    """Hands out the baseline's tasks in a fixed random order, until the sequence has decided.
+    """Hands out the baseline's tasks in a fixed random order, until the sequential test decides.
 
     Tasks count in the order drawn. Counted as they finish, quick episodes would come first, and
     failures are often the slow ones.
@@ -50,7 +50,7 @@ class EarlyStopping:
         ):
             if is_unscored or math.isfinite(value):
                 self._baseline[task].append(value)
-        # With the unscored episodes at the extremes that give the least difference, and the most.
+        # Two sequences, with unscored episodes imputed to give the least and the most difference.
         self._least, self._most = (
             ConfidenceSequence(self._high - self._low, rule.margin) for _ in range(2)
         )
@@ -66,11 +66,11 @@ class EarlyStopping:
         self.has_every_task = len(self._task_at) == len(jobs)
         """Whether the baseline has every task of the new run's plan."""
         self.is_out_of_range = False
-        """A value broke the bounds, so the sequence does not hold, and every task is run."""
+        """Whether a value was out of bounds. The test is then invalid, and every task is run."""
 
     @property
     def is_complete(self) -> bool:
-        """False if the run lacks some of its plan."""
+        """Whether every task of the run's plan was drawn."""
         return self.has_every_task and self._drawn == len(self.tasks)
 
     @property
@@ -96,7 +96,7 @@ class EarlyStopping:
 
     @property
     def record(self) -> EarlyStop | None:
-        """None if the ordinary tests apply."""
+        """Where the run stopped, or None if the sequential test does not apply."""
         if self.is_out_of_range or not self._counted:
             return None
         return EarlyStop(

@@ -50,7 +50,7 @@ class SuccessInference:
     """The name and the weight of the one reward that says whether an answer is right."""
 
     def mark(self, writer: RunWriter, episodes: Sequence[Episode]) -> None:
-        """Call it before the episodes are stored."""
+        """Set the episodes' `success`. Call it before they are stored."""
         graded = [episode for episode in episodes if episode.status != "error"]
         rule = writer.run.params.get("success")
         is_inferred = INFERRED_SUCCESS in writer.run.provenance
@@ -115,7 +115,8 @@ def success_flags(store: Store, run: Run, rule: SuccessRule) -> dict[int, bool |
     columns = read_frame(store, Selection.of_run(run.run_id))
     values = rule_values(run, columns).get(rule.name or "", np.full(len(columns.ids), np.nan))
     for name, failed in columns.failed_rescorings.items():
-        if rule.name in (name, name.removeprefix(PREFIX)):  # no score is no success
+        # an unscored episode counts as a failure
+        if rule.name in (name, name.removeprefix(PREFIX)):
             values = np.where(failed, -np.inf, values)
     return dict(zip(columns.ids.tolist(), map(rule.holds, values.tolist()), strict=True))
 
@@ -123,7 +124,7 @@ def success_flags(store: Store, run: Run, rule: SuccessRule) -> dict[int, bool |
 def check_rule(
     store: Store, targets: Sequence[Run], text: str, also: Sequence[str] = ()
 ) -> SuccessRule:
-    """Refuse a rule that some run with scores could not follow. `also` are names yet to come."""
+    """Parse a rule, and refuse it if a scored run lacks its metric. `also` names future metrics."""
     rule = SuccessRule.parse(text)
     for run in targets:
         columns = read_frame(store, Selection.of_run(run.run_id))
@@ -160,7 +161,8 @@ def summarize_again(store: Store, run: Run) -> Summary:
 
 
 def _redo_curves(store: Store, run: Run) -> None:
-    """Each step that summarises rollouts covers those since the one before."""
+    """Recompute a training's success curves. Each point covers the rollouts since the one
+    before."""
     logged = [metric for metric in runs.read_metrics(store, run.run_id) if metric.step is not None]
     steps = sorted(metric.step or 0 for metric in logged if metric.name == "episode_count")
     columns = read_frame(store, Selection.for_metrics(run.run_id))
@@ -191,7 +193,7 @@ def _with_rule(run: Run, rule: str, is_inferred: bool) -> Run:
 
 
 def _weights(run: Run) -> dict[str, float]:
-    """As `evaluate` records them, and as TRL does."""
+    """The rewards' weights by name, from the parameters that `evaluate` or TRL recorded."""
     params = run.params
     found = {name: float(weight) for weight, name in _WEIGHTED.findall(str(params.get("rewards")))}
     return found | dict(

@@ -69,7 +69,8 @@ class RunWriter:
         """`reopen` continues a stored run, and `plan` is stored for `resume`.
 
         An `imported` run is stored as it is given, and its importer calls `finish` or removes it.
-        Episodes lose the `secrets`, and those of the run's settings and of the environment.
+        The `secrets` are masked in episodes, as are those in the run's settings and environment
+        variables.
         """
         self.secrets = {*secrets, *secrets_of_run(run)}
         self.run = run if reopen or imported else _with_provenance(run)
@@ -93,7 +94,8 @@ class RunWriter:
 
     @property
     def store(self) -> RunStore:
-        """A forked child gets its own, since another thread may have held the parent's lock."""
+        """This process's store. A forked child opens its own, since the parent's lock may be
+        held."""
         if (pid := os.getpid()) not in self._stores:
             self._stores[pid] = next(iter(self._stores.values())).for_forked_child()
         return self._stores[pid]
@@ -121,7 +123,7 @@ class RunWriter:
             store_summary(store, run, summary, update_parent=update_parent)
         ending = run.model_dump(include={"status", "error", "finished_at", "provenance"})
         try:
-            # Before the status, so that a run which says it is finished has its file.
+            # Write the file before the status, so that a finished run always has its file.
             if self._needs_file(run):
                 file = write_file(store, run, summary, self._output_dir)
         except StoreError:
@@ -203,7 +205,7 @@ def _final_status(summary: Summary, error: BaseException | None) -> tuple[RunSta
 
 
 def _with_provenance(run: Run) -> Run:
-    """The run as it is stored: with what made it, and with secrets masked."""
+    """The run with its provenance added and its secrets masked."""
     return run.model_copy(
         update={
             "env": run.env and redact(run.env),
@@ -224,7 +226,7 @@ def store_summary(store: Store, run: Run, summary: Summary, *, update_parent: bo
 
 
 def _log_in_parent(store: Store, run: Run, summary: Summary, before: list[str]) -> None:
-    """Of several evaluations of one step, the parent has the newest one's metrics and no others."""
+    """Log a checkpoint's summary in its parent. Of a step's evaluations, only the newest counts."""
     parent, step = runs.find_run(store, str(run.parent_run_id)), run.checkpoint_step
     others = [
         other
@@ -244,7 +246,7 @@ def _log_in_parent(store: Store, run: Run, summary: Summary, before: list[str]) 
 
 
 def write_file(store: Store, run: Run, summary: Summary, output_dir: Path | None) -> Path:
-    """Write the command's file whole, in place of the one that the run had before a resume."""
+    """Write the run's JSON file atomically, replacing the one from before a resume."""
     folder = output_dir or store.home.run_folder(run.run_id)
     drafts = folder / f".{run.run_id}.draft"
     try:
@@ -275,7 +277,7 @@ def _is_file_of(run: Run, path: Path) -> bool:
     try:
         with path.open("rb") as file:
             return f'"run_id": "{run.run_id}"'.encode() in file.read(200)
-    except OSError:  # someone else's
+    except OSError:  # an unreadable file is not ours
         return False
 
 
