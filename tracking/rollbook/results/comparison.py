@@ -1,4 +1,4 @@
-"""Comparing stored runs with a baseline."""
+"""Comparing stored runs with a baseline, and the episode pairs and curves that its report shows."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -63,7 +63,7 @@ _LOOKED_AT = 500
 
 
 class ComparisonResult(Result):
-    """Candidates against a baseline."""
+    """The comparison of each candidate with the baseline."""
 
     baseline: ComparedRun
     candidates: tuple[Candidate, ...]
@@ -248,7 +248,7 @@ def _prompts(store: Store, found: Sequence[Candidate], limit: int | None) -> dic
 
 
 def _read_compared(store: Store, run: Run) -> Frame:
-    """Without the tasks that other workers finished after an early stop was decided."""
+    """A run's frame, without the tasks that finished after an early stop was decided."""
     frame = read_frame(store, Selection.for_metrics(run.run_id))
     if not (stop := run.early_stop):
         return frame
@@ -257,7 +257,8 @@ def _read_compared(store: Store, run: Run) -> Frame:
 
 
 def _choose_runs(store: Store, named: Sequence[Run]) -> list[tuple[Run, Frame]]:
-    """The baseline, then each candidate once: a repeat would count against it in Holm's method."""
+    """The baseline and the distinct candidates. A duplicate would make Holm's correction
+    stricter."""
     series = [runs.list_checkpoints(store, run) or [run] for run in named]
     baseline, *candidates = series[0] if len(series) == 1 else [each[-1] for each in series]
     if not candidates:
@@ -271,7 +272,8 @@ def _choose_runs(store: Store, named: Sequence[Run]) -> list[tuple[Run, Frame]]:
 
 
 def _unless_failed_since(store: Store, checkpoint: Run) -> Run:
-    """A gate must not pass on an older evaluation of a step whose newest has failed."""
+    """The checkpoint, or its step's newest evaluation if that failed, so that a gate cannot
+    pass."""
     newest, _ = runs.resolve_run(store, checkpoint.name)
     is_retry = newest.parent_run_id == checkpoint.parent_run_id and newest.status == "failed"
     return newest if is_retry else checkpoint
@@ -286,7 +288,7 @@ def _identity(arm: ComparedRun) -> dict[str, Any]:
 
 
 def _named(value: Any) -> Any:
-    """Named tuples as objects, which JSON would otherwise write as lists."""
+    """Convert named tuples to dictionaries, since JSON would write them as lists."""
     if hasattr(value, "_asdict"):
         return {key: _named(item) for key, item in value._asdict().items()}
     return [_named(item) for item in value] if isinstance(value, tuple) else value
@@ -327,12 +329,12 @@ def with_failed_annotations(store: Store, arms: Sequence[Arm], metric: str) -> l
 
 
 def typical_pair(store: Store, run: Run, measure: Measure, task: TaskDifference) -> tuple[int, int]:
-    """An episode id of the baseline, and one of the candidate.
+    """Choose a baseline and a candidate episode that illustrate a task's difference.
 
-    They differ in the deciding metric the way that the task's means do. Of such pairs, those with
-    the same seed and place among the samples come first, and then those nearest to the means' gap.
+    Pairs that differ in the same direction as the task's means come first, then those with the same
+    seed and sample position, and then those nearest to the difference of the means.
     """
-    if measure.pass_rate:  # which no single episode has
+    if measure.pass_rate:  # a single episode has no pass@k
         measure = Measure(SUCCESS, is_flag=True, lower_is_better=False)
     before, after = (
         Arm(run, "", read_frame(store, Selection.of_ids(ids[:_LOOKED_AT])))
@@ -375,7 +377,9 @@ def read_recipe_curves(
 
 
 def _checkpoint_curves(store: Store, parent: Run) -> list[dict[int, float]]:
-    """A series does not say which seed a checkpoint is of. A band needs only each step's values."""
+    """The checkpoints' mean rewards as curves. A series does not record which seed a checkpoint
+    belongs to, so values are assigned to curves arbitrarily: a band needs only each step's values.
+    """
     curves: list[dict[int, float]] = []
     is_training = parent.kind == TRAINING
     every = (

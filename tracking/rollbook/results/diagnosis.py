@@ -35,7 +35,7 @@ def audit_runs(
 
 
 def scan_runs(store: Store, runs: Sequence[Run], max_characters: float = np.inf) -> Scan:
-    """Along one run's steps or checkpoints, or from the first of two runs to the second."""
+    """Scan along one run's steps or checkpoints, or from the first of two runs to the second."""
     if len(runs) == 1:
         frames = _read(store, [*runs, *list_checkpoints(store, runs[0])])
         return _scan(store, *along_steps(frames), max_characters)
@@ -46,7 +46,7 @@ def scan_runs(store: Store, runs: Sequence[Run], max_characters: float = np.inf)
 
 
 def diagnose_run(store: Store, run: Run, found: Scan | None) -> Diagnosis:
-    """`found` is the run's scan. Without it, nothing that needs the model's text is checked."""
+    """Diagnose a run from its scan, `found`. Without one, the model's text is not checked."""
     frames = _read(store, [run, *_finished_checkpoints(store, run)])
     metrics = read_metrics(store, run.run_id)
     return diagnose(run, episode_table(frames), metrics, found, _episode_lister(frames))
@@ -81,7 +81,7 @@ def _scan(store: Store, frames: RunFrames, along: Axis, max_characters: float) -
 
 
 def _episode_lister(frames: RunFrames) -> Callable[[Integers], str]:
-    """Its queries name a range of training steps where they can, and else every episode's id."""
+    """A function from episode ids to their SQL, which names a range of steps where it can."""
     run, frame = frames[0]
 
     def list_episodes(ids: Integers) -> str:

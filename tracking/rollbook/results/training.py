@@ -1,4 +1,4 @@
-"""A training's progress, and the data behind its tables and charts."""
+"""A training's progress, its best checkpoint, and the data behind its tables and charts."""
 
 import os
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ from rollbook.store.search import read_first_prompts
 from rollbook.store.selection import Selection
 
 MAX_SCANNED = 300_000_000
-"""Characters of the model's text. A training's end must not wait for a scan of all of it."""
+"""The most characters of model output to scan, so that a training's end is not delayed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +72,7 @@ class Training:
 
     @cached_property
     def checkpoints(self) -> list[RunEpisodes]:
-        """Those that finished: part of an evaluation would be mistaken for the whole."""
+        """The finished checkpoints. A partial evaluation would be mistaken for a whole one."""
         finished = [child for child in self.children if child.status == "finished"]
         return [read_run(self.store, child) for child in finished]
 
@@ -107,7 +107,7 @@ class Training:
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
-        """With the best checkpoint, if any was evaluated."""
+        """The training's diagnosis, with its best checkpoint if any was evaluated."""
         found = diagnose_run(self.store, self.run, self.scan)
         if not self.children:
             return found
@@ -155,7 +155,7 @@ class Progress(NamedTuple):
     rollouts: int
     errors: int
     eval_rollouts: int
-    """Those of the trainer's own evaluation, which no metric includes."""
+    """The number of rollouts in the trainer's own evaluation, which no metric includes."""
 
     def as_dict(self) -> dict[str, Any]:
         """The keys that `--json` prints."""
@@ -203,7 +203,8 @@ def read_run(store: Store, run: Run) -> RunEpisodes:
 
 
 def read_best_checkpoint(store: Store, parent: Run) -> BestCheckpoint:
-    """Among its finished evaluations. An `InputError` says why none can be chosen."""
+    """Choose among the finished evaluations, or raise an `InputError` that says why none is
+    best."""
     if not (done := [one for one in list_checkpoints(store, parent) if one.status == "finished"]):
         raise InputError(
             f"{parent.name} has no evaluated checkpoints to choose from: "
@@ -236,7 +237,7 @@ def _has_files(path: Path) -> bool:
 
 
 def read_matched(store: Store, evaluations: Sequence[Run]) -> list[Arm]:
-    """Each with its tasks under the ids of the first."""
+    """Read evaluations as arms, with their tasks matched to the first one's task ids."""
     frames = (reader.read_frame(store, Selection.for_metrics(one.run_id)) for one in evaluations)
     first, *others = name_arms(list(zip(evaluations, frames, strict=True)))
     read_prompts = partial(read_first_prompts, store)
