@@ -61,7 +61,7 @@ def write_episodes(store: Store, run: Run, folder: Path, published: list[Part]) 
 def write_new_parts(
     store: Store, run: Run, folder: Path, published: list[Part]
 ) -> Artifacts | None:
-    """The same for a running run. None until it has enough new text or a part is outdated."""
+    """Like `write_episodes`, for a live run. None until there is enough text or a part is stale."""
     kept, ids = _split_at_first_change(store, run, published)
     sample = ids[:: len(ids) // 8 + 1]
     sizes = [len(_line(episode)) for _, episode in read_episodes(store, Selection.of_ids(sample))]
@@ -138,7 +138,7 @@ def _line(episode: Episode) -> bytes:
 
 
 def _table_row(episode_id: int, episode: Episode) -> dict[str, Any]:
-    """The UI shows only the first four columns until it is asked for more."""
+    """An episode's row of the table. By default, MLflow's UI shows only the first four columns."""
     results = {name: getattr(episode, name) for name in ("total_reward", "success", "score")}
     results |= {f"outcome/{printable(name)}": value for name, value in episode.outcomes.items()}
     row = {

@@ -98,12 +98,12 @@ class Experiment:
         }
 
     def publish(self, publication: Publication) -> str | None:
-        """Update one run and return its MLflow id, or None if it lacks what was left out.
+        """Update one run and return its MLflow id, or None if MLflow lacks an assumed piece.
 
         MLflow cannot remove a metric or change a parameter, so a run with a wrong one is replaced.
         """
         artifacts, assumed = publication["artifacts"], set(publication["assumed"])
-        with self._lock():  # or two processes would both add the same missing points
+        with self._lock():  # otherwise two processes would add the same missing points
             found = self._runs_of(publication["run_id"])
             for known in found:
                 if publication["revision"] in _digests(known) or _is_deleted(known):
@@ -139,7 +139,7 @@ class Experiment:
         with self._lock():
             for run in self._runs_of(run_id):
                 if not _is_deleted(run):
-                    # So that `sync` corrects the status if this process dies.
+                    # Clear the revision, so that `sync` corrects the status if this process dies.
                     self._set_tags(run, {_REVISION_TAG: ""})
                     self._client.update_run(run.info.run_id, status)
 
@@ -163,7 +163,8 @@ class Experiment:
             return remaining
 
     def _create_run(self, publication: Publication, replaced: list[Run]) -> Run:
-        """A name that was given in MLflow is taken over, unless the run was renamed here."""
+        """Create the MLflow run. It keeps the name of one that it replaces, unless the label
+        changed."""
         tags, name = publication["tags"], publication["name"]
         if replaced and not _is_renamed(replaced[0], publication):
             name = replaced[0].info.run_name
@@ -175,7 +176,8 @@ class Experiment:
         """The points that the run lacks, or None if it has an outdated point or parameter."""
         kind, status = publication["tags"]["rollbook.kind"], publication["status"]
         is_resumable = status == "KILLED" and kind in ROLLOUT_KINDS
-        is_loop = kind == "log" and not publication["digests"]  # whose curves are all it has yet
+        # a user's live loop, which has only curves so far
+        is_loop = kind == "log" and not publication["digests"]
         if is_resumable or (status == "RUNNING" and kind != TRAINING and not is_loop):
             return []  # the summary will change, so for now only the description shows it
         wanted = {(key, step): value for key, value, step in publication["metrics"]}
@@ -228,7 +230,8 @@ class Experiment:
         self._set_tags(run, {_REVISION_TAG: " ".join(digests)})
 
     def _update_tags(self, run: Run, publication: Publication) -> None:
-        """This also withdraws the digests of the pieces that are about to be overwritten."""
+        """Update the tags, and withdraw the digests of the pieces that are about to be
+        overwritten."""
         current = self._read_tags(run)
         tags = publication["tags"] | {_REVISION_TAG: " ".join(publication["assumed"])}
         if generated := tags.get(DESCRIPTION_TAG):
@@ -306,7 +309,8 @@ class Experiment:
         self._remove(old)
 
     def _remove(self, run: Run) -> None:
-        """MLflow only hides a deleted run, so it first loses its traces and our tag."""
+        """Delete a run. MLflow only hides it, so its traces, models and id tag are deleted
+        first."""
         with if_supported():
             internals.set_traces(self._client, run, [])
         for model_id in self._model_ids(run):
@@ -415,7 +419,7 @@ def _is_renamed(run: Run, publication: Publication) -> bool:
 
 
 def _own_tags(tags: dict[str, str]) -> set[str]:
-    with suppress(ValueError):  # the list was too long, and is cut
+    with suppress(ValueError):  # a list that was too long is truncated
         return {*json.loads(tags.get(OWN_TAGS, "[]")), OWN_TAGS, "rollbook.stopped_early"}
     return set()
 

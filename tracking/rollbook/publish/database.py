@@ -37,7 +37,8 @@ class DatabaseBusyError(Exception):
 
 
 def open_database(uri: str, home: Path) -> MlflowClient:
-    """Raises `DatabaseBusyError` instead of waiting, which the watchdog would take for a hang."""
+    """Open the database. Raises `DatabaseBusyError` rather than wait, which would look like a
+    hang."""
     if uri.startswith("postgresql"):
         # A transaction-level lock: a session-level one would outlive us behind a connection pooler.
         with create_engine(uri, poolclass=NullPool).begin() as connection:
@@ -57,12 +58,12 @@ def open_database(uri: str, home: Path) -> MlflowClient:
 
 
 def cached_database() -> Path:
-    """An empty database. MLflow's migrations take seconds, and copying it takes milliseconds."""
+    """The path of a cached empty database, which is much faster to copy than to migrate."""
     return cache_folder() / "mlflow" / f"empty-{mlflow.__version__}.db"
 
 
 def move_artifact_root(database: Path, root: Path) -> None:
-    """MLflow stores absolute artifact paths, so a moved or copied home would use the old place."""
+    """Rewrite MLflow's absolute artifact paths after a home has been moved or copied."""
     with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
         moved = connection.execute(
             "SELECT DISTINCT value FROM experiment_tags WHERE key = ? AND value <> ?",
@@ -78,7 +79,7 @@ def move_artifact_root(database: Path, root: Path) -> None:
 
 
 def _set_default_artifact_root(database: Path, root: Path) -> None:
-    """The Default experiment would store artifacts under the directory where it was created."""
+    """Point the Default experiment at `root`, and not at the directory where it was created."""
     with closing(sqlite3.connect(database)) as connection, connection:
         connection.execute(
             "UPDATE experiments SET artifact_location = :root, creation_time = :now, "
@@ -101,7 +102,7 @@ def _create(database: Path, home: Path) -> None:
 
 
 def _copy_from_cache(draft: Path) -> Path | None:
-    """None if the cached database is missing, damaged or refused by MLflow."""
+    """Copy the cached database. Returns None if it is missing, damaged or refused by MLflow."""
     with suppress(Exception):
         _copy(cached_database(), draft)
         if _query(draft, "PRAGMA quick_check") == [("ok",)] and not _is_empty(draft):

@@ -1,4 +1,5 @@
-"""What needs MLflow's private modules: writing traces in bulk, deleting files, and its app."""
+"""Uses of MLflow's private modules: writing traces in bulk, moving or deleting files, and its
+app."""
 
 import hashlib
 import json
@@ -179,8 +180,8 @@ def _trace_info(run: Run, root: Span, record: TraceRecord) -> TraceInfo:
 def _log_traces(
     client: MlflowClient, experiment_id: str, traces: Sequence[tuple[TraceInfo, list[Span]]]
 ) -> None:
-    """`MlflowClient.start_trace` writes each span in its own transaction, invents the ids and only
-    logs a failure. The tracing client takes our ids and a batch of spans, and raises.
+    """Log traces through the tracing client, which takes our ids and a batch of spans, and raises
+    on failure. `MlflowClient.start_trace` does none of that.
 
     The spans go last: merging a trace into one that its spans began takes several times as long.
     """
@@ -193,7 +194,7 @@ def _log_traces(
 
 @contextmanager
 def _one_transaction(store: Any) -> Iterator[None]:
-    """A database store would look up the experiment and wait for the disk once for each trace."""
+    """Share one database session. Otherwise each trace would look up the experiment and commit."""
     if not hasattr(store, "ManagedSessionMaker"):  # a server
         yield
         return
@@ -212,7 +213,8 @@ def _has_spans(trace: TraceInfo) -> bool:
 
 
 def _span_attributes(trace_id: str, span: SpanRecord) -> dict[str, str]:
-    """What `Span.from_dict` expects. The public setters exist only on a span being recorded."""
+    """The attributes for `Span.from_dict`. The public setters exist only on a span being
+    recorded."""
     attributes = {
         SpanAttributeKey.REQUEST_ID: trace_id,
         SpanAttributeKey.SPAN_TYPE: span["kind"],

@@ -79,7 +79,8 @@ def is_server(uri: str | None) -> bool:
 
 
 def remote_address(home: Home) -> str | None:
-    """Where the pages of someone else's MLflow are: empty if unknown, and None if we serve them."""
+    """A remote MLflow's web address: empty if it is unknown, and None if we serve MLflow
+    ourselves."""
     remote = urlsplit(home.tracking_uri or "")
     if remote.scheme in ("http", "https"):
         return remote._replace(netloc=remote.netloc.rpartition("@")[2]).geturl().rstrip("/")
@@ -93,7 +94,8 @@ def explorer_address(home: Home) -> str:
 
 
 def experiment_page(experiment_id: str, *, is_remote: bool = False) -> str:
-    """The table of runs. On someone else's server only the link can choose our view."""
+    """The path of the experiment's runs table. On a remote server, the link also selects our
+    view."""
     view = "&viewStateShareKey=rollbook" if is_remote else ""
     query = f"workflowType=machine_learning{view}{_workspace('&')}"
     return f"/#/experiments/{quote(experiment_id)}/runs?{query}"
@@ -149,7 +151,7 @@ def _view_state() -> str:
         "selectedColumns": columns,
         "compareRunSections": [section],
         "compareRunCharts": charts,
-        "isAccordionReordered": True,  # or the sections are sorted by name
+        "isAccordionReordered": True,  # otherwise the sections are sorted by name
     }
     return json.dumps(state)
 
@@ -174,7 +176,7 @@ def _running_server(home: Home, port: int, log_file: Path) -> Iterator[subproces
     file: Path | str | None
     if file := sqlite_file(uri):  # made absolute, as the server has another directory
         uri = sqlite_uri(file)
-    # Not as an argument, which anyone can list: it may hold a password.
+    # Pass the URI in the environment: it may hold a password, and anyone can list arguments.
     environment |= {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_TRACKING_URI": uri}
     environment["ROLLBOOK_HOME"] = str(home.path)
     if file := home.database_url and sqlite_file(home.database_url):

@@ -76,7 +76,7 @@ class TraceRecord(TypedDict):
     episode_id: int
     chosen_as: str
     request: str
-    """With `response`, the trace's line in the UI's list."""
+    """`request` and `response` are the previews in the UI's list of traces."""
     response: str
     error: str | None
     spans: list[SpanRecord]
@@ -149,7 +149,7 @@ class Published(TypedDict):
 
     mlflow_run_id: str
     digests: list[str]
-    """Those of its last publication, with the `revision` if that was complete."""
+    """The digests of its last publication, with the `revision` if that was complete."""
     is_deleted: bool
 
 
@@ -173,7 +173,7 @@ def truncate(text: str, limit: int) -> str:
 
 
 def take_over_timeout() -> float:
-    """Return the user's limit, and lift MLflow's own, which takes a large upload for a hang."""
+    """Disable MLflow's timeout, which a large upload would hit, and return the watchdog's limit."""
     limit = _DEFAULT_LIMIT_S
     with suppress(KeyError, ValueError):
         limit = max(float(os.environ[_TIMEOUT_VARIABLE]), 1)
@@ -202,7 +202,8 @@ class Watchdog:
             self._is_armed = False
 
     def with_retry(self, call: Callable[..., T], *args: Any, **options: Any) -> T:
-        """Wait out a rate limit. MLflow's own retries would also wait minutes for a dead server."""
+        """Call, and retry on a rate limit only. MLflow's retries would also wait for a dead
+        server."""
         for pause in _PAUSES_S:
             try:
                 return call(*args, **options)
@@ -216,7 +217,8 @@ class Watchdog:
 
     @contextmanager
     def holding(self, lock: Path) -> Iterator[None]:
-        """Hold a lock that publishers share. Waiting is free while its holder makes progress."""
+        """Hold the publishers' lock. Waiting uses none of the budget while its holder makes
+        progress."""
         self._heartbeat = lock.with_suffix(".busy")
         try:
             with FileLock(lock).acquire(poll_interval=0.25):

@@ -62,7 +62,7 @@ from rollbook.store.selection import Selection
 from rollbook.text import one_line
 
 Piece = Literal["episodes", "figure", "report", "description"]
-"""The episodes come with their traces, and the report with the metrics and the evidence."""
+"""The separately sent parts. `episodes` includes traces, and `report` metrics and evidence."""
 
 _RUN_FILE = "run.json"
 _CURVE_KINDS = (CHECKPOINTS, TRAINING)
@@ -207,7 +207,7 @@ def _settings(store: Store, run: Run, folder: Path) -> Publication:
 
 
 def _add_curves(store: Store, run: Run, publication: Publication) -> None:
-    # In this order, so that what another process adds meanwhile is neither missed nor withdrawn.
+    # Read superseded points first, so that one added meanwhile is neither missed nor withdrawn.
     superseded = superseded_points(store, run.run_id)
     points = _points(m for m in read_metrics(store, run.run_id) if m.step is not None)
     # A training's own steps are superseded by every resume, which its description explains.
@@ -219,7 +219,7 @@ def _add_curves(store: Store, run: Run, publication: Publication) -> None:
 
 def _add_summary(run: Run, frame: Frame, summary: Summary, publication: Publication) -> None:
     points = publication["metrics"]
-    if run.kind in _CURVE_KINDS:  # whose curves have the names of the summary's metrics
+    if run.kind in _CURVE_KINDS:  # their curves already use the summary's metric names
         points += _points(annotation_curves(frame))
         if run.status == "finished" and summary.count("episode_count"):
             last = max((step for _, _, step in points), default=0)

@@ -1,4 +1,4 @@
-"""The `Publisher`, which runs the MLflow client in a subprocess.
+"""`Publisher`, which runs MLflow's client in a subprocess, and `LivePublisher` for live runs.
 
 There, MLflow's slow import overlaps with the rollout, its global state stays separate from the
 caller's, and the watchdog can end it when a server hangs.
@@ -42,7 +42,7 @@ class PublishError(RollbookError):
 
 
 class Publisher:
-    """Thread-safe. After a hang, requests fail at once for two minutes."""
+    """Sends requests to MLflow. It is thread-safe. After a hang, requests fail for two minutes."""
 
     def __init__(self, home: Home) -> None:
         """Start importing MLflow. Nothing is read or written until `connect` or a request."""
@@ -184,7 +184,8 @@ class LivePublisher:
                 except Exception:
                     return  # the run's end tries again, and warns
                 self.has_published = True
-                is_first = pause == _FIRST_LIVE_AFTER_S  # and mostly spent in starting MLflow
+                # the first pass mostly waits for MLflow to start
+                is_first = pause == _FIRST_LIVE_AFTER_S
                 busy = 0.0 if is_first else time.monotonic() - began
                 pause = max(_SHORTEST_PAUSE_S, _PAUSE_FACTOR * busy)
 
@@ -239,7 +240,7 @@ class _Client:
                 gc.freeze()
             with self._watchdog.watching():
                 return getattr(self._experiment, method)(*args)
-        except Exception as error:  # unpickling MLflow's own would import it in the parent
+        except Exception as error:  # unpickling MLflow's errors would import it in the parent
             raise PublishError(self._explain(error)) from None
         finally:
             gc.enable()

@@ -80,8 +80,8 @@ def replayed_steps(run: Run) -> str:
 def write_report(
     store: Store, run: Run, frame: Frame, folder: Path | None, evidence: Written | None
 ) -> tuple[list[str], bool]:
-    """Write the run's report, if there is a `folder`. Returns its verdicts, and False if a file
-    failed that may succeed another time."""
+    """Write the run's report, if there is a `folder`. Returns its verdicts, and whether every file
+    was written. One that failed is tried again by the next `sync`."""
     try:
         if run.kind == TRAINING:
             return _write_training_report(store, run, folder, evidence)

@@ -145,7 +145,8 @@ def _prepare(
         with cleanup:
             mlflow_run_id = publisher.publish(publication)
         if mlflow_run_id:
-            # Even if a file is missing, or each of a parent's checkpoints would try again and warn.
+            # Record the revision even if a file failed, so that each checkpoint does not retry its
+            # parent and warn again.
             digests = [changes.revision, *publication["digests"]]
             publisher.known[run.run_id] = Published(
                 mlflow_run_id=mlflow_run_id, digests=digests, is_deleted=False
@@ -156,7 +157,7 @@ def _prepare(
 
 
 def _is_reorganized(store: Store, published: Run) -> bool:
-    """Whether it was renamed or tagged while we published it, so that we may have undone that."""
+    """Whether the run was renamed or tagged while it was published, so that MLflow may be stale."""
     now = reload_run(store, published)
     return (now.label, now.tags) != (published.label, published.tags)
 

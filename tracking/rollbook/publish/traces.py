@@ -117,7 +117,8 @@ def _tool_span(call: ToolCall, result: ChatMessage | None) -> SpanRecord:
 
 
 def _message(message: ChatMessage) -> dict[str, str]:
-    """Calls are written out as text, since that is the only way to fence their arguments."""
+    """A message for the UI. Tool calls become text, since only then can their arguments be
+    fenced."""
     calls = (f"{call.name}({call.arguments_text})" for call in message.tool_calls)
     parts = [
         *(["Reasoning:", _fenced(message.reasoning)] if message.reasoning else []),
@@ -129,7 +130,7 @@ def _message(message: ChatMessage) -> dict[str, str]:
 
 
 def _preview(text: str) -> str:
-    """The list shows it as it is, but a comparison of traces as Markdown, with any image."""
+    """A one-line preview. Image syntax is broken up, since the UI's comparison renders Markdown."""
     return one_line(text.replace("![", "! ["), 200)
 
 
@@ -139,7 +140,8 @@ def _fields(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _verbatim(value: Any) -> Any:
-    """The UI would take an object for chat messages, and round or refuse a large integer."""
+    """A value that the UI shows unchanged. It would read an object as chat, and round big
+    integers."""
     if isinstance(value, str):
         return _cut(value) if _PLAIN_WORDS.fullmatch(value) else _fenced(value)
     if value is None or (isinstance(value, int | float) and abs(value) <= _LARGEST_EXACT_INTEGER):
@@ -148,7 +150,7 @@ def _verbatim(value: Any) -> Any:
 
 
 def _fenced(text: str) -> str:
-    """Outside a code fence the UI renders Markdown, which drops signs and fetches images."""
+    """Put text in a code fence. Otherwise the UI renders Markdown, and fetches any images in it."""
     return fenced(_cut(text))
 
 
