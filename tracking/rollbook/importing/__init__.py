@@ -1,1 +1,1 @@
-"""Importing files as runs, in the order `finding`, `staging`, `matching` and `storing`."""
+"""Importing files as runs, in three stages: `finding`, `matching` and `storing`."""

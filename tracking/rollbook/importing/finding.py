@@ -74,7 +74,7 @@ class _UnknownFormatError(Exception):
 class Search:
     skip_bad: bool
     home: Path
-    """Not searched, since its files belong to runs that are already stored."""
+    """This folder is not searched, since its files belong to runs that are already stored."""
     with_console_logs: bool = True
     failures: list[str] = field(default_factory=list)
     passed_over: list[Path] = field(default_factory=list)
@@ -150,7 +150,7 @@ class Search:
             elif path.name != "metadata.json":  # which is read with the results beside it
                 self.passed_over.append(path)
         except DamagedError as error:
-            if trl.run_of(path) != path:  # or else its training would silently be incomplete
+            if trl.run_of(path) != path:  # skipping it would leave its training incomplete
                 self._add_to_run(trl.run_of(path), [path], TRL)
             elif self.skip_bad and not is_named:
                 log.warning("%s: the file was skipped", error)
@@ -269,7 +269,8 @@ class StagedRun:
     def __init__(
         self, header: RunHeader, spool: IO[bytes], stored_tasks: Mapping[str, int]
     ) -> None:
-        """`stored_tasks` counts each task's stored episodes, which further samples follow."""
+        """`stored_tasks` counts each task's stored episodes, so that sample numbers continue from
+        it."""
         self.header, self._spool, self._stored_tasks = header, spool, stored_tasks
         self.episode_count, self.error_count, self.reward_sum = 0, 0, 0.0
         self.train_steps: set[int] = set()
@@ -311,7 +312,8 @@ class StagedRun:
                 yield batch
                 batch, size = [], 0
             self._spool.seek(offset)
-            batch.append((part, pickle.loads(self._spool.read(length))))  # this process wrote it
+            # safe, since this process wrote it
+            batch.append((part, pickle.loads(self._spool.read(length))))
             size += length
         if batch:
             yield batch

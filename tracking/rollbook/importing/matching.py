@@ -23,8 +23,8 @@ from rollbook.store.reader import read_frame
 from rollbook.store.selection import Selection
 from rollbook.store.training import read_source_parts
 
-# Keys of an imported run's provenance. The last one is there until the run's last write, so that
-# the next import can tell a killed one.
+# The keys of an imported run's provenance. `UNFINISHED` stays until the run's last write, so that
+# the next import can recognise one that was killed.
 FORMAT, HASH, KEY, FOLDERS = "format", "source_sha256", "source_key", "source_folders"
 WATCHED, UNFINISHED = "watched", "unfinished_import"
 _HASH_LENGTH = 64
@@ -80,7 +80,7 @@ class StoredSource:
 
     def __init__(self, source: Source, form: Format, options: ImportOptions) -> None:
         self.source, self.form, self._options = source, form, options
-        # Other columns make another run of the same files, so they follow the hash.
+        # The column mapping is appended to the hash, since another mapping makes another run.
         self._columns = f" {sorted(options.columns.items())}" if options.columns else ""
         files = source.files or [source.path]
         self.hash = "" if options.watch else source.hash_files(files) + self._columns
@@ -107,7 +107,7 @@ class StoredSource:
                     self.parts[part if is_whole else (part[0], "")] = run, ids
         if not (is_same or self._is_continued()):
             self.runs, self.parts = {}, {}
-        if self._options.dry_run:  # which summarises every part in a store of its own
+        if self._options.dry_run:  # a dry run reads every part into a temporary store
             self.parts = {}
         for key, run in self.runs.items():
             if self.parts and run.kind != TRAINING:
@@ -212,7 +212,7 @@ class StoredSource:
 
 
 def source_folders(source: Source) -> list[str]:
-    """The folders by which a growing source is known again, even when it has gained another."""
+    """The folders that identify a growing source, even after it has gained another."""
     within = {file.resolve().parent for file in source.files if file.name[0].isdigit()}
     return sorted(map(str, within or [source.path.resolve()]))
 

@@ -191,7 +191,8 @@ class SourceImport:
             self._write(top)
 
     def _write(self, target: Target) -> None:
-        """A parent ends after its checkpoints, so that one which is finished has them all."""
+        """Write a run. A parent is finished after its checkpoints, so a finished one has them
+        all."""
         staged, header, record = target.staged, target.staged.header, target.record
         if target.stored and not target.is_new:
             for checkpoint in target.checkpoints:
@@ -217,7 +218,7 @@ class SourceImport:
             self._close(writer, record, header.is_export)
 
     def _open(self, stored: Run | None, record: Run) -> RunWriter:
-        """Begin a run, or reopen a stored one, which has no source's hash until it is finished."""
+        """Begin a run, or reopen a stored one and clear its source hash until it is finished."""
         if record.run_id not in self.writers:
             marks = {} if self._options.watch else {UNFINISHED: True}
             opening = {"status": "running", "error": None, "finished_at": None}
@@ -239,7 +240,8 @@ class SourceImport:
         with self.writers.pop(record.run_id).store as store:
             rule = SuccessRule.parse(writer.run.params.get("success"))
             if rule and self.known.form.parts and INFERRED_SUCCESS not in writer.run.provenance:
-                self._apply_rule(writer, rule, is_inferred=False)  # the user's, to the new parts
+                # apply the user's rule to the new parts
+                self._apply_rule(writer, rule, is_inferred=False)
             if record.kind == TRAINING and not is_export:
                 _check_held_out(store, writer.run)
             provenance = without(writer.run.provenance, [UNFINISHED])
