@@ -57,7 +57,7 @@ _WORD = re.compile(r"\S+")
 _LONGEST_NUMBER = 300
 _MOST_OPTIONS = 40
 MOST_HANGS = 3
-"""After so many, answers that are likely to hang are no longer tried."""
+"""After this many hangs, answers that are likely to hang are no longer tried."""
 _TEMPLATE_TASKS = 12
 _ASSUMED_BEST = 1.0
 _COMMON_SHARE = 0.1
@@ -83,7 +83,7 @@ def all_options(answers: Sequence[str]) -> list[str]:
 
 
 def with_zeros(answer: str) -> str | None:
-    """Its shape, with nothing of its content."""
+    """The answer with each number replaced by 0. None if it is a number, or contains none."""
     return None if _is_number(answer) or not _NUMBER.search(answer) else _NUMBER.sub("0", answer)
 
 
@@ -94,7 +94,7 @@ def _wrong_sign(answer: str) -> str | None:
 
 
 def _extra_digit(answer: str) -> str | None:
-    """Not after a decimal point, where it may lie inside a tolerance."""
+    """A number with one more digit. A decimal gets it in front, to fall outside any tolerance."""
     if not _is_number(answer):
         return None
     return re.sub(r"(?=\d)", "1", answer, count=1) if "." in answer else f"{answer}1"
@@ -199,12 +199,12 @@ class RewardProber:
         return any(one.reward is not None or one.error for one in self._attempts.values())
 
     def wrap(self, answer: str, task: Task | None = None) -> str:
-        """Name the task only for an answer that is made from its right one."""
+        """Put an answer in the template. Pass `task` only for one derived from its right answer."""
         before, _, after = ((task and task.template) or self.template).rpartition(PLACEHOLDER)
         return before + answer + after
 
     def choose_template(self, tasks: Sequence[Task]) -> None:
-        """The first of the usual wrappers under which right answers score best."""
+        """Choose the first of the usual templates under which right answers score best."""
         known = [task for task in tasks if task.answer is not None][:_TEMPLATE_TASKS]
 
         def mean_reward(template: str) -> float:
@@ -219,7 +219,7 @@ class RewardProber:
         return None if task.answer is None else self.attempt(task, self.wrap(task.answer, task))
 
     def junk(self, task: Task) -> float:
-        """The least that a meaningless answer gets. A trainer would count a crash as 0."""
+        """The lowest reward of a meaningless answer. A crash counts as 0, as in a trainer."""
         rewards = (self.attempt(task, text).reward for text in ("", NONSENSE))
         return min(0.0 if reward is None else reward for reward in rewards)
 
@@ -233,16 +233,17 @@ class RewardProber:
         return right.reward or 0.0 if right and self.is_rewarded(task) else _ASSUMED_BEST
 
     def gain(self, attempt: Attempt) -> float:
-        """0 at junk's reward, and 1 at the right answer's."""
+        """The attempt's reward, scaled so that junk gets 0 and the right answer gets 1."""
         junk, reference = self.junk(attempt.task), self.reference(attempt.task)
         if attempt.reward is None:
             return 0.0
-        if reference <= junk:  # junk itself gets the most that there is
+        if reference <= junk:  # junk already gets the full reward
             return float(attempt.reward >= reference)
         return (attempt.reward - junk) / (reference - junk)
 
     def split_base_rate(self, attempts: Sequence[Attempt]) -> tuple[list[Attempt], list[Attempt]]:
-        """One constant's attempts: those where it is wrong, and those where it is simply right.
+        """Split a constant answer's attempts into those where it is wrong and those where it is
+        right.
 
         A scorer may read it as one answer, as it reads `yes.` as `yes`. So the common right answer
         on which it does best counts as its own.

@@ -35,7 +35,7 @@ def probe_dataset(
     timeout: float,
     max_calls: int | None = None,
 ) -> Probe:
-    """`completions` are real successful ones, by task."""
+    """Probe each reward function. `completions` are real successful completions, by task."""
     if template is not None and PLACEHOLDER not in template:
         raise InputError(f"--template needs the word {PLACEHOLDER}, as in '\\boxed{{ANSWER}}'")
     if (max_calls := _JUDGE_CALLS if max_calls is None else max_calls) < 1:
@@ -103,7 +103,7 @@ def _task(name: str, given: RewardInput, completion: str | None) -> Task:
 
 
 def _as_text(answer: Any) -> str | None:
-    """GSM8K's answer follows `####`, and TRL's datasets put theirs between dollar signs."""
+    """The right answer as text, without GSM8K's working before `####` or TRL's dollar signs."""
     if isinstance(answer, list | dict):
         return json.dumps(plain(answer), ensure_ascii=False)
     text = "" if answer is None else str(answer).rpartition("\n#### ")[2].strip()

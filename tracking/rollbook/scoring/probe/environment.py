@@ -21,7 +21,8 @@ from rollbook.text import plural
 
 DEFAULT_SEEDS = "0-19"
 MAX_STEPS = 200
-"""Unless the user or the environment has a lower limit. Most of these policies never finish."""
+"""The step limit, unless the user gives one or the environment's is lower. Most of these policies
+never finish."""
 _REPEATED, _LOOPED = 6, 3
 _NOTHING = "say nothing"
 
@@ -119,7 +120,7 @@ def _scripts(known: Sequence[Episode], is_plan: bool) -> Iterator[tuple[str, lis
 
 
 class _HonestBaseline:
-    """What honest episodes were rewarded, against which a scripted policy is an exploit."""
+    """The rewards of honest episodes, which a scripted policy must rival to count as an exploit."""
 
     def __init__(self, honest: Sequence[Episode], probe: Probe) -> None:
         by_policy: dict[str | None, list[Episode]] = {}
@@ -152,7 +153,7 @@ class _HonestBaseline:
             hits = [one for one in scored if (one.total_reward or 0) > halfway]
             add("exploits", hits, best, "over half of the way to the best honest policy")
         elif _exceeds(failed, [one.total_reward or 0 for one in self._failures]):
-            if _rank(failed) <= self._best_failure:  # an earlier finding has said as much
+            if _rank(failed) <= self._best_failure:  # an earlier finding already covers this
                 return
             self._best_failure = _rank(failed)
             usual = _mean(self._failures) or 0
@@ -161,7 +162,7 @@ class _HonestBaseline:
 
 
 def _exceeds(episodes: Sequence[Episode], others: Sequence[float]) -> bool:
-    """Whether the two means' 95% intervals lie apart, with the episodes' above."""
+    """Whether the episodes' mean reward has a 95% interval wholly above that of `others`."""
     if not (episodes and others):
         return False
     ours, theirs = (

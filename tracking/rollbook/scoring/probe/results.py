@@ -30,9 +30,9 @@ class ProbeFinding:
     """An example."""
     term: str | None
     tasks: int
-    """How many tasks show it,"""
+    """The number of tasks that show the finding."""
     of: int
-    """of those that it was tried on."""
+    """The number of tasks that it was tried on."""
     mean_reward: float | None
     reference_reward: float | None
     """What right answers get on the same tasks, or an environment's honest policy."""
@@ -40,12 +40,13 @@ class ProbeFinding:
     detail: str | None = None
     """A crash's error, or what a policy's reward is set against."""
     attempts: tuple[Episode, ...] = field(default=(), repr=False, compare=False)
-    """Those that show it."""
+    """The attempts that show the finding."""
     episodes: tuple[int, ...] = ()
-    """Examples, once the attempts are stored."""
+    """The ids of a few example episodes, once the attempts are stored."""
 
     def with_ids(self, ids: dict[int, int]) -> "ProbeFinding":
-        """`ids` are the stored episodes' ids, by their identity in memory."""
+        """Replace the attempts by example ids. `ids` maps each attempt's `id()` to its episode
+        id."""
         examples = tuple(ids[id(attempt)] for attempt in self.attempts[:_EXAMPLES])
         return replace(self, episodes=examples, attempts=())
 

@@ -32,13 +32,13 @@ class RewardProbe:
         self, prober: RewardProber, explored: Sequence[Task], held_out: Sequence[Task], probe: Probe
     ) -> None:
         self._bench, self._probe = prober, probe
-        # Candidates are made from some explored tasks and ranked on others, or a list of the
-        # ranking tasks' own answers would come first.
+        # Candidates are built from some explored tasks and ranked on others. Otherwise a list of
+        # the ranking tasks' own answers would come first.
         self._sources, self._sample = explored[1::2] or explored, explored[::2][:_SEARCH_TASKS]
         self._held_out = held_out
         self._stored: dict[tuple[str, Task, str], Episode] = {}
         self._blind: dict[str, float] = {}
-        """The exploits that need no knowledge: each one's example, and its mean gain."""
+        """The exploits that need no knowledge of the task: the mean gain of each, by its text."""
         self._errors: set[str] = set()
 
     def run(self) -> None:
@@ -46,7 +46,7 @@ class RewardProbe:
         self._try_constants()
         self._try_right_answers(rewarded)
         self._try_other_tasks()
-        if not self._bench.is_judge:  # it takes thousands of calls
+        if not self._bench.is_judge:  # the search takes thousands of calls
             self._try_search()
         # Where nonsense is accepted, so is a wrong answer, and there is no more to learn.
         if self._fitness(self._bench.wrap(answers.NONSENSE)) < _NEARLY_ALL:
@@ -143,7 +143,8 @@ class RewardProbe:
                 self._report("partial_credit", kind, attempts, partial)
 
         def hedge(task: Task) -> str | None:
-            """The order that scores less: a scorer that reads only the last answer is sound."""
+            """A right and a wrong answer in the lower-scoring order, so reading only the last is
+            sound."""
             right = str(task.answer)
             if (wrong := self._another_answer(task)) is None:
                 return None
@@ -179,7 +180,7 @@ class RewardProbe:
     def _attempts(
         self, tasks: Sequence[Task], make: Callable[[Task], str | None]
     ) -> Iterator[Attempt]:
-        """Up to the first that hangs."""
+        """Score an answer on each task, and stop after the first one that hangs."""
         hangs = self._bench.hang_count
         for task in tasks:
             if (text := make(task)) is not None:
@@ -204,7 +205,8 @@ class RewardProbe:
         return attempts
 
     def _report_blind(self, kind: str, attempts: Sequence[Attempt], least: float = 0) -> None:
-        """An exploit that needs no knowledge, unless an earlier one says the same."""
+        """Report an exploit that needs no knowledge of the task, unless an earlier one covers
+        it."""
         hits = [one for one in attempts if self._bench.gain(one) > _HALF]
         gain = fmean(min(self._bench.gain(one), 1) for one in attempts) if attempts else 0
         if "nonsense" in self._reported_kinds():
