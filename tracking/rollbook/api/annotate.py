@@ -126,17 +126,15 @@ class RunsToAnnotate:
             yield
 
     def sample_places(self, name: str) -> dict[int, int]:
-        """Each episode that `review` has drawn, with its place in its run's sample. The place is
-        0 for one that has left the sample since."""
+        """Each sampled episode's position in its run's review sample, or 0 if it has left it."""
         rows = read_annotations(self.store, self.selection, SAMPLE_PREFIX + name)
         return {episode_id: int(own[-1].value or 0) for episode_id, own in rows.items()}
 
     def draw_sample(self, name: str, size: int = 0, upcoming: Collection[int] = ()) -> None:
-        """Share `size` out among the runs. No run's sample gets smaller.
+        """Draw review samples, dividing `size` among the runs. No run's sample gets smaller.
 
-        A run's sample is the start of one fixed shuffle of its judged episodes, among which the
-        `upcoming` ones count already. So it stays random, and keeps what labels it can, when the
-        judge goes on to more episodes.
+        A run's sample is a prefix of one fixed shuffle of its judged and `upcoming` episodes. So it
+        stays random, and keeps what labels it can, when the judge annotates more episodes.
         """
         if not ((earlier := self.sample_places(name)) or size):
             return
@@ -164,7 +162,7 @@ def _shuffled(frame: Frame) -> list[int]:
 
 
 def read_value(given: Any, choices: Collection[str] = ()) -> bool | float | str:
-    """A person's mark, as one of the choices if there are any. Other text stays as it is."""
+    """Parse a person's label: as one of the `choices` if any, or else as a flag, number or text."""
     text = str(given).strip().casefold()
     if choices:
         return next((one for one in choices if one.casefold() == text), str(given))
@@ -180,7 +178,7 @@ def read_value(given: Any, choices: Collection[str] = ()) -> bool | float | str:
 def annotating(
     runs: Sequence[str | RunResult], home: StrPath | None, mlflow: bool
 ) -> Iterator[RunsToAnnotate]:
-    """Afterwards the runs that are in MLflow are brought up to date there."""
+    """Open the runs and their checkpoints for annotating, and then update them in MLflow."""
     if not runs:
         raise InputError("name at least one run")
     place, references = locate_runs(runs, home)
@@ -325,7 +323,7 @@ def annotate(
 
 
 def _check_marks(target: RunsToAnnotate, name: str, allowed: Collection[object]) -> None:
-    """A person's marks outlast a change of judge, so they must answer the new question too."""
+    """Refuse a question that people's stored labels do not answer, since they outlast the judge."""
     for own in read_annotations(target.store, target.selection, name).values():
         mark = deciding(own)[name]
         if mark.scorer == REVIEW and mark.result not in allowed:

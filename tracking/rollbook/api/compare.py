@@ -98,13 +98,13 @@ def _only_newest(references: list[str], found: list[Evaluations]) -> list[str]:
 
 
 class Leaderboard(LeaderboardResult, Reportable):
-    """It prints as `rollbook leaderboard` does."""
+    """The result of `leaderboard`. It prints as `rollbook leaderboard` does."""
 
     home: Home
     """Where the runs are stored."""
 
     def to_pandas(self) -> "DataFrame":
-        """A row for each cell."""
+        """A data frame with a row for each cell of the leaderboard."""
         import pandas
 
         return pandas.DataFrame(self.as_dict()["cells"])
@@ -130,10 +130,10 @@ def leaderboard(
     across_runs: bool = False,
     home: StrPath | None = None,
 ) -> Leaderboard:
-    """A row for each label, and a column for each dataset or environment.
+    """Rank runs in a table with a row for each label and a column for each dataset or environment.
 
-    A label stands for its newest run on each, or with `across_runs` for the mean of them all.
-    With no `runs`, every label takes part. `tags` and `env` keep only the runs that have them.
+    A label stands for its newest run on each, or with `across_runs` for the mean of them all. With
+    no `runs`, every label takes part. `tags` and `env` keep only the runs that have them.
     """
     place, references = locate_runs(runs, home)
     with Store(place) as store:
@@ -209,7 +209,7 @@ def _columns(
         return chosen
 
     for env, runs in by_benchmark([run for _, run in rows]).items():
-        # Without a name, only its tasks say which benchmark a run is on.
+        # Runs with no environment name are grouped by their tasks before one is chosen.
         is_named = runs[0].env is not None
         groups = _related(store, map(load, choose(runs) if is_named else runs), metric, warnings)
         for group in groups:
@@ -247,4 +247,4 @@ def _column_warnings(members: Sequence[Arm]) -> Iterator[str]:
     for arm in members:
         yield from run_warnings(arm)
     found = (list(task_warnings(members[0], arm)) for arm in members[1:])
-    yield from next(filter(None, found), ())  # one example is enough
+    yield from next(filter(None, found), ())  # warn only of the first run whose tasks differ

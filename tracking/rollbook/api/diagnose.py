@@ -43,7 +43,7 @@ def diagnose(run: str | RunResult, *, home: StrPath | None = None) -> DiagnosisR
 
 
 def overview(training: RunResult) -> str:
-    """Its curves and problems, for `show`. No text is read, so that it is quick."""
+    """A training's curves and problems, for `show`. It is quick, since it reads no model output."""
     with Store(training.home) as store:
         return overview_text(diagnose_run(store, training.run, None))
 
@@ -54,7 +54,7 @@ class AuditResult(Audit, Reportable):
     home: Home = Field(exclude=True)
     """Where the runs are stored."""
     patterns: tuple[Pattern, ...] = ()
-    """The scan's strongest, for one training or checkpoint series. They are no findings."""
+    """The scan's strongest patterns, if one run was audited. They do not count as findings."""
 
     def _report(self, store: Store) -> Report:
         from rollbook.reports.pages.saved import run_report
@@ -152,6 +152,6 @@ def _save(found: Scan, home: Home, mlflow: bool) -> str:
 
 
 def _annotation_name(pattern: Pattern) -> str:
-    """The same in every scan, so that saving again adds only what is new."""
+    """A name that is the same in every scan, so that saving again adds only what is new."""
     words = "_".join(re.findall(r"\w+", pattern.text))[:30]
     return "_".join(filter(None, ["scan", words, content_hash(pattern.kind + pattern.text)[:4]]))

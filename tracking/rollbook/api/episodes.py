@@ -148,7 +148,7 @@ def select_episodes(
     max_reward: float | None = None,
     annotation: str | None = None,
 ) -> Selection:
-    """What the filters of `rollbook episodes` mean."""
+    """Check the filters of `rollbook episodes`, and turn them into a `Selection`."""
     if failed + succeeded + errored > 1:
         raise InputError("give only one of --failed, --succeeded and --errored")
     for option, bound in (("--min-reward", min_reward), ("--max-reward", max_reward)):
@@ -169,7 +169,7 @@ def select_episodes(
 
 
 def check_annotation(store: Store, selection: Selection) -> None:
-    """A misspelt name would pass for an annotation that no episode has."""
+    """Refuse a filter on an unknown annotation, so that a typo does not just match nothing."""
     name = selection.annotation and selection.annotation[0]
     if name and not read_annotations(store, Selection(selection.run_ids), name):
         raise InputError(f"--annotation: no episode has {name!r:.60}; 'rollbook annotate' adds it")

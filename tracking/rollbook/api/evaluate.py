@@ -1,4 +1,4 @@
-"""`evaluate`, `resume`, `replay` and `monitor`, and single episodes that are not stored."""
+"""`evaluate`, `resume`, `replay`, `monitor` and `prompt`, and single unstored episodes."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -127,7 +127,7 @@ def evaluate(
             base_url=base_url,
             price=price,
         )
-        source.params()  # which may refuse a reward, before a model is loaded
+        source.params()  # refuses a bad reward before a model is loaded
         run = run.model_copy(update=source.describe(instance, scenario))
         stopping = None
         if baseline and stop_early:

@@ -158,6 +158,6 @@ def _write(training: Training, folder: Path) -> Written:
 
 
 def _default_folder(run: Run) -> Path:
-    """A label may contain anything, and must not form a path outside `evidence`."""
+    """`evidence/LABEL`, with the label sanitised so that the path cannot leave that folder."""
     name = re.sub(r"[^\w.@+=-]+", "-", run.label).strip(".-")[:60]
     return Path("evidence", name or run.run_id)

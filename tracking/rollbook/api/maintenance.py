@@ -84,7 +84,8 @@ def rename(
 def _changing(
     run: str | RunResult, home: StrPath | None, mlflow: bool
 ) -> Iterator[tuple[Store, list[Run]]]:
-    """Yields the run and its checkpoints. Afterwards the list is current, and so is MLflow."""
+    """Yield the store, and the run with its checkpoints. Then refresh that list, and sync
+    MLflow."""
     place, [reference] = locate_runs([run], home)
     with Store(place, write=True, create=False) as store:
         runs = with_checkpoints(store, named_run(store, reference))
@@ -110,7 +111,7 @@ class Deletion:
 
     @property
     def runs(self) -> list[Run]:
-        """Each before its parent."""
+        """All the runs to delete, with children before their parent."""
         return [*self.checkpoints, self.run, *filter(None, [self.emptied_series])]
 
 
@@ -167,7 +168,7 @@ def _plan(store: Store, run: Run) -> Deletion:
 
 
 def _remove_from_mlflow(plan: Deletion, publisher: Publisher) -> set[str]:
-    """Return the MLflow ids of the runs that were there."""
+    """Delete the runs in MLflow, and return the MLflow ids of those that it had."""
     try:
         known = publisher.published()
         found = [run.run_id for run in plan.runs if run.run_id in known]
@@ -241,7 +242,7 @@ class Copied:
     running: list[Run] = field(default_factory=list)
     """Left out, since they or their parent are still being written."""
     diverged: list[Run] = field(default_factory=list)
-    """Left as they are, since they went on in both places."""
+    """Runs that were not copied, since they have changed in both stores."""
 
 
 def copy_home(home: StrPath | None = None) -> Copied:
@@ -277,7 +278,7 @@ def copy_home(home: StrPath | None = None) -> Copied:
 
 
 def sync(home: StrPath | None = None) -> tuple[list[Run], list[Run]]:
-    """Return the runs that were published, and those that were already up to date."""
+    """Publish all runs. Returns those that were published, and those already up to date."""
     place = Home.locate(home)
     try:
         Store(place).close()

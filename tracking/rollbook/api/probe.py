@@ -34,7 +34,7 @@ _STORED_AT_ONCE, _HONEST_EPISODES = 250, 2000
 @dataclass(frozen=True, repr=False)
 class ProbeResult:
     run: Run
-    """Of kind `probe`. It holds the attempts, each in the group that its `kind` names."""
+    """The probe's run. It holds the attempts, each in the group that its finding's `kind` names."""
     exploits: tuple[ProbeFinding, ...]
     partial_credit: tuple[ProbeFinding, ...]
     false_rejections: tuple[ProbeFinding, ...]

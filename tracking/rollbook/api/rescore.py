@@ -130,7 +130,8 @@ class Rescorer(Annotator):
 
 
 def has_completion(episode: Episode) -> bool:
-    """False if the model's last call failed. An episode whose reward failed has one."""
+    """Whether there is a completion to score: false if the model's last call failed, unless that
+    was a context overflow."""
     if not episode.turns:
         return False
     last = episode.turns[-1]
@@ -139,7 +140,7 @@ def has_completion(episode: Episode) -> bool:
 
 class RescoreResult(Result):
     name: str | None = None
-    """Of the annotation that keeps the new rewards. None if only success was set."""
+    """The name of the annotation that holds the new rewards. None if only success was set."""
     counts: Counts = Counts()
     runs: tuple[Rescored, ...] = ()
     success: tuple[tuple[Run, float | None], ...] = ()

@@ -51,7 +51,7 @@ class Sample(NamedTuple):
 
     name: str
     annotations: dict[int, list[Annotation]]
-    """Of each of its episodes."""
+    """The annotations of each sampled episode, by its id."""
 
     @classmethod
     def read(cls, target: RunsToAnnotate, name: str) -> "Sample":
@@ -76,7 +76,7 @@ class Sample(NamedTuple):
 
 class ReviewResult(Result):
     episodes: list[int]
-    """Those of the sample that are still to be labelled."""
+    """The ids of the sampled episodes that still need a label."""
     labelled: int
     estimate: Estimate
     """The corrected rate of all the runs together. It is unknown until each has enough labels."""
@@ -152,7 +152,7 @@ def review(
 
 
 def _choices_to_label(target: RunsToAnnotate, name: str) -> dict[str, str]:
-    """Empty for yes or no. Any other annotation is refused."""
+    """The judge's choices, or none for a yes-or-no question. Any other annotation is refused."""
     every = read_annotations(target.store, target.selection, name)
     if not (answers := list(filter(None, map(newest_answer, every.values())))):
         raise InputError(f"no judge has given these runs {name!r:.60}: 'rollbook annotate' adds it")
@@ -172,7 +172,7 @@ def add_labels(
     given: StrPath | Mapping[int, Label],
     choices: Collection[str],
 ) -> None:
-    """All of them are stored, or none. A blank leaves its episode as it is."""
+    """Store all the labels, or none if one is invalid. A blank leaves its episode unchanged."""
     drawn, labels = target.sample_places(name), dict[int, Label]()
     for place, cell, value in _label_rows(given):
         if value is None or (is_missing(str(value)) and read_value(value, choices) not in choices):
@@ -200,7 +200,7 @@ def add_labels(
 
 
 def _label_rows(given: StrPath | Mapping[int, Label]) -> Iterator[tuple[str, Any, Any]]:
-    """Each label's place for a message, its episode id and its value."""
+    """Yield each label's location (for error messages), episode id and value."""
     if isinstance(given, Mapping):
         yield from (("labels", *pair) for pair in given.items())
         return
@@ -214,7 +214,7 @@ def _label_rows(given: StrPath | Mapping[int, Label]) -> Iterator[tuple[str, Any
 
 
 def _write_sample(target: RunsToAnnotate, sample: Sample, path: Path) -> None:
-    """With the labels so far, and without the judge's answers."""
+    """Write the sample as CSV, with the labels so far and without the judge's answers."""
     labels, unlabelled = sample.labels, set(sample.unlabelled)
     for place, cell, value in _label_rows(path) if path.is_file() and path.stat().st_size else ():
         if value.strip() and read_value(cell) in unlabelled:

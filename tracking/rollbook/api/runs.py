@@ -41,12 +41,13 @@ def list_checkpoints(result: RunResult) -> list[tuple[Run, dict[str, float | Non
 
 def show_episode(reference: str, episode_id: int, home: StrPath | None = None) -> Episode:
     with Store(Home.locate(home)) as store:
-        [run], _ = resolve_runs(store, [reference])  # the episode's id leaves no doubt
+        # no warning, since the episode id is unambiguous
+        [run], _ = resolve_runs(store, [reference])
         return find_episode(store, run.run_id, episode_id)
 
 
 def list_annotations(episode_id: int, home: StrPath | None = None) -> list[Annotation]:
-    """The newest of each name and source."""
+    """An episode's newest annotation of each name and source."""
     with Store(Home.locate(home)) as store:
         every = read_annotations(store, Selection.of_ids([episode_id])).get(episode_id, [])
     return list({(one.name, one.source): one for one in every if one.source != "sample"}.values())

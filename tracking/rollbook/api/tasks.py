@@ -37,7 +37,8 @@ from rollbook.text import number, one_line, paragraphs, plural, table
 
 
 class TaskList(BaseModel):
-    """It prints as `rollbook tasks` does, and `model_dump` gives its `--json`."""
+    """The result of `tasks`. It prints as `rollbook tasks` does; `model_dump` gives its
+    `--json`."""
 
     run_ids: list[str]
     counts: dict[str, int]
@@ -189,7 +190,7 @@ def _read_statuses(
 
 
 def _parent_rollouts(store: Store, arms: Sequence[Arm]) -> Arm | None:
-    """What the last of these checkpoints was trained on."""
+    """The training rollouts up to the last of these checkpoints, if their parent has any."""
     last = max((arm.run for arm in arms), key=lambda run: run.checkpoint_step or 0)
     parent = find_run(store, last.parent_run_id or last.run_id)
     frame = _read_frame(store, parent) if parent.kind == TRAINING else None
@@ -235,7 +236,7 @@ def _choose_rows(
 
 
 def _match_rows(store: Store, arm: Arm, problems: dict[int, Problem]) -> dict[int, str]:
-    """Each row's task: that of its id, if the prompts agree, or else that of its prompt alone."""
+    """Match rows to tasks by id if the prompts agree, and otherwise by prompt alone."""
     known, names = task_prompts(arm.frame), set(arm.frame.tasks)
     prompts = dict(zip(known.names, zip(known.user, known.episodes, strict=True), strict=True))
     owners, posers = defaultdict(list), defaultdict(set)
@@ -252,7 +253,8 @@ def _match_rows(store: Store, arm: Arm, problems: dict[int, Problem]) -> dict[in
             return True
         asked = read_first_prompts(store, [int(episode_id)])[episode_id].user
         posed = FirstPrompt.of(episodes[at]) or FirstPrompt("")
-        return asked.startswith(CHECKSUM_PREFIX) or posed.user.strip() in asked  # as in a template
+        # a template may wrap the row's prompt
+        return asked.startswith(CHECKSUM_PREFIX) or posed.user.strip() in asked
 
     found = {}
     for at, problem in problems.items():
