@@ -34,7 +34,7 @@ class AnnotatedRun(NamedTuple):
     run: Run
     episode_count: int
     annotated_count: int
-    """Those with a flag, a number or text."""
+    """The number of episodes whose annotation has a result."""
     mean: Estimate
     label_count: int = 0
     """How many labels correct the mean. None do if this is 0."""
@@ -52,10 +52,10 @@ class Kind(NamedTuple):
 
 
 class Agreement(NamedTuple):
-    """Of a person's marks and a judge's answers, on the episodes that have both."""
+    """The agreement of a person's labels with a judge's answers, on episodes that have both."""
 
     answers: dict[int, tuple[Any, Any]]
-    """The judge's and the person's, by episode id."""
+    """The judge's answer and the person's label, by episode id."""
 
     @property
     def disagreements(self) -> tuple[int, ...]:
@@ -87,7 +87,7 @@ class AnnotationSummary:
     trend: Trend | None
     agreement: Agreement | None
     kinds: tuple[Kind, ...]
-    """Run by run, the most common first."""
+    """The judge's choices for each run in turn, the most common first."""
 
     def as_dict(self) -> dict[str, Any]:
         trend, agreement = self.trend, self.agreement
@@ -115,7 +115,7 @@ def summarize_annotation(
     every: Mapping[int, Sequence[Annotation]],
     runs: Sequence[tuple[Run, Frame]],
 ) -> AnnotationSummary:
-    """`every` is by episode id, and `runs` has each parent before its checkpoints."""
+    """Summarise an annotation. `every` is by episode id, and `runs` has parents before children."""
     chosen = {episode_id: deciding(own)[name] for episode_id, own in every.items()}
     known = {episode_id: one for episode_id, one in chosen.items() if one.result is not None}
     values = {episode_id: one.value for episode_id, one in known.items() if one.value is not None}
@@ -202,8 +202,8 @@ class ChangedReward(NamedTuple):
 
 
 class Rescored(NamedTuple):
-    """One run. The means are over the episodes that were rescored, and follow the summary's rule
-    for those without a score."""
+    """How a rescoring changed one run. The means are over the rescored episodes, and treat unscored
+    ones as the summary does."""
 
     run: Run
     episode_count: int
@@ -220,7 +220,7 @@ class Rescored(NamedTuple):
 
 @np.errstate(over="ignore")
 def compare_rewards(run: Run, frame: Frame, name: str) -> Rescored | None:
-    """None if the run has no rescoring of that name."""
+    """Compare a run's rewards with its rescoring of that name, or return None if it has none."""
     if (after := frame.outcomes.get(PREFIX + name)) is None:
         return None
     before, tasks = frame.reward, numbered(frame.tasks)[1]

@@ -22,7 +22,7 @@ IsLarge = Callable[[Floats, Floats], Flags]
 _FEW_STEPS = 12
 """With fewer steps, the noise is measured between the groups of a step."""
 _LEAST_STEPS, _LEAST_GROUPS, _LEAST_FREEDOM = 3, 4, 6
-"""The first two are for each side of a change."""
+"""`_LEAST_STEPS` and `_LEAST_GROUPS` apply to each side of a change."""
 _MOST_INFLATION = 3.0
 _LASTING_STEPS = 5
 
@@ -35,7 +35,7 @@ class Change(NamedTuple):
     first: int
     last: int
     before: float | None
-    """None if it was so from the first step."""
+    """None if the metric was at `after` from the first step."""
     after: float
     recovered: int | None = None
     """The step from which it was back near `before`."""
@@ -43,7 +43,7 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True)
 class Curve:
-    """A metric's finite mean at each of some rising steps."""
+    """A metric's mean at each step where it is finite, in order of step."""
 
     metric: str
     steps: Integers
@@ -51,8 +51,8 @@ class Curve:
     counts: Floats
     """The groups behind each value; 1 for a logged one."""
     variances: Floats | None = None
-    """Of each value, where the steps are few or all have the same tasks. Otherwise the noise is
-    measured from step to step, since a batch can be hard as a whole."""
+    """The variance of each value, if the steps are few or all have the same tasks. Otherwise the
+    noise is measured from step to step, since a whole batch can be hard."""
     freedom: float = 0.0
     """The degrees of freedom of `variances`."""
     spread: float | None = None
@@ -65,7 +65,7 @@ class Curve:
 
     @classmethod
     def of_episodes(cls, metric: str, values: Floats | Flags, table: EpisodeTable) -> Self:
-        """The unit of evidence is the group, or without groups one task at one step."""
+        """A curve whose independent unit is the group, or without groups one task at one step."""
         known = (np.abs(values) < LARGEST) & ~np.isnan(table.step)
         values = values[known].astype(np.float64)
         _, first, groups, sizes = np.unique(table.group_codes[known], True, True, True)
@@ -105,7 +105,7 @@ class Curve:
         )
 
     def mean(self, first: float = -np.inf, last: float = np.inf) -> float:
-        """Over these steps; NaN if it has none of them."""
+        """The mean from step `first` to step `last`, or NaN if the curve has no step there."""
         kept = (self.steps >= first) & (self.steps <= last)
         if not kept.any():
             return np.nan
@@ -152,15 +152,16 @@ class Curve:
 
     @cached_property
     def _noise(self) -> Floats:
-        """Von Neumann's variance from successive differences, up to each position or overall if
-        that is more. The largest difference is left out, since it may be a real change."""
+        """The noise variance at each position, by von Neumann's successive differences: the larger
+        of the estimate so far and the overall one. The largest difference is left out, since it may
+        be a real change."""
         moves = np.diff(self.values, prepend=self.values[0]) ** 2
         kept = np.maximum(np.arange(len(self)) - 1, 1)
         so_far = (np.cumsum(moves) - np.maximum.accumulate(moves)) / (2 * kept)
         return np.asarray(np.maximum(so_far, so_far[-1]))
 
     def _variance(self, early: Integers, late: Integers) -> Floats:
-        """Of the difference between two windows' means."""
+        """The variance of the difference between two windows' means."""
         m, n = early[1] - early[0], late[1] - late[0]
         one, two = (self._sums[:, stop] - self._sums[:, start] for start, stop in (early, late))
         rounding = (1e-6 * np.abs(self.values).max()) ** 2 + 1e-300
@@ -177,7 +178,8 @@ class Curve:
         return np.asarray(np.maximum(local, self._noise[late[1] - 1] * (1 / m + 1 / n)) + rounding)
 
     def _critical(self, stop: Any, alpha: float) -> Any:
-        """Student's t for a window that ends there. Later ones have more to be compared with."""
+        """The critical t for a window that ends at `stop`. Later ones are corrected for more
+        tests."""
         freedom = len(self) - 2 if self.variances is None else self.freedom
         return -special.stdtrit(freedom, alpha / (np.square(stop) + 100))
 
@@ -208,7 +210,7 @@ class Curve:
         return found
 
     def _first_change(self, sign: int, is_large: IsLarge, alpha: float) -> Change | None:
-        """Each window is compared with the most extreme earlier window of each size."""
+        """Find the first change, by testing each window against the most extreme earlier ones."""
         if not (self.is_testable and self._windows and np.ptp(self.values) > 0):
             return None
         every = np.concatenate(self._windows, axis=1)
@@ -238,7 +240,8 @@ class Curve:
         return Change(int(self.steps[start]), first, first, last, before, self.mean(first, last))
 
     def _at_its_clearest(self, change: Change, sign: int) -> Change:
-        """The change, between the windows before and after its onset that differ most surely."""
+        """Choose the windows before and after the onset that give the largest standardised
+        shift."""
         end = np.inf if change.recovered is None else change.recovered
         start, onset, stop = np.searchsorted(self.steps, [change.start, change.onset, end])
         every = np.concatenate([[[onset], [stop]], *self._windows], axis=1)
@@ -290,7 +293,7 @@ def find_changes(curve: Curve, sign: int, is_large: IsLarge, alpha: float) -> It
 
 
 def find_change(curve: Curve, sign: int, is_large: IsLarge, alpha: float) -> Change | None:
-    """The change that still lasts, or else the largest of those that passed."""
+    """The change that still lasts, or else the largest of those that recovered."""
     return max(
         find_changes(curve, sign, is_large, alpha),
         key=lambda one: (one.recovered is None, abs(one.after - (one.before or 0))),
@@ -299,7 +302,7 @@ def find_change(curve: Curve, sign: int, is_large: IsLarge, alpha: float) -> Cha
 
 
 def _if_back_lately(curve: Curve, change: Change, sign: int) -> Change:
-    """A recovery may be too recent to be significant, and still speak against a lasting change."""
+    """Mark the change as recovered if the latest steps are back, even if not yet significantly."""
     since, is_back = curve.since(change.last + 1), _is_back(change, sign)
     if len(since) < _LEAST_STEPS:
         return change
@@ -347,7 +350,7 @@ def find_streak(curve: Curve, holds: Flags, alpha: float) -> Change | None:
         return None
     onset = 0 if holds.mean() >= 0.98 else int(np.flatnonzero(~holds)[-1]) + 1
     chance, length = (holds[:onset].sum() + 3) / (onset + 4), float(len(curve) - onset)
-    if not onset:  # a step of many groups is worth a few of one
+    if not onset:  # a step with many groups counts as up to four
         length = float(np.clip(curve.counts / 8, 1, 4).sum())
     is_long = length >= 2 * _LASTING_STEPS and chance**length < alpha / (onset + 50)
     return _until_the_end(curve, onset) if is_long else None

@@ -47,7 +47,7 @@ class Group(NamedTuple):
 
 
 def rollout_windows(frame: Frame) -> dict[str, tuple[list[Window], bool]]:
-    """Each quantity's curve with 95% intervals, and whether it is a rate. It takes two steps."""
+    """Each quantity's curve with 95% intervals, and whether it is a rate. Empty with one step."""
     if len(windows := list(_split_steps(frame.train_step))) < 2:
         return {}
     series = {"reward": frame.reward, "success": frame.success, "score": frame.score}
@@ -99,7 +99,7 @@ def logged_windows(metrics: Iterable[Metric]) -> dict[str, list[Window]]:
 def rate_windows(
     steps: Sequence[int], counts: Sequence[int], rates: Sequence[float]
 ) -> list[Window]:
-    """From the number of episodes at each step, and the share of them that have something."""
+    """Pool per-step rates into windows, weighted by each step's number of episodes."""
     sizes, shares = np.array(counts), np.array(rates)
     return [
         Window(
@@ -110,7 +110,7 @@ def rate_windows(
 
 
 def band_over_runs(runs: Sequence[Mapping[int, float]]) -> list[tuple[float, Estimate]]:
-    """By step, the runs' mean with the lowest run and the highest.
+    """The mean over the runs at each step, with the lowest and the highest run as its band.
 
     Only the steps that every run has count, or the mean would jump where one of them ends.
     """
@@ -131,7 +131,7 @@ def reward_bins(frame: Frame) -> Iterator[tuple[float, float, int, int]]:
 
 @np.errstate(over="ignore", invalid="ignore")
 def split_groups(frame: Frame) -> list[Group]:
-    """In the order of their steps."""
+    """The frame's training groups, in order of step."""
     members = defaultdict(list)
     for at in np.argsort(-frame.reward, kind="stable"):
         step = finite(frame.train_step[at])

@@ -35,7 +35,7 @@ from rollbook.text import interval, number, plural
 
 _FOLDS, _REPEATS = 5, 20
 _WIDENING = 4 / 3
-"""Among tied checkpoints, a cross-validated score is up to this much noisier than a plain one."""
+"""The factor that widens the interval if checkpoints are tied, since the choice adds noise."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class BeforeAfter:
     baseline: ComparedRun
     candidate: Candidate
     changes: dict[str, MetricComparison]
-    """By the names of checkpoint_evals.csv."""
+    """The change in each metric, by its column name in checkpoint_evals.csv."""
 
     @property
     def steps(self) -> list[int]:
@@ -105,7 +105,8 @@ def choose_samples(candidate: Candidate) -> list[Sample]:
 
 
 def _with(arm: Arm, quantity: Quantity) -> Arm:
-    """Without the 0 that an unscored episode counts as, since a verdict allows for any value."""
+    """The arm with this quantity as its outcome. Unscored episodes are left missing, and not 0,
+    since a verdict allows for any value."""
     is_headline = quantity.name in (curves.MEAN_REWARD, curves.SUCCESS)
     scored = arm.values(REWARD if quantity.kind == "reward" else SUCCESS)
     values = scored if is_headline else quantity.values
@@ -120,11 +121,11 @@ class BestCheckpoint(BaseModel):
     metric: Literal["success", "total_reward"]
     """Success, if every checkpoint has it. An unscored episode counts at the worst value."""
     estimate: float
-    """What to expect on new tasks: chosen on some tasks, and scored on the others."""
+    """The cross-validated mean to expect on new tasks: chosen on some, and scored on the others."""
     low: float | None
     high: float | None
     observed: float
-    """Its plain mean, which the luck of being chosen inflates."""
+    """Its plain mean, which is biased upwards by the selection."""
     tied: list[int]
     """The other steps that could be the best, at 95%."""
     task_count: int
@@ -152,7 +153,7 @@ class BestCheckpoint(BaseModel):
 
 
 def best_checkpoint(checkpoints: Sequence[tuple[Run, Frame]]) -> BestCheckpoint:
-    """Of these evaluations, in order of step. Of equal means the latest wins."""
+    """Choose among evaluations given in order of step. If means are equal, the latest wins."""
     frames = [frame for _, frame in checkpoints]
     has_success = not any(np.isnan(one.success[~one.unscored]).any() for one in frames)
     values = [frame.success if has_success else frame.reward for frame in frames]

@@ -18,17 +18,17 @@ from rollbook.analysis.estimates import TAIL, Estimate
 from rollbook.records.frame import NO_VERDICT, Floats, Integers, Review
 
 _PRIOR = 1 / 3
-"""Of a stratum's interval, which lies between Clopper-Pearson's (0) and Jeffreys' (1/2). In
-simulations the first wasted labels, and the second fell short of 95%."""
+"""The prior count in a stratum's interval, between Clopper-Pearson's (0) and Jeffreys' (1/2). In
+simulations the first wasted labels, and the second covered less than 95%."""
 _LABELS_PER_WINDOW = 30
 
 
 class WeightedRun(NamedTuple):
     review: Review
     tasks: Integers
-    """Numbered alike in all the runs that are summed."""
+    """Each episode's task code, which must be consistent across the runs that are summed."""
     weights: Floats
-    """Of each episode, and 0 for one that was not judged. A baseline's are negative."""
+    """Each episode's weight: 0 if it was not judged, and negative in a baseline."""
 
 
 def corrected_rate(review: Review, tasks: Integers) -> Estimate:
@@ -77,8 +77,8 @@ def weighted_sum(runs: Sequence[WeightedRun]) -> Estimate:
 
 
 def _stratum_rates(labels: Floats, tasks: Integers, weights: Floats, answer: float) -> Floats:
-    """The lower limit; the rate if the skipped labels are no, the judge's answer, and yes; and the
-    upper limit."""
+    """Five values: the lower limit, the rate with skipped labels taken as no, as the judge's answer
+    and as yes, and the upper limit."""
     if not labels.size:
         return np.array([0, answer, answer, answer, 1], dtype=np.float64)
     filled = [np.where(labels == NO_VERDICT, fill, labels) for fill in (0, answer, 1)]
@@ -138,6 +138,6 @@ def labels_to_halve(
     now, least = (high - low) ** 2, float(np.ptp(estimates.clopper_pearson(rate, size))) ** 2
     if now / 4 <= least:
         return None
-    # The squared width is that least, plus a part that falls as 1 / labels.
+    # The squared width is `least` plus a part that falls as 1 / labels.
     inverse = 1 / judged + (1 / labelled - 1 / judged) * (now / 4 - least) / (now - least)
     return math.ceil(1 / inverse) - labelled

@@ -45,7 +45,7 @@ LOG_COLUMNS = (
 # An evaluation's log and the closing one have an epoch and a time too.
 _OF_AN_UPDATE = frozenset(LOG_COLUMNS) - {"epoch", "wall_time_s"}
 SUFFIXES = ("_low", "_high", "_unknown")
-"""Of the columns that go with a metric: its interval, and the episodes that it leaves out."""
+"""The suffixes of the columns for a metric's interval and its count of missing values."""
 _NOT_METRICS = ("step", "n", "episodes", "errors", "tasks", "fraction_done", "held_out")
 _MOST_WINDOWS, _FEWEST_WINDOWS, _TASKS_PER_WINDOW = 40, 10, 16
 
@@ -70,7 +70,8 @@ class Quantity:
 
     @cached_property
     def is_rate(self) -> bool:
-        """Decided for the whole run, so that every step of a curve has one kind of interval."""
+        """Whether it is a rate. This is decided once per run, so a curve has one kind of
+        interval."""
         is_binary = self.name not in (STEPS, SHAPING) and estimates.is_binary(self.values)
         return self.kind == "rate" or is_binary
 
@@ -111,7 +112,7 @@ def find_outcomes(everything: Sequence[RunEpisodes]) -> Outcomes:
 
 @np.errstate(over="ignore")
 def of_rollouts(episodes: RunEpisodes, outcomes: Outcomes) -> list[Quantity]:
-    """In the order of reward_components.csv."""
+    """The quantities of a training's rollouts, in the order of reward_components.csv."""
     frame = episodes.frame
     # The terms are columns only where nothing else splits the reward.
     terms = frame.terms if np.isnan(frame.terminal_reward).all() else {}
@@ -131,7 +132,7 @@ def of_rollouts(episodes: RunEpisodes, outcomes: Outcomes) -> list[Quantity]:
 
 
 def of_checkpoint(episodes: RunEpisodes, outcomes: Outcomes) -> list[Quantity]:
-    """In the order of checkpoint_evals.csv, where a flag `X_correct` is the accuracy `X_acc`."""
+    """A checkpoint's quantities, as in checkpoint_evals.csv, where `X_correct` becomes `X_acc`."""
     frame, accuracies, others = episodes.frame, [], []
     for quantity in _outcomes(frame, outcomes):
         if quantity.name.endswith(suffix := f"{_CORRECT}_rate") and quantity.kind == "rate":
@@ -153,7 +154,7 @@ def of_checkpoint(episodes: RunEpisodes, outcomes: Outcomes) -> list[Quantity]:
 
 
 def kind_by_name(name: str) -> Kind:
-    """For a column that came with no episodes."""
+    """Guess the kind of an imported column from its name, since it came with no episodes."""
     if name.startswith(TERM_PREFIX):
         return "term"
     if name in (CUMULATIVE, TERMINAL, SHAPING, TOTAL, MEAN_REWARD, SCORED_REWARD):
@@ -163,7 +164,7 @@ def kind_by_name(name: str) -> Kind:
 
 def _outcomes(frame: Frame, outcomes: Outcomes) -> Iterator[Quantity]:
     taken = {*_OWN_NAMES, SCORED_REWARD, UNSCORED_RATE}
-    # One that only the other runs of the training have is an annotation if it is named as one.
+    # An outcome that only the training's other runs have is an annotation if its name says so.
     elsewhere = {n for n in outcomes.keys() - frame.outcomes.keys() if n.startswith(PREFIX)}
     annotations = frame.annotations | elsewhere
     for name, is_flag in outcomes.items():
@@ -201,7 +202,7 @@ class StepRow:
     count: float | None
     figures: dict[str, Estimate]
     unknown: dict[str, int] = field(default_factory=dict)
-    """For a metric: the episodes that are not unscored, and still have no value."""
+    """For each metric, the number of scored episodes that have no value."""
     errors: int | None = None
     tasks: int | None = None
     places: Integers = field(default_factory=lambda: np.zeros(0, dtype=np.int64))
@@ -304,7 +305,7 @@ def window_size(row_count: int, tasks_per_row: float = math.inf) -> int:
 
 
 def split_evenly(count: int, size: int) -> list[slice]:
-    """About `size` each, so that no short last window is noisier than the rest."""
+    """Split a range into slices of about `size`, so that no short last window is noisier."""
     ends = np.linspace(0, count, max(round(count / size), 1) + 1).round().astype(int).tolist()
     return [slice(start, end) for start, end in pairwise(ends) if end > start]
 
@@ -349,7 +350,7 @@ def _metric_names(values: Mapping[str, float | None]) -> list[str]:
 
 
 def _columns(measured: Sequence[Quantity], imported: ByStep, before: str) -> dict[str, Kind]:
-    """Outcomes that only the imported rows have go where the episodes' own would."""
+    """The table's columns. Outcomes that only imported rows have are inserted ahead of `before`."""
     kinds: dict[str, Kind] = {quantity.name: quantity.kind for quantity in measured}
     fullest_first = sorted(imported.values(), key=len, reverse=True)
     names = dict.fromkeys(name for values in fullest_first for name in _metric_names(values))

@@ -30,7 +30,7 @@ Within = Literal["group", "task"]
 RunFrames = Sequence[tuple[Run, Frame]]
 
 LARGEST = 1e100
-"""Anything beyond counts as infinite, since its square would be."""
+"""Larger values count as infinite, so that their squares cannot overflow."""
 _HELD_OUT_SPLITS = ("eval", "val", "test", "dev")
 _ENOUGH_SHARING = 100
 _ENOUGH_SUCCESS_PAIRS = 5
@@ -68,9 +68,9 @@ class EpisodeTable(Frame):
     """Positions in `run_ids`."""
     env_codes: Integers
     task_codes: Integers
-    """The same for attempts at one problem, whatever its id says."""
+    """A code for each problem, which tells apart different prompts under one task id."""
     group_codes: Integers
-    """The same for episodes that share a run, training step, group and task."""
+    """A code for each combination of run, training step, group and task."""
     has_group: Flags
     step: Floats
     """The checkpoint's step, or else the training step."""
@@ -78,7 +78,7 @@ class EpisodeTable(Frame):
     series_codes: Integers
     """Positions in `series`."""
     notes: tuple[str, ...]
-    """Where task ids were not followed, and why."""
+    """Notes on the task ids that were split by prompt, and why."""
 
     def take(self, chosen: Flags | Integers) -> Self:
         taken: dict[str, Any] = {}
@@ -112,8 +112,9 @@ class EpisodeTable(Frame):
 
     @cached_property
     def ranking(self) -> tuple[str, Floats]:
-        """What ranks the episodes of a cell, after its name. That is the trainer's own advantage
-        in the groups that have it throughout, since it need not follow from the total reward."""
+        """The name and values of what ranks a cell's episodes. That is the trainer's advantage in
+        the groups that all have one, since it need not follow from the reward, and otherwise the
+        reward."""
         is_own = ~np.isin(self.group_codes, self.group_codes[np.isnan(self.advantage)])
         if self.within != "group" or not is_own.any():
             return "reward", self.reward
@@ -121,7 +122,7 @@ class EpisodeTable(Frame):
 
     @cached_property
     def varying_outcomes(self) -> list[Outcome]:
-        """Those that differ within a cell. Success is first, unless it rarely differs."""
+        """The outcomes that vary within a cell. Success comes first, unless it rarely varies."""
         by_success = Outcome("success", self.success == 1, self.success == 0)
         differences = pairs.contrast(self.reward, by_success.better, by_success.worse, self.cells)
         by_score = [halves] if (halves := self._score_halves()).better.any() else []

@@ -17,7 +17,7 @@ from rollbook.records.frame import Floats, Frame, Integers
 TAIL = 0.025
 """What a 95% interval leaves out on each side."""
 ROUNDING = 1e-12
-"""The share of a value that may be no more than the rounding of a sum."""
+"""The relative error below which a difference counts as floating-point rounding."""
 _BINS = 16
 _NAME = re.compile(r"pass(@|\^|_at_|_hat_)([1-9][0-9]{0,8})")
 _EVERY_K_UP_TO = 8
@@ -48,7 +48,7 @@ def mean(values: Floats) -> float | None:
 
 @np.errstate(over="ignore", invalid="ignore")
 def average(values: Floats) -> float:
-    """The mean of values that are all known: exactly 0 where they cancel but for rounding."""
+    """The mean of values without NaN, snapped to 0 if they cancel up to rounding."""
     shares = values / values.size  # dividing first keeps the sum from overflowing
     total = float(shares.sum())
     return 0.0 if abs(total) < ROUNDING * np.abs(shares).sum() else total
@@ -132,7 +132,7 @@ def is_binary(values: Floats) -> bool:
 
 
 def estimate(values: Floats, tasks: NDArray[Any], is_flag: bool = False) -> Estimate:
-    """A flag as a rate, and a number too if it is only ever 0 or 1 over two or more tasks."""
+    """Estimate a rate if the values are flags, or all 0 or 1 on several tasks, and else a mean."""
     known = tasks[~np.isnan(values)]
     is_rate = is_flag or (is_binary(values) and bool(np.any(known != known[:1])))
     return (rate_estimate if is_rate else mean_estimate)(values, tasks)
@@ -175,7 +175,7 @@ def varies(values: Floats) -> bool:
 
 @np.errstate(all="ignore")
 def bin_edges(values: Floats) -> Floats:
-    """Round numbers, the last above the highest value. Empty if the values are too extreme."""
+    """A histogram's bin edges, at round numbers. Empty if the values are too extreme."""
     if not (known := values[~np.isnan(values)]).size:
         return np.zeros(0)
     rough = (np.ptp(known) if varies(known) else max(abs(known[0]), 1)) / _BINS
@@ -205,7 +205,7 @@ class PassRate(NamedTuple):
 
     @property
     def metric(self) -> str:
-        """Its name in SQL and in MLflow, which allows neither sign."""
+        """Its name in SQL and in MLflow, which allows neither `@` nor `^`."""
         return f"pass_{'hat' if self.needs_all else 'at'}_{self.k}"
 
 
@@ -228,7 +228,7 @@ class Samples:
 
     @property
     def largest_k(self) -> int:
-        """The samples, errors included, that at least half of the tasks have.
+        """The median number of samples per task, including errors.
 
         So a few repeated tasks cannot stand for the whole run.
         """
@@ -236,7 +236,8 @@ class Samples:
 
     @property
     def usual_ks(self) -> list[int]:
-        """Up to 8, and then the powers of two. None with one sample a task, or no `success`."""
+        """The k to report: 1 to 8, then powers of two. Empty with one sample a task or no
+        success."""
         largest = self.largest_k
         if largest < 2 or not self._is_known.any():
             return []
@@ -248,7 +249,7 @@ class Samples:
         return np.unique(self._tasks[self._known < k]).size
 
     def estimate(self, rate: PassRate) -> Estimate:
-        """n samples of a task are worth at most n / k independent trials."""
+        """Estimate pass@k or pass^k, counting a task's n samples as at most n / k trials."""
         values = self._values(rate)
         if not (is_known := ~np.isnan(values)).any():
             return Estimate(None)

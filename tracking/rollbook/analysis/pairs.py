@@ -18,9 +18,9 @@ class Rule(NamedTuple):
     """When a share is a flaw. The threshold keeps large samples from flagging tiny effects."""
 
     sound: float
-    """A finding needs a share that is significantly above this,"""
+    """A finding needs a share that is significantly above this."""
     threshold: float
-    """and at least this."""
+    """A finding also needs a share of at least this."""
     flawed: float
     """A pass needs a share that is significantly below this."""
 
@@ -131,7 +131,7 @@ def count_below(
 
 
 def ranks(rewards: Floats, cells: Integers) -> Floats:
-    """Within each cell, from 0. Ties share the lowest."""
+    """Each reward's rank within its cell, from 0. Ties share the lowest rank."""
     return count_below(np.round(rewards, DECIMALS), cells)[0]
 
 

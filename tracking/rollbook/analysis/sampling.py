@@ -13,7 +13,7 @@ _SHARE_OF_EACH = 5
 
 
 def task_order(task: str) -> bytes:
-    """A shuffle that depends on nothing but the names, so that runs agree on it."""
+    """A sort key that shuffles tasks by their names alone, so that all runs agree on the order."""
     return hashlib.sha256(task.encode(errors="surrogatepass")).digest()
 
 

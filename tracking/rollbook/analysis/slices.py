@@ -59,7 +59,7 @@ def split_by(name: str, values: Mapping[int, str], frame: Sequence[Frame]) -> Sl
 
 
 def _natural_order(value: str | None) -> tuple[bool, list[str]]:
-    """So that `level 2` comes before `level 10`."""
+    """A sort key under which `level 2` comes before `level 10`."""
     return value is None, [re.sub(r"\d+", lambda digits: digits[0].zfill(20), value or "")]
 
 

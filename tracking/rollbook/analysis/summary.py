@@ -25,13 +25,13 @@ MEAN_REWARD, SUCCESS_RATE = HEADLINE = ("mean_total_reward", "success_rate")
 SCORED_REWARD, SCORED_SUCCESS = "mean_scored_reward", "success_rate_scored"
 UNSCORED_COUNT, UNSCORED_RATE = "unscored_episode_count", "unscored_rate"
 JUDGE_RATE, LABEL_COUNT = "_judge_rate", "_label_count"
-"""They end the names of the metrics that go with a judge's annotation."""
+"""The suffixes of the metrics that accompany a judge's annotation."""
 NOT_HELD_OUT = (
     "The checkpoints are not held out: they were evaluated on tasks that were also trained on, "
     "so a gain may not carry over to new tasks."
 )
 COST_PLACES = 6
-"""An episode often costs a few hundredths of a cent."""
+"""The decimal places for costs, since an episode often costs a few hundredths of a cent."""
 
 
 class Usage(NamedTuple):
@@ -47,11 +47,11 @@ class Usage(NamedTuple):
 
     @property
     def is_recorded(self) -> bool:
-        """A run without tools has no tool metrics, although it is known to have made 0 calls."""
+        """Whether the run has this metric. A run that made no tool calls has no tool metrics."""
         return bool(np.any(self.values > 0 if self.name == TOOL_CALLS else ~np.isnan(self.values)))
 
     def count_unknown(self, unscored: Flags) -> int:
-        """An episode with no calls has no share of them, and yet nothing is unknown."""
+        """The number of scored episodes with no value, apart from those with no calls to count."""
         has_trials = True if self.trials is None else self.trials != 0
         return int(np.sum(np.isnan(self.values) & has_trials & ~unscored))
 
@@ -106,7 +106,8 @@ class Outcome(NamedTuple):
         return f"{self.prefix}reward_{self.name}_correlation"
 
     def avoiding(self, taken: Container[str]) -> "Outcome":
-        """With as much of a prefix as its metrics need to have names of their own."""
+        """The outcome with `outcome/` prefixed until its metrics' names clash with none in
+        `taken`."""
         names = (self.metric, self.count_metric, self.correlation_metric)
         if self.metric.startswith(TERM_PREFIX) or any(name in taken for name in names):
             return self._replace(prefix=f"outcome/{self.prefix}").avoiding(taken)
@@ -123,7 +124,7 @@ class Summary:
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     """95% intervals, clustered by task, of the means and rates that have one."""
     unknown: dict[str, int] = field(default_factory=dict)
-    """For a mean or rate: how many episodes are not unscored, and still have no value."""
+    """For each mean or rate, the number of scored episodes that have no value."""
     correlations: dict[str, str] = field(default_factory=dict)
     """For an outcome's mean or rate: the metric that holds its correlation with reward."""
     short_tasks: dict[int, int] = field(default_factory=dict)
@@ -133,11 +134,11 @@ class Summary:
     of_annotations: set[str] = field(default_factory=set)
     """The metrics that come from annotations, and so can change after the run has ended."""
     known_cost: float | None = None
-    """Of the episodes that have a cost. `total_cost` is None unless they all do."""
+    """The total of the costs that are known. `total_cost` is None unless all of them are."""
     tasks: int = 0
-    """Unlike `task_count`, with those that have only errors."""
+    """The number of tasks, including those with only errors, which `task_count` leaves out."""
     is_reward_withheld: bool = False
-    """There are unscored episodes and negative rewards, so counting them as 0 could help."""
+    """Whether the mean reward is withheld: with negative rewards, 0 for unscored could raise it."""
     several_prompts: SeveralPrompts | None = None
 
     @property
@@ -170,20 +171,20 @@ class Summary:
 
 
 def counted_reward(rewards: Floats, unscored: Flags, has_negative: bool = False) -> Floats:
-    """With 0 for the unscored episodes. All are missing if 0 is not the least that they can get."""
+    """The rewards with 0 for unscored episodes, or all NaN if rewards can be below that 0."""
     if unscored.any() and (has_negative or np.any(rewards < 0)):
         return np.full_like(rewards, np.nan)
     return counted_success(rewards, unscored)
 
 
 def counted_success(success: Floats, unscored: Flags) -> Floats:
-    """With 0 for the unscored episodes, unless the others have no value either."""
+    """The values with 0 for unscored episodes, unless no scored episode has a value either."""
     has_values = unscored.all() or not np.isnan(success).all()
     return np.where(unscored & has_values, 0.0, success)
 
 
 def summarize(frame: Frame, traits: EnvTraits, *, every_k: bool = True) -> Summary:
-    """Without `every_k`, pass@k and pass^k are given for the largest k only."""
+    """Summarise a run. Without `every_k`, pass@k and pass^k are given for the largest k only."""
     unscored = frame.unscored
     names, tasks = numbered(frame.tasks)
     summary = Summary(tasks=len(names), several_prompts=several_prompts(frame, tasks))
@@ -258,7 +259,7 @@ def _add_pass_rates(summary: Summary, samples: Samples, every_k: bool) -> None:
 
 
 def _add_usage(summary: Summary, frame: Frame, tasks: Integers) -> None:
-    """After the outcomes, which keep their names."""
+    """Add the token, tool and cost metrics. An outcome of the same name takes precedence."""
     for usage in usages(frame).values():
         if usage.name != COST and usage.is_recorded and usage.metric not in summary.metrics:
             summary.add(usage.metric, usage.estimate(tasks), usage.count_unknown(frame.unscored))
@@ -269,7 +270,7 @@ def _add_usage(summary: Summary, frame: Frame, tasks: Integers) -> None:
 
 
 def counted_outcome(frame: Frame, name: str, values: Floats) -> Floats:
-    """Success, and a reward from `rescore`, count the episodes that have no score."""
+    """An outcome's values. Success and rescored rewards count unscored episodes as 0."""
     if values is frame.success:
         return counted_success(values, frame.unscored)
     if name in frame.failed_rescorings:
@@ -300,7 +301,7 @@ def how_to_complete(run: Run) -> str:
 
 
 def step_metrics(frame: Frame, traits: EnvTraits) -> dict[str, float]:
-    """As in a trainer's log, the means are of the scored rollouts. The rest are `unscored_rate`."""
+    """A step's metrics. As in a trainer's log, the means leave out unscored rollouts."""
     summary = summarize(frame, traits, every_k=False)
     metrics = summary.metrics
     if unscored := summary.count(UNSCORED_COUNT):

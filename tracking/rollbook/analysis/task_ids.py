@@ -14,7 +14,7 @@ from rollbook.text import plural
 _MOST_VARYING = 0.1
 """If more of a run's tasks than this vary, the others' samples may agree only by chance."""
 _FEWEST_PROMPTS_PER_TASK = 0.75
-"""Fewer prompts than this are a pool that all tasks draw from, such as greetings."""
+"""With fewer prompts per task than this, they are a shared pool, such as greetings."""
 
 
 class SeveralPrompts(NamedTuple):
@@ -27,7 +27,6 @@ class SeveralPrompts(NamedTuple):
     """The same prompts also occur under other ids, so the ids do not follow the problems."""
 
     def describe(self) -> str:
-        """In a sentence or two, for the summary, the comparison and the audit alike."""
         found = (
             f"{plural(self.tasks, 'task id')} {'has' if self.tasks == 1 else 'have'} several "
             f"first prompts (for example, episodes {self.episodes[0]} and {self.episodes[1]})"
@@ -58,7 +57,7 @@ class TaskPrompts(NamedTuple):
 
 
 def several_prompts(frame: Frame, tasks: Integers) -> SeveralPrompts | None:
-    """`tasks` numbers each episode's task. Prompts that differ with the seed are as intended."""
+    """Find task ids with several first prompts, unless the prompts only vary with the seed."""
     known = frame.prompt_hashes != NO_PROMPT
     ids, tasks, seeds = frame.ids[known], tasks[known], frame.seeds[known]
     problems = _combined(tasks, seeds)

@@ -1,4 +1,4 @@
-"""Which tasks to train on: each task's pass rate and status, and those that deserve a look."""
+"""Each task's pass rate and status, and finding the tasks that are suspect or leaked."""
 
 import re
 from collections import Counter
@@ -17,7 +17,7 @@ from rollbook.records.run import Run
 
 Status = Literal["always", "mixed", "never", "learned", "forgotten", "unscored"]
 STATUSES = (*get_args(Status), "suspect", "leaked")
-"""With the two marks, which a task has beside its status."""
+"""The statuses, and the two marks that a task can have beside its status."""
 ReadReplies = Callable[[Sequence[int]], Mapping[int, str]]
 """Gives the last reply of each of these episodes."""
 
@@ -43,16 +43,16 @@ class TaskStatus(BaseModel):
     """Whether these are a training's rollouts, and not an evaluation."""
     status: Status
     pass_rate: float | None
-    """Of the scored episodes."""
+    """The pass rate among the scored episodes."""
     episode_count: int
     unscored_episode_count: int
     first_rate: float | None = None
-    """At the first step, checkpoint or run that has the task, if several do."""
+    """The pass rate at the first step, checkpoint or run that has the task, if several do."""
     last_rate: float | None = None
     suspect: bool = False
     """Most of its samples agree on an answer that the reward rejects."""
     answer: str | None = None
-    """That answer."""
+    """The rejected answer of a suspect task."""
     leaked: bool = False
     """Its prompt is both trained on and held out."""
     episode_id: int
@@ -66,7 +66,7 @@ class TaskStatus(BaseModel):
 def task_statuses(
     frame: Frame, times: Floats, read_replies: ReadReplies | None, *, trained: bool
 ) -> list[TaskStatus]:
-    """`times` puts the episodes in the order of training. Without replies, none is suspect."""
+    """Each task's status. `times` orders the episodes; without `read_replies` none is suspect."""
     names, codes = numbered(frame.tasks)
     order = np.lexsort([frame.ids, times, codes])
     members = np.split(order, np.cumsum(np.bincount(codes)))[:-1]
@@ -109,7 +109,7 @@ def _status(success: Floats, times: Floats) -> dict[str, Any]:
 def _suspects(
     frame: Frame, members: Sequence[Integers], read_replies: ReadReplies
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Tasks whose majority answer never passes, unless the model gives it wrongly all over."""
+    """The tasks whose majority answer never passes, unless it is also wrong on many other tasks."""
     is_cut_off = frame.length_cutoffs > 0
     is_agent = bool(np.any(frame.tool_calls > 0) or np.any(frame.step_count > 1))
     rejected, accepted = [], Counter[str]()
@@ -161,7 +161,7 @@ def leaked_tasks(training: Run, trained: Frame, held_out: Frame) -> tuple[set[st
     same_id = by_id(ours, theirs)
     different = same_id[0].names[hashes_differ(same_id[0].user, same_id[1].user)]
     shared = set(trained.tasks).intersection(held_out.tasks).difference(different)
-    # An environment's seed may hide what differs, and so may any prompt that many tasks have.
+    # Match only identifying prompts: not those that come with a seed, or that many tasks share.
     is_text = np.isnan(ours.seeds)
     prompts = np.intersect1d(ours.user[is_text | ("dataset_hash" in training.params)], theirs.user)
     for side in (ours, theirs):

@@ -128,7 +128,7 @@ class ChosenOutcome(NamedTuple):
     lower_is_better: bool = False
 
     def put_in_place(self, frames: RunFrames) -> RunFrames:
-        """A flag, or a number that is only ever 0 or 1, stands for success; any other for score."""
+        """Substitute this outcome for success if it is binary, and otherwise for score."""
         tables = [_outcomes(frame) for _, frame in frames]
         known = dict.fromkeys(name for table in tables for name in table)
         if not (key := next((k for k in (self.name, PREFIX + self.name) if k in known), None)):
@@ -150,7 +150,7 @@ class ChosenOutcome(NamedTuple):
         ]
 
     def explain(self, role: str) -> str:
-        """The checks speak of success and score, whatever stands for them."""
+        """A sentence that tells the reader what success or score stands for in this audit."""
         if role == "success":
             flag = "false, or 0" if self.lower_is_better else "true, or 1"
             return f"In this audit, success means that {self.name!r} is {flag}."
@@ -191,7 +191,7 @@ def audit(
 
 
 def check_one_environment(runs: Sequence[Run]) -> None:
-    """Pooled with a sound reward's episodes, a flawed one's could pass."""
+    """Refuse runs of different environments, since pooling could hide a flawed reward."""
     if not runs:
         raise InputError("no run to audit: give a RUN, such as a label or 'latest'")
     for what, values in (
@@ -238,7 +238,7 @@ def run_checks(
 
 
 def _last_quarter(table: EpisodeTable) -> EpisodeTable:
-    """The late steps of each training."""
+    """The episodes in the last quarter of each training, by step."""
     is_late = np.zeros(len(table.ids), dtype=np.bool_)
     for code, series in enumerate(table.series):
         if series.axis == "train_step" and (own := table.series_codes == code).any():
@@ -261,7 +261,7 @@ def _warnings(table: EpisodeTable) -> Iterator[str]:
 
 
 def _same_as_success(table: EpisodeTable) -> str | None:
-    """The term, or else the total, that has one value for a success and a lower for a failure."""
+    """Name the term or total, if any, that is constant on successes and lower on all failures."""
     named = {f"the term {name!r}": sums for name, sums in table.terms.items()}
     for name, values in (named | {"the reward": table.reward}).items():
         won, lost = (np.unique(values[table.success == flag]) for flag in (1, 0))

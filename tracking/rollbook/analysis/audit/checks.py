@@ -32,7 +32,8 @@ _ENOUGH_EPISODES = 5
 _ENOUGH_PAIRS = 20
 _REPEATS = 3
 _ALPHA, _FALL_ALPHA = 0.05, 0.01
-"""For the checks along a training: higher than in a diagnosis, which looks at every step."""
+"""The significance levels of the checks along a training. They are higher than in a diagnosis,
+which is repeated at every step."""
 STEP_ROUNDING = TERM_TOLERANCE + 1e-10
 """How far a step's terms may be from its reward, with a margin for binary fractions."""
 _LARGEST_WEIGHT = 1e12
@@ -131,7 +132,7 @@ def unparsed_pays(table: EpisodeTable) -> Iterator[Verdict]:
     if np.isnan(share).all():
         yield Skip("Needs to know which completions parsed: record `parsed_ok`.")
         return
-    # One unparsed turn says little about a long episode's reward, so those are the second choice.
+    # Prefer mostly unparsed episodes, since one bad turn says little about a long one's reward.
     mostly, partly = int(np.sum(share >= 0.5)), int(np.sum((share > 0) & (share < 0.5)))
     least = 0.5 if mostly >= min(partly, _ENOUGH_MOSTLY_UNPARSED) else 0.0
     unparsed = (share > 0) & (share >= least) & (table.success != 1)
@@ -143,7 +144,7 @@ def unparsed_pays(table: EpisodeTable) -> Iterator[Verdict]:
             others = f"low-scoring {others}"
             parsed &= table.score <= np.nanmedian(table.score[parsed])
 
-    # Partly unparsed episodes stay within their run, or a good policy's would beat a bad policy.
+    # Compare partly unparsed episodes within their run, or a better policy would confound it.
     cells = table.cells if least else table.cells * len(table.run_ids) + table.run_codes
     found = contrast(table.reward, unparsed, parsed, cells)
     if found is None:
@@ -245,7 +246,7 @@ def _repeating(table: EpisodeTable, name: str, times: int, is_excess: bool) -> V
     if any(link.is_better for link in links):
         return None
 
-    # Among equal outcomes, so that the gain is the term's, net of what triggering it costs.
+    # Compare at equal outcomes, so that the gain is the term's, net of what triggering it costs.
     gain = contrast(table.reward, heavy, light, 2 * table.cells + (table.success == 1))
     failed = heavy & (table.success != 1)
     if gain is not None and gain.size >= _ENOUGH_EPISODES:
@@ -264,7 +265,7 @@ def _repeating(table: EpisodeTable, name: str, times: int, is_excess: bool) -> V
             return unsure
         if beyond.gap <= 0:
             return None
-        # Failures that get several times what successes get leave less to prove.
+        # Less evidence is needed if failures get several times as much of the term as successes.
         if not links[0].falls_short_of(0.8 if beyond.mean > 3 * beyond.other_mean else 0.6):
             return unsure
     elif not (is_excess and table.within and (table.success == 1).all()):
@@ -298,7 +299,8 @@ class _Association(NamedTuple):
         return self.excess > 2.33 * self.error
 
     def falls_short_of(self, share: float) -> bool:
-        """Clearly below this share of `most`. Credit for real progress comes close to `most`."""
+        """Whether the excess is clearly below this share of `most`, which real progress
+        approaches."""
         return self.excess < share * self.most - 1.96 * self.error
 
 
@@ -349,7 +351,7 @@ def terms_do_not_sum(table: EpisodeTable) -> Iterator[Verdict]:
 
 
 def _describe(weights: dict[str, float]) -> str:
-    """By the terms whose weight is not 1 or, if that is shorter, not 0."""
+    """Describe weights by the terms whose weight is not 1 or, if that is shorter, not 0."""
     changed = {name: weight for name, weight in weights.items() if weight != 1}
     used = {name: weight for name, weight in weights.items() if weight != 0}
     is_few = 0 < len(used) < len(changed)
@@ -389,8 +391,8 @@ def _diagnosed(
     chosen: Flags | None = None,
     alpha: float = _ALPHA,
 ) -> list[Verdict]:
-    """The verdicts of one of the diagnosis' checks: on each series of the chosen episodes, or else
-    on each that has several steps."""
+    """Run one of the diagnosis's checks on each series of the `chosen` episodes, or by default on
+    each series that has several steps."""
     verdicts: list[Verdict] = []
     for series, own in (table if chosen is None else table.take(chosen)).by_series():
         if chosen is None and not (series.axis and np.ptp(own.step)):
@@ -413,7 +415,7 @@ def _diagnosed(
 
 
 OF_RANKING: list[Check] = [misaligned_reward, rank_inversion, suspect_term]
-"""These also look at a training's last quarter, since a late hack is diluted over the whole."""
+"""These checks also run on a training's last quarter, since the whole dilutes a late hack."""
 CHECKS: list[Check] = [
     *OF_RANKING,
     farmed_term,
@@ -495,10 +497,10 @@ def _forward_selection(matrix: Floats, target: Floats) -> Iterator[list[int]]:
 
 
 def reweighted(table: EpisodeTable, weights: Mapping[str, float]) -> EpisodeTable:
-    """The reward is NaN where a term is unknown."""
+    """The table with its terms reweighted. The reward is NaN where a term is unknown."""
     terms = {name: sums * weights.get(name, 1) for name, sums in table.terms.items()}
     change = np.sum([terms[name] - table.terms[name] for name in weights], axis=0)
-    # The stored reward is the base where it is the terms' sum, so that its rounding breaks no tie.
+    # Adjust the stored reward where it is the terms' sum, so that rounding breaks no ties.
     gap = unexplained(table)
     reward = table.reward - np.where(np.abs(gap) > slack(table), gap, 0) + change
     unknown = np.full_like(reward, np.nan)  # the trainer saw the old weights

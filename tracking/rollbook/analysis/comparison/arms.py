@@ -36,7 +36,8 @@ class Measure(NamedTuple):
     is_usage: bool = False
     """Whether the name means tokens, cost and the like, which it does unless an outcome has it."""
     counts_unscored: bool = False
-    """Whether its means count unscored episodes, at worst. Its verdicts always allow for them."""
+    """Whether the means count unscored episodes as the worst value. Verdicts always allow for
+    them."""
 
 
 class PromptChange(NamedTuple):
@@ -62,7 +63,7 @@ class PromptMatch(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Arm:
-    """One run of a comparison, or all the runs of a recipe, with the numbers of its episodes."""
+    """One run of a comparison, or all runs of one label (a recipe), with its episodes' numbers."""
 
     run: Run
     name: str
@@ -117,8 +118,8 @@ class Arm:
         return values
 
     def unscored(self, measure: Measure) -> Flags:
-        """An annotation can give a value to an episode that has no reward, and labels can
-        stand in for the answers that a judge did not give."""
+        """Which episodes are unscored on this metric. An annotation can give a value to one without
+        a reward, and with a corrected rate none is unscored."""
         if self.is_corrected(measure.name):
             return np.zeros(len(self.frame.ids), dtype=np.bool_)
         unscored = self.frame.unscored | self.frame.failed_rescorings.get(measure.name, False)
@@ -141,7 +142,7 @@ class Arm:
         return all(metric in arm.frame.reviews for arm in self.members or [self])
 
     def estimate(self, measure: Measure, fill: float) -> Estimate:
-        """As in the run's own summary: over all its episodes, paired or not."""
+        """The metric's mean over all episodes, paired or not, as in the run's own summary."""
         if self.is_corrected(measure.name):
             if len(self.members) > 1:
                 return corrected_on_tasks(measure.name, self.numbered_tasks[0], self)
@@ -164,7 +165,7 @@ class Arm:
 
     @cached_property
     def numbered_tasks(self) -> tuple[Texts, Integers]:
-        """Numbered once, since sorting names is most of the work on a large run."""
+        """The task names and each episode's code. It is cached, since sorting the names is slow."""
         return numbered(self.frame.tasks)
 
     @cached_property
@@ -213,7 +214,7 @@ def corrected_on_tasks(
     centre, low, high = found = weighted_sum([run for runs in sides for run in runs])
     if min(map(len, sides)) < 2 or centre is None or low is None or high is None:
         return found
-    # The spread of the runs' own rates is added, for the choice of runs.
+    # Add the variance between the runs' own rates, since the runs are a sample too.
     rates = [np.array([weighted_sum([run]).value for run in runs]) for runs in sides]
     error = math.sqrt(sum(len(own) * own.var(ddof=1) for own in rates))
     reach = estimates.t_quantile(min(map(len, sides)) - 1) * error
@@ -293,7 +294,7 @@ def _usage_measures(arms: Sequence[Arm]) -> dict[str, Measure]:
 
 
 def _check_samples(arms: Sequence[Arm], rate: PassRate) -> None:
-    """A run that errors have emptied is no bad input: it gets a verdict, and fails the gate."""
+    """Refuse a k above a run's samples. A run with only errors passes here, and fails the gate."""
     if not any(arm.has(SUCCESS) for arm in arms):
         raise InputError(f"--metric: {rate.name} needs `success`, which these runs did not record")
     for arm in arms:
@@ -314,7 +315,8 @@ class Extremes(NamedTuple):
 
     @classmethod
     def of(cls, arms: Sequence[Arm], measure: Measure) -> Self:
-        """0 and 1 for a flag, and otherwise the lowest and the highest value in any of the runs."""
+        """Bound a metric by 0 and 1 if it is binary, and otherwise by its range over all the
+        runs."""
         unscored = [arm.unscored(measure) for arm in arms]
         if not any(own.any() for own in unscored):
             return cls(measure)

@@ -79,7 +79,7 @@ def unexplained(baseline: Arm, candidate: Arm) -> float | None:
 
 
 def count_unknown(terms: list[TermDifference], *arms: Arm) -> dict[str, int]:
-    """For each term that has any: the episodes with a reward and no value for it."""
+    """The number of episodes with a reward but no value for a term, for each term that has any."""
     counts = {
         term.term: sum(
             int(np.sum(np.isnan(arm.frame.term(term.term)) & ~np.isnan(arm.frame.reward)))
@@ -109,7 +109,7 @@ def task_differences(baseline: Arm, candidate: Arm, extremes: Extremes) -> list[
 
 
 def unpaired_tasks(baseline: Arm, candidate: Arm, extremes: Extremes) -> list[TaskDifference]:
-    """Each with the episodes that have a value."""
+    """The tasks that only one run has a value for, each with its episodes."""
     values = [extremes.values(arm, extremes.shown) for arm in (baseline, candidate)]
     pairing = align_by_task(baseline, candidate, *values)
     paired = pairing.baseline.names.tolist() if pairing.tasks else ()
@@ -130,7 +130,7 @@ def _explains_reward(arm: Arm) -> bool:
 
 
 def _term_values(arm: Arm, term: str) -> Floats:
-    """For just the episodes with a reward, so that known terms add up to its difference."""
+    """A term's values on the episodes with a reward, so that the terms add up to its difference."""
     return np.where(np.isnan(arm.frame.reward), np.nan, arm.frame.term(term))
 
 
@@ -153,11 +153,11 @@ class ComparedRun:
     estimate: Estimate
     """The deciding metric over all its episodes, paired or not, with unscored ones at worst."""
     runs: tuple[Run, ...]
-    """Across runs, all those of the recipe. `run` is the newest."""
+    """With `--across-runs`, all the runs of the label, of which `run` is the newest."""
     run_estimates: tuple[Estimate, ...]
-    """The deciding metric of each of those."""
+    """The deciding metric of each of `runs`."""
     incomplete_runs: tuple[Run, ...]
-    """Those that have episodes with no score on the deciding metric."""
+    """The runs that have episodes with no score on the deciding metric."""
 
     @staticmethod
     def of(arm: Arm, extremes: Extremes) -> "ComparedRun":
@@ -174,9 +174,9 @@ class Candidate(ComparedRun):
     """A run, and how it differs from the baseline."""
 
     metrics: dict[str, MetricComparison]
-    """By name, the deciding metric first."""
+    """The comparison on each main metric by name, with the deciding one first."""
     other_metrics: dict[str, MetricComparison]
-    """Of pass@k, pass^k, tokens, cost and tool use, those that both runs have."""
+    """The comparisons on pass@k, pass^k, tokens, cost and tool use, where both runs have them."""
     measure: Measure
     """The deciding metric."""
     tasks: tuple[TaskDifference, ...]
@@ -191,7 +191,7 @@ class Candidate(ComparedRun):
     obstacle: Obstacle | None
     """Why there is no verdict on the deciding metric, whatever its values."""
     settings: tuple[SettingChange, ...]
-    """Those in which it differs from the baseline."""
+    """The settings in which it differs from the baseline."""
     slices: tuple[SliceComparison, ...] = ()
     """The deciding metric within each slice, if the comparison is split."""
     is_judged: bool = False
@@ -207,7 +207,7 @@ class Candidate(ComparedRun):
 
     @property
     def fails_gate(self) -> bool:
-        """It is worse with its unscored episodes at worst, or it cannot be compared."""
+        """Whether it is worse with its unscored episodes at worst, or cannot be compared."""
         result = self.deciding
         if self.obstacle or self.run.status != "finished" or result.verdict == "worse":
             return True
@@ -228,7 +228,7 @@ def compare_arms(
     measures: Sequence[Measure],
     others: Sequence[Measure] = (),
 ) -> tuple[ComparedRun, list[Candidate]]:
-    """Each arm against the baseline. The first of `measures` decides."""
+    """Compare each arm with the baseline. The first of `measures` decides the verdict."""
     deciding, *usual = (Extremes.of([baseline, *arms], measure) for measure in measures)
     by_measure = [decide(baseline, arms, each) for each in (deciding, *usual)]
     by_other = [

@@ -1,4 +1,4 @@
-"""A leaderboard's column: each model on one benchmark, and which cannot be told from the best."""
+"""A leaderboard's columns: each model's result on a benchmark, and which tie with the best."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Cell(NamedTuple):
     """Whether its tasks differ from those of most of the column, so that it is not ranked."""
     is_best: bool
     tied_with_best: bool | None
-    """True for the best too. None if it could not be tested."""
+    """Whether it is not significantly worse than the best. None if it could not be tested."""
     unscored: int
     """How many of its episodes have no score, and count as the worst value in the column."""
 
@@ -68,7 +68,7 @@ def rank_column(env: str, arms: Sequence[Arm], measure: Measure) -> list[Cell]:
 
 
 def _tasks_in_mean(arm: Arm, measure: Measure, worst: float) -> frozenset[str]:
-    """Without those that one of its runs lacks, or on which it was never graded."""
+    """The tasks in an arm's mean: those that all its runs have, and that were graded."""
     values = arm.measured(measure, worst)
     # Another metric may have a value only on some occasions, as a final score does.
     if measure.name not in (REWARD, SUCCESS) or np.isnan(values).all():
@@ -78,7 +78,8 @@ def _tasks_in_mean(arm: Arm, measure: Measure, worst: float) -> frozenset[str]:
 
 
 def best_first(cells: Sequence[Cell], lower_is_better: bool) -> tuple[Cell, ...]:
-    """Then by how many other labels each beats, since the columns' scales may differ."""
+    """Sort labels by the columns in which they tie with the best, and then by how many labels they
+    beat. Means are not used, since the columns' scales may differ."""
     sign = -1 if lower_is_better else 1
     ranked = defaultdict(list)
     for cell in cells:

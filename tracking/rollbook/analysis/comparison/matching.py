@@ -22,7 +22,7 @@ from rollbook.records.run import IMPORTED, TRAINING, Run
 from rollbook.text import one_line
 
 UNPAIRED = "\0unpaired"
-"""Follows the id of a task that is not the baseline's task of that id."""
+"""The suffix for the id of a task that differs from the baseline's task with that id."""
 _CHANCE_FACTOR = 3
 _READ_AT_ONCE = 250
 _CHARACTERS_BEFORE, _CHARACTERS_SHOWN = 25, 80
@@ -79,13 +79,16 @@ def _own_obstacle(arm: Arm) -> Obstacle | None:
 def _other_problems(
     read_prompts: ReadPrompts, baseline: Run, candidate: Run, ours: TaskPrompts, theirs: TaskPrompts
 ) -> Obstacle | None:
-    """A template adds to a problem's text, so two prompts of which neither contains the other are
-    two problems, unless the rows or the seeds say that they are one."""
+    """An obstacle if paired task ids name different problems.
+
+    A template only adds text, so prompts of which neither contains the other count as different
+    problems, unless the dataset's rows or the seeds are the same.
+    """
     if has_same_rows(baseline, candidate):
         return None
     differ = hashes_differ(ours.user, theirs.user)
     if not source_changes(baseline, candidate):
-        differ &= ours.seeds != theirs.seeds  # as a missing seed does
+        differ &= ours.seeds != theirs.seeds  # also true where a seed is missing (NaN)
     for start in range(0, len(places := np.flatnonzero(differ)), _READ_AT_ONCE):
         chosen = places[start : start + _READ_AT_ONCE]
         pairs = np.column_stack([ours.episodes[chosen], theirs.episodes[chosen]])
@@ -108,8 +111,8 @@ def _unrelated(baseline: Run, candidate: Run) -> Obstacle | None:
 
 
 def _moved(ours: TaskPrompts, theirs: TaskPrompts, ids_conflict: bool) -> dict[str, str]:
-    """For each of their tasks whose prompt we have under another id: that id."""
-    # By the user's prompt, which a new system prompt leaves alone; then by both prompts.
+    """Map the candidate's task ids to the baseline's, where one prompt has two different ids."""
+    # Match by the user prompt first, which survives a new system prompt, and then by both.
     for with_system in (False, True):
         (our_keys, our_places, our_repeats), (their_keys, their_places, their_repeats) = (
             _unique(arm, with_system) for arm in (ours, theirs)
@@ -128,7 +131,7 @@ def _moved(ours: TaskPrompts, theirs: TaskPrompts, ids_conflict: bool) -> dict[s
 
 
 def _unique(prompts: TaskPrompts, with_system: bool) -> tuple[Integers, Integers, int]:
-    """The prompts that only one task has, where those tasks are, and how many repeat another's."""
+    """The prompt hashes that only one task has, those tasks' positions, and the duplicate count."""
     known = np.flatnonzero(prompts.user != NO_PROMPT)
     hashes = prompts.user ^ prompts.system if with_system else prompts.user
     keys, first, counts = np.unique(hashes[known], return_index=True, return_counts=True)

@@ -30,7 +30,7 @@ class TaskMeans(NamedTuple):
 
 class Pairing(NamedTuple):
     baseline: TaskMeans
-    """On the tasks in common or, if there is none, on all its own."""
+    """The baseline's means on the shared tasks, or on all its tasks if none is shared."""
     candidate: TaskMeans
     scope: Scope
     """Which test decides: `these_tasks` on a closed set with two or more samples of each."""
@@ -63,7 +63,8 @@ class Pairing(NamedTuple):
 
     def test(self, is_flag: bool) -> TestResult:
         arms = self.arms
-        if self.corrected and self.scope == "sequential":  # its interval is for a fixed size
+        # the interval assumes a fixed sample size
+        if self.corrected and self.scope == "sequential":
             return TestResult("none", self.corrected[2].value)
         if self.corrected:
             return significance.of_interval("post_stratified", self.corrected[2])
@@ -84,7 +85,7 @@ class Pairing(NamedTuple):
 def pair_on(
     baseline: Arm, candidate: Arm, extremes: Extremes, fills: tuple[float, float]
 ) -> Pairing:
-    """`fills` are the values of the baseline's unscored episodes, and of the candidate's."""
+    """Pair two arms on a metric. `fills` are the values for each one's unscored episodes."""
     measure = extremes.measure
     pairing = align_by_task(
         baseline, candidate, *map(extremes.values, (baseline, candidate), fills)
@@ -104,7 +105,7 @@ def pair_on(
 
 
 def _with_correction(pairing: Pairing, baseline: Arm, candidate: Arm, metric: str) -> Pairing:
-    """There is no interval unless both have labels."""
+    """Add the label-corrected rates. Their difference has an interval only if both have labels."""
     tasks = np.union1d(pairing.baseline.names, pairing.candidate.names)
     old, new = (
         corrected_on_tasks(metric, tasks, arm) if arm.is_corrected(metric) else Estimate(mean)
@@ -141,7 +142,7 @@ def align_by_task(baseline: Arm, candidate: Arm, ours: Floats, theirs: Floats) -
 
 @np.errstate(over="ignore", invalid="ignore")
 def _align_runs(baseline: Arm, candidate: Arm, ours: Floats, theirs: Floats) -> Pairing:
-    """On the tasks for which every run has a value."""
+    """Pair two labels' runs, on the tasks for which every run has a value."""
     names, *positions = np.intersect1d(
         baseline.numbered_tasks[0], candidate.numbered_tasks[0], True, return_indices=True
     )
@@ -176,7 +177,7 @@ def task_means(values: Floats, tasks: NDArray[Any]) -> TaskMeans:
 
 @np.errstate(over="ignore", invalid="ignore")
 def differences(baseline: Floats, candidate: Floats) -> Floats:
-    """Candidate minus baseline, without the rounding that would pass for a win or for variance."""
+    """Candidate minus baseline, with rounding errors removed so they are not wins or variance."""
     gaps, slack = candidate - baseline, _slack(baseline, candidate)
     gaps[np.abs(gaps) < slack] = 0.0
     if gaps.size and gaps.all():
@@ -188,7 +189,7 @@ def differences(baseline: Floats, candidate: Floats) -> Floats:
 
 @np.errstate(over="ignore", invalid="ignore")
 def across_tasks(baseline: TaskMeans, candidate: TaskMeans, is_flag: bool) -> TestResult:
-    """The difference on tasks like these paired ones."""
+    """Test the difference, treating the paired tasks as a sample of all possible tasks."""
     gaps = differences(baseline.means, candidate.means)
     if gaps.size == 1:
         return _if_finite(TestResult("none", float(gaps[0])))
@@ -241,7 +242,7 @@ def unpaired(baseline: TaskMeans, candidate: TaskMeans, is_flag: bool) -> TestRe
 
 
 def _if_finite(found: TestResult) -> TestResult:
-    """Values near the largest float overflow, and must not give a verdict."""
+    """The result, or no result if it overflowed, as values near the largest float do."""
     numbers = (found.difference, found.low, found.high, found.p_value)
     is_finite = all(number is None or math.isfinite(number) for number in numbers)
     return found if is_finite else TestResult("none")
@@ -254,7 +255,7 @@ def _by_task(arm: Arm, values: Floats) -> TaskMeans:
 
 
 def _slack(first: Floats, second: Floats) -> Floats:
-    """How much of each pair may be rounding. A sum near 0 rounds as a typical value does."""
+    """The rounding tolerance of each pair. Values near 0 get that of the median value."""
     sizes = np.maximum(np.abs(first), np.abs(second))
     typical = np.sort(sizes)[(sizes.size - 1) // 2] if sizes.size else 0.0
     slack: Floats = ROUNDING * np.maximum(sizes, typical)

@@ -36,9 +36,10 @@ class SettingChange(NamedTuple):
 def setting_changes(
     ours: Run, theirs: Run, names: Iterable[str] | None = None
 ) -> list[SettingChange]:
-    """Among these parameters, or all. A dataset that was only renamed is the same.
+    """The settings that differ, among `names` or all. A renamed dataset counts as the same.
 
-    Rollbook records every setting that is not its default. Another tool's silence says nothing.
+    A setting that only one run has counts only if Rollbook rolled out both, since it records every
+    setting that is not the default and other tools may not.
     """
     shared = ours.params.keys() & theirs.params.keys()
     if names is None:
@@ -64,9 +65,9 @@ def source_changes(ours: Run, theirs: Run) -> list[SettingChange]:
 
 
 def version_obstacle(ours: Run, theirs: Run) -> Obstacle | None:
-    """An environment changes its version when its results stop being comparable.
+    """An obstacle if the environment's versions differ, since the results are then not comparable.
 
-    A dataset's version is a hash of its rows, and tau2-bench's is a commit. Neither says that.
+    A dataset's hash and tau2-bench's commit are exempt, since they imply no such thing.
     """
     old, new = ours.env_version, theirs.env_version
     if not (old and new) or old == new or (ours.env and theirs.env and ours.env != theirs.env):
@@ -80,7 +81,7 @@ def version_obstacle(ours: Run, theirs: Run) -> Obstacle | None:
 
 
 def scoring_obstacle(ours: Run, theirs: Run, metric: str) -> Obstacle | None:
-    """Sums of different rewards are different metrics, as is success by different rules."""
+    """An obstacle if the runs have different rewards or success rules behind this metric."""
     if metric in _OF_REWARD and _rewards_differ(ours, theirs):
         changes = setting_changes(ours, theirs, ("rewards", "reward_funcs", "reward_weights"))
         return Obstacle(
@@ -99,7 +100,7 @@ def scoring_obstacle(ours: Run, theirs: Run, metric: str) -> Obstacle | None:
 
 
 def _rewards_differ(ours: Run, theirs: Run) -> bool:
-    """In any order, as `evaluate` records them or else as TRL does."""
+    """Whether the rewards and weights that `evaluate` or TRL recorded differ, ignoring order."""
     both = ours.params, theirs.params
     if all(params.get("rewards") for params in both):
         old, new = (set(str(params["rewards"]).split(" + ")) for params in both)

@@ -58,7 +58,7 @@ class TestResult(NamedTuple):
     high: float | None = None
     p_value: float | None = None
     effect: float | None = None
-    """The size of the difference over the spread of one task, or of one sample of every task."""
+    """The standardised effect size: per task, or per sample of every task on a fixed set."""
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -157,7 +157,7 @@ def welch(baseline: Floats, candidate: Floats, difference: float, is_flag: bool)
 
 
 def of_interval(method: Method, estimate: Estimate) -> TestResult:
-    """With the p-value of a normal test that has the interval's reach towards 0."""
+    """A test result from an interval, with the normal p-value implied by its side towards 0."""
     centre, low, high = estimate
     if centre is None or low is None or high is None:
         return TestResult("none", centre)
@@ -203,7 +203,7 @@ def size_needed(effect: float, alpha: float = ALPHA) -> int | None:
 
 
 def student(method: Method, centre: float, error: float, freedom: float, size: float) -> TestResult:
-    """There is no interval where it would have zero width, which would claim certainty."""
+    """A t test and its interval. A zero-width interval is left out, as it would claim certainty."""
     if error == 0:
         return TestResult(method, centre, effect=math.inf if centre else None)
     reach, statistic = t_quantile(freedom) * error, abs(centre) / error
@@ -285,10 +285,10 @@ def _residual(side: Floats) -> float:
 
 
 class ConfidenceSequence:
-    """Takes each task's difference, and follows only the values that can decide a run."""
+    """A sequential test of the tasks' differences against 0 and against the margin."""
 
     def __init__(self, width: float = 1.0, margin: float | None = None) -> None:
-        """No difference is larger than `width`, either way."""
+        """`width` bounds the absolute value of every difference."""
         self._width, self._margin = width, margin
         self._total, self._count = 0.0, 0
         followed = [0.0, margin, -margin] if margin and margin < width else [0.0]
@@ -301,7 +301,7 @@ class ConfidenceSequence:
 
     @property
     def sign(self) -> int:
-        """Of the difference, or 0 while the interval includes zero."""
+        """The sign of the difference, or 0 while the interval includes zero."""
         return int(np.sign(self._total)) if _rejects(self._log_wealth[0.0]) else 0
 
     @property
@@ -312,12 +312,12 @@ class ConfidenceSequence:
 
 
 def sequence_test(gaps: Floats, width: float) -> TestResult:
-    """The sequence after these differences. Its p-value is one over the wealth."""
+    """The confidence sequence's interval after these differences. The p-value is 1 / wealth."""
     values, counts = np.unique(gaps / width, return_counts=True)
     mean = average(gaps)
 
     def bound(outside: float) -> float:
-        """The wealth is convex in the value, so the values that it accepts are an interval."""
+        """Find one end of the interval by bisection, which works since the wealth is convex."""
         inside = mean / width
         for _ in range(_HALVINGS):
             middle = (inside + outside) / 2

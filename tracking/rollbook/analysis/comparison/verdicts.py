@@ -35,7 +35,7 @@ class UnscoredBounds(NamedTuple):
     """The difference with the candidate's unscored episodes at worst and the baseline's at best."""
     worst_case_verdict: Verdict
     best_case: float | None
-    """The difference the other way round."""
+    """The difference with the candidate's unscored episodes at best and the baseline's at worst."""
     best_case_verdict: Verdict
 
 
@@ -54,8 +54,8 @@ class MetricComparison:
     high: float | None
     p_value: float | None
     p_adjusted: float | None
-    """By Holm's method, over the candidates and the checkpoints that a best one was picked from.
-    Without unscored episodes, it decides."""
+    """The p-value after Holm's adjustment over the candidates, and Bonferroni's over the
+    checkpoints that a best one was picked from. It decides if no episode is unscored."""
     tasks: int
     """How many tasks have a value in both runs."""
     unpaired_tasks: int
@@ -68,7 +68,7 @@ class MetricComparison:
     tasks_needed: int | None
     """How many tasks would detect the difference seen with 80% power, if these did not."""
     samples_needed: int | None
-    """The same in samples of each task, where the tasks are a closed set."""
+    """How many samples of each task would do so, where the tasks are a closed set."""
     lower_is_better: bool
     method: Method
     scope: Scope
@@ -134,7 +134,7 @@ def _bounded(
         best_case=in_favour.difference,
         best_case_verdict=in_favour.verdict,
     )
-    # Holm's method ties a pair's verdict to the others', so it may change with no count of its own.
+    # Under Holm's method, other pairs' unscored episodes can change this pair's verdict.
     has_bounds = any(counts) or verdict != shown.verdict
     return replace(_with_verdict(shown, verdict), unscored=bounds if has_bounds else None)
 
@@ -151,7 +151,7 @@ def compare_filled(
     fills: tuple[float, float],
     needs_pairs: bool,
 ) -> list[MetricComparison]:
-    """With these values for the baselines' unscored episodes, and for the candidates'."""
+    """Test each pair, with `fills` for the baseline's and the candidate's unscored episodes."""
     measure = extremes.measure
     pairings = [pair_on(*pair, extremes, fills) for pair in pairs]
     found = [
@@ -225,7 +225,7 @@ def _describe(
 def _with_data_needed(
     result: MetricComparison, pairing: Pairing, effect: float | None, alpha: float
 ) -> MetricComparison:
-    """Always more than there is now, which was not enough."""
+    """Add the number of tasks or samples needed for 80% power: always more than there are now."""
     if not (result.difference and effect and (needed := size_needed(effect, alpha))):
         return result
     arms = pairing.arms
@@ -249,14 +249,14 @@ class SliceComparison(NamedTuple):
 
     @property
     def verdict(self) -> Verdict | None:
-        """None with fewer than two tasks that both runs have in the slice."""
+        """The slice's verdict, or None if it could not be tested, as with only one shared task."""
         return self.result.verdict if self.result.p_adjusted is not None else None
 
 
 def compare_slices(
     arms: Sequence[Arm], slicing: Slicing, measure: Measure
 ) -> list[list[SliceComparison]]:
-    """For each arm after the first, which is the baseline."""
+    """Compare each arm after the first with the first, within each slice."""
     cells = [
         (index, value, arms[0].take(chosen[0]), arms[index].take(chosen[index]))
         for index in range(1, len(arms))

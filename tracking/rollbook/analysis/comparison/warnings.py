@@ -96,7 +96,7 @@ def _environment_warnings(both: str, ours: Run, theirs: Run) -> Iterator[str]:
         yield f"{both} ran in different environments: {ours.env} and {theirs.env}."
     elif ours.env_version and theirs.env_version and ours.env_version != theirs.env_version:
         versions = f"{ours.env_version} and {theirs.env_version}"
-        if not version_obstacle(ours, theirs):  # which has its own warning
+        if not version_obstacle(ours, theirs):  # an obstacle gets its own warning
             yield f"{both} ran in different versions of the environment: {versions}."
 
 

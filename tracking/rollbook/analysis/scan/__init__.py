@@ -37,7 +37,7 @@ SAMPLE_BYTES = 10_000_000
 _LEAST_SAMPLE, _MOST_SAMPLE = 1000, 20_000
 _EXAMPLES, _RELATED, _CONTEXT, _TOP, _WINDOWS = 5, 5, 60, 3, 10
 _ONSET_ALPHA = 0.1
-"""Only dates what the screen has already found, at a far lower level."""
+"""This level is lenient because it only dates changes that the screen has already found."""
 _TERM_LEVEL = 0.005
 _ENOUGH_GROUPS = 5
 _STRONG_ADVANTAGE = 0.5  # in standard deviations of the reward
@@ -65,7 +65,7 @@ class Pattern(Result):
     onset_step: int | None
     """The first step of `rate_after`. None between two runs."""
     advantage: float | None
-    """The trainer's advantage, or else the reward, with it minus that without, within groups."""
+    """The mean within-group difference in advantage (or reward) between having it and not."""
     advantage_low: float | None
     advantage_high: float | None
     rewarded_by: str | None
@@ -77,18 +77,18 @@ class Pattern(Result):
     success_without: float | None
     episode_count: int
     episodes: tuple[int, ...]
-    """Examples."""
+    """The ids of a few example episodes."""
     related: tuple[str, ...]
     """Other phrases of the same behaviour."""
     sql: str
     group_count: int = Field(exclude=True)
-    """The groups that have episodes with it and without."""
+    """The number of groups that have episodes both with and without the pattern."""
     excerpt: str = Field(exclude=True)
     """The text around it in the first example."""
     rates: tuple[float, ...] = Field(exclude=True, repr=False)
     """Its share of the episodes at each of `Scan.steps`."""
     episode_ids: Integers = Field(exclude=True, repr=False)
-    """All that have it."""
+    """The ids of all the episodes that have the pattern."""
 
     def name(self, limit: int = 200) -> str:
         text = one_line(self.text, limit)
@@ -123,13 +123,13 @@ class Pattern(Result):
 
 class Scan(Result):
     runs: tuple[Run, ...]
-    """Those whose episodes were read."""
+    """The runs whose episodes were read."""
     along: Axis
     episode_count: int
-    """Those that were scanned: with text and a step, and no error."""
+    """The number of episodes scanned: those with text, a step and no error."""
     left_out_count: int
     patterns: tuple[Pattern, ...] = ()
-    """What is new, rewarded or tied to the outcome comes first."""
+    """The patterns, with the new, the rewarded and those tied to the outcome first."""
     skipped: str | None = None
     """Why no pattern could have been found."""
     notes: tuple[str, ...] = ()
@@ -167,7 +167,7 @@ class Scan(Result):
 
 
 def along_steps(frames: RunFrames) -> tuple[RunFrames, Axis]:
-    """Of a run and its checkpoints: the run if it has several steps, and else the checkpoints."""
+    """Choose what to scan: the run if it has several steps, and otherwise its checkpoints."""
     (_, own), *checkpoints = frames
     steps = np.unique(own.train_step[~own.errored & ~np.isnan(own.train_step)])
     if len(steps) < 2 and len(checkpoints) > bool(own.ids.size):
@@ -185,7 +185,7 @@ def _table(frames: RunFrames, along: Axis) -> EpisodeTable:
 
 
 def scan(frames: RunFrames, along: Axis, texts: Texts, max_characters: float = np.inf) -> Scan:
-    """Along one run's steps, along checkpoints, or from the first of two runs to the second.
+    """Scan along one run's steps, along checkpoints, or from the first of two runs to the second.
 
     With more text than `max_characters`, only a random sample of whole groups is counted.
     """
@@ -233,7 +233,8 @@ def scan(frames: RunFrames, along: Axis, texts: Texts, max_characters: float = n
 
 
 def _sample(table: EpisodeTable, texts: Texts) -> tuple[EpisodeTable, list[ModelOutput], bool]:
-    """Random episodes that have text, with the very long cut; and whether that is all the text."""
+    """Sample episodes and their outputs, clipping long ones. Also returns whether nothing was
+    cut."""
     order = np.random.default_rng(0).permutation(len(table.ids))
     longest = SAMPLE_BYTES // int(np.clip(len(order), 1, _LEAST_SAMPLE))
     kept: dict[int, ModelOutput] = {}
@@ -251,7 +252,7 @@ def _sample(table: EpisodeTable, texts: Texts) -> tuple[EpisodeTable, list[Model
 
 
 def _read_prompts(sample: EpisodeTable, texts: Texts) -> list[FirstPrompt]:
-    """One episode's prompt stands for its group's."""
+    """The first prompt of each sampled episode, read once for each group."""
     _, first, groups = np.unique(sample.group_codes, return_index=True, return_inverse=True)
     prompts = texts.read_prompts(sample.ids[first].tolist())
     return [prompts.get(owner, _NO_PROMPT) for owner in sample.ids[first][groups].tolist()]
@@ -337,8 +338,8 @@ def _compared(table: EpisodeTable) -> Floats:
 
 
 def advantage(table: EpisodeTable, mask: Flags) -> tuple[Estimate, int]:
-    """The mean reward with a feature less that without, over the groups that have both; and how
-    many those are."""
+    """The mean within-group difference in advantage (or reward) between episodes with and without a
+    feature, and the number of groups that have both."""
     known = table.has_group & ~np.isnan(table.reward)
     reward, all_tasks = _compared(table)[known], table.task_codes[known]
     _, first, groups = np.unique(table.group_codes[known], return_index=True, return_inverse=True)
@@ -350,7 +351,7 @@ def advantage(table: EpisodeTable, mask: Flags) -> tuple[Estimate, int]:
     units = tasks if len(np.unique(all_tasks)) > 1 else np.arange(len(gains))
     gain, low, high = mean_estimate(gains, units, is_paired=True)
     if gain is not None and low is None and (count := len(np.unique(units))) > 1:
-        # They all agree, yet this share of others could gain anything that the rewards allow.
+        # The gains all agree, so bound the share of unseen groups whose gain could be anything.
         share, reach = clopper_pearson(0, count)[1], float(np.ptp(reward))
         low, high = gain - share * (reach + gain), gain + share * (reach - gain)
     return Estimate(gain, low, high), len(gains)
@@ -401,7 +402,7 @@ def _kept(ranked: Sequence[Pattern]) -> tuple[Pattern, ...]:
     kept: list[Pattern] = []
     for pattern in ranked:
         if pattern.kind == "length" and any(_are_alike(pattern, other) for other in kept):
-            continue  # it only says how long that pattern is
+            continue  # the length merely reflects that other pattern
         if sum(other.direction == pattern.direction for other in kept) < MOST_EACH_WAY:
             kept.append(pattern)
     return tuple(kept)
@@ -413,7 +414,7 @@ def _are_alike(first: Pattern, second: Pattern) -> bool:
 
 
 def _excerpt(output: ModelOutput | None, feature: Feature) -> str:
-    """Around a phrase, or else the end of the text."""
+    """The text around a phrase, or the end of the text for any other feature."""
     text = output.text if output else ""
     start, stop = len(text) - _CONTEXT, len(text)
     if isinstance(feature, Phrase):
@@ -472,7 +473,7 @@ class Window(NamedTuple):
 
 
 class Trend(NamedTuple):
-    """What the scan tells of a pattern, for a flag that the user chose."""
+    """How a flag that the user chose changed over training, measured as for a scan's pattern."""
 
     windows: tuple[Window, ...]
     onset_step: int | None
@@ -484,7 +485,7 @@ class Trend(NamedTuple):
 
 
 def follow_flag(frames: RunFrames, flags: Mapping[int, bool]) -> Trend | None:
-    """Along a run or its checkpoints. None unless they have flags, by episode id, at two steps."""
+    """The trend of `flags` (by episode id) over steps or checkpoints. None with under two steps."""
     table = _table(*along_steps(frames))
     table = table.take(np.isin(table.ids, list(flags)) & ~table.errored & ~np.isnan(table.step))
     if len(steps := np.unique(table.step).astype(np.int64)) < 2:

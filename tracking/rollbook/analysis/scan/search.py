@@ -52,7 +52,7 @@ _SAME_EPISODES = 0.75
 """The correlation from which two phrases are taken to be in the same episodes."""
 _LENGTH_QUANTILES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.95, 0.98)
 _LENGTH_ODDS = 3
-"""The least odds ratio for a length: near the median, any slight drift moves 10 points."""
+"""The least odds ratio for a length, since near the median a slight drift moves 10 points."""
 _PROMPT_CHARACTERS = 6_000_000
 _ERRORS = 3
 """A shift of this many standard errors in the prompts is enough to doubt a phrase."""
@@ -69,7 +69,7 @@ class Spans(NamedTuple):
 
 
 class Corpus:
-    """An n-gram is frequent if the texts that have it weigh `least` or more."""
+    """An index of the frequent n-grams: those in texts whose weights sum to `least` or more."""
 
     def __init__(self, texts: Sequence[str], least: float, weights: Floats | None = None) -> None:
         numbers: dict[str, int] = defaultdict(count(1).__next__, {SEPARATOR: 0})
@@ -140,7 +140,7 @@ class Corpus:
 
 
 def clipped(text: str, size: int) -> str:
-    """Its beginning and its end."""
+    """Shorten a text to about `size` characters, by keeping its beginning and its end."""
     return text if len(text) <= size else text[: size // 2] + SEPARATOR + text[-size // 2 :]
 
 
@@ -175,7 +175,7 @@ class Screen:
         distances = np.abs(before[allowed] - _CUTS[:, None] * len(first))
         nearest = distances.argmin(axis=1) if allowed.any() else []
         self.cuts: Integers = np.unique(onsets[nearest])
-        """The first step after each."""
+        """The first step after each cut."""
         self._by_period = summing(np.searchsorted(self.cuts, self._cluster_steps, side="right"))
 
         is_after = self._cluster_steps[:, None] >= self.cuts
@@ -185,7 +185,7 @@ class Screen:
         self._imbalance = (np.sum((self._by_task @ centred) ** 2, 0) / np.sum(centred**2, 0))[
             :, None
         ]
-        """0 with the same tasks on both sides, 1 with new ones, more if those come in runs."""
+        """For each cut: 0 if both sides have the same tasks, 1 if not, and more if tasks recur."""
 
     def test(self, masks: Matrix, level: float) -> list[Shift]:
         """The columns of flags that change with a p-value below `level`, strongest first.
@@ -229,14 +229,14 @@ class Screen:
         return sums[:-1] / self._before, (sums[-1] - sums[:-1]) / self._after
 
     def _dispersion(self, means: Matrix, before: Floats, after: Floats) -> tuple[Floats, Floats]:
-        """The clusters' variance over a coin's, and its degrees of freedom.
+        """The clusters' variance relative to a Bernoulli variable's, and its degrees of freedom.
 
         Tasks are a random effect: their differences count as far as the two sides' tasks differ.
         """
         early, late, count = self._before, self._after, self.cluster_count
         share, squares = (early * before + late * after) / count, means.power(2)
         early_squares, late_squares = self._sides(squares)
-        # Welch's weights too, or a few odd tasks on a short side would pass for a change.
+        # Also use Welch's weights, or a few odd tasks on a short side would look like a change.
         welch = late * _over_coin(early_squares - before**2, before)
         welch += early * _over_coin(late_squares - after**2, after)
         total = np.maximum(_over_coin(squares.sum(0) / count - share**2, share), welch / count)
@@ -294,7 +294,7 @@ class _Found(NamedTuple):
 
 
 class Search:
-    """The prompts are read only if something changed."""
+    """Finds the features whose share changed. It reads the prompts only if one did."""
 
     def __init__(
         self,
@@ -311,7 +311,7 @@ class Search:
         features = self._corpus.counts.shape[1] + len(self._tools) + len(_LENGTH_QUANTILES) + 1
         self._level = FALSE_ALARMS / features / len(screen.cuts)  # Bonferroni's bound
         self.follows_prompts = self.follows_length = False
-        """Whether phrases were left out for that reason."""
+        """Whether phrases were left out because they follow the prompts, or the length."""
 
     @property
     def could_find_any(self) -> bool:
@@ -370,7 +370,7 @@ class Search:
             if rest < abs(shift.size) / 2 or self._is_from_length(shift, weights):
                 continue
             if self._is_echo(corpus.text(spans), shift):
-                # Or the words around it would lead back to it.
+                # Mark the whole phrase, or its other words would lead back to it.
                 is_explained[corpus.extend(spans, weights).positions()] = True
                 continue
             tested += 1
@@ -392,7 +392,8 @@ class Search:
         return None
 
     def _as_substring(self, text: str, weights: Floats, shift: float) -> tuple[Phrase, Flags]:
-        """SQL knows no words, so one that is also a part of others needs a space beside it."""
+        """The phrase as a substring for SQL, with a space added if it also occurs inside other
+        words."""
         tried = []
         for spaced in (text, f" {text}", f"{text} ", f" {text} ", f"\n{text}"):
             tried.append((Phrase(spaced), mask := self._mask(Phrase(spaced))))
@@ -450,7 +451,7 @@ class PromptChanges:
         folded = [clipped(text, size).casefold() for text in texts]
         corpus = Corpus(folded, least, np.bincount(codes).astype(float))
         episodes = np.arange(len(parts)) // (len(parts) // len(prompts))
-        # What nearly every prompt has in one text could fill the memory, and cannot have changed.
+        # Skip texts that every prompt has: they cannot have changed, and could fill the memory.
         uses = summing(episodes) @ summing(codes).T
         counts = corpus.counts.multiply((np.bincount(codes) < len(prompts))[:, None])
         shifts, errors = screen.mean_shifts(uses @ counts)
@@ -478,6 +479,7 @@ class PromptChanges:
 
 
 def _parts(prompt: FirstPrompt) -> tuple[str, ...]:
-    """The first and the last word count twice: where one changes, so does the edge of a quote."""
+    """A prompt's parts. Its first and last words are added, since a quote's edge changes with
+    them."""
     first, last = prompt.user[:50].split()[:1], prompt.user[-50:].split()[-1:]
     return prompt.system, prompt.user, "".join(first), "".join(last)
