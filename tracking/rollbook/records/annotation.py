@@ -23,9 +23,10 @@ is the episode's position in the run's sample, or None once it has left the samp
 REVIEW = "review"
 """The scorer of a person's label for an episode of the review sample."""
 CHOICES = "\nChoices: "
-"""In a judge's scorer, it comes before a JSON object from each choice to its definition."""
+"""The text in a judge's scorer that precedes the JSON object of its choices and their
+definitions."""
 NOT_FOUND = "\nNot found in the transcript: "
-"""In a judge's explanation, it comes before each quote that the judge made up or changed."""
+"""The text in a judge's explanation that precedes each quote it made up or changed."""
 
 QUOTE_LINE = re.compile(r"(?im)^[ \t*_#>-]*quote[*_]*:[ \t*_]*(.*)")
 _QUOTATION = re.compile(r'["“]([^"“”\n]{4,})["”]')

@@ -158,7 +158,8 @@ class Frame:
 
 
 def terms_are_unknown(reward: Floats, unscored: Flags, has_terms: Flags) -> Flags:
-    """Which episodes' terms are unknown: the unscored, and those with a reward but no terms."""
+    """Which episodes' terms are unknown: unscored ones, and those with a nonzero reward but no
+    terms."""
     return np.asarray(unscored | (np.logical_not(has_terms) & (reward != 0)))
 
 

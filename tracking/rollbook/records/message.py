@@ -56,9 +56,9 @@ class ToolCall(NamedTuple):
 
 class ChatMessage(NamedTuple):
     role: str
-    """In lower case. A tool's result has `tool`."""
+    """The role in lower case, which is `tool` for a tool's result."""
     text: str
-    """Without the reasoning. An image or a sound is a short mark, such as `[image]`."""
+    """The text without reasoning. An image or a sound becomes a placeholder, such as `[image]`."""
     reasoning: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None

@@ -21,7 +21,7 @@ RunStatus = Literal["running", "finished", "failed", "interrupted"]
 LATEST = "latest"
 """Names the newest run, and so cannot be a label."""
 BEST = "@best"
-"""After the name of a run, this names its best checkpoint."""
+"""The suffix that turns a run's name into that of its best checkpoint."""
 CHECKPOINTS = "checkpoints"
 """The kind of a run that has no episodes, and only holds the evaluations of one label."""
 IMPORTED = "import"
@@ -39,11 +39,11 @@ STOPPED_EARLY, FORMER_LABELS, FORMER_TAGS = "stopped_early", "former_labels", "f
 PROBE_FINDINGS = "probe_findings"
 """The key in a probe's provenance for its findings, as `--json` has them."""
 INFERRED_SUCCESS = "inferred_success"
-"""In the provenance of a run whose `success` parameter Rollbook chose, and not the user."""
+"""The provenance key of a run whose `success` parameter Rollbook chose, and not the user."""
 STOPPED_ON = "stopped_on"
 """In the provenance of a training that `stop_on` stopped: the problem, in a sentence."""
 RESTARTED_AT = "restarted_at"
-"""In the provenance of an imported log whose steps start over: the step that they go back to."""
+"""The provenance key of an imported log whose steps start over: the step that they go back to."""
 SERVER_FAULT = "server_fault"
 """The `finish_reason` of a turn that failed in a way that may be temporary, such as an outage."""
 NO_SUCCESS = "none"
@@ -182,12 +182,12 @@ class SuccessRule(NamedTuple):
     """An episode succeeds if this reward, before weighting, is at least the threshold."""
 
     name: str | None
-    """None if the run is to have no success."""
+    """The reward's name, or None if the run has no success rule."""
     threshold: float = 1.0
 
     @classmethod
     def parse(cls, text: object) -> Self | None:
-        """None if the text is no rule."""
+        """Parse `NAME>=X` or `none`. Returns None for any other text."""
         if not isinstance(text, str):
             return None
         if text.strip().lower() == NO_SUCCESS:

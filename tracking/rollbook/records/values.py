@@ -150,7 +150,7 @@ def consecutive_ranges(numbers: Iterable[int]) -> Iterator[range]:
 
 
 def merge_spans(spans: Iterable[Span]) -> list[Span]:
-    """The same numbers in the same order, in as few spans as possible."""
+    """Merge adjacent spans and drop empty ones, keeping their order."""
     merged: list[Span] = []
     for start, stop in spans:
         if merged and merged[-1][1] == start:
