@@ -106,7 +106,7 @@ def _write_json(columns: Sequence[str], rows: Rows, output: IO[bytes]) -> None:
 def _write_parquet(columns: Sequence[str], rows: Rows, output: IO[bytes]) -> None:
     """A column's type is known only after its last row, so the rows go to a temporary file."""
     target = Path(output.name)
-    # Beside the output, because /tmp is often held in memory.
+    # Put the temporary file beside the output, because /tmp is often held in memory.
     with tempfile.TemporaryFile(dir=target.parent if target.is_file() else None) as spool:
         types, count = [_ColumnType() for _ in columns], 0
         for group in _row_groups(rows):
