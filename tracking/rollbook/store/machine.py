@@ -61,7 +61,7 @@ def is_on_network(path: Path) -> bool:
     above = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
     if not above:
         return False
-    # Of two mounts at one place, the later hides the earlier.
+    # If two mounts have one mount point, the later hides the earlier.
     mount = max(reversed(above), key=lambda mount: len(mount.mountpoint))
     options = sorted(_LOCAL_LOCK_OPTIONS.intersection(mount.opts.split(",")))
     if mount.fstype in _WITH_LOCAL_LOCKS or (mount.fstype in _WITH_SHARED_LOCKS and options):

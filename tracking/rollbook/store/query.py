@@ -214,7 +214,7 @@ def _server_cursor(driver: Any, deadline: float) -> Any:
 
 
 def _portable(value: Any) -> Any:
-    """The same Python value from either database."""
+    """Convert a value so that both databases give the same Python type."""
     if isinstance(value, str):
         return unescape(value)
     if isinstance(value, Decimal):

@@ -35,7 +35,7 @@ from rollbook.store.transcript import (
     text_hash,
 )
 
-# In the order of the tuples below. Each row also has its `episode_id`.
+# The columns are in the order of the row tuples below. Each row also has its `episode_id`.
 READ = {
     tables.episodes: (
         *("task", "seed", "sample", "scenario", "difficulty", "train_step", "group_id", "split"),
@@ -155,7 +155,7 @@ class EncodedEpisode(NamedTuple):
 
 
 def _shared_ends(conversation: Conversation, transcript: TranscriptWriter) -> tuple[int, int]:
-    """Where the system message and the first prompt end, as far as they are worth sharing."""
+    """Where the system message and the first prompt end, if they are long enough to share."""
     if not conversation.ends:
         return 0, 0
     first = conversation.select(conversation.contexts[0])

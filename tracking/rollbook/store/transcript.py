@@ -106,7 +106,7 @@ class TranscriptWriter:
 
     def place_json(self, value: Any, turn: int = -1) -> Place:
         text = dump_json(value)
-        # Its marks are escapes already, and must not be escaped again.
+        # The JSON is already escaped, and must not be escaped again.
         return (self._append(text), len(text)) if MARK in text else self.place(text, turn)
 
     def pack_message(self, message: Message, turn: int) -> Sequence[Any]:
@@ -138,7 +138,7 @@ class TranscriptWriter:
             elif not isinstance(item, dict):
                 return item
             elif path and path[-1] in _ARGUMENT_KEYS and len(dump_json(item)) >= LONG:
-                # As one JSON text, which the view of tool calls then shares.
+                # Keep the arguments as one JSON text, which the `tool_calls` view then shares.
                 holes.append([path, *self.place_json(item, turn), "json"])
             else:
                 return {key: without_texts(one, (*path, key)) for key, one in item.items()}
