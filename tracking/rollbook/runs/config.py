@@ -29,7 +29,8 @@ class PolicyConfig:
     ray: str | None = None
     """The address of the cluster to run it on."""
     directory: Path | None = None
-    """Where a resumed run began. Its modules, models and files were named from there."""
+    """The directory where a resumed run began, to which its modules, models and files are
+    relative."""
 
     def load(self, env: Environment, settings: RolloutSettings, source: EnvSource) -> Policy:
         """Load the policy, and refuse it if it cannot take the dataset's images or prefills."""

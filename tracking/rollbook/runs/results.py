@@ -152,7 +152,7 @@ class RunResult:
 
 
 def list_progress(runs: Iterable[Run], home: StrPath | None) -> dict[str, Progress]:
-    """Where each of these runs that is a training stands, by its id."""
+    """The progress of each training among these runs, by its id."""
     if not (trainings := [run for run in runs if run.kind == TRAINING]):
         return {}
     with Store(Home.locate(home)) as store:
