@@ -273,7 +273,8 @@ class Experiment:
         client, run_id = self._client, run.info.run_id
         if known := self._model_ids(run):
             return known[0]
-        # As `mlflow.create_external_model`, which takes a second to import all of MLflow's flavors.
+        # Do as `mlflow.create_external_model` does, without its slow import of all MLflow's
+        # flavors.
         tags = model["tags"] | {"mlflow.model.isExternal": "true"}
         model_id = str(client.create_logged_model(self.id, model["name"], run_id, tags).model_id)
         with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:

@@ -20,7 +20,7 @@ from rollbook.publish import local
 from rollbook.settings import cache_folder
 
 ROOT_TAG = "rollbook.artifact_root"
-"""On an experiment whose artifacts are in a home: their location when it was last opened."""
+"""The experiment tag that holds its artifact location in a home, as of its last opening."""
 _PATH_COLUMNS = {
     "experiments": "artifact_location",
     "experiment_tags": "value",

@@ -42,7 +42,7 @@ class PublishError(RollbookError):
 
 
 class Publisher:
-    """Sends requests to MLflow. It is thread-safe. After a hang, requests fail for two minutes."""
+    """A thread-safe sender of MLflow requests. After a hang, they fail at once for two minutes."""
 
     def __init__(self, home: Home) -> None:
         """Start importing MLflow. Nothing is read or written until `connect` or a request."""
