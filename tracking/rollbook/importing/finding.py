@@ -147,7 +147,7 @@ class Search:
         except _UnknownFormatError as reason:
             if is_named:
                 self.failures.append(f"{path} cannot be imported ({reason}): {_SEE_HELP}")
-            elif path.name != "metadata.json":  # which is read with the results beside it
+            elif path.name != "metadata.json":  # that file is read with the results beside it
                 self.passed_over.append(path)
         except DamagedError as error:
             if trl.run_of(path) != path:  # skipping it would leave its training incomplete

@@ -85,7 +85,7 @@ class StoredSource:
         files = source.files or [source.path]
         self.hash = "" if options.watch else source.hash_files(files) + self._columns
         self.runs: dict[str | None, Run] = {}
-        """Its runs without their checkpoints, by their keys."""
+        """The source's stored runs by their keys, without their checkpoints."""
         self.parts: dict[Part, tuple[Run, list[int]]] = {}
         """The run and the episode ids of each part."""
         self.tasks: dict[str | None, Counter[str]] = {}
