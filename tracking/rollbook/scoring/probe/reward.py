@@ -128,7 +128,7 @@ class RewardProbe:
         starts = self._forms(
             [*known[:_STARTS], *answers.all_options(known), *constants, prompts[0]]
         )
-        # With repeats, so that the words which many tasks share are tried more often.
+        # Keep repeats, so that the words which many tasks share are tried more often.
         texts = [*known, *prompts, *constants, *answers.TEMPLATES]
         words = [word for text in texts for word in dict.fromkeys(answers.tokens(text[:300]))]
         self._try_constant("search", search(starts, words, self._fitness), best + _CLEARLY_MORE)
