@@ -82,7 +82,7 @@ class ReviewResult(Result):
     """The corrected rate of all the runs together. It is unknown until each has enough labels."""
     judge_rate: float | None
     more_labels: int | None
-    """About how many more would halve the interval. None if no number would."""
+    """About how many more labels would halve the interval. None if no number would."""
     agreement: Agreement | None
     summary: AnnotationSummary
 

@@ -44,7 +44,7 @@ class TaskList(BaseModel):
     counts: dict[str, int]
     """How many of all the tasks have each status and mark."""
     tasks: list[TaskStatus]
-    """Those that were asked for: the marked ones first, and then by pass rate."""
+    """The tasks that were asked for: suspect or leaked ones first, and then by pass rate."""
     rows: list[int] | None = None
     """Their positions in the dataset, from 0."""
     notes: list[str]
