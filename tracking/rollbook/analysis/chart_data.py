@@ -35,7 +35,7 @@ class Group(NamedTuple):
     split: str | None
     mean: float | None
     advantages: dict[int, float | None]
-    """By episode id, highest reward first: the trainer's own, or the reward less the mean."""
+    """The advantages by episode id, highest reward first: the trainer's, or reward minus mean."""
 
     @property
     def filters(self) -> dict[str, Any]:

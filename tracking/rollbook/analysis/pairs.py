@@ -48,7 +48,7 @@ class Contrast:
     """How many independent pairs these are worth, by Noether's variance."""
     smaller_side: int
     p_value: float
-    """Of van Elteren's one-sided test, corrected for ties."""
+    """The p-value of van Elteren's one-sided test, corrected for ties."""
     mean: float
     other_mean: float
     cell_count: int

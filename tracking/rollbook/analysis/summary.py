@@ -171,7 +171,8 @@ class Summary:
 
 
 def counted_reward(rewards: Floats, unscored: Flags, has_negative: bool = False) -> Floats:
-    """The rewards with 0 for unscored episodes, or all NaN if rewards can be below that 0."""
+    """The rewards with 0 for unscored episodes. If there are any, and negative rewards too, all
+    NaN."""
     if unscored.any() and (has_negative or np.any(rewards < 0)):
         return np.full_like(rewards, np.nan)
     return counted_success(rewards, unscored)

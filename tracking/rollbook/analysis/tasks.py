@@ -56,7 +56,7 @@ class TaskStatus(BaseModel):
     leaked: bool = False
     """Its prompt is both trained on and held out."""
     episode_id: int
-    """Its latest episode, or its latest with that answer."""
+    """The id of its latest episode or, for a suspect task, its latest with the rejected answer."""
 
     @property
     def labels(self) -> list[str]:

@@ -72,7 +72,7 @@ class Reweighting(Result):
     """The same episodes under other weights. A policy trained on these would act differently."""
 
     weights: dict[str, float]
-    """As asked for; every other term keeps a weight of 1."""
+    """The weights that were asked for. Every other term keeps a weight of 1."""
     mean_reward_before: float
     mean_reward_after: float
     agreement_before: float | None
@@ -103,7 +103,7 @@ class Audit(Result):
     within: Within | None
     """What episodes were compared within; None if across tasks."""
     findings: tuple[Finding, ...]
-    """About the rewards as they are stored, with or without a reweighting."""
+    """The findings on the stored rewards, which a reweighting does not change."""
     passed: tuple[Passed, ...]
     skipped: tuple[Skipped, ...]
     warnings: tuple[str, ...]

@@ -219,7 +219,7 @@ def farmed_term(table: EpisodeTable) -> Iterator[Verdict]:
     for name, counts in table.positive_counts.items():
         if counts.max() < _REPEATS:
             continue
-        # Also twice the usual count, since exploiting a term can hide above its intended use.
+        # Also try twice the usual count, since exploiting a term can hide above its intended use.
         usual = int(np.median(counts))
         double = max(_REPEATS, 2 * usual)
         limits = {max(_REPEATS, min(usual + 1, int(counts.max()))), double}

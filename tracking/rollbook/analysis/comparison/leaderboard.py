@@ -22,7 +22,7 @@ class Cell(NamedTuple):
     label: str
     env: str
     runs: tuple[Run, ...]
-    """Newest first. More than one only across runs."""
+    """The runs, newest first. There is more than one only with `--across-runs`."""
     estimate: Estimate
     tasks: int
     has_other_tasks: bool

@@ -69,7 +69,7 @@ class TestResult(NamedTuple):
         return Estimate(self.difference, self.low, self.high)
 
     def tested_by(self, method: Method, p_value: float) -> "TestResult":
-        """With another test's p-value, and without the interval if that contradicts it."""
+        """Substitute another test's p-value, and drop the interval if that contradicts it."""
         tested = self._replace(method=method, p_value=p_value)
         if self.interval and (self.interval[0] <= 0 <= self.interval[1]) == (p_value < ALPHA):
             return tested._replace(low=None, high=None)

@@ -36,7 +36,7 @@ TOKEN = re.compile(rf"\s*(?:[^\W{_UNSPACED}]{{1,40}}|</?[\w-]{{1,40}}>|\\n|{MARK
 """A word, a tag, JSON's newline, an escape of the store or a sign, with the space before it."""
 LEAST_SHIFT = 0.1
 _LEAST_CLUSTERS = 4
-"""On each side of a cut."""
+"""The fewest clusters on each side of a cut."""
 _CUTS = np.array([1 / 64, 1 / 32, *np.arange(1, 16) / 16, 31 / 32, 63 / 64])
 _COLUMNS_AT_ONCE = 20_000
 
@@ -185,7 +185,8 @@ class Screen:
         self._imbalance = (np.sum((self._by_task @ centred) ** 2, 0) / np.sum(centred**2, 0))[
             :, None
         ]
-        """For each cut: 0 if both sides have the same tasks, 1 if not, and more if tasks recur."""
+        """For each cut: 0 if both sides have the same tasks, 1 if all are new, and more if tasks
+        recur on one side only."""
 
     def test(self, masks: Matrix, level: float) -> list[Shift]:
         """The columns of flags that change with a p-value below `level`, strongest first.
@@ -421,7 +422,7 @@ def _correlation(first: Flags, second: Flags) -> float:
 
 
 def specificity(feature: Feature) -> float:
-    """From 0 to 1: a sentence or a tag says more about a behaviour than a word or a sign does."""
+    """A score from 0 to 1, higher for a long phrase, which says more about a behaviour."""
     if not isinstance(feature, Phrase):
         return 0.6
     return min(len(feature.stored.strip().encode()) + 2, 24) / 24
