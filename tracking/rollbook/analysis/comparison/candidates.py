@@ -207,7 +207,8 @@ class Candidate(ComparedRun):
 
     @property
     def fails_gate(self) -> bool:
-        """Whether it is worse with its unscored episodes at worst, or cannot be compared."""
+        """Whether the candidate is worse once its unscored episodes count as the worst value, or
+        cannot be compared."""
         result = self.deciding
         if self.obstacle or self.run.status != "finished" or result.verdict == "worse":
             return True
