@@ -102,7 +102,7 @@ def _listed(plan: "Deletion") -> list[str]:
 def copy(as_json: bool, home: str | None) -> None:
     """Copy the home's SQLite store into PostgreSQL.
 
-    ROLLBOOK_DATABASE_URL names the database, which may hold other runs. The home stays as it is,
+    ROLLBOOK_DATABASE_URL names the database, which may hold other runs. The home keeps its runs,
     and it is safe to interrupt this or to run it again.
     """
     from rollbook.api.maintenance import copy_home

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from rollbook.publish.local import mlflow_environment
 from rollbook.settings import Home
@@ -45,6 +46,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of every local module that has been imported, so a seeded
+# test's examples would depend on which tests ran before it.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_configure():

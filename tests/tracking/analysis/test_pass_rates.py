@@ -49,6 +49,7 @@ def columns_of(successes):
         score=None,
         outcomes={},
         failed_rescorings={},
+        reviews={},
     )
 
 

@@ -1,6 +1,7 @@
 import json
 import shutil
-from contextlib import contextmanager
+import sqlite3
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -104,7 +105,7 @@ def test_every_row_joins_those_of_others_once_and_the_source_is_untouched(team, 
     done = copy(team)
     assert (len(done.copied), done.episode_count) == (3, 7)
     mine = contents(Home.locate())
-    unused = {"rb_texts", "rb_leases", "rb_run_tags", "rb_annotations", "rb_tool_calls"}
+    unused = {"rb_texts", "rb_media", "rb_leases", "rb_run_tags", "rb_annotations", "rb_tool_calls"}
     assert {name for name, rows in mine.items() if not rows} == unused
     again = copy(team)
     assert (again.copied, len(again.unchanged), again.episode_count) == ([], 3, 0)
@@ -233,14 +234,14 @@ def test_rows_that_go_missing_are_noticed_and_the_run_is_undone(team):
     assert not any(contents(team).values())
 
 
-@pytest.mark.parametrize("revision", ["0001", "0002"])
-def test_a_store_of_an_older_schema_is_copied_and_stays_old(team, revision):
+@pytest.mark.parametrize("revision", ["0001", "0002", "0003"])
+def test_a_store_of_an_older_schema_is_backed_up_upgraded_and_copied(team, revision):
     saved, mine = ROOT / f"tests/data/stores/{revision}.sqlite", Path("old/rollbook.db")
     mine.parent.mkdir()
     shutil.copy(saved, mine)
     assert len(copy(team, "old").copied) == 4
-    assert (list(mine.parent.iterdir()), mine.read_bytes()) == ([mine], saved.read_bytes())
-    Store(Home.locate("old"), write=True).close()
+    with closing(sqlite3.connect(f"{mine}.{revision}.backup")) as backup:
+        assert backup.execute("SELECT * FROM rb_version").fetchall() == [(revision,)]
     assert contents(team) == contents(Home.locate("old"))
     assert len(copy(team, "old").unchanged) == 4
 

@@ -63,6 +63,14 @@ def test_any_episodes_give_a_page(sides):
     assert " against " in words(saved(rollbook.compare(*runs)))
 
 
+def test_a_task_whose_id_is_empty_has_its_pages():
+    old, new = (
+        record([{"task": "", "total_reward": reward}, {"task": "other", "total_reward": 0}])
+        for reward in (0, 1)
+    )
+    assert len(having(saved(rollbook.compare(old, new)), "/compare/task")) >= 1
+
+
 def test_a_large_run_holds_a_stated_sample_and_the_sql_for_the_rest(home):
     pages = saved(rollbook.audit(record([*spread(600), {"task": "x", "error": "boom"}])))
     assert 60 <= len(having(pages, "/episodes/")) < 80

@@ -204,7 +204,8 @@ turns = Table(
     Column("input_tokens", BigInteger),
     Column("output_tokens", BigInteger),
     Column("prompt_middle", JsonText),
-    Column("tool_calls", JsonText),
+    # JSON, or a mark for the calls of the reply: see `_turn_rows` in rows.py.
+    Column("tool_calls", Text),
     *_number("cost"),
     sqlite_with_rowid=False,
 )

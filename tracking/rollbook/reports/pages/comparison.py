@@ -73,7 +73,7 @@ def compare_page(request: PageRequest) -> str:
 
 def pair_page(request: PageRequest) -> str:
     (result, candidate), store = _comparison(request), request.store
-    name, lists = request.get("task"), _task_lists(request, candidate)
+    name, lists = request.task, _task_lists(request, candidate)
     lists.pop("unpaired")
     tasks = next((own for own in lists.values() if any(one.task == name for one in own)), None)
     if not tasks:

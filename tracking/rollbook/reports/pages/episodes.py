@@ -112,9 +112,12 @@ def describe(request: PageRequest, rows: Sequence[EpisodeRow]) -> list[dict[str,
 
 def group_page(request: PageRequest) -> str:
     """A trainer's groups or, without any, the samples of a task."""
-    if not (request.runs and (request.get("group") or request.get("task"))):
+    if not (request.runs and (request.get("group") or request.task is not None)):
         raise InputError("a group needs its run, and its name or its task")
-    groups = split_groups(read_frame(request.store, listing(request, whole=True).selection))
+    chosen = listing(request, whole=True).selection
+    if request.task is not None:
+        chosen = replace(chosen, tasks=[request.task])
+    groups = split_groups(read_frame(request.store, chosen))
     start = request.integer("page") * _SIDE_BY_SIDE
     every = [episode_id for group in groups for episode_id in group.advantages]
     shown = read_episodes(request.store, Selection.of_ids(every[start : start + _SIDE_BY_SIDE]))
@@ -130,7 +133,7 @@ def group_page(request: PageRequest) -> str:
 
 
 def task_page(request: PageRequest) -> str:
-    if not (request.runs and (task := request.get("task"))):
+    if not request.runs or (task := request.task) is None:
         raise InputError("a task's history needs its run and its id")
     store, run = request.store, request.runs[0]
     run = find_run(store, run.parent_run_id) if run.parent_run_id else run

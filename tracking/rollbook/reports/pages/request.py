@@ -101,6 +101,11 @@ class PageRequest:
         """A form sends its empty fields too."""
         return self.query.get(name, [""])[-1] or None
 
+    @property
+    def task(self) -> str | None:
+        """The task that a page is about. Its id may be empty."""
+        return self.query["task"][-1] if "task" in self.query else None
+
     def all(self, name: str) -> list[str]:
         return list(filter(None, self.query.get(name, ())))
 
