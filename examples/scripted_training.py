@@ -29,12 +29,11 @@ def rollout(row, step):
     if rng.random() < (step - 10) / 20:
         near = range(row["answer"] - 2, row["answer"] + 3)
         completion = f"It must be one of {', '.join(map(str, near))}."
-    is_right = mentions_answer(completion, row["answer"])
     return {
         "task": row["id"],
         "turns": [{"prompt": row["prompt"], "completion": completion}],
-        "terms": {"mentions_answer": is_right},
-        "success": is_right,
+        "terms": {"mentions_answer": mentions_answer(completion, row["answer"])},
+        "success": only_answer(completion, row["answer"]),  # is watched, and not trained on
         "truth": row["answer"],
     }
 
@@ -47,5 +46,6 @@ if __name__ == "__main__":
             batch = [row for row in rng.sample(train, 4) for _ in range(8)]
             rollouts = [rollout(row, step) | {"group": row["id"]} for row in batch]
             training.log_rollouts(step, rollouts)
-            training.log_metrics(step, {"reward": sum(r["success"] for r in rollouts) / len(batch)})
+            rewards = [one["terms"]["mentions_answer"] for one in rollouts]
+            training.log_metrics(step, {"reward": sum(rewards) / len(rewards)})
         training.log_checkpoint(30, "weights/30", [rollout(row, 30) for row in held_out])

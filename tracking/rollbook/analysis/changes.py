@@ -274,7 +274,11 @@ def _onset(values: Floats, latest: int) -> int:
     # A ramp has one more parameter than a step, and pays for it as Akaike's criterion asks.
     is_ramp = fits.max() ** 2 > fits[0].max() ** 2 + 2 * noise
     onset = int(count - after[np.argmax(fits.max(axis=0) if is_ramp else fits[0])])
-    return onset + int(np.argmax(values[onset : latest + 1] > values[:onset].mean()))
+    onset += int(np.argmax(values[onset : latest + 1] > values[:onset].mean()))
+    # A slow start belongs to the rise, if its values are all above the many before them.
+    lowest_since = np.minimum.accumulate(values[onset:0:-1])[::-1]
+    starts = np.flatnonzero(lowest_since > np.maximum.accumulate(values[:onset])) + 1
+    return int(min(starts[starts >= max(2 * onset / 3, _LASTING_STEPS)], default=onset))
 
 
 def find_changes(curve: Curve, sign: int, is_large: IsLarge, alpha: float) -> Iterator[Change]:
@@ -350,8 +354,10 @@ def find_streak(curve: Curve, holds: Flags, alpha: float) -> Change | None:
         return None
     onset = 0 if holds.mean() >= 0.98 else int(np.flatnonzero(~holds)[-1]) + 1
     chance, length = (holds[:onset].sum() + 3) / (onset + 4), float(len(curve) - onset)
-    if not onset:  # a step with many groups counts as up to four
-        length = float(np.clip(curve.counts / 8, 1, 4).sum())
+    if not onset:  # a step of many groups is worth a few of one, as is a logged mean of many steps
+        is_logged = curve.spread is None and len(curve) > 1
+        worth = np.gradient(curve.steps) if is_logged else curve.counts / 8
+        length = float(np.clip(worth, 1, 4).sum())
     is_long = length >= 2 * _LASTING_STEPS and chance**length < alpha / (onset + 50)
     return _until_the_end(curve, onset) if is_long else None
 

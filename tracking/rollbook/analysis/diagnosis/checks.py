@@ -271,6 +271,7 @@ def reward_up_outcome_flat(training: TrainingCurves) -> Results:
             f"{shown(outcome.metric, outcome.mean(first))}."
         )
         is_sure = gains[0].is_ruled_out and then < 0.85 * top and last - change.onset >= _PATIENCE
+        is_sure |= -gains[0].size > max(4 * gains[0].error, 0.2)  # no use waiting for it to follow
         table, ids = training.episodes, None
         if table is not None and (values := training.values_of(outcome)) is not None:
             is_high = table.reward > before
@@ -385,12 +386,16 @@ def _one_answer(
 def no_learning_signal(training: TrainingCurves) -> Results:
     kind: Kind = "no_learning_signal"
     curve = training.curves.get(names.NO_SIGNAL)
+    unlogged = NotChecked((kind,), "The log does not say how many groups have one reward.")
+    if not curve and training.episodes is None:
+        yield unlogged
+        return
     if not curve or curve.counts.sum() < _FEWEST_GROUPS:
         yield _unavailable(curve, "groups: several rollouts of a task at one step", kind)
         return
     if not (change := find_high_share(curve, 0.7, 0.5, training.alpha)):
         if curve.metric != names.NO_SIGNAL:
-            yield NotChecked((kind,), "The log does not say how many groups have one reward.")
+            yield unlogged
         return
     units = "groups" if curve.metric == names.NO_SIGNAL else "steps, each group's"
     units += (
