@@ -164,8 +164,8 @@ def _frame(reward, terms, length, is_cut):
         **dict.fromkeys(("prompt_hashes", "system_hashes"), np.full(size, NO_PROMPT)),
         **dict.fromkeys(("completions", "actions"), np.full(size, NO_ANSWER)),
         **dict.fromkeys(("unscored", "overflowed"), np.zeros(size, dtype=bool)),
-        **dict.fromkeys(("flags", "annotations"), frozenset()),
-        **{name: {} for name in ("positive_counts", "outcomes", "failed_rescorings")},
+        **dict.fromkeys(("flags", "annotations", "judged"), frozenset()),
+        **{name: {} for name in ("positive_counts", "outcomes", "failed_rescorings", "reviews")},
     }
     return Frame(**{field.name: np.full(size, np.nan) for field in fields(Frame)} | known)
 
