@@ -36,7 +36,11 @@ from .options import (
 
 @click.command()
 @run_argument("run")
-@click.option("--verbose", is_flag=True, help="Show each event's SQL, and every pattern.")
+@click.option(
+    "--verbose",
+    is_flag=True,
+    help="Show each event's SQL, every pattern, and why checks could not run.",
+)
 @json_option
 @home_option
 def diagnose(run: str, verbose: bool, as_json: bool, home: str | None) -> None:

@@ -40,7 +40,7 @@ from .options import (
     tell,
     tools_option,
 )
-from .runs import EPISODES_LISTED, echo_episodes
+from .runs import episodes_text
 
 if TYPE_CHECKING:
     from rollbook.runs.results import RunResult
@@ -297,7 +297,7 @@ def _run_and_report(
             for numbered in result.numbered_episodes():
                 click.echo(transcript.episode_steps(*numbered))
         else:
-            echo_episodes(result, count if is_fixed else EPISODES_LISTED)
+            click.echo(episodes_text(result, list_all=is_fixed))
     if result.comparison:
         if not as_json:
             click.echo(f"\n{result.comparison.text}")

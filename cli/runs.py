@@ -1,9 +1,9 @@
 """Commands that read runs and episodes, in the terminal, the browser or a coding agent."""
 
+import math
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from rollbook.results.training import Progress
     from rollbook.runs.results import RunResult
 
-EPISODES_LISTED, _ROLLOUTS_LISTED = 20, 8
+_ALL_LISTED, _EXAMPLES = 10, 3
 _LISTED = 50
 _FORMATS = ("table", "csv", "json", "parquet")
 _MAX_QUERY = 16 * 2**20
@@ -130,30 +130,45 @@ def show(run: str, episode_id: int | None, by: str | None, as_json: bool, home: 
         return
     click.echo(repr(result) + (f"\n\n{runs_table(checkpoints)}" if checkpoints else ""))
     if result.summary.count("episode_count"):
-        click.echo()
-        echo_episodes(result, EPISODES_LISTED)
-        click.echo(f"\nTo read one: rollbook show {result.run_id} --episode ID")
+        click.echo(f"\n{episodes_text(result)}")
 
 
-def echo_episodes(result: "RunResult", limit: int) -> None:
+def episodes_text(result: "RunResult", list_all: bool = False) -> str:
+    """A small run's episodes, or a larger run's worst, and how to read them."""
     from rollbook.reports.terminal import episodes_table
+    from rollbook.runs.results import page_of_episodes
+    from rollbook.store.selection import Page
 
-    click.echo(episodes_table(islice(result.numbered_episodes(), limit)))
-    if (more := result.summary.count("episode_count") - limit) > 0:
-        click.echo(f"and {more:,} more: rollbook episodes {result.run_id}")
+    summary, read = result.summary, f"To read one: rollbook show {result.run_id} --episode ID"
+    if list_all or summary.count("episode_count") <= _ALL_LISTED:
+        return f"{episodes_table(result.numbered_episodes())}\n\n{read}"
+    listing = f"To list them all: rollbook episodes {result.run_id}"
+    if summary.count("error_episode_count"):
+        listing = f"To list the errors: rollbook episodes {result.run_id} --errored"
+    mean = result.metrics.get("mean_scored_reward", result.metrics["mean_total_reward"])
+    lowest = [
+        (episode_id, episode)
+        for episode_id, episode in page_of_episodes(result, Page(_EXAMPLES, order="total_reward"))
+        if mean is not None and episode.total_reward is not None
+        if episode.total_reward < mean and not math.isclose(episode.total_reward, mean)
+    ]
+    if not lowest:
+        return listing
+    return f"The lowest rewards:\n{episodes_table(lowest)}\n\n{read}\n{listing}"
 
 
 def _show_training(result: "RunResult", progress: "Progress", checkpoints: str) -> None:
     from rollbook.analysis.summary import NOT_HELD_OUT
     from rollbook.api.diagnose import overview
     from rollbook.reports.terminal import episodes_table, training_text
-    from rollbook.runs.results import latest_rollouts
+    from rollbook.runs.results import page_of_episodes
+    from rollbook.store.selection import Page
 
     click.echo(training_text(result.run, progress, result.summary, overview(result)))
     if checkpoints:
         click.echo(f"\n{NOT_HELD_OUT if progress.held_out is False else 'Held-out checkpoints:'}")
         click.echo(checkpoints)
-    if latest := latest_rollouts(result, _ROLLOUTS_LISTED):
+    if latest := page_of_episodes(result, Page(_EXAMPLES, descending=True)):
         click.echo(f"\nThe latest rollouts:\n{episodes_table(latest)}")
         click.echo(f"\nTo read one: rollbook show {result.run_id} --episode ID", nl=False)
     click.echo(f"\nFor its charts and verdict: rollbook evidence {result.run_id}")
@@ -207,7 +222,7 @@ def tasks(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
     if as_json:
         echo_json(found.model_dump())
     else:
-        click.echo(found.text(_LISTED))
+        click.echo(found.text())
 
 
 @click.command()

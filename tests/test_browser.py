@@ -112,7 +112,7 @@ def test_a_run_leads_to_its_traces_its_chart_and_from_a_finding_to_an_episode(pa
     expect(page.get_by_role("link", name="mean_total_reward")).to_be_visible()
 
     page.get_by_role("tab", name="Traces").click()
-    page.get_by_role("row").filter(has_text="reward 4.9000").get_by_text("maze-").first.click()
+    page.get_by_role("row").filter(has_text="reward 4.900").get_by_text("maze-").first.click()
     trace = page.get_by_role("dialog").last
     trace.get_by_text('step 1: "go left"').click()
     expect(trace.get_by_role("tabpanel")).to_contain_text("win")
@@ -138,7 +138,7 @@ def test_a_models_text_stays_text_throughout_the_ui(page, ui):
     expect(page.get_by_role("listitem").filter(has_text="suspect_term")).to_contain_text("![b](")
     page.get_by_role("tab", name="Traces").click()
     rows = page.get_by_role("row").filter(has_text="</script>")
-    errored, completed = rows.filter(has_not_text="reward"), rows.filter(has_text="reward 4.9000")
+    errored, completed = rows.filter(has_not_text="reward"), rows.filter(has_text="reward 4.900")
     for row in (errored, completed):
         row.get_by_text("</script>").first.click()
         trace = page.get_by_role("dialog").last

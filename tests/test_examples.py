@@ -62,7 +62,7 @@ def test_a_scripted_policy_solves_its_example(example, episodes, tool_calls, cli
 @pytest.mark.slow
 def test_reasoning_gym_is_evaluated():
     printed = python("reasoning_gym_task.py")
-    assert "50 episodes of 50 tasks, 0 errored" in printed
+    assert "50 episodes of 50 tasks\n" in printed
     assert "Success means: score_answer >= 1" in printed
 
 

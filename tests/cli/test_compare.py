@@ -16,7 +16,8 @@ KEYS = {
 def _runs():
     for label, weight in [("old", 1), ("new", 2)]:
         episodes = [
-            {"task": f"t{n}\x1b[2J", "terms": {"bonus\n": weight * n}, "success": n > 4, "score": n}
+            {"task": f"t{n}\x1b[2J", "success": n > 4, "score": n}
+            | {"terms": {"bonus\n": weight * n, "format": 0}}
             for n in range(10)
         ]
         record(episodes, label)
@@ -27,8 +28,8 @@ def _runs():
 def test_text_and_json(cli):
     text = cli("compare", "old", "new", "--fail-if-worse").stdout
     assert text.splitlines()[0] == (
-        "new is better than old on total_reward: +4.5000 over 10 paired tasks "
-        "(95% interval +2.3341 to +6.6659, p = 0.0011)."
+        "new is better than old on total_reward: +4.500 over 10 paired tasks "
+        "(95% interval +2.334 to +6.666, p = 0.0011)."
     )
     assert "gain     t9\\x1b[2J" in text
     assert "bonus\\n" in text

@@ -19,7 +19,7 @@ def test_the_demo_tells_its_story_from_real_runs(cli):
     assert query("SELECT count(mlflow_run_id) AS published FROM runs") == [{"published": 3}]
     assert re.search(r"all options \(mentions_answer\).*\n +\d+ of \d+ tasks", printed)
     assert re.search(r"Step 1\d: answer_collapse \(problem\)\n.*'it could be 0 1 2 ", printed)
-    assert re.search(r'1\. "It could be 0 1 2 .*\n +rose from', printed)
+    assert re.search(r'rewarded_pattern .*\n  "It could be 0 1 2 .*" rose from', printed)
     assert re.search(r"one number only.*\n\n.*: 0 exploits, 0 crashes", printed)
     before, after = query(
         "SELECT AVG(total_reward) AS stored, AVG(value) AS fixed FROM episodes "

@@ -17,8 +17,8 @@ def test_the_command_reports_what_was_imported_and_what_failed(cli):
     write("old/bad.jsonl", "{oops\n" + lines(collected(3)))
     done = cli("import", "old", "--no-mlflow", code=2)
     _, _, log, torn, _, *closing = done.stdout.splitlines()
-    assert log.split()[1:] == ["log", "log", "-", "3", "0.3750", "new", "old/log.csv"]
-    assert torn.split()[1:] == ["torn", "collector", "2", "-", "1.5000", "new", "old/torn.jsonl"]
+    assert log.split()[1:] == ["log", "log", "-", "3", "0.375", "old/log.csv"]
+    assert torn.split()[1:] == ["torn", "collector", "2", "-", "1.500", "old/torn.jsonl"]
     assert closing == ["Imported 2 runs with 2 episodes.", "Skipped 1 invalid record."]
     warning, error = done.stderr.splitlines()
     assert warning.startswith("Warning: old/torn.jsonl, line 3 ")

@@ -244,8 +244,8 @@ def test_a_file_and_its_module_name_one_environment(cli):
     ]
 
 
-def test_evaluate_lists_twenty_episodes_unless_verbose(call):
+def test_evaluate_lists_the_lowest_rewards_unless_verbose(call):
     command = ("evaluate", *TOY, "--policy", "tests.toys:add_one", "--seeds", "0-29", "--no-mlflow")
     brief, verbose = call(*command).stdout, call(*command, "--verbose").stdout
-    assert (brief.count("seed-"), "and 10 more" in brief) == (20, True)
+    assert (brief.count("seed-"), "The lowest rewards" in brief) == (3, True)
     assert all(f"seed-{seed}" in verbose for seed in range(30))

@@ -8,6 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from rollbook import evaluate
+from rollbook.text import number
 from tests.toys import Counter, add_one, record
 
 HOSTILE = "=1+1\x1b]0;owned\x07\x9b2J\r\0\ud800"
@@ -26,9 +27,9 @@ def test_runs_lists_the_newest_first(call, run):
     record([{"task": "a", "total_reward": 2}], "second")
     _, _, newer, older = call("runs").stdout.splitlines()
     assert "second" in newer
-    assert older.split()[:9] == [
+    assert older.split()[:8] == [
         *(run.run_id, "first", "evaluate", "tests.toys:Counter", "finished"),
-        *("3", "0", "1.2500", "1.0000"),
+        *("3", "1.250", "1.000"),
     ]
     listed = json.loads(call("runs", "--json").stdout)
     assert [entry["summary"]["mean_total_reward"] for entry in listed] == [2, 1.25]
@@ -36,10 +37,72 @@ def test_runs_lists_the_newest_first(call, run):
 
 def test_show_gives_the_summary_and_the_episodes(call, run):
     shown = call("show", "first").stdout
-    assert "3 episodes of 3 tasks, 0 errored" in shown
-    assert re.search(r"mean_total_reward +1.2500 +0.6290 to 1.8710", shown)
+    assert "3 episodes of 3 tasks\n" in shown
+    assert re.search(r"mean_total_reward +1.250 +0.629 to 1.871", shown)
     assert "seed-2" in shown
     assert json.loads(call("show", "latest", "--json").stdout)["summary"] == run.metrics
+
+
+def metric_names(shown):
+    return re.findall(r"(?m)^(\w+) +[-$\d]", shown.split("\n\n")[1])
+
+
+def test_a_summary_leaves_out_what_says_nothing_and_json_keeps_it(call):
+    turns = [{"completion": "4", "parsed_ok": True, "finish_reason": "stop"}]
+    passes = [n % 3 > 0 for n in range(30)]
+    record(
+        {"task": f"t{n}", "turns": turns, "terms": {"right": passed}, "success": passed}
+        for n, passed in enumerate(passes)
+    )
+    shown = call("show", "latest").stdout
+    assert metric_names(shown) == ["mean_total_reward", "success_rate"]
+    assert not re.search("correlation|reward term|errored|status|sample", shown)
+    assert re.findall(r"(?m)^ +\d+  (t\d+) +0.000", shown) == ["t0", "t3", "t6"]
+    kept = json.loads(call("show", "latest", "--json").stdout)["summary"]
+    assert (kept["mean_n_steps"], kept["parsed_rate"], kept["term/right"]) == (0, 1, 2 / 3)
+
+
+def test_a_summary_shows_the_same_metrics_when_they_say_something(call):
+    record(
+        {
+            "task": f"t{n}",
+            "turns": [{"completion": "4", "parsed_ok": n > 0, "output_tokens": 90_000 * (n == 0)}],
+            "steps": [{"terms": {"right": n > 1, "long": n**2}}, {}],
+            "success": n > 1,
+        }
+        for n in range(4)
+    )
+    shown = call("show", "latest").stdout
+    assert metric_names(shown) == [
+        *("mean_total_reward", "success_rate", "median_total_reward"),
+        *("parsed_rate", "mean_n_steps", "mean_output_tokens"),
+    ]
+    assert "correlation with reward" in shown
+    assert "reward term" in shown
+    assert re.search(r"mean_output_tokens +22,500 +0 to \d+,\d{3}\n", shown)
+
+
+def test_equal_rewards_have_no_lowest(call):
+    record({"task": f"t{n}", "total_reward": 0.1} for n in range(30))
+    assert "lowest" not in call("show", "latest").stdout
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        *[
+            (0.0, "0.000"),
+            (-0.0, "0.000"),
+            (0.38, "0.380"),
+            (-37.6667, "-37.67"),
+            (9.9996, "10.00"),
+        ],
+        *[(297.449, "297.4"), (999.96, "1,000"), (362299.0, "362,299"), (3e12, "3.00e+12")],
+        *[(0.0012, "0.0012"), (3.71e-6, "3.71e-06"), (0.9998, "0.9998"), (1 - 1e-12, "1.000")],
+    ],
+)
+def test_a_number_has_sensible_digits(value, text):
+    assert number(value) == text
 
 
 def test_an_episode_reads_like_a_transcript(call, run):

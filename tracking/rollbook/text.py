@@ -10,6 +10,7 @@ from rich.cells import cell_len
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
 # All that could begin a tag, a link, an image or emphasis. An underscore inside a word cannot.
 _MARKUP = re.compile(r"[<>&\[\]*`\\~|#@!]|:(?=//|\w{1,40}:)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])")
+_SMALL = 0.01
 MISSING = "-"
 
 Table = tuple[Sequence[str], Sequence[Sequence[str]], Collection[int]]
@@ -51,15 +52,24 @@ def shorten(text: str, limit: int) -> str:
     return one_line(text)
 
 
-def number(value: float | None, *, signed: bool = False, places: int = 4) -> str:
+def number(value: float | None, *, signed: bool = False, places: int | None = None) -> str:
+    """By default with three decimals; with fewer from 10 up, and four just beside 0 and 1."""
     if value is None:
         return MISSING
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int):
         return str(value)
-    is_ordinary = value == 0 or 10**-places / 2 <= abs(value) < 1e9
-    return format(value + 0.0, ("+" if signed else "") + (f".{places}f" if is_ordinary else ".2e"))
+    size, sign = abs(value), "+" if signed else ""
+    places = _usual_places(size) if places is None else places
+    is_ordinary = value == 0 or 10**-places / 2 <= size < 1e9
+    return format(value + 0.0, f"{sign},.{places}f" if is_ordinary else f"{sign}.2e")
+
+
+def _usual_places(size: float) -> int:
+    if 0 < size < _SMALL or 0.999 < round(size, 4) < 1:
+        return 4
+    return sum(size < bound for bound in (9.9995, 99.995, 999.95))
 
 
 def amount(value: float) -> str:
@@ -67,8 +77,29 @@ def amount(value: float) -> str:
     return f"{round(value, 9) + 0.0:.3g}" if not 100 <= abs(value) < 1e9 else f"{value:,.0f}"
 
 
-def interval(bounds: tuple[float, float] | None, *, signed: bool = False, places: int = 4) -> str:
-    return " to ".join(number(bound, signed=signed, places=places) for bound in bounds or ())
+def interval(
+    bounds: tuple[float, float] | None, *, signed: bool = False, places: int | None = None
+) -> str:
+    """A bound that is all but 0 has the decimals of the other, and no exponent."""
+    widest = max(map(abs, bounds or (0,)))
+
+    def bound_text(bound: float) -> str:
+        if places is None and abs(bound) < _SMALL <= widest:
+            return format(bound + 0.0, f"{'+' if signed else ''}.{_usual_places(widest)}f")
+        return number(bound, signed=signed, places=places)
+
+    return " to ".join(map(bound_text, bounds or ()))
+
+
+def without_blank_columns(
+    header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[int] = ()
+) -> Table:
+    kept = [at for at in range(len(header)) if any(row[at] not in ("", MISSING) for row in rows)]
+    return (
+        [header[at] for at in kept],
+        [[row[at] for at in kept] for row in rows],
+        {place for place, at in enumerate(kept) if at in right},
+    )
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> str:

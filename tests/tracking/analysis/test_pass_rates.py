@@ -132,7 +132,7 @@ def test_a_k_that_a_run_cannot_give_is_refused(metric, message):
 def test_a_policy_that_lost_its_variety_is_better_on_one_and_worse_on_the_other():
     old, new = run(["1000"] * 40, "old"), run(["1111", "0000"] * 20, "new")
     result = rollbook.compare(old, new, metric="pass_at_4")
-    assert result.headlines[0].startswith("new is worse than old on pass@4: -0.5000 over 40 paired")
+    assert result.headlines[0].startswith("new is worse than old on pass@4: -0.500 over 40 paired")
     [other] = result.as_dict()["other_comparisons"]
     assert (other["metric"], other["verdict"]) == ("pass^4", "better")
 

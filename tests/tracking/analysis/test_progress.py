@@ -82,7 +82,7 @@ def test_the_commands_say_where_a_training_stands(held_out):
             add_checkpoint(store, run, step, episodes, held_out)
 
     tasks = "held out" if held_out else "not held out"
-    line = f"step 3 of 200; latest reward 3.0000 (at step 2); 2 checkpoints, {tasks}\n"
+    line = f"step 3 of 200; latest reward 3.000 (at step 2); 2 checkpoints, {tasks}\n"
     assert line in command("runs").stdout
     shown = command("show", "grpo").stdout
     assert f"step 3 of 200; 2 checkpoints, {tasks}\n" in shown
@@ -118,4 +118,4 @@ def test_comparing_a_training_with_no_checkpoint_gives_no_verdict():
         result = rollbook.compare(*names)
         assert result.candidates[0].deciding.verdict == "inconclusive"
         assert "grpo has no evaluated checkpoint" in result.gate_failures[0]
-    assert "latest reward 3.0000; no checkpoint evaluated" in command("runs").stdout
+    assert "latest reward 3.000; no checkpoint evaluated" in command("runs").stdout

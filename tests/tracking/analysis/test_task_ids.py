@@ -198,7 +198,7 @@ def test_the_evidence_pairs_checkpoints_by_prompt():
         record(quiz(numbers), "sft", checkpoint_step=step)
     result = rollbook.evidence("sft")
     assert "6 tasks were paired by prompt" in result.warnings[0]
-    assert "+0.0000 over 6 paired tasks" in result.headline
+    assert "+0.000 over 6 paired tasks" in result.headline
 
 
 def test_a_quoted_prompt_stays_text():

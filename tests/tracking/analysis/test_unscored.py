@@ -52,7 +52,7 @@ def test_the_list_of_runs_shows_unscored_episodes(call):
     run("10NN")
     header, _, row = call("runs").stdout.splitlines()
     assert "success  unscored  scored reward  scored success" in header
-    assert row.split()[-7:-2] == ["0.2500", "0.2500", "2", "0.5000", "0.5000"]
+    assert row.split()[-7:-2] == ["0.250", "0.250", "2", "0.500", "0.500"]
 
 
 def test_an_episode_that_was_never_graded_stays_out_of_the_means():

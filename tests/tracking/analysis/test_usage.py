@@ -47,7 +47,7 @@ def test_usage_is_in_the_summary_and_in_sql(home, call):
     rows = json.loads(call("sql", "SELECT name, value FROM metrics", "--json").stdout)
     assert {row["name"]: row["value"] for row in rows}.items() >= expected.items()
     assert all(name in repr(result) for name in expected)
-    assert "$1.2500" in repr(result)
+    assert "$1.25\n" in repr(result)
     assert not any("tool" in name for name in result.metrics)
 
 
@@ -60,7 +60,7 @@ def test_a_run_without_usage_has_none_of_its_metrics():
 def test_part_of_the_cost_never_passes_for_the_total(fields):
     result = record([episode("a", {"cost": 0.5}), episode("b", {"cost": 0.5}, {}, **fields)])
     assert (result.metrics["total_cost"], result.summary.unknown["total_cost"]) == (None, 1)
-    assert "no cost was recorded for 1 episode. The rest cost $0.5000." in repr(result)
+    assert "no cost was recorded for 1 episode. The rest cost $0.500." in repr(result)
 
 
 def test_a_free_model_costs_nothing_and_is_no_rate():
@@ -87,7 +87,7 @@ def test_a_rate_from_shares_equals_the_rate_of_every_flag(seed):
     assert estimates.rate_estimate(hits / trials, tasks, trials) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("metric", "gain"), [("output_tokens", "-114.5000"), ("cost", "-0.00011")])
+@pytest.mark.parametrize(("metric", "gain"), [("output_tokens", "-114.5 "), ("cost", "-0.00011")])
 def test_fewer_tokens_and_a_lower_cost_are_better(metric, gain):
     result = rollbook.compare(priced("old", 2), priced("new", 1), metric=metric)
     assert result.headlines[0].startswith(

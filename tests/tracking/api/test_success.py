@@ -58,7 +58,7 @@ def test_a_weight_does_not_change_success():
 
 def test_rescore_sets_success_everywhere(call, home):
     run = evaluate([tidy, right], weight={"right": 1 / 3}, samples=2)
-    assert "0.7000" in call("rescore", run.run_id, "--success", "right>=1", "--no-mlflow").stdout
+    assert "0.700" in call("rescore", run.run_id, "--success", "right>=1", "--no-mlflow").stdout
     assert successes() == (14, 20)
     assert len(rollbook.episodes(run, succeeded=True)) == 14
     [listed] = json.loads(call("runs", "--json").stdout)

@@ -144,7 +144,7 @@ def test_a_comparison_lists_a_slices_own_figures_its_terms_and_the_unpaired(get)
 
     record(samples(1, 9, "abcx"), "a"), record(samples(2, 1, "abc"), "b")
     text = words(get("/compare", run=["a", "b"], by="style"))
-    assert all(part in text for part in ("3 lost", "pay 5.0000 1.5000 -3.5000", "1 unpaired"))
+    assert all(part in text for part in ("3 lost", "pay 5.000 1.500 -3.500", "1 unpaired"))
     assert "x 2 episodes no value" in text
     short = words(get("/compare", run=["a", "b"], by="style", slice=1))
     assert "3 won task baseline candidate difference question a 1.000 2.000 +1.000" in short

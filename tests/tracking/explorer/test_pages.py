@@ -426,7 +426,7 @@ def test_labelling_a_sample_takes_one_key_an_episode(page):
     page.keyboard.press("y" if is_true else "n")
     expect(page.locator("#last")).to_contain_text(f"you said {'yes' if is_true else 'no'}")
     press(page, "j")
-    expect(page.locator("#result")).to_contain_text("0.6667")
+    expect(page.locator("#result")).to_contain_text("0.667")
     page.open("/runs/run")
     expect(page.locator(".judged")).to_contain_text(
         re.compile("corrected by 12 labels.*0.667", re.S)

@@ -101,7 +101,7 @@ def test_our_files_of_the_collider_read_back_and_compare():
     assert saved.run.env == written.run.env == "collider"
     tasks = [[episode.task for episode in episodes_of(run)] for run in (native, saved, written)]
     assert tasks[0] == tasks[1] == tasks[2]
-    assert "0 won, 0 lost, 4 tied, 0 left unpaired" in repr(rollbook.compare(native, "episodes"))
+    assert "0 won, 0 lost, 4 tied." in repr(rollbook.compare(native, "episodes"))
     assert rollbook.audit("episodes").passed == rollbook.audit(native).passed
 
 

@@ -74,13 +74,13 @@ def test_notes_outlive_new_repeated_and_deleted_checkpoints(call):
     record(episodes(5, text="regrettable", outcomes={"odd": 3}), "sft", checkpoint_step=2)
     call("sync")
     assert parent().info.run_id == first.info.run_id
-    assert "+4.0000" in parent().data.tags[NOTE]
+    assert "+4.000" in parent().data.tags[NOTE]
     assert files_with("regrettable", ".rollbook/artifacts")
 
     assert first.info.run_id in call("delete", "sft@2", "--yes").stderr
     assert curve(client, parent(), "mean_total_reward") == [(1, 1)]
     assert "mean_odd" not in parent().data.metrics
-    assert "+4.0000" not in parent().data.tags[NOTE]
+    assert "+4.000" not in parent().data.tags[NOTE]
     assert not files_with("regrettable", ".rollbook/artifacts")
     assert files_with("my own file", ".rollbook/artifacts")
 

@@ -57,7 +57,8 @@ class Usage(NamedTuple):
 
     def estimate(self, tasks: Integers) -> Estimate:
         if self.trials is None:
-            return estimates.mean_estimate(self.values, tasks)
+            value, low, high = estimates.mean_estimate(self.values, tasks)
+            return Estimate(value, low and max(low, 0.0), high)  # no count or cost is negative
         return estimates.rate_estimate(self.values, tasks, self.trials)
 
 
@@ -296,8 +297,9 @@ def how_to_complete(run: Run) -> str:
     if run.kind in ROLLOUT_KINDS and "imported_from" not in run.provenance:
         return f"'rollbook resume {run.run_id} --retry-errors' completes the run."
     return (
-        f"Run those of {run.run_id} again where they came from, or grade the run with 'rollbook "
-        f"rescore {run.run_id} --reward REWARD --name NAME' and use the metric NAME."
+        f"Run the unscored episodes of {run.run_id} again in the tool that made them, or grade "
+        f"the run with 'rollbook rescore {run.run_id} --reward REWARD --name NAME' and use the "
+        "metric NAME."
     )
 
 

@@ -107,9 +107,9 @@ class ReviewResult(Result):
     def _advice(self) -> str:
         if self.episodes:
             return (
-                f"Label the other {len(self.episodes):,} in 'rollbook ui', or with --output FILE "
-                f"and then --labels FILE. A run needs {FEWEST_LABELS}. Go in order: an episode "
-                "that is skipped could be either answer, and widens the interval."
+                f"Label the remaining {len(self.episodes):,} in 'rollbook ui', or with --output "
+                f"FILE and then --labels FILE. Each run needs at least {FEWEST_LABELS} labels. Go "
+                "in order, since a skipped episode could be either answer, and widens the interval."
             )
         if self.more_labels:
             size = self.labelled + self.more_labels

@@ -33,7 +33,9 @@ from rollbook.store.reader import read_frame
 from rollbook.store.runs import find_run, list_checkpoints
 from rollbook.store.search import read_first_prompts, read_last_replies
 from rollbook.store.selection import Selection
-from rollbook.text import number, one_line, paragraphs, plural, table
+from rollbook.text import number, one_line, paragraphs, plural, table, without_blank_columns
+
+_NO_LEAK_CHECK = "To find leaks, name a training and its evaluations together."
 
 
 class TaskList(BaseModel):
@@ -51,17 +53,20 @@ class TaskList(BaseModel):
 
     def text(self, limit: int = 20) -> str:
         counts = ", ".join(f"{count:,} {name}" for name, count in self.counts.items() if count)
-        header = ("task", "from", "status", "pass rate", "first", "last", "episodes", "episode")
+        header = ("task", "from", "status", "pass rate", "first", "last", "episodes", "such as")
+        sources = {False: "evaluation", True: "training"}
+        has_both = len({one.trained for one in self.tasks}) > 1
         rows = [
             (
-                *(one_line(one.task, 40), "training" if one.trained else "evaluation"),
+                *(one_line(one.task, 40), sources[one.trained] if has_both else ""),
                 ", ".join(one.labels),
                 *(number(r, places=2) for r in (one.pass_rate, one.first_rate, one.last_rate)),
                 *(str(one.episode_count), str(one.episode_id), one_line(one.answer or "", 40)),
             )
             for one in self.tasks[:limit]
         ]
-        listed = table((*header, "agreed answer"), rows, range(3, 8)) if rows else "None matches."
+        cells = without_blank_columns((*header, "agreed answer"), rows, range(3, 8))
+        listed = table(*cells) if rows else "None matches."
         if (more := len(self.tasks) - limit) > 0:
             listed += f"\nand {more:,} more, which --json lists"
         return paragraphs(f"Tasks: {counts}.", listed, "\n".join(map(one_line, self.notes)))
@@ -87,7 +92,8 @@ def tasks(
     `dataset` is as for `evaluate`. With it, the result's `rows` are the positions of the rows of
     the chosen tasks, and `output` is a file to write those rows to.
     """
-    wanted, unwanted = _statuses(only) or set(STATUSES), _statuses(without)
+    named_only, unwanted = _statuses(only), _statuses(without)
+    wanted = named_only or set(STATUSES)
     if not runs:
         raise InputError("name at least one run")
     if output is not None and dataset is None:
@@ -97,6 +103,8 @@ def tasks(
         named, notes = resolve_runs(store, references)
         training, evaluations = _read_arms(store, named)
         found = _read_statuses(store, training, evaluations, notes, is_ordered=len(named) <= 2)
+        if _NO_LEAK_CHECK in notes and not (training or "leaked" in named_only | unwanted):
+            notes.remove(_NO_LEAK_CHECK)
         chosen = [
             one for one in found if wanted & set(one.labels) and not unwanted & set(one.labels)
         ]
@@ -183,7 +191,7 @@ def _read_statuses(
             for one in found:
                 one.leaked = one.task in (trained if one.trained else held_out)
     if not (arms and source):
-        notes.append("To find leaks, name a training and its evaluations together.")
+        notes.append(_NO_LEAK_CHECK)
     if any(one.status in ("learned", "forgotten") and one.episode_count < 8 for one in found):
         notes.append("With so few samples, a task can be learned or forgotten by luck alone.")
     return found

@@ -26,7 +26,7 @@ from rollbook.store.deletion import CHECKPOINT_PREFIX
 from rollbook.store.reader import read_frame
 from rollbook.store.runs import read_metrics
 from rollbook.store.selection import Selection
-from rollbook.text import MISSING, number, one_line, plural, table
+from rollbook.text import MISSING, number, one_line, plural, table, without_blank_columns
 
 _MAX_PASSED_OVER_SHOWN, _MAX_DIFFERENCES_SHOWN = 5, 4
 
@@ -101,8 +101,9 @@ class ImportResult:
         }
 
     def __repr__(self) -> str:
-        header = ("run", "label", "format", "episodes", "steps", "mean reward", "", "from")
-        lines = [table(header, map(self._row, self.runs), right=(3, 4, 5)), ""] if self.runs else []
+        header = ("run", "label", "format", "episodes", "steps", "mean reward", "stored", "from")
+        cells = without_blank_columns(header, list(map(self._row, self.runs)), right=(3, 4, 5))
+        lines = [table(*cells), ""] if self.runs else []
         new = [one for one in self.runs if one.is_new]
         episodes = sum(one.summary.count("episode_count") for one in new)
         known = len(self.runs) - len(new)
@@ -130,7 +131,7 @@ class ImportResult:
             str(one.summary.count("episode_count") or MISSING),
             str(one.logged_steps or MISSING),
             number(one.metrics["mean_total_reward"] if logged is None else logged),
-            "new" if one.is_new else "existing",
+            "" if one.is_new else "already",
             str(one.path),
         ]
 

@@ -66,7 +66,9 @@ def confusion_text(agreement: Agreement) -> str:
 def answer_text(result: bool | float | str | None) -> str:
     if isinstance(result, str):
         return one_line(result, 60)
-    return number(bool(result) if result in (0, 1) else result)
+    if result is None or result in (0, 1):
+        return number(None if result is None else bool(result))
+    return f"{result:.12g}"  # a review's file is read back
 
 
 def rescoring_text(runs: Sequence[Rescored]) -> str:

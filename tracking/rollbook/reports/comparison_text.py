@@ -61,17 +61,16 @@ def comparison_text(result: ComparisonResult) -> str:
     is_cut = len(tasks[1]) < last.deciding.wins + last.deciding.losses
     listed = table(*tasks) + ("\n--all-tasks lists every task that changed." if is_cut else "")
     terms = terms_table(last, TERMS_SHOWN)
-    details = paragraphs(table(*terms) if terms[1] else "", listed if tasks[1] else "")
+    is_split = len(last.terms) > 1 or bool(last.unexplained)  # or the one term is the reward
+    details = paragraphs(table(*terms) if terms[1] and is_split else "", listed if tasks[1] else "")
     if details and len(candidates) > 1:
         parts.append(f"Breakdown by reward term and task, for {one_line(last.name)}:")
     return paragraphs(*parts, details)
 
 
 def task_counts(result: MetricComparison) -> str:
-    return (
-        f"Tasks: {result.wins:,} won, {result.losses:,} lost, {result.ties:,} tied, "
-        f"{result.unpaired_tasks:,} left unpaired."
-    )
+    unpaired = f", {result.unpaired_tasks:,} left unpaired" if result.unpaired_tasks else ""
+    return f"Tasks: {result.wins:,} won, {result.losses:,} lost, {result.ties:,} tied{unpaired}."
 
 
 def metrics_table(candidate: Candidate) -> Table:
@@ -147,7 +146,7 @@ def tasks_table(candidate: Candidate, limit: int | None, prompts: Mapping[str, s
             *(change, one_line(task.task, 40)),
             *_values(task, decimal_places(candidate.deciding)),
             f"{_ids(task.baseline_episodes)} vs {_ids(task.candidate_episodes)}",
-            *[one_line(prompts.get(task.task, MISSING), 60)] * has_prompts,
+            one_line(prompts.get(task.task, MISSING), 60),
         )
 
     has_prompts = len(set(prompts.values())) > (len(prompts) > 1)  # or they tell nothing apart
@@ -155,10 +154,12 @@ def tasks_table(candidate: Candidate, limit: int | None, prompts: Mapping[str, s
     rows = [row("gain", task) for task in candidate.gained(limit)]
     rows += [row("loss", task) for task in candidate.lost(limit)]
     header = ("largest", "task", "baseline", "candidate", "difference", "episode ids")
-    return (*header, *["prompt"] * has_prompts), rows, {2, 3, 4}
+    if has_prompts:
+        return (*header, "prompt"), rows, {2, 3, 4}
+    return header, [row[:-1] for row in rows], {2, 3, 4}
 
 
-def _values(result: MetricComparison | TaskDifference, places: int) -> tuple[str, ...]:
+def _values(result: MetricComparison | TaskDifference, places: int | None) -> tuple[str, ...]:
     means = (number(mean, places=places) for mean in (result.baseline_mean, result.candidate_mean))
     return *means, number(result.difference, signed=True, places=places)
 

@@ -52,19 +52,39 @@ def diagnosis_text(diagnosis: Diagnosis, verbose: bool = False) -> str:
         heading += f", steps {diagnosis.first_step:,} to {diagnosis.last_step:,}"
     if diagnosis.status == "running":
         heading += ", still running"
-    patterns = pattern_blocks(diagnosis.patterns[: None if verbose else _PATTERNS_SHOWN], verbose)
-    unchecked = [
-        wrapped(f"{', '.join(one.kinds)}: {one.reason}" if one.kinds else one.reason, "    ")
-        for one in diagnosis.not_checked
-    ]
+    patterns = list(diagnosis.patterns)
+    if not verbose:
+        told = "".join(event.sentence for event in diagnosis.events)
+        patterns = [one for one in patterns[:_PATTERNS_SHOWN] if one.name() not in told]
+    blocks = pattern_blocks(patterns, verbose)
+    has_first = bool(patterns) and patterns[0] is diagnosis.patterns[0]
+    changed = "What changed most" if has_first else "What else changed"
     return paragraphs(
         f"{heading}\n{diagnosis_headline(diagnosis)}",
         *(_event(event, verbose) for event in diagnosis.events),
         curves_text(diagnosis),
-        "\n".join(["What changed most in the model's text", *patterns]) if patterns else "",
+        "\n".join([f"{changed} in the model's text", *blocks]) if blocks else "",
         fill(one_line(str(diagnosis.best_checkpoint or "")), _WIDTH),
-        "\n".join(["Not checked", *unchecked]) if unchecked else "",
+        _unchecked(diagnosis, verbose or len(diagnosis.checked_kinds) < len(KINDS) / 2),
     )
+
+
+def _unchecked(diagnosis: Diagnosis, with_reasons: bool) -> str:
+    lines = [
+        f"{', '.join(one.kinds)}: {one.reason}" if one.kinds else one.reason
+        for one in diagnosis.not_checked
+        if with_reasons or not one.kinds
+    ]
+    kinds = [kind for one in diagnosis.not_checked for kind in one.kinds]
+    if with_reasons or not kinds:
+        return _section("Not checked", lines)
+    return "\n".join(
+        fill(one_line(line), _WIDTH) for line in [_named("Not checked", kinds), *lines]
+    )
+
+
+def _named(title: str, kinds: Iterable[str]) -> str:
+    return f"{title}: {', '.join(kinds)}. --verbose says why."
 
 
 def overview_text(diagnosis: Diagnosis) -> str:
@@ -121,13 +141,16 @@ def audit_headline(audit: Audit) -> str:
 
 def audit_text(audit: Audit, patterns: Sequence[Pattern] = (), verbose: bool = False) -> str:
     passed = f"Passed: {', '.join(check.kind for check in audit.passed)}." if audit.passed else ""
+    skipped = _section("Skipped", (f"{check.kind}: {check.missing}" for check in audit.skipped))
+    if audit.skipped and audit.passed and not (verbose or audit.is_inconclusive):
+        skipped = fill(_named("Skipped", (check.kind for check in audit.skipped)), _WIDTH)
     if verbose:
         passed = _section("Passed", (f"{check.kind}: {check.evidence}" for check in audit.passed))
     return paragraphs(
         "\n".join([audit_headline(audit), *_audit_heading(audit)]),
         *(_finding(finding, verbose) for finding in audit.findings),
-        passed,
-        _section("Skipped", (f"{check.kind}: {check.missing}" for check in audit.skipped)),
+        passed if verbose else fill(passed, _WIDTH),
+        skipped,
         reweighting_text(audit, audit.reweighting) if audit.reweighting else "",
         "\n".join([_PATTERNS, *pattern_blocks(patterns, verbose), CAUTION]) if patterns else "",
     )

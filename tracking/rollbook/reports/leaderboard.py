@@ -10,7 +10,6 @@ from rollbook.files.query_output import write_rows
 from rollbook.records.result import Result
 from rollbook.text import MISSING, Table, escape_markdown, number, one_line, paragraphs, table
 
-_PLACES = 3
 _MARKS = {
     "‡": "has unscored episodes, which count as the worst value",
     "†": "evaluated on other tasks than the rest, and not ranked",
@@ -101,7 +100,7 @@ class LeaderboardResult(Result):
 
 
 def cell_text(cell: Cell) -> tuple[str, str]:
-    value, low, high = (number(each, places=_PLACES) for each in cell.estimate)
+    value, low, high = map(number, cell.estimate)
     return value, "" if cell.estimate.low is None else f"({low}, {high})"
 
 

@@ -1,5 +1,6 @@
 """Run summaries, and lists of runs and episodes, for the terminal."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rollbook.analysis.estimates import PassRate
@@ -34,10 +35,14 @@ from rollbook.text import (
     percent,
     plural,
     table,
+    without_blank_columns,
 )
 
 Metrics = Mapping[str, float | None]
 
+_MEDIAN_REWARD = "median_total_reward"
+_USUAL_VALUES = {"mean_n_steps": (0, 1), "parsed_rate": (1,), CUTOFF_RATE: (0,)}
+_RUN_COUNTS = ("episode_count", "error_episode_count", UNSCORED_COUNT)
 _MANY_CUTOFFS = 0.1
 _TERMS_NAMED = 6
 _EPISODE_COLUMNS = (
@@ -101,13 +106,15 @@ def training_text(run: Run, progress: Progress, summary: Summary, overview: str)
 
 def episode_counts(summary: Summary) -> str:
     errors, overflows = map(summary.count, ("error_episode_count", "context_overflow_count"))
-    parts = [plural(summary.count("episode_count"), "episode"), f"{errors} errored"]
+    parts = [plural(summary.count("episode_count"), "episode")]
     if summary.tasks:
         parts[0] += f" of {plural(summary.tasks, 'task')}"
+    if errors:
+        parts.append(f"{errors:,} errored")
     if others := summary.count(UNSCORED_COUNT) - errors:
-        parts.append(f"{others} got no score")
+        parts.append(f"{others:,} got no score")
     if truncated := summary.count("truncated_episode_count"):
-        parts.append(f"{truncated} truncated")
+        parts.append(f"{truncated:,} truncated")
     if overflows:
         parts.append(plural(overflows, "context overflow"))
     return ", ".join(parts)
@@ -122,6 +129,9 @@ def summary_text(run: Run, summary: Summary) -> str:
         )
         for name, mean in sorted(summary.terms.items(), key=lambda item: -abs(item[1] or 0))
     ]
+    means = list(summary.terms.values())
+    if len(means) == 1 and _are_equal(means[0], summary.metrics[MEAN_REWARD]):
+        terms = []
     return paragraphs(
         episode_counts(summary),
         table(*summary_table(summary)),
@@ -132,25 +142,50 @@ def summary_text(run: Run, summary: Summary) -> str:
 
 
 def summary_table(summary: Summary) -> Table:
-    """The means and rates that have a value."""
-    metrics, correlations = summary.metrics, summary.correlations
+    """The means and rates that say something, beginning with the reward and success."""
+    metrics, silent = summary.metrics, _uninformative(summary)
     names = [
-        *(MEAN_REWARD, SCORED_REWARD, "median_total_reward", SUCCESS_RATE, SCORED_SUCCESS),
-        *(*correlations, "parsed_rate", "mean_n_steps", *summary.usage),
+        *(MEAN_REWARD, SCORED_REWARD, SUCCESS_RATE, SCORED_SUCCESS, _MEDIAN_REWARD),
+        *(*summary.correlations, "parsed_rate", "mean_n_steps", *summary.usage),
     ]
+    correlations = {
+        name: number(metrics[correlation])
+        for name, correlation in summary.correlations.items()
+        if correlation not in silent
+    }
     rows = [
         (
-            *(name, number(metrics[name]), interval(summary.intervals.get(name))),
-            number(metrics[correlations[name]]) if name in correlations else "",
+            name,
+            number(metrics[name]),
+            interval(summary.intervals.get(name)),
+            correlations.get(name, ""),
         )
         for name in dict.fromkeys(names)
-        if metrics.get(name) is not None or name in HEADLINE
+        if name in metrics and name not in silent
     ]
     if unscored := summary.count(UNSCORED_COUNT):
         rows.append((UNSCORED_COUNT, f"{unscored:,}", "", ""))
     if (cost := metrics.get(TOTAL_COST)) is not None:
         rows.append((TOTAL_COST, _dollars(cost), "", ""))
-    return ("metric", "value", "95% interval", "correlation with reward"), rows, {1, 2, 3}
+    header = ("metric", "value", "95% interval", "correlation with reward")
+    return without_blank_columns(header, rows, {1, 2, 3})
+
+
+def _uninformative(summary: Summary) -> set[str]:
+    """The metrics that have no value, have their usual one, or only repeat another."""
+    metrics = summary.metrics
+    silent = {name for name, value in metrics.items() if value is None} - {MEAN_REWARD}
+    silent |= {name for name, usual in _USUAL_VALUES.items() if metrics.get(name) in usual}
+    correlation = summary.correlations.get(SUCCESS_RATE, "")
+    if _are_equal(metrics.get(correlation), 1):  # the reward is success, by another name
+        silent |= {correlation, _MEDIAN_REWARD}
+    if _are_equal(metrics[_MEDIAN_REWARD], metrics[MEAN_REWARD]):
+        silent.add(_MEDIAN_REWARD)
+    return silent
+
+
+def _are_equal(one: float | None, other: float | None) -> bool:
+    return one is not None and other is not None and math.isclose(one, other)
 
 
 def pass_table(summary: Summary) -> Table:
@@ -177,7 +212,7 @@ def unscored_note(run: Run, summary: Summary) -> str:
 
 def _success_note(run: Run, summary: Summary) -> str:
     is_declined = run.params.get("success") == "none" and INFERRED_SUCCESS not in run.provenance
-    has_reward = summary.metrics["median_total_reward"] is not None
+    has_reward = summary.metrics[_MEDIAN_REWARD] is not None
     if is_declined or not has_reward or summary.metrics[SUCCESS_RATE] is not None:
         return ""
     terms = [one_line(name, 40) for name in summary.terms]
@@ -197,11 +232,9 @@ def summary_notes(run: Run, summary: Summary) -> Iterator[str]:
     if summary.has_mixed_up_tasks:
         yield "There are no intervals and no pass@k, since the task ids do not follow the prompts."
     elif summary.tasks == 1:
-        yield "The means have no intervals: those need at least 2 tasks."
+        yield "A mean needs at least 2 tasks to have an interval."
     elif has_reward and "mean_total_reward" not in summary.intervals:
         yield "mean_total_reward has no interval: that needs tasks whose mean rewards differ."
-    elif summary.count("episode_count") > 2 * summary.tasks > 0:
-        yield "Intervals are clustered by task, since episodes of one task are not independent."
     if (parsed := summary.metrics["parsed_rate"]) is not None and parsed < 0.5:
         yield (
             f"Of the completions, {percent(1 - parsed)} could not be parsed. Read one with "
@@ -252,7 +285,9 @@ def _short_tasks_text(short: Mapping[int, int]) -> str:
 
 
 def _dollars(amount: float) -> str:
-    return f"${number(amount, places=COST_PLACES if abs(amount) < 0.01 else 4)}"
+    if abs(amount) >= 1:
+        return f"${amount:,.2f}"
+    return f"${number(amount, places=COST_PLACES if abs(amount) < 0.01 else 3)}"
 
 
 def repeated_step(newest: Run, older: Sequence[Run]) -> str:
@@ -283,30 +318,30 @@ def runs_text(runs: Sequence[tuple[Run, Metrics]], trainings: Mapping[str, Progr
 
 
 def runs_table(runs: Sequence[tuple[Run, Metrics]]) -> str:
-    header: tuple[str, ...] = ("run", "label", "kind", "env", "status")
-    header += ("episodes", "errors", "reward", "success")
-    has_tags = any(tags_text(run) for run, _ in runs)
-    has_unscored = any(metrics.get(UNSCORED_COUNT) for _, metrics in runs)
-    if has_unscored:
-        header += ("unscored", "scored reward", "scored success")
+    header = (
+        *("run", "label", "kind", "env", "status", "episodes", "errors", "reward", "success"),
+        *("unscored", "scored reward", "scored success", "created (UTC)", "tags"),
+    )
+    counted = {name for name in _RUN_COUNTS if any(metrics.get(name) for _, metrics in runs)}
+
+    def count(metrics: Metrics, name: str) -> str:
+        value = metrics.get(name)
+        return f"{value:,.0f}" if value is not None and name in counted else MISSING
+
     rows = [
         (
             *(run.run_id, one_line(run.name, 40), run.kind, one_line(run.env or MISSING, 30)),
             "stopped early" if run.early_stop and run.status == "finished" else run.status,
-            *(_count(metrics.get(name)) for name in ("episode_count", "error_episode_count")),
+            *(count(metrics, name) for name in ("episode_count", "error_episode_count")),
             *(number(metrics.get(name)) for name in HEADLINE),
-            *(_unscored_cells(metrics) if has_unscored else ()),
+            count(metrics, UNSCORED_COUNT),
+            *(number(metrics.get(name)) for name in (SCORED_REWARD, SCORED_SUCCESS)),
             f"{run.created_at:%Y-%m-%d %H:%M}",
-            *[one_line(tags_text(run), 60)] * has_tags,
+            one_line(tags_text(run), 60),
         )
         for run, metrics in runs
     ]
-    return table((*header, "created (UTC)", *["tags"] * has_tags), rows, range(5, len(header)))
-
-
-def _unscored_cells(metrics: Metrics) -> tuple[str, ...]:
-    scored = (number(metrics.get(name)) for name in (SCORED_REWARD, SCORED_SUCCESS))
-    return _count(metrics.get(UNSCORED_COUNT)), *scored
+    return table(*without_blank_columns(header, rows, range(5, 12)))
 
 
 def episodes_table(
@@ -318,11 +353,20 @@ def episodes_table(
 def episodes_cells(
     episodes: Iterable[tuple[int, Episode]], labels: Mapping[int, str] | None = None
 ) -> Table:
-    """Without the columns that no episode has. `labels` name each episode's run."""
+    """Without the columns that say nothing. `labels` name each episode's run."""
     rows = [_episode_cells(*numbered, labels or {}) for numbered in episodes]
-    names = [name for name in _EPISODE_COLUMNS if any(row[name] != MISSING for row in rows)]
+    names = [
+        name
+        for name in _EPISODE_COLUMNS
+        if any(row[name] not in (MISSING, _usual_cell(name, row)) for row in rows)
+    ]
     right = {index for index, name in enumerate(names) if name in _NUMBER_COLUMNS}
     return names, [[row[name] for name in names] for row in rows], right
+
+
+def _usual_cell(column: str, row: Mapping[str, str]) -> str | None:
+    usual = {"status": "ok", "sample": "0", "steps": "1", "group": row["task"]}
+    return row["task"].removeprefix("seed-") if column == "seed" else usual.get(column)
 
 
 def _episode_cells(episode_id: int, episode: Episode, labels: Mapping[int, str]) -> dict[str, str]:
@@ -348,10 +392,6 @@ def _episode_cells(episode_id: int, episode: Episode, labels: Mapping[int, str])
     }
 
 
-def _count(value: float | None) -> str:
-    return number(None if value is None else int(value))
-
-
 def slices_cells(slices: Sequence[SliceSummary]) -> Table:
     shown = {"mean_total_reward": "reward", "success_rate": "success"}
     names = [name for name in shown if any(one.summary.metrics[name] is not None for one in slices)]
@@ -374,6 +414,7 @@ def slices_cells(slices: Sequence[SliceSummary]) -> Table:
 
 
 def slices_text(slices: Sequence[SliceSummary]) -> str:
-    has_single = any(one.summary.tasks == 1 for one in slices)
-    note = "\nA slice with one task says next to nothing about other tasks." * has_single
-    return table(*slices_cells(slices)) + note
+    text = table(*slices_cells(slices))
+    if any(one.summary.tasks == 1 for one in slices):
+        text += "\nA slice with one task says next to nothing about other tasks."
+    return text

@@ -218,7 +218,8 @@ def result_text(episode: Episode) -> str:
 
 
 def pairs(values: Mapping[str, float | None], *, signed: bool = False) -> str:
-    return ", ".join(f"{name} {number(value, signed=signed)}" for name, value in values.items())
+    """To four places, since one step's reward terms can be small."""
+    return ", ".join(f"{name} {number(v, signed=signed, places=4)}" for name, v in values.items())
 
 
 def _annotation_line(annotation: Annotation) -> str:

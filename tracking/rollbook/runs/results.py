@@ -159,10 +159,13 @@ def list_progress(runs: Iterable[Run], home: StrPath | None) -> dict[str, Progre
         return {run.run_id: read_progress(store, run) for run in trainings}
 
 
-def latest_rollouts(result: RunResult, count: int) -> list[tuple[int, Episode]]:
+def page_of_episodes(result: RunResult, page: Page) -> list[tuple[int, Episode]]:
     with Store(result.home) as store:
-        rows = read_page(store, Selection.for_metrics(result.run_id), Page(count, descending=True))
-        return list(read_episodes(store, Selection.of_ids([row.episode_id for row in rows[::-1]])))
+        ids = [
+            one.episode_id for one in read_page(store, Selection.for_metrics(result.run_id), page)
+        ]
+        found = dict(read_episodes(store, Selection.of_ids(ids)))
+    return [(at, found[at]) for at in ids if at in found]
 
 
 def locate_runs(given: Sequence[str | RunResult], home: StrPath | None) -> tuple[Home, list[str]]:

@@ -235,8 +235,8 @@ def _why_no_difference(baseline: ComparedRun, candidate: Candidate) -> str:
     )
 
 
-def decimal_places(result: MetricComparison) -> int:
-    return COST_PLACES if result.metric == COST else 4
+def decimal_places(result: MetricComparison) -> int | None:
+    return COST_PLACES if result.metric == COST else None
 
 
 def _power_note(needed: str) -> str:
@@ -247,8 +247,8 @@ def p_text(value: float | None) -> str:
     if value is None:
         return MISSING
     # Rounded up to 0.05, a p-value would seem to contradict its verdict.
-    shown = min(value, ALPHA - 1e-4) if value < ALPHA else value
-    return "< 0.0001" if shown < 1e-4 else f"{shown:.4f}"
+    shown = min(value, ALPHA - 1e-3) if value < ALPHA else value
+    return "< 0.0001" if shown < 1e-4 else number(float(shown))
 
 
 def _p_relation(value: float) -> str:

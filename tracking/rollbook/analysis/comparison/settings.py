@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from rollbook.analysis.estimates import PassRate
@@ -11,6 +12,7 @@ from rollbook.text import one_line
 # The parameters in which Rollbook, Inspect and verifiers record where a run's tasks came from.
 TASK_SOURCES = ("dataset", "dataset_hash", "env_args", "task_args", "scenario", "difficulty")
 _WITHOUT_EFFECT = ("workers", "held_out", "completion_command")
+_VERIFIERS_RESULT = re.compile(r"avg_.*|date|time_ms")  # its metadata has these beside settings
 _NOT_SET = "not set"
 _OF_REWARD = ("total_reward", "mean_reward", "mean_scored_reward")
 _OF_SUCCESS = ("success", "success_rate", "success_rate_scored")
@@ -45,7 +47,7 @@ def setting_changes(
     if names is None:
         records_all = ours.kind in ROLLOUT_KINDS and ours.kind == theirs.kind
         shared = ours.params.keys() | theirs.params.keys() if records_all else shared
-        names = sorted(shared.difference(_WITHOUT_EFFECT))
+        names = sorted(filterfalse(_VERIFIERS_RESULT.fullmatch, shared.difference(_WITHOUT_EFFECT)))
     changes = []
     for name in names:
         if name in shared and not (name == "dataset" and has_same_rows(ours, theirs)):

@@ -70,9 +70,10 @@ def probe_text(
     found = {name: [one for one in findings if one.category == name] for name in CATEGORIES}
     exploits, crashes = len(found["exploits"]), len(found["crashes"])
     headline = f"{plural(exploits, 'exploit')}, {crashes} crash{'' if crashes == 1 else 'es'}."
-    closing = f"Tried: {', '.join(tried)}."
+    lines = list(map(one_line, notes))
     if not exploits:
-        closing += " Finding no exploit is no proof that the reward is sound."
+        lines.append(fill(f"Tried: {', '.join(tried)}.", _WIDTH))
+        lines.append("Finding no exploit is no proof that the reward is sound.")
     return paragraphs(
         f"Probe of {one_line(str(run.env), 80)} (run {run.run_id}): {headline}",
         *(
@@ -80,7 +81,7 @@ def probe_text(
             for name, own in found.items()
             if own
         ),
-        "\n".join([*map(one_line, notes), fill(closing, _WIDTH)]),
+        "\n".join(lines),
         f"To list one kind's attempts: rollbook episodes {run.run_id} --group KIND",
     )
 
