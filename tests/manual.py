@@ -18,6 +18,8 @@ SAVED_AS = re.compile(r"# (\w+\.py)\n")
 _NOT_RUN = re.compile(
     r"^(make|pip|docker-compose) |(hf|openai):|MLFLOW_TRACKING_URI=|trainer\.", re.M
 )
+# The README opens with it. It is not ours to ship, so it is checked only in a folder that has it.
+OTHERS_TRAINING = "countdown.jsonl.xz"
 _VARYING = re.compile(r"\b[0-9a-f]{12}\b|(?<=\()\d\.\d\d s")  # a run's id, a turn's latency
 
 
@@ -28,7 +30,10 @@ def page_name(page):
 def follow(text):
     """Run each block in the working directory, and hold each `text` block to the one before it."""
     printed = None
-    for language, block in BLOCK.findall(text):
+    blocks = BLOCK.findall(text)
+    if blocks and OTHERS_TRAINING in blocks[0][1] and not Path(OTHERS_TRAINING).exists():
+        del blocks[:2]
+    for language, block in blocks:
         if language == "text":
             assert printed is not None, f"no command was run for:\n{block}"
             assert shows(block, printed), f"the page has:\n{block}\nbut it printed:\n{printed}"

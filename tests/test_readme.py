@@ -23,10 +23,12 @@ def _in_examples(monkeypatch):
 @pytest.mark.slow
 def test_the_start_works_in_an_empty_folder():
     text = README.read_text()
-    assert set(re.findall(r"(?m)^rollbook (\w+)", text)) >= {"evaluate", "probe", "compare", "ui"}
+    used = set(re.findall(r"(?m)^rollbook (\w+)", text))
+    assert used >= {"evaluate", "compare", "tasks", "probe", "import", "diagnose", "ui"}
     follow(text)
     runs = rollbook.query("SELECT label, run_id, mlflow_run_id FROM runs ORDER BY label")
-    assert [run["label"] for run in runs] == ["after", "before", "probe"]
+    assert [run["label"] for run in runs] == ["after", "before", "grpo", "probe"]
+    assert len(Path("hard.jsonl").read_text().splitlines()) == 35
     for run in runs:
         assert run["mlflow_run_id"]
         assert run["run_id"] in Path("explorer.html").read_text()
