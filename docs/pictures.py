@@ -44,12 +44,12 @@ def save(page: Page, name: str, height: int) -> None:
 def training(page: Page) -> None:
     shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
     subprocess.run([sys.executable, "scripted_training.py"], check=True)
-    Path("weights/30/model").mkdir(parents=True)  # or the page would say that they are gone
+    Path("weights/0/model").mkdir(parents=True)  # or the page would say that they are gone
     with running_ui(".rollbook") as link:
         page.goto(urljoin(link, "/rollbook/"))
         page.get_by_role("link", name="grpo", exact=True).click()
         page.get_by_text("It must be one of").first.wait_for()
-        save(page, "explorer.png", 860)
+        save(page, "explorer.png", 935)
 
 
 def first_steps(page: Page) -> None:

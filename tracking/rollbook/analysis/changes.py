@@ -354,7 +354,7 @@ def find_streak(curve: Curve, holds: Flags, alpha: float) -> Change | None:
         return None
     onset = 0 if holds.mean() >= 0.98 else int(np.flatnonzero(~holds)[-1]) + 1
     chance, length = (holds[:onset].sum() + 3) / (onset + 4), float(len(curve) - onset)
-    if not onset:  # a step of many groups is worth a few of one, as is a logged mean of many steps
+    if not onset:  # a step with many groups, or a logged mean of many steps, counts as up to four
         is_logged = curve.spread is None and len(curve) > 1
         worth = np.gradient(curve.steps) if is_logged else curve.counts / 8
         length = float(np.clip(worth, 1, 4).sum())
