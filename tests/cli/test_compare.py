@@ -79,3 +79,10 @@ def test_the_gate_does_not_fall_back_on_an_older_evaluation(call):
     call("compare", "sft", "--fail-if-worse")
     record([{"seed": seed, "error": "500"} for seed in range(8)], "sft", checkpoint_step=200)
     call("compare", "sft", "--fail-if-worse", code=3)
+
+
+def test_results_among_the_parameters_are_no_settings(call):
+    for label, value in (("old", 1), ("new", 2)):
+        params = dict.fromkeys(("avg_reward", "time_ms", "date", "temperature"), value)
+        record([{"task": f"t{n}", "total_reward": n} for n in range(3)], label, params=params)
+    assert "baseline first: temperature is 1 and 2.\n" in call("compare", "old", "new").stdout

@@ -291,3 +291,10 @@ def test_pairs_and_best_episodes_come_only_from_what_was_trained_on(store, call)
     refusal = call("export", "grpo", "--format", "pairs", "--succeeded", "--output", "p", code=2)
     assert "no two replies" in refusal.stderr
     assert not Path("p").exists()
+
+
+def test_only_a_question_about_leaks_is_told_that_none_could_be_found():
+    run(a="110", b="000")
+    assert "leak" not in repr(rollbook.tasks("run"))
+    for asked in ({"only": "leaked"}, {"without": "leaked"}):
+        assert "To find leaks" in repr(rollbook.tasks("run", **asked))

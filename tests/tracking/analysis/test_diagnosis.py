@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -103,3 +104,14 @@ class TestOnOneStore:
         result = rollbook.diagnose("grpo")
         assert "The steps start over at step 11" in result.not_checked[-1].reason
         assert "outcome_falls" not in {one.kind for one in result.events}
+
+
+def test_the_text_leads_with_problems_and_keeps_reasons_for_verbose(store, call):
+    add_training(store, hedging(has_own_outcome=False))
+    result = rollbook.diagnose("grpo")
+    notes_first = result.model_copy(update={"events": result.events[::-1]})
+    assert notes_first.events[0].severity == "note"
+    assert re.findall(r"(?m)^Step .*\((\w+)\)$", repr(notes_first)) == ["problem", "note", "note"]
+    brief, verbose = (call("diagnose", "grpo", *flag).stdout for flag in ([], ["--verbose"]))
+    assert re.search(r"Not checked: [^.]*kl_spike", brief)
+    assert ("no KL divergence" in brief, "no KL divergence" in verbose) == (False, True)

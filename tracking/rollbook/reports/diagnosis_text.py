@@ -57,11 +57,12 @@ def diagnosis_text(diagnosis: Diagnosis, verbose: bool = False) -> str:
         told = "".join(event.sentence for event in diagnosis.events)
         patterns = [one for one in patterns[:_PATTERNS_SHOWN] if one.name() not in told]
     blocks = pattern_blocks(patterns, verbose)
+    problems_first = sorted(diagnosis.events, key=lambda event: event.severity != "problem")
     has_first = bool(patterns) and patterns[0] is diagnosis.patterns[0]
     changed = "What changed most" if has_first else "What else changed"
     return paragraphs(
         f"{heading}\n{diagnosis_headline(diagnosis)}",
-        *(_event(event, verbose) for event in diagnosis.events),
+        *(_event(event, verbose) for event in problems_first),
         curves_text(diagnosis),
         "\n".join([f"{changed} in the model's text", *blocks]) if blocks else "",
         fill(one_line(str(diagnosis.best_checkpoint or "")), _WIDTH),
