@@ -471,7 +471,7 @@ def _is_in_vain(training: TrainingCurves, change: Change, excess: float) -> bool
     """
     if excess < 1 or training.is_solved or not (curve := training.progress):
         return False
-    gain = _Gain.of(curve, change)
+    gain = _Gain.of(curve, change, change.first)
     return gain.error < np.inf and not gain.is_seen and (gain.is_ruled_out or excess >= 2)
 
 
@@ -516,7 +516,8 @@ def _entropy(training: TrainingCurves, harm: Sequence[Found]) -> Results:
         change, factor = found
         kind: Kind = "entropy_explosion" if sign > 0 else "entropy_collapse"
         is_problem = _comes_with(harm, change, "no_learning_signal")
-        is_problem |= _is_in_vain(training, change, factor / (2.5 if sign > 0 else 6))
+        # Entropy can fall eightfold in a healthy training.
+        is_problem |= _is_in_vain(training, change, factor / (2.5 if sign > 0 else 10))
         sentence = _moved("Entropy", curve, change)
         yield Found(kind, is_problem and change.recovered is None, curve.metric, change, sentence)
 
