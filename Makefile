@@ -94,7 +94,7 @@ TRAINER_miles := miles-rl==0.0.2
 
 # The peers of the speed table, kept apart so that their packages do not change ours.
 PEER_inspect := inspect-ai==0.3.299 openai
-PEER_trackio := trackio==0.47.1
+PEER_trackio := trackio==0.47.1 psutil
 .venv/inspect/.installed .venv/trackio/.installed: .venv/%/.installed: | $(BIN)/pip
 	$(BIN)/python -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(PEER_$*)
