@@ -161,6 +161,7 @@ def _frame(reward, terms, length, is_cut):
         "status": np.full(size, "ok", dtype=object),
         "has_negative_reward": False,
         "non_finite_count": 0,
+        "no_verdicts": {},
         **dict.fromkeys(("prompt_hashes", "system_hashes"), np.full(size, NO_PROMPT)),
         **dict.fromkeys(("completions", "actions"), np.full(size, NO_ANSWER)),
         **dict.fromkeys(("unscored", "overflowed"), np.zeros(size, dtype=bool)),

@@ -289,6 +289,24 @@ def test_choices_are_counted_filtered_compared_and_labelled(home, call):
         annotate(choices="x,y", **options)
 
 
+@pytest.mark.parametrize(("choices", "answer"), [(None, "yes"), ("a,b", "a")])
+def test_episodes_without_a_verdict_widen_the_interval_and_those_not_asked_do_not(choices, answer):
+    record(said(*[answer] * 30, *["banana"] * 70))
+    record(said(*[answer] * 100), "part")
+    options = {"judge": lambda prompt: f"So.\nANSWER: {reply_of(prompt)}", "question": "Which?"}
+    result = annotate(choices=choices, **options)
+    assert "no value for 70 episodes: 'rollbook show RUN --episode 31'" in repr(result)
+    rollbook.annotate("part", name="mark", choices=choices, limit=30, mlflow=False, **options)
+    metric = "annotation/mark=a" if choices else "annotation/mark"
+    unsure, sampled = (show_run(run).summary for run in ("run", "part"))
+    assert (unsure.metrics[metric], sampled.metrics[metric]) == (1, 1)
+    assert 0.2 < unsure.intervals[metric][0] < 0.3
+    assert sampled.intervals[metric][0] > 0.85
+    if choices:
+        assert 0.7 < unsure.intervals["annotation/mark=b"][1] < 0.8
+        assert result.summary.kinds[0].share.mean.low == unsure.intervals[metric][0]
+
+
 def test_a_scale_gives_a_mean_of_the_answers_that_are_on_it(call):
     record(said("2", "5", "9"))
     annotate(judge=lambda prompt: f"So.\nANSWER: {reply_of(prompt)}", question="?", scale="1-5")

@@ -82,12 +82,16 @@ class AnnotationSummary:
     """Episodes where a flag is true, or a number is highest."""
     texts: dict[str, int]
     """The most common texts, and their counts."""
-    missing_count: int
-    """Episodes that were tried, and have no result."""
+    missing: tuple[int, ...]
+    """The ids of the episodes that were tried, and have no result."""
     trend: Trend | None
     agreement: Agreement | None
     kinds: tuple[Kind, ...]
     """The judge's choices for each run in turn, the most common first."""
+
+    @property
+    def missing_count(self) -> int:
+        return len(self.missing)
 
     def as_dict(self) -> dict[str, Any]:
         trend, agreement = self.trend, self.agreement
@@ -133,7 +137,7 @@ def summarize_annotation(
         texts=dict(
             Counter(a.text for a in known.values() if a.text is not None).most_common(_TEXTS)
         ),
-        missing_count=len(chosen) - len(known),
+        missing=tuple(sorted(chosen.keys() - known.keys())),
         trend=follow_flag(runs, flags) if is_flag and is_one else None,
         agreement=find_agreement(every),
         kinds=tuple(kind for run in runs for kind in _kinds(*run, name, choices, known)),

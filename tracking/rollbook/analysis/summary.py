@@ -246,11 +246,21 @@ def summarize(frame: Frame, traits: EnvTraits, *, every_k: bool = True) -> Summa
 
 
 def estimate_outcome(frame: Frame, outcome: Outcome, tasks: Integers) -> Estimate:
-    """Its mean or rate, which for a judge's flag is corrected once it has labels."""
+    """Its mean or rate, which for a judge's flag is corrected once it has labels.
+
+    Until then, the interval allows for either answer wherever the judge gave none (Manski's
+    bounds), since the episodes that it cannot answer are seldom like the rest.
+    """
     if review := frame.reviews.get(outcome.name):
         return corrected_rate(review, tasks)
     values = counted_outcome(frame, outcome.name, outcome.values)
-    return estimates.estimate(values, tasks, outcome.is_flag)
+    found = estimates.estimate(values, tasks, outcome.is_flag)
+    unanswered = frame.no_verdicts.get(outcome.name)
+    if unanswered is None or not outcome.is_flag or found.low is None or found.high is None:
+        return found
+    low = estimates.estimate(np.where(unanswered, 0, values), tasks, True).low
+    high = estimates.estimate(np.where(unanswered, 1, values), tasks, True).high
+    return Estimate(found.value, min(found.low, low or 0), max(found.high, high or 1))
 
 
 def _add_pass_rates(summary: Summary, samples: Samples, every_k: bool) -> None:

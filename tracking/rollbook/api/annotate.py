@@ -222,8 +222,11 @@ class AnnotateResult(Result):
 
     def __repr__(self) -> str:
         lines = [f"Annotation {one_line(self.summary.name)}: {counts_text(self.counts)}."]
-        if missing := self.summary.missing_count:
-            lines[0] += f" It is missing for {missing:,}: 'rollbook show --episode' says why."
+        if missing := self.summary.missing:
+            lines.append(
+                f"There is no value for {plural(len(missing), 'episode')}: "
+                f"'rollbook show RUN --episode {missing[0]}' says why."
+            )
         if self.usage and self.usage.calls:
             lines.append(_usage_text(self.usage))
         if count := self.unfound_quote_count:

@@ -1,7 +1,7 @@
 """The numbers of many episodes as NumPy columns. Every statistic and chart starts from a frame."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -135,6 +135,8 @@ class Frame:
     """Whether any reward of the whole run is negative. `take` does not change it."""
     non_finite_count: int
     """How many rewards, scores, outcomes and terms were NaN or infinite."""
+    no_verdicts: dict[str, Flags] = field(default_factory=dict, kw_only=True)
+    """For a judge's annotation: the episodes that it was asked about, and gave no valid answer."""
 
     @property
     def errored(self) -> Flags:
@@ -166,8 +168,8 @@ def terms_are_unknown(reward: Floats, unscored: Flags, has_terms: Flags) -> Flag
 def joined(frames: Sequence[Frame]) -> Frame:
     """Concatenate the frames of several runs."""
 
-    def table(field: str, absent: Any) -> dict[str, Any]:
-        tables = [(getattr(frame, field), len(frame.ids)) for frame in frames]
+    def table(attribute: str, absent: Any) -> dict[str, Any]:
+        tables = [(getattr(frame, attribute), len(frame.ids)) for frame in frames]
         return {
             name: np.concatenate([own.get(name, np.full(size, absent)) for own, size in tables])
             for name in sorted({name for own, _ in tables for name in own})
@@ -184,6 +186,7 @@ def joined(frames: Sequence[Frame]) -> Frame:
         flags=frozenset(name for frame in frames for name in frame.flags) - numbers,
         annotations=frozenset(name for frame in frames for name in frame.annotations),
         failed_rescorings=table("failed_rescorings", False),
+        no_verdicts=table("no_verdicts", False),
         judged=frozenset(name for frame in frames for name in frame.judged),
         reviews={},  # each run's labels correct only that run
         has_negative_reward=any(frame.has_negative_reward for frame in frames),

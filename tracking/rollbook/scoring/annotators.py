@@ -355,7 +355,7 @@ class JudgeAnnotator(Annotator):
         asked = f": {self.question.text}{CHOICES}"
         stored = (choices_of(one) for one in read_judge_scorers(store, name) if asked in one)
         if kinds := next(stored, None):
-            log.info("Using the kinds that are stored for %s.", name)
+            log.info("Using the kinds that are stored for %s. Another --name finds new ones.", name)
         else:
             sample, described = ids[:_DESCRIBED], f"{name}/description"
             log.info("Finding the kinds from descriptions of %s.", plural(len(sample), "episode"))

@@ -93,6 +93,7 @@ class AnnotationColumns:
         self.outcomes: dict[str, Floats] = {}
         self.flags: set[str] = set()
         self.failed_rescorings: dict[str, Flags] = {}
+        self.no_verdicts: dict[str, Flags] = {}
         self.judged: set[str] = set()
         self.reviews: dict[str, Review] = {}
         if not _has_any(connection):
@@ -128,8 +129,11 @@ class AnnotationColumns:
                     self.flags.add(f"{key}={choice}")
                     is_missing = np.equal(said, np.array(None))
                     columns[f"{key}={choice}"] = np.where(is_missing, np.nan, said == choice)
+            is_judges = self._sources[newest] == "judge"
             for column, values in columns.items():
                 self.outcomes[column] = self._column(newest, values)
+                if (unanswered := np.isnan(values[newest]) & is_judges).any():
+                    self.no_verdicts[column] = self._column(newest[unanswered], self._owners) > 0
                 if "judge" in source or sample is not None:
                     self.judged.add(column)
                 if sample is not None:

@@ -245,6 +245,7 @@ def read_frame(store: Store, selection: Selection) -> Frame:
         flags=rows.flags | (later.keys() & annotated.flags),
         annotations=frozenset(later),
         failed_rescorings={n: own for n, own in annotated.failed_rescorings.items() if n in later},
+        no_verdicts={name: own for name, own in annotated.no_verdicts.items() if name in later},
         judged=frozenset(annotated.judged & later.keys()),
         reviews={name: one for name, one in annotated.reviews.items() if name in later},
         has_negative_reward=bool(np.any((fixed["reward"] < 0) & (status != "error"))),
