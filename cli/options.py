@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 GATE_FAILED = 3
 # A shell pastes a completion unquoted, and a label can come from anyone's file.
 _SHELL_WORD = re.compile(r"\w[\w.+@/-]*")
+_STOP_LIST = """write a list, as in stop='["\\n", "Q:"]'."""
 Command = TypeVar("Command", bound=Callable[..., Any])
 _SECTION_STARTS: dict[click.Parameter, str] = {}
 PATH = click.Path(path_type=Path, readable=False)
@@ -94,6 +95,21 @@ def parse_pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -
             settings[name] = json.loads(text.lower() if text in ("True", "False") else text)
         except ValueError:
             settings[name] = text
+    return settings
+
+
+def parse_sampling(
+    context: click.Context, option: click.Parameter, given: tuple[str, ...]
+) -> dict[str, Any]:
+    """A stop string that is sent with its backslashes or brackets would never stop a reply."""
+    settings = parse_pairs(context, option, given)
+    if sum(pair.startswith("stop=") for pair in given) > 1:
+        raise click.BadParameter(f"stop is given more than once: {_STOP_LIST}")
+    stop = settings.get("stop")
+    if isinstance(stop, str) and f"stop={stop}" in given:  # it was not JSON
+        if re.fullmatch(r"""\[.*['"\\,].*\]""", stop, re.DOTALL):
+            raise click.BadParameter(f"stop={stop} is not JSON: {_STOP_LIST}")
+        settings["stop"] = stop.replace("\\n", "\n")
     return settings
 
 
@@ -234,7 +250,7 @@ sampling_option = click.option(
     "--sampling",
     multiple=True,
     metavar="KEY=VALUE",
-    callback=parse_pairs,
+    callback=parse_sampling,
     help="Any other field of the request, such as stop or top_k, as JSON. May be repeated.",
 )
 base_url_option = partial(

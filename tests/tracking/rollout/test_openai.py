@@ -789,3 +789,23 @@ def test_ctrl_c_ends_at_once_and_keeps_what_was_answered(server):
     server.script = []
     assert len(rollbook.episodes("model")) == 3
     assert rollbook.resume("model", mlflow=False).metrics["episode_count"] == 30
+
+
+ONE_CALL = ("--env=tests.toys:Counter", "--policy=openai:small", "--seeds=0", "--max-steps=1")
+
+
+@pytest.mark.parametrize(
+    ("typed", "stop"),
+    [(r"\n\nQ:", "\n\nQ:"), ("[INST]", "[INST]"), (r'"\\n"', r"\n"), (r'["\n"]', ["\n"])],
+)
+def test_a_stop_string_is_sent_as_it_was_meant(server, call, typed, stop):
+    server.script = [answer()]
+    call("evaluate", *ONE_CALL, "--no-mlflow", f"--sampling=stop={typed}")
+    assert server.requests[0]["stop"] == stop
+
+
+@pytest.mark.parametrize("typed", [["['Q:']"], [r"[\n]"], ["[Q:,A:]"], ["Q:", "A:"]])
+def test_stop_strings_that_are_no_json_list_are_refused(server, call, typed):
+    result = call("evaluate", *ONE_CALL, *(f"--sampling=stop={one}" for one in typed), code=2)
+    assert "write a list" in result.stderr
+    assert not server.requests

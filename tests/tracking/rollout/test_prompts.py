@@ -260,3 +260,16 @@ def test_the_tasks_of_a_templated_run_are_found_in_their_file(call):
     )
     call("tasks", "model", "--dataset=d.json", "--output=kept.json")
     assert json.loads(Path("kept.json").read_text()) == rows
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt"),
+    [
+        (r"{question}\n{choices}\n\nAnswer:", LISTED.replace("? ", "?\n") + "\n\nAnswer:"),
+        (r"{question}\nnow\ne. none", "Which is farthest?\nnow\ne. none"),
+        (r"{question} $\nu \ne \nabla \neq 1$", r"Which is farthest? $\nu \ne \nabla \neq 1$"),
+        ("{question}\nprint('a\\nb')", "Which is farthest?\nprint('a\\nb')"),
+    ],
+)
+def test_a_line_break_may_be_typed_as_in_a_shell(template, prompt):
+    assert sent([PLANETS], prompt_template=template)[0]["content"] == prompt

@@ -22,6 +22,10 @@ Row = Mapping[str, Any]
 Prompt = str | list[Message]
 
 _MAX_COLUMNS_SHOWN = 12
+# A shell passes on \n as two characters. These LaTeX commands begin with the same two.
+_TYPED_LINE_BREAK = re.compile(
+    r"(?<!\\)\\n(?!(abla|e(?![.)])|e[gq]|ewline|[gl]eq|mid|o(indent|number|t|tin)|u)(?![a-zA-Z]))"
+)
 # The braces of a LaTeX command, as in \boxed{answer}, are matched and left as they are.
 _FIELD = re.compile(r"(\\[a-zA-Z]{2,}|[\^_](?=\{\w\}))?\{([^{}]+)\}")
 # The names of columns that hold part of a problem, by where they go in a prompt.
@@ -95,6 +99,7 @@ class Template:
     """The text of `--prompt-template`."""
 
     def __init__(self, text: str, columns: Collection[str]) -> None:
+        text = text if "\n" in text else _TYPED_LINE_BREAK.sub("\n", text)
         self._text = text
         self._columns = {name.lower(): name for name in columns} | {name: name for name in columns}
         fields = [name for command, name in _FIELD.findall(text) if not command]
