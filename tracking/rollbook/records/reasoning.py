@@ -22,7 +22,8 @@ MARK_TOKENS = (
     *("<|channel|>", "<|message|>"),
 )
 """The tokens that a decoder must not skip, though a tokenizer may count them as special."""
-_BARE_TAG = re.compile(r"(?P<open><think>)|(?P<close></think>)")
+# With "<" outside the groups, `re` skips straight to each one, which is many times as fast.
+_BARE_TAG = re.compile(r"<(?:(?P<open>think)|(?P<close>/think))>")
 # A tag within a JSON string is part of an action, so such strings are matched and skipped.
 _TAG = re.compile(
     rf"(?P<open>{_OPENING})|(?P<close>{_CLOSING})"
