@@ -139,8 +139,8 @@ class Watcher:
                 self._process.close()
         if not is_done:
             log.warning(
-                "the run is stored, and a background process is finishing its report and its "
-                "MLflow run. If the machine stops first: 'rollbook evidence' and 'rollbook sync'"
+                "the run is stored, and a background process is finishing its report and any "
+                "publishing. If the machine stops first: 'rollbook evidence' and 'rollbook sync'"
             )
 
 

@@ -1,5 +1,6 @@
 """A leaderboard's columns: each model's result on a benchmark, and which tie with the best."""
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -48,6 +49,7 @@ def rank_column(env: str, arms: Sequence[Arm], measure: Measure) -> list[Cell]:
         for arm, own in zip(arms, tasks, strict=True)
         if own == usual and (value := estimates[arm].value) is not None
     }
+    top = max(ranked.values(), default=None)
     tied: dict[Arm, bool] = {}
     if best := max(ranked, key=ranked.__getitem__, default=None):
         others = [arm for arm in ranked if arm is not best]
@@ -59,7 +61,7 @@ def rank_column(env: str, arms: Sequence[Arm], measure: Measure) -> list[Cell]:
     return [
         Cell(
             *(arm.name, env, arm.runs, estimates[arm], len(own), own != usual),
-            is_best=arm in ranked and ranked[arm] == max(ranked.values()),
+            is_best=arm in ranked and ranked[arm] == top,
             tied_with_best=tied.get(arm),
             unscored=extremes.count(arm),
         )
@@ -87,7 +89,8 @@ def best_first(cells: Sequence[Cell], lower_is_better: bool) -> tuple[Cell, ...]
             ranked[cell.env].append((sign * cell.estimate.value, cell))
     scores: dict[str, list[int]] = defaultdict(lambda: [0, 0])
     for column in ranked.values():
+        values = sorted(value for value, _ in column)
         for value, cell in column:
             scores[cell.label][0] -= bool(cell.tied_with_best)
-            scores[cell.label][1] -= sum(value >= other for other, _ in column)
+            scores[cell.label][1] -= bisect_right(values, value)
     return tuple(sorted(cells, key=lambda cell: (scores[cell.label], cell.label, cell.env)))
