@@ -97,7 +97,7 @@ from .runs import runs_json
 @home_option
 def train(as_json: bool, **options: Any) -> None:
     """Train a model with TRL's GRPO, and record every rollout."""
-    from rollbook.training.settings import train
+    from rollbook.training.command import train
 
     with redirect_stdout(sys.stderr):  # TRL and a user's environment may print
         result = train(**options)

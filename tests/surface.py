@@ -112,7 +112,7 @@ def _json_keys():
     write_lines("rows.jsonl", [{"prompt": f"Say {n}.", "answer": n} for n in range(10, 30)])
     # The keys of these two are made in cli/, and their work takes a trainer or PostgreSQL.
     with (
-        patch("rollbook.training.settings.train", return_value=show_run("grpo")),
+        patch("rollbook.training.command.train", return_value=show_run("grpo")),
         patch("rollbook.api.maintenance.copy_home", return_value=Copied("database")),
     ):
         for line in _ASKED:

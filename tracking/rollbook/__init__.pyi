@@ -35,6 +35,6 @@ from .rollout.policies.base import flat_prompt as flat_prompt
 from .runs.active import start_run as start_run
 from .subprocesses import Subprocess as Subprocess
 from .training.active import start_training as start_training
-from .training.settings import train as train
+from .training.command import train as train
 from .training.trl.inputs import grpo_inputs as grpo_inputs
 from .training.trl.tracker import track as track

@@ -4,7 +4,7 @@ import pytest
 
 from rollbook.errors import InputError
 from rollbook.rollout.settings import RolloutSettings
-from rollbook.training.settings import TrainSettings
+from rollbook.training.command import TrainSettings
 from tests.toys import Counter
 
 

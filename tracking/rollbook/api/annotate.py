@@ -33,9 +33,8 @@ from rollbook.records.annotation import (
 )
 from rollbook.records.episode import MAX_INTEGER, Episode
 from rollbook.records.frame import Frame
-from rollbook.records.result import Result
 from rollbook.records.run import Run
-from rollbook.records.values import plain
+from rollbook.records.values import Result, plain
 from rollbook.reports.annotation_text import annotation_text
 from rollbook.rollout.loading import PolicyLike, load_judge
 from rollbook.rollout.rewards.judge import Judge, JudgeUsage

@@ -11,8 +11,8 @@ from rollbook.errors import InputError, RollbookError
 from rollbook.files.text import uncompressed_name
 from rollbook.formats import DEFAULT_EXPORT, EXPORT_FORMATS, PAIRS
 from rollbook.formats.export import Export, best_episodes, open_output
-from rollbook.records.result import Result
 from rollbook.records.run import CHECKPOINTS, TRAINING, Run
+from rollbook.records.values import Result
 from rollbook.reports.evidence import words
 from rollbook.reports.evidence.folder import REPORT, Written, claim_folder, write_folder
 from rollbook.reports.evidence.metrics import before_after_metrics

@@ -14,10 +14,9 @@ from rollbook.errors import InputError, RollbookError, refuse_options
 from rollbook.records.annotation import Answer
 from rollbook.records.episode import MAX_INTEGER, Episode
 from rollbook.records.message import USER, text_of
-from rollbook.records.result import Result
 from rollbook.records.run import CHECKPOINTS, Run, SuccessRule
 from rollbook.records.turn import CONTEXT_OVERFLOW
-from rollbook.records.values import total
+from rollbook.records.values import Result, total
 from rollbook.reports.annotation_text import rescoring_text
 from rollbook.rollout.datasets.environment import checked_weights
 from rollbook.rollout.rewards.inputs import RewardInput

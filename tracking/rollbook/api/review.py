@@ -30,7 +30,7 @@ from rollbook.records.annotation import (
     newest_scorer,
 )
 from rollbook.records.frame import FEWEST_LABELS, numbered
-from rollbook.records.result import Result
+from rollbook.records.values import Result
 from rollbook.reports.annotation_text import answer_text, confusion_text, rates_text
 from rollbook.reports.transcript import conversation_text
 from rollbook.runs.results import RunResult

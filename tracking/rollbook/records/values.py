@@ -1,4 +1,4 @@
-"""Plain values: conversion to JSON's types, escaping of text for storage, sums and spans."""
+"""Plain JSON values, whole numbers as ranges, and the base of a result that converts to JSON."""
 
 import dataclasses
 import datetime
@@ -12,7 +12,7 @@ from itertools import groupby
 from pathlib import PurePath
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, model_serializer
 
 MAX_DEPTH = 64
 _SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -167,3 +167,27 @@ def slice_spans(spans: Iterable[Span], first: int, last: int) -> Iterator[Span]:
         if first < length and last > 0:
             yield start + max(first, 0), start + min(last, length)
         first, last = first - length, last - length
+
+
+class Result(BaseModel):
+    """`as_dict` and `model_dump` give what the command's `--json` prints."""
+
+    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True, defer_build=True)
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        shown = (name for name, field in type(self).model_fields.items() if not field.exclude)
+        return {name: _as_json(getattr(self, name)) for name in shown}
+
+    @model_serializer
+    def _serialize(self) -> dict[str, Any]:
+        return self.as_dict()
+
+    def __str__(self) -> str:
+        return repr(self)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        return value.model_dump()
+    return list(map(_as_json, value)) if isinstance(value, tuple) else value

@@ -7,7 +7,7 @@ from typing import Any
 
 from rollbook.analysis.comparison.leaderboard import Cell
 from rollbook.files.query_output import write_rows
-from rollbook.records.result import Result
+from rollbook.records.values import Result
 from rollbook.text import MISSING, Table, escape_markdown, number, one_line, paragraphs, table
 
 _MARKS = {

@@ -46,8 +46,8 @@ from rollbook.analysis.summary import MEAN_REWARD, NOT_HELD_OUT
 from rollbook.errors import InputError
 from rollbook.records.annotation import PREFIX, REVIEW, deciding
 from rollbook.records.frame import Frame
-from rollbook.records.result import Result
 from rollbook.records.run import TRAINING, Run, overlaps_training
+from rollbook.records.values import Result
 from rollbook.results.slices import slice_by, task_slicings
 from rollbook.store import runs
 from rollbook.store.annotations import read_annotations

@@ -20,8 +20,8 @@ from rollbook.analysis.pairs import DECIMALS, clearest, per_cell, ranks
 from rollbook.errors import InputError
 from rollbook.records.annotation import PREFIX
 from rollbook.records.frame import Floats, Frame, Integers
-from rollbook.records.result import Result
 from rollbook.records.run import Run
+from rollbook.records.values import Result
 
 ListEpisodes = Callable[[Integers], str]
 """Writes the SQL that lists the episodes with these ids."""

@@ -20,8 +20,8 @@ from rollbook.analysis.diagnosis.curves import Answers, TrainingCurves
 from rollbook.analysis.episode_table import EpisodeTable
 from rollbook.analysis.scan import Pattern, Scan
 from rollbook.records.frame import NO_ANSWER, Integers
-from rollbook.records.result import Result
 from rollbook.records.run import RESTARTED_AT, Metric, Run
+from rollbook.records.values import Result
 from rollbook.text import plural
 
 KINDS: tuple[Kind, ...] = get_args(Kind)

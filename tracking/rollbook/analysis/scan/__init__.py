@@ -28,9 +28,8 @@ from rollbook.analysis.scan.search import (
 from rollbook.records.conversation import SEPARATOR, Feature, FeatureKind, ModelOutput, Phrase
 from rollbook.records.episode import FirstPrompt
 from rollbook.records.frame import Flags, Floats, Integers
-from rollbook.records.result import Result
 from rollbook.records.run import Run
-from rollbook.records.values import unescape
+from rollbook.records.values import Result, unescape
 from rollbook.text import interval, number, one_line, percent, plural
 
 SAMPLE_BYTES = 10_000_000

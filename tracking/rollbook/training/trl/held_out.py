@@ -20,7 +20,7 @@ from rollbook.rollout.datasets.rows import row_hash
 from rollbook.rollout.settings import format_seeds, parse_seeds
 from rollbook.text import plural
 from rollbook.training.adapter import AdaptedTraining, find_id_column
-from rollbook.training.settings import KeepWeights
+from rollbook.training.command import KeepWeights
 from rollbook.training.trl.inputs import find_environment
 from rollbook.training.trl.internals import (
     discarding_logs,

@@ -28,7 +28,7 @@ from rollbook.rollout.policies.hf_model import Chat, load_checkpoint
 from rollbook.runs.rollouts import record_rollouts
 from rollbook.settings import Home
 from rollbook.training.adapter import generated_spans
-from rollbook.training.settings import SCRATCH, TrainingTasks, TrainSettings
+from rollbook.training.command import SCRATCH, TrainingTasks, TrainSettings
 from rollbook.training.trl.generation import TokenSequence
 from rollbook.training.trl.inputs import EnvironmentReward
 from rollbook.training.trl.tracker import track

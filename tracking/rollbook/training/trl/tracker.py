@@ -38,7 +38,7 @@ from rollbook.training.adapter import (
     float32_values,
     run_to_resume,
 )
-from rollbook.training.settings import KeepWeights
+from rollbook.training.command import KeepWeights
 from rollbook.training.trl import internals
 from rollbook.training.trl.episodes import (
     AsyncRollouts,
