@@ -17,6 +17,8 @@ _ANSWER_KEYS = re.compile(r"(normalized_)?(targets?|text|value|aliases|answers?|
 _IGNORED_KEYS = re.compile(r"answer_start|type|(normalized_)?matched_wiki_entity_name")
 _NUMBER_WITH_UNIT = re.compile(r"([-\d.,/:]*\d) \((?=.*[a-zA-Z]{2}|.\))[a-zA-Z][a-zA-Z .'/-]*\)")
 _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+")
+_WHOLE_DECIMAL = re.compile(r"-?\d+\.0")
+_LABELLED = re.compile(r"\(?([A-Z])[.):](?:\s+(.+))?")
 _MARKUP = re.compile(r"\$.+\$|\\boxed|\\[(\[]", re.DOTALL)
 _WORDS = re.compile(r"(?<![\\a-z])[a-z]{2,} [a-z]{2,}\b")
 _MAX_PAIRS_OF_WORDS = 12
@@ -37,6 +39,7 @@ def exact(given: RewardInput) -> float:
         readings.add(_last_boxed(reply) or reply)
     if "####" in prompt:
         readings.add(reply.rpartition("####")[2].strip())
+    readings |= {label for one in readings if (label := _chosen_label(one, prompt))}
     return float(any(readings & _spellings(one) for one in accepted_answers(given)))
 
 
@@ -114,6 +117,20 @@ def first_choice(rows: Sequence[Row], answers: Sequence[Any]) -> int | None:
     return int(any(position == count for position, count in positions))
 
 
+def _chosen_label(reply: str, prompt: str) -> str | None:
+    """The B of `B.`, `(B)` or `B) Venus`, if that is one whole choice among the prompt's."""
+    if not (labelled := _LABELLED.fullmatch(reply)):
+        return None
+    label, text = labelled.groups()
+    listed = rf"(?<!\w){label}[.):]"
+    if text:
+        following = rf"\s\(?{re.escape(chr(ord(label) + 1))}[.):]"
+        if re.search(following, text):  # it repeats the choices
+            return None
+        listed += rf"\s+{re.escape(text)}\s*?($|{following})"
+    return label if re.search(listed, prompt, re.MULTILINE) else None
+
+
 def _choices(row: Row) -> dict[str, str]:
     cells = (read_cell(value) for name, value in row.items() if CHOICES.fullmatch(name.lower()))
     return next(filter(None, map(labelled_choices, cells)), {})
@@ -145,6 +162,8 @@ def _spellings(answer: Any) -> set[str]:
         spellings.add(short.lower())
     if isinstance(answer, float):
         spellings.add(_E_NOTATION.sub(_written_out, short))
+    if _WHOLE_DECIMAL.fullmatch(short):  # as a data frame writes integers to a CSV file
+        spellings.add(short.removesuffix(".0"))
     if _THOUSANDS.fullmatch(short):
         spellings.add(short.replace(",", ""))
     return spellings
