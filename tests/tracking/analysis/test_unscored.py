@@ -249,3 +249,14 @@ def test_only_server_faults_are_tried_once_more(home):
     assert (sorted(calls[40:]), len(calls)) == ([5, 6], 42)
     assert [one.task for one in result.episodes() if one.error] == ["5", "7"]
     assert result.metrics["episode_count"] == 40
+
+
+def test_resuming_a_whole_run_with_errors_says_how_to_retry_them(call):
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS[:3]))
+    Path("own.py").write_text(
+        "def reply(messages):\n    return {'0': '0'}[messages[-1]['content']]\n"
+    )
+    words = ["--dataset", "rows.jsonl", "--reward", "exact", "--policy", "own.py:reply"]
+    call("evaluate", *words, "--no-mlflow", code=1)
+    done = call("resume", "latest", "--no-mlflow", code=1)
+    assert "add --retry-errors to run the 2 without a score again" in done.stderr

@@ -62,10 +62,14 @@ def resume_run(
         run, plan = _find(store, reference)
         size = plan.episode_count
         missing = filled_positions(store, run.run_id, size).count(0)
-        missing += len(unscored_ids(store, run.run_id)) if retry_errors else 0
+        unscored = len(unscored_ids(store, run.run_id))
+        missing += unscored if retry_errors else 0
         config = RunConfig.check(config.home, config.mlflow, config.output_dir or plan.output_dir)
         if run.status == "finished" and not missing:
-            log.info("Run %s has all its episodes: there is nothing to resume.", run.run_id)
+            advice = "there is nothing to resume"
+            if unscored:
+                advice = f"add --retry-errors to run the {unscored:,} without a score again"
+            log.info("Run %s has all its episodes: %s.", run.run_id, advice)
             return _write_and_publish(store, run, config)
     env_options = _same_env_options(run, plan, env_options)
     is_given_again = policy.command is not None and MASK not in policy.command
