@@ -200,3 +200,26 @@ def test_show_and_evidence_work_on_imported_trainings(call):
     for name in ("console", "run"):
         rollbook.evidence(name, output_dir=name)
         assert Path(name, "training_curve.png").exists()
+
+
+@pytest.mark.parametrize("step", ["Step", "train/global_step"])
+def test_a_chart_of_one_run_from_weights_and_biases_has_its_metrics_own_names(step):
+    names = ["train/global_step", "train/reward", "train/rewards/format/mean"]
+    header = [f"lr 1 - B - {name}{end}" for name in names for end in ("", "__MIN", "__MAX")]
+    rows = [[step, *header], [5, 5, 5, 5, 0.5, 0, 1, 0.25, 0, 1]]
+    read = Read(write("chart.csv", "".join(",".join(map(str, row)) + "\n" for row in rows)))
+    read.log.pop("global_step", None)
+    assert (read.log, read.warnings) == ({"reward": {5: 0.5}, "rewards/format/mean": {5: 0.25}}, [])
+
+
+@pytest.mark.parametrize(
+    ("header", "likely"),
+    [
+        ("Step,Wall time,Value", "value"),
+        ("step,loss,Mean Reward", "mean_reward"),
+        ("Step,a - reward,b - reward", "a_-_reward or b_-_reward"),
+    ],
+)
+def test_a_reward_under_an_unknown_name_is_pointed_out(header, likely):
+    [warning] = Read(write("log.csv", f"{header}\n1,2,3\n2,3,4\n")).warnings
+    assert f"if it is {likely}, rename that column" in warning

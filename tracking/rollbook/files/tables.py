@@ -164,10 +164,25 @@ def _checked(table: Table) -> Table:
 
 def _log_names(cells: list[str]) -> list[str]:
     names = [re.sub(r"\s+", "_", cell.strip("\ufeff# \t\xa0").lower()) for cell in cells]
+    names = _without_run_name(names)
     # Weights & Biases and TensorBoard put a trainer's names under "train/"; pandas names its index.
     names = ["" if name == "unnamed:_0" else name.removeprefix("train/") for name in names]
     step = next((name for name in _STEP_NAMES if name in names), None)
     return [STEP if name == step else name for name in names]
+
+
+def _without_run_name(names: list[str]) -> list[str]:
+    """A chart of Weights & Biases is exported as "RUN - NAME", with its range as "__MIN" and
+    "__MAX". A chart of several runs keeps its names."""
+    runs = {name.rpartition("_-_")[0] for name in names[1:]}
+    if len(runs) != 1 or "" in runs or not any(name.endswith("__min") for name in names):
+        return names
+    metrics = [name.rpartition("_-_")[2] for name in names[1:]]
+    is_left_out = [name == names[0] or name.endswith(("__min", "__max")) for name in metrics]
+    return [
+        names[0],
+        *("" if out else name for name, out in zip(metrics, is_left_out, strict=True)),
+    ]
 
 
 def _normalise(cell: str) -> str:

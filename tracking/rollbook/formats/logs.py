@@ -6,7 +6,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rollbook.analysis.metric_names import standard_metrics
+from rollbook.analysis.metric_names import REWARD, standard_metrics
 from rollbook.errors import InputError
 from rollbook.files import tables
 from rollbook.files.json_files import read_records
@@ -143,6 +143,13 @@ def read_csv(source: Source) -> RunsAndEpisodes:
     header = RunHeader(Run(label=source.name, kind=TRAINING))
     if table:
         header.metrics = csv_metrics(table, source, header.run)
+    names = dict.fromkeys(metric.name for metric in header.metrics)
+    likely = [name for name in names if name == "value" or name.endswith(REWARD)]
+    if likely and REWARD not in names:
+        source.warn(
+            f"{source.path} has no column named '{REWARD}', so 'rollbook diagnose' cannot check "
+            f"the reward: if it is {' or '.join(likely[:3])}, rename that column and import again"
+        )
     if header.metrics:
         yield header
 
