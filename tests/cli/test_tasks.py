@@ -81,6 +81,8 @@ def test_a_training_shows_the_latest_change_and_seldom_one_by_luck():
     record(rollouts, kind="train")
     found = {one.task: one.status for one in rollbook.tasks("run").tasks}
     assert [found[task] for task in visits] == ["learned", "learned", "forgotten", "mixed"]
+    rates = {one.task: (one.first_rate, one.last_rate) for one in rollbook.tasks("run").tasks}
+    assert [rates[task] for task in visits] == [(0, 1), (0, 1), (5 / 6, 0), (0.25, 0.625)]
     coins, steps = np.random.default_rng(0).integers(2, size=(3000, 32)), np.arange(32) // 8
     assert np.mean([_status(own, steps)["status"] != "mixed" for own in coins]) < 0.05
 

@@ -440,6 +440,23 @@ def test_labelling_a_sample_takes_one_key_an_episode(page):
     expect(page.locator("article mark")).to_have_count(0)
 
 
+def test_kinds_of_failure_are_shown_with_their_question_and_definitions(page):
+    def judge(prompt):
+        if "KIND:" in prompt:
+            return "KIND: a: It says <b>a</b>."
+        return f"So.\nANSWER: {reply_of(prompt)}"
+
+    record(said(*"aaaz"))
+    annotate(judge=judge, question="Why so?", choices="auto")
+    rollbook.review("run", name="mark", sample=1, mlflow=False)
+    page.open("/runs/run")
+    shown = page.locator(".judged").inner_text()
+    assert "Why so? Answered for 3 episodes; the judge gave no verdict on 1 more." in shown
+    assert "a It says <b>a</b>." in shown
+    page.open("/review", run="run", name="mark")
+    expect(page.locator("main")).to_contain_text("a: It says <b>a</b>.")
+
+
 def test_each_kind_of_failure_opens_its_episodes_and_has_a_key(page):
     record(said(*"aaab"))
     annotate(

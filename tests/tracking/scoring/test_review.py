@@ -307,3 +307,10 @@ def test_curves_and_mlflow_have_the_corrected_rate(call):
         assert curve == pytest.approx([float(row[key]) for row in rows], abs=1e-3)
         assert sum(curve) / 10 == pytest.approx(rate, abs=0.07)
     assert "corrected by labels" in Path("evidence/report.html").read_text()
+
+
+def test_writing_a_sample_names_the_file(call):
+    record(said(*"abc"))
+    annotate(function=lambda episode: True)
+    printed = call("review", "run", "--name=mark", "--sample=2", "--output=sample.csv")
+    assert "Wrote 2 episodes to sample.csv" in printed.stderr

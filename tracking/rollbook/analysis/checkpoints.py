@@ -146,7 +146,7 @@ class BestCheckpoint(BaseModel):
         if self.tied:
             sentences.append(f"Tied with it: {', '.join(map(str, self.tied))}.")
         if self.held_out is False:
-            sentences.append("Its tasks were also trained on, so it may do worse on new ones.")
+            sentences.append("Not all its tasks were held out, so it may do worse on new ones.")
         if self.weights_gone:
             sentences.append(f"Its weights are gone from {self.weights}.")
         return " ".join(sentences)

@@ -47,7 +47,8 @@ class TaskStatus(BaseModel):
     episode_count: int
     unscored_episode_count: int
     first_rate: float | None = None
-    """The pass rate at the first step, checkpoint or run that has the task, if several do."""
+    """The pass rate at the first step, checkpoint or run that has the task, if several do. For a
+    learned or forgotten task, this and `last_rate` are the rates before and after the change."""
     last_rate: float | None = None
     suspect: bool = False
     """Most of its samples agree on an answer that the reward rejects."""
@@ -101,9 +102,12 @@ def _status(success: Floats, times: Floats) -> dict[str, Any]:
     error = np.sqrt(rate * (1 - rate) * count**2 / ((count - 1) * splits * (count - splits)))
     is_clear = np.abs(after - before) >= np.minimum(1, -special.ndtri(TAIL / len(splits)) * error)
     changes = np.flatnonzero(is_clear & ((before > 0.5) != (after > 0.5)))
-    if changes.size:
-        found["status"] = "learned" if after[changes[-1]] > 0.5 else "forgotten"
-    return found | {"first_rate": before[0], "last_rate": after[-1]}
+    if not changes.size:
+        return found | {"first_rate": before[0], "last_rate": after[-1]}
+    status = "learned" if after[changes[-1]] > 0.5 else "forgotten"
+    changes = changes[(after[changes] > 0.5) == (status == "learned")]
+    clearest = changes[np.argmax(np.abs(after - before)[changes] / error[changes])]
+    return found | {"status": status, "first_rate": before[clearest], "last_rate": after[clearest]}
 
 
 def _suspects(

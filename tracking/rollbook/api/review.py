@@ -15,7 +15,7 @@ from rollbook.analysis.annotations import (
 )
 from rollbook.analysis.correction import labels_to_halve
 from rollbook.analysis.estimates import Estimate, mean
-from rollbook.api.annotate import RunsToAnnotate, annotating, read_value
+from rollbook.api.annotate import RunsToAnnotate, annotating, log, read_value
 from rollbook.errors import InputError
 from rollbook.files.query_output import write_rows
 from rollbook.files.tables import is_missing, read_rows
@@ -233,6 +233,7 @@ def _write_sample(target: RunsToAnnotate, sample: Sample, path: Path) -> None:
     header = [*_COLUMNS, "transcript", *(f"transcript_{n}" for n in range(2, width - 1))]
     with replacing(path, "--output") as file:
         write_rows(header, (row + [""] * (width - len(row)) for row in rows), "csv", file)
+    log.info("Wrote %s to %s: fill in its value column.", plural(len(rows), "episode"), path)
 
 
 def summarize_review(target: RunsToAnnotate, name: str) -> ReviewResult:

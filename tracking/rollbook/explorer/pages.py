@@ -18,7 +18,7 @@ from rollbook.api.tasks import tasks
 from rollbook.errors import InputError
 from rollbook.formats import EXPORT_FORMATS, jsonl, packing
 from rollbook.formats.export import Export
-from rollbook.records.annotation import CHOICES, choices_of, newest_answer, newest_scorer
+from rollbook.records.annotation import choices_of, newest_answer, newest_scorer, question_of
 from rollbook.records.run import TRAINING, Run, RunFilter, overlaps_training
 from rollbook.reports.annotation_text import answer_text
 from rollbook.reports.pages import comparison, saved
@@ -231,7 +231,7 @@ def review_page(request: PageRequest) -> str:
         name=name,
         labelled=len(labels),
         size=len(sample.annotations),
-        question=scorer.partition(CHOICES)[0].partition(": ")[2],
+        question=question_of(scorer),
         choices=choices,
         keys=zip_longest(_KEYS[: len(choices)], choices, fillvalue="") if choices else _YES_OR_NO,
         episode_id=episode_id,

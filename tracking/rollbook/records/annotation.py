@@ -89,6 +89,10 @@ def choices_of(scorer: str | None) -> dict[str, str]:
     return listed if isinstance(listed, dict) else {}
 
 
+def question_of(scorer: str) -> str:
+    return scorer.partition(CHOICES)[0].partition(": ")[2]
+
+
 def quotes_in(explanation: str) -> list[str]:
     """A judge's QUOTE lines, or else what it put in quotation marks."""
     found = QUOTE_LINE.findall(explanation) or _QUOTATION.findall(explanation)

@@ -66,7 +66,7 @@ def run_heading(run: Run) -> str:
             f"'rollbook resume {run.run_id}' runs the rest"
         )
     if overlaps_training(run):
-        facts["Tasks"] = "not held out, since they were also trained on"
+        facts["Tasks"] = "not held out, since some or all were also trained on"
     return "\n".join(lines + [f"{name}: {one_line(v, 200)}" for name, v in facts.items() if v])
 
 

@@ -163,10 +163,10 @@ class AnnotationColumns:
         return self._places.column(self._owners[rows], values[rows])
 
 
-def read_judge_scorers(store: Store, name: str) -> list[str]:
-    """The judges and questions that gave this annotation in any run, newest first."""
+def read_judge_scorers(store: Store, name: str, selection: Selection | None = None) -> list[str]:
+    """The judges and questions that gave this annotation, by default in any run, newest first."""
     with store.reading() as connection:
-        return _judge_scorers(connection, true(), name)
+        return _judge_scorers(connection, selection.condition() if selection else true(), name)
 
 
 def _judge_scorers(connection: Connection, chosen: Condition, name: str) -> list[str]:

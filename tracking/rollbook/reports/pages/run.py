@@ -28,7 +28,7 @@ from rollbook.analysis.summary import (
     summarize,
 )
 from rollbook.errors import InputError
-from rollbook.records.annotation import PREFIX
+from rollbook.records.annotation import PREFIX, choices_of, question_of
 from rollbook.records.frame import Frame
 from rollbook.records.run import CHECKPOINTS, PROBE_FINDINGS, TRAINING, Run, overlaps_training
 from rollbook.reports.evidence import words
@@ -38,7 +38,9 @@ from rollbook.reports.pages.request import PageRequest, url
 from rollbook.reports.terminal import unscored_note
 from rollbook.results.slices import sliceable, summarize_slices
 from rollbook.results.training import Training, read_best_checkpoint
+from rollbook.store.annotations import read_judge_scorers
 from rollbook.store.runs import find_run, read_metrics, with_checkpoints
+from rollbook.store.selection import Selection
 from rollbook.text import number, plural
 
 Link = Callable[..., str]
@@ -75,7 +77,7 @@ def run_page(request: PageRequest) -> str:
         findings=findings,
         caveats=[NOT_HELD_OUT if overlaps_training(run) else "", unscored_note(run, summary)],
         probe=_probe_findings(run),
-        judged=_judged_rates(frame, summary),
+        judged=_judged_tables(request, run, frame, summary),
         curves=curves,
         undrawn=undrawn,
         reward_charts=reward_charts(run, frame, summary),
@@ -125,15 +127,27 @@ def _score_chart(frame: Frame) -> Chart | None:
     return charts.scatter("Reward against score", marks, ("score", "reward"), caption)
 
 
-def _judged_rates(frame: Frame, summary: Summary) -> dict[str, list[tuple[str, str, int]]]:
-    """For each annotation of a judge: its flag or its kinds, the most common first. Each has its
-    metric, its kind, and its number of episodes."""
+def _judged_tables(
+    request: PageRequest, run: Run, frame: Frame, summary: Summary
+) -> Iterator[dict[str, Any]]:
+    """For each annotation of a judge: its question, and its flag or kinds, the most common first.
+    Each row has its metric, its kind, and its number of episodes."""
     found = defaultdict(list)
     keys = sorted(frame.judged & frame.flags | frame.reviews.keys())
     for key in sorted(keys, key=lambda key: -(summary.metrics.get(key) or 0)):
         name, _, kind = key.removeprefix(PREFIX).partition("=")
         found[name].append((key, kind or "yes", int(np.nansum(frame.outcomes[key]))))
-    return found
+    for name, rows in sorted(found.items()):
+        scorer = next(iter(read_judge_scorers(request.store, name, Selection([run.run_id]))), "")
+        key = rows[0][0]
+        yield {
+            "name": name,
+            "rows": rows,
+            "question": question_of(scorer),
+            "definitions": choices_of(scorer),
+            "answered": int(np.sum(~np.isnan(frame.outcomes[key]))),
+            "unanswered": int(np.sum(frame.no_verdicts.get(key, 0))),
+        }
 
 
 def _probe_findings(run: Run) -> dict[str, list[dict[str, Any]]]:
