@@ -129,3 +129,12 @@ def test_what_cannot_be_chosen_is_refused(call):
     for step, rule in enumerate(("a>=1", "b>=1")):
         record(solving(4), "ruled", checkpoint_step=step, params={"success": rule})
     assert "success means a >= 1 in one" in call("show", "ruled@best", code=2).stderr
+
+
+def test_it_says_when_not_every_task_was_held_out(store, call):
+    training = add_training(store)
+    for step, solved in enumerate((4, 30)):
+        add_checkpoint(store, training, step, solving(solved), held_out=False)
+    shown = call("show", "grpo@best")
+    assert "Not all its tasks were held out" in shown.stderr
+    assert "some or all were also trained on" in shown.stdout
