@@ -21,8 +21,7 @@ from rollbook.rollout.policies.function import FunctionPolicy
 from rollbook.rollout.rewards.scorer import RewardsLike
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.rollout.user_code import describe_failure
-from rollbook.runs.rollouts import PolicyConfig, RunConfig
-from rollbook.runs.rollouts import Evaluation
+from rollbook.runs.rollouts import Evaluation, PolicyConfig, RunConfig
 from rollbook.settings import Home, StrPath
 
 if TYPE_CHECKING:

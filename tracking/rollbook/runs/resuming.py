@@ -23,9 +23,8 @@ from rollbook.rollout.loading import EnvConfig, EnvSource, is_given, load_env
 from rollbook.rollout.policies.base import Policy
 from rollbook.rollout.settings import RolloutSettings
 from rollbook.rollout.user_code import source_hash
-from rollbook.runs.rollouts import PolicyConfig, ResumePlan, RunConfig
 from rollbook.runs.results import RunResult, named_run, summarize_run
-from rollbook.runs.rollouts import Evaluation
+from rollbook.runs.rollouts import Evaluation, PolicyConfig, ResumePlan, RunConfig
 from rollbook.runs.writer import current_user, write_file
 from rollbook.store.database import Store
 from rollbook.store.run_store import filled_positions, read_plan, refuse_if_alive, unscored_ids

@@ -1,47 +1,33 @@
 """An evaluation: its policy, where its results go, what `resume` needs, and rolling it out."""
 
-
-import re
-import tempfile
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
-
-from pydantic import BaseModel
-
-from rollbook.errors import refuse_options, require_extra, writing_to
-from rollbook.records.run import Run
-from rollbook.redaction import MASK
-from rollbook.rollout.environment import Environment
-from rollbook.rollout.fingerprint import weights_hash
-from rollbook.rollout.loading import EnvSource, PolicyLike, load_policy
-from rollbook.rollout.policies.base import Policy, Reply, Request
-from rollbook.rollout.policies.command import CommandPolicy
-from rollbook.rollout.settings import RolloutSettings, parse_seeds
-from rollbook.settings import Home, StrPath
-
 import logging
+import re
 import shlex
+import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
-from rollbook.errors import RollbookError
+from pydantic import BaseModel
+
+from rollbook.errors import RollbookError, refuse_options, require_extra, writing_to
 from rollbook.publish.publisher import Publisher
 from rollbook.records.episode import Episode
 from rollbook.records.run import STOPPED_EARLY, Run
 from rollbook.redaction import MASK, redact
-from rollbook.rollout.loading import EnvConfig, EnvLike, EnvSource
-from rollbook.rollout.policies.base import Policy
-from rollbook.rollout.settings import RolloutSettings, format_seeds
+from rollbook.rollout.environment import Environment
+from rollbook.rollout.fingerprint import weights_hash
+from rollbook.rollout.loading import EnvConfig, EnvLike, EnvSource, PolicyLike, load_policy
+from rollbook.rollout.policies.base import Policy, Reply, Request
+from rollbook.rollout.policies.command import CommandPolicy
+from rollbook.rollout.settings import RolloutSettings, format_seeds, parse_seeds
 from rollbook.rollout.user_code import is_named
 from rollbook.rollout.workers import Finished, Groups, Job, run_episodes
-from rollbook.settings import Home
-
+from rollbook.settings import Home, StrPath
 
 if TYPE_CHECKING:
     from rollbook.runs.results import RunResult
