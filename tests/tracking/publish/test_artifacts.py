@@ -98,7 +98,8 @@ def test_only_parts_that_match_the_store_are_kept(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_tag_a_mark_and_a_rename_send_only_what_they_change(call):
+def test_a_tag_a_mark_and_a_rename_send_only_what_they_change(call, monkeypatch):
+    monkeypatch.setenv("ROLLBOOK_ARTIFACTS", "compressed")
     run = rollbook.evaluate(Counter, add_one, label="old").run
     client = connect()
     folder = artifacts(client.get_run(run.mlflow_run_id))
@@ -117,8 +118,11 @@ def test_a_tag_a_mark_and_a_rename_send_only_what_they_change(call):
         annotate = ("annotate", "old", "--name", "odd", "--regex", pattern)
         assert sent_by(*annotate) == {"run.json", "report.html"}
         assert client.get_run(run.mlflow_run_id).data.metrics["annotation/odd"] == rate
-    assert sent_by("rename", "old", "new") == {"run.json", "report.html", "reward_by_step.png"}
+    part = "traces/episodes-00000.jsonl.zst"
+    written_once = stamps(folder)[part]
+    call("rename", "old", "new")
     [now] = all_runs(client)
+    assert (now.data.params["label"], stamps(artifacts(now))[part]) == ("new", written_once)
     assert (now.info.run_name, now.data.tags["paper"]) == ("new", "yes")
     assert "Read this" in now.data.tags["mlflow.note.content"]
     assert call("sync").stdout.startswith("Published 0 runs")
@@ -136,10 +140,9 @@ def test_a_run_is_sent_whole_when_a_change_replaces_it(call):
     assert "annotation/odd_reward_correlation" not in run.data.metrics
     assert len(episodes_of(artifacts(run))) == 2
 
-    client.log_param(run.info.run_id, "label", "m")  # as earlier releases did
     call("rename", "m", "n")
     [run] = all_runs(client)
-    assert (run.info.run_name, run.data.params.get("label")) == ("n", None)
+    assert (run.info.run_name, run.data.params.get("label")) == ("n", "n")
     assert len(episodes_of(artifacts(run))) == 2
 
 

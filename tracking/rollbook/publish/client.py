@@ -187,8 +187,7 @@ class Experiment:
             history = self._client.get_metric_history(run.info.run_id, key)
             for point in sorted(history, key=lambda point: point.timestamp):
                 existing[key, point.step] = point.value
-        # Earlier releases published the label as a parameter.
-        params = {"label": publication["tags"][LABEL_TAG]} | publication["params"]
+        params = publication["params"]
         is_wrong = bool(withdrawn & existing.keys()) or any(
             params.get(key, value) != value for key, value in run.data.params.items()
         )

@@ -29,7 +29,7 @@ MAX_TAG = 8000
 DESCRIPTION_TAG = "mlflow.note.content"
 PARENT_TAG = "mlflow.parentRunId"
 LABEL_TAG = "rollbook.label"
-"""The label is a tag because MLflow cannot change a parameter, and a run can be renamed."""
+"""The label is also a tag, which follows a rename at once. The parameter needs a new MLflow run."""
 OWN_TAGS = "rollbook.tags"
 """Lists the tags that came from the store, to tell them from those that users add in MLflow."""
 PART_LIST = "parts.json"

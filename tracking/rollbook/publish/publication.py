@@ -113,7 +113,7 @@ def find_changes(store: Store, run: Run, published: list[str]) -> Changes:
         for child in (with_checkpoints(store, run) if run.kind in _CURVE_KINDS else [])[1:]
     )
     inputs: dict[Piece, list[object]] = {
-        "episodes": [],
+        "episodes": [run.label],  # a rename replaces the MLflow run, and moves its parts
         "figure": [run.label],
         "report": [run.label, count],
         "description": [run.label, count, run.tags.get(NOTE)],
@@ -274,7 +274,7 @@ def _points(metrics: Iterable[Metric]) -> list[tuple[str, float, int]]:
 
 
 def _params(store: Store, run: Run) -> dict[str, str]:
-    identity = run.model_dump(include={"env", "env_version", "policy", "checkpoint_step"})
+    identity = run.model_dump(include={"label", "env", "env_version", "policy", "checkpoint_step"})
     params = run.params | {name: value for name, value in identity.items() if value is not None}
     parent = find_run(store, run.parent_run_id) if run.parent_run_id else None
     if parent and parent.kind == TRAINING:  # so that `params.training.seed` finds its checkpoints
