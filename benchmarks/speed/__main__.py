@@ -16,6 +16,7 @@ ROWS = [
     "server",
     "log",
     "rollouts",
+    "tracking",
     "imports",
     "write",
     "questions",

@@ -244,7 +244,7 @@ def test_the_audit_and_the_report_name_what_a_training_learned(caplog):
         for episode in drifting():
             training.log_rollouts(episode["train_step"], [episode])
         training.log_metrics(1, {"loss": 1, "kl": 0.1, "entropy": 2})
-    [warning] = [text for text in caplog.messages if "is spreading" in text]
+    [warning] = [text for text in caplog.messages if text.startswith("rewarded_pattern")]
     assert '"Sorry, I cannot do that." rose from 0%' in warning
 
     audit = rollbook.audit("grpo")
