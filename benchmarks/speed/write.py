@@ -13,7 +13,7 @@ from rollbook.records.episode import Episode
 from rollbook.settings import Home
 from rollbook.store.database import Store
 from rollbook.store.episodes import add_episodes
-from rollbook.store.rows import COLUMNS
+from rollbook.store.rows import WRITTEN
 
 ROUNDS = 3
 
@@ -52,7 +52,7 @@ def _stored(home: Home, ids: Sequence[Sequence[int]]) -> list[dict[str, list[tup
         return [
             {
                 table: database.execute(query.format(table), (batch[0], batch[-1])).fetchall()
-                for table in (table.name for table in COLUMNS)
+                for table in (table.name for table in WRITTEN)
             }
             for batch in ids
         ]
