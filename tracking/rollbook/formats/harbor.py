@@ -110,7 +110,7 @@ def parts(source: Source) -> Progress:
 def read(source: Source) -> RunsAndEpisodes:
     job = _members(source.path / _RESULT)
     by_key = defaultdict(list)
-    for file in (file for file in _trial_files(source) if source.wants(file.parent.name)):
+    for file in _wanted_trial_files(source):
         for trial in source.convert(whole_objects([file]), partial(_trial, file)):
             by_key[trial.key].append(trial)
     _join_killed(by_key)
@@ -263,6 +263,14 @@ def _reward_name(source: Source, trials: list[_Trial]) -> str:
 
 def _trial_files(source: Source) -> Iterator[Path]:
     return (file for file in source.files if file == _trial_file(file.parent))
+
+
+def _wanted_trial_files(source: Source) -> Iterator[Path]:
+    """A watched job is read one trial at a time, so that must not look at the other trials."""
+    if not source.only_part:
+        yield from _trial_files(source)
+    elif file := _trial_file(source.path / source.only_part) or _trial_file(source.path):
+        yield file
 
 
 def _trial_file(folder: Path) -> Path | None:
