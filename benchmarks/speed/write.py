@@ -62,9 +62,10 @@ def _insert(database: sqlite3.Connection, batches: Sequence[dict[str, list[tuple
     statements = {
         table: f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})"
         for table, rows in batches[0].items()
+        if rows
     }
     for batch in batches:
         database.execute("BEGIN IMMEDIATE")
-        for table, rows in batch.items():
-            database.executemany(statements[table], rows)
+        for table, statement in statements.items():
+            database.executemany(statement, batch[table])
         database.execute("COMMIT")
