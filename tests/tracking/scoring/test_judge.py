@@ -307,6 +307,18 @@ def test_episodes_without_a_verdict_widen_the_interval_and_those_not_asked_do_no
         assert result.summary.kinds[0].share.mean.low == unsure.intervals[metric][0]
 
 
+@pytest.mark.parametrize(("unanswered", "has_interval"), [(0, True), (15, False)])
+def test_a_scale_has_an_interval_only_if_the_judge_answered_every_episode(unanswered, has_interval):
+    def judge(prompt):
+        return f"ANSWER: {reply_of(prompt)}"
+
+    record(said(*"45" * 10, *"?" * unanswered))
+    result = annotate(judge=judge, question="?", scale="1-5")
+    mean = result.summary.runs[0].mean
+    assert (mean.value, mean.low is not None) == (4.5, has_interval)
+    assert ("annotation/mark" in show_run("run").summary.intervals) == has_interval
+
+
 def test_a_scale_gives_a_mean_of_the_answers_that_are_on_it(call):
     record(said("2", "5", "9"))
     annotate(judge=lambda prompt: f"So.\nANSWER: {reply_of(prompt)}", question="?", scale="1-5")

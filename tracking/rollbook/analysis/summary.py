@@ -249,15 +249,18 @@ def estimate_outcome(frame: Frame, outcome: Outcome, tasks: Integers) -> Estimat
     """Its mean or rate, which for a judge's flag is corrected once it has labels.
 
     Until then, the interval allows for either answer wherever the judge gave none (Manski's
-    bounds), since the episodes that it cannot answer are seldom like the rest.
+    bounds), since the episodes that it cannot answer are seldom like the rest. A frame does not
+    know the ends of a scale, so a scale's mean then has no interval.
     """
     if review := frame.reviews.get(outcome.name):
         return corrected_rate(review, tasks)
     values = counted_outcome(frame, outcome.name, outcome.values)
     found = estimates.estimate(values, tasks, outcome.is_flag)
     unanswered = frame.no_verdicts.get(outcome.name)
-    if unanswered is None or not outcome.is_flag or found.low is None or found.high is None:
+    if unanswered is None or found.low is None or found.high is None:
         return found
+    if not outcome.is_flag:
+        return Estimate(found.value)
     low = estimates.estimate(np.where(unanswered, 0, values), tasks, True).low
     high = estimates.estimate(np.where(unanswered, 1, values), tasks, True).high
     return Estimate(found.value, min(found.low, low or 0), max(found.high, high or 1))
