@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from rollbook.analysis.curves import annotation_curves
 from rollbook.analysis.summary import (
@@ -52,6 +52,7 @@ from rollbook.records.run import (
     Run,
     overlaps_training,
 )
+from rollbook.records.values import as_text
 from rollbook.reports.evidence.folder import FILE_NAMES, REPORT, Written
 from rollbook.store.annotations import count_annotations
 from rollbook.store.database import Store
@@ -279,7 +280,7 @@ def _params(store: Store, run: Run) -> dict[str, str]:
     parent = find_run(store, run.parent_run_id) if run.parent_run_id else None
     if parent and parent.kind == TRAINING:  # so that `params.training.seed` finds its checkpoints
         params |= {f"training.{key}": value for key, value in parent.params.items()}
-    return {mlflow_key(k): truncate(_as_text(value), MAX_PARAM) for k, value in params.items()}
+    return {mlflow_key(k): truncate(as_text(value), MAX_PARAM) for k, value in params.items()}
 
 
 def _tags(run: Run) -> dict[str, str]:
@@ -301,12 +302,8 @@ def _tags(run: Run) -> dict[str, str]:
         tags["rollbook.replayed_steps"] = replayed
     if "git_commit" in run.provenance:
         tags["mlflow.source.git.commit"] = run.provenance["git_commit"]
-        tags["rollbook.git_clean"] = _as_text(run.provenance["git_clean"])
+        tags["rollbook.git_clean"] = as_text(run.provenance["git_clean"])
     return tags
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _milliseconds(time: datetime) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import enum
+import json
 import math
 import numbers
 import re
@@ -39,6 +40,16 @@ def plain(value: Any, unknown: Callable[[Any], Any] = repr) -> Any:
         return _copy(value, 0)
     except TypeError:
         return _convert(value, unknown, ())
+
+
+def as_text(value: Any) -> str:
+    """Text as it is, and any other JSON value as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def plain_text(value: Any) -> str:
+    """Text as it is, and any other object as the JSON of its plain value."""
+    return value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False)
 
 
 def _copy(value: Any, depth: int) -> Any:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from rollbook.records.reasoning import strip_reasoning
-from rollbook.records.values import MAX_DEPTH, plain
+from rollbook.records.values import MAX_DEPTH, plain_text
 
 Mode = Literal["plan", "turns"]
 Container = TypeVar("Container", list[Any], dict[str, Any])
@@ -133,7 +133,7 @@ class Environment(ABC):
 
     def describe(self, observation: Any) -> str:
         """The user message that shows an observation."""
-        return _as_text(observation)
+        return plain_text(observation)
 
     def model_tools(self) -> Sequence[Any]:
         """Functions that the model may call, asked for after each `reset`.
@@ -162,7 +162,7 @@ class Environment(ABC):
 
     def label(self, action: Any) -> str:
         """A short label for an action."""
-        return _as_text(action)
+        return plain_text(action)
 
     def prepare(self, actions: Sequence[Any]) -> None:  # noqa: B027
         """Called with a plan before its first step, so that a slow simulator can work ahead."""
@@ -173,10 +173,6 @@ class Environment(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release the instance's resources."""
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False)
 
 
 @dataclass(slots=True)

@@ -21,10 +21,10 @@ from rollbook.records.reasoning import (
 )
 from rollbook.records.run import SERVER_FAULT
 from rollbook.records.turn import CONTEXT_OVERFLOW, is_context_overflow
-from rollbook.records.values import plain
+from rollbook.records.values import plain, plain_text
 from rollbook.rollout.environment import Environment, Mode, Result, Start, Transition
 from rollbook.rollout.policies.base import Policy, Reply, Request, ServerFaultError, prefill_of
-from rollbook.rollout.tools import Toolbox, result_text
+from rollbook.rollout.tools import Toolbox
 from rollbook.rollout.user_code import describe_failure
 
 if TYPE_CHECKING:
@@ -252,7 +252,7 @@ class _Rollout:
             goes_on = self._add_step(value, seen, action, f"{call.name}({call.arguments_text})")
             is_error = bool(value.info.get("is_error"))
             value = _user_message(self._env, value.observation)["content"]
-        result = {"tool_call_id": call.id, "name": call.name, "content": result_text(value)}
+        result = {"tool_call_id": call.id, "name": call.name, "content": plain_text(value)}
         self._messages.append({"role": TOOL, **result, "is_error": is_error})
         return goes_on
 

@@ -1,7 +1,6 @@
 """Tools: describing Python functions to a model, and running its calls of them."""
 
 import inspect
-import json
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -100,10 +99,6 @@ def load_tools(given: Iterable[Any]) -> list[Tool]:
         tools += map(as_tool, found if isinstance(found, list | tuple) else [found])
     Toolbox(tools)  # refuses a repeated name
     return tools
-
-
-def result_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False)
 
 
 def _failed(reason: str) -> ToolResult:

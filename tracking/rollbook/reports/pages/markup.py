@@ -21,6 +21,7 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import STANDARD_TYPES
 from pygments.util import ClassNotFound
 
+from rollbook.records.values import as_text
 from rollbook.text import printable
 
 _LONGEST_TYPESET, _LONGEST_COLOURED, _DEEPEST = 100_000, 5_000, 8
@@ -119,10 +120,6 @@ class TextStyle:
 def shown(text: str) -> str:
     """With control codes spelt out."""
     return printable(text.replace("\r\n", "\n"))
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def search_pattern(text: str, match_case: bool) -> re.Pattern[str] | None:

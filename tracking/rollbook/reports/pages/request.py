@@ -19,13 +19,14 @@ from rollbook.analysis.scan import Scan
 from rollbook.errors import InputError
 from rollbook.records.frame import Frame
 from rollbook.records.run import Run
+from rollbook.records.values import as_text
 from rollbook.reports import (
     comparison_text,
     diagnosis_text,
     leaderboard,
     terminal,
 )
-from rollbook.reports.pages.markup import TextStyle, as_text, readable, search_pattern
+from rollbook.reports.pages.markup import TextStyle, readable, search_pattern
 from rollbook.results.diagnosis import audit_runs, diagnose_run, scan_runs
 from rollbook.store.annotations import count_annotations
 from rollbook.store.database import Store

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from rollbook.records.annotation import NOT_FOUND, deciding, quote_pattern, quotes_in
 from rollbook.records.episode import Episode
 from rollbook.records.message import USER, ChatMessage
-from rollbook.reports.pages.markup import TextStyle, as_text, searchable_forms
+from rollbook.records.values import as_text
+from rollbook.reports.pages.markup import TextStyle, searchable_forms
 from rollbook.reports.pages.request import PageRequest, whole_number
 from rollbook.reports.transcript import Entry, ModelCall, TimelineStep, timeline
 from rollbook.store.annotations import read_annotations

@@ -18,10 +18,11 @@ from websockets.sync.client import ClientConnection, connect
 
 from rollbook.errors import InputError, RollbookError, first_line
 from rollbook.records.message import text_of
+from rollbook.records.values import plain_text
 from rollbook.redaction import redact
 from rollbook.rollout.adapters import reported_success
 from rollbook.rollout.environment import Environment, Mode, Result, Start, Transition, find_json
-from rollbook.rollout.tools import Tool, ToolError, result_text
+from rollbook.rollout.tools import Tool, ToolError
 
 _CALL_FIELDS = ("tool_name", "result", "error", "metadata")
 FULL_SERVER_WAIT_S = 30.0
@@ -172,7 +173,7 @@ def _call_result(observation: dict[str, Any]) -> str:
     else:
         text = _content(observation.get("result"))
     added = {name: value for name, value in observation.items() if name not in _CALL_FIELDS}
-    return f"{text}\n{result_text(added)}".lstrip("\n") if added else text
+    return f"{text}\n{plain_text(added)}".lstrip("\n") if added else text
 
 
 def _content(result: Any) -> str:
