@@ -19,7 +19,10 @@ from hypothesis import strategies as st
 import rollbook
 from rollbook.api.runs import show_run
 from rollbook.errors import InputError, RollbookError
+from rollbook.results.training import Training
 from rollbook.rollout.rewards.judge import Question, read_verdict
+from rollbook.settings import Home
+from rollbook.store.database import Store
 from tests.conftest import ROLLBOOK, ROOT
 from tests.toys import record
 from tests.tracking.scoring.test_annotate import annotate, said, values
@@ -305,6 +308,18 @@ def test_episodes_without_a_verdict_widen_the_interval_and_those_not_asked_do_no
     if choices:
         assert 0.7 < unsure.intervals["annotation/mark=b"][1] < 0.8
         assert result.summary.kinds[0].share.mean.low == unsure.intervals[metric][0]
+
+
+def test_episodes_without_a_verdict_widen_the_interval_of_their_step():
+    steps = said(*["yes"] * 40, train_step=1), said(*["yes"] * 10, *["banana"] * 30, train_step=2)
+    record([*steps[0], *steps[1]], kind="train")
+    annotate(judge=lambda prompt: f"So.\nANSWER: {reply_of(prompt)}", question="Is it?")
+    with Store(Home.locate()) as store:
+        rows = Training(store, show_run("run").run).components.rows
+    sure, unsure = (row.get("annotation/mark") for row in rows)
+    assert (sure.value, unsure.value) == (1, 1)
+    assert sure.low > 0.9
+    assert 0.1 < unsure.low < 0.25
 
 
 @pytest.mark.parametrize(("unanswered", "has_interval"), [(0, True), (15, False)])

@@ -25,7 +25,7 @@ from rollbook.analysis.summary import (
     counted_success,
 )
 from rollbook.records.annotation import PREFIX
-from rollbook.records.frame import Floats, Frame, Integers, numbered
+from rollbook.records.frame import Flags, Floats, Frame, Integers, numbered
 from rollbook.records.run import Metric, Run
 
 Kind = Literal["reward", "term", "rate", "number"]
@@ -63,6 +63,8 @@ class Quantity:
     outcome: str | None = None
     corrected: Callable[[Integers], Estimate] | None = None
     """For a judge's flag that labels correct: the rate of the episodes at some positions."""
+    unanswered: Flags | None = None
+    """For a judge's annotation: the episodes on which it gave no valid answer."""
 
     @property
     def is_known(self) -> bool:
@@ -79,6 +81,9 @@ class Quantity:
         if self.corrected:
             return self.corrected(places)
         values = self.values[places]
+        if self.unanswered is not None:
+            is_flag, unanswered = self.kind == "rate", self.unanswered[places]
+            return estimates.estimate_with_unanswered(values, tasks[places], is_flag, unanswered)
         if not self.is_rate:
             return estimates.mean_estimate(values, tasks[places])
         if self.weights is None:
@@ -175,18 +180,23 @@ def _outcomes(frame: Frame, outcomes: Outcomes) -> Iterator[Quantity]:
         if name in frame.reviews:
             yield from annotation_quantities(frame, name)
         else:
-            yield Quantity(outcome.metric, "rate" if is_flag else "number", values, outcome=name)
+            kind: Kind = "rate" if is_flag else "number"
+            unanswered = frame.no_verdicts.get(name)
+            yield Quantity(outcome.metric, kind, values, outcome=name, unanswered=unanswered)
 
 
 def annotation_quantities(frame: Frame, name: str) -> Iterator[Quantity]:
     """The annotation, and then the judge's own rate if labels correct it."""
-    values = frame.outcomes[name]
+    values, unanswered = frame.outcomes[name], frame.no_verdicts.get(name)
     if review := frame.reviews.get(name):
         curve = corrected_curve(review, numbered(frame.tasks)[1], frame.train_step)
         yield Quantity(name, "rate", values, outcome=name, corrected=curve)
-        yield Quantity(name + JUDGE_RATE, "rate", review.verdicts, outcome=name)
+        yield Quantity(
+            name + JUDGE_RATE, "rate", review.verdicts, outcome=name, unanswered=unanswered
+        )
     else:
-        yield Quantity(name, "rate" if name in frame.flags else "number", values, outcome=name)
+        kind: Kind = "rate" if name in frame.flags else "number"
+        yield Quantity(name, kind, values, outcome=name, unanswered=unanswered)
 
 
 def _parsed(frame: Frame) -> Quantity:

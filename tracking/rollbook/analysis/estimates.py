@@ -138,6 +138,24 @@ def estimate(values: Floats, tasks: NDArray[Any], is_flag: bool = False) -> Esti
     return (rate_estimate if is_rate else mean_estimate)(values, tasks)
 
 
+def estimate_with_unanswered(
+    values: Floats, tasks: NDArray[Any], is_flag: bool, unanswered: NDArray[np.bool_]
+) -> Estimate:
+    """A rate whose interval allows for either answer where a judge gave none (Manski's bounds).
+
+    The episodes that a judge cannot answer are seldom like the rest. The ends of a scale are not
+    known here, so a scale's mean then has no interval.
+    """
+    found = estimate(values, tasks, is_flag)
+    if not unanswered.any() or found.low is None or found.high is None:
+        return found
+    if not is_flag:
+        return Estimate(found.value)
+    low = rate_estimate(np.where(unanswered, 0, values), tasks).low
+    high = rate_estimate(np.where(unanswered, 1, values), tasks).high
+    return Estimate(found.value, min(found.low, low or 0), max(found.high, high or 1))
+
+
 def clopper_pearson(rate: float, size: float) -> tuple[float, float]:
     """The Clopper-Pearson interval of a rate among `size` flags, which need not be whole."""
     hits, misses = rate * size, (1 - rate) * size

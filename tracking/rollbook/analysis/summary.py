@@ -246,24 +246,13 @@ def summarize(frame: Frame, traits: EnvTraits, *, every_k: bool = True) -> Summa
 
 
 def estimate_outcome(frame: Frame, outcome: Outcome, tasks: Integers) -> Estimate:
-    """Its mean or rate, which for a judge's flag is corrected once it has labels.
-
-    Until then, the interval allows for either answer wherever the judge gave none (Manski's
-    bounds), since the episodes that it cannot answer are seldom like the rest. A frame does not
-    know the ends of a scale, so a scale's mean then has no interval.
-    """
+    """Its mean or rate, which for a judge's flag is corrected once it has labels."""
     if review := frame.reviews.get(outcome.name):
         return corrected_rate(review, tasks)
     values = counted_outcome(frame, outcome.name, outcome.values)
-    found = estimates.estimate(values, tasks, outcome.is_flag)
-    unanswered = frame.no_verdicts.get(outcome.name)
-    if unanswered is None or found.low is None or found.high is None:
-        return found
-    if not outcome.is_flag:
-        return Estimate(found.value)
-    low = estimates.estimate(np.where(unanswered, 0, values), tasks, True).low
-    high = estimates.estimate(np.where(unanswered, 1, values), tasks, True).high
-    return Estimate(found.value, min(found.low, low or 0), max(found.high, high or 1))
+    if (unanswered := frame.no_verdicts.get(outcome.name)) is not None:
+        return estimates.estimate_with_unanswered(values, tasks, outcome.is_flag, unanswered)
+    return estimates.estimate(values, tasks, outcome.is_flag)
 
 
 def _add_pass_rates(summary: Summary, samples: Samples, every_k: bool) -> None:
