@@ -66,6 +66,9 @@ def test_a_lucky_best_checkpoint_is_not_called_better(store):
     )
     assert picked.deciding.verdict == "not_distinguishable"
     assert picked.deciding.p_adjusted == pytest.approx(5 * 2 / 2**7)
+    for name, is_tied in (("grpo@2", False), ("grpo@best", True)):
+        cells = {cell.label: cell for cell in rollbook.leaderboard("grpo@0", name).cells}
+        assert cells["grpo@0"].tied_with_best is is_tied
 
 
 def test_every_command_takes_the_best_checkpoint(store, call):
@@ -95,6 +98,24 @@ def test_across_runs_each_training_has_its_own_best(store):
             add_checkpoint(store, training, step, solving(count))
     [cell] = rollbook.leaderboard("grpo@best", across_runs=True).as_dict()["cells"]
     assert (cell["label"], cell["mean"]) == ("grpo@best", 25 / 40)
+
+
+def test_the_luck_of_several_trainings_is_no_gain_across_runs(store):
+    rng = np.random.default_rng(3)
+
+    def coin_flips():
+        return [{"task": n, "total_reward": int(rng.random() < 0.5)} for n in range(60)]
+
+    for _ in range(6):
+        record(coin_flips(), "base", env="sums")
+        training = add_training(store, env="sums")
+        for step in range(10):
+            add_checkpoint(store, training, step, coin_flips())
+    found = rollbook.compare("base", "grpo@best", across_runs=True).candidates[0].deciding
+    assert found.p_value < 0.05
+    assert found.verdict == "not_distinguishable"
+    cells = rollbook.leaderboard("base", "grpo@best", across_runs=True).cells
+    assert [cell.tied_with_best for cell in cells] == [True, True]
 
 
 def test_a_checkpoint_gains_nothing_by_errors_or_easier_tasks(store):

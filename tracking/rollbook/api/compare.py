@@ -24,6 +24,7 @@ from rollbook.results.comparison import (
     compare_recipes,
     compare_runs,
     match_stored_tasks,
+    with_choices,
     with_failed_annotations,
 )
 from rollbook.runs.reporting import Comparison as Comparison
@@ -73,7 +74,8 @@ def compare(
             warnings = [warning for _, own in found for warning in own]
         if across_runs:
             recipes = {name: runs for name, (runs, _) in zip(references, found, strict=True)}
-            result = compare_recipes(store, recipes, metric, lower_is_better, by, shown)
+            best = [run for name in recipes if means_best(store, name) for run in recipes[name]]
+            result = compare_recipes(store, recipes, metric, lower_is_better, by, shown, best)
         else:
             chosen = references if env is None else [runs[0].run_id for runs, _ in found]
             runs, repeated = resolve_runs(store, chosen)
@@ -156,11 +158,12 @@ def rank_labels(
     rows = [(run.name if asked & {run.name, run.run_id} else run.label, run) for run in found]
     best = {one: name for one, name in named.items() if one != name}
     rows = [(best.get(run.run_id) or best.get(run.name) or name, run) for name, run in rows]
+    picked = [run for name, run in rows if name in best.values()]
     cells: list[Cell] = []
     refusals = []
     for env, members in _columns(store, rows, metric, across_runs, warnings):
         try:
-            members = with_failed_annotations(store, members, metric)
+            members = with_choices(store, with_failed_annotations(store, members, metric), picked)
             measure = choose_measures(members, metric, lower_is_better)[0]
         except InputError as refusal:
             refusals.append(refusal)

@@ -163,10 +163,7 @@ def compare_runs(
     """
     first, *others = with_failed_annotations(store, name_arms(_choose_runs(store, named)), metric)
     arms = [first, *(match_stored_tasks(store, first, arm) for arm in others)]
-    for index, arm in enumerate(arms):
-        if arm.run in best:
-            parent = runs.find_run(store, str(arm.run.parent_run_id))
-            arms[index] = replace(arm, chosen_from=len(runs.list_checkpoints(store, parent)))
+    arms = with_choices(store, arms, best)
     return _compare(store, arms, choose_measures(arms, metric, lower_is_better), by, tasks_shown)
 
 
@@ -177,6 +174,7 @@ def compare_recipes(
     lower_is_better: bool,
     by: str | None,
     tasks_shown: int | None,
+    best: Collection[Run] = (),
 ) -> ComparisonResult:
     """Compare all the runs of the first label with all those of each other one."""
     whole = {name: [r for r in runs if not r.early_stop] for name, runs in recipes.items()}
@@ -185,7 +183,7 @@ def compare_recipes(
     full = {name: own if len(own) > 1 else whole[name] for name, own in full.items()}
     short = [run.run_id for name, own in whole.items() for run in own if run not in full[name]]
     members = name_arms([(run, _read_compared(store, run)) for own in full.values() for run in own])
-    members = with_failed_annotations(store, members, metric)
+    members = with_choices(store, with_failed_annotations(store, members, metric), best)
     members[1:] = [match_stored_tasks(store, members[0], arm) for arm in members[1:]]
     rest = iter(members)
     arms = [Arm.of_recipe(name, list(islice(rest, len(own)))) for name, own in full.items()]
@@ -292,6 +290,15 @@ def _named(value: Any) -> Any:
     if hasattr(value, "_asdict"):
         return {key: _named(item) for key, item in value._asdict().items()}
     return [_named(item) for item in value] if isinstance(value, tuple) else value
+
+
+def with_choices(store: Store, arms: Sequence[Arm], best: Collection[Run]) -> list[Arm]:
+    """Note how many checkpoints each of the `best` was picked from."""
+    counts = {
+        run.run_id: len(runs.list_checkpoints(store, runs.find_run(store, str(run.parent_run_id))))
+        for run in best
+    }
+    return [replace(arm, chosen_from=counts.get(arm.run.run_id, 1)) for arm in arms]
 
 
 def with_failed_annotations(store: Store, arms: Sequence[Arm], metric: str) -> list[Arm]:

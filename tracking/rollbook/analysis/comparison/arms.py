@@ -73,13 +73,15 @@ class Arm:
     members: tuple["Arm", ...] = ()
     """The runs of a recipe, whose episodes `frame` has one run after another."""
     chosen_from: int = 1
-    """How many checkpoints it was picked from as the best, on these same tasks."""
+    """How many choices of checkpoints it was picked from as the best, on these same tasks."""
 
     @staticmethod
     def of_recipe(name: str, members: Sequence["Arm"]) -> "Arm":
         frame = joined([member.frame for member in members])
         match = next((one.match for one in members if one.match.obstacle), members[0].match)
-        return Arm(members[0].run, name, frame, match, tuple(members))
+        # Each training picks its own checkpoint, and a series picks one step for all its runs.
+        choices = {member.run.parent_run_id: member.chosen_from for member in members}
+        return Arm(members[0].run, name, frame, match, tuple(members), math.prod(choices.values()))
 
     @property
     def runs(self) -> tuple[Run, ...]:
