@@ -279,3 +279,62 @@ class TestStoppingEarly:
     def test_unscored_episodes_do_not_stop_a_run_as_better(self):
         found, episodes = self.against(lambda n: n % 2, lambda n: 1 if n % 4 < 2 else "nan")
         assert (found.verdict, episodes) == ("inconclusive", 300)
+
+
+GRADER = """
+import os, re
+LEAST, SCRATCH, SEEN = 5, f"/tmp/{os.getpid()}", {}
+
+def number(text):
+    return int(re.search("[0-9]+", text)[0])
+
+def right(completion):
+    SEEN[completion] = SCRATCH
+    return float(number(completion) >= LEAST)
+
+def short(completion):
+    return float(len(completion) < 3)
+
+def policy(messages):
+    return messages[-1]["content"]
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("old", "new", "is_edited"),
+    [
+        (">= LEAST", "<= LEAST", True),
+        ("SEEN = 5", "SEEN = 0", True),
+        ("[0-9]+", "[0-9]", True),
+        ('["content"]', '["content"] + "9"  # the policy alone', False),
+    ],
+)
+def test_a_reward_that_was_edited_under_its_name_gets_no_verdict(cli, old, new, is_edited):
+    Path("rows.jsonl").write_text("".join(f'{{"prompt": "{n}"}}\n' for n in range(12)))
+    rewards = "--reward", "own:right", "--reward", "own:short", "--success", "right>=1"
+    for label, source in (("old", GRADER), ("new", GRADER.replace(old, new) + "\n")):
+        Path("own.py").write_text(source)
+        given = "--dataset", "rows.jsonl", "--policy", "own:policy", *rewards
+        cli("evaluate", *given, "--label", label, "--no-mlflow")
+
+    def is_refused(metric):
+        return (
+            "reward right was changed" in rollbook.compare("old", "new", metric=metric).headlines[0]
+        )
+
+    assert [is_refused(name) for name in ("total_reward", "success", "right")] == [is_edited] * 3
+    assert not is_refused("short")
+    assert len({cell.env for cell in rollbook.leaderboard().cells}) == 1 + is_edited
+    cli("rescore", "old", "new", "--reward", "own:right", "--name", "new", "--no-mlflow")
+    assert not is_refused("new")
+
+
+def test_hashes_from_different_versions_of_python_say_nothing():
+    runs = [
+        record([{"task": n, "total_reward": reward} for n in range(20)], provenance=provenance)
+        for reward, provenance in enumerate(
+            {"reward_code": {"right": code}} for code in (["a", "1"], ["b", "2"], ["a", "2"])
+        )
+    ]
+    assert (verdict(*runs[:2]), verdict(*runs[::2])) == ("better", "inconclusive")

@@ -138,6 +138,26 @@ def test_one_success_rule_holds_for_all_of_a_resumed_run(first, second, successe
     assert by_step("SUM(CAST(success AS INT))") == {1: 2 * successes, 2: 2 * successes}
 
 
+def test_trainings_whose_reward_was_edited_get_no_verdict():
+    def train(label, score, checkpoint=None):
+        inputs = named(right=lambda completions, **_: [score] * len(completions))
+        steps = 2 if checkpoint else 1
+        trainer = make_trainer(inputs, max_steps=steps, save_strategy="steps", save_steps=1)
+        rollbook.track(trainer, label, held_out=prompts(range(20, 24)), mlflow=False)
+        trainer.train(resume_from_checkpoint=checkpoint)
+
+    def is_refused(*names):
+        return "reward right was changed" in rollbook.compare(*names).headlines[-1]
+
+    for label, score in (("edited", 1.0), ("first", 0.5), ("again", 0.5)):
+        train(label, score)
+    assert is_refused("first", "edited")
+    assert not is_refused("first", "again")
+    assert not is_refused("again")
+    train("again", 1.0, "out/checkpoint-1")
+    assert is_refused("again")
+
+
 @pytest.mark.parametrize("columns", [{}, {"id": [7, 8]}, {"task_id": ["a", "b"]}, {" ID": [1, 2]}])
 def test_a_row_has_one_task_id_in_evaluate_and_in_track(columns):
     chats = [[{"role": "user", "content": f"Say {n}"}] for n in (1, 2)]

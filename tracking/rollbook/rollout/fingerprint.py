@@ -33,6 +33,7 @@ _IMPORT = re.compile(
     r"""(?:from +([\w.]+) +)?import +(\([^)]*|[\w., \\]+(?:(?<=\\)\n[\w., \\]+)*|\*)"""
     r"""|(?:import_module|__import__)\(\s*["']([\w.]+)"""
 )
+_LOCATION = re.compile(r"'(?:/|\w+://)[^']+'")
 _MODEL_FILE = re.compile(
     r".*\.safetensors|.*model.*\.bin|(|adapter_|generation_)config\.json"
     r"|(tokenizer|chat_template|vocab|merges|special_tokens_map|added_tokens).*"
@@ -45,7 +46,7 @@ def code_hash(target: Any, *, with_constants: bool = False) -> str | None:
     It is None for Rollbook's own code. A module's constants count through its file, and only
     `with_constants` by their values, which may differ in each process. Compare by `is_same`.
     """
-    code = _UserCode(target, with_constants)
+    code = _UserCode(target, with_constants, with_tables=with_constants)
     if not code.modules:
         return None
     own = "class" if inspect.isclass(target) else fingerprint(target)
@@ -53,6 +54,22 @@ def code_hash(target: Any, *, with_constants: bool = False) -> str | None:
     constants = sorted(one for one in code.constants if one[0] not in code.state)
     parts = [own, _hash(sorted(code.bytecode)), _hash([constants, sorted(map(_crc, files))])]
     return " ".join([*parts, "script"] if code.package == _SCRIPT else parts)
+
+
+def reward_hashes(rewards: Mapping[str, Any]) -> dict[str, list[str]]:
+    """For each of the user's rewards: Python's version, and a hash of what decides its scores.
+
+    That is its code, the code that it calls, and the numbers and strings that they read. Unlike
+    `code_hash`, it ignores the rest of their files, where a policy may be edited between two runs.
+    It also ignores what can differ in each process: paths, addresses, lists and dictionaries.
+    """
+    hashes = {}
+    for name, reward in rewards.items():
+        if (code := _UserCode(reward, with_constants=True, with_tables=False)).modules:
+            constants = sorted(one for one in code.constants if one[0] not in code.state)
+            values = _LOCATION.sub("", ascii([_describe(reward, depth=4), constants]))
+            hashes[name] = [sys.implementation.cache_tag, _hash([sorted(code.bytecode), values])]
+    return hashes
 
 
 def is_same(stored: str | None, now: str | None) -> bool:
@@ -141,7 +158,7 @@ def _constant(value: Any) -> Any:
 class _UserCode:
     """The user's functions and classes that can be reached from one, as they are loaded now."""
 
-    def __init__(self, target: Any, with_constants: bool) -> None:
+    def __init__(self, target: Any, with_constants: bool, with_tables: bool) -> None:
         inner = inspect.unwrap(getattr(target, "func", target))
         self.package = str(getattr(inner, "__module__", "")).partition(".")[0]
         self.modules: set[str] = set()
@@ -149,7 +166,7 @@ class _UserCode:
         self.constants: set[tuple[str, str]] = set()
         self.state: set[str] = set()
         """The names that the code assigns to, such as a count of calls."""
-        self._with_constants = with_constants
+        self._with_constants, self._with_tables = with_constants, with_tables
         waiting, seen = [target], {}
         while waiting:
             if id(item := waiting.pop()) not in seen:
@@ -213,7 +230,7 @@ class _UserCode:
             return
         for name, value in values.items():
             # A list or a dictionary is more often a log or a cache, unless it is named otherwise.
-            is_table = type(value) in (list, dict, set) and name.isupper() and self._with_constants
+            is_table = type(value) in (list, dict, set) and name.isupper() and self._with_tables
             is_fixed = type(value) in (*_SIMPLE, bool, tuple, frozenset, re.Pattern)
             if (is_table or is_fixed) and not name.startswith("__"):
                 shown = (value.pattern, value.flags) if type(value) is re.Pattern else value

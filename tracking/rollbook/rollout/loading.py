@@ -214,10 +214,16 @@ class EnvSource:
         )
         return {"env": self.name, "env_version": str(env.version), "env_traits": traits}
 
+    @property
+    def rewards(self) -> dict[str, Any]:
+        """A dataset's reward functions, by the name of their term."""
+        functions = self.grader.scorer.functions if self.grader else ()
+        return {one.name: one.function for one in functions}
+
     def graders(self) -> dict[str, Any]:
         """The code that gives the rewards, by what to call it in a message."""
         if self.grader:
-            return {f"the reward {one.name}": one.function for one in self.grader.scorer.functions}
+            return {f"the reward {name}": function for name, function in self.rewards.items()}
         code: Any = self.factory
         if self.is_single:
             code = type(getattr(instance := self.factory(), "unwrapped", instance))

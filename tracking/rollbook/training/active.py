@@ -17,6 +17,7 @@ from rollbook.records.run import (
     CHECKPOINT,
     EVAL_SPLIT,
     INFERRED_SUCCESS,
+    REWARD_CODE,
     STOPPED_ON,
     TRAIN_SPLIT,
     TRAINING,
@@ -46,6 +47,7 @@ from rollbook.training.watcher import AlertRules, Watcher
 Rollouts = Iterable[Episode | Mapping[str, Any]]
 _WALL_TIME = "wall_time_s"
 _SCORING_PARAMS = ("success", "rewards", "reward_funcs", "reward_weights")
+_SCORING_PROVENANCE = (INFERRED_SUCCESS, REWARD_CODE)
 
 log = logging.getLogger("rollbook")
 
@@ -321,7 +323,7 @@ class ActiveTraining(OpenRun):
             parent_run_id=training.run_id,
             checkpoint_step=checked_step(step),
             checkpoint_path=saved,
-            provenance={k: v for k, v in training.provenance.items() if k == INFERRED_SUCCESS},
+            provenance={k: v for k, v in training.provenance.items() if k in _SCORING_PROVENANCE},
             params={"held_out": True} | scoring,
         )
 

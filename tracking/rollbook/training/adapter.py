@@ -91,7 +91,8 @@ class AdaptedTraining(ActiveTraining):
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="rollbook-store")
         self._storing: Future[None] | None = None
         if earlier:
-            run = earlier.model_copy(update={"params": run.params})
+            provenance = earlier.provenance | run.provenance
+            run = earlier.model_copy(update={"params": run.params, "provenance": provenance})
         if rule:
             run.params["success"] = str(rule)
         resume_step, rules = first_step if earlier else None, rules or AlertRules.check()

@@ -6,7 +6,8 @@ from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from rollbook.analysis.estimates import PassRate
-from rollbook.records.run import ROLLOUT_KINDS, Run, SuccessRule
+from rollbook.analysis.summary import TERM_PREFIX
+from rollbook.records.run import REWARD_CODE, ROLLOUT_KINDS, Run, SuccessRule
 from rollbook.text import one_line
 
 # The parameters in which Rollbook, Inspect and verifiers record where a run's tasks came from.
@@ -98,7 +99,31 @@ def scoring_obstacle(ours: Run, theirs: Run, metric: str) -> Obstacle | None:
                 f"success means {old} in one and {new} in the other",
                 "Give both one rule, with 'rollbook rescore --success'.",
             )
+    return _edited_reward(ours, theirs, metric)
+
+
+def _edited_reward(ours: Run, theirs: Run, metric: str) -> Obstacle | None:
+    """An obstacle if a reward behind this metric kept its name, and its code changed."""
+    old, new = (run.provenance.get(REWARD_CODE, {}) for run in (ours, theirs))
+    for name in sorted(old.keys() & new.keys()):
+        (old_python, old_hash), (new_python, new_hash) = old[name], new[name]
+        is_edited = old_python == new_python and old_hash != new_hash
+        if is_edited and _depends_on(ours, metric, name):
+            return Obstacle(
+                f"the code of the reward {name} was changed between them",
+                "Score both alike with 'rollbook rescore --reward REWARD --name new', and give "
+                "--metric new.",
+            )
     return None
+
+
+def _depends_on(run: Run, metric: str, reward: str) -> bool:
+    if not (metric in _OF_SUCCESS or PassRate.parse(metric)):
+        return metric in (*_OF_REWARD, TERM_PREFIX + reward)
+    stated = run.params.get("success")
+    if rule := SuccessRule.parse(stated):
+        return rule.name in (reward, "total_reward", "acc")
+    return stated is not None  # some reward returns it
 
 
 def _rewards_differ(ours: Run, theirs: Run) -> bool:

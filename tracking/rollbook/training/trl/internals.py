@@ -98,6 +98,12 @@ def reward_weights(trainer: Any) -> dict[str, float]:
     return dict.fromkeys(number_repeats([get_callable_name(each) for each in functions]), 1.0)
 
 
+def reward_functions(trainer: Any) -> dict[str, Any]:
+    """Each reward function, by the name of its term."""
+    given = _worker_option(trainer, "reward_funcs") if is_async(trainer) else trainer.reward_funcs
+    return dict(zip(reward_weights(trainer), given or (), strict=False))
+
+
 def _worker_option(trainer: Any, name: str) -> Any:
     """An argument of an `AsyncGRPOTrainer`. Only its main process keeps them."""
     worker = getattr(trainer, "rollout_worker", None)

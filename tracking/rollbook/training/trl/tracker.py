@@ -15,6 +15,7 @@ from rollbook.errors import InputError, RollbookError
 from rollbook.records.episode import Episode
 from rollbook.records.run import (
     EVAL_SPLIT,
+    REWARD_CODE,
     TRAIN_SPLIT,
     TRAINING,
     Run,
@@ -23,6 +24,7 @@ from rollbook.records.run import (
     new_run,
 )
 from rollbook.records.values import plain
+from rollbook.rollout.fingerprint import reward_hashes
 from rollbook.rollout.settings import format_seeds
 from rollbook.runs.alerts import Alert
 from rollbook.runs.success import SuccessInference
@@ -251,7 +253,9 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
         }
         if adapter := getattr(trainer.model, "active_peft_config", None):
             run.params |= {f"peft/{k}": value for k, value in adapter.to_dict().items() if value}
+        rewards = internals.reward_functions(trainer)
         if environment := find_environment(trainer):
+            rewards |= environment.source.rewards
             run = run.model_copy(update=environment.run_fields)
             run.params |= environment.params() | {"seeds": format_seeds(environment.settings.seeds)}
         else:
@@ -260,6 +264,8 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
             naming = {"id_column": self._id_column, "problem_columns": columns}
             run.params |= {name: value for name, value in naming.items() if value}
         run.params = plain(run.params | template.params)
+        with self._faults.catching("reward hashes"):
+            run.provenance[REWARD_CODE] = reward_hashes(rewards)
         return run
 
     def _log_async_rollouts(self, is_last: bool = False) -> None:
