@@ -55,9 +55,12 @@ def rows_by_episode(
     columns: Sequence[str],
     ids: Sequence[int],
 ) -> dict[int, list[Row]]:
+    chosen = f"episode_id IN ({', '.join([_mark(connection)] * len(ids))})"
+    if connection.dialect.name == "postgresql":
+        # Without the range, it would read all of a table that it has not yet analysed.
+        chosen += f" AND episode_id BETWEEN {min(ids):d} AND {max(ids):d}"
     query = (
-        f"SELECT episode_id, {_quoted(columns)} FROM {table.name} "
-        f"WHERE episode_id IN ({', '.join([_mark(connection)] * len(ids))}) "
+        f"SELECT episode_id, {_quoted(columns)} FROM {table.name} WHERE {chosen} "
         f"ORDER BY {_quoted(table.primary_key.columns.keys())}"
     )
     grouped = defaultdict(list)
