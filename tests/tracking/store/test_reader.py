@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import rollbook
 from rollbook import Episode, InputError
 from rollbook.records.run import TRAINING, Run
 from rollbook.store import reader
@@ -13,6 +14,7 @@ from rollbook.store.episodes import add_episodes, supersede_episodes
 from rollbook.store.query import run_query
 from rollbook.store.selection import EpisodeRow, Page, Selection
 from tests.stores import add_run
+from tests.toys import record
 
 # Text that means something to SQL, to a driver or to a terminal, and near misses for each.
 NAMES = [
@@ -208,3 +210,22 @@ def test_ctrl_c_between_a_request_and_its_answer_is_only_an_interrupt(store):
     with pytest.raises(KeyboardInterrupt):
         interrupted()
     assert reader.count_episodes(store, Selection()) == 0
+
+
+def test_any_text_that_the_views_show_is_found(store):
+    long = "A system prompt that episodes share. " * 20
+    first = [{"role": "system", "content": long}, {"role": "user", "content": "Begin"}]
+    turns = [
+        [{"messages": first, "completion": "Done"}],
+        # A window that slides, so that the second prompt is stored as two spans of the first.
+        [
+            {"prompt": "Q" * 300 + "A" * 300 + "B" * 300, "completion": "Go on"},
+            {"prompt": "Q" * 300 + "B" * 300 + "last", "completion": "Done"},
+        ],
+    ]
+    record([{"task": "t", "turns": own} for own in turns])
+    shown = rollbook.query("SELECT episode_id, content FROM messages")
+    assert len(shown) == 7
+    for row in shown:
+        found = reader.read_ids(store, Selection(contains=row["content"]))
+        assert row["episode_id"] in found

@@ -109,17 +109,20 @@ class Selection:
 
     def sql(self, page: Page | None = None) -> str:
         """One printable line over the public views, which SQLite and PostgreSQL both accept."""
-        compiled = self.listing(page).compile(compile_kwargs={"literal_binds": True})
+        query = self.listing(page, views_only=True)
+        compiled = query.compile(compile_kwargs={"literal_binds": True})
         return re.sub(r" ?\n ?", " ", str(compiled))
 
-    def listing(self, page: Page | None = None) -> sa.Select[*tuple[Any, ...]]:
+    def listing(
+        self, page: Page | None = None, views_only: bool = False
+    ) -> sa.Select[*tuple[Any, ...]]:
         """The query for each episode's `EpisodeRow`."""
         columns = {
             name: _text(name) if kind is str else sa.column(name)
             for name, kind in EpisodeRow.__annotations__.items()
         }
         query = sa.select(*columns.values()).select_from(sa.table("episodes"))
-        query = query.where(*self._conditions("episodes"))
+        query = query.where(*self._conditions("episodes", views_only))
         if page:
             key = columns[page.order].desc() if page.descending else columns[page.order]
             # An id is never null, and leaving out NULLS LAST lets its index give the order.
@@ -131,7 +134,7 @@ class Selection:
         """The same choice of episodes, for a query on the private table of episodes."""
         return sa.and_(~tables.episodes.c.superseded, *self._conditions(tables.episodes.name))
 
-    def _conditions(self, source: str) -> Iterator[Condition]:
+    def _conditions(self, source: str, views_only: bool = False) -> Iterator[Condition]:
         """The conditions on `source`, the view or the table, which name these columns alike."""
         episode_id = sa.literal_column(f"{source}.episode_id", sa.BigInteger)
 
@@ -172,17 +175,31 @@ class Selection:
         if self.annotation:
             yield _has_annotation(episode_id, *self.annotation)
         if self.contains:
-            # LIKE would ignore case on SQLite only, and the databases share no other substring
-            # search.
             wanted = sa.literal(self.contains, _Text)
-            yield sa.or_(
-                *(
-                    has_row(view, sa.func.replace(_text(name), wanted, "") != _text(name))
-                    for view, name in _SEARCHED
-                )
-            )
+            if not views_only:
+                yield _may_contain(episode_id, wanted)
+            yield sa.or_(*(has_row(view, _has(_text(name), wanted)) for view, name in _SEARCHED))
         if self.tool is not None:
             yield has_row("tool_calls", _text("name") == self.tool)
+
+
+def _has(text: sa.ColumnElement[str], wanted: sa.ColumnElement[str]) -> Condition:
+    # LIKE would ignore case on SQLite only, and the databases share no other substring search.
+    return sa.func.replace(text, wanted, "") != text
+
+
+def _may_contain(episode_id: sa.ColumnElement[int], wanted: sa.ColumnElement[str]) -> Condition:
+    """Search an episode's whole text at once, which is far quicker than cutting out each message.
+
+    A message that has no start is pieced together from a prompt's spans, so it may always match.
+    """
+    own, system, prompt = tables.details.alias(), tables.texts.alias(), tables.texts.alias()
+    joined = own.outerjoin(system, system.c.hash == own.c.system_text)
+    joined = joined.outerjoin(prompt, prompt.c.hash == own.c.prompt_text)
+    shared = sa.func.coalesce(system.c.text, "") + sa.func.coalesce(prompt.c.text, "")
+    is_pieced = sa.type_coerce(own.c.conversation, sa.Text).like('%",null,%')
+    found = sa.select(_has(shared + own.c.transcript, wanted) | is_pieced).select_from(joined)
+    return found.where(own.c.episode_id == episode_id).scalar_subquery()
 
 
 def _has_annotation(episode_id: sa.ColumnElement[int], name: str, value: float | str) -> Condition:
