@@ -55,6 +55,10 @@ def pytest_configure():
     for name in list(os.environ):
         if name.startswith(("ROLLBOOK_", "MLFLOW_", "OPENAI_")):
             del os.environ[name]
+    # `nohup` and a script's `&` leave these ignored, and the tests' processes would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
     # Or each of the hundreds of processes would compile what it imports all over again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # PyTorch's threads spin as they wait for one another, and each core has a test already.
