@@ -1,6 +1,7 @@
 """Background work during a training: its alerts, evidence files, audit and MLflow run."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -23,9 +24,10 @@ from rollbook.store import runs
 from rollbook.store.database import Store
 from rollbook.store.training import list_evaluations
 
-# Each job pauses between passes, so that it uses at most 5% of a core.
-_PAUSE_FACTOR = 20
-_MIN_PAUSE_S = 1.0
+# Each job pauses between passes, so that it uses at most 5% of a core. With few cores that would
+# slow the trainer, so all but the diagnosis pause for up to two minutes, to use 0.25% of them all.
+_SHARE_OF_CORE, _SHARE_OF_MACHINE = 0.05, 0.0025
+_MIN_PAUSE_S, _MAX_SPARING_PAUSE_S = 1.0, 120.0
 # At the end, do not make the trainer wait for an MLflow that failed this recently.
 _RETRY_AFTER_S = 15.0
 
@@ -38,9 +40,14 @@ class _Job:
     """Returns True if it worked off a backlog, which a pause would only let grow."""
     failure: str
     """The warning to log, once, if it fails."""
+    is_urgent: bool = False
     is_stale: bool = False
     due_at: float = 0.0
     is_warm: bool = False
+
+    def pause_after(self, seconds: float) -> float:
+        sparing = 0 if self.is_urgent else seconds / _SHARE_OF_MACHINE / (os.cpu_count() or 1)
+        return max(seconds / _SHARE_OF_CORE, min(sparing, _MAX_SPARING_PAUSE_S))
 
 
 class BackgroundJobs:
@@ -59,7 +66,8 @@ class BackgroundJobs:
         unpublished = "{}. Training continues: 'rollbook sync' publishes it later"
         self._mlflow = _Job(self._publish_progress, unpublished)
         curves = _Job(lambda: self._write("curves"), unwritten)
-        self._diagnosis = _Job(self._diagnose_curves, "the training could not be diagnosed ({})")
+        undiagnosed = "the training could not be diagnosed ({})"
+        self._diagnosis = _Job(self._diagnose_curves, undiagnosed, is_urgent=True)
         self._jobs = [self._diagnosis, self._tables, curves, self._audit, self._scan]
         if mlflow:
             self._jobs += [self._mlflow, _Job(self._publish_parts, unpublished)]
@@ -79,7 +87,7 @@ class BackgroundJobs:
         had_backlog = self._attempt(job.do, job.failure)
         ended = time.monotonic()
         # The first time is mostly spent in loading libraries.
-        pause = (ended - began) * _PAUSE_FACTOR if job.is_warm and not had_backlog else 0.0
+        pause = job.pause_after(ended - began) if job.is_warm and not had_backlog else 0.0
         job.due_at, job.is_warm = ended + max(pause, _MIN_PAUSE_S), True
         return True
 
