@@ -104,14 +104,21 @@ class RunsToAnnotate:
             raise InputError(f"--limit is {limit!r}: give a positive number of episodes")
         wanted = replace(filters or Selection(), run_ids=self.selection.run_ids)
         check_annotation(self.store, wanted)
-        if not (rows := read_page(self.store, wanted, Page(MAX_INTEGER))):
+        owners = {
+            episode_id: run
+            for run in self.runs
+            for episode_id in read_ids(self.store, replace(wanted, run_ids=[run.run_id]))
+        }
+        if not owners:
             if wanted != self.selection:
                 raise InputError("no episode passes the filters: loosen them")
             raise InputError(f"{self.runs[0].name!r} has no episodes: name another run")
-        if limit is not None:
-            random.Random(0).shuffle(rows)
-            taken: defaultdict[object, Iterator[int]] = defaultdict(count)
-            rows.sort(key=lambda row: (next(taken[row.run_id, row.task]), task_order(row.task)))
+        if limit is None:
+            return {episode_id: owners[episode_id] for episode_id in sorted(owners)}
+        rows = read_page(self.store, wanted, Page(MAX_INTEGER))
+        random.Random(0).shuffle(rows)
+        taken: defaultdict[object, Iterator[int]] = defaultdict(count)
+        rows.sort(key=lambda row: (next(taken[row.run_id, row.task]), task_order(row.task)))
         runs = {run.run_id: run for run in self.runs}
         return {row.episode_id: runs[row.run_id] for row in rows[:limit]}
 
@@ -317,8 +324,8 @@ def annotate(
                     target.check_scorer(name, set(ids), annotator.scorer)
                 target.draw_sample(name, upcoming=ids)
                 counts = annotate_episodes(target.store, target.selection, ids, name, annotator)
-        every = read_annotations(target.store, target.selection, name)
-        summary = summarize_annotation(name, every, target.frames())
+        frames, every = target.frames(), read_annotations(target.store, target.selection, name)
+        summary = summarize_annotation(name, every, frames)
     answers = filter(None, map(newest_answer, every.values() if usage else ()))
     unfound = sum(NOT_FOUND in (one.explanation or "") for one in answers)
     return AnnotateResult(counts=counts, summary=summary, usage=usage, unfound_quote_count=unfound)

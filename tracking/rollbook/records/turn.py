@@ -59,14 +59,15 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
 
     @classmethod
-    def restore(cls, fields: dict[str, Any]) -> Self:
+    def restore(cls, fields: dict[str, Any], names: set[str] | None = None) -> Self:
         """Build a record without validation, from all of its fields in their declared order.
 
-        It takes a fraction of the time of `model_construct`.
+        It takes a fraction of the time of `model_construct`. Records that derive no field can share
+        one set of the fields' `names`, which is most of a small record's memory.
         """
         record, assign = cls.__new__(cls), object.__setattr__
         assign(record, "__dict__", fields)
-        assign(record, "__pydantic_fields_set__", set(fields))
+        assign(record, "__pydantic_fields_set__", names or set(fields))
         assign(record, "__pydantic_extra__", None)
         assign(record, "__pydantic_private__", None)
         return record

@@ -64,14 +64,14 @@ def read_annotations(
     query = query.join(episodes).where(selection.condition())
     if name is not None:
         query = query.where(annotations.c.name == name)
-    found = defaultdict(list)
+    found, shared_names = defaultdict(list), set(names)
     with store.reading() as connection:
         if not _has_any(connection):
             return {}
         for episode_id, kind, *row in connection.execute(query.order_by(annotations.c.created_at)):
             fields = dict(zip(names, row, strict=True))
             fields["value"] = read_number(fields["value"], kind)
-            found[episode_id].append(Annotation.restore(fields))
+            found[episode_id].append(Annotation.restore(fields, shared_names))
     return dict(found)
 
 
