@@ -201,7 +201,7 @@ class _Tracker:
         return run
 
     def _weights(self, step: int) -> Path | None:
-        """Megatron numbers a checkpoint after the rollout that it follows."""
+        """This step's checkpoint folder, if it exists. Megatron counts its steps from 0."""
         path = Path(self._setting("save") or "", f"iter_{step - 1:07d}")
         return path if self._setting("save") and path.exists() else None
 

@@ -178,8 +178,10 @@ class Curve:
         return np.asarray(np.maximum(local, self._noise[late[1] - 1] * (1 / m + 1 / n)) + rounding)
 
     def _critical(self, stop: Any, alpha: float) -> Any:
-        """The critical t for a window that ends at `stop`. Later ones are corrected for more
-        tests."""
+        """The t statistic that a window ending at `stop` must exceed.
+
+        A later window needs a higher one, since more tests have been made by then.
+        """
         freedom = len(self) - 2 if self.variances is None else self.freedom
         return -special.stdtrit(freedom, alpha / (np.square(stop) + 100))
 

@@ -14,7 +14,7 @@ from rollbook.importing.finding import find_sources
 from rollbook.importing.matching import ImportIndex, ImportOptions, source_folders
 from rollbook.importing.results import ImportedRun, ImportFailedError, ImportResult
 from rollbook.importing.storing import SourceImport
-from rollbook.publish.publisher import LivePublisher, Publisher, PublishError
+from rollbook.publish.publisher import LivePublisher, Publisher, publishing_failure
 from rollbook.records.run import TRAINING, checked_tags, new_run
 from rollbook.results.training import Training
 from rollbook.runs.alerts import Alerts, check_webhook
@@ -199,5 +199,5 @@ def _publish(imported: list[ImportedRun], home: Home, publisher: Publisher) -> N
                 if one.is_new:
                     imported[index] = replace(one, run=sync(store, one.run, publisher, one.summary))
         except Exception as error:  # whatever went wrong, the caller must still get the runs
-            why = error if isinstance(error, PublishError) else f"publishing failed ({error!r})"
+            why = publishing_failure(error)
             log.warning("%s. The runs are stored: 'rollbook sync' publishes them later", why)

@@ -155,7 +155,10 @@ class StoredSource:
         return None
 
     def _is_continued(self) -> bool:
-        """Whether the folder is or was watched, or has only gained parts since its import."""
+        """Whether this import extends an earlier one of the same folder.
+
+        It does if either has `--watch`, or if the folder has only gained files.
+        """
         provenance = next((run.provenance for run in self.runs.values()), {})
         if provenance.get(FORMAT) != self.form.name:
             return False

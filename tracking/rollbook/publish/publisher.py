@@ -41,6 +41,10 @@ class PublishError(RollbookError):
     """MLflow could not be reached, or rejected a request. The store is not affected."""
 
 
+def publishing_failure(error: Exception) -> str:
+    return str(error) if isinstance(error, PublishError) else f"publishing failed ({error!r})"
+
+
 class Publisher:
     """A thread-safe sender of MLflow requests. After a hang, they fail at once for two minutes."""
 

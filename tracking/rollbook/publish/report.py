@@ -132,7 +132,10 @@ def _headline(run: Run, summary: Summary) -> str:
 
 
 def _analyze(store: Store, run: Run, frame: Frame) -> tuple[list[str], Callable[[], str] | None]:
-    """Audit a run, or compare a series' checkpoints. Returns the verdicts and what renders them."""
+    """Audit a run, or compare the checkpoints of a series.
+
+    Returns the verdicts as sentences, and a function that builds the HTML report if there is one.
+    """
     from rollbook.reports.pages.saved import comparison_report, run_report  # slow to load
 
     if run.kind != CHECKPOINTS:

@@ -12,7 +12,7 @@ from rollbook.analysis.summary import Summary
 from rollbook.publish.artifacts import write_new_parts
 from rollbook.publish.protocol import PARENT_TAG, Published
 from rollbook.publish.publication import build_publication, find_changes, revision
-from rollbook.publish.publisher import Publisher, PublishError
+from rollbook.publish.publisher import Publisher, publishing_failure
 from rollbook.records.run import Run
 from rollbook.reports.evidence.folder import Written
 from rollbook.store.database import RunDeletedError, Store
@@ -79,7 +79,7 @@ def sync_or_warn(store: Store, run: Run, summary: Summary | None, publisher: Pub
     except RunDeletedError as error:
         log.warning("%s", error)
     except Exception as error:
-        reason = error if isinstance(error, PublishError) else f"publishing failed ({error!r})"
+        reason = publishing_failure(error)
         log.warning("%s. The run is stored: 'rollbook sync' publishes it later", reason)
     return run
 

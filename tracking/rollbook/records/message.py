@@ -129,6 +129,12 @@ def text_of(content: Any) -> str:
     return "" if content == [] else json.dumps(content, ensure_ascii=False)  # a tool's own data
 
 
+def content_parts(message: Message) -> list[dict[str, Any]]:
+    """The parts of a message's content, such as texts and images. Plain text has none."""
+    content = message.get("content")
+    return [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+
+
 def separate_reasoning(message: Message) -> str | None:
     """Reasoning that came in a field or a part of its own."""
     for key in ("reasoning_content", "reasoning"):

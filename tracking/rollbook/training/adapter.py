@@ -388,5 +388,8 @@ class Response(NamedTuple):
 
 
 def join_conversations(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """One rollout whose parts each have a prompt of their own, as after a context is compacted."""
+    """Merge the conversations of one rollout, which has several if its context was compacted.
+
+    All their turns are kept, and the other fields of the last one.
+    """
     return parts[-1] | {"turns": [turn for part in parts for turn in part["turns"]]}

@@ -300,7 +300,7 @@ def _beyond_outcome(training: TrainingCurves, reward: Curve, outcome: Curve) -> 
 
 
 def _through(training: TrainingCurves, change: Change) -> str:
-    """Names the term that rose most, if one clearly rose."""
+    """A clause that names the term that rose most, or "" if none rose by 3 standard errors."""
     gains = {n: c.gain(change.start, change.onset, change.first) for n, c in training.terms.items()}
     risen = {name: gain for name, (gain, error) in gains.items() if gain > 3 * error}
     return f", through {max(risen, key=risen.__getitem__)!r}" if risen else ""

@@ -484,7 +484,10 @@ class Trend(NamedTuple):
 
 
 def follow_flag(frames: RunFrames, flags: Mapping[int, bool]) -> Trend | None:
-    """The trend of `flags` (by episode id) over steps or checkpoints. None with under two steps."""
+    """How the share of flagged episodes changes over the training steps or the checkpoints.
+
+    `flags` is by episode id. Returns None if there are fewer than two steps.
+    """
     table = _table(*along_steps(frames))
     table = table.take(np.isin(table.ids, list(flags)) & ~table.errored & ~np.isnan(table.step))
     if len(steps := np.unique(table.step).astype(np.int64)) < 2:

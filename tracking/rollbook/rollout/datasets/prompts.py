@@ -15,7 +15,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from rollbook.errors import InputError, first_line
-from rollbook.records.message import USER, Message, role_of, text_of
+from rollbook.records.message import USER, Message, content_parts, role_of, text_of
 from rollbook.records.values import plain
 
 Row = Mapping[str, Any]
@@ -296,9 +296,7 @@ def _images_in(column: str, value: Any) -> list[Any]:
 
 
 def _image_parts(message: Message) -> list[dict[str, Any]]:
-    parts = message["content"] if isinstance(message.get("content"), list) else []
-    kinds = ("image", "image_url")
-    return [part for part in parts if isinstance(part, dict) and part.get("type") in kinds]
+    return [part for part in content_parts(message) if part.get("type") in ("image", "image_url")]
 
 
 def _as_parts(content: Any) -> list[Any]:

@@ -17,6 +17,7 @@ from rollbook.records.message import (
     USER,
     Message,
     ToolCall,
+    content_parts,
     read_tool_call,
     separate_reasoning,
     text_of,
@@ -170,8 +171,8 @@ def option_of(field: str) -> str:
 def reasoning_fields(message: Message) -> Message:
     """What a server wants back of a reply's reasoning: its own fields, or its thinking parts."""
     fields = {name: message[name] for name in REASONING_FIELDS if message.get(name) is not None}
-    parts = message["content"] if isinstance(message.get("content"), list) else []
-    if any(isinstance(part, dict) and "thinking" in str(part.get("type")) for part in parts):
+    if any("thinking" in str(part.get("type")) for part in content_parts(message)):
+        parts = message["content"]
         fields["content"] = [part for part in parts if not tool_calls_of({"content": [part]})]
     return fields
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file, find_adapter_config_file, logging
 
 from rollbook.errors import InputError, RollbookError, first_line, require_extra
-from rollbook.records.message import Message, ToolCall, tool_calls_of
+from rollbook.records.message import Message, ToolCall, content_parts, tool_calls_of
 from rollbook.records.reasoning import MARK_TOKENS, OPEN, is_unclosed_mistral
 from rollbook.rollout.policies.base import (
     CALL_TAGS,
@@ -257,8 +257,7 @@ class Chat:
 
 
 def _has_media(message: Message) -> bool:
-    parts = message["content"] if isinstance(message.get("content"), list) else []
-    return any(isinstance(part, dict) and part.get("type", "text") != "text" for part in parts)
+    return any(part.get("type", "text") != "text" for part in content_parts(message))
 
 
 class ToolFormat:
@@ -312,7 +311,7 @@ def _render_exchange(tokenizer: Any) -> str:
 
 
 def _response_template(tokenizer: Any) -> Any:
-    """The tokenizer's own, or else TRL's for a chat template that it knows."""
+    """The template that parses replies: the tokenizer's own, or else one that TRL has for it."""
     if own := getattr(tokenizer, "response_template", None):
         return own
     with suppress(ImportError, ValueError):
