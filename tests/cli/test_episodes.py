@@ -1,6 +1,7 @@
 """Finding episodes, and reading their tool calls in every place that shows them."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,19 @@ def test_each_condition(options, ids, home, call):
     record(EPISODES)
     found = json.loads(call("episodes", "run", *options, "--json").stdout)
     assert [row["episode_id"] for row in found] == ids
+
+
+@pytest.mark.parametrize("text", ['open("tests', "a\\b", "two\nlines", "café 😀", "a < b && é"])
+def test_a_search_finds_text_that_a_tools_json_has_escaped(text, home):
+    given = {"steps": [{"code": f"x {text} y"}]}
+    as_go = json.dumps(given, ensure_ascii=False).replace("<", "\\u003c").replace("&", "\\u0026")
+    shapes = given, json.dumps(given), json.dumps(given, ensure_ascii=False), as_go, {"code": "x"}
+    calls = ({"function": {"name": "run", "arguments": one}} for one in shapes)
+    record([{"task": "a", "turns": [{"completion": "", "tool_calls": [one]}]} for one in calls])
+    found = rollbook.episodes("run", contains=text)
+    assert len(found) == len(rollbook.query(found.sql)) == 4
+    marked = rollbook.annotate("run", name="has", regex=f"^x {re.escape(text)}", mlflow=False)
+    assert marked.summary.examples == (1, 2, 3, 4)
 
 
 def test_in_python_it_is_a_sequence_with_its_sql():

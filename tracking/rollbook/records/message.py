@@ -6,6 +6,7 @@ accepts any dictionary, since a stored episode must always be readable.
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rollbook.records.reasoning import split_reasoning
@@ -225,6 +226,16 @@ def _parts(content: Any, kinds: tuple[str, ...]) -> list[dict[str, Any]]:
 
 def _name(value: Any) -> str | None:
     return None if value in (None, "") else str(value)
+
+
+def texts_in(arguments: str) -> Iterator[str]:
+    """The strings within a tool's JSON arguments, without JSON's escapes."""
+    waiting = [_parsed(arguments)]
+    while waiting:
+        if isinstance(value := waiting.pop(), dict | list):
+            waiting += reversed(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, str):
+            yield value
 
 
 def _parsed(value: Any) -> Any:

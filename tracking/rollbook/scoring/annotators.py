@@ -144,7 +144,7 @@ class RegexAnnotator(Annotator):
         self.scorer = pattern if isinstance(pattern, str) else f"{pattern.pattern} (flags {flags})"
 
     def read(self, store: Store, ids: Sequence[int]) -> Iterator[tuple[int, ModelOutput | None]]:
-        return zip(ids, read_model_outputs(store, ids, with_examples=False), strict=True)
+        return zip(ids, read_model_outputs(store, ids, as_in_views=False), strict=True)
 
     def answer(self, episode_id: int, output: ModelOutput | None) -> Answer:
         if output is None:

@@ -19,8 +19,8 @@ from rollbook.records.conversation import (
     Tool,
 )
 from rollbook.records.episode import Episode, FirstPrompt
-from rollbook.records.message import USER, role_of, text_of
-from rollbook.records.values import unescape
+from rollbook.records.message import USER, role_of, text_of, texts_in
+from rollbook.records.values import escape, unescape
 from rollbook.store import tables
 from rollbook.store.bulk import rows_by_episode
 from rollbook.store.database import Store
@@ -142,12 +142,12 @@ def read_last_replies(store: Store, ids: Sequence[int]) -> dict[int, str]:
 
 
 def read_model_outputs(
-    store: Store, ids: Sequence[int], *, with_examples: bool = True
+    store: Store, ids: Sequence[int], *, as_in_views: bool = True
 ) -> Iterator[ModelOutput | None]:
     """The model's output for each id, read in batches, or None where no text was stored.
 
-    Tool calls in a prompt's examples are included by default, since the views cannot tell them from
-    the model's own, and a feature must count as its SQL does.
+    By default a feature counts as its SQL does, so the tool calls of a prompt's examples are
+    included. Otherwise they are left out, and each text within a call's JSON is a part too.
     """
     for first in range(0, len(ids), _READ_AT_ONCE):
         chunk = ids[first : first + _READ_AT_ONCE]
@@ -166,8 +166,9 @@ def read_model_outputs(
                 if called := calls.get(episode_id, ()):
                     own = "".join([shared_texts[key] for key in shared if key]) + own
                 for name, start, length, is_example in called:
-                    if start is not None and (with_examples or not is_example):
-                        parts.append(own[start : start + length])
+                    if start is not None and (as_in_views or not is_example):
+                        parts.append(arguments := own[start : start + length])
+                        parts += () if as_in_views else map(escape, texts_in(unescape(arguments)))
                         tools += [name] if name else []
             output = ModelOutput(SEPARATOR.join(parts), sum(map(len, parts)), tools, reply)
             yield output if parts else None

@@ -21,10 +21,8 @@ Condition = sa.ColumnElement[bool]
 _FLAGS = {"true": 1.0, "false": 0.0}
 _LARGEST_INTEGER = 2**63 - 1
 # The turns' prompts are not searched, since they repeat the whole conversation.
-_SEARCHED = (
-    *(("turns", "completion"), ("turns", "reasoning")),
-    *(("messages", "content"), ("tool_calls", "arguments")),
-)
+_SEARCHED = (("turns", "completion"), ("turns", "reasoning"), ("messages", "content"))
+_ESCAPED_BY_GO = {ord(sign): f"\\u{ord(sign):04x}" for sign in "<>&"}
 
 
 class EpisodeRow(NamedTuple):
@@ -175,20 +173,29 @@ class Selection:
         if self.annotation:
             yield _has_annotation(episode_id, *self.annotation)
         if self.contains:
-            wanted = sa.literal(self.contains, _Text)
+            forms = _as_in_json(self.contains)
             if not views_only:
-                yield _may_contain(episode_id, wanted)
-            yield sa.or_(*(has_row(view, _has(_text(name), wanted)) for view, name in _SEARCHED))
+                yield _may_contain(episode_id, forms)
+            yield sa.or_(
+                *(has_row(view, _has(_text(name), [self.contains])) for view, name in _SEARCHED),
+                has_row("tool_calls", _has(_text("arguments"), forms)),
+            )
         if self.tool is not None:
             yield has_row("tool_calls", _text("name") == self.tool)
 
 
-def _has(text: sa.ColumnElement[str], wanted: sa.ColumnElement[str]) -> Condition:
+def _as_in_json(text: str) -> list[str]:
+    """The text itself, and each way in which servers escape it within a tool's arguments."""
+    escaped, in_ascii = (json.dumps(text, ensure_ascii=one)[1:-1] for one in (False, True))
+    return list(dict.fromkeys([text, escaped, in_ascii, escaped.translate(_ESCAPED_BY_GO)]))
+
+
+def _has(text: sa.ColumnElement[str], any_of: Sequence[str]) -> Condition:
     # LIKE would ignore case on SQLite only, and the databases share no other substring search.
-    return sa.func.replace(text, wanted, "") != text
+    return sa.or_(*(sa.func.replace(text, sa.literal(one, _Text), "") != text for one in any_of))
 
 
-def _may_contain(episode_id: sa.ColumnElement[int], wanted: sa.ColumnElement[str]) -> Condition:
+def _may_contain(episode_id: sa.ColumnElement[int], any_of: Sequence[str]) -> Condition:
     """Search an episode's whole text at once, which is far quicker than cutting out each message.
 
     A message that has no start is pieced together from a prompt's spans, so it may always match.
@@ -198,7 +205,7 @@ def _may_contain(episode_id: sa.ColumnElement[int], wanted: sa.ColumnElement[str
     joined = joined.outerjoin(prompt, prompt.c.hash == own.c.prompt_text)
     shared = sa.func.coalesce(system.c.text, "") + sa.func.coalesce(prompt.c.text, "")
     is_pieced = sa.type_coerce(own.c.conversation, sa.Text).like('%",null,%')
-    found = sa.select(_has(shared + own.c.transcript, wanted) | is_pieced).select_from(joined)
+    found = sa.select(_has(shared + own.c.transcript, any_of) | is_pieced).select_from(joined)
     return found.where(own.c.episode_id == episode_id).scalar_subquery()
 
 
