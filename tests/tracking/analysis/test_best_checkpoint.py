@@ -11,6 +11,7 @@ from scipy.special import expit
 
 import rollbook
 from rollbook.analysis.checkpoints import best_checkpoint
+from rollbook.analysis.comparison.significance import across_runs, luck_of_best
 from rollbook.records.run import Run
 from rollbook.results.training import read_best_checkpoint
 from tests.toys import record
@@ -66,6 +67,9 @@ def test_a_lucky_best_checkpoint_is_not_called_better(store):
     )
     assert picked.deciding.verdict == "not_distinguishable"
     assert picked.deciding.p_adjusted == pytest.approx(5 * 2 / 2**7)
+    assert not any(
+        "--across-runs" in one for one in rollbook.compare("grpo@0", "grpo@best").warnings
+    )
     for name, is_tied in (("grpo@2", False), ("grpo@best", True)):
         cells = {cell.label: cell for cell in rollbook.leaderboard("grpo@0", name).cells}
         assert cells["grpo@0"].tied_with_best is is_tied
@@ -116,6 +120,30 @@ def test_the_luck_of_several_trainings_is_no_gain_across_runs(store):
     assert found.verdict == "not_distinguishable"
     cells = rollbook.leaderboard("base", "grpo@best", across_runs=True).cells
     assert [cell.tied_with_best for cell in cells] == [True, True]
+
+
+def test_a_real_gain_of_several_trainings_is_found_across_runs(store):
+    rng = np.random.default_rng(1)
+    for label, rates in [("flat", [0.3] * 5), ("rising", [0.3, 0.5, 0.7, 0.8, 0.8])] * 3:
+        training = add_training(store, label=label, env="sums")
+        for step, rate in enumerate(rates):
+            rewards = [{"task": n, "total_reward": int(rng.random() < rate)} for n in range(100)]
+            add_checkpoint(store, training, step, rewards)
+    for names, verdict in ((("flat", "rising"), "better"), (("rising", "flat"), "worse")):
+        found = rollbook.compare(*(f"{name}@best" for name in names), across_runs=True)
+        assert found.candidates[0].deciding.verdict == verdict
+        assert not any("different steps" in warning for warning in found.warnings)
+
+
+@pytest.mark.parametrize(("runs", "checkpoints"), [(3, 5), (10, 20), (30, 2)])
+def test_equal_recipes_are_seldom_told_apart_once_their_luck_is_taken_off(runs, checkpoints):
+    rng, alarms = np.random.default_rng(0), 0
+    for _ in range(400):
+        base, *flips = (rng.random((1 + checkpoints, runs, 60)) < 0.5) * 1.0
+        best = np.array(flips)[np.mean(flips, axis=2).argmax(axis=0), np.arange(runs)]
+        found = across_runs(best - luck_of_best(best, [checkpoints] * runs), base)
+        alarms += found.difference > 0 and found.p_value < 0.05
+    assert alarms / 400 <= 0.025 + 0.015  # one tail, and two standard errors
 
 
 def test_a_checkpoint_gains_nothing_by_errors_or_easier_tasks(store):

@@ -15,7 +15,7 @@ from rollbook.analysis.comparison.headlines import TASKS_SHOWN
 from rollbook.analysis.comparison.leaderboard import Cell, best_first, rank_column
 from rollbook.analysis.comparison.warnings import run_warnings, task_warnings
 from rollbook.errors import InputError
-from rollbook.records.run import Run, RunFilter
+from rollbook.records.run import BEST, Run, RunFilter
 from rollbook.reports.leaderboard import (
     LeaderboardResult,
 )
@@ -34,6 +34,7 @@ from rollbook.settings import Home, StrPath
 from rollbook.store.database import Store
 from rollbook.store.reader import read_frame
 from rollbook.store.recipes import Evaluations, by_benchmark, find_evaluations, full_runs, only_one
+from rollbook.store.runs import resolve_run
 from rollbook.store.selection import Selection
 
 if TYPE_CHECKING:
@@ -80,7 +81,10 @@ def compare(
             chosen = references if env is None else [runs[0].run_id for runs, _ in found]
             runs, repeated = resolve_runs(store, chosen)
             warnings = repeated if env is None else warnings + _only_newest(references, found)
-            if repeated:
+            labels = (
+                name.removesuffix(BEST) if means_best(store, name) else name for name in chosen
+            )
+            if any(resolve_run(store, label)[1] for label in labels):
                 warnings.append(
                     "--across-runs uses every run of a label, and --env those on one dataset."
                 )

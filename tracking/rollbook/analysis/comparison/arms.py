@@ -73,15 +73,16 @@ class Arm:
     members: tuple["Arm", ...] = ()
     """The runs of a recipe, whose episodes `frame` has one run after another."""
     chosen_from: int = 1
-    """How many choices of checkpoints it was picked from as the best, on these same tasks."""
+    """How many checkpoints it was picked from as the best, on these same tasks."""
 
     @staticmethod
     def of_recipe(name: str, members: Sequence["Arm"]) -> "Arm":
         frame = joined([member.frame for member in members])
         match = next((one.match for one in members if one.match.obstacle), members[0].match)
-        # Each training picks its own checkpoint, and a series picks one step for all its runs.
-        choices = {member.run.parent_run_id: member.chosen_from for member in members}
-        return Arm(members[0].run, name, frame, match, tuple(members), math.prod(choices.values()))
+        # A series picks one step for all its runs. Trainings each pick their own.
+        is_one_pick = len({member.run.parent_run_id for member in members}) == 1
+        chosen_from = members[0].chosen_from if is_one_pick else 1
+        return Arm(members[0].run, name, frame, match, tuple(members), chosen_from)
 
     @property
     def runs(self) -> tuple[Run, ...]:

@@ -60,7 +60,7 @@ def headline(baseline: ComparedRun, candidate: Candidate) -> str:
             0, f"95% interval {interval(result.interval, signed=True, places=places)}"
         )
     if result.p_adjusted is not None and result.p_adjusted != result.p_value:
-        statistics.append(f"Holm-adjusted p {_p_relation(result.p_adjusted)}")
+        statistics.append(f"adjusted p {_p_relation(result.p_adjusted)}")
     where = {
         "across_tasks": f"over {plural(result.tasks, 'paired task')}",
         "these_tasks": f"on the environment's {plural(result.tasks, 'task')}",
@@ -111,7 +111,8 @@ def _fixes(baseline: ComparedRun, candidate: Candidate) -> str:
     runs, metric = (*candidate.incomplete_runs, *baseline.incomplete_runs), candidate.measure.name
     if runs and metric.startswith(PREFIX):
         return (
-            "Annotate or rescore them again, or mark them with 'rollbook annotate "
+            "Annotate or rescore the runs again, with a scorer that gives every episode a value, "
+            "or mark those episodes with 'rollbook annotate "
             f"{runs[0].run_id} --name {metric.removeprefix(PREFIX)} --episode ID --value V'."
         )
     return " ".join(map(how_to_complete, runs))

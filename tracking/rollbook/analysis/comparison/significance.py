@@ -274,6 +274,17 @@ def across_runs(
     return found._replace(effect=None)
 
 
+def luck_of_best(side: Floats, chosen_from: Sequence[int]) -> float:
+    """A bound on what a recipe's mean gains by chance when each run is the best of several.
+
+    It is each run's standard error, times the expected maximum of that many standard normal
+    draws (Blom's formula). `side` has a row for each run.
+    """
+    counts = np.array(chosen_from)
+    errors = np.array([_standard_error(row) for row in side])
+    return float(np.mean(errors * special.ndtri((counts - 0.375) / (counts + 0.25))))
+
+
 def _freedom(parts: Sequence[tuple[float, int]], variance: float) -> float:
     return 1 / math.fsum((part / variance) ** 2 / freedom for part, freedom in parts)
 

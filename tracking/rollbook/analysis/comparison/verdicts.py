@@ -17,7 +17,15 @@ from rollbook.analysis.comparison.pairing import (
     on_these_tasks,
     pair_on,
 )
-from rollbook.analysis.comparison.significance import ALPHA, Method, TestResult, holm, size_needed
+from rollbook.analysis.comparison.significance import (
+    ALPHA,
+    Method,
+    TestResult,
+    across_runs,
+    holm,
+    luck_of_best,
+    size_needed,
+)
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.slices import Slicing
 
@@ -54,8 +62,8 @@ class MetricComparison:
     high: float | None
     p_value: float | None
     p_adjusted: float | None
-    """The p-value after Holm's adjustment over the candidates, and Bonferroni's over the
-    checkpoints that a best one was picked from. It decides if no episode is unscored."""
+    """The p-value after Holm's adjustment over the candidates, and after allowing for the luck of
+    a best checkpoint. It decides if no episode is unscored."""
     tasks: int
     """How many tasks have a value in both runs."""
     unpaired_tasks: int
@@ -158,19 +166,40 @@ def compare_filled(
         TestResult("none") if needs_pairs and not pairing.tasks else pairing.test(measure.is_flag)
         for pairing in pairings
     ]
-    # The best of several checkpoints had that many chances to look different (Bonferroni).
-    chances = [baseline.chosen_from * arm.chosen_from for baseline, arm in pairs]
-    tested = zip(found, chances, strict=True)
-    adjusted = holm([one.p_value and min(1.0, one.p_value * count) for one, count in tested])
+    adjusted = holm(list(map(_without_luck, pairs, pairings, found)))
     alpha = ALPHA / max(1, sum(p_value is not None for p_value in adjusted))
     results = []
     for pair, pairing, deciding, p_value in zip(pairs, pairings, found, adjusted, strict=True):
         task_count = len({*pair[0].numbered_tasks[0], *pair[1].numbered_tasks[0]})
         result = _describe(measure, pairing, deciding, p_value, task_count)
         if result.verdict == "not_distinguishable":
-            result = _with_data_needed(result, pairing, deciding.effect, alpha)
+            result = _with_data_needed(result, pairing, deciding.effect, alpha / _chances(pair))
         results.append(result)
     return results
+
+
+def _chances(pair: tuple[Arm, Arm]) -> int:
+    return pair[0].chosen_from * pair[1].chosen_from
+
+
+def _without_luck(pair: tuple[Arm, Arm], pairing: Pairing, found: TestResult) -> float | None:
+    """The p-value, allowing for checkpoints that were picked as the best on these same tasks.
+
+    One pick multiplies it by the number of checkpoints (Bonferroni). The product over several
+    trainings' picks would leave no power, so the difference is shrunk by their luck instead.
+    """
+    p_value, difference = found.p_value, found.difference
+    if p_value is not None and difference and pairing.by_run:
+        lucks = (
+            luck_of_best(side, [member.chosen_from for member in arm.members])
+            for arm, side in zip(pair, pairing.by_run, strict=True)
+            if arm.members and arm.chosen_from == 1
+        )
+        if luck := min(max(lucks, default=0), abs(difference)):
+            baseline, candidate = pairing.by_run
+            shrunk = across_runs(candidate - math.copysign(luck, difference), baseline)
+            p_value = max(p_value, shrunk.p_value or 0)
+    return p_value and min(1.0, p_value * _chances(pair))
 
 
 def _describe(

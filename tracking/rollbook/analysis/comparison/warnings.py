@@ -163,10 +163,11 @@ def opposite_slices(name: str, slices: Sequence[SliceComparison]) -> Iterator[st
 def recipe_warnings(
     recipes: Recipes, members: Sequence[Arm], candidates: Sequence[Candidate]
 ) -> Iterator[str]:
+    picked = [member.run for member in members if member.chosen_from > 1]
     for name, runs in recipes.items():
         if stopped := [run.run_id for run in runs if run.early_stop]:
             yield f"Left out of {name}, as they stopped early: {', '.join(stopped)}."
-        if len(steps := sorted({run.checkpoint_step or 0 for run in runs})) > 1:
+        if len(steps := sorted({r.checkpoint_step or 0 for r in runs if r not in picked})) > 1:
             yield f"The runs of {name} end at different steps, from {steps[0]} to {steps[-1]}."
     for candidate in candidates:
         if count := candidate.deciding.unpaired_tasks:
