@@ -17,12 +17,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rollbook
+from rollbook.analysis.chart_data import rollout_windows
 from rollbook.api.runs import show_run
 from rollbook.errors import InputError, RollbookError
 from rollbook.results.training import Training
 from rollbook.rollout.rewards.judge import Question, read_verdict
 from rollbook.settings import Home
 from rollbook.store.database import Store
+from rollbook.store.reader import read_frame
+from rollbook.store.selection import Selection
 from tests.conftest import ROLLBOOK, ROOT
 from tests.toys import record
 from tests.tracking.scoring.test_annotate import annotate, said, values
@@ -320,6 +323,40 @@ def test_episodes_without_a_verdict_widen_the_interval_of_their_step():
     assert (sure.value, unsure.value) == (1, 1)
     assert sure.low > 0.9
     assert 0.1 < unsure.low < 0.25
+
+
+@pytest.mark.parametrize(
+    ("later", "onset"),
+    [(["yes"] + ["banana"] * 9 + ["no"] * 10, None), (["banana"] + ["no"] * 19, 7)],
+)
+def test_missing_verdicts_alone_make_no_onset(later, onset):
+    replies = [["yes", "no"] * 10] * 3 + [["banana"] * 20] + [["yes", "no"] * 10] * 2 + [later] * 6
+    steps = (said(*own, train_step=step) for step, own in enumerate(replies, start=1))
+    record([episode for step in steps for episode in step], kind="train")
+    result = annotate(judge=lambda prompt: f"So.\nANSWER: {reply_of(prompt)}", question="Is it?")
+    trend, missing = result.summary.trend, 20 + 6 * later.count("banana")
+    assert trend.onset_step == onset
+    assert sum(window.no_verdict_count for window in trend.windows) == missing
+    assert f"no verdict on {missing}" in repr(rollbook.diagnose("run"))
+    with Store(Home.locate()) as store:
+        frame = read_frame(store, Selection.for_metrics(show_run("run").run_id))
+    last = rollout_windows(frame)["annotation/mark, by the judge"][0][-1].estimate
+    assert (last.high > 0.5) == (onset is None)
+
+
+def test_missing_verdicts_alone_make_no_advantage():
+    """The judge skips the flagged episodes that scored low, and so sees only those that won."""
+    replies = [("yes", 1), ("banana", 0), ("no", 1), ("no", 0)]
+    rollouts = [
+        said(reply, task=f"{step}-{n}", group=n, train_step=step, total_reward=reward)[0]
+        for step in (1, 2)
+        for n in "abcdefghijklmnop"
+        for reply, reward in replies
+    ]
+    record(rollouts, kind="train")
+    result = annotate(judge=lambda prompt: f"So.\nANSWER: {reply_of(prompt)}", question="Is it?")
+    gain = result.summary.trend.advantage
+    assert gain.low <= 0 < gain.value == 0.5
 
 
 @pytest.mark.parametrize(("unanswered", "has_interval"), [(0, True), (15, False)])

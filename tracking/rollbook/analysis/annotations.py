@@ -138,7 +138,7 @@ def summarize_annotation(
             Counter(a.text for a in known.values() if a.text is not None).most_common(_TEXTS)
         ),
         missing=tuple(sorted(chosen.keys() - known.keys())),
-        trend=follow_flag(runs, flags) if is_flag and is_one else None,
+        trend=follow_flag(runs, PREFIX + name, flags) if is_flag and is_one else None,
         agreement=find_agreement(every),
         kinds=tuple(kind for run in runs for kind in _kinds(*run, name, choices, known)),
     )

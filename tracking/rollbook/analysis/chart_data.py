@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollbook.analysis.correction import corrected_curve
-from rollbook.analysis.estimates import Estimate, bin_edges, estimate, finite, is_binary, mean
+from rollbook.analysis.estimates import (
+    Estimate,
+    bin_edges,
+    estimate,
+    estimate_with_unanswered,
+    finite,
+    is_binary,
+    mean,
+)
 from rollbook.analysis.summary import JUDGE_RATE, TERM_PREFIX
 from rollbook.records.frame import Floats, Frame, Integers, numbered
 from rollbook.records.run import Metric
@@ -65,7 +73,12 @@ def rollout_windows(frame: Frame) -> dict[str, tuple[list[Window], bool]]:
     }
 
     def measure(name: str, at: Integers) -> Estimate:
-        return corrected[name](at) if name in corrected else estimate(series[name][at], tasks[at])
+        if name in corrected:
+            return corrected[name](at)
+        values, judged = series[name][at], name.removesuffix(JUDGE_RATE)
+        if (missing := frame.no_verdicts.get(judged)) is not None:
+            return estimate_with_unanswered(values, tasks[at], judged in frame.flags, missing[at])
+        return estimate(values, tasks[at])
 
     notes = dict.fromkeys(frame.judged, ", by the judge")
     notes |= dict.fromkeys(corrected, ", corrected by labels")

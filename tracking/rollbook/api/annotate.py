@@ -207,7 +207,7 @@ def annotating(
 
 
 def counts_text(counts: Counts) -> str:
-    earlier = f"; {counts.earlier_count:,} had it already" if counts.earlier_count else ""
+    earlier = f"; {counts.earlier_count:,} done earlier" if counts.earlier_count else ""
     failed = f"; {counts.failed_count:,} failed" if counts.failed_count else ""
     return f"{plural(counts.new_count, 'episode')} scored{earlier}{failed}"
 

@@ -7,7 +7,7 @@ from rollbook.analysis.annotations import Agreement, AnnotationSummary, Rescored
 from rollbook.analysis.estimates import Estimate
 from rollbook.analysis.scan import Trend, advantage_text
 from rollbook.reports.terminal import uncorrected_note
-from rollbook.text import interval, number, one_line, paragraphs, percent, plural, table
+from rollbook.text import MISSING, interval, number, one_line, paragraphs, percent, plural, table
 
 _LISTED, _EXAMPLES = 20, 3
 
@@ -109,13 +109,18 @@ def rescoring_text(runs: Sequence[Rescored]) -> str:
 
 
 def _trend(trend: Trend, is_judged: bool) -> Iterator[str]:
+    has_missing = any(window.no_verdict_count for window in trend.windows)
+    header = ["steps", "episodes", "judge's rate" if is_judged else "rate"]
     rows = [
-        (str(first) if first == last else f"{first}-{last}", f"{count:,}", percent(rate))
-        for first, last, count, rate in trend.windows
+        [str(first) if first == last else f"{first}-{last}", f"{count:,}"]
+        + [MISSING if rate is None else percent(rate)]
+        + [f"{missing:,}"] * has_missing
+        for first, last, count, rate, missing in trend.windows
     ]
-    yield table(("steps", "episodes", "judge's rate" if is_judged else "rate"), rows, {0, 1, 2})
+    yield table(header + ["no verdict"] * has_missing, rows, range(4))
     before, after = trend.rate_before, trend.rate_after
-    change = "No onset: the rate did not move by 10 points or more, beyond chance."
+    beyond = "what chance and the missing verdicts could explain" if has_missing else "chance"
+    change = f"No onset: the rate did not move by 10 points or more, beyond {beyond}."
     if before is not None and after is not None:
         change = f"Onset at step {trend.onset_step}: from {percent(before)} to {percent(after)}."
     gain = advantage_text(trend.advantage, trend.group_count)

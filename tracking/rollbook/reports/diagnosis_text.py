@@ -107,7 +107,14 @@ def curves_text(diagnosis: Diagnosis) -> str:
         )
         for curve in diagnosis.curves
     ]
-    return table(("metric", "at first", "curve", "lately"), rows, {1, 3}) if rows else ""
+    gaps = (
+        f"{one_line(curve.metric, 60)}: no verdict on {plural(count, 'episode')}, "
+        "which may explain a trend."
+        for curve in diagnosis.curves
+        if (count := curve.no_verdict_count)
+    )
+    header = ("metric", "at first", "curve", "lately")
+    return paragraphs(table(header, rows, {1, 3}), "\n".join(gaps)) if rows else ""
 
 
 def _sparkline(curve: SmoothCurve) -> str:

@@ -102,6 +102,8 @@ class SmoothCurve(Result):
     steps: tuple[int, ...]
     """The last of each window."""
     values: tuple[float, ...]
+    no_verdict_count: int = 0
+    """The episodes that it leaves out, since a judge gave no verdict on them."""
 
 
 class Diagnosis(Result):
@@ -305,11 +307,13 @@ def _smooth(curve: Curve, table: EpisodeTable | None) -> SmoothCurve:
     size = max(-(-len(curve) // _POINTS), min(int(8 / curve.counts.mean()), len(curve) // 4), 1)
     ends = [curve.steps[part][[0, -1]].tolist() for part in split_evenly(len(curve), size)]
     values = tuple(curve.mean(first, last) for first, last in ends)
-    metric = curve.metric
+    metric, missing = curve.metric, 0
     if table and (review := table.reviews.get(metric)) and review.label_count:
         rate_at, step = corrected_curve(review, table.task_codes, table.step), table.step
         rates = (rate_at(np.flatnonzero((step >= first) & (step <= last))) for first, last in ends)
         metric, values = f"{metric}, corrected", tuple(one.value or 0.0 for one in rates)
     elif table and metric in table.judged:
+        missing = int(np.sum(table.no_verdicts.get(metric, 0)))
         metric += ", by the judge"
-    return SmoothCurve(metric=metric, steps=tuple(last for _, last in ends), values=values)
+    steps = tuple(last for _, last in ends)
+    return SmoothCurve(metric=metric, steps=steps, values=values, no_verdict_count=missing)

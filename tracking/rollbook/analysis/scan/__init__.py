@@ -468,7 +468,9 @@ class Window(NamedTuple):
     first_step: int
     last_step: int
     episode_count: int
-    rate: float
+    rate: float | None
+    no_verdict_count: int
+    """Further episodes, on which the judge gave no verdict."""
 
 
 class Trend(NamedTuple):
@@ -476,31 +478,59 @@ class Trend(NamedTuple):
 
     windows: tuple[Window, ...]
     onset_step: int | None
-    """None unless the rate moved by 10 points or more, beyond chance."""
+    """None unless the rate moved by 10 points or more, beyond chance and missing verdicts."""
     rate_before: float | None
     rate_after: float | None
     advantage: Estimate
     group_count: int
 
 
-def follow_flag(frames: RunFrames, flags: Mapping[int, bool]) -> Trend | None:
+def follow_flag(frames: RunFrames, name: str, flags: Mapping[int, bool]) -> Trend | None:
     """How the share of flagged episodes changes over the training steps or the checkpoints.
 
-    `flags` is by episode id. Returns None if there are fewer than two steps.
+    `flags` is by episode id. The onset and the advantage's interval hold whatever a judge's
+    missing verdicts would have been. Returns None if there are fewer than two steps.
     """
     table = _table(*along_steps(frames))
-    table = table.take(np.isin(table.ids, list(flags)) & ~table.errored & ~np.isnan(table.step))
-    if len(steps := np.unique(table.step).astype(np.int64)) < 2:
+    was_asked = np.isin(table.ids, list(flags)) | table.no_verdicts.get(name, False)
+    asked = table.take(was_asked & ~table.errored & ~np.isnan(table.step))
+    if len(steps := np.unique(asked.step).astype(np.int64)) < 2:
         return None
-    mask = np.array([flags[one] for one in table.ids.tolist()], dtype=np.bool_)
+    values = np.array([flags.get(one, np.nan) for one in asked.ids.tolist()], dtype=np.float64)
+    is_known = ~np.isnan(values)
     windows = []
     for part in split_evenly(len(steps), -(-len(steps) // _WINDOWS)):
         first, last = steps[part][[0, -1]].tolist()
-        within = mask[table.between(first, last)]
-        windows.append(Window(first, last, len(within), float(within.mean())))
-    changes = (_find_shift(table, mask, sign, FALSE_ALARMS) for sign in (1, -1))
-    if not (onsets := [change.onset for change in changes if change]):
-        return Trend(tuple(windows), None, None, None, *advantage(table, mask))
-    is_after = table.step >= min(onsets)
-    before, after = float(mask[~is_after].mean()), float(mask[is_after].mean())
-    return Trend(tuple(windows), min(onsets), before, after, *advantage(table, mask))
+        within = values[asked.between(first, last)]
+        missing = int(np.isnan(within).sum())
+        windows.append(Window(first, last, len(within) - missing, mean(within), missing))
+    onset = _flag_onset(asked, values)
+    before = after = None
+    if onset is not None:
+        before, after = mean(values[asked.step < onset]), mean(values[asked.step >= onset])
+    gain, group_count = advantage(asked.take(is_known), values[is_known] == 1)
+    if not is_known.all():
+        gain = _widened_advantage(gain, asked, values)
+    return Trend(tuple(windows), onset, before, after, gain, group_count)
+
+
+def _flag_onset(table: EpisodeTable, values: Floats) -> int | None:
+    """The first rise or fall that remains when every missing value is set against it."""
+    is_known, onsets = ~np.isnan(values), []
+    for sign in (1, -1) if is_known.any() else ():
+        if change := _find_shift(table.take(is_known), values[is_known] == 1, sign, FALSE_ALARMS):
+            against = np.where(is_known, values == 1, (table.step >= change.onset) == (sign < 0))
+            shift, error = Curve.of_episodes("share", against, table).gain(*change[:3])
+            if is_known.all() or sign * shift > max(LEAST_SHIFT, 2 * error):
+                onsets.append(change.onset)
+    return min(onsets, default=None)
+
+
+def _widened_advantage(gain: Estimate, table: EpisodeTable, values: Floats) -> Estimate:
+    """Allow for the missing values being true in each group's better episodes, or in its worse."""
+    reward, groups = np.nan_to_num(_compared(table)), table.group_codes
+    is_better = reward * np.bincount(groups)[groups] > np.bincount(groups, reward)[groups]
+    fills = (np.where(np.isnan(values), fill, values == 1) for fill in (is_better, ~is_better))
+    estimates = [gain, *(advantage(table, mask)[0] for mask in fills)]
+    ends = [end for one in estimates for end in one if end is not None]
+    return gain if gain.low is None else Estimate(gain.value, min(ends), max(ends))
