@@ -284,13 +284,16 @@ class TestStoppingEarly:
 GRADER = """
 import os, re
 LEAST, SCRATCH, SEEN = 5, f"/tmp/{os.getpid()}", {}
+WEIGHTS, CALLS = {"right": 1.0}, [os.getpid()]
 
 def number(text):
-    return int(re.search("[0-9]+", text)[0])
+    try: return int(re.search("[0-9]+", text)[0], base=10)
+    except TypeError: return 0
 
 def right(completion):
     SEEN[completion] = SCRATCH
-    return float(number(completion) >= LEAST)
+    CALLS.append(completion)
+    return WEIGHTS["right"] * (number(completion) >= LEAST)
 
 def short(completion):
     return float(len(completion) < 3)
@@ -307,6 +310,9 @@ def policy(messages):
         (">= LEAST", "<= LEAST", True),
         ("SEEN = 5", "SEEN = 0", True),
         ("[0-9]+", "[0-9]", True),
+        ('"right": 1.0', '"right": 2.0', True),
+        (": return", ":\n        return", False),
+        ("(completion):", '(completion):\n    "A docstring."', False),
         ('["content"]', '["content"] + "9"  # the policy alone', False),
     ],
 )
@@ -338,3 +344,18 @@ def test_hashes_from_different_versions_of_python_say_nothing():
         )
     ]
     assert (verdict(*runs[:2]), verdict(*runs[::2])) == ("better", "inconclusive")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("old", "is_mixed"), [("SEEN = 5", True), ("[-1]", False)])
+def test_a_run_that_was_resumed_with_an_edited_reward_gets_no_verdict(cli, old, is_mixed):
+    Path("rows.jsonl").write_text("".join(f'{{"prompt": "{n}"}}\n' for n in range(12)))
+    given = "--dataset", "rows.jsonl", "--policy", "own:policy", "--reward", "own:right"
+    down = GRADER.replace('["content"]', '["content"] * (1 // (messages[0]["content"] != "9"))')
+    for label, source in (("whole", GRADER), ("resumed", down)):
+        Path("own.py").write_text(source)
+        cli("evaluate", *given, "--label", label, "--no-mlflow", code=int(source == down))
+    Path("own.py").write_text(GRADER.replace(old, old.replace("5", "10").replace("-1", "0")))
+    cli("resume", "resumed", "--retry-errors", "--allow-changes", "--no-mlflow")
+    [headline] = rollbook.compare("whole", "resumed").headlines
+    assert ("right was changed partway through resumed" in headline) == is_mixed

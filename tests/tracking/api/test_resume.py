@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from sqlalchemy import select
 
-from rollbook import InputError, evaluate, query
+from rollbook import InputError, compare, evaluate, query
 from rollbook.api.evaluate import replay_plan, resume
 from rollbook.rollout.fingerprint import fingerprint
 from rollbook.rollout.user_code import source_hash
@@ -249,7 +249,9 @@ def test_another_reward_is_refused_under_any_name(other):
     failed_on_rows(reward="exact" if isinstance(other, dict) else mentions_answer)
     with pytest.raises(InputError, match=r"reward.*--allow-changes"):
         go_on(retry_errors=True, reward=other)
-    assert go_on(retry_errors=True, reward=other, allow_changes=True).run.status == "finished"
+    mixed = go_on(retry_errors=True, reward=other, allow_changes=True)
+    assert mixed.run.status == "finished"
+    assert "was changed partway through" in compare(mixed, mixed).headlines[0]
 
 
 def test_a_command_is_refused_if_its_program_has_changed_but_not_its_log():

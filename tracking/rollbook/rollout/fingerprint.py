@@ -15,7 +15,8 @@ import re
 import sys
 import sysconfig
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.metadata import distribution
@@ -26,6 +27,7 @@ from typing import Any
 from rollbook.records.values import plain
 from rollbook.redaction import redact_settings
 
+_Show = Callable[[CodeType], Any]
 _SIMPLE = (str, int, float, type(None))
 _SCRIPT = "__main__"
 # Parsing would take seconds in a large checkout. A match in a comment costs nothing.
@@ -34,6 +36,11 @@ _IMPORT = re.compile(
     r"""|(?:import_module|__import__)\(\s*["']([\w.]+)"""
 )
 _LOCATION = re.compile(r"'(?:/|\w+://)[^']+'")
+_MUTATIONS = {
+    *("STORE_SUBSCR", "DELETE_SUBSCR", "append", "extend", "insert", "add", "update"),
+    *("setdefault", "pop", "popitem", "remove", "discard", "clear"),
+}
+_WITHOUT_EFFECT = ("NOP", "EXTENDED_ARG")
 _MODEL_FILE = re.compile(
     r".*\.safetensors|.*model.*\.bin|(|adapter_|generation_)config\.json"
     r"|(tokenizer|chat_template|vocab|merges|special_tokens_map|added_tokens).*"
@@ -46,30 +53,34 @@ def code_hash(target: Any, *, with_constants: bool = False) -> str | None:
     It is None for Rollbook's own code. A module's constants count through its file, and only
     `with_constants` by their values, which may differ in each process. Compare by `is_same`.
     """
-    code = _UserCode(target, with_constants, with_tables=with_constants)
+    code = _UserCode(target, with_constants)
     if not code.modules:
         return None
     own = "class" if inspect.isclass(target) else fingerprint(target)
     files = _with_imports(filter(None, map(_file_of, code.modules - {_SCRIPT})), code.package)
-    constants = sorted(one for one in code.constants if one[0] not in code.state)
-    parts = [own, _hash(sorted(code.bytecode)), _hash([constants, sorted(map(_crc, files))])]
+    bytecode = sorted(ascii(_constant(one)) for one in code.functions)
+    parts = [own, _hash(bytecode), _hash([code.fixed_values(), sorted(map(_crc, files))])]
     return " ".join([*parts, "script"] if code.package == _SCRIPT else parts)
 
 
 def reward_hashes(rewards: Mapping[str, Any]) -> dict[str, list[str]]:
-    """For each of the user's rewards: Python's version, and a hash of what decides its scores.
+    """For each reward: Python's version, and a hash of what decides its scores."""
+    python = sys.implementation.cache_tag
+    return {name: [python, _reward_hash(reward)] for name, reward in rewards.items()}
 
-    That is its code, the code that it calls, and the numbers and strings that they read. Unlike
-    `code_hash`, it ignores the rest of their files, where a policy may be edited between two runs.
-    It also ignores what can differ in each process: paths, addresses, lists and dictionaries.
+
+def _reward_hash(reward: Any) -> str:
+    """A hash of its code, the code that it calls, and the constants that they read.
+
+    Unlike `code_hash`, it ignores docstrings, layout and the rest of their files, where a policy
+    may be edited between two runs. It also ignores paths and addresses, which can differ in each
+    process. A built-in reward has only its name.
     """
-    hashes = {}
-    for name, reward in rewards.items():
-        if (code := _UserCode(reward, with_constants=True, with_tables=False)).modules:
-            constants = sorted(one for one in code.constants if one[0] not in code.state)
-            values = _LOCATION.sub("", ascii([_describe(reward, depth=4), constants]))
-            hashes[name] = [sys.implementation.cache_tag, _hash([sorted(code.bytecode), values])]
-    return hashes
+    if not (code := _UserCode(reward, with_constants=True)).modules:
+        return str(getattr(reward, "__name__", ""))
+    values = ascii([_describe(reward, _operations, depth=4), code.fixed_values()])
+    operations = sorted(ascii(_operations(one)) for one in code.functions)
+    return _hash([operations, _LOCATION.sub("", values)])
 
 
 def is_same(stored: str | None, now: str | None) -> bool:
@@ -111,13 +122,14 @@ def fingerprint(function: Callable[..., Any]) -> str:
 
     What the code itself assigns to, such as a count of calls, is state and is left out.
     """
-    return _hash(_describe(function, depth=4))
+    return _hash(_describe(function, _constant, depth=4))
 
 
-def _describe(function: Any, depth: int) -> list[Any]:
+def _describe(function: Any, show: _Show, depth: int) -> list[Any]:
     if isinstance(function, functools.partial):
         given = {str(index): value for index, value in enumerate(function.args)}
-        return [_describe(function.func, depth), _bound_values(given | function.keywords, depth)]
+        bound = _bound_values(given | function.keywords, show, depth)
+        return [_describe(function.func, show, depth), bound]
     owner = None
     if inspect.ismethod(function):
         owner, function = function.__self__, function.__func__
@@ -135,13 +147,13 @@ def _describe(function: Any, depth: int) -> list[Any]:
     values |= getattr(owner, "__dict__", {})
     state = {op.argval for op in dis.get_instructions(code) if op.opname.startswith("STORE_")}
     fixed = {name: value for name, value in values.items() if name not in state}
-    return [type(owner).__qualname__, _constant(code), _bound_values(fixed, depth)]
+    return [type(owner).__qualname__, show(code), _bound_values(fixed, show, depth)]
 
 
-def _bound_values(values: dict[str, Any], depth: int) -> list[Any]:
+def _bound_values(values: dict[str, Any], show: _Show, depth: int) -> list[Any]:
     simple = redact_settings({k: v for k, v in values.items() if isinstance(v, _SIMPLE)})
     wrapped = {
-        name: _describe(value, depth - 1)
+        name: _describe(value, show, depth - 1)
         for name, value in values.items()
         if depth and (inspect.isroutine(value) or isinstance(value, functools.partial))
     }
@@ -155,23 +167,45 @@ def _constant(value: Any) -> Any:
     return sorted(map(ascii, value)) if isinstance(value, frozenset) else value
 
 
+def _operations(code: CodeType) -> list[Any]:
+    """What the code does. Unlike its bytes, that does not depend on docstrings or line breaks."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _WITHOUT_EFFECT]
+    offsets = [step.offset for step in steps]
+
+    def argument(step: dis.Instruction) -> Any:
+        if step.opcode in dis.hasjrel:
+            return bisect_left(offsets, step.argval)
+        if step.opcode in dis.hasconst:  # `argval` does not have the names of keyword arguments
+            value = code.co_consts[step.arg or 0]
+            return _operations(value) if isinstance(value, CodeType) else _constant(value)
+        return step.argval if step.opcode in dis.hasname else step.arg
+
+    return [(step.opname, argument(step)) for step in steps]
+
+
 class _UserCode:
     """The user's functions and classes that can be reached from one, as they are loaded now."""
 
-    def __init__(self, target: Any, with_constants: bool, with_tables: bool) -> None:
+    def __init__(self, target: Any, with_constants: bool) -> None:
         inner = inspect.unwrap(getattr(target, "func", target))
         self.package = str(getattr(inner, "__module__", "")).partition(".")[0]
         self.modules: set[str] = set()
-        self.bytecode: list[str] = []
-        self.constants: set[tuple[str, str]] = set()
-        self.state: set[str] = set()
+        self.functions: list[CodeType] = []
+        self._constants: set[tuple[str, str]] = set()
+        self._state: set[str] = set()
         """The names that the code assigns to, such as a count of calls."""
-        self._with_constants, self._with_tables = with_constants, with_tables
+        self._mutated: set[str] = set()
+        """The lists and dictionaries that it changes, such as a cache."""
+        self._with_constants = with_constants
         waiting, seen = [target], {}
         while waiting:
             if id(item := waiting.pop()) not in seen:
                 seen[id(item)] = item
                 waiting += self._visit(item)
+
+    def fixed_values(self) -> list[tuple[str, str]]:
+        changing = self._state | self._mutated
+        return sorted(one for one in self._constants if one[0] not in changing)
 
     def _visit(self, item: Any) -> Iterator[Any]:
         """Take in one object, and yield those that it leads to."""
@@ -205,10 +239,11 @@ class _UserCode:
             yield inspect.getattr_static(item, "__wrapped__", None)
 
     def _visit_function(self, function: FunctionType) -> Iterator[Any]:
-        self.bytecode.append(ascii(_constant(function.__code__)))
+        self.functions.append(function.__code__)
         steps = list(_instructions(function.__code__))
         stores = ("STORE_GLOBAL", "STORE_ATTR")[: 1 if function.__name__ == "__init__" else 2]
-        self.state |= {step.argval for step in steps if step.opname in stores}
+        self._state |= {step.argval for step in steps if step.opname in stores}
+        self._mutated |= _mutated_names(steps)
         names = {step.argval for step in steps if step.opcode in dis.hasname}
         for step in (step for step in steps if step.opname == "IMPORT_NAME" and step.argval):
             for name in (step.argval, *(f"{step.argval}.{name}" for name in names)):
@@ -219,7 +254,7 @@ class _UserCode:
             if (module := (namespace := namespaces.pop()).get("__name__", "")) in seen:
                 continue
             seen.add(module)
-            used = {name: namespace[name] for name in names - self.state if name in namespace}
+            used = {name: namespace[name] for name in names - self._state if name in namespace}
             self._add_constants(used, module)
             yield from used.values()
             modules = (one for one in used.values() if issubclass(type(one), ModuleType))
@@ -230,13 +265,14 @@ class _UserCode:
             return
         for name, value in values.items():
             # A list or a dictionary is more often a log or a cache, unless it is named otherwise.
-            is_table = type(value) in (list, dict, set) and name.isupper() and self._with_tables
+            is_table = type(value) in (list, dict, set) and name.isupper() and self._with_constants
             is_fixed = type(value) in (*_SIMPLE, bool, tuple, frozenset, re.Pattern)
             if (is_table or is_fixed) and not name.startswith("__"):
                 shown = (value.pattern, value.flags) if type(value) is re.Pattern else value
                 setting = {name: plain(shown, lambda _: None)}
-                setting = redact_settings(setting) if type(value) is str else setting  # a new key
-                self.constants.add((name, ascii(setting)))
+                if type(value) in (str, dict):  # so that a new API key changes nothing
+                    setting = redact_settings(setting)
+                self._constants.add((name, ascii(setting)))
 
     def _is_users(self, module: str) -> bool:
         """If it is, the module is noted too."""
@@ -253,6 +289,19 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _instructions(inner)
+
+
+def _mutated_names(steps: Sequence[dis.Instruction]) -> set[str]:
+    """The names that begin an expression such as `LOG.append` or the target of `SEEN[key] = 1`."""
+
+    def start(step: dis.Instruction) -> object:
+        return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+    named = [step for step in steps if step.opcode in dis.hasname]
+    changes = [step for step in steps if step.opname in _MUTATIONS]
+    changes += [step for step in named if step.argval in _MUTATIONS]
+    starts = set(map(start, changes))
+    return {step.argval for step in named if start(step) in starts}
 
 
 def _is_users_file(module: str, file: object, package: str) -> bool:

@@ -15,10 +15,10 @@ from urllib.parse import urlsplit
 from rollbook.errors import InputError
 from rollbook.formats.rollout_files import has_rollout_file
 from rollbook.publish.publisher import Publisher
-from rollbook.records.run import CHECKPOINTS, TRAINING, Run
+from rollbook.records.run import CHECKPOINTS, MIXED_REWARDS, REWARD_CODE, TRAINING, Run
 from rollbook.records.values import plain, replace_leaves
 from rollbook.redaction import MASK, redact, redact_settings
-from rollbook.rollout.fingerprint import code_hash, is_same
+from rollbook.rollout.fingerprint import code_hash, is_same, reward_hashes
 from rollbook.rollout.loading import EnvConfig, EnvSource, is_given, load_env
 from rollbook.rollout.policies.base import Policy
 from rollbook.rollout.settings import RolloutSettings
@@ -83,6 +83,8 @@ def resume_run(
             evaluation = _load(run, plan, env_options, policy, changes)
             stack.enter_context(closing(evaluation.policy))
             differences = list(_reward_changes(run, plan, evaluation.source))
+            if differences:
+                run.provenance[MIXED_REWARDS] = _mixed_rewards(run, evaluation.source)
             if run.kind == "evaluate":
                 differences += _policy_changes(run, plan, evaluation.policy)
         if differences:
@@ -154,6 +156,15 @@ def _with_changes(run: Run, differences: list[str], is_allowed: bool) -> Run:
     log.warning("run %s now mixes old and new scores, because %s", run.run_id, listed)
     allowed = list(dict.fromkeys([*run.provenance.get(_ALLOWED, []), *differences]))
     return run.model_copy(update={"provenance": run.provenance | {_ALLOWED: allowed}})
+
+
+def _mixed_rewards(run: Run, source: EnvSource) -> list[str]:
+    """The rewards that will have scored some episodes in one way and some in another."""
+    stored, now = run.provenance.get(REWARD_CODE, {}), reward_hashes(source.rewards)
+    changed = {name for name in stored | now if stored.get(name) != now.get(name)}
+    if _param_change(run, source, "rewards"):
+        changed |= source.rewards.keys()
+    return sorted(changed.union(run.provenance.get(MIXED_REWARDS, ())))
 
 
 def _write_and_publish(store: Store, run: Run, config: RunConfig) -> RunResult:

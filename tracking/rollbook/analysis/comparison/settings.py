@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rollbook.analysis.estimates import PassRate
 from rollbook.analysis.summary import TERM_PREFIX
-from rollbook.records.run import REWARD_CODE, ROLLOUT_KINDS, Run, SuccessRule
+from rollbook.records.run import MIXED_REWARDS, REWARD_CODE, ROLLOUT_KINDS, Run, SuccessRule
 from rollbook.text import one_line
 
 # The parameters in which Rollbook, Inspect and verifiers record where a run's tasks came from.
@@ -17,6 +17,10 @@ _VERIFIERS_RESULT = re.compile(r"avg_.*|date|time_ms")  # its metadata has these
 _NOT_SET = "not set"
 _OF_REWARD = ("total_reward", "mean_reward", "mean_scored_reward")
 _OF_SUCCESS = ("success", "success_rate", "success_rate_scored")
+_RESCORE = (
+    "Score both alike with 'rollbook rescore BASELINE CANDIDATE --reward REWARD --name new', and "
+    "give --metric new."
+)
 _GIT_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -103,16 +107,21 @@ def scoring_obstacle(ours: Run, theirs: Run, metric: str) -> Obstacle | None:
 
 
 def _edited_reward(ours: Run, theirs: Run, metric: str) -> Obstacle | None:
-    """An obstacle if a reward behind this metric kept its name, and its code changed."""
+    """An obstacle if a reward behind this metric changed between the runs, or within one."""
+    for run in (ours, theirs):
+        for name in run.provenance.get(MIXED_REWARDS, ()):
+            if _depends_on(run, metric, name):
+                return Obstacle(
+                    f"the reward {name} was changed partway through {run.name}", _RESCORE
+                )
     old, new = (run.provenance.get(REWARD_CODE, {}) for run in (ours, theirs))
     for name in sorted(old.keys() & new.keys()):
         (old_python, old_hash), (new_python, new_hash) = old[name], new[name]
         is_edited = old_python == new_python and old_hash != new_hash
         if is_edited and _depends_on(ours, metric, name):
             return Obstacle(
-                f"the code of the reward {name} was changed between them",
-                "Score both alike with 'rollbook rescore --reward REWARD --name new', and give "
-                "--metric new.",
+                f"the reward {name} was changed, in its code or in a constant that it reads",
+                _RESCORE,
             )
     return None
 
