@@ -74,7 +74,7 @@ class Read:
         source.columns = columns
         with tempfile.TemporaryFile() as spool:
             staged = stage(source, form, spool)
-            self.episodes = [one.decode() for batch in staged[0].batches() for _, one in batch]
+            self.episodes = [one.episode.decode() for batch in staged[0].batches() for one in batch]
         self.runs = [one.header.run for one in staged]
         self.run, self.format, self.warnings = self.runs[0], form.name, source.warnings
         self.log = by_name(staged[0].header.metrics)

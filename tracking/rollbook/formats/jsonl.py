@@ -3,7 +3,6 @@
 import json
 import logging
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -72,7 +71,6 @@ def read(source: Source) -> RunsAndEpisodes:
         yield from models.read(episode)
         return
     exported: dict[str, RunHeader] = {}
-    counts: Counter[RunHeader] = Counter()
 
     def convert(record: dict[str, Any]) -> RunHeader | Episode:
         if _has_header(record):
@@ -86,12 +84,9 @@ def read(source: Source) -> RunsAndEpisodes:
             return header
         if not exported:
             return episode(record)
-        annotations = _ANNOTATIONS.validate_python(record.pop("annotations", []))
-        made, header = episode(record), next(reversed(exported.values()))
-        if annotations:
-            header.annotations[counts[header]] = annotations
-        counts[header] += 1
-        return made
+        header = next(reversed(exported.values()))
+        header.annotations = _ANNOTATIONS.validate_python(record.pop("annotations", []))
+        return episode(record)
 
     plain, has_begun = RunHeader(Run(label=source.name, kind=IMPORTED)), False
     for item in source.convert(_split_headers(read_records(source.path)), convert):

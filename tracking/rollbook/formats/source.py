@@ -65,8 +65,8 @@ class RunHeader:
     """The metrics that were logged at a training step."""
     reported_metrics: dict[str, Any] = field(default_factory=dict)
     """The file's own summary under Rollbook's metric names, to be checked against the episodes."""
-    annotations: dict[int, list[Annotation]] = field(default_factory=dict)
-    """The annotations of each episode, by its position in the run."""
+    annotations: list[Annotation] = field(default_factory=list)
+    """The annotations of the episode that the reader yielded last."""
     parent: "RunHeader | None" = None
     key: str | None = None
     """The name that tells this run from the others of its source."""

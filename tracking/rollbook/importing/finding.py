@@ -18,7 +18,7 @@ from functools import cache
 from importlib.metadata import entry_points
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -40,6 +40,7 @@ from rollbook.formats import (
     trl,
 )
 from rollbook.formats.source import SOURCE_PART, Preview, RunHeader, Source, reading
+from rollbook.records.annotation import Annotation
 from rollbook.records.episode import Episode, mask_secrets, secrets_of_run
 from rollbook.records.run import CHECKPOINT, IMPORTED, LATEST, TRAINING, Run
 from rollbook.records.values import plain
@@ -263,6 +264,12 @@ def _match_json(source: Source) -> Format:
     )
 
 
+class StagedEpisode(NamedTuple):
+    part: Part | None
+    episode: EncodedEpisode
+    annotations: list[Annotation]
+
+
 class StagedRun:
     """A run that has been read but not stored."""
 
@@ -296,24 +303,25 @@ class StagedRun:
         if episode.train_step is not None:
             self.train_steps.add(episode.train_step)
         encoded = EncodedEpisode.of(mask_secrets(episode, self._secrets))
-        self.entries.append((self._spool.tell(), self._spool.write(pickle.dumps(encoded)), part))
+        pickled = pickle.dumps((encoded, self.header.annotations))
+        self.entries.append((self._spool.tell(), self._spool.write(pickled), part))
 
     def tasks(self) -> Iterator[str]:
         """The task of each episode that was given a sample number."""
         return (task or "" for task, _, _ in self._samples.elements())
 
-    def batches(self) -> Iterator[list[tuple[Part | None, EncodedEpisode]]]:
-        """The episodes with their parts. A part is never split between two batches."""
-        batch: list[tuple[Part | None, EncodedEpisode]] = []
+    def batches(self) -> Iterator[list[StagedEpisode]]:
+        """A part is never split between two batches."""
+        batch: list[StagedEpisode] = []
         size = 0
         for offset, length, part in self.entries:
             is_full = len(batch) >= _BATCH_EPISODES or size >= _BATCH_BYTES
-            if is_full and (part is None or part != batch[-1][0]):
+            if is_full and (part is None or part != batch[-1].part):
                 yield batch
                 batch, size = [], 0
             self._spool.seek(offset)
             # safe, since this process wrote it
-            batch.append((part, pickle.loads(self._spool.read(length))))
+            batch.append(StagedEpisode(part, *pickle.loads(self._spool.read(length))))
             size += length
         if batch:
             yield batch

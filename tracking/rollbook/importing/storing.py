@@ -285,11 +285,11 @@ class SourceImport:
         with tqdm(desc=title, total=len(staged.entries), disable=None, leave=False) as bar:
             for batch in staged.batches():
                 # Parts arrive in any order, so only a whole file's episodes have positions.
-                numbered = list(enumerate(batch, done))
-                ids = writer.add([(None if part else at, one) for at, (part, one) in numbered])
+                numbered = enumerate(batch, done)
+                ids = writer.add([(None if one.part else at, one.episode) for at, one in numbered])
                 notes = []
-                for episode_id, (at, (part, _)) in zip(ids, numbered, strict=True):
-                    notes += [(episode_id, one) for one in header.annotations.get(at, ())]
+                for episode_id, (part, _, annotations) in zip(ids, batch, strict=True):
+                    notes += [(episode_id, one) for one in annotations]
                     if part:
                         parts.setdefault(part, (writer.run, []))[1].append(episode_id)
                 add_annotations(writer.store, notes)

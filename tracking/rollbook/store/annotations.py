@@ -1,5 +1,6 @@
 """Writing and reading annotations, which are append-only."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
@@ -71,6 +72,8 @@ def read_annotations(
         for episode_id, kind, *row in connection.execute(query.order_by(annotations.c.created_at)):
             fields = dict(zip(names, row, strict=True))
             fields["value"] = read_number(fields["value"], kind)
+            for field in ("name", "source", "scorer"):  # these repeat, and a judge's is long
+                fields[field] = fields[field] and sys.intern(fields[field])
             found[episode_id].append(Annotation.restore(fields, shared_names))
     return dict(found)
 
