@@ -9,7 +9,7 @@ from types import ModuleType
 import pytest
 
 import rollbook
-from rollbook.rollout.fingerprint import code_hash, is_same, weights_hash
+from rollbook.rollout.fingerprint import code_hash, is_same, reward_hash, weights_hash
 from rollbook.rollout.user_code import load_callable
 from tests.toys import record
 from tests.tracking.scoring.test_annotate import said, values
@@ -165,3 +165,151 @@ def test_weights_count_with_an_adapters_base_but_not_what_else_is_in_the_folder(
     for name in files:
         project(files | {name: "2"})
         assert weights_hash("adapter") != first
+
+
+KINDS = """
+import dataclasses, decimal, enum, functools, os, types
+import numpy as np
+from functools import partial
+
+def near(text, limit, log=None):
+    if log is not None:
+        log.append(text)
+    return len(text) > np.sum(limit)
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Rule:
+    name: str
+    weight: float
+    def score(self, text):
+        return self.weight
+
+class Rubric:
+    def __init__(self, *parts):
+        self.parts, self.seen, self.calls = list(parts), {}, 0
+    def __call__(self, text):
+        self.calls += 1
+        self.seen[text] = Rule(text, os.getpid())
+        return [part(text) for part in self.parts]
+
+class Built:
+    checks = []
+    def add(self, check):
+        self.checks.append(check)
+        return self
+    def __call__(self, text):
+        return [check(text) for check in self.checks]
+
+def make(limit):
+    calls, log = 0, []
+    def check(text, cache={}):
+        nonlocal calls
+        calls += 1
+        cache[text] = log.append(text)
+        return near(text, limit)
+    return check
+
+loop = [0]
+loop.append(loop)
+value = VALUE
+
+def grade(completion):
+    return [loop, value(completion) if callable(value) else value]
+"""
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "partial(near, limit=X, log=[])",
+        "partial(near, limit=[X])",
+        "partial(lambda limits, text: limits, {'a': X})",
+        "[{'checks': [lambda text: X]}]",
+        "Rubric(partial(near, limit=X))",
+        "Rubric(lambda text: X)",
+        "Built().add(lambda text: X)",
+        "Rule('a', X)",
+        "[Rule('a', X), Rule('b', 3 - X)]",
+        "make(X)",
+        "make([X])",
+        "functools.cache(make(X))",
+        "types.SimpleNamespace(limit=X)",
+        "np.array([X, 5])",
+        "np.float32(X)",
+        "decimal.Decimal(X)",
+        "{'a', 'b', ('c', X)}",
+        "enum.Enum('Level', {'LOW': X}, module=__name__).LOW",
+    ],
+)
+def test_a_value_that_a_reward_reads_counts_however_it_is_held(value, project, monkeypatch):
+    def loaded(number):
+        project({"own_kinds.py": KINDS.replace("VALUE", value.replace("X", number))})
+        return load_callable("own_kinds:grade", "")
+
+    first = reward_hash(grade := loaded("1"))
+    grade("text")
+    assert reward_hash(grade) == first == reward_hash(loaded("1"))
+    assert reward_hash(typed(Path("own_kinds.py").read_text(), monkeypatch)) == first
+    assert reward_hash(loaded("2")) != first
+
+
+LIMITED = """
+import os, time
+LIMIT, BEGAN = 1, time.time()
+def grade(completion):
+    if completion == "crash":
+        os._exit(1)
+    return float(len(completion) > LIMIT)
+def timed(completion):
+    return grade(completion) * bool(BEGAN)
+"""
+
+
+def evaluated(reward, policy=lambda messages: "aa", **options):
+    rows = [{"prompt": str(number)} for number in range(8)]
+    return rollbook.evaluate(dataset=rows, policy=policy, reward=reward, mlflow=False, **options)
+
+
+@pytest.mark.slow
+def test_the_reward_that_is_recorded_is_the_one_that_scored(project):
+    def recorded(reward, **options):
+        run = evaluated(reward, **options)
+        return run.metrics["mean_total_reward"], run.run.provenance["reward_code"]
+
+    project({"own_reward.py": LIMITED})
+    first, module = recorded("own_reward:grade"), sys.modules["own_reward"]
+    assert recorded(module.grade) == recorded(module.grade, timeout=60) == first
+    module.LIMIT = 2
+    edited = recorded(module.grade)
+    assert (first[0], edited[0], first[1] == edited[1]) == (1, 0, False)
+    assert recorded("own_reward:grade") == first
+    module.LIMIT = 1
+    Path("own_reward.py").write_text(LIMITED.replace("= 1,", "= 2,"))
+    assert recorded("own_reward:grade") == recorded(module.grade, timeout=60) == edited
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "old", "new", "unscored"),
+    [("grade", "= 1,", "= 2,", 5), ("grade", "os, time", "os, time  # a", 1), ("timed", "", "", 1)],
+)
+def test_a_reward_that_is_edited_during_a_run_gives_no_score(project, name, old, new, unscored):
+    def policy(messages):
+        if messages[-1]["content"] != "3":
+            return "aa"
+        Path("own_reward.py").write_text(LIMITED.replace(old, new))
+        return "crash"
+
+    project({"own_reward.py": LIMITED})
+    metrics = evaluated(f"own_reward:{name}", policy, workers=1).metrics
+    assert (metrics["unscored_episode_count"], metrics["mean_scored_reward"]) == (unscored, 1)
+
+
+def test_resume_refuses_a_value_that_was_changed_in_a_notebook(monkeypatch):
+    source = "weights = {'a': 1}\ndef grade(completion):\n    return weights['a'] / len(completion)"
+    grade, policy = typed(source, monkeypatch), lambda messages: messages[-1]["content"].strip("3")
+    run = evaluated(grade, policy)
+    grade.__globals__["weights"]["a"] = 2
+    again = {"dataset": [{"prompt": str(n)} for n in range(8)], "reward": grade, "policy": policy}
+    with pytest.raises(rollbook.InputError, match="a value that the reward grade reads has"):
+        rollbook.resume(run.run_id, retry_errors=True, mlflow=False, **again)

@@ -14,7 +14,6 @@ from rollbook.records.run import REWARD_CODE, Run, checked_tags, new_run, now
 from rollbook.redaction import secrets_in_environment
 from rollbook.rollout.datasets.dataset import Dataset, DatasetOptions
 from rollbook.rollout.environment import Mode
-from rollbook.rollout.fingerprint import reward_hashes
 from rollbook.rollout.loading import EnvConfig, EnvLike, PolicyLike, ToolLike, load_env
 from rollbook.rollout.loop import opening_messages, run_episode
 from rollbook.rollout.policies.base import ToolSchema, flat_prompt
@@ -129,7 +128,7 @@ def evaluate(
         )
         source.params()  # refuses a bad reward before a model is loaded
         run = run.model_copy(update=source.describe(instance, scenario))
-        if hashes := reward_hashes(source.rewards):
+        if hashes := source.reward_hashes():
             run.provenance[REWARD_CODE] = hashes
         stopping = None
         if baseline and stop_early:

@@ -16,26 +16,34 @@ import sys
 import sysconfig
 import zlib
 from bisect import bisect_left
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from decimal import Decimal
+from fractions import Fraction
 from importlib.machinery import PathFinder
 from importlib.metadata import distribution
+from itertools import chain, count, islice
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from rollbook.records.values import plain
+import numpy as np
+
 from rollbook.redaction import redact_settings
 
-_Show = Callable[[CodeType], Any]
 _SIMPLE = (str, int, float, type(None))
+_SCALARS = (*_SIMPLE, bytes, np.generic, Decimal, Fraction, range)
+_IMMUTABLE = (*_SIMPLE, tuple, frozenset, re.Pattern)
+_DEEPEST, _MOST_ITEMS = 30, 1000
+"""A longer list or dictionary is data, which would take seconds to go through."""
 _SCRIPT = "__main__"
 # Parsing would take seconds in a large checkout. A match in a comment costs nothing.
 _IMPORT = re.compile(
     r"""(?:from +([\w.]+) +)?import +(\([^)]*|[\w., \\]+(?:(?<=\\)\n[\w., \\]+)*|\*)"""
     r"""|(?:import_module|__import__)\(\s*["']([\w.]+)"""
 )
-_LOCATION = re.compile(r"'(?:/|\w+://)[^']+'")
+_LOCATION = re.compile(r"(?:/|\w+://)\S+")
 _MUTATIONS = {
     *("STORE_SUBSCR", "DELETE_SUBSCR", "append", "extend", "insert", "add", "update"),
     *("setdefault", "pop", "popitem", "remove", "discard", "clear"),
@@ -59,28 +67,22 @@ def code_hash(target: Any, *, with_constants: bool = False) -> str | None:
     own = "class" if inspect.isclass(target) else fingerprint(target)
     files = _with_imports(filter(None, map(_file_of, code.modules - {_SCRIPT})), code.package)
     bytecode = sorted(ascii(_constant(one)) for one in code.functions)
-    parts = [own, _hash(bytecode), _hash([code.fixed_values(), sorted(map(_crc, files))])]
+    parts = [own, _hash(bytecode), _hash([code.values(), sorted(map(_crc, files))])]
     return " ".join([*parts, "script"] if code.package == _SCRIPT else parts)
 
 
-def reward_hashes(rewards: Mapping[str, Any]) -> dict[str, list[str]]:
-    """For each reward: Python's version, and a hash of what decides its scores."""
-    python = sys.implementation.cache_tag
-    return {name: [python, _reward_hash(reward)] for name, reward in rewards.items()}
-
-
-def _reward_hash(reward: Any) -> str:
-    """A hash of its code, the code that it calls, and the constants that they read.
+def reward_hash(reward: Any) -> list[str]:
+    """Python's version, and a hash of its code, the code that it calls, and the values they read.
 
     Unlike `code_hash`, it ignores docstrings, layout and the rest of their files, where a policy
     may be edited between two runs. It also ignores paths and addresses, which can differ in each
     process. A built-in reward has only its name.
     """
+    python = sys.implementation.cache_tag
     if not (code := _UserCode(reward, with_constants=True)).modules:
-        return str(getattr(reward, "__name__", ""))
-    values = ascii([_describe(reward, _operations, depth=4), code.fixed_values()])
+        return [python, str(getattr(reward, "__name__", ""))]
     operations = sorted(ascii(_operations(one)) for one in code.functions)
-    return _hash([operations, _LOCATION.sub("", values)])
+    return [python, _hash([operations, code.values(ignored=_LOCATION)])]
 
 
 def is_same(stored: str | None, now: str | None) -> bool:
@@ -122,14 +124,13 @@ def fingerprint(function: Callable[..., Any]) -> str:
 
     What the code itself assigns to, such as a count of calls, is state and is left out.
     """
-    return _hash(_describe(function, _constant, depth=4))
+    return _hash(_describe(function, depth=4))
 
 
-def _describe(function: Any, show: _Show, depth: int) -> list[Any]:
+def _describe(function: Any, depth: int) -> list[Any]:
     if isinstance(function, functools.partial):
         given = {str(index): value for index, value in enumerate(function.args)}
-        bound = _bound_values(given | function.keywords, show, depth)
-        return [_describe(function.func, show, depth), bound]
+        return [_describe(function.func, depth), _bound_values(given | function.keywords, depth)]
     owner = None
     if inspect.ismethod(function):
         owner, function = function.__self__, function.__func__
@@ -137,6 +138,14 @@ def _describe(function: Any, show: _Show, depth: int) -> list[Any]:
         owner, function = function, type(function).__call__
     if not inspect.isfunction(function):  # written in C
         return [type(owner).__qualname__]
+    code, values = function.__code__, _carried(function) | getattr(owner, "__dict__", {})
+    state = {op.argval for op in dis.get_instructions(code) if op.opname.startswith("STORE_")}
+    fixed = {name: value for name, value in values.items() if name not in state}
+    return [type(owner).__qualname__, _constant(code), _bound_values(fixed, depth)]
+
+
+def _carried(function: FunctionType) -> dict[str, Any]:
+    """Its default arguments and the variables of its closure."""
     code = function.__code__
     names = reversed(code.co_varnames[: code.co_argcount])
     values = dict(zip(names, reversed(function.__defaults__ or ()), strict=False))
@@ -144,16 +153,13 @@ def _describe(function: Any, show: _Show, depth: int) -> list[Any]:
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             values[name] = cell.cell_contents
-    values |= getattr(owner, "__dict__", {})
-    state = {op.argval for op in dis.get_instructions(code) if op.opname.startswith("STORE_")}
-    fixed = {name: value for name, value in values.items() if name not in state}
-    return [type(owner).__qualname__, show(code), _bound_values(fixed, show, depth)]
+    return values
 
 
-def _bound_values(values: dict[str, Any], show: _Show, depth: int) -> list[Any]:
+def _bound_values(values: dict[str, Any], depth: int) -> list[Any]:
     simple = redact_settings({k: v for k, v in values.items() if isinstance(v, _SIMPLE)})
     wrapped = {
-        name: _describe(value, show, depth - 1)
+        name: _describe(value, depth - 1)
         for name, value in values.items()
         if depth and (inspect.isroutine(value) or isinstance(value, functools.partial))
     }
@@ -184,66 +190,117 @@ def _operations(code: CodeType) -> list[Any]:
 
 
 class _UserCode:
-    """The user's functions and classes that can be reached from one, as they are loaded now."""
+    """The user's functions, classes and values that can be reached from one, as loaded now."""
 
     def __init__(self, target: Any, with_constants: bool) -> None:
         inner = inspect.unwrap(getattr(target, "func", target))
         self.package = str(getattr(inner, "__module__", "")).partition(".")[0]
         self.modules: set[str] = set()
         self.functions: list[CodeType] = []
-        self._constants: set[tuple[str, str]] = set()
-        self._state: set[str] = set()
-        """The names that the code assigns to, such as a count of calls."""
-        self._mutated: set[str] = set()
-        """The lists and dictionaries that it changes, such as a cache."""
         self._with_constants = with_constants
+        self._roots: list[tuple[str, Any]] = [("", target)] if with_constants else []
+        """The globals and the classes' attributes whose values count."""
+        self._state: set[str] = set()
+        """The globals and attributes that the code changes, such as a cache or a count of calls."""
+        self._named: list[tuple[str, Any]] = []
+        """What is visited last, when it is known whether its name is that of state."""
         waiting, seen = [target], {}
-        while waiting:
-            if id(item := waiting.pop()) not in seen:
+        while waiting or self._named:
+            if not waiting:
+                name, item = self._named.pop()
+                waiting = [item]
+                if name in self._state:  # whose values differ from run to run, unlike its code
+                    waiting = [*filter(callable, [item, *(one for _, one in self._parts(item))])]
+            elif not issubclass(type(item := waiting.pop()), _SIMPLE) and id(item) not in seen:
                 seen[id(item)] = item
                 waiting += self._visit(item)
 
-    def fixed_values(self) -> list[tuple[str, str]]:
-        changing = self._state | self._mutated
-        return sorted(one for one in self._constants if one[0] not in changing)
+    def values(self, ignored: re.Pattern[str] | None = None) -> list[tuple[str, str]]:
+        """A hash of each value that the code reads, without secrets and the `ignored` texts."""
+        known: dict[int, tuple[Any, str]] = {}
+
+        def shown(name: str, value: Any, depth: int) -> Any:
+            if issubclass(kind := type(value), str):
+                is_ignored = ignored and ignored.fullmatch(value)
+                return "" if is_ignored else redact_settings({name: value})
+            if issubclass(kind, _SCALARS):
+                return value
+            if id(value) not in known and depth:
+                known[id(value)] = value, ""  # for a value that contains itself
+                parts = [(key, shown(key, one, depth - 1)) for key, one in self._parts(value)]
+                known[id(value)] = value, _hash(parts)
+            return known.get(id(value), (None, ""))[1]
+
+        roots = sorted(self._without_state(self._roots), key=lambda root: root[0])
+        return sorted({(name, ascii(shown(name, value, _DEEPEST))) for name, value in roots})
+
+    def _parts(self, item: Any) -> Iterator[tuple[str, Any]]:
+        """The values that an object holds, each with a name. A library's objects hold none."""
+        kind = type(item)  # and not `isinstance`, which would wake a lazy proxy
+        if issubclass(kind, dict):
+            pairs = list(islice(dict.items(item), _MOST_ITEMS))
+            yield from ((str(key) if _is_scalar(key) else "", one) for key, one in pairs)
+        elif issubclass(kind, list | tuple):
+            yield from (("", one) for one in islice(item, _MOST_ITEMS))
+        elif issubclass(kind, set | frozenset):
+            yield "", _hash(sorted(map(ascii, filter(_is_scalar, item))))
+        elif kind is re.Pattern:
+            yield "", ascii((item.pattern, item.flags))
+        elif kind is np.ndarray and not item.dtype.hasobject:
+            yield "", zlib.crc32(item.tobytes())
+        elif issubclass(kind, functools.partial):
+            code = getattr(item.func, "__code__", None)
+            names = chain(code.co_varnames[: code.co_argcount] if code else (), map(str, count()))
+            yield "", item.func
+            yield from _unchanged(dict(zip(names, item.args, strict=False)) | item.keywords, code)
+        elif inspect.ismethod(item):
+            yield from (("", item.__func__), ("", item.__self__))
+        elif kind is FunctionType:
+            yield from (("", item.__name__), ("", vars(item).get("__wrapped__")))
+            if self._is_users(item.__globals__.get("__name__", "")):
+                yield from _unchanged(_carried(item), item.__code__)
+        elif callable(item) and not self._is_users(str(kind.__module__)):
+            yield "", inspect.getattr_static(item, "__wrapped__", None)  # of `functools.cache`
+        else:
+            yield from self._without_state(self._attributes(item).items())
+
+    def _attributes(self, item: Any) -> dict[str, Any]:
+        if not (type(item) is SimpleNamespace or self._is_users(str(type(item).__module__))):
+            return {}
+        state: Any = object.__getstate__(item)  # with the slots, as a second dictionary
+        return dict(ChainMap(*filter(None, state if type(state) is tuple else [state])))
+
+    def _without_state(self, named: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        return [one for one in named if one[0] not in self._state and not one[0].startswith("__")]
 
     def _visit(self, item: Any) -> Iterator[Any]:
         """Take in one object, and yield those that it leads to."""
-        kind = type(item)  # and not `isinstance`, which would wake a lazy proxy
-        if issubclass(kind, functools.partial):
-            yield from (item.func, *item.args, *item.keywords.values())
-        elif kind in (list, tuple, dict):
-            yield from filter(callable, item.values() if kind is dict else item)
-        elif kind is FunctionType:
-            yield from (item.__defaults__, item.__kwdefaults__, vars(item).get("__wrapped__"))
-            for cell in item.__closure__ or ():
-                with suppress(ValueError):  # not assigned yet
-                    yield cell.cell_contents
-            if self._is_users(item.__globals__.get("__name__", "")):
-                yield from self._visit_function(item)
-        elif issubclass(kind, ModuleType):
+        kind = type(item)
+        if issubclass(kind, ModuleType):
             self._is_users(item.__name__)
         elif issubclass(kind, type):
             if self._is_users(str(item.__module__)):
-                self._add_constants(vars(item), item.__module__)
-                yield from (*item.__bases__, *vars(item).values())
-        elif inspect.ismethod(item):
-            yield from (item.__func__, item.__self__)
+                self._add_roots(vars(item), item.__module__)
+                yield from item.__bases__
         elif kind in (staticmethod, classmethod, property):
             yield item.fget if kind is property else item.__func__
         elif self._is_users(str(kind.__module__)):
-            attributes = getattr(item, "__dict__", {})
-            self._add_constants(attributes, "")
-            yield from (kind, dict(attributes))
-        elif callable(item):  # as `functools.cache` makes
-            yield inspect.getattr_static(item, "__wrapped__", None)
+            yield kind
+            self._named += [*self._attributes(item).items(), *self._parts(item)]
+        else:
+            yield from (one for _, one in self._parts(item))
+            if kind is FunctionType:
+                yield from filter(callable, _carried(item).values())
+                if self._is_users(item.__globals__.get("__name__", "")):
+                    self._visit_function(item)
 
-    def _visit_function(self, function: FunctionType) -> Iterator[Any]:
+    def _visit_function(self, function: FunctionType) -> None:
         self.functions.append(function.__code__)
         steps = list(_instructions(function.__code__))
-        stores = ("STORE_GLOBAL", "STORE_ATTR")[: 1 if function.__name__ == "__init__" else 2]
-        self._state |= {step.argval for step in steps if step.opname in stores}
-        self._mutated |= _mutated_names(steps)
+        self._state |= {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
+        if function.__name__ not in ("__init__", "__post_init__"):
+            self._state |= {step.argval for step in steps if step.opname == "STORE_ATTR"}
+            self._state |= _mutated_names(steps, dis.hasname)
         names = {step.argval for step in steps if step.opcode in dis.hasname}
         for step in (step for step in steps if step.opname == "IMPORT_NAME" and step.argval):
             for name in (step.argval, *(f"{step.argval}.{name}" for name in names)):
@@ -254,25 +311,17 @@ class _UserCode:
             if (module := (namespace := namespaces.pop()).get("__name__", "")) in seen:
                 continue
             seen.add(module)
-            used = {name: namespace[name] for name in names - self._state if name in namespace}
-            self._add_constants(used, module)
-            yield from used.values()
+            used = {name: namespace[name] for name in sorted(names) if name in namespace}
+            self._add_roots(used, module)
             modules = (one for one in used.values() if issubclass(type(one), ModuleType))
             namespaces += [vars(one) for one in modules if self._is_users(one.__name__)]
 
-    def _add_constants(self, values: Mapping[str, Any], module: str) -> None:
-        if not (self._with_constants or module == _SCRIPT):
-            return
-        for name, value in values.items():
-            # A list or a dictionary is more often a log or a cache, unless it is named otherwise.
-            is_table = type(value) in (list, dict, set) and name.isupper() and self._with_constants
-            is_fixed = type(value) in (*_SIMPLE, bool, tuple, frozenset, re.Pattern)
-            if (is_table or is_fixed) and not name.startswith("__"):
-                shown = (value.pattern, value.flags) if type(value) is re.Pattern else value
-                setting = {name: plain(shown, lambda _: None)}
-                if type(value) in (str, dict):  # so that a new API key changes nothing
-                    setting = redact_settings(setting)
-                self._constants.add((name, ascii(setting)))
+    def _add_roots(self, values: Mapping[str, Any], module: str) -> None:
+        self._named += values.items()
+        if self._with_constants:
+            self._roots += values.items()
+        elif module == _SCRIPT:
+            self._roots += [one for one in values.items() if issubclass(type(one[1]), _IMMUTABLE)]
 
     def _is_users(self, module: str) -> bool:
         """If it is, the module is noted too."""
@@ -291,8 +340,26 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(inner)
 
 
-def _mutated_names(steps: Sequence[dis.Instruction]) -> set[str]:
-    """The names that begin an expression such as `LOG.append` or the target of `SEEN[key] = 1`."""
+def _is_scalar(value: Any) -> bool:
+    return issubclass(type(value), _SCALARS) or (
+        type(value) is tuple and all(map(_is_scalar, value))
+    )
+
+
+def _unchanged(values: dict[str, Any], code: CodeType | None) -> list[tuple[str, Any]]:
+    """Those of a function's arguments and closure that it does not change."""
+    steps = list(_instructions(code)) if code else []
+    changed = _mutated_names(steps, [*dis.haslocal, *dis.hasfree])
+    assigned = {step.argval for step in steps if step.opname == "STORE_DEREF"}
+    changed |= assigned.intersection(code.co_freevars if code else ())
+    return sorted(one for one in values.items() if one[0] not in changed)
+
+
+def _mutated_names(steps: Sequence[dis.Instruction], opcodes: Sequence[int]) -> set[str]:
+    """The names that begin an expression such as `LOG.append` or the target of `SEEN[key] = 1`.
+
+    `opcodes` are those that load the wanted kind of name.
+    """
 
     def start(step: dis.Instruction) -> object:
         return step.positions and (step.positions.lineno, step.positions.col_offset)
@@ -301,7 +368,7 @@ def _mutated_names(steps: Sequence[dis.Instruction]) -> set[str]:
     changes = [step for step in steps if step.opname in _MUTATIONS]
     changes += [step for step in named if step.argval in _MUTATIONS]
     starts = set(map(start, changes))
-    return {step.argval for step in named if start(step) in starts}
+    return {step.argval for step in steps if step.opcode in opcodes and start(step) in starts}
 
 
 def _is_users_file(module: str, file: object, package: str) -> bool:

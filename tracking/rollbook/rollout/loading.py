@@ -220,6 +220,9 @@ class EnvSource:
         functions = self.grader.scorer.functions if self.grader else ()
         return {one.name: one.function for one in functions}
 
+    def reward_hashes(self) -> dict[str, list[str]]:
+        return self.grader.scorer.reward_hashes() if self.grader else {}
+
     def graders(self) -> dict[str, Any]:
         """The code that gives the rewards, by what to call it in a message."""
         if self.grader:

@@ -18,7 +18,7 @@ from rollbook.publish.publisher import Publisher
 from rollbook.records.run import CHECKPOINTS, MIXED_REWARDS, REWARD_CODE, TRAINING, Run
 from rollbook.records.values import plain, replace_leaves
 from rollbook.redaction import MASK, redact, redact_settings
-from rollbook.rollout.fingerprint import code_hash, is_same, reward_hashes
+from rollbook.rollout.fingerprint import code_hash, is_same
 from rollbook.rollout.loading import EnvConfig, EnvSource, is_given, load_env
 from rollbook.rollout.policies.base import Policy
 from rollbook.rollout.settings import RolloutSettings
@@ -160,7 +160,7 @@ def _with_changes(run: Run, differences: list[str], is_allowed: bool) -> Run:
 
 def _mixed_rewards(run: Run, source: EnvSource) -> list[str]:
     """The rewards that will have scored some episodes in one way and some in another."""
-    stored, now = run.provenance.get(REWARD_CODE, {}), reward_hashes(source.rewards)
+    stored, now = run.provenance.get(REWARD_CODE, {}), source.reward_hashes()
     changed = {name for name in stored | now if stored.get(name) != now.get(name)}
     if _param_change(run, source, "rewards"):
         changed |= source.rewards.keys()
@@ -322,9 +322,13 @@ def _reward_changes(run: Run, plan: ResumePlan, source: EnvSource) -> Iterator[s
             name: code_hash(code) and source_hash(inspect.unwrap(code) if source.dataset else code)
             for name, code in source.graders().items()
         }
-    for name in now:
-        if not is_same(stored.get(name), now[name]):
-            yield f"the code of {name} has changed, or other code in its file or its imports"
+    edited = [name for name in now if not is_same(stored.get(name), now[name])]
+    for name in edited:
+        yield f"the code of {name} has changed, or other code in its file or its imports"
+    before = run.provenance.get(REWARD_CODE, {})
+    for name, own in () if edited else source.reward_hashes().items():
+        if before.get(name, own) != own:
+            yield f"a value that the reward {name} reads has changed"
 
 
 def _policy_changes(run: Run, plan: ResumePlan, policy: Policy) -> Iterator[str]:

@@ -30,6 +30,7 @@ from rollbook.rollout.concurrency import (
     resolve,
 )
 from rollbook.rollout.datasets.prompts import list_columns
+from rollbook.rollout.fingerprint import code_hash, reward_hash
 from rollbook.rollout.rewards import builtin
 from rollbook.rollout.rewards.inputs import (
     OF_TRAINERS,
@@ -316,6 +317,14 @@ class Scorer:
                 log.warning("on a trial completion, %s", error)
         return scores
 
+    def reward_hashes(self) -> dict[str, list[str]]:
+        """Call it after `try_out`. A subprocess reads a reward's file anew, so its hash counts."""
+        loaded = self._pools[0].versions | self._pools[1].versions
+        return {
+            one.name: loaded[one.name].reward if one.name in loaded else reward_hash(one.function)
+            for one in self.functions
+        }
+
     def close(self) -> None:
         for pool in self._pools:
             pool.close()
@@ -385,6 +394,17 @@ def _is_reference(reward: str) -> bool:
     return ":" in reward or reward in (*BUILT_IN, JUDGE)
 
 
+class _Version(NamedTuple):
+    """A reward as one process has loaded it."""
+
+    files: str | None
+    reward: list[str]
+
+    def is_edit_of(self, other: "_Version") -> bool:
+        # A comment changes only the files, and a constant such as the time only the reward.
+        return self.files != other.files and self.reward != other.reward
+
+
 class RewardProcesses:
     """A pool that starts with no process, and grows while calls have to wait.
 
@@ -398,6 +418,8 @@ class RewardProcesses:
         self._starting = threading.Lock()
         self._seconds = self._cpu_seconds = 0.0
         self.seconds_per_call: dict[str, float] = {}
+        self.versions: dict[str, _Version] = {}
+        """Of each reward, the version that gave its first result."""
         self.close = weakref.finalize(self, _close, self._all)
 
     def call(
@@ -421,6 +443,8 @@ class RewardProcesses:
             raise RewardError(f"the reward {function.name} ended its process ({error})") from None
         finally:
             self._idle.put(process)
+        if outcome.version.is_edit_of(self.versions.setdefault(function.name, outcome.version)):
+            raise RewardError(f"the reward {function.name} was edited during the run: restore it")
         # Earlier calls fade, such as a first one that imported a library.
         self._seconds = self._seconds / 2 + outcome.seconds
         self._cpu_seconds = self._cpu_seconds / 2 + outcome.cpu_seconds
@@ -462,12 +486,17 @@ class _Outcome(NamedTuple):
     """Shown by the parent, since that is how people debug a reward."""
     seconds: float
     cpu_seconds: float
+    version: _Version
 
 
 class _Worker:
     def __init__(self, rewards: Mapping[str, RewardLike], directory: Path) -> None:
         os.chdir(directory)
         self._functions = {name: RewardFunction(name, given) for name, given in rewards.items()}
+        self._versions = {
+            name: _Version(code_hash(one.function), reward_hash(one.function))
+            for name, one in self._functions.items()
+        }
 
     def is_ready(self) -> bool:
         return True
@@ -478,7 +507,7 @@ class _Worker:
         with redirect_stdout(io.StringIO()) as printed:
             results = [_or_error(partial(call, pickle.loads(group))) for group in calls]
         used = time.monotonic() - began, _cpu_seconds() - cpu_before
-        return _Outcome(results, printed.getvalue(), *used)
+        return _Outcome(results, printed.getvalue(), *used, self._versions[name])
 
 
 def _cpu_seconds() -> float:
