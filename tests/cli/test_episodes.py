@@ -78,17 +78,18 @@ def test_each_condition(options, ids, home, call):
     assert [row["episode_id"] for row in found] == ids
 
 
-@pytest.mark.parametrize("text", ['open("tests', "a\\b", "two\nlines", "café 😀", "a < b && é"])
+@pytest.mark.parametrize("text", ['open("tests', "a\\b", "two\nlines", "café 😀", "a < b && é/c"])
 def test_a_search_finds_text_that_a_tools_json_has_escaped(text, home):
     given = {"steps": [{"code": f"x {text} y"}]}
     as_go = json.dumps(given, ensure_ascii=False).replace("<", "\\u003c").replace("&", "\\u0026")
-    shapes = given, json.dumps(given), json.dumps(given, ensure_ascii=False), as_go, {"code": "x"}
+    as_php, cut_off = json.dumps(given).replace("/", "\\/"), json.dumps(given)[:-4]
+    shapes = given, json.dumps(given, ensure_ascii=False), as_go, as_php, cut_off, {"code": "x"}
     calls = ({"function": {"name": "run", "arguments": one}} for one in shapes)
     record([{"task": "a", "turns": [{"completion": "", "tool_calls": [one]}]} for one in calls])
     found = rollbook.episodes("run", contains=text)
-    assert len(found) == len(rollbook.query(found.sql)) == 4
+    assert len(found) == len(rollbook.query(found.sql)) == 5
     marked = rollbook.annotate("run", name="has", regex=f"^x {re.escape(text)}", mlflow=False)
-    assert marked.summary.examples == (1, 2, 3, 4)
+    assert marked.summary.examples == (1, 2, 3, 4, 5)
 
 
 def test_in_python_it_is_a_sequence_with_its_sql():

@@ -155,11 +155,13 @@ def test_a_summary_that_left_errors_out_is_not_shown(call, home):
 
 
 def test_resume_completes_a_run_whose_rewards_were_none():
-    lost = {3, 4}
-    reward = {"right": lambda completion, id: None if id in lost else -1.0}
+    Path("outage").touch()
+    reward = {
+        "right": lambda completion, id: None if id in (3, 4) and Path("outage").exists() else -1.0
+    }
     first = evaluate(lambda: "x", reward)
     assert f"'rollbook resume {first.run_id} --retry-errors' completes the run" in repr(first)
-    lost.clear()
+    Path("outage").unlink()
     options = {"dataset": ROWS, "reward": reward, "retry_errors": True, "mlflow": False}
     done = rollbook.resume(first, lambda: "x", **options)
     assert (done.metrics["mean_total_reward"], done.metrics["episode_count"]) == (-1, 40)

@@ -211,10 +211,13 @@ def make(limit):
 
 loop = [0]
 loop.append(loop)
-value = VALUE
+value, results = VALUE, {}
+
+def tool(text):
+    results[text] = 1
 
 def grade(completion):
-    return [loop, value(completion) if callable(value) else value]
+    return [loop, results, value(completion) if callable(value) else value]
 """
 
 
@@ -248,6 +251,7 @@ def test_a_value_that_a_reward_reads_counts_however_it_is_held(value, project, m
 
     first = reward_hash(grade := loaded("1"))
     grade("text")
+    grade.__globals__["tool"]("text")
     assert reward_hash(grade) == first == reward_hash(loaded("1"))
     assert reward_hash(typed(Path("own_kinds.py").read_text(), monkeypatch)) == first
     assert reward_hash(loaded("2")) != first

@@ -344,6 +344,20 @@ def test_missing_verdicts_alone_make_no_onset(later, onset):
     assert (last.high > 0.5) == (onset is None)
 
 
+def test_a_functions_failures_alone_make_no_onset():
+    def mark(episode):
+        if episode.turns[0].completion == "yes" and episode.train_step > 6:
+            raise ValueError("too long")
+        return episode.turns[0].completion == "yes"
+
+    steps = (said(*["yes", "no"] * 10, train_step=step) for step in range(1, 13))
+    record([episode for step in steps for episode in step], kind="train")
+    summary = annotate(function=mark).summary
+    assert summary.trend.onset_step is None
+    assert summary.runs[0].mean.value < 0.4 < 0.5 < summary.runs[0].mean.high
+    assert "no verdict on 60" in repr(rollbook.diagnose("run"))
+
+
 def test_missing_verdicts_alone_make_no_advantage():
     """The judge skips the flagged episodes that scored low, and so sees only those that won."""
     replies = [("yes", 1), ("banana", 0), ("no", 1), ("no", 0)]

@@ -119,6 +119,11 @@ def test_every_way_to_name_a_run(store):
     expected = {"model": new, "abc111": old, "abc2": new, "sft@0": early, "sft@200": again}
     for reference, result in (expected | {"me@5": odd, "latest": odd}).items():
         assert find_run(store, reference).run_id == result.run_id
+    trained = record(ONE, "seeds")
+    children = [
+        record(ONE, "seeds", parent_run_id=trained.run_id, checkpoint_step=n) for n in (0, 9)
+    ]
+    assert find_run(store, f"{trained.run_id}@0").run_id == children[0].run_id
     parent = find_run(store, "sft")
     assert (parent.kind, parent.run_id) == ("checkpoints", late.run.parent_run_id)
     assert [run.run_id for run in list_checkpoints(store, parent)] == [early.run_id, again.run_id]

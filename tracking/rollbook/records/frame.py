@@ -136,7 +136,7 @@ class Frame:
     non_finite_count: int
     """How many rewards, scores, outcomes and terms were NaN or infinite."""
     no_verdicts: dict[str, Flags] = field(default_factory=dict, kw_only=True)
-    """For a judge's annotation: the episodes that it was asked about, and gave no valid answer."""
+    """For an annotation: where its judge gave no valid answer, or its function failed."""
 
     @property
     def errored(self) -> Flags:

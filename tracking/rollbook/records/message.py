@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from pydantic_core import from_json
+
 from rollbook.records.reasoning import split_reasoning
 
 Message = dict[str, Any]
@@ -229,8 +231,11 @@ def _name(value: Any) -> str | None:
 
 
 def texts_in(arguments: str) -> Iterator[str]:
-    """The strings within a tool's JSON arguments, without JSON's escapes."""
-    waiting = [_parsed(arguments)]
+    """The strings within a tool's JSON arguments, without JSON's escapes. They may be cut off."""
+    try:
+        waiting = [from_json(arguments.encode(), allow_partial="trailing-strings")]
+    except ValueError:  # as for half of a surrogate pair, which `json` accepts
+        waiting = [_parsed(arguments)]
     while waiting:
         if isinstance(value := waiting.pop(), dict | list):
             waiting += reversed(value.values() if isinstance(value, dict) else value)

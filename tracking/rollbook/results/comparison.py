@@ -322,14 +322,9 @@ def with_failed_annotations(store: Store, arms: Sequence[Arm], metric: str) -> l
             f"the annotation {name} comes from different scorers in these runs ({first}; "
             f"{second}): annotate or rescore them all in one command"
         )
-    failed = [
-        episode_id
-        for episode_id, one in counted.items()
-        if one.result is None and (one.has_failed or one.source in ("judge", "reward"))
-    ]
 
     def with_failures(arm: Arm) -> Arm:
-        failures = {key: np.isin(arm.frame.ids, failed)}
+        failures = arm.frame.failed_rescorings | arm.frame.no_verdicts
         return replace(arm, frame=replace(arm.frame, failed_rescorings=failures))
 
     return list(map(with_failures, arms))

@@ -48,6 +48,7 @@ _MUTATIONS = {
     *("STORE_SUBSCR", "DELETE_SUBSCR", "append", "extend", "insert", "add", "update"),
     *("setdefault", "pop", "popitem", "remove", "discard", "clear"),
 }
+_LOAD_GLOBAL = [dis.opmap["LOAD_GLOBAL"]]
 _WITHOUT_EFFECT = ("NOP", "EXTENDED_ARG")
 _MODEL_FILE = re.compile(
     r".*\.safetensors|.*model.*\.bin|(|adapter_|generation_)config\.json"
@@ -202,6 +203,7 @@ class _UserCode:
         """The globals and the classes' attributes whose values count."""
         self._state: set[str] = set()
         """The globals and attributes that the code changes, such as a cache or a count of calls."""
+        self._mutated: dict[str, set[str]] = {}
         self._named: list[tuple[str, Any]] = []
         """What is visited last, when it is known whether its name is that of state."""
         waiting, seen = [target], {}
@@ -313,8 +315,23 @@ class _UserCode:
             seen.add(module)
             used = {name: namespace[name] for name in sorted(names) if name in namespace}
             self._add_roots(used, module)
+            if tables := {name for name, one in used.items() if type(one) in (list, dict, set)}:
+                self._state |= tables & self._mutated_in(module, namespace)
             modules = (one for one in used.values() if issubclass(type(one), ModuleType))
             namespaces += [vars(one) for one in modules if self._is_users(one.__name__)]
+
+    def _mutated_in(self, module: str, namespace: Mapping[str, Any]) -> set[str]:
+        """What any function of a module changes, as a tool may leave results for a reward to read.
+
+        A name in capitals is a setting, even if some function can change it.
+        """
+        if module not in self._mutated:
+            members = list(namespace.values())
+            members += [one for of in members if type(of) is type for one in vars(of).values()]
+            own = [f for f in members if type(f) is FunctionType and f.__globals__ is namespace]
+            found = (_mutated_names(list(_instructions(f.__code__)), _LOAD_GLOBAL) for f in own)
+            self._mutated[module] = {name for name in chain(*found) if not name.isupper()}
+        return self._mutated[module]
 
     def _add_roots(self, values: Mapping[str, Any], module: str) -> None:
         self._named += values.items()

@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 from sqlalchemy import Connection, case, func, select, true
 
-from rollbook.records.annotation import PREFIX, REVIEW, SAMPLE_PREFIX, Annotation, choices_of
+from rollbook.records.annotation import (
+    FAILED,
+    PREFIX,
+    REVIEW,
+    SAMPLE_PREFIX,
+    Annotation,
+    choices_of,
+)
 from rollbook.records.frame import (
     FEWEST_LABELS,
     NO_VERDICT,
@@ -107,12 +114,13 @@ class AnnotationColumns:
             case((own.source.in_(["judge", "person"]), own.text)),
             case((own.scorer == REVIEW, 1), else_=0),
             case((own.explanation.is_not(None), 1), else_=0),
+            case((func.substr(own.explanation, 1, len(FAILED)) == FAILED, 1), else_=0),
         )
         query = query.join(episodes).where(chosen)
         query = query.order_by((own.source == "person").desc(), own.created_at.desc())
-        fetched = fetch(connection, query, int, object, float, object, object, object, int, int)
+        fetched = fetch(connection, query, int, object, float, object, object, object, *[bool] * 3)
         self._owners, names, self._values, kinds, self._sources, texts, *marks = fetched
-        self._is_label, self._is_explained = (one == 1 for one in marks)
+        self._is_label, self._is_explained, has_failed = marks
         distinct, codes = numbered(decoded(names))
         rows = {name: np.flatnonzero(codes == code) for code, name in enumerate(distinct)}
         for name, all_rows in rows.items():
@@ -132,10 +140,12 @@ class AnnotationColumns:
                     self.flags.add(f"{key}={choice}")
                     is_missing = np.equal(said, np.array(None))
                     columns[f"{key}={choice}"] = np.where(is_missing, np.nan, said == choice)
-            is_judges = self._sources[newest] == "judge"
+            # A function's None means that it does not apply, but a judge must answer.
+            sources = self._sources[newest]
+            needs_answer = (sources == "judge") | ((sources == "function") & has_failed[newest])
             for column, values in columns.items():
                 self.outcomes[column] = self._column(newest, values)
-                if (unanswered := np.isnan(values[newest]) & is_judges).any():
+                if (unanswered := np.isnan(values[newest]) & needs_answer).any():
                     self.no_verdicts[column] = self._column(newest[unanswered], self._owners) > 0
                 if "judge" in source or sample is not None:
                     self.judged.add(column)

@@ -97,8 +97,8 @@ def _quoted(columns: Sequence[str]) -> str:
 
 
 def fetch(connection: Connection, query: Select[*tuple[Any, ...]], *kinds: type) -> list[Any]:
-    """Run a query and return an array for each column. `kinds` are their types: `int`, `float` (NaN
-    for null), or `object` for text as it is stored."""
+    """Run a query and return an array for each column. `kinds` are their types: `int`, `bool`,
+    `float` (NaN for null), or `object` for text as it is stored."""
     layout = np.dtype([("", kind) for kind in kinds])
     with connection.execute(query) as result:
         rows = np.fromiter(cast(Iterable[Any], result.cursor), layout)

@@ -156,7 +156,7 @@ def find_run(store: Store, reference: str) -> Run:
 
 
 def resolve_run(store: Store, reference: str) -> tuple[Run, list[str]]:
-    """The run meant by `latest`, an id, a label, `label@step` or the beginning of an id.
+    """The run meant by `latest`, an id, its beginning, a label, `label@step` or `id@step`.
 
     A label means its newest run or, if that is one of a parent's checkpoints, the parent. It comes
     with a warning if the label names other runs too.
@@ -193,6 +193,8 @@ def _resolve(store: Store, reference: str) -> tuple[Run, list[str]]:
         step = runs.c.checkpoint_step == int(match[2])
         if run := newest(runs.c.label == match[1], step):
             return run, _other_runs(store, reference, run, runs.c.label == match[1], step)
+        if match[1].isalnum() and (run := newest(runs.c.parent_run_id == match[1], step)):
+            return run, []
     is_hex = re.fullmatch(r"[0-9a-f]+", reference)
     found = list_runs(store, runs.c.run_id.startswith(reference), limit=3) if is_hex else []
     if len(found) > 1:

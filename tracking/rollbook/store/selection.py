@@ -22,7 +22,12 @@ _FLAGS = {"true": 1.0, "false": 0.0}
 _LARGEST_INTEGER = 2**63 - 1
 # The turns' prompts are not searched, since they repeat the whole conversation.
 _SEARCHED = (("turns", "completion"), ("turns", "reasoning"), ("messages", "content"))
-_ESCAPED_BY_GO = {ord(sign): f"\\u{ord(sign):04x}" for sign in "<>&"}
+# Besides the escapes that JSON requires, Go's library adds the second set, and PHP's the third.
+_OPTIONAL_ESCAPES: list[dict[int, str]] = [
+    {},
+    {ord(sign): f"\\u{ord(sign):04x}" for sign in "<>&"},
+    {ord("/"): "\\/"},
+]
 
 
 class EpisodeRow(NamedTuple):
@@ -187,7 +192,8 @@ class Selection:
 def _as_in_json(text: str) -> list[str]:
     """The text itself, and each way in which servers escape it within a tool's arguments."""
     escaped, in_ascii = (json.dumps(text, ensure_ascii=one)[1:-1] for one in (False, True))
-    return list(dict.fromkeys([text, escaped, in_ascii, escaped.translate(_ESCAPED_BY_GO)]))
+    forms = [one.translate(more) for one in (escaped, in_ascii) for more in _OPTIONAL_ESCAPES]
+    return list(dict.fromkeys([text, *forms]))
 
 
 def _has(text: sa.ColumnElement[str], any_of: Sequence[str]) -> Condition:

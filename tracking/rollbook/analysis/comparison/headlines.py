@@ -110,10 +110,11 @@ def _fixes(baseline: ComparedRun, candidate: Candidate) -> str:
     """How to give the unscored episodes a value on the deciding metric."""
     runs, metric = (*candidate.incomplete_runs, *baseline.incomplete_runs), candidate.measure.name
     if runs and metric.startswith(PREFIX):
+        name = metric.removeprefix(PREFIX).partition("=")[0]
         return (
             "Annotate or rescore the runs again, with a scorer that gives every episode a value, "
             "or mark those episodes with 'rollbook annotate "
-            f"{runs[0].run_id} --name {metric.removeprefix(PREFIX)} --episode ID --value V'."
+            f"{runs[0].run_id} --name {name} --episode ID --value V'."
         )
     return " ".join(map(how_to_complete, runs))
 

@@ -312,8 +312,8 @@ def _smooth(curve: Curve, table: EpisodeTable | None) -> SmoothCurve:
         rate_at, step = corrected_curve(review, table.task_codes, table.step), table.step
         rates = (rate_at(np.flatnonzero((step >= first) & (step <= last))) for first, last in ends)
         metric, values = f"{metric}, corrected", tuple(one.value or 0.0 for one in rates)
-    elif table and metric in table.judged:
+    elif table:
         missing = int(np.sum(table.no_verdicts.get(metric, 0)))
-        metric += ", by the judge"
+        metric += ", by the judge" if metric in table.judged else ""
     steps = tuple(last for _, last in ends)
     return SmoothCurve(metric=metric, steps=steps, values=values, no_verdict_count=missing)

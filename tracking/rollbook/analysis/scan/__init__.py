@@ -470,7 +470,7 @@ class Window(NamedTuple):
     episode_count: int
     rate: float | None
     no_verdict_count: int
-    """Further episodes, on which the judge gave no verdict."""
+    """Further episodes, on which the judge or the function gave no verdict."""
 
 
 class Trend(NamedTuple):
