@@ -317,3 +317,11 @@ def test_resume_refuses_a_value_that_was_changed_in_a_notebook(monkeypatch):
     again = {"dataset": [{"prompt": str(n)} for n in range(8)], "reward": grade, "policy": policy}
     with pytest.raises(rollbook.InputError, match="a value that the reward grade reads has"):
         rollbook.resume(run.run_id, retry_errors=True, mlflow=False, **again)
+
+
+@pytest.mark.slow
+def test_a_reward_model_is_known_by_its_name():
+    from transformers import GPT2Config, GPT2ForSequenceClassification
+
+    config = GPT2Config(n_embd=4, n_layer=1, n_head=1, name_or_path="team/helpful")
+    assert reward_hash(GPT2ForSequenceClassification(config))[1] == "helpful"

@@ -77,9 +77,11 @@ def reward_hash(reward: Any) -> list[str]:
 
     Unlike `code_hash`, it ignores docstrings, layout and the rest of their files, where a policy
     may be edited between two runs. It also ignores paths and addresses, which can differ in each
-    process. A built-in reward has only its name.
+    process. A built-in reward, or a reward model of Transformers, has only its name.
     """
     python = sys.implementation.cache_tag
+    if (model := getattr(reward, "name_or_path", None)) is not None:
+        return [python, Path(str(model)).name]
     if not (code := _UserCode(reward, with_constants=True)).modules:
         return [python, str(getattr(reward, "__name__", ""))]
     operations = sorted(ascii(_operations(one)) for one in code.functions)
