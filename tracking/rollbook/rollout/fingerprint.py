@@ -43,7 +43,7 @@ _IMPORT = re.compile(
     r"""(?:from +([\w.]+) +)?import +(\([^)]*|[\w., \\]+(?:(?<=\\)\n[\w., \\]+)*|\*)"""
     r"""|(?:import_module|__import__)\(\s*["']([\w.]+)"""
 )
-_LOCATION = re.compile(r"(?:/|\w+://)\S+")
+_LOCATION = re.compile(r"(?:/|\w+://).+")
 _MUTATIONS = {
     *("STORE_SUBSCR", "DELETE_SUBSCR", "append", "extend", "insert", "add", "update"),
     *("setdefault", "pop", "popitem", "remove", "discard", "clear"),
