@@ -340,7 +340,7 @@ def test_hashes_from_different_versions_of_python_say_nothing():
     runs = [
         record([{"task": n, "total_reward": reward} for n in range(20)], provenance=provenance)
         for reward, provenance in enumerate(
-            {"reward_code": {"right": code}} for code in (["a", "1"], ["b", "2"], ["a", "2"])
+            {"reward_code": {"right": [*code, {}]}} for code in (["a", "1"], ["b", "2"], ["a", "2"])
         )
     ]
     assert (verdict(*runs[:2]), verdict(*runs[::2])) == ("better", "inconclusive")

@@ -9,7 +9,7 @@ from types import ModuleType
 import pytest
 
 import rollbook
-from rollbook.rollout.fingerprint import code_hash, is_same, reward_hash, weights_hash
+from rollbook.rollout.fingerprint import code_hash, is_same, reward_version, weights_hash
 from rollbook.rollout.user_code import load_callable
 from tests.toys import record
 from tests.tracking.scoring.test_annotate import said, values
@@ -211,13 +211,10 @@ def make(limit):
 
 loop = [0]
 loop.append(loop)
-value, results = VALUE, {}
-
-def tool(text):
-    results[text] = 1
+value = VALUE
 
 def grade(completion):
-    return [loop, results, value(completion) if callable(value) else value]
+    return [loop, value(completion) if callable(value) else value]
 """
 
 
@@ -232,6 +229,7 @@ def grade(completion):
         "Rubric(lambda text: X)",
         "Built().add(lambda text: X)",
         "Rule('a', X)",
+        "type('Lazy', (), {'limit': functools.cached_property(lambda self: X)})()",
         "[Rule('a', X), Rule('b', 3 - X)]",
         "make(X)",
         "make([X])",
@@ -239,6 +237,7 @@ def grade(completion):
         "types.SimpleNamespace(limit=X)",
         "np.array([X, 5])",
         "np.float32(X)",
+        "__import__('pandas').DataFrame({'weight': [X]})",
         "decimal.Decimal(X)",
         "{'a', 'b', ('c', X)}",
         "enum.Enum('Level', {'LOW': X}, module=__name__).LOW",
@@ -249,12 +248,11 @@ def test_a_value_that_a_reward_reads_counts_however_it_is_held(value, project, m
         project({"own_kinds.py": KINDS.replace("VALUE", value.replace("X", number))})
         return load_callable("own_kinds:grade", "")
 
-    first = reward_hash(grade := loaded("1"))
+    first = reward_version(grade := loaded("1"))
     grade("text")
-    grade.__globals__["tool"]("text")
-    assert reward_hash(grade) == first == reward_hash(loaded("1"))
-    assert reward_hash(typed(Path("own_kinds.py").read_text(), monkeypatch)) == first
-    assert reward_hash(loaded("2")) != first
+    assert reward_version(grade) == first == reward_version(loaded("1"))
+    assert reward_version(typed(Path("own_kinds.py").read_text(), monkeypatch)) == first
+    assert reward_version(loaded("2")).change_from(first)
 
 
 LIMITED = """
@@ -280,7 +278,8 @@ def test_the_reward_that_is_recorded_is_the_one_that_scored(project):
         run = evaluated(reward, **options)
         return run.metrics["mean_total_reward"], run.run.provenance["reward_code"]
 
-    project({"own_reward.py": LIMITED})
+    steady = LIMITED.replace("time.time()", "1")
+    project({"own_reward.py": steady})
     first, module = recorded("own_reward:grade"), sys.modules["own_reward"]
     assert recorded(module.grade) == recorded(module.grade, timeout=60) == first
     module.LIMIT = 2
@@ -288,7 +287,7 @@ def test_the_reward_that_is_recorded_is_the_one_that_scored(project):
     assert (first[0], edited[0], first[1] == edited[1]) == (1, 0, False)
     assert recorded("own_reward:grade") == first
     module.LIMIT = 1
-    Path("own_reward.py").write_text(LIMITED.replace("= 1,", "= 2,"))
+    Path("own_reward.py").write_text(steady.replace("= 1,", "= 2,"))
     assert recorded("own_reward:grade") == recorded(module.grade, timeout=60) == edited
 
 
@@ -315,7 +314,9 @@ def test_resume_refuses_a_value_that_was_changed_in_a_notebook(monkeypatch):
     run = evaluated(grade, policy)
     grade.__globals__["weights"]["a"] = 2
     again = {"dataset": [{"prompt": str(n)} for n in range(8)], "reward": grade, "policy": policy}
-    with pytest.raises(rollbook.InputError, match="a value that the reward grade reads has"):
+    with pytest.raises(
+        rollbook.InputError, match="the reward grade has changed, in its value weights"
+    ):
         rollbook.resume(run.run_id, retry_errors=True, mlflow=False, **again)
 
 
@@ -324,4 +325,48 @@ def test_a_reward_model_is_known_by_its_name():
     from transformers import GPT2Config, GPT2ForSequenceClassification
 
     config = GPT2Config(n_embd=4, n_layer=1, n_head=1, name_or_path="team/helpful")
-    assert reward_hash(GPT2ForSequenceClassification(config))[1] == "helpful"
+    assert reward_version(GPT2ForSequenceClassification(config)).code == "helpful"
+
+
+STATEFUL = """
+import heapq, time, uuid
+LIMIT, API_KEY, CACHE, WORST, replies = 1, "sk-of-the-judge-1234567890", {}, [], []
+BEGAN, SANDBOX = ONCE
+
+def remember(table, key):
+    return table.setdefault(key, len(key))
+
+def grade(completion):
+    heapq.heappush(WORST, completion)
+    return float(remember(CACHE, completion) > LIMIT or not (BEGAN, SANDBOX, API_KEY, replies))
+
+def policy(text):
+    def reply(messages):
+        replies.append(text)
+        if messages[-1]["content"] == "3" and not __import__("os").path.exists("up"):
+            raise OSError("down")
+        return text
+    return reply
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_named", [True, False])
+def test_a_value_that_changes_by_itself_is_no_edit(project, is_named):
+    source = STATEFUL.replace("ONCE", "time.time(), uuid.uuid4().hex" if is_named else "1, 2")
+
+    def run(text):
+        module = importlib.import_module("own_reward")
+        given = {"reward": "own_reward:grade" if is_named else module.grade}
+        given |= {"policy": module.policy(text)}
+        Path("up").unlink(missing_ok=True)
+        run_id = evaluated(**given).run_id
+        Path("up").touch()
+        given |= {"dataset": [{"prompt": str(number)} for number in range(8)]}
+        return rollbook.resume(run_id, retry_errors=True, mlflow=False, **given)
+
+    project({"own_reward.py": source})
+    first = run("a")
+    assert rollbook.compare(first, run("aa")).candidates[0].deciding.verdict == "better"
+    project({"own_reward.py": source.replace("replies = 1,", "replies = 0,")})
+    assert "was changed, in its value LIMIT" in rollbook.compare(first, run("a")).headlines[0]

@@ -128,8 +128,8 @@ def evaluate(
         )
         source.params()  # refuses a bad reward before a model is loaded
         run = run.model_copy(update=source.describe(instance, scenario))
-        if hashes := source.reward_hashes():
-            run.provenance[REWARD_CODE] = hashes
+        if versions := source.reward_versions():
+            run.provenance[REWARD_CODE] = versions
         stopping = None
         if baseline and stop_early:
             rule = baseline.stopping_rule(margin, reward_range)

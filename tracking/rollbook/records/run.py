@@ -41,7 +41,7 @@ PROBE_FINDINGS = "probe_findings"
 INFERRED_SUCCESS = "inferred_success"
 """The provenance key of a run whose `success` parameter Rollbook chose, and not the user."""
 REWARD_CODE = "reward_code"
-"""In a run's provenance: for each reward, Python's version and its code's hash."""
+"""In a run's provenance: the `RewardVersion` of each reward."""
 MIXED_REWARDS = "mixed_rewards"
 """In a run's provenance: the rewards that changed when it was resumed with `--allow-changes`."""
 STOPPED_ON = "stopped_on"
@@ -180,6 +180,32 @@ def held_out(parent: Run, checkpoints: Sequence[Run]) -> bool | None:
     if any(map(overlaps_training, checkpoints)):
         return False
     return True if checkpoints and parent.kind == TRAINING else None
+
+
+class RewardVersion(NamedTuple):
+    """What tells whether a reward was edited."""
+
+    python: str
+    code: str
+    values: dict[str, str | None]
+    """A hash of each value that it reads. None for one that changes by itself, such as a cache."""
+
+    def changed_values(self, other: Self) -> list[str]:
+        ours, theirs = self.values, other.values
+        pairs = {name: (ours.get(name, ""), theirs.get(name, "")) for name in ours | theirs}
+        return sorted(
+            name for name, pair in pairs.items() if None not in pair and pair[0] != pair[1]
+        )
+
+    def without(self, names: Iterable[str]) -> Self:
+        return self._replace(values=self.values | dict.fromkeys(names))
+
+    def change_from(self, other: Self) -> str | None:
+        """What differs, in words. Two versions of Python make different bytecode of one text."""
+        if self.python != other.python:
+            return None
+        names = self.changed_values(other) if self.code == other.code else [""]
+        return next((f"its value {name}" if name else "its code" for name in names), None)
 
 
 class SuccessRule(NamedTuple):

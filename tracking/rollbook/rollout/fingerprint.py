@@ -16,7 +16,7 @@ import sys
 import sysconfig
 import zlib
 from bisect import bisect_left
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -30,12 +30,15 @@ from typing import Any
 
 import numpy as np
 
+from rollbook.records.run import RewardVersion
 from rollbook.redaction import redact_settings
 
 _SIMPLE = (str, int, float, type(None))
 _SCALARS = (*_SIMPLE, bytes, np.generic, Decimal, Fraction, range)
 _IMMUTABLE = (*_SIMPLE, tuple, frozenset, re.Pattern)
-_DEEPEST, _MOST_ITEMS = 30, 1000
+_COLLECTIONS = (dict, list, tuple, set, frozenset)
+_LONGEST_PATH, _DEEPEST = 3, 30
+_MOST_ITEMS = 1000
 """A longer list or dictionary is data, which would take seconds to go through."""
 _SCRIPT = "__main__"
 # Parsing would take seconds in a large checkout. A match in a comment costs nothing.
@@ -48,12 +51,20 @@ _MUTATIONS = {
     *("STORE_SUBSCR", "DELETE_SUBSCR", "append", "extend", "insert", "add", "update"),
     *("setdefault", "pop", "popitem", "remove", "discard", "clear"),
 }
-_LOAD_GLOBAL = [dis.opmap["LOAD_GLOBAL"]]
+_METHOD_HOLDERS = {
+    staticmethod: "__func__",
+    classmethod: "__func__",
+    property: "fget",
+    functools.cached_property: "func",
+}
 _WITHOUT_EFFECT = ("NOP", "EXTENDED_ARG")
 _MODEL_FILE = re.compile(
     r".*\.safetensors|.*model.*\.bin|(|adapter_|generation_)config\.json"
     r"|(tokenizer|chat_template|vocab|merges|special_tokens_map|added_tokens).*"
 )
+
+_found_state: dict[str, set[str]] = {}
+"""By the hash of a reward's code: the values that this process saw change during a run."""
 
 
 def code_hash(target: Any, *, with_constants: bool = False) -> str | None:
@@ -72,20 +83,30 @@ def code_hash(target: Any, *, with_constants: bool = False) -> str | None:
     return " ".join([*parts, "script"] if code.package == _SCRIPT else parts)
 
 
-def reward_hash(reward: Any) -> list[str]:
-    """Python's version, and a hash of its code, the code that it calls, and the values they read.
+def reward_version(reward: Any) -> RewardVersion:
+    """Hashes of its code with the code that it calls, and of each value that they read.
 
-    Unlike `code_hash`, it ignores docstrings, layout and the rest of their files, where a policy
-    may be edited between two runs. It also ignores paths and addresses, which can differ in each
+    Unlike `code_hash`, they ignore docstrings, layout and the rest of their files, where a policy
+    may be edited between two runs. They also ignore paths and addresses, which can differ in each
     process. A built-in reward, or a reward model of Transformers, has only its name.
     """
     python = sys.implementation.cache_tag
     if (model := getattr(reward, "name_or_path", None)) is not None:
-        return [python, Path(str(model)).name]
+        return RewardVersion(python, Path(str(model)).name, {})
     if not (code := _UserCode(reward, with_constants=True)).modules:
-        return [python, str(getattr(reward, "__name__", ""))]
-    operations = sorted(ascii(_operations(one)) for one in code.functions)
-    return [python, _hash([operations, code.values(ignored=_LOCATION)])]
+        return RewardVersion(python, str(getattr(reward, "__name__", "")), {})
+    operations = _hash(sorted(ascii(_operations(one)) for one in code.functions))
+    version = RewardVersion(python, operations, code.values(ignored=_LOCATION))
+    return version.without(_found_state.get(operations, ()))
+
+
+def note_state(reward: Any, before: RewardVersion) -> None:
+    """Leave out of its later versions the values that have changed since `before`, while it ran.
+
+    Its bytecode does not show every such value: a helper may fill its cache, or a tool its log.
+    """
+    changed = before.changed_values(reward_version(reward))
+    _found_state.setdefault(before.code, set()).update(changed)
 
 
 def is_same(stored: str | None, now: str | None) -> bool:
@@ -205,7 +226,6 @@ class _UserCode:
         """The globals and the classes' attributes whose values count."""
         self._state: set[str] = set()
         """The globals and attributes that the code changes, such as a cache or a count of calls."""
-        self._mutated: dict[str, set[str]] = {}
         self._named: list[tuple[str, Any]] = []
         """What is visited last, when it is known whether its name is that of state."""
         waiting, seen = [target], {}
@@ -219,8 +239,11 @@ class _UserCode:
                 seen[id(item)] = item
                 waiting += self._visit(item)
 
-    def values(self, ignored: re.Pattern[str] | None = None) -> list[tuple[str, str]]:
-        """A hash of each value that the code reads, without secrets and the `ignored` texts."""
+    def values(self, ignored: re.Pattern[str] | None = None) -> dict[str, str | None]:
+        """A hash of each value that the code reads, by a name such as `config.scale`.
+
+        Secrets and the `ignored` texts do not count.
+        """
         known: dict[int, tuple[Any, str]] = {}
 
         def shown(name: str, value: Any, depth: int) -> Any:
@@ -235,11 +258,21 @@ class _UserCode:
                 known[id(value)] = value, _hash(parts)
             return known.get(id(value), (None, ""))[1]
 
-        roots = sorted(self._without_state(self._roots), key=lambda root: root[0])
-        return sorted({(name, ascii(shown(name, value, _DEEPEST))) for name, value in roots})
+        found = defaultdict(set)
+
+        def add(path: tuple[str, ...], value: Any) -> None:
+            if len(path) > _LONGEST_PATH or issubclass(type(value), (*_SCALARS, *_COLLECTIONS)):
+                found[".".join(filter(None, path))].add(ascii(shown(path[-1], value, _DEEPEST)))
+            else:
+                for key, part in self._parts(value):
+                    add((*path, key), part)
+
+        for name, value in sorted(self._without_state(self._roots), key=lambda root: root[0]):
+            add((name,), value)
+        return {name: _hash(sorted(own)) for name, own in sorted(found.items())}
 
     def _parts(self, item: Any) -> Iterator[tuple[str, Any]]:
-        """The values that an object holds, each with a name. A library's objects hold none."""
+        """The values that an object holds, each with a name. Most libraries' objects hold none."""
         kind = type(item)  # and not `isinstance`, which would wake a lazy proxy
         if issubclass(kind, dict):
             pairs = list(islice(dict.items(item), _MOST_ITEMS))
@@ -247,11 +280,13 @@ class _UserCode:
         elif issubclass(kind, list | tuple):
             yield from (("", one) for one in islice(item, _MOST_ITEMS))
         elif issubclass(kind, set | frozenset):
-            yield "", _hash(sorted(map(ascii, filter(_is_scalar, item))))
+            yield "", _hash(sorted(map(ascii, filter(_is_scalar, list(item)))))
         elif kind is re.Pattern:
             yield "", ascii((item.pattern, item.flags))
         elif kind is np.ndarray and not item.dtype.hasobject:
             yield "", zlib.crc32(item.tobytes())
+        elif kind.__name__ in ("DataFrame", "Series") and kind.__module__.startswith("pandas"):
+            yield "", zlib.crc32(ascii(item.head(_MOST_ITEMS).to_csv()).encode())
         elif issubclass(kind, functools.partial):
             code = getattr(item.func, "__code__", None)
             names = chain(code.co_varnames[: code.co_argcount] if code else (), map(str, count()))
@@ -286,8 +321,8 @@ class _UserCode:
             if self._is_users(str(item.__module__)):
                 self._add_roots(vars(item), item.__module__)
                 yield from item.__bases__
-        elif kind in (staticmethod, classmethod, property):
-            yield item.fget if kind is property else item.__func__
+        elif kind in _METHOD_HOLDERS:
+            yield getattr(item, _METHOD_HOLDERS[kind])
         elif self._is_users(str(kind.__module__)):
             yield kind
             self._named += [*self._attributes(item).items(), *self._parts(item)]
@@ -317,23 +352,8 @@ class _UserCode:
             seen.add(module)
             used = {name: namespace[name] for name in sorted(names) if name in namespace}
             self._add_roots(used, module)
-            if tables := {name for name, one in used.items() if type(one) in (list, dict, set)}:
-                self._state |= tables & self._mutated_in(module, namespace)
             modules = (one for one in used.values() if issubclass(type(one), ModuleType))
             namespaces += [vars(one) for one in modules if self._is_users(one.__name__)]
-
-    def _mutated_in(self, module: str, namespace: Mapping[str, Any]) -> set[str]:
-        """What any function of a module changes, as a tool may leave results for a reward to read.
-
-        A name in capitals is a setting, even if some function can change it.
-        """
-        if module not in self._mutated:
-            members = list(namespace.values())
-            members += [one for of in members if type(of) is type for one in vars(of).values()]
-            own = [f for f in members if type(f) is FunctionType and f.__globals__ is namespace]
-            found = (_mutated_names(list(_instructions(f.__code__)), _LOAD_GLOBAL) for f in own)
-            self._mutated[module] = {name for name in chain(*found) if not name.isupper()}
-        return self._mutated[module]
 
     def _add_roots(self, values: Mapping[str, Any], module: str) -> None:
         self._named += values.items()

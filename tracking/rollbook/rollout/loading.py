@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
 from rollbook.errors import InputError, RollbookError, first_line, refuse_options, require_extra
-from rollbook.records.run import EnvTraits
+from rollbook.records.run import EnvTraits, RewardVersion
 from rollbook.records.values import plain
 from rollbook.redaction import Secret, redact, redact_settings, secrets_in, secrets_in_settings
 from rollbook.rollout.concurrency import MAX_WORKERS, TimeLimit, default_workers
@@ -220,8 +220,8 @@ class EnvSource:
         functions = self.grader.scorer.functions if self.grader else ()
         return {one.name: one.function for one in functions}
 
-    def reward_hashes(self) -> dict[str, list[str]]:
-        return self.grader.scorer.reward_hashes() if self.grader else {}
+    def reward_versions(self) -> dict[str, RewardVersion]:
+        return self.grader.scorer.versions if self.grader else {}
 
     def graders(self) -> dict[str, Any]:
         """The code that gives the rewards, by what to call it in a message."""

@@ -15,7 +15,14 @@ from urllib.parse import urlsplit
 from rollbook.errors import InputError
 from rollbook.formats.rollout_files import has_rollout_file
 from rollbook.publish.publisher import Publisher
-from rollbook.records.run import CHECKPOINTS, MIXED_REWARDS, REWARD_CODE, TRAINING, Run
+from rollbook.records.run import (
+    CHECKPOINTS,
+    MIXED_REWARDS,
+    REWARD_CODE,
+    TRAINING,
+    RewardVersion,
+    Run,
+)
 from rollbook.records.values import plain, replace_leaves
 from rollbook.redaction import MASK, redact, redact_settings
 from rollbook.rollout.fingerprint import code_hash, is_same
@@ -158,10 +165,17 @@ def _with_changes(run: Run, differences: list[str], is_allowed: bool) -> Run:
     return run.model_copy(update={"provenance": run.provenance | {_ALLOWED: allowed}})
 
 
+def _edited_rewards(run: Run, source: EnvSource) -> dict[str, str]:
+    """What has changed in each reward that is not as the run recorded it."""
+    stored, now = run.provenance.get(REWARD_CODE, {}), source.reward_versions()
+    changes = {n: now[n].change_from(RewardVersion(*stored[n])) for n in now if n in stored}
+    return {name: change for name, change in changes.items() if change}
+
+
 def _mixed_rewards(run: Run, source: EnvSource) -> list[str]:
     """The rewards that will have scored some episodes in one way and some in another."""
-    stored, now = run.provenance.get(REWARD_CODE, {}), source.reward_hashes()
-    changed = {name for name in stored | now if stored.get(name) != now.get(name)}
+    stored = run.provenance.get(REWARD_CODE, {})
+    changed = {*_edited_rewards(run, source), *(stored.keys() ^ source.rewards.keys())}
     if _param_change(run, source, "rewards"):
         changed |= source.rewards.keys()
     return sorted(changed.union(run.provenance.get(MIXED_REWARDS, ())))
@@ -325,10 +339,8 @@ def _reward_changes(run: Run, plan: ResumePlan, source: EnvSource) -> Iterator[s
     edited = [name for name in now if not is_same(stored.get(name), now[name])]
     for name in edited:
         yield f"the code of {name} has changed, or other code in its file or its imports"
-    before = run.provenance.get(REWARD_CODE, {})
-    for name, own in () if edited else source.reward_hashes().items():
-        if before.get(name, own) != own:
-            yield f"a value that the reward {name} reads has changed"
+    for name, change in () if edited else _edited_rewards(run, source).items():
+        yield f"the reward {name} has changed, in {change}"
 
 
 def _policy_changes(run: Run, plan: ResumePlan, policy: Policy) -> Iterator[str]:

@@ -201,6 +201,8 @@ class Evaluation:
                 secrets=[*self.policy.secrets, *self.source.secrets()],
             )
             has_begun = False
+            if grader := self.source.grader:
+                stack.callback(grader.scorer.note_state)
             try:
                 with writer:
                     has_begun = True

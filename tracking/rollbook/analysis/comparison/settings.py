@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 
 from rollbook.analysis.estimates import PassRate
 from rollbook.analysis.summary import TERM_PREFIX
-from rollbook.records.run import MIXED_REWARDS, REWARD_CODE, ROLLOUT_KINDS, Run, SuccessRule
+from rollbook.records.run import (
+    MIXED_REWARDS,
+    REWARD_CODE,
+    ROLLOUT_KINDS,
+    RewardVersion,
+    Run,
+    SuccessRule,
+)
 from rollbook.text import one_line
 
 # The parameters in which Rollbook, Inspect and verifiers record where a run's tasks came from.
@@ -116,13 +123,9 @@ def _edited_reward(ours: Run, theirs: Run, metric: str) -> Obstacle | None:
                 )
     old, new = (run.provenance.get(REWARD_CODE, {}) for run in (ours, theirs))
     for name in sorted(old.keys() & new.keys()):
-        (old_python, old_hash), (new_python, new_hash) = old[name], new[name]
-        is_edited = old_python == new_python and old_hash != new_hash
-        if is_edited and _depends_on(ours, metric, name):
-            return Obstacle(
-                f"the reward {name} was changed, in its code or in a constant that it reads",
-                _RESCORE,
-            )
+        change = RewardVersion(*old[name]).change_from(RewardVersion(*new[name]))
+        if change and _depends_on(ours, metric, name):
+            return Obstacle(f"the reward {name} was changed, in {one_line(change, 80)}", _RESCORE)
     return None
 
 

@@ -15,12 +15,13 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, chain, pairwise, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollbook.errors import InputError, RollbookError, first_line, require_extra
+from rollbook.records.run import RewardVersion
 from rollbook.records.values import plain
 from rollbook.rollout.concurrency import (
     NeedsMainThread,
@@ -30,7 +31,7 @@ from rollbook.rollout.concurrency import (
     resolve,
 )
 from rollbook.rollout.datasets.prompts import list_columns
-from rollbook.rollout.fingerprint import code_hash, reward_hash
+from rollbook.rollout.fingerprint import code_hash, note_state, reward_version
 from rollbook.rollout.rewards import builtin
 from rollbook.rollout.rewards.inputs import (
     OF_TRAINERS,
@@ -227,6 +228,7 @@ class Scorer:
     ) -> None:
         self.functions = [RewardFunction(name, given) for name, given in rewards.items()]
         self.takes_groups = any(function.takes_groups for function in self.functions)
+        self._as_loaded = {one.name: reward_version(one.function) for one in self.functions}
         self._timeout = timeout
         self._calls = threading.Semaphore(workers or _CALLS_AT_ONCE)
         self._async_calls = threading.Semaphore(workers or _ASYNC_CALLS_AT_ONCE)
@@ -317,13 +319,21 @@ class Scorer:
                 log.warning("on a trial completion, %s", error)
         return scores
 
-    def reward_hashes(self) -> dict[str, list[str]]:
-        """Call it after `try_out`. A subprocess reads a reward's file anew, so its hash counts."""
-        loaded = self._pools[0].versions | self._pools[1].versions
-        return {
-            one.name: loaded[one.name].reward if one.name in loaded else reward_hash(one.function)
-            for one in self.functions
-        }
+    @cached_property
+    def versions(self) -> dict[str, RewardVersion]:
+        """Read it after `try_out`. A subprocess loads a reward anew, so its version counts."""
+        found = dict(self._as_loaded)
+        for pool in self._pools:
+            # This process has an older version, or else a value such as the time differs in each.
+            if any(one.reward.change_from(found[name]) for name, one in pool.versions.items()):
+                pool.drop_unsteady_values()
+            found |= {name: one.reward for name, one in pool.versions.items()}
+        return found
+
+    def note_state(self) -> None:
+        """Call it at the end of a run."""
+        for one in self.functions:
+            note_state(one.function, self._as_loaded[one.name])
 
     def close(self) -> None:
         for pool in self._pools:
@@ -398,11 +408,11 @@ class _Version(NamedTuple):
     """A reward as one process has loaded it."""
 
     files: str | None
-    reward: list[str]
+    reward: RewardVersion
 
     def is_edit_of(self, other: "_Version") -> bool:
-        # A comment changes only the files, and a constant such as the time only the reward.
-        return self.files != other.files and self.reward != other.reward
+        # A comment changes only the files, and a value such as the time only the reward.
+        return self.files != other.files and bool(self.reward.change_from(other.reward))
 
 
 class RewardProcesses:
@@ -452,6 +462,14 @@ class RewardProcesses:
         self.seconds_per_call[function.name] = outcome.seconds / len(calls)
         return outcome.results
 
+    def drop_unsteady_values(self) -> None:
+        """Start one more process, and leave out of the versions whatever it loads differently."""
+        self._idle.put(process := self._start())
+        again = process.call("versions")
+        for name, (files, reward) in self.versions.items():
+            steady = reward.without(reward.changed_values(again[name].reward))
+            self.versions[name] = _Version(files, steady)
+
     def _take(self) -> Subprocess:
         while True:
             mostly_waits = self._cpu_seconds < _WAITING_CPU_SHARE * self._seconds
@@ -471,7 +489,7 @@ class RewardProcesses:
         try:
             process = Subprocess(_Worker, *self._setup, import_path=sys.path)
             self._all.append(process)
-            process.call("is_ready")
+            process.call("versions")
         except Exception as error:
             raise InputError(
                 f"the rewards cannot be loaded in a subprocess ({first_line(error)}): "
@@ -494,12 +512,12 @@ class _Worker:
         os.chdir(directory)
         self._functions = {name: RewardFunction(name, given) for name, given in rewards.items()}
         self._versions = {
-            name: _Version(code_hash(one.function), reward_hash(one.function))
+            name: _Version(code_hash(one.function), reward_version(one.function))
             for name, one in self._functions.items()
         }
 
-    def is_ready(self) -> bool:
-        return True
+    def versions(self) -> dict[str, _Version]:
+        return self._versions
 
     def score(self, name: str, calls: Sequence[bytes]) -> _Outcome:
         call = partial(self._functions[name].call, is_copy=True)

@@ -24,7 +24,7 @@ from rollbook.records.run import (
     new_run,
 )
 from rollbook.records.values import plain
-from rollbook.rollout.fingerprint import reward_hash
+from rollbook.rollout.fingerprint import reward_version
 from rollbook.rollout.settings import format_seeds
 from rollbook.runs.alerts import Alert
 from rollbook.runs.success import SuccessInference
@@ -265,7 +265,7 @@ class GrpoTracker(TrainerCallback):  # type: ignore[misc]
             run.params |= {name: value for name, value in naming.items() if value}
         run.params = plain(run.params | template.params)
         with self._faults.catching("reward hashes"):
-            run.provenance[REWARD_CODE] = {name: reward_hash(one) for name, one in rewards.items()}
+            run.provenance[REWARD_CODE] = {name: reward_version(f) for name, f in rewards.items()}
         return run
 
     def _log_async_rollouts(self, is_last: bool = False) -> None:
