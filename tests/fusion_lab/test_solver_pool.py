@@ -1,9 +1,8 @@
 import subprocess
 import sys
-import threading
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
+from unittest.mock import patch
 
-import psutil
 import pytest
 
 from fusion_lab import StellaratorEnvironment
@@ -11,6 +10,7 @@ from fusion_lab import solver as settings
 from fusion_lab.models import Design
 from fusion_lab.solver.pool import DesignCache, SolverPool, shared_solver
 from rollbook import Subprocess, evaluate
+from rollbook.subprocesses import _Child
 
 pytestmark = pytest.mark.slow
 
@@ -34,25 +34,19 @@ def solves(monkeypatch):
 
 
 @contextmanager
-def killing_new_solvers(limit):
-    """Kill the solver processes that this process starts, up to a number of them."""
-    existing, killed, stop = set(psutil.Process().children()), [], threading.Event()
+def killing_solvers(limit):
+    """Kill a solver process once it has a design to solve, up to `limit` times. One that died
+    while idle would only be replaced."""
+    killed, send = [], _Child.send
 
-    def watch():
-        while len(killed) < limit and not stop.wait(0.02):
-            for child in set(psutil.Process().children()) - existing - set(killed):
-                with suppress(psutil.Error):
-                    if "fusion_lab.solver.vmec" in child.cmdline():
-                        child.kill()
-                        killed.append(child)
+    def send_and_kill(child, message):
+        send(child, message)
+        if getattr(message, "method", None) == "solve" and len(killed) < limit:
+            child.kill()
+            killed.append(child)
 
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
+    with patch.object(_Child, "send", send_and_kill):
         yield killed
-    finally:
-        stop.set()
-        watcher.join()
 
 
 def test_a_design_is_solved_once_however_it_is_reached(pool, solves, tmp_path):
@@ -114,14 +108,14 @@ def test_other_settings_have_another_version_and_cache(pool, monkeypatch, tmp_pa
 
 
 def test_one_crash_is_retried(pool):
-    with killing_new_solvers(limit=1) as killed:
+    with killing_solvers(limit=1) as killed:
         assert pool.evaluate(START) == shared_solver().evaluate(START)
     assert len(killed) == 1
 
 
 def test_a_repeated_crash_costs_one_episode_and_is_not_cached(pool):
     env = StellaratorEnvironment(pool)
-    with killing_new_solvers(limit=2):
+    with killing_solvers(limit=2):
         result = evaluate(env, lambda messages: "no plan", seeds="0,0", mlflow=False)
     crashed, next_one = result.episodes()
     assert crashed.status == "error"
