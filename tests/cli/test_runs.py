@@ -205,6 +205,13 @@ def test_reading_writes_nothing_and_never_loads_mlflow(cli, run):
     assert snapshot() == before
 
 
+@pytest.mark.slow
+def test_only_a_command_that_computes_statistics_loads_them(cli, run):
+    for command, is_loaded in ((["runs"], False), (["show", "first"], True)):
+        imported = cli(*command, PYTHONPROFILEIMPORTTIME="1").stderr
+        assert ("scipy.special" in imported) == is_loaded
+
+
 def test_reading_creates_no_home(call):
     assert call("runs", "--json").stdout == "[]\n"
     assert "no runs" in call("show", "latest", code=2).stderr

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy import special
+import scipy
 
 from rollbook.analysis.episode_table import LARGEST, EpisodeTable
 from rollbook.analysis.pairs import centred, per_cell
@@ -183,7 +183,7 @@ class Curve:
         A later window needs a higher one, since more tests have been made by then.
         """
         freedom = len(self) - 2 if self.variances is None else self.freedom
-        return -special.stdtrit(freedom, alpha / (np.square(stop) + 100))
+        return -scipy.special.stdtrit(freedom, alpha / (np.square(stop) + 100))
 
     def _strength(self, early: Integers, late: Integers) -> Floats:
         """The t statistic, lowered where values near a bound make a short window's mean skewed."""
@@ -336,12 +336,13 @@ def find_high_share(curve: Curve, least: float, usual: float, alpha: float) -> C
     if np.all(curve.counts == 1) and 0 < curve.mean() < 1 and len(curve) > 2:
         # A logged share stands for an unknown number of groups, which its noise reveals.
         dispersion = float(np.clip(curve._noise[-1] / (curve.mean() * (1 - curve.mean())), 0.25, 1))
-    evidence = late.counts.sum() * (special.rel_entr([share, 1 - share], [usual, 1 - usual])).sum()
+    divergence = scipy.special.rel_entr([share, 1 - share], [usual, 1 - usual]).sum()
+    evidence = late.counts.sum() * divergence
     if (
         share < least
         or len(late) < min(_LASTING_STEPS, max(len(curve) // 4, 1))
         or late.mean(late.steps[-max(len(late) // 4, 1)]) < usual
-        or 2 * evidence / dispersion < special.ndtri(alpha / (len(curve) + 100)) ** 2
+        or 2 * evidence / dispersion < scipy.special.ndtri(alpha / (len(curve) + 100)) ** 2
     ):
         return None
     if onset:
@@ -374,7 +375,8 @@ def deviance(before: Floats, after: Floats, early: Integers, late: Integers) -> 
     """The binomial deviance that two shares of `early` and `late` units explain beyond one."""
 
     def entropy(share: Floats) -> Any:
-        return special.entr(np.clip(share, 0, 1)) + special.entr(np.clip(1 - share, 0, 1))
+        share = np.clip(share, 0, 1)
+        return scipy.special.entr(share) + scipy.special.entr(1 - share)
 
     pooled = (early + late) * entropy((early * before + late * after) / (early + late))
     return np.asarray(2 * (pooled - early * entropy(before) - late * entropy(after)))

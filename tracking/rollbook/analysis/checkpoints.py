@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
+import scipy
 from pydantic import BaseModel
-from scipy import special
 
 from rollbook.analysis import curves, estimates
 from rollbook.analysis.comparison.arms import (
@@ -210,7 +210,7 @@ def _tied_with(best: int, scores: Floats) -> list[int]:
     """The rows that a paired t-test, with Bonferroni's correction, does not find worse."""
     count, tasks = scores.shape
     gaps = scores[best] - scores
-    reach = special.stdtrit(tasks - 1, 1 - estimates.TAIL / max(count - 1, 1))
+    reach = scipy.special.stdtrit(tasks - 1, 1 - estimates.TAIL / max(count - 1, 1))
     is_tied = gaps.mean(axis=1) <= reach * gaps.std(axis=1, ddof=1) / np.sqrt(tasks)
     # Gaps that all agree have no variance, and yet a few of them can agree by chance.
     is_tied |= 0.5 ** np.count_nonzero(gaps, axis=1) > estimates.TAIL

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from rollbook.analysis import estimates
 from rollbook.analysis.estimates import TAIL, Estimate
@@ -90,7 +90,7 @@ def _stratum_rates(labels: Floats, tasks: Integers, weights: Floats, answer: flo
     def reach(share: float) -> float:
         """How far the lower limit lies below this rate."""
         hits, misses = share * size + _PRIOR, (1 - share) * size + 1 - _PRIOR
-        return max(share - float(special.betaincinv(hits, misses, TAIL)), 0.0)
+        return max(share - float(scipy.special.betaincinv(hits, misses, TAIL)), 0.0)
 
     return np.array([least - reach(least), least, rate, most, most + reach(1 - most)])
 

@@ -8,8 +8,8 @@ from itertools import count, takewhile
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import scipy  # loads scipy.special on first use, in a third of the time of scipy.stats
 from numpy.typing import NDArray
-from scipy import special  # the functions behind scipy.stats, at a third of its import time
 
 from rollbook.analysis import estimates
 from rollbook.records.frame import Floats, Frame, Integers
@@ -37,7 +37,7 @@ def finite(value: Any) -> float | None:
 
 def t_quantile(degrees_of_freedom: float) -> float:
     """How many standard errors a 95% Student's t interval reaches to each side."""
-    return float(special.stdtrit(degrees_of_freedom, 1 - TAIL))
+    return float(scipy.special.stdtrit(degrees_of_freedom, 1 - TAIL))
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -159,8 +159,8 @@ def estimate_with_unanswered(
 def clopper_pearson(rate: float, size: float) -> tuple[float, float]:
     """The Clopper-Pearson interval of a rate among `size` flags, which need not be whole."""
     hits, misses = rate * size, (1 - rate) * size
-    low = special.betaincinv(hits, misses + 1, TAIL) if rate > 0 else 0.0
-    high = special.betaincinv(hits + 1, misses, 1 - TAIL) if rate < 1 else 1.0
+    low = scipy.special.betaincinv(hits, misses + 1, TAIL) if rate > 0 else 0.0
+    high = scipy.special.betaincinv(hits + 1, misses, 1 - TAIL) if rate < 1 else 1.0
     return float(low), float(high)
 
 

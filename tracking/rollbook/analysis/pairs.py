@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from rollbook.records.frame import Flags, Floats, Integers
 
@@ -34,7 +34,7 @@ class Rule(NamedTuple):
 
 def _tail(share: float, size: float, rate: float) -> float:
     hits = share * size
-    return float(special.betainc(hits, size - hits + 1, rate)) if hits > 0 else 1.0
+    return float(scipy.special.betainc(hits, size - hits + 1, rate)) if hits > 0 else 1.0
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def contrast(values: Floats, side: Flags, others: Flags, cells: Integers) -> Con
         ties=ties,
         size=float(weight.sum()),
         smaller_side=int(min(m.sum(), n.sum())),
-        p_value=float(special.ndtr((0.5 - wins - ties / 2) / error)) if error > 0 else 0.5,
+        p_value=float(scipy.special.ndtr((0.5 - wins - ties / 2) / error)) if error > 0 else 0.5,
         mean=average(value * ours, m),
         other_mean=average(value * ~ours, n),
         cell_count=len(m),

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
+import scipy
 from pydantic import BaseModel
-from scipy import special
 
 from rollbook.analysis.estimates import TAIL
 from rollbook.analysis.task_ids import by_id, hashes_differ, task_prompts
@@ -100,7 +100,8 @@ def _status(success: Floats, times: Floats) -> dict[str, Any]:
     )
     # At each point in time, the N-1 chi-squared test, with Bonferroni's correction for them all.
     error = np.sqrt(rate * (1 - rate) * count**2 / ((count - 1) * splits * (count - splits)))
-    is_clear = np.abs(after - before) >= np.minimum(1, -special.ndtri(TAIL / len(splits)) * error)
+    critical = -scipy.special.ndtri(TAIL / len(splits))
+    is_clear = np.abs(after - before) >= np.minimum(1, critical * error)
     changes = np.flatnonzero(is_clear & ((before > 0.5) != (after > 0.5)))
     if not changes.size:
         return found | {"first_rate": before[0], "last_rate": after[-1]}

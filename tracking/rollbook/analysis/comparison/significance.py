@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from rollbook.analysis.estimates import (
     ROUNDING,
@@ -84,7 +84,7 @@ def paired_t(gaps: Floats) -> TestResult:
 def sign_test(wins: float, losses: float) -> float:
     """The exact sign test's p-value. The beta function extends it to counts that are not whole."""
     more, fewer = max(wins, losses), min(wins, losses)
-    return min(1.0, 2 * float(special.betainc(more, fewer + 1, 0.5))) if more else 1.0
+    return min(1.0, 2 * float(scipy.special.betainc(more, fewer + 1, 0.5))) if more else 1.0
 
 
 def mcnemar(gaps: Floats, samples: float = 1) -> TestResult:
@@ -162,7 +162,7 @@ def of_interval(method: Method, estimate: Estimate) -> TestResult:
     if centre is None or low is None or high is None:
         return TestResult("none", centre)
     reach = max(centre - low if centre > 0 else high - centre, ROUNDING)
-    p_value = 2 * float(special.ndtr(special.ndtri(TAIL) * abs(centre) / reach))
+    p_value = 2 * float(scipy.special.ndtr(scipy.special.ndtri(TAIL) * abs(centre) / reach))
     return TestResult(method, centre, low, high, p_value)
 
 
@@ -190,12 +190,12 @@ def size_needed(effect: float, alpha: float = ALPHA) -> int | None:
         return math.floor(1 - math.log2(alpha)) + 1
 
     def is_enough(size: int) -> bool:
-        critical = special.stdtrit(size - 1, 1 - alpha / 2)
+        critical = scipy.special.stdtrit(size - 1, 1 - alpha / 2)
         # Far out in the tail SciPy gives NaN, where the chance of a miss is zero.
-        return not special.nctdtr(size - 1, effect * math.sqrt(size), critical) > 1 - _POWER
+        return not scipy.special.nctdtr(size - 1, effect * math.sqrt(size), critical) > 1 - _POWER
 
     # The normal approximation falls a little short, and so bounds the search.
-    root = float(special.ndtri(1 - alpha / 2) + special.ndtri(_POWER))
+    root = float(scipy.special.ndtri(1 - alpha / 2) + scipy.special.ndtri(_POWER))
     if effect * math.sqrt(_LARGEST_SIZE) < root:
         return None
     start = max(2, math.floor((root / effect) ** 2))
@@ -207,7 +207,7 @@ def student(method: Method, centre: float, error: float, freedom: float, size: f
     if error == 0:
         return TestResult(method, centre, effect=math.inf if centre else None)
     reach, statistic = t_quantile(freedom) * error, abs(centre) / error
-    p_value = 2 * float(special.stdtr(freedom, -statistic))
+    p_value = 2 * float(scipy.special.stdtr(freedom, -statistic))
     effect = statistic / math.sqrt(size)
     low, high = centre - reach, centre + reach
     if low == high:
@@ -282,7 +282,7 @@ def luck_of_best(side: Floats, chosen_from: Sequence[int]) -> float:
     """
     counts = np.array(chosen_from)
     errors = np.array([_standard_error(row) for row in side])
-    return float(np.mean(errors * special.ndtri((counts - 0.375) / (counts + 0.25))))
+    return float(np.mean(errors * scipy.special.ndtri((counts - 0.375) / (counts + 0.25))))
 
 
 def _freedom(parts: Sequence[tuple[float, int]], variance: float) -> float:

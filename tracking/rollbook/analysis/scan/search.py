@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse, special
+import scipy
 
 from rollbook.analysis.changes import deviance
 from rollbook.analysis.estimates import correlation
@@ -90,17 +90,19 @@ class Corpus:
         for size in range(1, LONGEST_GRAM + 1):
             names, grams = np.unique(keys, return_inverse=True)
             ones = np.ones(len(grams), dtype=np.float32)
-            times = sparse.csr_array((ones, (grams, self.owners[starts])), (len(names), len(texts)))
+            times = scipy.sparse.csr_array(
+                (ones, (grams, self.owners[starts])), (len(names), len(texts))
+            )
             is_frequent = times.sign() @ weights >= least
             shape = len(names), len(tokens)
-            places.append(sparse.csr_array((ones > 0, (grams, starts)), shape)[is_frequent])
+            places.append(scipy.sparse.csr_array((ones > 0, (grams, starts)), shape)[is_frequent])
             counts.append(times[is_frequent])
             following = self._tokens[starts + size]
             goes_on = is_frequent[grams] & (self._bare[following] > 0)
             starts, keys = starts[goes_on], (grams * len(self._words) + following)[goes_on]
-        self._places = sparse.vstack(places, format="csr")
+        self._places = scipy.sparse.vstack(places, format="csr")
         self._sizes = np.repeat(np.arange(LONGEST_GRAM) + 1, [part.shape[0] for part in places])
-        self.counts = sparse.vstack(counts, format="csr").T
+        self.counts = scipy.sparse.vstack(counts, format="csr").T
         """How often each text has each frequent n-gram."""
 
     def spans(self, gram: int) -> Spans:
@@ -193,15 +195,15 @@ class Screen:
 
         Each has its best cut. The test is a quasi-binomial likelihood ratio on the clusters' means.
         """
-        found, masks = [], sparse.csc_array(masks)
+        found, masks = [], scipy.sparse.csc_array(masks)
         for first in range(0, masks.shape[1], _COLUMNS_AT_ONCE):
             means = self._average @ masks[:, first : first + _COLUMNS_AT_ONCE]
             before, after = self._sides(means)
             shift, explained = after - before, deviance(before, after, self._before, self._after)
             dispersion, degrees = self._dispersion(means, before, after)
-            passes = _is_large(shift) & (explained > dispersion * special.chdtri(1, level))
+            passes = _is_large(shift) & (explained > dispersion * scipy.special.chdtri(1, level))
             ratio = explained[passes] / dispersion[passes]
-            passes[passes] = special.fdtrc(1, degrees[passes], ratio) < level
+            passes[passes] = scipy.special.fdtrc(1, degrees[passes], ratio) < level
             best = np.where(passes, explained, 0).argmax(axis=0)
             for column in np.flatnonzero(passes.any(axis=0)).tolist():
                 at = int(best[column]), column
@@ -213,7 +215,7 @@ class Screen:
 
     def mean_shifts(self, values: Matrix) -> tuple[Floats, Floats]:
         """For each cut and column of numbers: how far the mean moves, and its standard error."""
-        means = self._average @ sparse.csc_array(values)
+        means = self._average @ scipy.sparse.csc_array(values)
         before, after = self._sides(means)
         count = self.cluster_count
         variance = np.maximum(means.power(2).sum(0) / count - (means.sum(0) / count) ** 2, 0)
@@ -256,7 +258,7 @@ def summing(codes: Integers, weights: Floats | None = None) -> Matrix:
     """The matrix that sums the rows with each code."""
     values = np.ones(len(codes)) if weights is None else weights
     shape = codes.max(initial=0) + 1, len(codes)
-    return sparse.csr_array((values, (codes, np.arange(len(codes)))), shape)
+    return scipy.sparse.csr_array((values, (codes, np.arange(len(codes)))), shape)
 
 
 def _is_large(shift: Floats) -> Flags:
