@@ -24,18 +24,10 @@ ROLLBOOK = str(Path(sys.executable).with_name("rollbook"))
 
 # Each worker takes the next file when it is free, so a long one must not come last.
 SLOWEST_FIRST = (
-    *(
-        "test_grpo",
-        "test_track",
-        "test_verl",
-        "test_mlflow",
-        "test_browser",
-        "test_faults",
-        "test_audit",
-        "test_team",
-    ),
-    *("test_ray", "test_html", "test_demo", "test_storing", "test_rollouts", "test_episodes"),
-    *("test_solver_pool", "test_packaging", "test_database_password", "test_readme", "test_hf"),
+    *("test_grpo", "test_track", "test_verl", "test_mlflow", "test_browser", "test_faults"),
+    *("test_audit", "test_team", "test_ray", "test_demo", "test_storing", "test_rollouts"),
+    *("test_episodes", "test_solver_pool", "test_packaging", "test_database_password"),
+    *("test_readme", "test_hf", "test_versions", "test_slime", "test_grpo_env", "test_active"),
 )
 
 settings.register_profile(
@@ -155,7 +147,8 @@ def call():
 
 @pytest.fixture(scope="session")
 def postgres():
-    with running_postgres(programs.postgres_folder()) as server:
+    """It never waits for the disk. The tests of crashes start a server of their own."""
+    with running_postgres(programs.postgres_folder(), "-c fsync=off") as server:
         yield server
 
 

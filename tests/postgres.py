@@ -26,6 +26,7 @@ class Server:
     password: str
     programs: Path
     folder: Path
+    settings: str
 
     def url(self, database):
         return f"postgresql://rollbook:{self.password}@127.0.0.1:{self.port}/{database}"
@@ -37,7 +38,7 @@ class Server:
         return self.url(name)
 
     def start(self):
-        options = f"-h 127.0.0.1 -p {self.port} -k {self.folder}"
+        options = f"-h 127.0.0.1 -p {self.port} -k {self.folder} {self.settings}"
         self.run("pg_ctl", "start", "-w", "-l", self.folder / "log", "-o", options)
 
     def stop(self, mode="immediate"):
@@ -50,9 +51,9 @@ class Server:
 
 
 @contextmanager
-def running_postgres(programs):
+def running_postgres(programs, settings=""):
     with tempfile.TemporaryDirectory() as name:
-        server = Server(free_port(), secrets.token_hex(12), programs, Path(name))
+        server = Server(free_port(), secrets.token_hex(12), programs, Path(name), settings)
         (server.folder / "password").write_text(server.password)
         if _USER:
             shutil.chown(server.folder, _USER)

@@ -3,9 +3,6 @@
 import json
 
 import rollbook
-from rollbook.records.run import Run
-from rollbook.runs.writer import RunWriter
-from rollbook.settings import Home
 
 
 class Counter(rollbook.Environment):
@@ -40,6 +37,11 @@ def add_one(messages):
 
 def record(episodes, label="run", home=None, **fields):
     """Store these episodes, as dictionaries or records, as a finished run. No MLflow."""
+    # Imported here, since many subprocesses load this file only for a policy or a reward.
+    from rollbook.records.run import Run
+    from rollbook.runs.writer import RunWriter
+    from rollbook.settings import Home
+
     run = Run(label=label, **{"kind": "log", **fields})
     with RunWriter(run, Home.locate(home), publisher=None) as recording:
         recording.add([(None, rollbook.Episode.model_validate(item)) for item in episodes])
