@@ -113,6 +113,13 @@ def run_cli(*arguments, code=0, cwd=None, **variables):
     return done
 
 
+def modules_loaded_by(*arguments):
+    """Python's log omits a package that is loaded lazily, as SciPy's are, but has its modules."""
+    lines = run_cli(*arguments, PYTHONPROFILEIMPORTTIME="1").stderr.splitlines()
+    names = (line.rpartition("|")[2].strip() for line in lines if line.startswith("import time"))
+    return {name.rsplit(".", up)[0] for name in names for up in range(name.count(".") + 1)}
+
+
 @pytest.fixture
 def cli():
     return run_cli

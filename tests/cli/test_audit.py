@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.conftest import modules_loaded_by
 from tests.toys import record
 from tests.tracking.analysis.audit_simulation import hedging_bonus, simulate
 
@@ -61,13 +62,12 @@ def test_it_makes_no_home(call):
 
 @pytest.mark.usefixtures("flawed")
 @pytest.mark.slow
-def test_it_changes_nothing_and_loads_nothing_heavy(cli):
+def test_it_changes_nothing_and_loads_nothing_heavy():
     def files():
         return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
     before = files()
-    lines = cli("audit", "flawed", PYTHONPROFILEIMPORTTIME="1").stderr.splitlines()
-    modules = {line.rpartition("|")[2].strip() for line in lines}
+    modules = modules_loaded_by("audit", "flawed")
     assert "numpy" in modules
     assert not modules & {"mlflow", "scipy.stats", "matplotlib"}
     assert files() == before

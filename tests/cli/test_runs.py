@@ -9,6 +9,7 @@ import pytest
 
 from rollbook import evaluate
 from rollbook.text import number
+from tests.conftest import modules_loaded_by
 from tests.toys import Counter, add_one, record
 
 HOSTILE = "=1+1\x1b]0;owned\x07\x9b2J\r\0\ud800"
@@ -190,8 +191,8 @@ def test_bad_input_is_one_line_and_changes_nothing(call, run, arguments, words):
 
 
 @pytest.mark.slow
-def test_reading_writes_nothing_and_never_loads_mlflow(cli, run):
-    before = snapshot()
+def test_reading_writes_nothing_and_loads_only_what_it_needs(run):
+    before, loaded = snapshot(), {}
     for command in (
         ["runs"],
         ["show", "first"],
@@ -199,17 +200,12 @@ def test_reading_writes_nothing_and_never_loads_mlflow(cli, run):
         ["compare", "first", "first"],
         ["audit", "first"],
     ):
-        imported = cli(*command, PYTHONPROFILEIMPORTTIME="1").stderr
-        assert "sqlalchemy" in imported
-        assert " mlflow" not in imported
+        modules = loaded[command[0]] = modules_loaded_by(*command)
+        assert "sqlalchemy" in modules
+        assert not any(name.startswith("mlflow") for name in modules)
+    assert "scipy.special" not in loaded["runs"]
+    assert "scipy.special" in loaded["show"]
     assert snapshot() == before
-
-
-@pytest.mark.slow
-def test_only_a_command_that_computes_statistics_loads_them(cli, run):
-    for command, is_loaded in ((["runs"], False), (["show", "first"], True)):
-        imported = cli(*command, PYTHONPROFILEIMPORTTIME="1").stderr
-        assert ("scipy.special" in imported) == is_loaded
 
 
 def test_reading_creates_no_home(call):
